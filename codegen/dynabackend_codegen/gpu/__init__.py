@@ -1,0 +1,1 @@
+"""Kernels for GPUs: scheduled into blocks and emitted as Triton source."""

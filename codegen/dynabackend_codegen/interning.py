@@ -1,0 +1,40 @@
+"""Hash-consing: equal IR nodes are one object, so comparing and hashing them is O(1)."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from typing import Any, dataclass_transform
+
+_serials = itertools.count()
+_nodes: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
+def next_serial() -> int:
+    """Creation order, which sorts nodes the same way in every run (addresses would not)."""
+    return next(_serials)
+
+
+@dataclass_transform(eq_default=False)
+class Interned(type):
+    """The annotated names of a class are its fields, all passed by position."""
+
+    def __call__(cls, *fields: Any) -> Any:
+        key = (cls, *fields)
+        node = _nodes.get(key)
+        if node is None:
+            with _lock:
+                node = _nodes.get(key)
+                if node is None:
+                    node = object.__new__(cls)  # type: ignore[arg-type]
+                    node.__dict__.update(zip(cls.__match_args__, fields, strict=True))
+                    node.serial = next(_serials)
+                    node._derive()
+                    _nodes[key] = node
+        return node
+
+    def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
+        super().__init__(name, bases, namespace)
+        cls.__match_args__ = tuple(namespace.get("__annotations__", ()))

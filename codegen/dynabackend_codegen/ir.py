@@ -1,0 +1,406 @@
+"""Kernel expressions: an immutable, hash-consed DAG of scalar values over loop variables.
+
+An expression says what a value is, not where it is computed. Its `free` variables tell a
+scheduler which loops it belongs in. Reductions are expressions too, so they nest.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from dynabackend_codegen import prims
+from dynabackend_codegen.dtypes import BOOL, F32, I64, DType, Number
+from dynabackend_codegen.index import Index, Indirect, Var, as_index
+from dynabackend_codegen.interning import Interned
+from dynabackend_codegen.prims import Prim
+from dynabackend_codegen.sizes import Size, is_nonnegative
+
+Operand: TypeAlias = "Expr | Number"
+
+
+class Mapper(Protocol):
+    """What `Expr.rebuild` asks for the new form of each of a node's parts."""
+
+    def expr(self, expr: Expr) -> Expr: ...
+    def index(self, index: Index) -> Index: ...
+    def bound(self, variables: tuple[Var, ...]) -> tuple[Var, ...]: ...
+
+
+class Expr(metaclass=Interned):
+    """Equal expressions are the same object, so `==` is identity; compare values with `eq`."""
+
+    def _describe(self, dtype: DType, operands: tuple[Expr, ...], *indices: Index) -> None:
+        self.dtype: DType = dtype
+        self.indices: tuple[Index, ...] = indices
+        self.operands: tuple[Expr, ...] = operands + tuple(v for i in indices for v in i.values)
+        self.free: frozenset[Var] = frozenset().union(
+            *(operand.free for operand in operands), *(index.free for index in indices)
+        )
+
+    def rebuild(self, new: Mapper) -> Expr:
+        return self
+
+    def as_index(self, limit: Size) -> Index:
+        """This int64 value as an index that is known to lie in `range(limit)`."""
+        return Index(((Indirect(self, limit), 1),), 0)
+
+    def to(self, dtype: DType) -> Expr:
+        return cast(self, dtype)
+
+    def eq(self, other: Operand) -> Expr:
+        return apply(prims.EQ, self, other)
+
+    def ne(self, other: Operand) -> Expr:
+        return apply(prims.NE, self, other)
+
+    def __add__(self, other: Operand) -> Expr:
+        return apply(prims.ADD, self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return apply(prims.ADD, other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return apply(prims.SUB, self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return apply(prims.SUB, other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return apply(prims.MUL, self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return apply(prims.MUL, other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return apply(prims.DIV, self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return apply(prims.DIV, other, self)
+
+    def __neg__(self) -> Expr:
+        return apply(prims.NEG, self)
+
+    def __abs__(self) -> Expr:
+        return apply(prims.ABS, self)
+
+    def __and__(self, other: Operand) -> Expr:
+        return apply(prims.AND, self, other)
+
+    def __or__(self, other: Operand) -> Expr:
+        return apply(prims.OR, self, other)
+
+    def __xor__(self, other: Operand) -> Expr:
+        return apply(prims.XOR, self, other)
+
+    def __invert__(self) -> Expr:
+        return apply(prims.NOT, self)
+
+    def __lshift__(self, other: Operand) -> Expr:
+        return apply(prims.SHL, self, other)
+
+    def __rshift__(self, other: Operand) -> Expr:
+        return apply(prims.SHR, self, other)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return apply(prims.LT, self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return apply(prims.LE, self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return apply(prims.LT, other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return apply(prims.LE, other, self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel expression has no truth value; use where() or `is None`")
+
+
+class Const(Expr):
+    """Build one with `const`. The text is the key, since 0.0 == -0.0 and NaN != NaN."""
+
+    text: str
+    dtype: DType
+
+    def _derive(self) -> None:
+        self._describe(self.dtype, ())
+        number = float(self.text) if self.dtype.is_float else int(self.text)
+        self.value: Number = bool(number) if self.dtype is BOOL else number
+
+    def as_index(self, limit: Size) -> Index:
+        return as_index(int(self.value))
+
+
+class Argument(Expr):
+    """A float64 scalar that is passed at launch. Integer scalars are sizes."""
+
+    name: str
+    dtype: DType
+
+    def _derive(self) -> None:
+        self._describe(self.dtype, ())
+
+
+class Position(Expr):
+    """The int64 value of an index."""
+
+    index: Index
+
+    def _derive(self) -> None:
+        self._describe(I64, (), self.index)
+
+    def rebuild(self, new: Mapper) -> Expr:
+        return position(new.index(self.index))
+
+    def as_index(self, limit: Size) -> Index:
+        return self.index
+
+
+class IsNegative(Expr):
+    """`index < 0`: the one form of a condition on positions. Build one with `less`."""
+
+    index: Index
+
+    def _derive(self) -> None:
+        self._describe(BOOL, (), self.index)
+
+    def rebuild(self, new: Mapper) -> Expr:
+        return less(new.index(self.index), 0)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory that is addressed in elements from a pointer."""
+
+    name: str
+    dtype: DType
+
+
+class Load(Expr):
+    """`buffer[index]`. Where `mask` is false nothing is read and the value is unspecified."""
+
+    buffer: Buffer
+    index: Index
+    mask: Expr
+
+    def _derive(self) -> None:
+        self._describe(self.buffer.dtype, () if self.mask is TRUE else (self.mask,), self.index)
+
+    def rebuild(self, new: Mapper) -> Expr:
+        return load(self.buffer, new.index(self.index), new.expr(self.mask))
+
+
+class Apply(Expr):
+    """A primitive of some values. Build one with `apply`, `cast`, `where` or an operator."""
+
+    prim: Prim
+    args: tuple[Expr, ...]
+    dtype: DType
+
+    def _derive(self) -> None:
+        self._describe(self.dtype, self.args)
+
+    def rebuild(self, new: Mapper) -> Expr:
+        args = tuple(new.expr(arg) for arg in self.args)
+        if self.prim is prims.CAST:
+            return cast(args[0], self.dtype)
+        if self.prim is prims.BITCAST:
+            return bitcast(args[0], self.dtype)
+        return where(*args) if self.prim is prims.SELECT else apply(self.prim, *args)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What the caller raises when a `Check` fails."""
+
+    error: type[Exception]
+    message: str
+
+
+class Check(Expr):
+    """`value`, reporting `fault` wherever `ok` is false. The value must be harmless even then."""
+
+    value: Expr
+    ok: Expr
+    fault: Fault
+
+    def _derive(self) -> None:
+        self._describe(self.value.dtype, (self.value, self.ok))
+
+    def rebuild(self, new: Mapper) -> Expr:
+        return check(new.expr(self.value), new.expr(self.ok), self.fault)
+
+
+class Fold(enum.Enum):
+    """How a reduction combines its terms. Its `args` are listed beside each kind."""
+
+    SUM = "sum"  # (x)
+    DOT = "dot"  # (a, b): the sum of a * b, where the products need not be rounded
+    PROD = "prod"  # (x)
+    MAX = "max"  # (x): NaN wins; `any` for bools
+    MIN = "min"  # (x): NaN wins; `all` for bools
+    ARGMAX = "argmax"  # (x, position): NaN wins, and of equal values the least position
+    ARGMIN = "argmin"  # (x, position)
+    PEAK = "peak"  # (t): the largest t that is not NaN, clamped to the finite range
+    EXPSUM = "expsum"  # (t, w): the sum of w * exp(t - PEAK(t)), which takes one online pass
+
+
+class Reduce(Expr):
+    """The fold of `args` over all values of `over`, which it binds.
+
+    A variable may be bound here and free elsewhere in the kernel; that is how the passes of a
+    softmax come to share their loads. An `ordered` reduction is computed in several places, so a
+    target must add its terms in an order that depends on nothing but their number.
+    """
+
+    fold: Fold
+    over: tuple[Var, ...]
+    args: tuple[Expr, ...]
+    ordered: bool
+
+    def _derive(self) -> None:
+        finds_position = self.fold in (Fold.ARGMAX, Fold.ARGMIN)
+        self._describe(I64 if finds_position else self.args[0].dtype, self.args)
+        self.free = self.free.difference(self.over)
+
+    def rebuild(self, new: Mapper) -> Expr:
+        args = tuple(new.expr(arg) for arg in self.args)
+        return Reduce(self.fold, new.bound(self.over), args, self.ordered)
+
+
+class Scan(Expr):
+    """The fold (SUM, PROD, MAX or MIN) of `arg` over `0..along`, inclusive, in that order."""
+
+    fold: Fold
+    along: Var
+    arg: Expr
+
+    def _derive(self) -> None:
+        self._describe(self.arg.dtype, (self.arg,))
+        self.free = self.free | {self.along}
+
+    def rebuild(self, new: Mapper) -> Expr:
+        (along,) = new.bound((self.along,))
+        return Scan(self.fold, along, new.expr(self.arg))
+
+
+def const(value: Number, dtype: DType) -> Const:
+    held = dtype.convert(value)
+    return Const(repr(held if dtype.is_float else int(held)), dtype)
+
+
+TRUE = const(True, BOOL)
+FALSE = const(False, BOOL)
+
+
+def identity(fold: Fold, dtype: DType) -> Const:
+    """The term that changes nothing; for arg-reductions, its value part."""
+    if fold is Fold.PEAK:
+        return const(-dtype.largest_finite, dtype)
+    if fold in (Fold.MAX, Fold.ARGMAX):
+        return const(dtype.lowest, dtype)
+    if fold in (Fold.MIN, Fold.ARGMIN):
+        return const(dtype.highest, dtype)
+    return const(1 if fold is Fold.PROD else 0, dtype)
+
+
+def position(index: Index | Size) -> Expr:
+    index = as_index(index)
+    is_known = not index.terms and type(index.offset) is int
+    return const(index.offset, I64) if is_known else Position(index)
+
+
+def less(left: Index | Size, right: Index | Size) -> Expr:
+    difference = as_index(left) - right
+    bounds = difference.bounds()
+    if bounds and is_nonnegative(bounds[0]):
+        return FALSE
+    if bounds and is_nonnegative(-bounds[1] - 1):
+        return TRUE
+    return IsNegative(difference)
+
+
+def load(buffer: Buffer, index: Index, mask: Expr = TRUE) -> Expr:
+    return const(0, buffer.dtype) if mask is FALSE else Load(buffer, index, mask)
+
+
+def check(value: Expr, ok: Expr, fault: Fault) -> Expr:
+    return value if ok is TRUE else Check(value, ok, fault)
+
+
+def _unify(operands: tuple[Operand, ...]) -> tuple[Expr, ...]:
+    dtype = next(x.dtype for x in operands if isinstance(x, Expr))
+    args = tuple(x if isinstance(x, Expr) else const(x, dtype) for x in operands)
+    if any(arg.dtype is not dtype for arg in args):
+        raise TypeError(f"operands have different types: {[arg.dtype for arg in args]}")
+    return args
+
+
+def apply(prim: Prim, *operands: Operand) -> Expr:
+    """`prim` of the operands. Python numbers take the type of the expressions beside them."""
+    args = _unify(operands)
+    dtype = args[0].dtype
+    if dtype.is_half or len(args) != prim.arity:
+        raise TypeError(f"{prim} does not take {[arg.dtype for arg in args]}")
+    if dtype is BOOL and prim in (prims.AND, prims.OR):
+        neutral, decisive = (TRUE, FALSE) if prim is prims.AND else (FALSE, TRUE)
+        if args[0] is neutral or args[1] is decisive or args[0] is args[1]:
+            return args[1]
+        if args[1] is neutral or args[0] is decisive:
+            return args[0]
+    if not dtype.is_float and prim in _EXACT_FOLDS and all(isinstance(a, Const) for a in args):
+        value = _EXACT_FOLDS[prim](*(a.value for a in args))  # type: ignore[attr-defined]
+        return const(value, BOOL if prim.compares else dtype)
+    return Apply(prim, args, BOOL if prim.compares else dtype)
+
+
+_EXACT_FOLDS: dict[Prim, Callable[..., Number]] = {
+    prims.ADD: lambda a, b: a + b,
+    prims.SUB: lambda a, b: a - b,
+    prims.MUL: lambda a, b: a * b,
+    prims.NOT: lambda a: not a if isinstance(a, bool) else ~a,
+    prims.LT: lambda a, b: a < b,
+    prims.LE: lambda a, b: a <= b,
+    prims.EQ: lambda a, b: a == b,
+    prims.NE: lambda a, b: a != b,
+}
+
+
+def where(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    chosen, other = _unify((if_true, if_false))
+    if condition is TRUE or chosen is other:
+        return chosen
+    if condition is FALSE:
+        return other
+    return Apply(prims.SELECT, (condition, chosen, other), chosen.dtype)
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    if value.dtype is dtype:
+        return value
+    if isinstance(value, Const) and _converts_like_python(value, dtype):
+        return const(value.value, dtype)
+    if isinstance(value, Apply) and value.prim is prims.CAST:
+        source = value.args[0]
+        if source.dtype.is_half and value.dtype is F32:  # widening lost nothing
+            return cast(source, dtype)
+    return Apply(prims.CAST, (value,), dtype)
+
+
+def _converts_like_python(value: Const, dtype: DType) -> bool:
+    if value.dtype.is_float and dtype.is_int:
+        return dtype.lowest <= value.value <= dtype.highest
+    # A long integer would be rounded twice on its way through a Python float.
+    return not (value.dtype.is_int and dtype.is_float and abs(value.value) > 1 << 53)
+
+
+def bitcast(value: Expr, dtype: DType) -> Expr:
+    return Apply(prims.BITCAST, (value,), dtype)
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Expr:
+    return apply(prims.FMA, a, b, c)

@@ -1,0 +1,68 @@
+"""Walking and rewriting expression DAGs, without recursion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+
+from dynabackend_codegen.index import Index, Var
+from dynabackend_codegen.ir import Expr
+from dynabackend_codegen.sizes import Size
+
+
+def postorder(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None) -> list[Expr]:
+    """Every node once, operands first. Nodes for which `stop` holds are left out, unopened."""
+    order: list[Expr] = []
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, is_finished = stack.pop()
+        if is_finished:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            if stop is None or not stop(node):
+                stack.append((node, True))
+                stack += [(operand, False) for operand in reversed(node.operands)]
+    return order
+
+
+class Rewriter:
+    """Rebuilds expressions from the leaves up, remembering what it has done.
+
+    `variables` replaces loop variables, bound ones too: a reduction over `k` with `k` replaced by
+    `4*a + b` becomes one over `a` and `b`. `after` may replace each rebuilt node. `replaced`
+    gives the results for some nodes outright.
+    """
+
+    def __init__(
+        self,
+        variables: Mapping[Var, Index] | None = None,
+        after: Callable[[Expr], Expr] | None = None,
+        size: Callable[[Size], Size] | None = None,
+        replaced: Mapping[Expr, Expr] | None = None,
+    ) -> None:
+        self._variables = variables or {}
+        self._after = after
+        self._size = size
+        self._done: dict[Expr, Expr] = dict(replaced or {})
+
+    def expr(self, expr: Expr) -> Expr:
+        done = self._done
+        if expr not in done:
+            for node in postorder([expr], done.__contains__):
+                rebuilt = node.rebuild(self) if node.operands or node.indices else node
+                done[node] = self._after(rebuilt) if self._after else rebuilt
+        return done[expr]
+
+    def index(self, index: Index) -> Index:
+        return index.substitute(self._variables, self.expr, self._size)
+
+    def bound(self, variables: tuple[Var, ...]) -> tuple[Var, ...]:
+        result: list[Var] = []
+        for var in variables:
+            index = self._variables.get(var)
+            if index is None:
+                result.append(var)
+            else:
+                result += index.digits(var.extent) or [a for a, _ in index.terms]  # type: ignore[misc]
+        return tuple(result)
