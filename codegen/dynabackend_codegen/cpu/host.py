@@ -1,0 +1,131 @@
+"""The processor that code is generated for."""
+
+from __future__ import annotations
+
+import functools
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+_AVX2 = ("sse4.1", "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_X86_LEVELS = {
+    "avx512": ("x86-64-v4", _AVX512),
+    "avx2": ("x86-64-v3", _AVX2),
+    "baseline": ("x86-64", ("sse2",)),
+}
+_USUAL_CACHE_BYTES = (32 << 10, 512 << 10, 8 << 20)
+
+
+@dataclass(frozen=True)
+class Host:
+    triple: str
+    cpu: str
+    features: str  # as LLVM writes them: "+avx2,-avx512f"
+    vector_bits: int
+    vector_registers: int
+    has_fma: bool
+    has_masked_memory: bool  # loads and stores take a mask, for every element size
+    l1_bytes: int
+    l2_bytes: int
+    l3_bytes: int
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @functools.cached_property
+    def _enabled(self) -> frozenset[str]:
+        return _enabled_in(self.features)
+
+    def has(self, *features: str) -> bool:
+        return self._enabled.issuperset(features)
+
+
+def native_host() -> Host:
+    """This machine, or the lower level of it that DYNABACKEND_CPU names."""
+    return _native_host(os.environ.get("DYNABACKEND_CPU", ""))
+
+
+@functools.cache
+def _native_host(level: str) -> Host:
+    machine = _describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), _native_features())
+    if not level:
+        return machine
+    if level not in _X86_LEVELS:
+        raise ValueError(f"DYNABACKEND_CPU is {level!r}; it must be one of {list(_X86_LEVELS)}")
+    missing = [feature for feature in _X86_LEVELS[level][1] if not machine.has(feature)]
+    if missing:
+        raise ValueError(f"DYNABACKEND_CPU is {level!r}, but this CPU lacks {', '.join(missing)}")
+    return named_host(level)
+
+
+@functools.cache
+def named_host(name: str) -> Host:
+    """A generic "avx512", "avx2", "baseline" or "neon" processor, which this may not be."""
+    if name == "neon":
+        return _describe("aarch64-unknown-linux-gnu", "generic", "+neon")
+    if name not in _X86_LEVELS:
+        raise ValueError(f"unknown CPU {name!r}; it must be one of {[*_X86_LEVELS, 'neon']}")
+    triple = llvm.get_process_triple()
+    if not triple.startswith("x86_64"):
+        triple = "x86_64-unknown-linux-gnu"
+    cpu, features = _X86_LEVELS[name]
+    return _describe(triple, cpu, ",".join(f"+{feature}" for feature in features))
+
+
+def _describe(triple: str, cpu: str, features: str) -> Host:
+    enabled = _enabled_in(features)
+    if enabled.issuperset(_AVX512):
+        # LLVM tunes for 256-bit registers on most Intel processors unless told otherwise.
+        return Host(triple, cpu, f"{features},-prefer-256-bit", 512, 32, True, True, *_caches())
+    if enabled.issuperset(_AVX2):
+        return Host(triple, cpu, features, 256, 16, True, False, *_caches())
+    if triple.startswith(("aarch64", "arm64")):
+        return Host(triple, cpu, features, 128, 32, True, False, *_caches())
+    return Host(triple, cpu, features, 128, 16, False, False, *_caches())
+
+
+def _enabled_in(features: str) -> frozenset[str]:
+    return frozenset(item[1:] for item in features.split(",") if item.startswith("+"))
+
+
+def _native_features() -> str:
+    try:
+        return llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot ask every system; the CPU's name then implies them
+        return ""
+
+
+@functools.cache
+def _caches() -> tuple[int, int, int]:
+    """The bytes in each level of data cache that one core sees."""
+    try:
+        found = _sysctl_caches() if sys.platform == "darwin" else _sysfs_caches()
+    except (OSError, ValueError):
+        found = {}
+    l1, l2, l3 = (found.get(n) or usual for n, usual in enumerate(_USUAL_CACHE_BYTES, start=1))
+    return l1, l2, max(l2, l3)
+
+
+def _sysfs_caches() -> dict[int, int]:
+    return {
+        int((cache / "level").read_text()): int((cache / "size").read_text().strip("K\n")) << 10
+        for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")
+        if (cache / "type").read_text().strip() != "Instruction"
+    }
+
+
+def _sysctl_caches() -> dict[int, int]:
+    levels = {"hw.l1dcachesize": 1, "hw.l2cachesize": 2, "hw.l3cachesize": 3}
+    answer = subprocess.run(["/usr/sbin/sysctl", *levels], capture_output=True, text=True).stdout
+    pairs = (line.split(":") for line in answer.splitlines())
+    return {levels[name]: int(size) for name, size in pairs}

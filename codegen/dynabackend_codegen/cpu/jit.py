@@ -1,0 +1,96 @@
+"""Turns LLVM text into machine code, and loads that into this process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from dynabackend_codegen.cpu.host import Host
+
+_lock = threading.RLock()
+_symbols: dict[str, int] = {}
+_library_numbers = itertools.count()
+
+
+class LinkError(RuntimeError):
+    """Machine code could not be loaded, most likely because it calls an unknown function."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A function in memory. Its code is freed when this object is dropped."""
+
+    address: int
+    _library: llvm.ResourceTracker
+
+
+def register_symbols(addresses: Mapping[str, int]) -> None:
+    """Lets code that is loaded from now on call these functions, beside the C library's."""
+    with _lock:
+        _symbols.update(addresses)
+
+
+def compile_object(ir_text: str, host: Host) -> bytes:
+    with _optimized(ir_text, host) as module:
+        return _machine(host).emit_object(module)
+
+
+def assembly(ir_text: str, host: Host) -> str:
+    with _optimized(ir_text, host) as module:
+        return _machine(host).emit_assembly(module)
+
+
+def load_function(ir_text: str, name: str, host: Host) -> Loaded:
+    return _link(compile_object(ir_text, host), name)
+
+
+def cached_function(key: str, make_ir: Callable[[], str], name: str, host: Host) -> Loaded:
+    return load_function(make_ir(), name, host)
+
+
+@contextmanager
+def _optimized(ir_text: str, host: Host) -> Iterator[llvm.ModuleRef]:
+    # A context of its own, since a context never frees the constants that were made in it.
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(ir_text, context) as module:
+        machine = _machine(host)
+        module.triple = host.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()  # the code generator would abort the process instead of raising
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
+        yield module
+
+
+@functools.cache
+def _machine(host: Host) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(host.triple).create_target_machine(
+        host.cpu, host.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@functools.cache
+def _linker() -> llvm.LLJIT:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+
+
+def _link(code: bytes, name: str) -> Loaded:
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    with _lock:
+        for symbol, address in _symbols.items():
+            builder.import_symbol(symbol, address)
+        try:
+            library = builder.export_symbol(name).link(_linker(), f"k{next(_library_numbers)}")
+        except RuntimeError as error:
+            raise LinkError(f"cannot load {name}: {error}") from None
+    return Loaded(library[name], library)

@@ -1,0 +1,1 @@
+"""Operations that take several instructions, written as expressions over placeholder operands."""
