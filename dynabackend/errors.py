@@ -1,0 +1,17 @@
+"""Exceptions and warnings."""
+
+
+class CompileError(RuntimeError):
+    """Our compiler failed and the `strict` option forbids running through ATen instead."""
+
+
+class FallbackWarning(UserWarning):
+    """Our compiler failed on a region or a graph, which now runs through ATen."""
+
+
+class Unsupported(Exception):
+    """Raised by a lowering that declines an op. The op is called through ATen instead.
+
+    That is no failure: the message is the reason shown in reports. Invalid arguments are declined
+    too, so that ATen raises its own error for them.
+    """

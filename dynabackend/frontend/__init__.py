@@ -1,0 +1,1 @@
+"""From torch to the typed graph: AOTAutograd, decompositions and FX import."""

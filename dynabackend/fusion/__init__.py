@@ -1,0 +1,1 @@
+"""Which values are stored, which are recomputed, and which share a kernel."""

@@ -1,0 +1,1 @@
+"""The typed graph: tensors defined by index formulas, and the calls between them."""

@@ -1,0 +1,93 @@
+"""The typed graph: one node for each op of the FX graph, with its arguments and results typed."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+
+from dynabackend.graph.values import Opaque, Stored, Tensor
+from dynabackend.shapes.env import Scalar, SizeEnv
+from dynabackend_codegen.interning import next_serial
+
+
+class Route(enum.Enum):
+    LOWERED = "lowered"  # its results are formulas or views
+    LIBRARY = "library"  # a matrix product, convolution or attention
+    FALLBACK = "fallback"  # left to ATen
+    PYTHON = "python"  # arithmetic on scalars, and bookkeeping
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    route: Route = Route.LOWERED
+    result: Any = None
+    reason: str = ""  # why it is not lowered
+    stack_trace: str | None = None
+    # An op that mutates an argument ends an epoch. No work moves from one epoch to another.
+    epoch: int = 0
+    # Its results are recomputed in another graph and must have the same bits in both.
+    replicated: bool = False
+    # The data-dependent integers and scalars that its result determines.
+    binds: list[sympy.Symbol | Scalar] = field(default_factory=list)
+    serial: int = field(default_factory=next_serial)
+
+    @property
+    def op_name(self) -> str:
+        if hasattr(self.op, "overloadpacket"):
+            return str(self.op)
+        return getattr(self.op, "__name__", str(self.op))
+
+
+@dataclass(frozen=True)
+class Mutation:
+    """When the graph ends, the input `target` holds `value`."""
+
+    target: Stored
+    value: Tensor
+
+
+@dataclass
+class Graph:
+    env: SizeEnv
+    inputs: list[Any] = field(default_factory=list)
+    input_names: list[str] = field(default_factory=list)
+    constants: dict[Stored | Opaque, Any] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: Any = ()
+    mutations: list[Mutation] = field(default_factory=list)
+
+    @property
+    def calls(self) -> list[Node]:
+        return [node for node in self.nodes if node.route is not Route.LOWERED]
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """The values in nested lists, tuples and dicts."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item)
+    elif isinstance(value, dict):
+        yield from leaves(list(value.values()))
+    else:
+        yield value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def map_leaves(function: Any, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        items = [map_leaves(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {key: map_leaves(function, item) for key, item in value.items()}
+    return function(value)

@@ -1,0 +1,200 @@
+"""The values of the typed graph.
+
+A tensor is either in memory already (`Stored`), a formula over its indices (`Computed`), an index
+map onto another tensor (`View`), or a sequence of writes (`Assembled`). Formulas refer to other
+tensors through `Read`; fusion later turns each read into a load or into the tensor's own formula.
+
+Beside tensors, an argument can be None, a Python constant, a size, a `Scalar`, an `Opaque` or a
+list of these.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from dynabackend.shapes.env import SizeEnv
+from dynabackend.shapes.types import KERNEL_DTYPES, Shape, TensorType
+from dynabackend_codegen.dtypes import DType
+from dynabackend_codegen.index import Index, Var, as_index
+from dynabackend_codegen.interning import next_serial
+from dynabackend_codegen.ir import FALSE, TRUE, Expr, Mapper, Reduce, const
+from dynabackend_codegen.kernel import StoreMode
+from dynabackend_codegen.sizes import Size
+from dynabackend_codegen.traversal import Rewriter, postorder
+
+
+class Opaque:
+    """A run-time object that is only passed along: a token, a sparse tensor, a generator."""
+
+
+class Tensor:
+    def __init__(self, env: SizeEnv, type: TensorType) -> None:
+        self.env = env
+        self.type = type
+        self.serial = next_serial()  # later than that of every tensor it reads
+        self.origin: Any = None  # the graph node that made it
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def strides(self) -> Shape:
+        return self.type.strides
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.type.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.type.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def element(self) -> DType:
+        return KERNEL_DTYPES[self.type.dtype]
+
+    @property
+    def base(self) -> Tensor:
+        """The tensor whose memory this one uses."""
+        return self
+
+    @property
+    def offset(self) -> Size:
+        """In elements, from the first element of `base`."""
+        return 0
+
+    @cached_property
+    def estimated_numel(self) -> int:
+        return self.env.estimate(self.type.numel)
+
+    def at(self, indices: Sequence[Index | Size], mask: Expr = TRUE) -> Expr:
+        """The element at `indices`, which must be in bounds wherever `mask` holds."""
+        if mask is FALSE or 0 in self.shape:
+            return const(0, self.element)
+        located = tuple(
+            as_index(0 if size == 1 else index)
+            for index, size in zip(indices, self.shape, strict=True)
+        )
+        if mask is not TRUE and all(
+            not index.values and index.within(size)
+            for index, size in zip(located, self.shape, strict=True)
+        ):
+            mask = TRUE
+        return self._element_at(located, mask)
+
+    def _element_at(self, indices: tuple[Index, ...], mask: Expr) -> Expr:
+        return Read(self, indices, mask)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__.lower()}{self.serial}: {self.type}"
+
+
+class Read(Expr):
+    """An element of a tensor that is not a view. Build one with `Tensor.at`."""
+
+    tensor: Tensor
+    at: tuple[Index, ...]
+    mask: Expr
+
+    def _derive(self) -> None:
+        self._describe(self.tensor.element, () if self.mask is TRUE else (self.mask,), *self.at)
+
+    def rebuild(self, new: Mapper) -> Expr:
+        return self.tensor.at([new.index(index) for index in self.at], new.expr(self.mask))
+
+
+class Stored(Tensor):
+    """An input, a constant or the result of a call."""
+
+
+class View(Tensor):
+    """`source[indices]` as a function of `over`, and also a strided window on the same memory."""
+
+    def __init__(
+        self,
+        source: Tensor,
+        type: TensorType,
+        offset: Size,
+        over: Sequence[Var],
+        indices: Sequence[Index],
+    ) -> None:
+        super().__init__(source.env, type)
+        self._base = source.base
+        self._offset = offset
+        self._over = tuple(over)
+        self._indices = source.locate(indices) if isinstance(source, View) else tuple(indices)
+
+    @property
+    def base(self) -> Tensor:
+        return self._base
+
+    @property
+    def offset(self) -> Size:
+        return self._offset
+
+    def locate(self, indices: Sequence[Index]) -> tuple[Index, ...]:
+        """The same element's indices in `base`."""
+        variables = dict(zip(self._over, indices, strict=True))
+        return tuple(index.substitute(variables) for index in self._indices)
+
+    def _element_at(self, indices: tuple[Index, ...], mask: Expr) -> Expr:
+        return self._base.at(self.locate(indices), mask)
+
+
+class Computed(Tensor):
+    """`body` as a function of `over`, one variable for each dim. Its strides are dense.
+
+    `dense_product` marks a matrix product whose operands are best read from memory.
+    """
+
+    def __init__(self, env: SizeEnv, type: TensorType, over: Sequence[Var], body: Expr) -> None:
+        super().__init__(env, type)
+        if body.dtype is not self.element:
+            raise TypeError(f"a formula of type {body.dtype} cannot define {type}")
+        self.over = tuple(over)
+        self.body = body
+        self.nodes = postorder([body])
+        self.reads = [node for node in self.nodes if isinstance(node, Read)]
+        self.reductions = [node for node in self.nodes if isinstance(node, Reduce)]
+        self.dense_product = False
+        # The size of the largest stored tensor behind it. One far larger than that is pairwise.
+        self.source_numel: int = max((source_numel(read.tensor) for read in self.reads), default=1)
+
+    def formula_at(self, indices: Sequence[Index]) -> Expr:
+        return Rewriter(dict(zip(self.over, indices, strict=True))).expr(self.body)
+
+
+@dataclass(frozen=True)
+class Write:
+    """`tensor[at] = value` for all values of `over`, outermost first."""
+
+    over: tuple[Var, ...]
+    at: tuple[Index, ...]
+    value: Expr
+    mode: StoreMode = StoreMode.ONCE
+
+
+class Assembled(Tensor):
+    """The result of some writes, made in order, that together cover it. It is always stored.
+
+    Scatters, scans and long concatenations take this form. Its strides are dense.
+    """
+
+    def __init__(self, env: SizeEnv, type: TensorType, writes: Sequence[Write]) -> None:
+        super().__init__(env, type)
+        self.writes = tuple(writes)
+
+
+def source_numel(tensor: Tensor) -> int:
+    base = tensor.base
+    return base.source_numel if isinstance(base, Computed) else base.estimated_numel

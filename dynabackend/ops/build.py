@@ -1,0 +1,162 @@
+"""What lowerings are made of: tensors from formulas, elementwise maps and reductions.
+
+Nothing here promotes types or rounds; `ops.promotion` does that. Each tensor made here is a point
+at which fusion may store, so make one for each value that is shared or broadcast.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dynabackend.errors import Unsupported
+from dynabackend.graph.values import Computed, Tensor, Write
+from dynabackend.shapes.env import Scalar, SizeEnv, is_size
+from dynabackend.shapes.layout import (
+    broadcast_shapes,
+    contiguous_strides,
+    elementwise_strides,
+    memory_order,
+)
+from dynabackend.shapes.types import KERNEL_DTYPES, TORCH_DTYPES, Shape, TensorType
+from dynabackend_codegen.dtypes import BOOL, F32, F64, I64, DType
+from dynabackend_codegen.index import Index, Var, as_index
+from dynabackend_codegen.ir import Argument, Expr, Fold, Reduce, const, position
+from dynabackend_codegen.sizes import Size, normal
+
+Formula = Callable[[list[Index]], Expr]
+
+
+def kernel_dtype(dtype: torch.dtype) -> DType:
+    if dtype not in KERNEL_DTYPES:
+        raise Unsupported(f"no kernels are generated for {dtype}")
+    return KERNEL_DTYPES[dtype]
+
+
+def variables(shape: Sequence[Size]) -> list[Var]:
+    return [Var(size) for size in shape]
+
+
+def indices_of(over: Sequence[Var]) -> list[Index]:
+    return [var.index for var in over]
+
+
+def define(
+    env: SizeEnv,
+    device: torch.device,
+    shape: Sequence[Size],
+    formula: Formula,
+    strides: Shape | None = None,
+) -> Computed:
+    """The tensor with elements `formula(indices)`; contiguous unless dense `strides` are given."""
+    over = variables(shape)
+    body = formula(indices_of(over))
+    sizes = tuple(normal(size) for size in shape)
+    strides = contiguous_strides(sizes) if strides is None else strides
+    return Computed(env, TensorType(sizes, strides, TORCH_DTYPES[body.dtype], device), over, body)
+
+
+def with_strides(x: Tensor, strides: Shape) -> Computed:
+    """A copy of `x` with other dense strides. Fusion makes it free."""
+    return define(x.env, x.device, x.shape, x.at, strides)
+
+
+def contiguous(x: Tensor) -> Tensor:
+    strides = contiguous_strides(x.shape)
+    return x if x.strides == strides else with_strides(x, strides)
+
+
+def broadcast_at(x: Tensor, indices: Sequence[Index]) -> Expr:
+    """The element of `x` at `indices` of a shape that it broadcasts to."""
+    own = indices[len(indices) - x.ndim :]
+    return x.at([as_index(0) if x.env.is_one(n) else i for i, n in zip(own, x.shape, strict=True)])
+
+
+def elementwise(
+    formula: Callable[..., Expr], *operands: Tensor, strides: Shape | None = None
+) -> Computed:
+    """`formula` of the operands' elements, broadcast, laid out as TensorIterator would."""
+    env = operands[0].env
+    shape = broadcast_shapes(env, *(x.shape for x in operands))
+    if strides is None:
+        strides = elementwise_strides(env, shape, [x.type for x in operands])
+    return define(
+        env,
+        operands[0].device,
+        shape,
+        lambda indices: formula(*(broadcast_at(x, indices) for x in operands)),
+        strides,
+    )
+
+
+def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else elementwise(lambda v: v.to(kernel_dtype(dtype)), x)
+
+
+def widen(value: Expr) -> Expr:
+    """Half types as the float32 in which they are computed; anything else as it is."""
+    return value.to(F32) if value.dtype.is_half else value
+
+
+def reduction(
+    fold: Fold,
+    dims: Sequence[int],
+    *operands: Tensor,
+    term: Callable[..., Expr | tuple[Expr, ...]] | None = None,
+    keepdim: bool = False,
+) -> Computed:
+    """The contiguous fold over `dims` (counted from the front) of the broadcast operands.
+
+    `term` maps the operands' elements to the fold's arguments; by default they are the elements,
+    widened. An arg-reduction gets its positions added, in row-major order of the sorted `dims`.
+    """
+    first = operands[0]
+    env = first.env
+    shape = broadcast_shapes(env, *(x.shape for x in operands))
+    layout = replace(
+        first.type, shape=shape, strides=elementwise_strides(env, shape, [x.type for x in operands])
+    )
+    bound = {dim: Var(shape[dim]) for dim in memory_order(env, layout) if dim in dims}
+
+    def formula(indices: list[Index]) -> Expr:
+        kept = iter(i for dim, i in enumerate(indices) if not (keepdim and dim in bound))
+        full = [bound[dim].index if dim in bound else next(kept) for dim in range(len(shape))]
+        elements = [broadcast_at(x, full) for x in operands]
+        terms = term(*elements) if term else tuple(map(widen, elements))
+        args = terms if isinstance(terms, tuple) else (terms,)
+        if fold in (Fold.ARGMAX, Fold.ARGMIN):
+            place = as_index(0)
+            for dim in sorted(bound):
+                place = place * shape[dim] + full[dim]
+            args += (position(place),)
+        return Reduce(fold, tuple(var for var in bound.values() if var.extent != 1), args, False)
+
+    sizes = [1 if dim in bound else n for dim, n in enumerate(shape) if keepdim or dim not in bound]
+    return define(env, first.device, sizes, formula)
+
+
+def whole_write(like: TensorType, env: SizeEnv, formula: Formula) -> Write:
+    """The write that sets every element of a tensor, in memory order."""
+    over = variables(like.shape)
+    indices = indices_of(over)
+    return Write(
+        tuple(over[dim] for dim in memory_order(env, like)), tuple(indices), formula(indices)
+    )
+
+
+def scalar(value: Any, dtype: DType) -> Expr:
+    """A Python number, a size or a run-time `Scalar`, converted to `dtype` as C++ would."""
+    if isinstance(value, Scalar):
+        return Argument(value.name, F64).to(dtype)
+    if isinstance(value, bool):
+        return const(value, BOOL).to(dtype)
+    if isinstance(value, float):
+        return const(value, F64).to(dtype)
+    if type(value) is int and not I64.lowest <= value <= I64.highest:
+        raise Unsupported(f"{value} does not fit in int64")
+    if is_size(value):
+        return position(value).to(dtype)
+    raise Unsupported(f"no kernels are generated for {type(value).__name__} scalars")

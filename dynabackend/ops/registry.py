@@ -1,0 +1,92 @@
+"""The table of ops. A lowering is both an op's type rule and its formula.
+
+It is called with the op's own arguments, tensors being `graph.values.Tensor`s and symbolic
+integers sympy expressions, and returns tensors with eager's sizes, strides and dtypes. It raises
+`Unsupported` to leave the op to ATen.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from dynabackend.options import Options
+from dynabackend.shapes.env import SizeEnv
+
+aten = torch.ops.aten
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a lowering cannot learn from its tensors."""
+
+    env: SizeEnv
+    options: Options
+    replicated: bool = False  # see `Node.replicated`
+
+    def runs_on_gpu(self, device: torch.device) -> bool:
+        target = self.options.target
+        return device.type != "cpu" if target is None else ":" in target
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Callable[..., Any]
+    takes_context: bool
+
+
+LOWERINGS: dict[Any, Lowering] = {}
+LIBRARY_OPS: set[Any] = set()
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+
+
+def overloads(*ops: Any) -> list[Any]:
+    """A packet such as `aten.add` stands for its overloads that return new tensors or views."""
+    found = []
+    for op in ops:
+        if not hasattr(op, "overloads"):
+            found.append(op)
+            continue
+        for overload in (getattr(op, name) for name in op.overloads()):
+            schema = overload._schema
+            returns_tensors = any("Tensor" in str(result.type) for result in schema.returns)
+            takes_names = any("str" in str(a.type) and "dim" in a.name for a in schema.arguments)
+            if returns_tensors and not schema.is_mutable and not takes_names:
+                found.append(overload)
+    return found
+
+
+def lowers(*ops: Any, context: bool = False) -> Callable[[Function], Function]:
+    """Registers a lowering. With `context`, its first argument is the `Context`."""
+
+    def register(function: Function) -> Function:
+        for op in overloads(*ops):
+            if op in LOWERINGS:
+                raise ValueError(f"{op} has two lowerings")
+            LOWERINGS[op] = Lowering(function, context)
+        return function
+
+    return register
+
+
+def decomposes(*ops: Any) -> Callable[[Function], Function]:
+    """Registers a function of torch tensors that AOTAutograd traces in place of the op.
+
+    Use it only where a lowering cannot do: when part of the op must stay a call, as a random draw
+    must. It may return NotImplemented to keep the op whole.
+    """
+
+    def register(function: Function) -> Function:
+        DECOMPOSITIONS.update(dict.fromkeys(overloads(*ops), function))
+        return function
+
+    return register
+
+
+def library(*ops: Any) -> None:
+    """Marks ops for which a call into torch's libraries is the plan, not a fallback."""
+    LIBRARY_OPS.update(overloads(*ops))

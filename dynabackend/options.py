@@ -1,0 +1,44 @@
+"""The options that users pass through `torch.compile(..., options=...)` or `mode=`."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
+
+
+@dataclass(frozen=True)
+class Options:
+    strict: bool = False  # raise when our compiler fails, instead of running through ATen
+    reassociate: bool = False  # allow low-rank algebra, which changes rounding
+    freeze: bool = False  # parameters never change: fold and pack them once
+    target: str | None = None  # generate code for this target whatever the tensors' device
+    mode: str = "default"
+
+    @property
+    def autotune(self) -> bool:
+        return self.mode.startswith("max-autotune")
+
+
+def parse_options(mode: str | None = None, options: Mapping[str, Any] | None = None) -> Options:
+    given = dict(options or {})
+    if mode is not None:
+        given["mode"] = mode
+    defaults = {field.name: field.default for field in fields(Options)}
+    for name, value in given.items():
+        if name not in defaults:
+            close = difflib.get_close_matches(str(name), defaults, n=1)
+            guess = f" Did you mean {close[0]!r}?" if close else ""
+            raise ValueError(
+                f"dynabackend has no option {name!r}.{guess} Valid options: {', '.join(defaults)}."
+            )
+        if isinstance(defaults[name], bool) and value not in (True, False):
+            raise TypeError(f"dynabackend option {name!r} must be True or False, not {value!r}.")
+    if given.get("mode", "default") not in MODES:
+        raise ValueError(
+            f"dynabackend has no mode {given['mode']!r}. Valid modes: {', '.join(MODES)}."
+        )
+    return Options(**given)
