@@ -1,0 +1,1 @@
+"""Speed, compile-time and memory measurements of dynabackend against its peers."""

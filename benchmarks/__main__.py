@@ -1,0 +1,59 @@
+"""Races eager, Inductor and dynabackend, after checking each one's results against float64."""
+
+import sys
+
+import torch._inductor.config
+
+from benchmarks.contestants import CONTESTANTS
+from benchmarks.host import copy_bandwidth
+from benchmarks.output import command_line, duration, progress, publish
+from benchmarks.race import race
+from benchmarks.standings import DYNAMIC, Standings
+from benchmarks.workloads import SUITES, select
+
+
+def main() -> int:
+    parser = command_line("benchmarks", __doc__, "speed")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        default=SUITES,
+        help=f"workloads, or suites: {', '.join(SUITES)} (default: all)",
+    )
+    parser.add_argument(
+        "--peers",
+        nargs="+",
+        choices=CONTESTANTS,
+        default=["eager", "inductor", "dynabackend"],
+        metavar="PEER",
+        help=f"the columns, from {', '.join(CONTESTANTS)} (default: eager inductor dynabackend)",
+    )
+    parser.add_argument("--dynamic", action="store_true", help="add dynabackend with dynamic=True")
+    parser.add_argument(
+        "--seconds", type=float, default=3.0, help="timing for each workload (default: 3)"
+    )
+    options = parser.parse_args()
+    try:
+        workloads = select(options.names)
+    except ValueError as unknown:
+        parser.error(str(unknown))
+    names = [*dict.fromkeys([*options.peers, *[DYNAMIC] * options.dynamic])]
+    contestants = [CONTESTANTS[name] for name in names]
+    if missing := [each.requires for each in contestants if not each.installed]:
+        parser.error(f"{', '.join(missing)} is not installed: pip install '.[peers]'")
+
+    torch._inductor.config.compile_threads = 1  # no pool of workers beside the timed code
+    bandwidth = copy_bandwidth()
+    outcomes = []
+    for number, workload in enumerate(workloads, 1):
+        progress(f"[{number}/{len(workloads)}] {workload.name}:", end="")
+        outcome = race(workload, contestants, options.seconds, lambda s: progress(f" {s}", end=""))
+        progress(f" -> {', '.join(duration(each.seconds) for each in outcome.timings.values())}")
+        outcomes.append(outcome)
+    standings = Standings(outcomes, names, bandwidth)
+    publish(options.output, "Speed", standings.sections(), standings.data())
+    return int(any(outcome.failures for outcome in outcomes))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,106 @@
+"""The ways of running a program that are compared, and the proof that each really compiled it."""
+
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch._inductor.config
+from torch._dynamo.utils import counters
+
+# Inductor's pool of compile workers would take cores from whoever is being timed.
+NO_COMPILE_WORKERS = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
+
+class NotCompiled(Exception):
+    """A contestant would have been measured running something other than its own code."""
+
+
+def graphs_compiled() -> int:
+    return counters["stats"]["unique_graphs"]
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    backend: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    dynamic: bool = False
+    inference_only: bool = False
+    requires: str = "torch"
+    while_compiling: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+    @property
+    def installed(self) -> bool:
+        return importlib.util.find_spec(self.requires) is not None
+
+    def compile(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        if self.backend is None:
+            return fn
+        options = dict(self.options) or None
+        return torch.compile(fn, backend=self.backend, dynamic=self.dynamic, options=options)
+
+    @contextmanager
+    def first_call(self) -> Iterator[None]:
+        """Surrounds `compile` and the first call of its result, which must compile something."""
+        before = graphs_compiled()
+        # Contestants share code objects, and past its limit Dynamo quietly runs them eagerly.
+        with self.while_compiling(), torch._dynamo.config.patch(recompile_limit=64):
+            yield
+        if self.backend is not None and graphs_compiled() == before:
+            raise NotCompiled(f"Dynamo compiled nothing for {self.name}")
+
+
+def _inductor_freezing() -> AbstractContextManager[Any]:
+    # Dynamo reads this setting too, before a backend's options take effect.
+    return torch._inductor.config.patch(freezing=True)
+
+
+@contextmanager
+def _openvino() -> Iterator[None]:
+    # Importing OpenVINO reports usage over the network, unless this package is missing.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    from openvino.frontend.pytorch.torchdynamo.execute import compiled_cache
+
+    before = len(compiled_cache)
+    with torch._dynamo.config.patch(prepare_freezing=True):
+        yield
+    if len(compiled_cache) == before:
+        raise NotCompiled("OpenVINO gave the whole graph to Inductor or to eager")
+
+
+_STRICT = {"strict": True}
+_OPENVINO_F32 = {"aot_autograd": True, "config": {"INFERENCE_PRECISION_HINT": "f32"}}
+
+CONTESTANTS = {
+    each.name: each
+    for each in (
+        Contestant("eager"),
+        Contestant("aot_eager", "aot_eager"),
+        Contestant("inductor", "inductor"),
+        Contestant("inductor-dynamic", "inductor", dynamic=True),
+        Contestant(
+            "inductor-freezing",
+            "inductor",
+            {"freezing": True},
+            inference_only=True,
+            while_compiling=_inductor_freezing,
+        ),
+        Contestant(
+            "openvino",
+            "openvino",
+            _OPENVINO_F32,
+            inference_only=True,
+            requires="openvino",
+            while_compiling=_openvino,
+        ),
+        Contestant("dynabackend", "dynabackend", _STRICT),
+        Contestant("dynabackend-dynamic", "dynabackend", _STRICT, dynamic=True),
+        Contestant(
+            "dynabackend-freeze", "dynabackend", _STRICT | {"freeze": True}, inference_only=True
+        ),
+    )
+}

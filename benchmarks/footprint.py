@@ -1,0 +1,87 @@
+"""The peak memory of a call, apart from that of compiling it; and the kernel-matrix product."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.accuracy import Reference
+from benchmarks.contestants import Contestant
+from benchmarks.isolation import peak_resident_bytes, settled_resident_bytes
+from benchmarks.step import Step, cotangent
+from benchmarks.workloads import Program, cloud, gaussian_product
+
+LEGEND = (
+    "Memory is the peak resident size during a call after the first, over the size just before "
+    "that call.\nIn brackets is the same peak over the size before compiling, which also counts "
+    "whatever was kept:\ngenerated code, the tracer's caches, packed weights, pooled buffers. "
+    "The compiler is loaded beforehand, on a small program."
+)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    call_bytes: int
+    with_kept_bytes: int
+    seconds: float
+
+    def memory(self) -> str:
+        return f"{self.call_bytes / 2**20:,.1f} ({self.with_kept_bytes / 2**20:,.1f}) MiB"
+
+
+def footprint(
+    contestant: Contestant, program: Program, trains: bool
+) -> tuple[Footprint, Step, dict[str, Tensor]]:
+    """Compiles `program` and measures its second call, whose step and results are returned too."""
+    torch.compiler.reset()
+    before_compiling = settled_resident_bytes()
+    with torch.set_grad_enabled(trains):
+        with contestant.first_call():
+            step = Step(program, trains, contestant.compile)
+            step.results()
+        before_call = settled_resident_bytes()
+        start = time.perf_counter()
+        peak, results = peak_resident_bytes(step.results)
+        seconds = time.perf_counter() - start
+    added = (max(0, peak - before) for before in (before_call, before_compiling))
+    return Footprint(*added, seconds), step, results
+
+
+def kernel_product(
+    points: int, features: int, trains: bool = False, fn: Callable[..., Any] = gaussian_product
+) -> Program:
+    """The program of `gaussian_matvec`, at any size."""
+    torch.manual_seed(0)
+    args = cloud(points, features), cloud(points, features), torch.randn(points, 4)
+    return fn, tuple(arg.requires_grad_(trains) for arg in args)
+
+
+def check_kernel_product(step: Step, results: dict[str, Tensor]) -> None:
+    """Checks a sample of rows and columns, since eager has no room for the whole matrix."""
+    sample = torch.linspace(0, len(step.args[0]) - 1, 32).long()
+
+    def sampled(dtype: torch.dtype) -> dict[str, Tensor]:
+        x, y, b = (arg.detach().to(dtype) for arg in step.args)
+        some_x, some_y, some_b = (arg[sample].requires_grad_() for arg in (x, y, b))
+        rows = gaussian_product(some_x, y, b)
+        found = [rows.detach()]
+        if step.trains:
+            weights = cotangent(results["output 0"]).to(dtype)
+            columns = gaussian_product(x, some_y, some_b)
+            found += torch.autograd.grad(rows, some_x, weights[sample])
+            found += torch.autograd.grad(columns, (some_y, some_b), weights)
+        return dict(zip(results, found, strict=True))
+
+    reference = Reference(sampled(torch.float32), sampled(torch.float64))
+    reference.check({name: value[sample] for name, value in results.items()})
+
+
+def kernel_product_bytes(name: str, points: int, features: int, trains: bool = False) -> int:
+    """About how much the contestant `name` will need, to skip what would exhaust the host."""
+    if name.startswith(("dynabackend", "keops")):
+        return 0
+    matrices = 1 + 2 * features * (trains or not name.startswith("inductor"))
+    return 4 * points**2 * matrices * (1 + trains)

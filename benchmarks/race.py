@@ -1,0 +1,151 @@
+"""Checks the contestants on one workload, then times them in turns."""
+
+import gc
+import statistics
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.accuracy import Reference, WrongResult
+from benchmarks.contestants import Contestant, NotCompiled, graphs_compiled
+from benchmarks.step import Step, in_float64
+from benchmarks.workloads import Workload
+
+MIN_ROUNDS = 5
+TURN_SECONDS = 0.02
+# A turn starts with an untimed call, to take the caches back from the previous contestant.
+# A call longer than this does so in a negligible part of its own time.
+SELF_WARMING_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float  # of one call: the median of `rounds`
+    rounds: list[float]
+    error: float
+
+
+@dataclass
+class Outcome:
+    workload: str
+    suite: str
+    bytes_moved: int
+    timings: dict[str, Timing] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+def seconds_per_call(fn: Callable[..., Any], args: Sequence[Any], calls: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        fn(*args)
+    return (time.perf_counter() - start) / calls
+
+
+def describe(failure: BaseException) -> str:
+    return f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
+
+
+class _Runner:
+    """A contestant whose result was right, with its own copy of the workload."""
+
+    def __init__(self, step: Step, error: float, initial: Mapping[str, Tensor]) -> None:
+        self.step, self.error, self.initial = step, error, initial
+        self.rounds: list[float] = []
+        self._fn, self._args = step.timed_call()
+        self._latest = seconds_per_call(self._fn, self._args)
+
+    def take_turn(self) -> None:
+        # Repeated in-place updates would otherwise drift towards infinity or slow denormals.
+        with torch.no_grad():
+            for name, value in self.initial.items():
+                self.step.inputs[name].copy_(value)
+        if self._latest < SELF_WARMING_SECONDS:
+            self._fn(*self._args)
+        calls = max(1, round(TURN_SECONDS / self._latest))
+        self._latest = seconds_per_call(self._fn, self._args, calls)
+        self.rounds.append(self._latest)
+
+    def timing(self) -> Timing:
+        for name in self.initial:
+            if _has_drifted(self.step.inputs[name]):
+                raise WrongResult(f"{name} became denormal or non-finite while it was timed")
+        return Timing(statistics.median(self.rounds), self.rounds, self.error)
+
+
+def _has_drifted(value: Tensor) -> bool:
+    if not value.is_floating_point():
+        return False
+    denormal = (value != 0) & (value.abs() < torch.finfo(value.dtype).tiny)
+    return bool((denormal | ~value.isfinite()).any())
+
+
+def _reference(workload: Workload) -> tuple[Reference, dict[str, Tensor], int]:
+    """The right results, the first values of the inputs that change, and the least traffic."""
+    eager = Step(workload.build(), workload.trains)
+    before = {name: value.detach().clone() for name, value in eager.inputs.items()}
+    results = eager.results()
+    initial = {
+        name: value for name, value in before.items() if not torch.equal(value, eager.inputs[name])
+    }
+    written = [*results.values(), *(eager.inputs[name] for name in initial)]
+    written_bytes = sum({value.data_ptr(): value.nbytes for value in written}.values())
+    read_bytes = sum(value.nbytes for value in before.values())
+    exact = Step(in_float64(workload.build()), workload.trains)
+    reference = Reference(results | eager.inputs, exact.results() | exact.inputs)
+    return reference, initial, read_bytes + written_bytes
+
+
+def _take_turns(runners: Sequence[_Runner], seconds: float) -> None:
+    """Rotates the order from round to round, so that the host's drift falls on all alike."""
+    graphs, deadline, rounds = graphs_compiled(), time.perf_counter() + seconds, 0
+    gc.disable()
+    try:
+        while rounds < MIN_ROUNDS or time.perf_counter() < deadline:
+            first = rounds % len(runners)
+            for runner in (*runners[first:], *runners[:first]):
+                runner.take_turn()
+            rounds += 1
+    finally:
+        gc.enable()
+    if graphs_compiled() != graphs:
+        raise NotCompiled("Dynamo compiled again while the contestants were timed")
+
+
+def race(
+    workload: Workload,
+    contestants: Sequence[Contestant],
+    seconds: float,
+    progress: Callable[[str], None] = lambda stage: None,
+) -> Outcome:
+    """A contestant that fails or is wrong is recorded under `failures`, and is not timed."""
+    torch.compiler.reset()
+    with torch.set_grad_enabled(workload.trains):
+        reference, initial, bytes_moved = _reference(workload)
+        outcome = Outcome(workload.name, workload.suite, bytes_moved)
+        runners = {}
+        for contestant in contestants:
+            if workload.trains and contestant.inference_only:
+                continue
+            progress(contestant.name)
+            try:
+                program = workload.build()
+                with contestant.first_call():
+                    step = Step(program, workload.trains, contestant.compile)
+                    results = step.results()
+                error = reference.check(results | step.inputs)
+                del results
+                runners[contestant.name] = _Runner(step, error, initial)
+            except Exception as failure:  # a compiler can fail in any way; the others race on
+                traceback.print_exc()
+                outcome.failures[contestant.name] = describe(failure)
+        del reference
+        if runners:
+            progress("timing")
+            _take_turns([*runners.values()], seconds)
+        outcome.timings = {name: runner.timing() for name, runner in runners.items()}
+    return outcome
