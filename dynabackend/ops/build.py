@@ -83,9 +83,11 @@ def elementwise(
     shape = broadcast_shapes(env, *(x.shape for x in operands))
     if strides is None:
         strides = elementwise_strides(env, shape, [x.type for x in operands])
+    # A 0-D CPU tensor may stand beside tensors of any device.
+    device = next((x.device for x in operands if x.device.type != "cpu"), operands[0].device)
     return define(
         env,
-        operands[0].device,
+        device,
         shape,
         lambda indices: formula(*(broadcast_at(x, indices) for x in operands)),
         strides,

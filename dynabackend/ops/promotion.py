@@ -1,0 +1,171 @@
+"""Type promotion and rounding: what surrounds the formula of every elementwise op."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any, TypeAlias
+
+import torch
+
+from dynabackend.errors import Unsupported
+from dynabackend.graph.values import Computed, Tensor
+from dynabackend.ops.build import elementwise, kernel_dtype, scalar, widen
+from dynabackend.ops.registry import Function, lowers
+from dynabackend.shapes.env import Scalar, is_size
+from dynabackend.shapes.layout import broadcast_shapes, elementwise_strides, format_strides
+from dynabackend.shapes.types import Shape
+from dynabackend_codegen.dtypes import BOOL, F32, DType
+from dynabackend_codegen.ir import Expr
+
+Number: TypeAlias = Any  # a Python number, a size or a run-time `Scalar`
+Operand: TypeAlias = Any  # a `Tensor` or a `Number`
+
+
+class Kind(enum.Flag):
+    """The dtypes that an op is defined for."""
+
+    BOOL = enum.auto()
+    INT = enum.auto()
+    FLOAT = enum.auto()
+    INTEGRAL = BOOL | INT
+    NUMERIC = INT | FLOAT
+    ANY = BOOL | INT | FLOAT
+
+
+def kind_of(dtype: torch.dtype) -> Kind:
+    return Kind.FLOAT if dtype.is_floating_point else Kind.BOOL if dtype == torch.bool else Kind.INT
+
+
+def require(kinds: Kind, dtype: torch.dtype) -> None:
+    if kind_of(dtype) not in kinds:
+        raise Unsupported(f"it is not defined for {dtype}")
+
+
+def dtype_of(operand: Operand) -> torch.dtype:
+    """The dtype of a tensor, or that which `torch.tensor` gives to a number."""
+    if isinstance(operand, Tensor):
+        return operand.dtype
+    kind = operand.kind if isinstance(operand, Scalar) else type(operand)
+    if issubclass(kind, bool):
+        return torch.bool
+    if issubclass(kind, float):
+        return torch.get_default_dtype()
+    if is_size(operand):
+        return torch.int64
+    raise Unsupported(f"no kernels are generated for {kind.__name__} scalars")
+
+
+def result_dtype(*operands: Operand) -> torch.dtype:
+    """`torch.result_type`: 0-D tensors, then numbers, count only if they are of a higher kind."""
+    tiers: dict[int, list[torch.dtype]] = {}
+    for operand in operands:
+        if operand is not None:
+            weakness = (0 if operand.ndim else 1) if isinstance(operand, Tensor) else 2
+            tiers.setdefault(weakness, []).append(dtype_of(operand))
+    strongest_first = (reduce(torch.promote_types, tiers[tier]) for tier in sorted(tiers))
+    return max(strongest_first, key=lambda dtype: kind_of(dtype).value)
+
+
+def float_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype.is_floating_point else torch.get_default_dtype()
+
+
+def same_dtype(*tensors: Tensor) -> torch.dtype:
+    """The dtype of the operands of an op that does not promote."""
+    if len({x.dtype for x in tensors}) > 1:
+        raise Unsupported("the operands have different dtypes")
+    return tensors[0].dtype
+
+
+def parameter(value: Number, dtype: DType) -> Expr:
+    """A setting of an op, such as `alpha`. Unlike an operand, it must be in range."""
+    if isinstance(value, int | float) and dtype is not BOOL:
+        if dtype.is_float:
+            fits = not math.isfinite(value) or abs(value) <= dtype.largest_finite
+        else:  # a negative integer may wrap into an unsigned type
+            wraps = not dtype.is_signed_int and isinstance(value, int)
+            fits = (-dtype.highest if wraps else dtype.lowest) <= value <= dtype.highest
+        if not fits:
+            raise Unsupported(f"{value} overflows {dtype}")
+    return scalar(value, dtype)
+
+
+def result_strides(operands: Sequence[Operand], dtype: torch.dtype | None = None) -> Shape:
+    """Eager's layout. On a CPU, operands are first copied if they are not of `dtype`."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    env = tensors[0].env
+    types = [
+        replace(x.type, strides=format_strides(env, x.type, None))
+        if dtype not in (None, x.dtype) and x.device.type == "cpu"
+        else x.type
+        for x in tensors
+    ]
+    shape = broadcast_shapes(env, *(x.shape for x in tensors))
+    return elementwise_strides(env, shape, types, has_scalar=len(tensors) < len(operands))
+
+
+def pointwise(
+    formula: Callable[..., Expr],
+    *operands: Operand,
+    dtype: torch.dtype | None = None,
+    takes: Kind = Kind.ANY,
+    unrounded: Collection[int] = (),
+    strides: Shape | None = None,
+) -> Computed:
+    """`formula` of the operands, promoted to `dtype` and with half types widened to float32.
+
+    Its value is rounded to `dtype`, unless it is a bool. The operands at the positions in
+    `unrounded` go straight to float32, without being rounded to a half type first.
+    """
+    dtype = dtype or result_dtype(*operands)
+    require(takes, dtype)
+    common = kernel_dtype(dtype)
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    if not tensors:
+        raise Unsupported("no operand is a tensor")
+
+    def body(*elements: Expr) -> Expr:
+        remaining = iter(elements)
+        args = []
+        for place, operand in enumerate(operands):
+            held = F32 if common.is_half and place in unrounded else common
+            is_tensor = isinstance(operand, Tensor)
+            args.append(widen(next(remaining).to(held) if is_tensor else scalar(operand, held)))
+        value = formula(*args)
+        return value if value.dtype is BOOL else value.to(common)
+
+    if strides is None:
+        strides = result_strides(operands, dtype)
+    return elementwise(body, *tensors, strides=strides)
+
+
+def formula_of(
+    *ops: Any, takes: Kind = Kind.ANY, to_float: bool = False
+) -> Callable[[Function], Function]:
+    """Registers a formula of elements as the lowering of `ops`, and leaves it a formula.
+
+    Its positional-only parameters are the operands, which `pointwise` promotes. Other arguments
+    of the op reach it as they are. With `to_float`, integers promote to the default dtype.
+    """
+
+    def register(formula: Function) -> Function:
+        count = formula.__code__.co_posonlyargcount
+
+        @lowers(*ops)
+        def lowering(*args: Any, **kwargs: Any) -> Computed:
+            operands, settings = args[:count], args[count:]
+            dtype = result_dtype(*operands)
+            return pointwise(
+                lambda *elements: formula(*elements, *settings, **kwargs),
+                *operands,
+                dtype=float_dtype(dtype) if to_float else dtype,
+                takes=takes,
+            )
+
+        return formula
+
+    return register
