@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dynabackend_codegen import prims
 from dynabackend_codegen.cpu.builder import Builder, Value, constant, llvm_type
 from dynabackend_codegen.cpu.host import Host
-from dynabackend_codegen.cpu.math import halves
+from dynabackend_codegen.cpu.math import avx512, expansion, halves, steps
 from dynabackend_codegen.cpu.math.libm import call_per_lane
 from dynabackend_codegen.dtypes import BF16, BOOL, F16, F32, F64, I16, I32, I64, U8, DType
 from dynabackend_codegen.ir import Apply, Argument, Const, Expr
@@ -67,6 +67,8 @@ class Instructions:
     def apply(self, prim: Prim, dtype: DType, rows: Rows) -> list[Value]:
         """`prim` of each row of operands. `dtype` is that of the results."""
         rows = [self._same_lanes(row) for row in rows]
+        if rows and prim.is_math and (inline := expansion(prim, dtype, self._host)):
+            return self._expand(inline, rows)
         results = [self._emit(prim, dtype, row) for row in rows]
         # Types that LLVM does not tell apart, as I8 and U8, may have shared an instruction.
         return [value if value.dtype is dtype else value._replace(dtype=dtype) for value in results]
@@ -115,17 +117,17 @@ class Instructions:
 
     def _expand(self, function: Callable[..., Expr], rows: Rows) -> list[Value]:
         """Inlines `function`, taking each of its steps in all rows before the next."""
-        leaves, steps = _trace(function, tuple(_dtype(value) for value in rows[0]))
+        leaves, nodes = _trace(function, tuple(_dtype(value) for value in rows[0]))
         columns: dict[Expr, Sequence[Value]] = dict(
             zip(leaves, zip(*rows, strict=True), strict=True)
         )
-        for step in steps:
+        for step in nodes:
             if isinstance(step, Const):
                 columns[step] = [constant(step.value, step.dtype)] * len(rows)
             elif isinstance(step, Apply):
                 operands = list(zip(*(columns[arg] for arg in step.args), strict=True))
                 columns[step] = self.apply(step.prim, step.dtype, operands)
-        return list(columns[steps[-1]])
+        return list(columns[nodes[-1]])
 
     def _emit(self, prim: Prim, dtype: DType, args: Sequence[Value]) -> Value:
         builder, first = self._builder, args[0]
@@ -157,6 +159,16 @@ class Instructions:
                 if prim is prims.TRUNCDIV:
                     return quotient
                 return builder.binary("sub", first, builder.binary("mul", quotient, args[1]))
+            case steps.MULTIPLY_ADD:
+                return self._multiply_add(dtype, args)
+            case steps.SlowPath(function=function):
+                usual, is_rare, x = args
+                exact = lambda: builder.select(
+                    is_rare, call_per_lane(builder, function, [x]), usual
+                )
+                return builder.patched(usual, builder.any_lane(is_rare), exact)
+            case avx512.Intrinsic():
+                return prim.emit(builder, dtype, args)
             case _ if prim.is_math:
                 return call_per_lane(builder, prim, args)
         source = _dtype(first)
@@ -172,6 +184,14 @@ class Instructions:
         element = "i1" if dtype is BOOL else f"{'f' if dtype.is_float else 'i'}{dtype.bits}"
         suffix = element if lanes == 1 else f"v{lanes}{element}"
         return self._builder.call(f"{name}.{suffix}", dtype, lanes, *args)
+
+    def _multiply_add(self, dtype: DType, args: Sequence[Value]) -> Value:
+        if self._host.has_fma:
+            return self._intrinsic("llvm.fma", *args)
+        a, b, c = (self._cast(arg, F64) for arg in args)
+        return self._cast(
+            self._builder.binary("fadd", self._builder.binary("fmul", a, b), c), dtype
+        )
 
     def _extremum(self, prim: Prim, left: Value, right: Value) -> Value:
         """x86's minimum and maximum return their right operand if either is NaN."""

@@ -3,16 +3,30 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
+import llvmlite
 import llvmlite.binding as llvm
 
+from dynabackend_codegen.cache import DiskCache
 from dynabackend_codegen.cpu.host import Host
 
+
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+# Read on import, since the files may be upgraded while a process goes on running the old ones.
+_COMPILER = (_source_digest(), llvmlite.__version__, llvm.llvm_version_info)
 _lock = threading.RLock()
 _symbols: dict[str, int] = {}
 _library_numbers = itertools.count()
@@ -51,7 +65,13 @@ def load_function(ir_text: str, name: str, host: Host) -> Loaded:
 
 
 def cached_function(key: str, make_ir: Callable[[], str], name: str, host: Host) -> Loaded:
-    return load_function(make_ir(), name, host)
+    """`load_function` by way of the disk cache. `key` must determine what `make_ir` returns."""
+    cache, full_key = DiskCache(), repr((_COMPILER, host, name, key))
+    code = cache.get(full_key)
+    if code is None:
+        code = compile_object(make_ir(), host)
+        cache.put(full_key, code)
+    return _link(code, name)
 
 
 @contextmanager
@@ -81,7 +101,7 @@ def _machine(host: Host) -> llvm.TargetMachine:
 def _linker() -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def _link(code: bytes, name: str) -> Loaded:

@@ -1,0 +1,105 @@
+import functools
+import re
+
+import numpy as np
+import pytest
+
+from benchmarks import ulp
+from dynabackend_codegen import prims
+from dynabackend_codegen.cpu import jit
+from dynabackend_codegen.cpu.host import named_host, native_host
+from dynabackend_codegen.cpu.math import expansion
+from dynabackend_codegen.dtypes import F32, F64
+
+HOSTS = ulp.runnable_hosts()
+every_function = pytest.mark.parametrize("prim", ulp.MATH_PRIMS, ids=str)
+both_floats = pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+function = functools.cache(ulp.math_function)
+
+
+def operands_for(prim, dtype, count):
+    grid = np.meshgrid(*[ulp.special_values(dtype)] * prim.arity)
+    sampled = ulp.sample(prim, dtype, count)
+    return [np.concatenate([a.ravel(), b]) for a, b in zip(grid, sampled, strict=True)]
+
+
+def bits(results):
+    return np.where(np.isnan(results), np.nan, results).tobytes()
+
+
+@every_function
+@both_floats
+def test_error_is_within_two_ulp(prim, dtype):
+    operands = operands_for(prim, dtype, 100_000 if dtype is F32 else 1200)
+    truth = ulp.reference(prim, operands)
+    for name, host in HOSTS.items():
+        errors = ulp.ulp_errors(function(prim, dtype, host, 4)(*operands), truth)
+        # Eager PyTorch has the float64 functions of the C library, or ones no better.
+        bound = 2 if dtype is F32 or expansion(prim, dtype, host) else 4
+        assert errors.max() <= bound, (name, [operand[errors.argmax()] for operand in operands])
+
+
+def test_the_measure_sees_each_kind_of_error():
+    truth = np.array([1, 1, 2.0**-149, 0, np.nan, np.inf, 1, 1e39]), np.zeros(8)
+    results = np.array([1, 1 + 3 * 2.0**-23, 0, -0.0, 1, -np.inf, np.nan, np.inf], np.float32)
+    assert ulp.ulp_errors(results, truth).tolist() == [0, 3, 1, *[np.inf] * 4, 0]
+
+
+@every_function
+@both_floats
+def test_bits_depend_on_neither_lane_count_nor_neighbours(prim, dtype):
+    host, operands = native_host(), operands_for(prim, dtype, 4000)
+    expected = function(prim, dtype, host, 4)(*operands)
+    order = np.random.default_rng(0).permutation(len(expected))
+    for lanes in (1, 2, 8, 16, 32, 64) if prim in (prims.EXP, prims.SIN) else (1, 32):
+        results = function(prim, dtype, host, lanes)(*(operand[order] for operand in operands))
+        assert bits(results) == bits(expected[order]), lanes
+
+
+@pytest.mark.parametrize("prim", [prims.EXP, prims.COS, prims.LGAMMA], ids=str)
+def test_rows_are_independent(prim):
+    x = ulp.sample(prim, F32, 1000)[0]
+    body = lambda emit, a, b: emit.apply(prim, F32, [[a], [b]])
+    first, second = ulp.elementwise(body, [F32] * 2, [F32] * 2, native_host(), 4)(x, x[::-1])
+    assert bits(first) == bits(second[::-1]) == bits(function(prim, F32, native_host(), 4)(x))
+
+
+@pytest.mark.parametrize("host", HOSTS.values(), ids=HOSTS)
+@both_floats
+def test_results_that_programs_compare_with_are_exact(host, dtype):
+    def run(prim, *operands):
+        arrays = [np.array(operand, ulp.storage_type(dtype)) for operand in operands]
+        return function(prim, dtype, host, 4)(*arrays).tolist()
+
+    exponents = list(range(-149, 128))
+    powers = [2.0**n for n in exponents]
+    assert run(prims.EXP2, exponents) == powers
+    assert run(prims.LOG2, powers) == exponents
+    assert run(prims.LOG10, [10**n for n in range(11)]) == list(range(11))
+    assert run(prims.EXP, [0, -np.inf, -1e4, -1e30]) == [1, 0, 0, 0]
+    assert run(prims.COS, [0]) == [1]
+    assert run(prims.POW, [3, -2, 10, 49, 0], [2, 3, 7, 0.5, 0]) == [9, -8, 1e7, 7, 1]
+    for saturating in (prims.TANH, prims.ERF):
+        assert run(saturating, [20, 1e30, np.inf, -np.inf]) == [1, 1, 1, -1]
+        assert max(run(saturating, np.linspace(2, 20, 20_000))) == 1
+
+
+@both_floats
+def test_everything_compiles_for_neon(dtype):
+    host = named_host("neon")
+    body = lambda emit, *args: [emit.one(prim, *args[: prim.arity]) for prim in ulp.MATH_PRIMS]
+    text = ulp.elementwise_ir(body, [dtype] * 2, [dtype] * len(ulp.MATH_PRIMS), host, 4)
+    called = set(re.findall(r"\tbl?\t([a-z]\w+)$", jit.assembly(text, host), re.MULTILINE))
+    assert {"lgamma", "sin"} <= called and not called & {"exp", "log", "tanh", "erf", "fma"}
+
+
+@pytest.mark.parametrize(
+    ("prim", "budget"),
+    [(prims.EXP, 10), (prims.LOG, 11), (prims.ERF, 15), (prims.TANH, 16)],
+    ids=str,
+)
+def test_hot_functions_stay_short_with_avx512(prim, budget):
+    host = named_host("avx512")
+    text = ulp.elementwise_ir(lambda emit, x: emit.one(prim, x), [F32], [F32], host, 16)
+    computing = re.findall(r"\tv(?!mov|p?broadcast)\w+\t.*zmm", jit.assembly(text, host))
+    assert 0 < len(computing) <= budget
