@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
 
 import torch
 
 from dynabackend.errors import Unsupported
+from dynabackend.graph.graph import map_leaves
 from dynabackend.graph.values import Stored, Tensor, View
 from dynabackend.ops.build import indices_of, variables, with_strides
-from dynabackend.ops.registry import aten, lowers
+from dynabackend.ops.registry import LOWERINGS, aten, lowers
 from dynabackend.shapes.env import ceil_divide, floor_divide
 from dynabackend.shapes.layout import (
     broadcast_strides,
@@ -44,6 +48,12 @@ def replaced(items: Sequence[Size], dim: int, *new: Size) -> list[Size]:
     return [*items[:dim], *new, *items[dim + 1 :]]
 
 
+def _existing_dim(x: Tensor, dim: int) -> int:
+    if x.ndim == 0:
+        raise Unsupported("a 0-D tensor has no dim to take apart")
+    return wrap_dim(dim, x.ndim)
+
+
 @lowers(aten.alias, aten.detach, aten.lift_fresh, torch.ops.prims.view_of)
 def alias(x: Tensor) -> View:
     return view_of(x, x.shape, x.strides, lambda indices: indices)
@@ -66,6 +76,8 @@ def transpose(x: Tensor, dim0: int, dim1: int) -> View:
 
 @lowers(aten.t)
 def t(x: Tensor) -> View:
+    if x.ndim > 2:
+        raise Unsupported("it takes at most two dims")
     return transpose(x, 0, -1)
 
 
@@ -80,6 +92,8 @@ def expand(x: Tensor, size: Sequence[Size], *, implicit: bool = False) -> View:
             shape[dim] = own
         elif not x.env.is_one(own):
             shape[dim] = x.env.unify(own, shape[dim])
+    if any(x.env.less(n, 0, if_unknown=False) for n in shape):
+        raise Unsupported("a size is negative")
     strides = list(broadcast_strides(x.env, x.type, tuple(shape)))
     for dim in reversed(range(added if x.ndim else 0)):
         if shape[dim] == 1:
@@ -150,9 +164,7 @@ def slice_range(
 def slice_(
     x: Tensor, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
 ) -> View:
-    if x.ndim == 0:
-        raise Unsupported("a 0-D tensor cannot be sliced")
-    dim = wrap_dim(dim, x.ndim)
+    dim = _existing_dim(x, dim)
     return narrow(x, dim, *slice_range(x, dim, start, end, step), step)
 
 
@@ -167,9 +179,7 @@ def wrap_position(x: Tensor, dim: int, index: Size) -> Size:
 
 @lowers(aten.select.int)
 def select(x: Tensor, dim: int, index: Size) -> View:
-    if x.ndim == 0:
-        raise Unsupported("a 0-D tensor cannot be indexed")
-    dim = wrap_dim(dim, x.ndim)
+    dim = _existing_dim(x, dim)
     index = wrap_position(x, dim, index)
     shape, strides = replaced(x.shape, dim), replaced(x.strides, dim)
     return view_of(
@@ -179,12 +189,12 @@ def select(x: Tensor, dim: int, index: Size) -> View:
 
 @lowers(aten.unbind)
 def unbind(x: Tensor, dim: int = 0) -> list[View]:
-    return [select(x, dim, i) for i in range(x.env.constant(x.shape[wrap_dim(dim, x.ndim)]))]
+    return [select(x, dim, i) for i in range(x.env.constant(x.shape[_existing_dim(x, dim)]))]
 
 
 @lowers(aten.split_with_sizes, aten.unsafe_split_with_sizes)
 def split_with_sizes(x: Tensor, split_sizes: Sequence[Size], dim: int = 0) -> list[View]:
-    dim = wrap_dim(dim, x.ndim)
+    dim = _existing_dim(x, dim)
     pieces, start = [], 0
     for length in split_sizes:
         if x.env.less(length, 0):
@@ -197,7 +207,7 @@ def split_with_sizes(x: Tensor, split_sizes: Sequence[Size], dim: int = 0) -> li
 
 @lowers(aten.split.Tensor, aten.unsafe_split.Tensor)
 def split(x: Tensor, split_size: Size, dim: int = 0) -> list[View]:
-    size = x.shape[wrap_dim(dim, x.ndim)]
+    size = x.shape[_existing_dim(x, dim)]
     if x.env.equal(size, 0) or x.env.at_most(split_size, 0):
         return split_with_sizes(x, [x.env.minimum(size, split_size)], dim)
     whole = x.env.constant(ceil_divide(size, split_size)) - 1
@@ -207,6 +217,8 @@ def split(x: Tensor, split_size: Size, dim: int = 0) -> list[View]:
 @lowers(aten.diagonal)
 def diagonal(x: Tensor, offset: Size = 0, dim1: int = 0, dim2: int = 1) -> View:
     env = x.env
+    if x.ndim < 2:
+        raise Unsupported("a diagonal needs two dims")
     a, b = wrap_dims([dim1, dim2], x.ndim)
     starts = {a: 0, b: offset} if env.at_most(0, offset) else {a: -offset, b: 0}
     length = env.maximum(env.minimum(x.shape[a] - starts[a], x.shape[b] - starts[b]), 0)
@@ -224,8 +236,8 @@ def diagonal(x: Tensor, offset: Size = 0, dim1: int = 0, dim2: int = 1) -> View:
 
 @lowers(aten.unfold)
 def unfold(x: Tensor, dimension: int, size: Size, step: Size) -> View:
-    dim = wrap_dim(dimension, x.ndim)
-    if x.ndim == 0 or x.env.less(x.shape[dim], size) or x.env.at_most(step, 0):
+    dim = _existing_dim(x, dimension)
+    if x.env.less(size, 0) or x.env.less(x.shape[dim], size) or x.env.at_most(step, 0):
         raise Unsupported("the window does not fit")
     return view_of(
         x,
@@ -295,7 +307,7 @@ def _matching_groups(x: Tensor, shape: Shape) -> Groups:
 def _viewed_strides(x: Tensor, shape: Shape, groups: Groups) -> Shape | None:
     innermost: dict[int, Size] = {}
     for old, new in groups:
-        for outer, inner in zip(old, old[1:], strict=False):
+        for outer, inner in pairwise(old):
             span = x.strides[inner] * x.shape[inner]
             if not x.env.equal(x.strides[outer], span, if_unknown=False):
                 return None
@@ -326,3 +338,25 @@ def as_strided(
         return [in_memory[order.index(dim)] for dim in range(base.ndim)]
 
     return view_of(base, size, stride, locate, offset)
+
+
+@lowers(aten.narrow_copy)
+def narrow_copy(x: Tensor, dim: int, start: Size, length: Size) -> Tensor:
+    dim, env = _existing_dim(x, dim), x.env
+    start = normal(start + x.shape[dim]) if env.less(start, 0) else start
+    if env.less(start, 0) or env.less(length, 0) or env.less(x.shape[dim], start + length):
+        raise Unsupported("the range is out of bounds")
+    return _copy_of(narrow, x, dim, start, length)
+
+
+def _copy_of(view: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return map_leaves(lambda x: with_strides(x, contiguous_strides(x.shape)), view(*args, **kwargs))
+
+
+# Each view above has a twin, such as `permute_copy`, that returns a contiguous copy.
+for _view, _lowering in list(LOWERINGS.items()):
+    if getattr(_lowering.function, "__module__", None) == __name__:
+        _twins = getattr(aten, f"{_view.overloadpacket.__name__}_copy", None)
+        _twin = getattr(_twins, _view._overloadname, None)
+        if _twin is not None and _view is not aten.lift_fresh.default:
+            lowers(_twin)(partial(_copy_of, _lowering.function))

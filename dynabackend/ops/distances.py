@@ -1,0 +1,88 @@
+"""Pairwise distances, as norms of broadcast differences.
+
+Fusion keeps these in linear memory. Differences are also more accurate than the expansion into a
+matrix product that eager uses for large inputs, which cancels for nearby points.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from dynabackend.errors import Unsupported
+from dynabackend.graph.values import Tensor
+from dynabackend.ops import views
+from dynabackend.ops.build import converted, elementwise, reduction, widen
+from dynabackend.ops.promotion import Kind, pointwise, require, same_dtype
+from dynabackend.ops.reductions import norm_order, p_norm, vector_norm
+from dynabackend.ops.registry import aten, lowers
+from dynabackend.shapes.layout import broadcast_shapes, contiguous_strides
+from dynabackend_codegen import prims
+from dynabackend_codegen.ir import Expr, Fold, apply, const, where
+
+# Differences take twice the arithmetic of a matrix product, which wins once rows are this long.
+LONGEST_FUSED_ROW = 256
+
+
+def _differences(x1: Tensor, x2: Tensor) -> Tensor:
+    """`x1[..., i, k] - x2[..., j, k]` at `[..., i, j, k]`."""
+    require(Kind.FLOAT, same_dtype(x1, x2))
+    if min(x1.ndim, x2.ndim) < 2:
+        raise Unsupported("it takes matrices of points")
+    x1.env.unify(x1.shape[-1], x2.shape[-1])
+    rows, columns = views.unsqueeze(x1, -2), views.unsqueeze(x2, -3)
+    strides = contiguous_strides(broadcast_shapes(x1.env, rows.shape, columns.shape))
+    return elementwise(lambda a, b: widen(a) - widen(b), rows, columns, strides=strides)
+
+
+def _order(x: Tensor, p: Any) -> float:
+    order = norm_order(x, p)
+    if not order >= 0 or x.element.is_half or x.env.is_empty(x.shape[-1]):
+        raise Unsupported("it takes an order of at least 0, full precision and some features")
+    return order
+
+
+@lowers(aten._cdist_forward)
+def cdist(x1: Tensor, x2: Tensor, p: Any, compute_mode: int | None) -> Tensor:
+    differences = _differences(x1, x2)
+    return p_norm(differences, _order(x1, p), [differences.ndim - 1])
+
+
+@lowers(aten._euclidean_dist)
+def euclidean_distances(x1: Tensor, x2: Tensor) -> Tensor:
+    differences = _differences(x1, x2)
+    if x1.env.estimate(x1.shape[-1]) > LONGEST_FUSED_ROW:
+        raise Unsupported("a matrix product is faster for this many features")
+    return converted(p_norm(differences, 2, [differences.ndim - 1]), x1.dtype)
+
+
+@lowers(aten._cdist_backward)
+def cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: Any, distances: Tensor) -> Tensor:
+    """The derivative splits into a factor for each pair and one for each feature of a pair."""
+    differences, order = _differences(x1, x2), _order(x1, p)
+    same_dtype(grad, x1, distances)
+
+    def power(base: Expr) -> Expr:
+        return base if order == 2 else apply(prims.POW, base, order - 1)
+
+    def term(difference: Expr, factor: Expr, distance: Expr) -> tuple[Expr, Expr]:
+        if order == 2:
+            return difference, factor
+        sign = where(difference.eq(0), difference, apply(prims.COPYSIGN, 1, difference))
+        if order == 0:
+            return const(0, sign.dtype), const(0, sign.dtype)
+        if order == 1:
+            return sign, factor
+        if order == math.inf:
+            return where(abs(difference).eq(distance), sign, 0), factor
+        return where(difference.eq(0), 0, sign * power(abs(difference))), factor
+
+    if order not in (0, 1, math.inf):
+        grad = elementwise(lambda g, d: where(d.eq(0), 0, g / power(d)), grad, distances)
+    per_pair = views.unsqueeze(grad, -1), views.unsqueeze(distances, -1)
+    return reduction(Fold.DOT, [differences.ndim - 2], differences, *per_pair, term=term)
+
+
+@lowers(aten.dist)
+def dist(x: Tensor, other: Tensor, p: Any = 2) -> Tensor:
+    return vector_norm(pointwise(lambda a, b: a - b, x, other, takes=Kind.FLOAT), p)

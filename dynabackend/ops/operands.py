@@ -1,0 +1,84 @@
+"""What several families of ops ask of their operands: shapes, layouts and valid indices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from dynabackend.errors import Unsupported
+from dynabackend.graph.values import Tensor
+from dynabackend.shapes.layout import (
+    channels_last_order,
+    format_strides,
+    strides_in_order,
+    suggested_format,
+)
+from dynabackend.shapes.types import Shape
+from dynabackend_codegen.dtypes import I64
+from dynabackend_codegen.index import Index
+from dynabackend_codegen.ir import TRUE, Expr, Fault, check, less, position, where
+from dynabackend_codegen.sizes import Size, normal
+
+
+def require_shape(x: Tensor, shape: Sequence[Size]) -> None:
+    if x.ndim != len(shape):
+        raise Unsupported(f"an operand has {x.ndim} dims instead of {len(shape)}")
+    for have, want in zip(x.shape, shape, strict=True):
+        x.env.unify(have, want)
+
+
+def like_strides(x: Tensor) -> Shape:
+    """The strides of `empty_like(x)`."""
+    return format_strides(x.env, x.type, None)
+
+
+def image_order(*images: Tensor) -> Sequence[int]:
+    """Dims from outermost to innermost: channels last if all the images are, else in order."""
+    if any(suggested_format(x.env, x.type) == torch.contiguous_format for x in images):
+        return range(images[0].ndim)
+    return channels_last_order(images[0].ndim)
+
+
+def image_strides(x: Tensor, shape: Sequence[Size]) -> Shape:
+    """Strides for a result of `shape` that keeps the memory format of `x`."""
+    return strides_in_order(tuple(map(normal, shape)), image_order(x))
+
+
+def between(index: Index, start: Size, end: Size) -> Expr:
+    return less(start - 1, index) & less(index, end)
+
+
+def guarded(value: Expr, size: Size) -> tuple[Index, Expr]:
+    """An int64 as an index that is 0 where it would leave `range(size)`, and whether it stays."""
+    inside = (value >= 0) & (value < position(size))
+    return where(inside, value, 0).as_index(size), inside
+
+
+def require_indexable(x: Tensor, size: Size) -> None:
+    if not x.env.at_most(1, size):
+        raise Unsupported("the indexed dim is empty")
+
+
+class BoundsCheck:
+    """Makes indices of values, and a fault of any that is out of range.
+
+    The fault rides on the value that is read or written, because an index can be simplified away,
+    as it is along a dim of size 1.
+    """
+
+    def __init__(self, error: type[Exception], op: str, wraps: bool = False) -> None:
+        self._fault = Fault(error, f"{op}(): index out of range")
+        self._wraps = wraps
+        self._ok: Expr = TRUE
+
+    def index(self, value: Expr, size: Size) -> Index:
+        value = value.to(I64)
+        if self._wraps:
+            value = where(value < 0, value + position(size), value)
+        index, inside = guarded(value, size)
+        self._ok &= inside
+        return index
+
+    def passed(self, value: Expr) -> Expr:
+        return check(value, self._ok, self._fault)
