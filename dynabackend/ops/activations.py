@@ -72,14 +72,16 @@ def leaky_relu_backward(grad: Tensor, x: Tensor, slope: Number, self_is_result: 
 
 
 def _require_nonnegative(setting: Number) -> None:
-    if not (isinstance(setting, int | float) and setting >= 0):
-        raise Unsupported(f"{setting} may be negative")
+    if not (isinstance(setting, int | float) and 0 <= setting < math.inf):
+        raise Unsupported(f"{setting} may be out of range")
 
 
 @lowers(aten._prelu_kernel)
 def prelu(x: Tensor, weight: Tensor) -> Tensor:
-    same_dtype(x, weight)
-    return pointwise(lambda v, w: where(v > 0, v, w * v), x, weight, takes=Kind.FLOAT)
+    require(Kind.FLOAT, same_dtype(x, weight))
+    operands = x, views.expand(weight, x.shape)
+    strides = format_strides(x.env, x.type, None)
+    return pointwise(lambda v, w: where(v > 0, v, w * v), *operands, strides=strides)
 
 
 @lowers(aten._prelu_kernel_backward)
@@ -226,7 +228,7 @@ def elu_backward(
     def formula(g: Expr, v: Expr) -> Expr:
         depth = scaled(parameter(alpha, v.dtype), scale)
         slope = v + depth if is_result else depth * _exp(scaled(v, input_scale))
-        return where(v <= 0, scaled(g, input_scale) * slope, scaled(g, scale))
+        return where(v > 0, scaled(g, scale), scaled(g, input_scale) * slope)
 
     return pointwise(formula, grad, x, takes=Kind.FLOAT)
 
@@ -264,35 +266,31 @@ def hardswish(x: Expr, /) -> Expr:
 
 @formula_of(aten.hardswish_backward, takes=Kind.FLOAT)
 def hardswish_backward(grad: Expr, x: Expr, /) -> Expr:
-    return where(x <= -3, 0, where(x < 3, grad * ((x + 1.5) * (1 / 3)), grad))
+    return where(x <= -3, 0, where(x >= 3, grad, grad * ((x + 1.5) * (1 / 3))))
 
 
 @lowers(aten.hardshrink)
 def hardshrink(x: Tensor, lambd: Number = 0.5) -> Tensor:
-    return shrink_backward(x, x, lambd)
+    width = widen(parameter(lambd, x.element))
+    return pointwise(lambda v: where(abs(v) <= width, 0, v), x, takes=Kind.FLOAT)
 
 
 @lowers(aten.softshrink)
 def softshrink(x: Tensor, lambd: Number = 0.5) -> Tensor:
     _require_nonnegative(lambd)
-    parameter(lambd, x.element)
-
-    def formula(v: Expr) -> Expr:
-        return where(v > lambd, v - lambd, where(v < -lambd, v + lambd, v * 0))
-
-    return pointwise(formula, x, takes=Kind.FLOAT)
+    width = widen(parameter(lambd, x.element))
+    return pointwise(
+        lambda v: where(abs(v) <= width, 0, v - apply(prims.COPYSIGN, width, v)),
+        x,
+        takes=Kind.FLOAT,
+    )
 
 
 @lowers(aten.hardshrink_backward, aten.softshrink_backward)
 def shrink_backward(grad: Tensor, x: Tensor, lambd: Number) -> Tensor:
+    require(Kind.FLOAT, same_dtype(grad, x))
     width = widen(parameter(lambd, x.element))
-    return pointwise(
-        lambda g, v: where(abs(v) <= width, 0, g),
-        grad,
-        x,
-        dtype=same_dtype(grad, x),
-        takes=Kind.FLOAT,
-    )
+    return pointwise(lambda g, v: where(abs(v) > width, g, 0), grad, x)
 
 
 def _halves(x: Tensor, dim: int) -> list[View]:

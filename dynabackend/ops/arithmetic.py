@@ -9,7 +9,7 @@ import torch
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops import views
-from dynabackend.ops.build import scalar
+from dynabackend.ops.build import kernel_dtype, scalar, widen
 from dynabackend.ops.promotion import (
     Kind,
     Number,
@@ -64,28 +64,29 @@ def _require_factor(factor: Number, dtype: torch.dtype) -> None:
         raise Unsupported(f"{factor} cannot scale a tensor of {dtype}")
 
 
-@lowers(aten.add)
-def add(a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
-    _require_factor(alpha, result_dtype(a, b))
+def _sum(a: Operand, b: Operand, alpha: Number, subtracts: bool) -> Tensor:
+    dtype = result_dtype(a, b)
+    _require_factor(alpha, dtype)
 
     def formula(x: Expr, y: Expr) -> Expr:
         if alpha == 1:
-            return x | y if x.dtype is BOOL else x + y
-        return multiply_add(y, parameter(alpha, x.dtype), x)
+            return x - y if subtracts else x | y if x.dtype is BOOL else x + y
+        factor = widen(parameter(alpha, kernel_dtype(dtype) if on_cpu(a, b) else x.dtype))
+        return multiply_add(y, -factor if subtracts else factor, x)
 
     return pointwise(formula, a, b, unrounded=host_scalars(a, b))
+
+
+@lowers(aten.add)
+def add(a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
+    return _sum(a, b, alpha, subtracts=False)
 
 
 @lowers(aten.sub)
 def sub(a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
     if torch.bool in (dtype_of(a), dtype_of(b)):
         raise Unsupported("bools cannot be subtracted")
-    _require_factor(alpha, result_dtype(a, b))
-
-    def formula(x: Expr, y: Expr) -> Expr:
-        return x - y if alpha == 1 else multiply_add(y, -parameter(alpha, x.dtype), x)
-
-    return pointwise(formula, a, b, unrounded=host_scalars(a, b))
+    return _sum(a, b, alpha, subtracts=True)
 
 
 @lowers(aten.rsub)

@@ -14,7 +14,7 @@ from dynabackend.graph.values import Tensor
 from dynabackend.ops import views
 from dynabackend.ops.build import define, elementwise, kernel_dtype, scalar, widen
 from dynabackend.ops.powers import power
-from dynabackend.ops.promotion import Kind, Number, Operand, dtype_of, parameter, require
+from dynabackend.ops.promotion import Kind, Number, dtype_of, parameter, require
 from dynabackend.ops.registry import Context, aten, lowers
 from dynabackend.shapes.env import SizeEnv, ceil_divide, is_size
 from dynabackend.shapes.layout import (
@@ -85,7 +85,7 @@ def full(context: Context, size: Sequence[Size], fill_value: Number, **options: 
     return _filled(context.env, type, fill_value)
 
 
-@lowers(aten.full_like)
+@lowers(aten.full_like, aten.fill)
 def full_like(x: Tensor, fill_value: Any, **options: Any) -> Tensor:
     return _filled(x.env, _type_like(x.env, x.type, **options), fill_value)
 
@@ -144,15 +144,6 @@ def empty_permuted(
         raise Unsupported("the layout is not a permutation")
     type = _new_type(context.env, size, **options)
     return _empty_with(context.env, type, strides_in_order(type.shape, physical_layout))
-
-
-@lowers(aten.fill)
-def fill(x: Tensor, value: Operand) -> Tensor:
-    if not isinstance(value, Tensor):
-        return full_like(x, value)
-    if value.ndim:
-        raise Unsupported("the value must be 0-D")
-    return copy(x, value)
 
 
 @lowers(aten.zero)

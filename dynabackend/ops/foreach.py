@@ -7,6 +7,7 @@ from typing import Any
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.registry import LOWERINGS, Context, aten, lowers, overloads
+from dynabackend.ops.views import unbind
 
 SAME_NAME = (
     "abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min clone copy cos cosh div erf "
@@ -30,9 +31,15 @@ def _apply(context: Context, op: Any, *args: Any, **kwargs: Any) -> Tensor:
     return lowering.function(*([context] if lowering.takes_context else []), *args, **kwargs)
 
 
+def _is_packed(name: str, arg: Any) -> bool:
+    return name.startswith("addc") and isinstance(arg, Tensor) and arg.ndim == 1
+
+
 def _lower_each(name: str, single: Any) -> None:
     @lowers(getattr(aten, f"_foreach_{name}"), context=True)
     def lowering(context: Context, *args: Any, **kwargs: Any) -> list[Tensor]:
+        # The `scalars` of addcmul and addcdiv may come packed in a vector.
+        args = tuple(unbind(x) if _is_packed(name, x) else x for x in args)
         lengths = {len(arg) for arg in args if isinstance(arg, list | tuple)}
         if len(lengths) != 1 or 0 in lengths:
             raise Unsupported("the lists are empty or differ in length")

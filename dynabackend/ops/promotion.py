@@ -81,8 +81,12 @@ def same_dtype(*tensors: Tensor) -> torch.dtype:
     return tensors[0].dtype
 
 
-def parameter(value: Number, dtype: DType) -> Expr:
-    """A setting of an op, such as `alpha`. Unlike an operand, it must be in range."""
+def parameter(value: Operand, dtype: DType) -> Expr:
+    """A setting of an op, such as `alpha`. It takes no part in promotion and must be in range."""
+    if isinstance(value, Tensor):
+        if value.ndim:
+            raise Unsupported("the value must be 0-D")
+        return value.at([]).to(dtype)
     if isinstance(value, int | float) and dtype is not BOOL:
         if dtype.is_float:
             fits = not math.isfinite(value) or abs(value) <= dtype.largest_finite

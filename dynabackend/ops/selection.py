@@ -9,7 +9,7 @@ import torch
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
-from dynabackend.ops.build import converted, define, elementwise, kernel_dtype, scalar
+from dynabackend.ops.build import converted, define, elementwise, kernel_dtype, scalar, widen
 from dynabackend.ops.logic import isnan
 from dynabackend.ops.promotion import (
     Kind,
@@ -73,17 +73,13 @@ def clamp(x: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
     tensors = [bound for _, bound in limits if isinstance(bound, Tensor)]
 
     def formula(value: Expr, *elements: Expr) -> Expr:
-        bounds = elements or [_held_as(dtype, bound).to(value.dtype) for _, bound in limits]
+        bounds = elements or [widen(parameter(bound, kernel_dtype(dtype))) for _, bound in limits]
         for (limit, _), bound in zip(limits, bounds, strict=True):
             value = limit(value, bound)
         return value
 
     takes = Kind.ANY if len(tensors) == 1 else Kind.NUMERIC
     return pointwise(formula, x, *tensors, dtype=dtype, takes=takes)
-
-
-def _held_as(dtype: torch.dtype, value: Number) -> Expr:
-    return parameter(value, kernel_dtype(dtype))
 
 
 @lowers(aten.clamp_min)
@@ -107,12 +103,8 @@ def where_(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     _require_mask(mask)
     strides = contiguous_strides(broadcast_shapes(x.env, x.shape, mask.shape))
-    if not isinstance(value, Tensor):
-        filler = parameter(value, x.element)
-        return elementwise(lambda v, m: where(m, filler, v), x, mask, strides=strides)
-    if value.ndim:
-        raise Unsupported("the value must be 0-D")
-    return elementwise(where, mask, converted(value, x.dtype), x, strides=strides)
+    filler = parameter(value, x.element)
+    return elementwise(lambda v, m: where(m, filler, v), x, mask, strides=strides)
 
 
 def _require_mask(mask: Tensor) -> None:

@@ -102,4 +102,4 @@ def logit_backward(grad: Expr, x: Expr, /, eps: Number = None) -> Expr:
     if eps is None:
         return unclamped
     low = scalar(eps, x.dtype)
-    return where(low < 0, unclamped, where((x < low) | (x > 1 - low), 0, slope))
+    return where(low < 0, unclamped, where((x >= low) & (x <= 1 - low), slope, 0))
