@@ -12,6 +12,7 @@ from dynabackend.graph.values import Tensor, View
 from dynabackend.ops import views
 from dynabackend.ops.arithmetic import scaled
 from dynabackend.ops.build import broadcast_at, define, scalar, widen, with_strides
+from dynabackend.ops.operands import like_strides
 from dynabackend.ops.promotion import (
     Kind,
     Number,
@@ -24,7 +25,7 @@ from dynabackend.ops.promotion import (
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.ops.selection import at_least, at_most, clamp
 from dynabackend.shapes.env import floor_divide
-from dynabackend.shapes.layout import broadcast_shapes, contiguous_strides, format_strides, wrap_dim
+from dynabackend.shapes.layout import broadcast_shapes, contiguous_strides, wrap_dim
 from dynabackend_codegen import prims
 from dynabackend_codegen.index import Index
 from dynabackend_codegen.ir import Expr, apply, const, fma, less, where
@@ -80,7 +81,7 @@ def _require_nonnegative(setting: Number) -> None:
 def prelu(x: Tensor, weight: Tensor) -> Tensor:
     require(Kind.FLOAT, same_dtype(x, weight))
     operands = x, views.expand(weight, x.shape)
-    strides = format_strides(x.env, x.type, None)
+    strides = like_strides(x)
     return pointwise(lambda v, w: where(v > 0, v, w * v), *operands, strides=strides)
 
 
@@ -202,7 +203,7 @@ def log_sigmoid_backward(grad: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
         return g * (where(v < 0, 1, decay) / (1 + decay))
 
     require(Kind.FLOAT, same_dtype(grad, x))
-    return pointwise(formula, grad, x, strides=format_strides(x.env, grad.type, None))
+    return pointwise(formula, grad, x, strides=like_strides(grad))
 
 
 @formula_of(aten.elu, takes=Kind.FLOAT)
@@ -241,7 +242,7 @@ def hardtanh(x: Tensor, min_val: Number = -1, max_val: Number = 1) -> Tensor:
         _require_nonnegative(max_val)
     if not x.dtype.is_floating_point:
         min_val, max_val = (int(b) if isinstance(b, float) else b for b in (min_val, max_val))
-    return with_strides(clamp(x, min_val, max_val), format_strides(x.env, x.type, None))
+    return with_strides(clamp(x, min_val, max_val), like_strides(x))
 
 
 @formula_of(aten.hardtanh_backward, takes=Kind.FLOAT)

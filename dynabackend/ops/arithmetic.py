@@ -7,7 +7,7 @@ import math
 import torch
 
 from dynabackend.errors import Unsupported
-from dynabackend.graph.values import Tensor
+from dynabackend.graph.values import Computed, Tensor
 from dynabackend.ops import views
 from dynabackend.ops.build import kernel_dtype, scalar, widen
 from dynabackend.ops.promotion import (
@@ -44,7 +44,11 @@ def scaled(x: Expr, factor: Number) -> Expr:
 
 def host_scalars(*operands: Operand) -> list[int]:
     """The positions of the operands that a GPU kernel of eager's takes by value, unrounded."""
-    return [] if on_cpu(*operands) else [place for place, x in enumerate(operands) if on_cpu(x)]
+    if on_cpu(*operands):
+        return []
+    # The importer turns a 0-D CPU tensor into a formula that reads no memory.
+    is_value = lambda x: on_cpu(x) or (isinstance(x, Computed) and not x.ndim and not x.reads)
+    return [place for place, x in enumerate(operands) if is_value(x)]
 
 
 def on_cpu(*operands: Operand) -> bool:

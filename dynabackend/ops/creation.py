@@ -13,6 +13,7 @@ from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops import views
 from dynabackend.ops.build import define, elementwise, kernel_dtype, scalar, widen
+from dynabackend.ops.operands import like_strides
 from dynabackend.ops.powers import power
 from dynabackend.ops.promotion import Kind, Number, dtype_of, parameter, require
 from dynabackend.ops.registry import Context, aten, lowers
@@ -154,7 +155,7 @@ def zero(x: Tensor) -> Tensor:
 @lowers(aten.copy.default)
 def copy(x: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
     spread = views.expand(src, x.shape)
-    strides = format_strides(x.env, x.type, None)
+    strides = like_strides(x)
     return define(x.env, x.device, x.shape, lambda at: spread.at(at).to(x.element), strides)
 
 

@@ -11,6 +11,7 @@ from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import converted, define, elementwise, kernel_dtype, scalar, widen
 from dynabackend.ops.logic import isnan
+from dynabackend.ops.operands import like_strides
 from dynabackend.ops.promotion import (
     Kind,
     Number,
@@ -22,7 +23,7 @@ from dynabackend.ops.promotion import (
     same_dtype,
 )
 from dynabackend.ops.registry import aten, lowers
-from dynabackend.shapes.layout import broadcast_shapes, contiguous_strides, format_strides
+from dynabackend.shapes.layout import broadcast_shapes, contiguous_strides
 from dynabackend_codegen import prims
 from dynabackend_codegen.index import Index
 from dynabackend_codegen.ir import Const, Expr, apply, const, less, where
@@ -139,7 +140,7 @@ def nan_to_num(
             v = where(applies, scalar(default if given is None else given, v.dtype), v)
         return v
 
-    return pointwise(formula, x, strides=format_strides(x.env, x.type, None))
+    return pointwise(formula, x, strides=like_strides(x))
 
 
 @lowers(aten.tril)

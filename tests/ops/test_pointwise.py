@@ -17,8 +17,8 @@ def ops(names):
 
 EXACT_UNARY = ops(
     "neg abs sign sgn signbit floor ceil trunc round frac reciprocal relu nan_to_num isnan isinf "
-    "isposinf isneginf logical_not bitwise_not angle deg2rad rad2deg hardtanh hardshrink softshrink "
-    "leaky_relu"
+    "isposinf isneginf logical_not bitwise_not angle deg2rad rad2deg hardtanh hardshrink "
+    "softshrink leaky_relu"
 )
 CLOSE_UNARY = ops(
     "sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh "
