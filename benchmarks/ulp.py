@@ -1,6 +1,7 @@
 """Measures the error of every CPU math function, and prints the table of docs/math-accuracy.md.
 
 python -m benchmarks.ulp [--points N] [--exact-points N] [FUNCTION ...]
+python -m benchmarks.ulp --exhaustive FUNCTION ...
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from dynabackend_codegen.cpu.builder import Builder, Module, Value, constant, ll
 from dynabackend_codegen.cpu.host import Host, named_host, native_host
 from dynabackend_codegen.cpu.instructions import Instructions
 from dynabackend_codegen.cpu.math import expansion
+from dynabackend_codegen.cpu.math.portable import LARGEST_FAST_ANGLE
 from dynabackend_codegen.dtypes import BOOL, F32, F64, I64, DType
 from dynabackend_codegen.prims import Prim
 
@@ -77,7 +79,9 @@ def elementwise(
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
         count = len(arrays[0])
-        padded = [np.pad(array, (0, -count % lanes), "edge") for array in arrays]
+        padded = [np.ascontiguousarray(array) for array in arrays]
+        if count % lanes:
+            padded = [np.pad(array, (0, -count % lanes), "edge") for array in arrays]
         results = [np.empty(len(padded[0]), storage_type(dtype)) for dtype in outputs]
         signature(loaded.address)(count, *(array.ctypes.data for array in padded + results))
         return [
@@ -164,7 +168,7 @@ def reference(prim: Prim, operands: Sequence[np.ndarray]) -> tuple[np.ndarray, n
         "lgamma": lambda x: mp.loggamma(x).real,
     }
     function = irregular.get(prim.name) or getattr(mp, prim.name)
-    is_ordinary = np.isfinite([near, *operands]).all(0) & np.all(operands, 0)
+    is_ordinary = np.isfinite([near, *operands]).all(0) & np.not_equal(operands, 0).all(0)
     if prim is not prims.LGAMMA:  # whose zeros in Python are not all true ones
         is_ordinary &= near != 0
     if prim in (prims.ERF, prims.ERFC, prims.EXPM1, prims.TANH):  # flat, and slow in mpmath
@@ -190,12 +194,45 @@ def ulp_errors(results: np.ndarray, truth: tuple[np.ndarray, np.ndarray]) -> np.
     return errors
 
 
+def worst_of_every_float32(prim: Prim, host: Host) -> float:
+    """The largest error of a unary function, against our float64 one, over all that it inlines."""
+
+    def error(emit: Instructions, x: Value) -> Value:
+        widen = lambda value: emit.one(prims.CAST, value, dtype=F64)
+        result, truth = emit.one(prim, x), emit.one(prim, widen(x))
+        size = emit.one(prims.MAX, emit.one(prims.ABS, truth), constant(2.0**-126, F64))
+        binade = emit.one(
+            prims.AND, emit.one(prims.BITCAST, size, dtype=I64), constant(-1 << 52, I64)
+        )
+        distance = emit.one(prims.ABS, emit.one(prims.SUB, widen(result), truth))
+        relative = emit.one(prims.DIV, distance, emit.one(prims.BITCAST, binade, dtype=F64))
+        is_nan = [emit.one(prims.NE, value, value) for value in (result, truth)]
+        is_nearest = emit.one(prims.EQ, result, emit.one(prims.CAST, truth, dtype=F32))
+        is_right = emit.one(prims.OR, is_nearest, emit.one(prims.AND, *is_nan))
+        return emit.one(prims.SELECT, is_right, constant(0, F64), relative)
+
+    run = elementwise(error, [F32], [F64], host, host.vector_bits // 32)
+    is_periodic = prim in (prims.SIN, prims.COS)
+    stop = int(np.float32(LARGEST_FAST_ANGLE[F32]).view(np.int32)) if is_periodic else 1 << 31
+    block = np.arange(1 << 16, dtype=np.uint32)
+    starts = (sign + start for sign in (0, 1 << 31) for start in range(0, stop, len(block)))
+    return np.max([run(block + start)[0].max() for start in starts]) * 2**23
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("functions", nargs="*", help="all of them by default")
     parser.add_argument("--points", type=int, default=1 << 22, help="float32 samples")
     parser.add_argument("--exact-points", type=int, default=1 << 15, help="float64 samples")
+    parser.add_argument("--exhaustive", action="store_true", help="try every float32, natively")
     options = parser.parse_args()
+    if options.exhaustive:
+        for name in options.functions:
+            print(
+                f"| `{name}` | {worst_of_every_float32(prims.PRIMS[name], native_host()):.2f} |",
+                flush=True,
+            )
+        return
     hosts = runnable_hosts()
     print("| Function |", " | ".join(f"{d} {name}" for d in (F32, F64) for name in hosts), "|")
     print("| --- |" + " ---: |" * 2 * len(hosts))

@@ -54,7 +54,7 @@ def memory_dtype(dtype: DType) -> DType:
 
 
 class Instructions:
-    """Emits primitives. Nothing is approximated or contracted, and no result is poison."""
+    """Emits primitives. There is no fast-math and no contraction, and no result is poison."""
 
     memory_dtype = staticmethod(memory_dtype)
 
@@ -159,8 +159,13 @@ class Instructions:
                 if prim is prims.TRUNCDIV:
                     return quotient
                 return builder.binary("sub", first, builder.binary("mul", quotient, args[1]))
+            case steps.MULTIPLY_ADD | steps.HORNER_STEP if self._host.has_fma:
+                return self._intrinsic("llvm.fma", *args)
             case steps.MULTIPLY_ADD:
-                return self._multiply_add(dtype, args)
+                wide = [self._cast(arg, F64) for arg in args]
+                return self._cast(self._emit(steps.HORNER_STEP, F64, wide), dtype)
+            case steps.HORNER_STEP:
+                return builder.binary("fadd", builder.binary("fmul", *args[:2]), args[2])
             case steps.SlowPath(function=function):
                 usual, is_rare, x = args
                 exact = lambda: builder.select(
@@ -184,14 +189,6 @@ class Instructions:
         element = "i1" if dtype is BOOL else f"{'f' if dtype.is_float else 'i'}{dtype.bits}"
         suffix = element if lanes == 1 else f"v{lanes}{element}"
         return self._builder.call(f"{name}.{suffix}", dtype, lanes, *args)
-
-    def _multiply_add(self, dtype: DType, args: Sequence[Value]) -> Value:
-        if self._host.has_fma:
-            return self._intrinsic("llvm.fma", *args)
-        a, b, c = (self._cast(arg, F64) for arg in args)
-        return self._cast(
-            self._builder.binary("fadd", self._builder.binary("fmul", a, b), c), dtype
-        )
 
     def _extremum(self, prim: Prim, left: Value, right: Value) -> Value:
         """x86's minimum and maximum return their right operand if either is NaN."""

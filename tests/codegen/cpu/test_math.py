@@ -7,6 +7,7 @@ import pytest
 from benchmarks import ulp
 from dynabackend_codegen import prims
 from dynabackend_codegen.cpu import jit
+from dynabackend_codegen.cpu.builder import constant
 from dynabackend_codegen.cpu.host import named_host, native_host
 from dynabackend_codegen.cpu.math import expansion
 from dynabackend_codegen.dtypes import F32, F64
@@ -62,6 +63,18 @@ def test_rows_are_independent(prim):
     body = lambda emit, a, b: emit.apply(prim, F32, [[a], [b]])
     first, second = ulp.elementwise(body, [F32] * 2, [F32] * 2, native_host(), 4)(x, x[::-1])
     assert bits(first) == bits(second[::-1]) == bits(function(prim, F32, native_host(), 4)(x))
+
+
+def test_loop_invariant_scalars_mix_with_vectors():
+    def body(emit, x):
+        exponent = emit.one(prims.EXP, emit.one(prims.SIN, constant(1e20, F32)))
+        return emit.one(prims.POW, x, exponent)
+
+    run = lambda prim, *operands: function(prim, F32, native_host(), 4)(*operands)
+    x = ulp.sample(prims.EXP, F32, 1000)[0]
+    (results,) = ulp.elementwise(body, [F32], [F32], native_host(), 8)(x)
+    exponent = run(prims.EXP, run(prims.SIN, np.full_like(x, 1e20)))
+    assert bits(results) == bits(run(prims.POW, x, exponent))
 
 
 @pytest.mark.parametrize("host", HOSTS.values(), ids=HOSTS)

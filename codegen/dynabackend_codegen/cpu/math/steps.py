@@ -16,6 +16,8 @@ EXPONENT_BIAS = {F32: 127, F64: 1023}
 # An FMA where the host has one. Elsewhere float32 goes through float64, which is as good, and
 # float64 rounds twice, which is good enough only on the way to a float32 result.
 MULTIPLY_ADD = Prim("multiply_add", 3)
+# An FMA where the host has one, and elsewhere a product and a sum, which a polynomial can bear.
+HORNER_STEP = Prim("horner_step", 3)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -35,9 +37,9 @@ def mad(a: Operand, b: Operand, c: Operand) -> Expr:
 
 def horner(x: Expr, coefficients: Sequence[Operand]) -> Expr:
     """A polynomial of degree one or more, lowest coefficient first."""
-    total = mad(coefficients[-1], x, coefficients[-2])
+    total = apply(HORNER_STEP, coefficients[-1], x, coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
-        total = mad(total, x, coefficient)
+        total = apply(HORNER_STEP, total, x, coefficient)
     return total
 
 
