@@ -179,7 +179,7 @@ class _NestRun:
             case Load(buffer, index, mask):
                 return self._load(buffer, self._index(index), mask)
             case Apply(prim, args, dtype):
-                return _apply(prim, [values[arg] for arg in args], dtype)
+                return apply_primitive(prim, [values[arg] for arg in args], dtype)
             case Check(value, ok, fault):
                 if not values[ok].all():
                     self._faults.append(fault)
@@ -243,7 +243,7 @@ def _reduce(fold: Fold, terms: Sequence[Array], axes: tuple[int, ...], dtype: DT
     return total(fold, first)
 
 
-def _apply(prim: prims.Prim, args: list[Array], dtype: DType) -> Array:
+def apply_primitive(prim: prims.Prim, args: list[Array], dtype: DType) -> Array:
     if prim is prims.CAST:
         return _convert(args[0], dtype)
     if prim is prims.BITCAST:

@@ -1,0 +1,42 @@
+"""The GPUs that kernels are scheduled and compiled for."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+# Streaming multiprocessors or compute units on the usual card of each generation.
+_PROCESSORS = {"80": 108, "90": 132, "100": 148, "gfx942": 304}
+_OTHER_PROCESSORS = 80
+
+
+@dataclass(frozen=True)
+class GpuArch:
+    """An instruction set. Schedules depend on nothing else, so neither do results."""
+
+    backend: str  # "cuda" or "hip"
+    name: str  # a compute capability such as "90", or an AMD name such as "gfx942"
+
+    @staticmethod
+    def parse(text: str) -> GpuArch:
+        if not re.fullmatch(r"cuda:([7-9]|1[0-9])[0-9]|hip:gfx[0-9]{2,3}[0-9a-f]", text):
+            raise ValueError(
+                f"unknown GPU target {text!r}; expected 'cuda:' and a compute capability, or "
+                "'hip:' and an architecture, as in cuda:80, cuda:90, cuda:100, hip:gfx942"
+            )
+        return GpuArch(*text.split(":"))
+
+    @property
+    def warp_size(self) -> int:
+        return 64 if self.name.startswith("gfx9") else 32
+
+    @property
+    def processors(self) -> int:
+        return _PROCESSORS.get(self.name, _OTHER_PROCESSORS)
+
+    @property
+    def has_tf32(self) -> bool:
+        return int(self.name) >= 80 if self.backend == "cuda" else self.name == "gfx942"
+
+    def __str__(self) -> str:
+        return f"{self.backend}:{self.name}"

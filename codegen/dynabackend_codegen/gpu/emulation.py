@@ -1,0 +1,149 @@
+"""Corrections that make Triton's interpreter behave as a GPU does, so the same source runs on both.
+
+As it comes, the interpreter has no libdevice, does not round to bfloat16, rounds `tl.fma` twice,
+skips assertions, and reads masked lanes as zero. This is the one file that knows its internals.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+from dynabackend_codegen import prims
+from dynabackend_codegen.dtypes import BF16, F32, F64
+from dynabackend_codegen.interpreter import apply_primitive, from_storage, to_storage
+
+_LIBDEVICE = {prim.name: prim for prim in prims.PRIMS.values() if prim.is_math}
+_LIBDEVICE |= {"rint": prims.ROUND, "trunc": prims.TRUNC, "copysign": prims.COPYSIGN}
+_Builder = interpreter.InterpreterBuilder
+_cast, _dot, _load = _Builder.cast_impl, _Builder.create_dot, _Builder.create_masked_load
+_patch_lang_tensor = interpreter._patch_lang_tensor
+_patched_modules: set[str] = set()
+
+
+def emulated(launch: Callable[..., None]) -> Callable[..., list[str]]:
+    """`launch` under the corrections. It returns the messages of the assertions that failed."""
+
+    def run(*args: Any) -> list[str]:
+        failures: list[str] = []
+        with _corrections(failures), np.errstate(all="ignore"):
+            launch(*args)
+        return failures
+
+    return run
+
+
+@contextmanager
+def _corrections(failures: list[str]) -> Iterator[None]:
+    def device_assert(condition: Any, message: str) -> None:
+        if not condition.handle.data.all():
+            failures.append(message)
+
+    replacements: list[tuple[Any, str, Any]] = [
+        (tl, "device_assert", device_assert),
+        (_Builder, "cast_impl", _cast_rounding),
+        (_Builder, "create_dot", _dot_widening),
+        (_Builder, "create_fma", _fused_multiply_add),
+        (_Builder, "create_masked_load", _load_with_garbage),
+        (interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
+        (interpreter.ScanOps, "generic_scan", _scan_by_doubling),
+        (interpreter, "_patch_lang_tensor", _patch_tensor_methods),
+        (interpreter.InterpretedFunction, "__call__", _call_device_function),
+        *((libdevice, name, functools.partial(_math, prim)) for name, prim in _LIBDEVICE.items()),
+    ]
+    with ExitStack() as stack:
+        for owner, name, replacement in replacements:
+            stack.enter_context(mock.patch.object(owner, name, replacement))
+        yield
+
+
+def _patch_tensor_methods(tensor: Any, scope: Any) -> None:
+    """Triton 3.6 cannot loop to a run-time bound under numpy 2.4."""
+    _patch_lang_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def _call_device_function(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """The interpreter patches the language anew at every call, which is most of its time."""
+    module = function.fn.__module__
+    if module.startswith("triton.") and module not in _patched_modules:
+        interpreter._patch_lang(function.fn)
+        _patched_modules.add(module)
+    return function.rewrite()(*args, **kwargs)
+
+
+def _tensor(data: Any, dtype: Any) -> Any:
+    return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
+
+
+def _math(prim: prims.Prim, *args: Any) -> Any:
+    tensors = [interpreter.interpreter_semantic.to_tensor(arg) for arg in args]
+    widest = max(tensors, key=lambda tensor: len(tensor.shape))
+    if any(tensor.dtype != widest.dtype for tensor in tensors):
+        raise TypeError(f"libdevice.{prim.name} takes operands of one type")
+    dtype = F32 if widest.dtype == tl.float32 else F64
+    data = apply_primitive(prim, [tensor.handle.data for tensor in tensors], dtype)
+    if widest.shape:
+        return _tensor(data, widest.dtype)
+    return tl.tensor(TensorHandle(data, widest.dtype), widest.dtype)
+
+
+def _cast_rounding(builder: Any, source: Any, target: Any) -> Any:
+    if source.dtype.scalar == tl.bfloat16:
+        source = TensorHandle(from_storage(source.data, BF16), tl.float32)
+    if target.scalar == tl.bfloat16:
+        return TensorHandle(to_storage(source.data, BF16), tl.bfloat16)
+    return _cast(builder, source, target)
+
+
+def _dot_widening(builder: Any, left: Any, right: Any, *rest: Any) -> Any:
+    left, right = (_cast_rounding(builder, factor, tl.float32) for factor in (left, right))
+    return _dot(builder, left, right, *rest)
+
+
+def _fused_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    dtype = F32 if c.dtype.scalar == tl.float32 else F64
+    return TensorHandle(apply_primitive(prims.FMA, [a.data, b.data, c.data], dtype), c.dtype.scalar)
+
+
+def _load_with_garbage(builder: Any, pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
+    loaded = _load(builder, pointers, mask, other, *rest)
+    if other is None:
+        garbage = np.nan if loaded.data.dtype.kind == "f" else 113
+        if loaded.dtype == tl.bfloat16:
+            garbage = to_storage(np.array([np.nan]), BF16)[0]
+        loaded.data[~np.broadcast_to(mask.data.astype(bool), loaded.data.shape)] = garbage
+    return loaded
+
+
+def _combine(fold: Any, left: list[Any], right: list[Any], dtypes: list[Any]) -> list[Any]:
+    operands = zip(left + right, dtypes * 2, strict=True)
+    results = fold.combine_fn.fn(*(_tensor(np.array(data), dtype) for data, dtype in operands))
+    return [r.handle.data for r in (results if isinstance(results, tuple) else (results,))]
+
+
+def _reduce_by_halves(fold: Any, tensors: Any) -> list[Any]:
+    """The interpreter would call the combining function once per element."""
+    dtypes = [tensor.dtype for tensor in tensors]
+    arrays = [np.moveaxis(tensor.handle.data, fold.axis, 0) for tensor in tensors]
+    while half := len(arrays[0]) // 2:
+        arrays = _combine(fold, [a[:half] for a in arrays], [a[half:] for a in arrays], dtypes)
+    return [fold.to_tensor(array[0], dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
+
+
+def _scan_by_doubling(fold: Any, tensors: Any) -> list[Any]:
+    (tensor,) = tensors
+    array, step = np.moveaxis(tensor.handle.data, fold.axis, 0), 1
+    while step < len(array):
+        (combined,) = _combine(fold, [np.roll(array, step, 0)], [array], [tensor.dtype])
+        array, step = np.concatenate([array[:step], combined[step:]]), 2 * step
+    return [fold.to_tensor(np.moveaxis(array, 0, fold.axis), tensor.dtype)]

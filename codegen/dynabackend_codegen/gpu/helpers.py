@@ -1,0 +1,48 @@
+"""The small Triton functions that kernels call. A module gets the text of those that it uses."""
+
+from __future__ import annotations
+
+import re
+
+_EXTREME = """
+@triton.jit
+def {name}(a, b):
+    return tl.{name}(a, b, propagate_nan=tl.PropagateNan.ALL)
+"""
+
+_POSITION_OF_EXTREME = '''
+@triton.jit
+def {name}(a, a_at, b, b_at):
+    """NaN wins, and of equal values the one at the earlier position."""
+    a_is_nan, b_is_nan = a != a, b != b
+    is_tie = (a == b) | (a_is_nan & b_is_nan)
+    a_wins = tl.where(is_tie, a_at < b_at, (a {beats} b) | a_is_nan)
+    return tl.where(a_wins, a, b), tl.where(a_wins, a_at, b_at)
+'''
+
+_MULTIPLY = """
+@triton.jit
+def multiply(a, b):
+    return a * b
+"""
+
+_FLOOR_DIVIDE = '''
+@triton.jit
+def floor_divide(a, positive):
+    """Triton's `//` rounds towards zero."""
+    return (a - tl.where(a < 0, positive - 1, 0)) // positive
+'''
+
+HELPERS = {
+    "minimum": _EXTREME.format(name="minimum"),
+    "maximum": _EXTREME.format(name="maximum"),
+    "first_minimum": _POSITION_OF_EXTREME.format(name="first_minimum", beats="<"),
+    "first_maximum": _POSITION_OF_EXTREME.format(name="first_maximum", beats=">"),
+    "multiply": _MULTIPLY,
+    "floor_divide": _FLOOR_DIVIDE,
+}
+
+
+def helpers_used_by(code: str) -> list[str]:
+    names = set(re.findall(r"(?<![\w.])\w+", code))
+    return [text.strip() for name, text in HELPERS.items() if name in names]

@@ -1,0 +1,27 @@
+"""Turning module text into Triton functions."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+from functools import cache
+from types import ModuleType
+
+
+@cache
+def load(text: str) -> ModuleType:
+    """Equal texts give one module, so Triton compiles their functions once."""
+    name = "dynabackend_" + hashlib.sha256(text.encode()).hexdigest()[:16]
+    path = f"<{name}>"
+    # Triton reads a function's source back through `inspect`.
+    linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
+    module = ModuleType(name)
+    exec(compile(text, path, "exec", dont_inherit=True), module.__dict__)
+    return module
+
+
+def is_interpreting() -> bool:
+    """Whether Triton runs kernels in its interpreter, on CPU tensors."""
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)

@@ -1,0 +1,130 @@
+"""A kernel on a GPU: scheduled, written as Triton, and launched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from dynabackend_codegen.dtypes import DType
+from dynabackend_codegen.gpu.ahead_of_time import Binary, compile_module
+from dynabackend_codegen.gpu.arch import GpuArch
+from dynabackend_codegen.gpu.emitter import fault_message
+from dynabackend_codegen.gpu.extents import SizeClass, SizeValues, evaluate, power_of_two_above
+from dynabackend_codegen.gpu.loading import is_interpreting, load
+from dynabackend_codegen.gpu.module import Module, write_example, write_module
+from dynabackend_codegen.gpu.schedule import Schedule
+from dynabackend_codegen.gpu.staging import choose_schedule
+from dynabackend_codegen.gpu.tiling import Hardware
+from dynabackend_codegen.kernel import Kernel
+from dynabackend_codegen.sizes import estimate, is_static
+
+__all__ = ["Binary", "GpuArch", "GpuKernel"]
+
+_MOST_REMEMBERED_SIZES = 4096
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """The code for a size class and an index width."""
+
+    schedule: Schedule
+    module: Module
+
+    @cached_property
+    def launch(self) -> Callable[..., list[str] | None]:
+        launch = load(self.module.text).launch
+        if not is_interpreting():
+            return launch
+        from dynabackend_codegen.gpu.emulation import emulated
+
+        return emulated(launch)
+
+
+class GpuKernel:
+    """Triton is imported only to launch or compile.
+
+    Symbolic sizes get a variant for each power of two that changes the schedule, and one for
+    64-bit indices; Triton adds its own for alignment. `source`, `schedule`, `launch_count` and
+    `compile_ahead_of_time` describe the variant for the kernel's hints.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        name: str,
+        header: str,
+        arch: GpuArch,
+        allow_tf32: bool = False,
+        tile_scale: float = 1.0,
+    ) -> None:
+        self.kernel, self.name, self.header = kernel, name, header
+        self._gpu = Hardware(arch, allow_tf32, tile_scale)
+        extents = (var.extent for nest in kernel.nests for var in nest.variables)
+        self._extents = [extent for extent in dict.fromkeys(extents) if not is_static(extent)]
+        self._schedules: dict[tuple[int, ...], Schedule] = {}
+        self._variants: dict[tuple[Schedule, tuple[bool, ...]], _Variant] = {}
+        self._launches: dict[tuple[int, ...], tuple[_Variant, list[tuple[int, DType]]]] = {}
+        self._likely = {size.name: estimate(size, kernel.hints) for size in kernel.sizes}
+        self._usual = self._variant(self._likely)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._usual.schedule
+
+    @property
+    def launch_count(self) -> int:
+        return len(self.schedule.stages)
+
+    @cached_property
+    def source(self) -> str:
+        """A module that can be saved and run."""
+        return self._usual.module.text + write_example(self.kernel, self.schedule, self._likely)
+
+    def scratch_bytes(self, sizes: Sequence[int]) -> int:
+        return sum(count * dtype.itemsize for count, dtype in self._prepare(tuple(sizes))[1])
+
+    def compile_ahead_of_time(self) -> list[Binary]:
+        return compile_module(self._usual.module, self._gpu.arch, self._likely)
+
+    def launch(
+        self,
+        tensors: Sequence[Any],
+        sizes: Sequence[int],
+        arguments: Sequence[float],
+        allocate: Callable[[int, DType], Any],
+    ) -> int:
+        """Queues the kernel on the current device and stream, and returns 0.
+
+        A failed check is a device-side assertion. Only in Triton's interpreter is it returned,
+        as the fault's position plus one.
+        """
+        key = tuple(sizes)
+        variant, scratch = self._launches.get(key) or self._prepare(key)
+        temporaries = [allocate(count, dtype) for count, dtype in scratch]
+        failures = variant.launch(*tensors, *temporaries, *key, *arguments)
+        if not failures:
+            return 0
+        return [fault_message(fault) for fault in self.kernel.faults].index(failures[0]) + 1
+
+    def _prepare(self, sizes: tuple[int, ...]) -> tuple[_Variant, list[tuple[int, DType]]]:
+        values = dict(zip(self._likely, sizes, strict=True))
+        variant = self._variant(values)
+        scratch = [(evaluate(n, values), b.dtype) for b, n in variant.schedule.scratch.items()]
+        if len(self._launches) >= _MOST_REMEMBERED_SIZES:
+            self._launches.clear()
+        self._launches[sizes] = variant, scratch
+        return variant, scratch
+
+    def _variant(self, values: SizeValues) -> _Variant:
+        ceilings = tuple(power_of_two_above(evaluate(extent, values)) for extent in self._extents)
+        if ceilings not in self._schedules:
+            sizes = SizeClass(dict(zip(self._extents, ceilings, strict=True)))
+            self._schedules[ceilings] = choose_schedule(self.kernel, sizes, self._gpu)
+        schedule = self._schedules[ceilings]
+        wide = tuple(stage.needs_wide_indices(values) for stage in schedule.stages)
+        if (schedule, wide) not in self._variants:
+            module = write_module(self.kernel, schedule, self.name, self.header, self._gpu, wide)
+            self._variants[schedule, wide] = _Variant(schedule, module)
+        return self._variants[schedule, wide]
