@@ -10,6 +10,9 @@ from torch import Tensor
 # and is still far below the error of computing a float32 result in half precision.
 TIMES_EAGER_ERROR = 4
 ERROR_FLOOR = 128 * torch.finfo(torch.float32).eps
+# Other compilers do not promise eager's accuracy: Inductor's long float32 sums lose a digit more.
+# They get this multiple of the allowance, which still refuses a lowered precision.
+PEER_LEEWAY = 4
 
 
 class WrongResult(Exception):
@@ -43,13 +46,13 @@ class Reference:
             if value.is_floating_point()
         }
 
-    def check(self, results: Mapping[str, Tensor]) -> float:
+    def check(self, results: Mapping[str, Tensor], leeway: float = 1) -> float:
         """Raises `WrongResult`, or returns the worst error of any tensor."""
         if results.keys() != self.eager.keys():
             raise WrongResult(f"got {sorted(results)}, where eager has {sorted(self.eager)}")
-        return max(self._check_tensor(name, value) for name, value in results.items())
+        return max(self._check_tensor(name, value, leeway) for name, value in results.items())
 
-    def _check_tensor(self, name: str, actual: Tensor) -> float:
+    def _check_tensor(self, name: str, actual: Tensor, leeway: float) -> float:
         eager, exact = self.eager[name], self.exact[name]
         if (actual.dtype, actual.shape) != (eager.dtype, eager.shape):
             raise WrongResult(
@@ -64,7 +67,7 @@ class Reference:
                 raise WrongResult(f"{name} differs from eager in {differing} elements")
             return 0.0
         found, eager_error = error(actual, exact), self._eager_errors[name]
-        if math.isinf(found) or found > TIMES_EAGER_ERROR * eager_error + ERROR_FLOOR:
+        if math.isinf(found) or found > leeway * (TIMES_EAGER_ERROR * eager_error + ERROR_FLOOR):
             raise WrongResult(
                 f"{name} is off by {found:.2g} against float64, and eager by {eager_error:.2g}"
             )

@@ -11,6 +11,8 @@ import torch
 import torch._inductor.config
 from torch._dynamo.utils import counters
 
+from benchmarks.accuracy import PEER_LEEWAY
+
 # Inductor's pool of compile workers would take cores from whoever is being timed.
 NO_COMPILE_WORKERS = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
@@ -36,6 +38,10 @@ class Contestant:
     @property
     def installed(self) -> bool:
         return importlib.util.find_spec(self.requires) is not None
+
+    @property
+    def leeway(self) -> float:
+        return 1 if self.backend == "dynabackend" else PEER_LEEWAY
 
     def compile(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         if self.backend is None:

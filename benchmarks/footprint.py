@@ -59,7 +59,7 @@ def kernel_product(
     return fn, tuple(arg.requires_grad_(trains) for arg in args)
 
 
-def check_kernel_product(step: Step, results: dict[str, Tensor]) -> None:
+def check_kernel_product(step: Step, results: dict[str, Tensor], leeway: float) -> None:
     """Checks a sample of rows and columns, since eager has no room for the whole matrix."""
     sample = torch.linspace(0, len(step.args[0]) - 1, 32).long()
 
@@ -76,7 +76,7 @@ def check_kernel_product(step: Step, results: dict[str, Tensor]) -> None:
         return dict(zip(results, found, strict=True))
 
     reference = Reference(sampled(torch.float32), sampled(torch.float64))
-    reference.check({name: value[sample] for name, value in results.items()})
+    reference.check({name: value[sample] for name, value in results.items()}, leeway)
 
 
 def kernel_product_bytes(name: str, points: int, features: int, trains: bool = False) -> int:

@@ -32,7 +32,7 @@ def measure_kernel_product(name: str, points: int, trains: bool) -> Footprint:
     found, step, results = footprint(
         CONTESTANTS[name], kernel_product(points, FEATURES, trains), trains
     )
-    check_kernel_product(step, results)
+    check_kernel_product(step, results, CONTESTANTS[name].leeway)
     return found
 
 

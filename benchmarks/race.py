@@ -137,7 +137,7 @@ def race(
                 with contestant.first_call():
                     step = Step(program, workload.trains, contestant.compile)
                     results = step.results()
-                error = reference.check(results | step.inputs)
+                error = reference.check(results | step.inputs, contestant.leeway)
                 del results
                 runners[contestant.name] = _Runner(step, error, initial)
             except Exception as failure:  # a compiler can fail in any way; the others race on

@@ -54,7 +54,7 @@ def measure(name: str, all_points: Sequence[int], all_features: Sequence[int]) -
         with torch.no_grad():
             while sum(times) < SECONDS_PER_POINT:
                 times.append(seconds_per_call(*step.timed_call()))
-        check_kernel_product(step, results)
+        check_kernel_product(step, results, contestant.leeway)
         curves[features, points] = found = replace(found, seconds=statistics.median(times))
         progress(f"{name}, {points} x {features}: {duration(found.seconds)}, {found.memory()}")
     return curves

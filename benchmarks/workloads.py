@@ -343,6 +343,7 @@ def linear_attention_step() -> Program:
 def pretrained(name: str, auto: str = "AutoModel") -> nn.Module:
     import transformers
 
+    transformers.logging.disable_progress_bar()
     return getattr(transformers, auto).from_pretrained(name, dtype=torch.float32).eval()
 
 

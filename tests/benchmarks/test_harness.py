@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import race as racing
 from benchmarks.accuracy import Reference, WrongResult
-from benchmarks.contestants import Contestant
+from benchmarks.contestants import CONTESTANTS, Contestant
 from benchmarks.output import publish
 from benchmarks.race import Outcome, Timing, race
 from benchmarks.standings import Standings, mean_speedup
@@ -47,7 +47,7 @@ def outcome(name, suite, **seconds):
 @pytest.mark.parametrize(
     "wrong",
     [
-        lambda x: x.exp() * 1.0001,
+        lambda x: x.exp() * 1.001,
         lambda x: x.half().exp().float(),
         lambda x: x.exp().index_fill(0, torch.tensor(7), math.nan),
         lambda x: x.exp().double(),
@@ -67,6 +67,15 @@ def test_other_rounding_is_accepted():
     found = run(lambda x: x.exp(), Substitute("other", fn=lambda x: (x / 2).exp().square()))
     assert 0 < found.timings["other"].error < 1e-6
     assert len(found.timings["other"].rounds) == racing.MIN_ROUNDS
+
+
+def test_dynabackend_gets_none_of_the_leeway_of_its_peers():
+    reference = Reference({"sum": torch.ones(3)}, {"sum": torch.ones(3).double()})
+    rough = {"sum": torch.ones(3) * 1.00006}
+    assert reference.check(rough, CONTESTANTS["inductor"].leeway) == pytest.approx(3e-5, rel=0.01)
+    for name in ("dynabackend", "dynabackend-dynamic", "dynabackend-freeze"):
+        with pytest.raises(WrongResult):
+            reference.check(rough, CONTESTANTS[name].leeway)
 
 
 def test_a_wrong_gradient_is_refused():
