@@ -6,7 +6,10 @@ import math
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
-from dynabackend.ops.build import kernel_dtype, widen
+from dynabackend.ops import views
+from dynabackend.ops.arithmetic import mul
+from dynabackend.ops.build import elementwise, kernel_dtype, widen
+from dynabackend.ops.operands import like_strides
 from dynabackend.ops.promotion import (
     Kind,
     Number,
@@ -14,13 +17,14 @@ from dynabackend.ops.promotion import (
     formula_of,
     parameter,
     pointwise,
+    require,
     result_dtype,
 )
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import contiguous_strides
 from dynabackend_codegen import prims
-from dynabackend_codegen.dtypes import F16, F32, F64, DType
-from dynabackend_codegen.ir import Const, Expr, apply, const, fma, where
+from dynabackend_codegen.dtypes import F16, F32, F64, I32, I64, DType
+from dynabackend_codegen.ir import Const, Expr, apply, bitcast, const, fma, where
 
 # Past this exponent, a chain of multiplies in float64 costs about as much as `pow`.
 LONGEST_CHAIN = 64
@@ -119,8 +123,47 @@ def _inverse_cube_of_root(x: Expr) -> Expr:
     return where(abs(x).eq(math.inf), 0, scale(shift * 3 // 2) / cube)
 
 
+@lowers(aten.ldexp.Tensor)
+def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    if exponent.dtype.is_floating_point or not x.dtype.is_floating_point:
+        return mul(x, pow_(2.0, exponent))
+
+    def formula(value: Expr, count: Expr) -> Expr:
+        wide, count = value.to(F64), count.to(I64)
+        if value.dtype is F64:  # the steps down stop short of the subnormals, to round once
+            for _ in range(2):
+                step = where(count > 1023, 1023, where(count < -1022, const(-969, I64), 0))
+                wide, count = wide * _two_to(step), count - step
+        count = where(count > 1023, 1023, where(count < -1022, -1022, count))
+        return (wide * _two_to(count)).to(value.dtype)
+
+    return elementwise(formula, x, views.expand(exponent, x.shape), strides=like_strides(x))
+
+
+def _two_to(count: Expr) -> Expr:
+    return bitcast((count + 1023) << 52, F64)
+
+
+@lowers(aten.frexp.Tensor)
+def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    require(Kind.FLOAT, x.dtype)
+
+    def split(value: Expr) -> tuple[Expr, Expr]:
+        wide = value.to(F64)
+        lift = where(abs(wide) < 1, const(64, I64), 0)  # makes a subnormal normal
+        bits = bitcast(wide * _two_to(lift), I64)
+        exponent = ((bits >> 52) & 0x7FF) - 1022
+        is_regular = wide.ne(0) & (abs(wide) < math.inf)
+        mantissa = bitcast(bits - (exponent << 52), F64).to(value.dtype)
+        return where(is_regular, mantissa, value), where(is_regular, exponent - lift, 0).to(I32)
+
+    mantissa = elementwise(lambda v: split(v)[0], x, strides=like_strides(x))
+    return mantissa, elementwise(lambda v: split(v)[1], x, strides=like_strides(x))
+
+
 def _integer_power(x: Expr, y: Expr) -> Expr:
-    result, square = const(1, x.dtype), x
+    result: Expr = const(1, x.dtype)
+    square = x
     for bit in range(x.dtype.bits - x.dtype.is_signed_int):
         result = where((y & (1 << bit)).ne(0), result * square, result)
         square = square * square

@@ -49,6 +49,19 @@ def test_float64_inverse_cube_of_root_is_within_two_ulp():
         assert max(low, 0) ** 2 <= Fraction(value) ** -3 <= high**2
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_exponents_are_split_off_and_put_back_exactly(dtype):
+    info = torch.finfo(dtype)
+    ends = torch.tensor([info.max, info.tiny, info.tiny * info.eps * 3], dtype=dtype)
+    x = torch.cat([edge_values(dtype), ends])
+    assert agrees(torch.ops.aten.frexp.Tensor, x, exact=True)
+    counts = torch.tensor([0, 3, 20, 140, 270, 1023, 1074, 1075, 2090, 5000])
+    x, counts = x[:, None].repeat(1, 20), torch.cat([counts, -counts])
+    assert agrees(torch.ops.aten.ldexp.Tensor, x, counts, exact=True)
+    assert agrees(torch.ops.aten.ldexp.Tensor, x, counts.clamp(-9, 9) / 2)
+    assert agrees(torch.ops.aten.ldexp.Tensor, counts, counts.clamp(-9, 9))
+
+
 def costly_primitives(exponent):
     x = Stored(SizeEnv(), TensorType((8,), (1,), torch.float32, torch.device("cpu")))
     used = [node.prim for node in pow_(x, exponent).nodes if isinstance(node, Apply)]
