@@ -46,8 +46,8 @@ def footprint(
         start = time.perf_counter()
         peak, results = peak_resident_bytes(step.results)
         seconds = time.perf_counter() - start
-    added = (max(0, peak - before) for before in (before_call, before_compiling))
-    return Footprint(*added, seconds), step, results
+    found = Footprint(max(0, peak - before_call), max(0, peak - before_compiling), seconds)
+    return found, step, results
 
 
 def kernel_product(
@@ -83,5 +83,8 @@ def kernel_product_bytes(name: str, points: int, features: int, trains: bool = F
     """About how much the contestant `name` will need, to skip what would exhaust the host."""
     if name.startswith(("dynabackend", "keops")):
         return 0
-    matrices = 1 + 2 * features * (trains or not name.startswith("inductor"))
-    return 4 * points**2 * matrices * (1 + trains)
+    if name.startswith("inductor"):
+        matrices = 2 * features if trains else 1
+    else:
+        matrices = (4 if trains else 2) * features
+    return 4 * points**2 * matrices
