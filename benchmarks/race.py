@@ -47,6 +47,7 @@ def seconds_per_call(fn: Callable[..., Any], args: Sequence[Any], calls: int = 1
 
 
 def describe(failure: BaseException) -> str:
+    failure = getattr(failure, "inner_exception", failure)  # Dynamo wraps what a backend raises
     return f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
 
 
