@@ -61,6 +61,8 @@ def cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: Any, distances: Tens
     """The derivative splits into a factor for each pair and one for each feature of a pair."""
     differences, order = _differences(x1, x2), _order(x1, p)
     same_dtype(grad, x1, distances)
+    if grad.env.is_empty(grad.type.numel):
+        raise Unsupported("there are no pairs")
 
     def power(base: Expr) -> Expr:
         return base if order == 2 else apply(prims.POW, base, order - 1)

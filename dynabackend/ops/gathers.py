@@ -10,16 +10,15 @@ import torch
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops import views
-from dynabackend.ops.build import broadcast_at, define
+from dynabackend.ops.build import broadcast_at, converted, define
 from dynabackend.ops.operands import BoundsCheck, require_indexable
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import (
     broadcast_shapes,
-    broadcast_strides,
     elementwise_strides,
     wrap_dim,
 )
-from dynabackend.shapes.types import Shape, TensorType
+from dynabackend.shapes.types import Shape
 from dynabackend_codegen.index import Index, as_index, unflatten
 from dynabackend_codegen.ir import Expr
 from dynabackend_codegen.sizes import Size
@@ -150,9 +149,8 @@ class Selection:
         still = self._around([x.strides[dim] for dim in self._rest], [0] * len(self._block))
         operands = [replace(x.type, shape=self.shape, strides=still)]
         for index in self._indices.values():
-            spread = broadcast_strides(x.env, index.type, self._block)
-            shape, strides = self._around(ones, self._block), self._around([0] * len(ones), spread)
-            operands.append(TensorType(shape, strides, index.dtype, index.device))
+            spread = views.expand(converted(index, torch.int64), self._block)
+            operands.append(views.reshape(spread, self._around(ones, self._block)).type)
         return elementwise_strides(x.env, self.shape, operands)
 
 

@@ -138,7 +138,7 @@ def _loss(
     """The reduced loss of each element. It is rounded once, at the end."""
     dtype = result_dtype(*operands)
     require(Kind.FLOAT, dtype)
-    losses = elementwise(
+    losses: Tensor = elementwise(
         lambda *values: formula(*map(widen, values)),
         *(converted(x, dtype) for x in operands),
         strides=result_strides(operands, dtype) if strides is None else strides,

@@ -35,8 +35,11 @@ def like_strides(x: Tensor) -> Shape:
 
 def image_order(*images: Tensor) -> Sequence[int]:
     """Dims from outermost to innermost: channels last if all the images are, else in order."""
-    if any(suggested_format(x.env, x.type) == torch.contiguous_format for x in images):
-        return range(images[0].ndim)
+    for x in images:
+        if suggested_format(x.env, x.type) == torch.contiguous_format or any(
+            map(x.env.is_empty, x.shape)
+        ):
+            return range(images[0].ndim)
     return channels_last_order(images[0].ndim)
 
 

@@ -102,14 +102,13 @@ def _bordered(
     return shape, locate
 
 
-def _border_strides(rank: int, x: Tensor, shape: Shape) -> Shape:
-    keeps_format = x.device.type == "cpu" and x.ndim == rank + 2
-    return image_strides(x, shape) if keeps_format else contiguous_strides(shape)
+def _border_strides(x: Tensor, shape: Shape) -> Shape:
+    return image_strides(x, shape) if x.device.type == "cpu" else contiguous_strides(shape)
 
 
 def border_pad(border: Border, rank: int, x: Tensor, pad: Sequence[Size]) -> Tensor:
     shape, locate = _bordered(border, rank, x, pad)
-    strides = _border_strides(rank, x, shape)
+    strides = _border_strides(x, shape)
     return define(x.env, x.device, shape, lambda at: x.at(locate(at)), strides)
 
 
@@ -123,7 +122,7 @@ def border_pad_backward(
         shape,
         lambda at: (locate(at), grad.at(at)),
         accumulate=True,
-        strides=_border_strides(rank, x, x.shape),
+        strides=_border_strides(x, x.shape),
     )
 
 

@@ -19,6 +19,7 @@ from dynabackend.shapes.env import ceil_divide, floor_divide
 from dynabackend.shapes.layout import (
     broadcast_strides,
     contiguous_strides,
+    is_dense,
     memory_order,
     wrap_dim,
     wrap_dims,
@@ -252,8 +253,8 @@ def reshape(x: Tensor, size: Sequence[Size]) -> View:
     """A view where the strides allow one, else a view of a contiguous copy."""
     shape = _resolve_wildcard(x, size)
     if 0 in shape or 0 in x.shape:
-        strides = x.strides if shape == x.shape else contiguous_strides(shape)
-        return view_of(x, shape, strides, lambda at: [0] * x.ndim)
+        kept = x.strides if shape == x.shape else contiguous_strides(shape)
+        return view_of(x, shape, kept, lambda at: [0] * x.ndim)
     groups = _matching_groups(x, shape)
     strides = _viewed_strides(x, shape, groups)
     if strides is None:
@@ -325,11 +326,14 @@ def as_strided(
     x: Tensor, size: Sequence[Size], stride: Sequence[Size], storage_offset: Size | None = None
 ) -> View:
     base, env = x.base, x.env
-    if isinstance(base, Stored):
+    # Where a tensor that we did not allocate starts in its storage is not known.
+    if isinstance(base, Stored) and (storage_offset is not None or not is_dense(env, base.type)):
         raise Unsupported("it may reach memory outside the tensor")
+    if len(size) != len(stride):
+        raise Unsupported("each size needs a stride")
     offset = x.offset if storage_offset is None else storage_offset
     last = offset + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
-    if any(env.less(n, 0) for n in (offset, *stride)) or not env.less(last, base.type.numel):
+    if any(env.less(n, 0) for n in (offset, *size, *stride)) or env.at_most(base.type.numel, last):
         raise Unsupported("it reaches outside the storage")
     order = memory_order(env, base.type)
 

@@ -1,0 +1,43 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dynabackend.ops.registry import aten
+from tests.ops.stepwise import assert_like_eager
+from tests.support import check, compile_strict
+
+SUMS = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def points(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+def test_distances_and_gradients():
+    def fn(x, y):
+        return torch.cdist(x, y), torch.cdist(x, y, 1), F.pairwise_distance(x, y[:, :19])
+
+    check(fn, points(2, 19, 3), points(1, 37, 3), **SUMS)
+
+
+def test_nearest_neighbours_are_one_kernel():
+    fn = lambda x, y: torch.cdist(x, y).argmin(1)
+    check(fn, torch.randn(70, 3), torch.randn(301, 3), kernels=1, dynamic=True)
+
+
+def test_nearby_points_far_from_the_origin_stay_accurate():
+    x = torch.randn(37, 3) + 1000
+    ours = compile_strict(lambda x: torch.cdist(x, x))(x)
+    true = (x.double()[:, None] - x.double()).norm(dim=-1)
+    torch.testing.assert_close(ours.double(), true, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("p", [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, math.inf])
+def test_every_order_with_coincident_points(p):
+    x, y = torch.randn(5, 4), torch.randn(6, 4)
+    y[0], y[1, 0] = x[0], x[1, 0]
+    distances = assert_like_eager(aten._cdist_forward.default, x, y, p, 2)
+    assert_like_eager(aten._cdist_backward.default, torch.randn(5, 6), x, y, p, distances)
+    assert_like_eager(aten.dist.default, x, y[0], p)

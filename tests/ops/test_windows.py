@@ -1,0 +1,53 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dynabackend.ops.registry import aten
+from tests.ops.stepwise import assert_like_eager
+from tests.support import check, compare
+
+
+def pools(x):
+    return (
+        *F.max_pool2d(x, 3, 2, 1, return_indices=True),
+        F.max_pool2d(x, (3, 7), 1, (1, 2), 2, ceil_mode=True),
+        F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+        F.adaptive_avg_pool2d(x, (3, 5)),
+        F.interpolate(x, scale_factor=2),
+    )
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_pooling_and_its_gradients(layout):
+    check(pools, torch.randn(2, 19, 7, 37).contiguous(memory_format=layout).requires_grad_())
+
+
+def test_pooling_fuses_with_its_input_for_every_size():
+    fn = lambda x: F.max_pool2d(x.relu(), 2) + F.avg_pool2d(x, 2)
+    compiled = check(fn, torch.randn(2, 3, 11, 37), dynamic=True, kernels=1)
+    compare(compiled, fn, torch.randn(4, 5, 6, 70))
+
+
+@pytest.mark.parametrize("kernel", [3, 5])
+def test_the_last_nan_wins_and_else_the_first_maximum(kernel):
+    x = torch.randint(2, (3, 6, 7)).float()
+    x[0], x[1, 2, 2], x[1, 3, 1] = -math.inf, math.nan, math.nan
+    assert_like_eager(aten.max_pool2d_with_indices.default, x, [kernel], [1], [1])
+
+
+@pytest.mark.parametrize("ceil_mode", [False, True])
+@pytest.mark.parametrize("divisor", [(True, None), (False, None), (True, 5)])
+@pytest.mark.parametrize("window", [([2, 5], [3, 2], [1, 2]), ([5], [1], [0])])
+def test_the_divisor_of_an_average(ceil_mode, divisor, window):
+    args = torch.randn(2, 7, 8), *window, ceil_mode, *divisor
+    pooled = assert_like_eager(aten.avg_pool2d.default, *args)
+    assert_like_eager(aten.avg_pool2d_backward.default, torch.randn_like(pooled), *args)
+
+
+@pytest.mark.parametrize("size", [[2, 4], [4, 3], [9, 17]])
+def test_adaptive_windows(size):
+    x = torch.randn(2, 6, 8)
+    pooled = assert_like_eager(aten._adaptive_avg_pool2d.default, x, size)
+    assert_like_eager(aten._adaptive_avg_pool2d_backward.default, torch.randn_like(pooled), x)
