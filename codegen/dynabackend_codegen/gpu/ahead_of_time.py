@@ -1,4 +1,4 @@
-"""Compiling for a GPU that need not be there, to see the machine code and what it uses."""
+"""Compiling before any launch: for the current device, or for a GPU that need not be there."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from dynabackend_codegen.gpu.emitter import pointer_name
 from dynabackend_codegen.gpu.extents import SizeValues
 from dynabackend_codegen.gpu.loading import is_interpreting, load
 from dynabackend_codegen.gpu.module import Function, Module
+from dynabackend_codegen.gpu.values import triton_type
 
 _ALIGNMENT = 16
 
@@ -35,6 +36,19 @@ def compile_module(module: Module, arch: GpuArch, values: SizeValues) -> list[Bi
     if is_interpreting():
         raise RuntimeError("Triton cannot compile while TRITON_INTERPRET is set")
     return [_compile(module, function, arch, values) for function in module.functions]
+
+
+def warm_up(module: Module, values: SizeValues) -> None:
+    """Fills Triton's cache for the current device with what such a launch will ask for."""
+    import triton
+    import triton.language as tl
+
+    for function in module.functions:
+        types = (triton_type(buffer.dtype).removeprefix("tl.") for buffer in function.buffers)
+        args = [triton.MockTensor(getattr(tl, name)) for name in types]
+        args += [*(values[name] for name in function.sizes), *(0.0 for _ in function.arguments)]
+        jitted = getattr(load(module.text), function.name)
+        jitted.warmup(*args, grid=(1,), **function.blocks, **function.options)
 
 
 def _compile(module: Module, function: Function, arch: GpuArch, values: SizeValues) -> Binary:

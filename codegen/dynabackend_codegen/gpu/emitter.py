@@ -6,7 +6,6 @@ need the same loop, and do not wait for each other, share one pass through it.
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -52,7 +51,7 @@ _RESULT_NAMES = {
     prims.SELECT: "chosen",
     prims.AND: "both",
     prims.OR: "either",
-    prims.NOT: "inverse",
+    prims.NOT: "opposite",
     prims.LT: "is_less",
     prims.LE: "is_at_most",
     prims.EQ: "is_equal",
@@ -284,7 +283,7 @@ class _Emitter:
         ok, mask = writer.values[node.ok], writer.mask(node.ok.free)
         if mask is not None:
             ok = writer.infix(ok, "|", Value(f"~{mask}", mask.axes, values.UNARY))
-        writer.line(f"tl.device_assert({ok}, {json.dumps(fault_message(node.fault))})")
+        writer.line(f"tl.device_assert({ok}, {fault_message(node.fault)!r})")
         value = writer.values[node.value]
         is_plain = value.text.isidentifier() or value.is_literal
         return value if is_plain else writer.assign("checked", value)
@@ -295,6 +294,8 @@ class _Emitter:
         if len(users) == 1 and len(value.text) <= _LONGEST_INLINE:
             (user,) = users
             scope = frozenset(user.over) if isinstance(user, Store) else span(user)
+            if isinstance(user, Store) and len(scope) > 1:
+                return self._writer.assign("result" if user.value is node else stem, value)
             is_elementwise = isinstance(user, Apply | Store | Load) or (
                 isinstance(user, Reduce) and user.fold is Fold.SUM
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -111,7 +112,7 @@ def _function(kernel: Kernel, stage: Stage, name: str, gpu: Hardware, is_wide: b
     emit_body(writer, "tf32" if gpu.uses_tf32 else "ieee")
     parameters += [f"{argument}: tl.float64" for argument in arguments]
     parameters += [f"{block}: tl.constexpr" for block in writer.block_names.values()]
-    text = f"@triton.jit\n{_call(f'def {name}', parameters)}:\n{_indented(writer.lines)}"
+    text = f"@triton.jit\n{_call(f'def {name}', parameters)}:\n{_indented(map(_wrapped, writer.lines))}"
 
     blocks = {block: stage.walks[var].block for var, block in writer.block_names.items()}
     options = _options(stage, gpu)
@@ -191,6 +192,20 @@ def _call(head: str, args: Sequence[str], indent: int = 0) -> str:
             rows.append("")
         rows[-1] += f" {arg},"
     return f"{head}(\n{_indented(row.strip() for row in rows)}\n)"
+
+
+def _wrapped(line: str) -> str:
+    """A statement of a function's body, with the arguments of a long call on lines below it."""
+    statement = line.lstrip()
+    if len(line) + 4 <= _LINE_LENGTH or statement.endswith(":"):
+        return line
+    call = getattr(ast.parse(statement).body[0], "value", None)
+    if not isinstance(call, ast.Call) or not statement.isascii():
+        return line
+    args = [statement[arg.col_offset : arg.end_col_offset] for arg in (*call.args, *call.keywords)]
+    margin = line.removesuffix(statement)
+    head = statement[: call.func.end_col_offset]
+    return textwrap.indent(_call(head, args, len(margin) + 4), margin)
 
 
 def _indented(lines: Iterable[str]) -> str:

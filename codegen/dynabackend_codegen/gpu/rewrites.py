@@ -9,14 +9,14 @@ from dataclasses import replace
 
 from dynabackend_codegen import ir, prims
 from dynabackend_codegen.dtypes import I32
-from dynabackend_codegen.gpu.extents import SizeClass
+from dynabackend_codegen.gpu.extents import SizeClass, span
 from dynabackend_codegen.gpu.schedule import has_fixed_order
 from dynabackend_codegen.gpu.tiling import adjacent_variable, is_taken_singly
-from dynabackend_codegen.index import Index, Var, as_index, unflatten
+from dynabackend_codegen.index import Var, as_index, unflatten
 from dynabackend_codegen.ir import Apply, Expr, Fold, Load, Reduce, Scan
 from dynabackend_codegen.kernel import Nest, Store
 from dynabackend_codegen.sizes import is_static, product
-from dynabackend_codegen.traversal import Rewriter
+from dynabackend_codegen.traversal import Rewriter, postorder
 
 COMBINERS = {
     Fold.SUM: prims.ADD,
@@ -109,12 +109,12 @@ def _pays(var: Var, nest: Nest, sizes: SizeClass) -> bool:
     binders = [node for node in reductions if var in node.over]
     if binders:
         return all(node.fold in COMBINERS and node.over == (var,) for node in binders)
-    # Unrolling is for terms that are computed. Those that stream from memory coalesce in a tile.
-    loads = [node for node in nest.nodes if isinstance(node, Load)]
+    # Channels share all of a term but its last factor. Batch entries share nothing.
     return any(
         var in node.free
         and sizes.points(node.over) > _LONGEST_UNROLLED
-        and not any(load.free >= node.free.union(node.over) for load in loads)
+        and len(node.free) > 1
+        and any(part.free == span(node) - {var} for part in postorder(node.args))
         for node in reductions
     )
 
@@ -180,7 +180,7 @@ def _merge_ragged_rows(nest: Nest, sizes: SizeClass) -> Nest:
 
 def _dense_run(store: Store) -> list[Var]:
     """The innermost variables that count through memory, up to a whole number of vectors."""
-    index: Index = store.index
+    index = store.index
     run: list[Var] = []
     while (length := product(var.extent for var in run)) % _VECTOR_ELEMENTS:
         following = [var for var in store.over if index.stride(var) == length]

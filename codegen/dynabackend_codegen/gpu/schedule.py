@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from dynabackend_codegen.dtypes import F32
-from dynabackend_codegen.gpu.extents import SizeValues, evaluate, magnitude
+from dynabackend_codegen.gpu.extents import SizeValues, evaluate, magnitude, value_range
 from dynabackend_codegen.index import Index, Var
 from dynabackend_codegen.ir import Buffer, Check, Expr, Fold, Load, Reduce
 from dynabackend_codegen.kernel import Kernel, Nest
@@ -100,6 +100,12 @@ class Stage:
         largest += [abs(value) for value in values.values()]
         return max(largest, default=0) > _LARGEST_NARROW_INDEX
 
+    def bytes_moved(self, values: SizeValues) -> int:
+        """The memory that is read plus the memory that is written, each element counted once."""
+        loads = {(node.buffer, node.index) for node in self.nest.nodes if isinstance(node, Load)}
+        stores = {(store.buffer, store.index) for store in self.nest.stores}
+        return _footprint(loads, values) + _footprint(stores, values)
+
     def programs(self, values: SizeValues) -> int:
         return math.prod(-(-evaluate(v.extent, values) // self.walks[v].block) for v in self.grid)
 
@@ -121,6 +127,16 @@ class Schedule:
     def __str__(self) -> str:
         scratch = [f"scratch {b.name}: {b.dtype}[{count}]" for b, count in self.scratch.items()]
         return "\n\n".join([*scratch, *map(str, self.stages)])
+
+
+def _footprint(accesses: set[tuple[Buffer, Index]], values: SizeValues) -> int:
+    total = 0
+    for buffer in {buffer for buffer, _ in accesses}:
+        indices = [index for accessed, index in accesses if accessed == buffer]
+        points = sum(math.prod(evaluate(var.extent, values) for var in x.free) for x in indices)
+        ends = [end for index in indices for end in value_range(index, values)]
+        total += min(points, max(ends) - min(ends) + 1) * buffer.dtype.itemsize
+    return total
 
 
 def has_fixed_order(node: Expr) -> bool:

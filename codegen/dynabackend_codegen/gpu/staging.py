@@ -15,7 +15,7 @@ from dynabackend_codegen.gpu import rewrites
 from dynabackend_codegen.gpu.extents import SizeClass, ceil_div, power_of_two_below, span
 from dynabackend_codegen.gpu.schedule import Pace, Schedule, Stage, Walk, has_fixed_order
 from dynabackend_codegen.gpu.scratch import Scratch
-from dynabackend_codegen.gpu.tiling import Hardware, Tiling, choose_tiling
+from dynabackend_codegen.gpu.tiling import Hardware, Tiling, adjacent_variable, choose_tiling
 from dynabackend_codegen.index import Var, as_index
 from dynabackend_codegen.ir import Buffer, Expr, Fold, Load, Reduce, Scan
 from dynabackend_codegen.kernel import Kernel, Nest, Store, StoreMode
@@ -23,10 +23,13 @@ from dynabackend_codegen.traversal import Rewriter, postorder
 
 # In terms of reductions and stored elements:
 _ONE_PROGRAM_WORK = 1 << 13  # one program does this much sooner than a second launch starts
+_PASSENGER_WORK = 1 << 11  # every program may do this much for a store that only one makes
 _LONG_PROGRAM_WORK = 1 << 16  # a program with more is split if processors are idle
 _FREE_REPEATED_WORK = 1 << 18  # all programs together repeat this much in the time of a launch
 
 _PROGRAMS_PER_PROCESSOR = 4
+_MOST_FEATURES_IN_PLACE = 8
+_READS_WORTH_A_COPY = 128
 
 
 def choose_schedule(kernel: Kernel, sizes: SizeClass, gpu: Hardware) -> Schedule:
@@ -54,15 +57,14 @@ class _Planner:
         if not unsafe:
             return stages
         loads = [n for n in nest.nodes if isinstance(n, Load) and n.buffer in nest.updated_in_place]
-        first, rest = self._compute_first(loads, nest)
-        return self._plan(first) + self._plan(rest)
+        return self._plan_first(loads, nest)
 
-    def _plan(self, nest: Nest) -> list[Stage]:
+    def _plan(self, nest: Nest, takes_passengers: bool = True) -> list[Stage]:
         if not nest.stores:
             return []
         grid = self._choose_grid(nest)
         own, later = _divide_stores(nest, grid)
-        if later and self._work(nest.stores) <= _ONE_PROGRAM_WORK:
+        if later and self._is_small(nest.stores, _ONE_PROGRAM_WORK):
             grid, own, later = [], list(nest.stores), []
         riders = self._find_riders(own, later, grid)
         if riders:
@@ -70,14 +72,17 @@ class _Planner:
             if stages := self._plan_partials(riders, own, later, grid, shared, nest.rows):
                 return stages
 
-        own, later = _rebind_crossing(own, later, grid)
+        passengers = [s for s in later if takes_passengers and self._is_small([s], _PASSENGER_WORK)]
+        later = [store for store in later if store not in passengers]
+        own, later = _rebind_crossing(own + passengers, later, grid)
         body = _nest_of(own)
         tiling = choose_tiling(body, grid, (), self._sizes, self._gpu)
         walks = self._walks(tiling, grid, {})
         whole = Nest((*own, *later), nest.rows)
         if early := self._find_early(body, walks, ()):
-            first, rest = self._compute_first(early, whole)
-            return self._plan(first) + self._plan(rest)
+            return self._plan(nest, False) if passengers else self._plan_first(early, whole)
+        if strided := self._find_strided_features(body, walks):
+            return self._plan_first(strided, whole, [var for var in walks if walks[var].block == 1])
         if stages := self._split_long_reductions(body, whole, walks):
             return stages
         return [_stage(own, walks, tiling), *self._plan(Nest(tuple(later), nest.rows))]
@@ -85,6 +90,10 @@ class _Planner:
     def _work(self, stores: Sequence[Store]) -> int:
         stored = sum(self._sizes.points(store.over) for store in stores)
         return stored + self._sizes.work(_nodes(stores))
+
+    def _is_small(self, stores: Sequence[Store], work: int) -> bool:
+        has_scan = any(isinstance(node, Scan) for node in _nodes(stores))
+        return not has_scan and self._work(stores) <= work
 
     def _choose_grid(self, nest: Nest) -> list[Var]:
         """The variables of the main store along which little work would be repeated."""
@@ -137,8 +146,7 @@ class _Planner:
         whole = Nest((*own, *later), rows)
         inside = [x for node in nodes for x in postorder(node.args)] + _nodes(own)
         if crossing := [x for x in inside if _crosses(x, divided)]:
-            first, rest = self._compute_first(crossing, whole)
-            return self._plan(first) + self._plan(rest)
+            return self._plan_first(crossing, whole)
 
         body = _nest_of([*own, *(_as_store(node, whole.variables) for node in nodes)])
         tiling = choose_tiling(body, grid, shared, self._sizes, self._gpu)
@@ -147,8 +155,7 @@ class _Planner:
         if own and any(walks[var].is_looped for node in nodes for var in node.free):
             return None  # the partial results do not fit in registers beside the rows
         if early := self._find_early(body, walks, nodes):
-            first, rest = self._compute_first(early, whole)
-            return self._plan(first) + self._plan(rest)
+            return self._plan_first(early, whole)
 
         stores, finished = self.scratch.keep_partials(nodes, [*parts.values()], [*walks])
         rest = Nest(tuple(later), rows).rewritten(Rewriter(replaced=finished))
@@ -160,7 +167,8 @@ class _Planner:
         wanted = ceil_div(_PROGRAMS_PER_PROCESSOR * self._gpu.arch.processors, programs)
         parts = {}
         for var in sorted(shared, key=lambda var: -tiles[var]):
-            count = power_of_two_below(min(wanted, tiles[var]))
+            # With several terms to each part, what is left to finish always shrinks.
+            count = power_of_two_below(min(wanted, tiles[var], self._sizes.ceiling(var) // 4))
             parts[var] = Var(count, f"{var.name}_part")
             wanted //= count
         return parts
@@ -188,7 +196,7 @@ class _Planner:
             and not has_fixed_order(node)
             and self._sizes.points(node.free) <= _LONG_PROGRAM_WORK
             and self._sizes.work(postorder([node])) * 2 > programs * _LONG_PROGRAM_WORK // 4
-            and any(steps(var) >= 4 and walks[var].block * steps(var) > 64 for var in node.over)
+            and any(steps(var) >= 4 for var in node.over)
         ]
         first = [node for node in long if set(long).isdisjoint(postorder(node.args))]
         if not first:
@@ -228,14 +236,38 @@ class _Planner:
         postorder((x for store in body.stores for x in store.operands), is_early)
         return early
 
-    def _compute_first(self, nodes: Sequence[Expr], nest: Nest) -> tuple[Nest, Nest]:
-        """A nest that saves `nodes`, and `nest` with loads in their place."""
+    def _find_strided_features(self, body: Nest, walks: dict[Var, Walk]) -> list[Expr]:
+        """Points that are read one feature at a time, so often that a transposed copy pays."""
+
+        def is_strided(load: Load) -> bool:
+            feature = adjacent_variable(load.index)
+            return (
+                feature is not None
+                and walks[feature] == Walk(Pace.LOOP, 1)
+                and self._sizes.ceiling(feature) > _MOST_FEATURES_IN_PLACE
+                and any(walks[var].block > 1 for var in load.free)
+                and self._sizes.points(load.free) * _READS_WORTH_A_COPY <= work
+            )
+
+        work = self._work(body.stores)
+        is_long = work > _FREE_REPEATED_WORK * _READS_WORTH_A_COPY
+        loads = [node for node in body.nodes if isinstance(node, Load) and is_long]
+        return [
+            load for load in loads if load.buffer not in self.scratch.lengths and is_strided(load)
+        ]
+
+    def _plan_first(
+        self, nodes: Sequence[Expr], nest: Nest, outermost: Collection[Var] = ()
+    ) -> list[Stage]:
+        """Stages that save `nodes`, then those of `nest` with loads in their place."""
+        order = sorted(nest.variables, key=lambda var: var not in outermost)
         kept = {
-            node: self.scratch.keep(node, [var for var in nest.variables if var in node.free])
+            node: self.scratch.keep(node, [var for var in order if var in node.free])
             for node in dict.fromkeys(nodes)
         }
         first = Nest(tuple(store for store, _ in kept.values()), nest.rows)
-        return first, nest.rewritten(Rewriter(replaced={n: load for n, (_, load) in kept.items()}))
+        rest = nest.rewritten(Rewriter(replaced={node: load for node, (_, load) in kept.items()}))
+        return self._plan(first) + self._plan(rest)
 
     def _walks(self, tiling: Tiling, grid: list[Var], parts: dict[Var, Var]) -> dict[Var, Walk]:
         walks = {part: Walk(Pace.GRID, 1) for part in parts.values()}
@@ -271,18 +303,14 @@ def _crosses(node: Expr, grid: Collection[Var]) -> bool:
 def _divide_stores(nest: Nest, grid: list[Var]) -> tuple[list[Store], list[Store]]:
     """The stores that this grid serves, and those that are left for a later stage.
 
-    A store that lacks a grid variable is made by the first program along it, if that is cheap.
+    A store that lacks a grid variable is made by the first program along it.
     """
     full = [store for store in nest.stores if set(store.over).issuperset(grid)]
-    computed, walked = set(_nodes(full)), set(_nest_of(full).variables)
+    computed = set(_nodes(full))
 
     def fits(store: Store) -> bool:
         folds = (node for node in _nodes([store]) if isinstance(node, Reduce | Scan))
-        is_covered = any(set(store.over) <= set(other.over) for other in full)
-        return store in full or (
-            (is_covered or walked.issuperset(store.over) and len(store.over) == 1)
-            and computed.issuperset(folds)
-        )
+        return any(set(store.over) <= set(x.over) for x in full) and computed.issuperset(folds)
 
     return [s for s in nest.stores if fits(s)], [s for s in nest.stores if not fits(s)]
 
@@ -299,10 +327,10 @@ def _rebind_crossing(
 
 def _stage(stores: Sequence[Store], walks: dict[Var, Walk], tiling: Tiling) -> Stage:
     def expand_if_held(node: Expr) -> Expr:
-        is_expsum = isinstance(node, Reduce) and node.fold is Fold.EXPSUM
-        if is_expsum and not any(walks[var].is_looped for var in node.over):  # type: ignore[attr-defined]
-            return rewrites.expand_expsum(node)  # type: ignore[arg-type]
-        return node
+        if not (isinstance(node, Reduce) and node.fold is Fold.EXPSUM):
+            return node
+        is_looped = any(walks[var].is_looped for var in node.over)
+        return node if is_looped else rewrites.expand_expsum(node)
 
     new = Rewriter(after=expand_if_held)
     stores = [replace(s, index=new.index(s.index), value=new.expr(s.value)) for s in stores]

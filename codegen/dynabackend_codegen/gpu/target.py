@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from dynabackend_codegen.dtypes import DType
-from dynabackend_codegen.gpu.ahead_of_time import Binary, compile_module
+from dynabackend_codegen.gpu.ahead_of_time import Binary, compile_module, warm_up
 from dynabackend_codegen.gpu.arch import GpuArch
 from dynabackend_codegen.gpu.emitter import fault_message
 from dynabackend_codegen.gpu.extents import SizeClass, SizeValues, evaluate, power_of_two_above
@@ -47,7 +47,7 @@ class GpuKernel:
 
     Symbolic sizes get a variant for each power of two that changes the schedule, and one for
     64-bit indices; Triton adds its own for alignment. `source`, `schedule`, `launch_count` and
-    `compile_ahead_of_time` describe the variant for the kernel's hints.
+    the compiling methods concern the variant for the kernel's hints.
     """
 
     def __init__(
@@ -84,6 +84,20 @@ class GpuKernel:
 
     def scratch_bytes(self, sizes: Sequence[int]) -> int:
         return sum(count * dtype.itemsize for count, dtype in self._prepare(tuple(sizes))[1])
+
+    def bytes_moved(self, sizes: Sequence[int]) -> int:
+        """A static count: for each launch, the memory that it reads and the memory it writes."""
+        values = dict(zip(self._likely, sizes, strict=True))
+        return sum(stage.bytes_moved(values) for stage in self._variant(values).schedule.stages)
+
+    def code_for(self, sizes: Sequence[int]) -> str:
+        """The text of the variant that a launch with `sizes` runs."""
+        key = tuple(sizes)
+        return (self._launches.get(key) or self._prepare(key))[0].module.text
+
+    def warm_up(self) -> None:
+        """Has Triton compile for the current device now, so that a failure shows before a launch."""
+        warm_up(self._usual.module, self._likely)
 
     def compile_ahead_of_time(self) -> list[Binary]:
         return compile_module(self._usual.module, self._gpu.arch, self._likely)

@@ -136,7 +136,9 @@ def number(value: Number, dtype: DType) -> str:
         return str(int(value))
     if not math.isfinite(value):
         return f'float("{value}")'
-    return repr(float(str(np.float32(value))) if dtype is F32 else value)
+    shortest = float(str(np.float32(value))) if dtype is F32 else value
+    # Triton takes a literal outside the normal range of float32 for a float64.
+    return repr(shortest if 2**-126 <= abs(shortest) <= F32.largest_finite else float(value))
 
 
 def constant(value: Number, dtype: DType) -> Value:
@@ -148,7 +150,7 @@ def constant(value: Number, dtype: DType) -> Value:
         return reinterpret(typed(Value(str(bits.lowest), is_literal=True), bits), dtype)
     if dtype.is_float:
         is_single = F32.convert(value) == value and not 0 < abs(value) < 2**-126
-        is_literal = not math.isfinite(value) or (is_single and abs(value) < 3e38)
+        is_literal = math.isnan(value) or is_single
     else:
         is_literal = dtype.itemsize >= 4 and abs(value) < 1 << 31
     text = number(value, dtype)

@@ -1,0 +1,94 @@
+"""`mode="max-autotune"` on a GPU: times a few tile sizes, and remembers the fastest."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from dynabackend_codegen.cache import DiskCache
+from dynabackend_codegen.dtypes import DType
+from dynabackend_codegen.gpu.target import GpuKernel
+
+TILE_SCALES = (0.25, 0.5, 2.0, 4.0)  # beside the rules' own choice
+
+_ROUNDS = 10
+_FLUSHED_BYTES = 128 << 20  # more than any L2 cache
+
+Allocate = Callable[[int, DType], torch.Tensor]
+
+
+class Autotuner:
+    """Chooses among `candidates`, which compute the same. The first is the rules' choice."""
+
+    def __init__(self, candidates: Sequence[GpuKernel], device: torch.device) -> None:
+        self._candidates = candidates
+        self._device = device
+        self._chosen: dict[str, GpuKernel] = {}
+
+    def fastest(
+        self,
+        tensors: Sequence[torch.Tensor],
+        sizes: Sequence[int],
+        scalars: Sequence[float],
+        allocate: Allocate,
+    ) -> GpuKernel:
+        usual = self._candidates[0]
+        code = usual.code_for(sizes)
+        if code not in self._chosen:
+            if torch.cuda.is_current_stream_capturing():
+                return usual  # timing would wait for the device
+            distinct = {each.code_for(sizes): each for each in reversed(self._candidates)}
+            kernels = list(distinct.values())
+            identity = repr((torch.cuda.get_device_name(self._device), list(distinct)))
+            key = "autotune-" + hashlib.sha256(identity.encode()).hexdigest()
+            cache = DiskCache()
+            choice = b"0" if len(kernels) == 1 else cache.get(key)
+            if choice is None:
+                times = [_time(kernel, tensors, sizes, scalars, allocate) for kernel in kernels]
+                choice = str(times.index(min(times))).encode()
+                cache.put(key, choice)
+            self._chosen[code] = kernels[int(choice)]
+        return self._chosen[code]
+
+
+def _time(
+    kernel: GpuKernel,
+    tensors: Sequence[torch.Tensor],
+    sizes: Sequence[int],
+    scalars: Sequence[float],
+    allocate: Allocate,
+) -> float:
+    """The best of a few launches. Each writes to fresh copies, so arguments keep their values."""
+    from triton.errors import TritonError
+
+    is_written = [buffer in kernel.kernel.written for buffer in kernel.kernel.buffers]
+    best = math.inf
+    for _ in range(_ROUNDS):
+        copies = [_copy(t) if w else t for t, w in zip(tensors, is_written, strict=True)]
+        launch = functools.partial(kernel.launch, copies, sizes, scalars, allocate)
+        try:
+            best = min(best, device_seconds(launch, tensors[0].device))
+        except TritonError:  # such as tiles that do not fit in shared memory
+            return math.inf
+    return best
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    storage = tensor.untyped_storage().clone()
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def device_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """How long `work` takes on the device, from cold caches."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    # This also keeps the device busy while the host queues the work.
+    torch.zeros(_FLUSHED_BYTES, dtype=torch.uint8, device=device)
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3

@@ -1,0 +1,136 @@
+"""Runs kernels through Triton, on the tensors' device and its current stream."""
+
+from __future__ import annotations
+
+import functools
+import re
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from dynabackend.fusion.plan import Launch
+from dynabackend.options import Options
+from dynabackend.runtime.autotuning import TILE_SCALES, Autotuner
+from dynabackend.shapes.types import TORCH_DTYPES
+from dynabackend_codegen.dtypes import DType
+from dynabackend_codegen.gpu.loading import is_interpreting
+from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
+
+_MOST_OPS_IN_A_NAME = 5
+# Fake and meta tensors have no device to ask.
+_DEFAULT_ARCHITECTURE = "cuda:90"
+
+
+class Settings(NamedTuple):
+    """Whatever a compiled kernel depends on besides its formula."""
+
+    architecture: str
+    allow_tf32: bool
+    device: torch.device
+    mode: str
+    dry_run: bool
+
+
+def settings(launch: Launch, options: Options) -> Settings:
+    architecture = options.target or _architecture(launch.device)
+    allow_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return Settings(architecture, allow_tf32, launch.device, options.mode, options.dry_run)
+
+
+def compile_kernel(launch: Launch, options: Options, fingerprint: str) -> TritonKernel:
+    architecture, allow_tf32, device, mode, dry_run = settings(launch, options)
+    if mode == "reduce-overhead":
+        _warn_of_no_cuda_graphs()
+    build = functools.partial(
+        GpuKernel, launch.kernel, _name(launch), _header(launch), GpuArch.parse(architecture)
+    )
+    kernel = build(allow_tf32)
+    if dry_run or not _is_real(device):
+        return TritonKernel(kernel, device)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            kernel.warm_up()
+        if options.autotune:
+            others = [build(allow_tf32, scale) for scale in TILE_SCALES]
+            return TritonKernel(kernel, device, Autotuner([kernel, *others], device))
+    elif device.type != "cpu":
+        raise RuntimeError(f"there is no code generator for {device.type} tensors")
+    elif not is_interpreting():
+        raise RuntimeError(
+            f"kernels for {architecture} can run on CPU tensors only in Triton's interpreter; "
+            "set TRITON_INTERPRET=1 before Python starts"
+        )
+    return TritonKernel(kernel, device)
+
+
+class TritonKernel:
+    def __init__(
+        self, kernel: GpuKernel, device: torch.device, autotuner: Autotuner | None = None
+    ) -> None:
+        self.kernel = kernel
+        self._device = device
+        self._autotuner = autotuner
+        self._is_real = _is_real(device)
+
+    @property
+    def source(self) -> str:
+        return self.kernel.source
+
+    def run(
+        self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
+    ) -> int:
+        device = self._device
+        if not self._is_real:
+            return 0
+        if device.type == "cuda" and torch.cuda.current_device() != device.index:
+            with torch.cuda.device(device):
+                return self._launch(tensors, sizes, scalars)
+        return self._launch(tensors, sizes, scalars)
+
+    def _launch(
+        self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
+    ) -> int:
+        kernel = self.kernel
+        if self._autotuner:
+            kernel = self._autotuner.fastest(tensors, sizes, scalars, self._allocate)
+        return kernel.launch(tensors, sizes, scalars, self._allocate)
+
+    def _allocate(self, count: int, dtype: DType) -> torch.Tensor:
+        return torch.empty(count, dtype=TORCH_DTYPES[dtype], device=self._device)
+
+
+def _is_real(device: torch.device) -> bool:
+    """Whether tensors on `device` have memory, unlike meta tensors and fake CUDA tensors."""
+    return torch.cuda.is_available() if device.type == "cuda" else device.type != "meta"
+
+
+def _architecture(device: torch.device) -> str:
+    if device.type != "cuda" or not _is_real(device):
+        return _DEFAULT_ARCHITECTURE
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return f"hip:{properties.gcnArchName.split(':')[0]}"
+    return f"cuda:{properties.major}{properties.minor}"
+
+
+def _name(launch: Launch) -> str:
+    words = [re.sub(r"\W", "_", op).strip("_") for op in launch.ops[:_MOST_OPS_IN_A_NAME]]
+    return "_".join([*words, "kernel"]) if words else "copy_kernel"
+
+
+def _header(launch: Launch) -> str:
+    pairs = zip(launch.kernel.buffers, launch.tensors, strict=True)
+    types = [f"{buffer.name}: {tensor.type}" for buffer, tensor in pairs]
+    sizes = [f"{n} = {size}" for n, size in zip(launch.kernel.sizes, launch.sizes, strict=True)]
+    return "\n".join([f"Ops: {', '.join(launch.ops) or 'a copy'}", *types, *sizes])
+
+
+@functools.cache
+def _warn_of_no_cuda_graphs() -> None:
+    warnings.warn(
+        "dynabackend does not replay CUDA graphs, so mode='reduce-overhead' runs as the default "
+        "mode does. Its kernels never wait for the host: torch.cuda.graph can capture them.",
+        stacklevel=2,
+    )

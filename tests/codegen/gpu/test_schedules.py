@@ -1,0 +1,160 @@
+"""Common shapes get the schedules, and the machine code, that a person would write for them."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from dynabackend_codegen.dtypes import BF16, F32
+from dynabackend_codegen.gpu.schedule import Pace
+from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
+from dynabackend_codegen.ir import Fold
+from tests.codegen.gpu import cases
+from tests.codegen.gpu.building import Builder, fold
+
+
+def target(case, *args, symbolic=False, arch="cuda:90"):
+    builder = Builder(symbolic)
+    case(builder, *args)
+    return GpuKernel(builder.kernel(), "kernel", "A test.", GpuArch.parse(arch), **builder.options)
+
+
+def paces(stage):
+    return {var.name: walk.pace for var, walk in stage.walks.items()}
+
+
+def blocks(stage):
+    return {var.name: walk.block for var, walk in stage.walks.items()}
+
+
+def compiled(kernel):
+    pytest.importorskip("triton")
+    return kernel.compile_ahead_of_time()
+
+
+def kernel_product(b, points, features):
+    i, j, d, c = b.loops(points, points, features, 4)
+    distance, _ = cases.squared_distance(b, i, j, d)
+    b.output(fold(Fold.DOT, j, cases.exp(-distance), b.input(j, c)), i, c)
+    b.nest(i)
+
+
+@pytest.mark.parametrize("text", ["cuda", "cuda:9", "cpu", "hip:942", "cuda:90 "])
+def test_unknown_targets_are_refused(text):
+    with pytest.raises(ValueError, match="cuda:90"):
+        GpuArch.parse(text)
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_a_row_that_fits_is_loaded_once(symbolic):
+    kernel = target(cases.softmax, 4096, 1000, symbolic=symbolic)
+    assert [paces(stage) for stage in kernel.schedule.stages] == [{"i": Pace.GRID, "j": Pace.WHOLE}]
+    assert kernel.source.count("tl.load") == 1
+
+
+def test_logsumexp_of_long_rows_takes_one_pass():
+    kernel = target(cases.logsumexp, 256, 50257)
+    assert [paces(stage) for stage in kernel.schedule.stages] == [{"i": Pace.GRID, "j": Pace.LOOP}]
+    assert kernel.source.count("tl.load") == 1
+
+
+def test_few_outputs_take_two_stages_without_atomics():
+    kernel = target(cases.full_reduction, 4096, 4096)
+    first, _ = kernel.schedule.stages
+    assert first.programs({}) >= 132
+    assert "atomic" not in kernel.source
+
+
+def test_column_sums_share_the_pass_over_the_rows():
+    first, second = target(cases.rows_and_columns, 4096, 1024).schedule.stages
+    assert (paces(first)["i"], paces(first)["j"]) == (Pace.SHARED, Pace.WHOLE)
+    assert not any(buffer.name.startswith("in") for buffer, _ in second.accesses)
+
+
+def test_transposed_operands_are_read_by_whole_cache_lines():
+    (stage,) = target(cases.transposed).schedule.stages
+    assert min(blocks(stage).values()) >= 32
+
+
+@pytest.mark.parametrize("features", [3, 64])
+def test_pairwise_memory_is_linear(features):
+    points = 200_000
+    assert target(kernel_product, points, features).scratch_bytes([]) <= 8 * points * features
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_indices_are_wide_only_when_they_must_be(symbolic):
+    assert "int64" not in target(cases.bias, 1 << 15, 1 << 15, symbolic=symbolic).source
+    assert "int64" in target(cases.bias, 1 << 16, 1 << 16, symbolic=symbolic).source
+
+
+def test_empty_work_launches_nothing():
+    assert target(cases.pointwise, 0, symbolic=True).launch_count == 0
+
+
+def test_writing_source_imports_neither_triton_torch_nor_llvmlite(pytestconfig):
+    program = (
+        "import sys; from tests.codegen.gpu.interpreted import build, target_of;"
+        "target_of(build('forces')).source;"
+        "sys.exit(bool({'triton', 'torch', 'llvmlite'} & set(sys.modules)))"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=pytestconfig.rootpath, check=True)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (cases.pointwise, 1 << 20),
+        (cases.transposed,),
+        (cases.concatenation,),
+        (cases.softmax, 4096, 1000),
+    ],
+    ids=lambda case: case[0].__name__,
+)
+def test_contiguous_kernels_move_128_bits_at_a_time(case):
+    (binary,) = compiled(target(*case))
+    accesses = re.findall(r"(?:ld|st)\.global\S*", binary.assembly)
+    assert accesses and all(".v4." in access for access in accesses)
+
+
+def test_arithmetic_rounds_as_eager_does():
+    (binary,) = compiled(target(cases.pointwise, 1 << 20))
+    instructions = set(re.findall(r"\b(?:fma|div|sqrt|mul|add)\.\S*f32", binary.assembly))
+    assert instructions == {"mul.rn.f32", "add.rn.f32", "div.rn.f32", "sqrt.rn.f32"}
+
+
+@pytest.mark.parametrize("allow_tf32", [False, True])
+def test_matrix_products_use_tf32_only_if_allowed(allow_tf32):
+    kernel = target(cases.attention, F32, allow_tf32)
+    assert kernel.source.count("tl.dot") == 2
+    assert any(".tf32" in binary.assembly for binary in compiled(kernel)) == allow_tf32
+
+
+def test_checks_are_compiled_in():
+    (binary,) = compiled(target(cases.gather, 9))
+    assert "__assertfail" in binary.assembly
+
+
+@pytest.mark.parametrize(
+    ("arch", "case"),
+    [
+        *((arch, (cases.layer_norm, BF16, 4096)) for arch in ("cuda:80", "cuda:100", "hip:gfx942")),
+        ("cuda:90", (kernel_product, 4096, 3)),
+        ("cuda:90", (cases.rows_and_columns, 4096, 1024)),
+        ("cuda:90", (cases.logsumexp, 2, 1 << 20)),
+        ("cuda:90", (cases.nearest_neighbours,)),
+        ("cuda:90", (cases.delta_rule,)),
+        ("cuda:90", (cases.scatter_add, BF16)),
+        ("cuda:90", (cases.scans, 5, 100)),
+        ("cuda:90", (cases.index_arithmetic,)),
+        ("cuda:90", (cases.bias, 1 << 16, 1 << 16)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value[0].__name__,
+)
+def test_kernels_compile_without_spilling(arch, case):
+    binaries = compiled(target(*case, arch=arch))
+    assert binaries
+    for binary in binaries:
+        assert binary.binary.startswith(b"\x7fELF")
+        assert binary.registers > 0 and binary.spilled_bytes == 0
