@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from dynabackend.ops import views
 from dynabackend.ops.build import define, elementwise, kernel_dtype, scalar, widen
 from dynabackend.ops.operands import like_strides
 from dynabackend.ops.powers import power
-from dynabackend.ops.promotion import Kind, Number, dtype_of, parameter, require
+from dynabackend.ops.promotion import Kind, Number, Operand, dtype_of, parameter, require
 from dynabackend.ops.registry import Context, aten, lowers
 from dynabackend.shapes.env import SizeEnv, ceil_divide, is_size
 from dynabackend.shapes.layout import (
@@ -216,40 +217,43 @@ def _length(start: Number, end: Number, step: Number) -> int:
     return math.ceil((end - start) / step)
 
 
-def _spaced(start: Expr, end: Expr, steps: int, index: Index) -> Expr:
-    """Each half is measured from its own end, so that both ends are exact."""
-    if steps == 1:
-        return start
-    step = (end - start) / (steps - 1)
-    in_first_half = less(index * 2 + 1, steps)
-    distance = where(in_first_half, position(index), position(index - (steps - 1)))
-    return fma(step, distance.to(start.dtype), where(in_first_half, start, end))
-
-
-@lowers(aten.linspace.default, context=True)
-def linspace(context: Context, start: Number, end: Number, steps: int, **options: Any) -> Tensor:
-    steps = context.env.constant(steps)
-    type = _new_type(context.env, [steps], **options)
-    require(Kind.FLOAT, type.dtype)
-    element = kernel_dtype(type.dtype)
-    first, last = widen(parameter(start, element)), widen(parameter(end, element))
-    return define(
-        context.env, type.device, [steps], lambda at: _spaced(first, last, steps, at[0]).to(element)
-    )
-
-
-@lowers(aten.logspace.default, context=True)
-def logspace(
-    context: Context, start: Number, end: Number, steps: int, base: float = 10.0, **options: Any
+def _spaced(
+    env: SizeEnv,
+    ends: tuple[Operand, Operand],
+    steps: Size,
+    finish: Callable[[Expr], Expr] | None,
+    **options: Any,
 ) -> Tensor:
-    steps = context.env.constant(steps)
-    type = _new_type(context.env, [steps], **options)
+    """Even steps between the `ends`. With `finish`, that function of them, in float64."""
+    steps = env.constant(steps)
+    type = _new_type(env, [steps], **options)
     require(Kind.FLOAT, type.dtype)
+    if any(isinstance(x, Tensor) and x.device != type.device for x in ends):
+        raise Unsupported("an end is on another device")
     element = kernel_dtype(type.dtype)
-    first, last = parameter(start, element).to(F64), parameter(end, element).to(F64)
-    return define(
-        context.env,
-        type.device,
-        [steps],
-        lambda at: power(scalar(base, F64), _spaced(first, last, steps, at[0])).to(element),
-    )
+    start, end = (widen(parameter(x, element)) for x in ends)
+    if finish:
+        start, end = start.to(F64), end.to(F64)
+
+    def formula(at: list[Index]) -> Expr:
+        value = start
+        if steps > 1:  # each half is measured from its own end, so that both ends are exact
+            in_first_half = less(at[0], steps // 2)
+            distance = where(in_first_half, position(at[0]), position(at[0] - (steps - 1)))
+            origin = where(in_first_half, start, end)
+            value = fma((end - start) / (steps - 1), distance.to(start.dtype), origin)
+        return (finish(value) if finish else value).to(element)
+
+    return define(env, type.device, type.shape, formula)
+
+
+@lowers(aten.linspace, context=True)
+def linspace(context: Context, start: Operand, end: Operand, steps: Size, **options: Any) -> Tensor:
+    return _spaced(context.env, (start, end), steps, None, **options)
+
+
+@lowers(aten.logspace, context=True)
+def logspace(
+    context: Context, start: Operand, end: Operand, steps: Size, base: Number = 10.0, **options: Any
+) -> Tensor:
+    return _spaced(context.env, (start, end), steps, partial(power, scalar(base, F64)), **options)

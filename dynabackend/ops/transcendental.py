@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import scalar
 from dynabackend.ops.logic import isinf, isnan
-from dynabackend.ops.promotion import Kind, Number, formula_of, pointwise, result_dtype
+from dynabackend.ops.promotion import Kind, Number, float_dtype, formula_of, pointwise, result_dtype
 from dynabackend.ops.registry import aten, lowers
+from dynabackend.shapes.layout import contiguous_strides
 from dynabackend_codegen import prims
 from dynabackend_codegen.ir import Expr, apply, where
 
@@ -69,6 +72,19 @@ def xlog1py(x: Expr, y: Expr, /) -> Expr:
 @formula_of(aten.special_entr, to_float=True)
 def entr(x: Expr, /) -> Expr:
     return where(x < 0, -math.inf, where(x.eq(0), 0, -x * apply(prims.LOG, x)))
+
+
+@lowers(aten.mvlgamma)
+def mvlgamma(x: Tensor, p: int) -> Tensor:
+    if x.dtype == torch.bool or x.env.constant(p) < 1:
+        raise Unsupported("mvlgamma takes numbers and a positive dimension")
+    count = x.env.constant(p)
+
+    def formula(v: Expr) -> Expr:
+        terms = [apply(prims.LGAMMA, v - half / 2) for half in range(count)]
+        return sum(terms[1:], terms[0]) + count * (count - 1) / 4 * math.log(math.pi)
+
+    return pointwise(formula, x, dtype=float_dtype(x.dtype), strides=contiguous_strides(x.shape))
 
 
 @formula_of(aten.logaddexp, takes=Kind.FLOAT)

@@ -7,6 +7,7 @@ A difference counts only if AOTAutograd's graph, run through ATen, does not have
 import enum
 import functools
 import random
+import re
 import warnings
 from dataclasses import dataclass, field
 from unittest import mock
@@ -32,6 +33,18 @@ DTYPES = [
 ]
 VARIANTS = ["contiguous", "noncontiguous", "dynamic", "gradients", "errors"]
 
+# Where we are known to differ from eager: a pattern for the whole of each note, and why.
+KNOWN_DIFFERENCES = {
+    ("diagonal_scatter", "select_scatter", "slice_scatter"): (
+        r"value \d+: strides .*",
+        "eager keeps the gaps of an operand that is not dense, and we return a dense result",
+    ),
+    ("_batch_norm_with_update",): (
+        r".*float16 tensor .* tracing promised torch.float32.*",
+        "its meta kernel gives the saved statistics another dtype than its CPU kernel does",
+    ),
+}
+
 # The sample generators of some entries yield thousands, with nothing new after the first.
 SAMPLES_CONSIDERED = 200
 
@@ -43,6 +56,7 @@ class Verdict(enum.Enum):
     FALLBACK = "fallback"
     REFUSED = "refused"  # invalid inputs raised
     INHERITED = "inherited"  # AOTAutograd itself cannot trace it, or differs from eager
+    KNOWN = "known"
     MISMATCH = "mismatch"
 
 
@@ -187,6 +201,9 @@ class _Check:
             return Outcome(Verdict.INHERITED, [repr(baseline)])
         inherited = {} if _failed(actual) else program.differences(baseline, expected)
         ours = [f"value {place}: {text}" for place, text in wrong.items() if place not in inherited]
+        for names, (pattern, reason) in KNOWN_DIFFERENCES.items():
+            if self.entry.name in names and ours and all(re.fullmatch(pattern, n) for n in ours):
+                return Outcome(Verdict.KNOWN, [reason])
         if ours:
             return Outcome(Verdict.MISMATCH, ours)
         return Outcome(Verdict.INHERITED, list(inherited.values()))

@@ -87,6 +87,7 @@ def test_fractional_ranges(dtype):
         agrees(aten.arange.start_step, *bounds, dtype=dtype)
     for steps in (0, 1, 2, 5, 33):
         assert agrees(aten.linspace.default, -1, 3, steps, dtype=dtype)
+        assert agrees(aten.linspace.Tensor_Scalar, torch.tensor(-1), 3, steps, dtype=dtype)
         assert agrees(aten.logspace.default, -1, 3, steps, 2.0, dtype=dtype)
 
 

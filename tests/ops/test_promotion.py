@@ -124,6 +124,7 @@ ONE_TENSOR = {
     aten.logical_not.default: (),
     aten.deg2rad.default: (),
     aten.tril.default: (),
+    aten.mvlgamma.default: (2,),
     aten.clone.default: (),
     aten.zeros_like.default: (),
     aten.zero.default: (),
