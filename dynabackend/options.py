@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
+_GPU_TARGET = r"cuda:\d+|hip:gfx\w+"
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class Options:
     reassociate: bool = False  # allow low-rank algebra, which changes rounding
     freeze: bool = False  # parameters never change: fold and pack them once
     target: str | None = None  # generate code for this target whatever the tensors' device
+    dry_run: bool = False  # generate kernels but run through ATen: for a GPU that is not here
     mode: str = "default"
 
     @property
@@ -40,5 +43,11 @@ def parse_options(mode: str | None = None, options: Mapping[str, Any] | None = N
     if given.get("mode", "default") not in MODES:
         raise ValueError(
             f"dynabackend has no mode {given['mode']!r}. Valid modes: {', '.join(MODES)}."
+        )
+    target = given.get("target")
+    if target not in (None, "cpu", "reference") and not re.fullmatch(_GPU_TARGET, str(target)):
+        raise ValueError(
+            f"dynabackend has no target {target!r}. Valid targets: 'cpu', 'reference', "
+            "'cuda:80', 'cuda:90', 'cuda:100', 'hip:gfx942'."
         )
     return Options(**given)

@@ -9,8 +9,15 @@ from dynabackend_codegen.ir import Expr
 from dynabackend_codegen.sizes import Size
 
 
-def postorder(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None) -> list[Expr]:
-    """Every node once, operands first. Nodes for which `stop` holds are left out, unopened."""
+def postorder(
+    roots: Iterable[Expr],
+    stop: Callable[[Expr], bool] | None = None,
+    definitions: Mapping[Expr, Expr] | None = None,
+) -> list[Expr]:
+    """Every node once, operands first. Nodes for which `stop` holds are left out, unopened.
+
+    A node in `definitions` is taken to have its definition as its only operand.
+    """
     order: list[Expr] = []
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -22,7 +29,10 @@ def postorder(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None)
             seen.add(node)
             if stop is None or not stop(node):
                 stack.append((node, True))
-                stack += [(operand, False) for operand in reversed(node.operands)]
+                if definitions and node in definitions:
+                    stack.append((definitions[node], False))
+                else:
+                    stack += [(operand, False) for operand in reversed(node.operands)]
     return order
 
 
@@ -31,7 +41,7 @@ class Rewriter:
 
     `variables` replaces loop variables, bound ones too: a reduction over `k` with `k` replaced by
     `4*a + b` becomes one over `a` and `b`. `after` may replace each rebuilt node. `replaced`
-    gives the results for some nodes outright.
+    gives the results for some nodes outright, and `definitions` what to rewrite in their place.
     """
 
     def __init__(
@@ -40,7 +50,9 @@ class Rewriter:
         after: Callable[[Expr], Expr] | None = None,
         size: Callable[[Size], Size] | None = None,
         replaced: Mapping[Expr, Expr] | None = None,
+        definitions: Mapping[Expr, Expr] | None = None,
     ) -> None:
+        self._definitions = definitions or {}
         self._variables = variables or {}
         self._after = after
         self._size = size
@@ -49,7 +61,10 @@ class Rewriter:
     def expr(self, expr: Expr) -> Expr:
         done = self._done
         if expr not in done:
-            for node in postorder([expr], done.__contains__):
+            for node in postorder([expr], done.__contains__, self._definitions):
+                if node in self._definitions:
+                    done[node] = done[self._definitions[node]]
+                    continue
                 rebuilt = node.rebuild(self) if node.operands or node.indices else node
                 done[node] = self._after(rebuilt) if self._after else rebuilt
         return done[expr]

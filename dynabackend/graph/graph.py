@@ -69,6 +69,17 @@ class Graph:
         return [node for node in self.nodes if node.route is not Route.LOWERED]
 
 
+_UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
+
+
+def may_alias(op: Any) -> bool:
+    """Whether a result of `op` can share memory with an argument."""
+    schema = getattr(op, "_schema", None)
+    return (
+        not schema or schema.name in _UNDECLARED_VIEWS or any(r.alias_info for r in schema.returns)
+    )
+
+
 def leaves(value: Any) -> Iterator[Any]:
     """The values in nested lists, tuples and dicts."""
     if isinstance(value, list | tuple):

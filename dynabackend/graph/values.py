@@ -24,8 +24,11 @@ from dynabackend_codegen.index import Index, Var, as_index
 from dynabackend_codegen.interning import next_serial
 from dynabackend_codegen.ir import FALSE, TRUE, Expr, Mapper, Reduce, const
 from dynabackend_codegen.kernel import StoreMode
-from dynabackend_codegen.sizes import Size
-from dynabackend_codegen.traversal import Rewriter, postorder
+from dynabackend_codegen.sizes import Size, is_static, product
+from dynabackend_codegen.traversal import postorder
+
+# A value counts as pairwise if it is more than this many times the size of what it is made from.
+PAIRWISE_GROWTH = 8
 
 
 class Opaque:
@@ -167,11 +170,41 @@ class Computed(Tensor):
         self.reads = [node for node in self.nodes if isinstance(node, Read)]
         self.reductions = [node for node in self.nodes if isinstance(node, Reduce)]
         self.dense_product = False
-        # The size of the largest stored tensor behind it. One far larger than that is pairwise.
-        self.source_numel: int = max((source_numel(read.tensor) for read in self.reads), default=1)
+        self.spans = self._find_spans()
 
-    def formula_at(self, indices: Sequence[Index]) -> Expr:
-        return Rewriter(dict(zip(self.over, indices, strict=True))).expr(self.body)
+    def _find_spans(self) -> set[frozenset[Var]]:
+        """For each stored tensor behind this one, the variables that it ranges over."""
+        spans = {frozenset[Var]()}
+        for read in self.reads:
+            source = read.tensor
+            if isinstance(source, Computed) and not source.dense_product:
+                index_of = dict(zip(source.over, read.at, strict=True))
+                for span in source.spans:
+                    used = [index_of[var].free for var in span if var in index_of]
+                    spans.add(frozenset().union(*used))
+            else:
+                spans.add(read.free)
+        return {span for span in spans if not any(span < other for other in spans)}
+
+    def _outgrows_sources(self, variables: Sequence[Var]) -> bool:
+        return all(
+            not is_static(growth) or growth > PAIRWISE_GROWTH
+            for span in self.spans
+            for growth in [product(var.extent for var in variables if var not in span)]
+        )
+
+    @cached_property
+    def is_pairwise(self) -> bool:
+        """Whether it is an outer product in the wide sense: no stored tensor has all its indices."""
+        return not self.dense_product and self._outgrows_sources(self.over)
+
+    @cached_property
+    def reduces_pairs(self) -> bool:
+        """Whether it is a reduction of a pairwise value."""
+        bound = [var for reduction in self.reductions for var in reduction.over]
+        return (
+            bool(bound) and not self.dense_product and self._outgrows_sources([*self.over, *bound])
+        )
 
 
 @dataclass(frozen=True)
@@ -183,6 +216,10 @@ class Write:
     value: Expr
     mode: StoreMode = StoreMode.ONCE
 
+    @property
+    def operands(self) -> list[Expr]:
+        return [self.value, *(value for index in self.at for value in index.values)]
+
 
 class Assembled(Tensor):
     """The result of some writes, made in order, that together cover it. It is always stored.
@@ -193,8 +230,5 @@ class Assembled(Tensor):
     def __init__(self, env: SizeEnv, type: TensorType, writes: Sequence[Write]) -> None:
         super().__init__(env, type)
         self.writes = tuple(writes)
-
-
-def source_numel(tensor: Tensor) -> int:
-    base = tensor.base
-    return base.source_numel if isinstance(base, Computed) else base.estimated_numel
+        self.nodes = postorder(operand for write in writes for operand in write.operands)
+        self.reads = [node for node in self.nodes if isinstance(node, Read)]

@@ -36,12 +36,14 @@ class Derived:
     args: tuple[Any, ...]
 
 
-@dataclass(frozen=True)
-class Condition:
-    """`size <relation> 0`."""
+# A sympy boolean over sizes.
+Condition = Any
+_RELATIONS = {"==": sympy.Eq, "!=": sympy.Ne, ">=": sympy.Ge}
 
-    size: Size
-    relation: str  # "==", "!=" or ">="
+
+def _compare_with_zero(size: Size, relation: str) -> Condition:
+    # Left to itself, sympy would call `n >= 0` true because of the very sign that it guards.
+    return _RELATIONS[relation](sympy.sympify(normal(size)), sympy.S.Zero, evaluate=False)
 
 
 class SizeEnv:
@@ -84,7 +86,14 @@ class SizeEnv:
         return Scalar(f"f{self._scalar_count - 1}", kind, hint)
 
     def assume(self, size: Size, relation: str) -> None:
-        self.guards[Condition(normal(size), relation)] = None
+        """Guards on `size <relation> 0`."""
+        self.assume_true(_compare_with_zero(size, relation))
+
+    def assume_true(self, condition: Condition) -> None:
+        self.guards[condition] = None
+
+    def require(self, size: Size, relation: str) -> None:
+        self.requirements[_compare_with_zero(size, relation)] = None
 
     def hint(self, size: Size) -> int | None:
         """The value in the current call; None if it depends on data."""
@@ -144,7 +153,7 @@ class SizeEnv:
         """The simpler of two sizes that the op needs to be equal."""
         gap = normal(a - b)
         if self.hint(gap) is None:
-            self.requirements[Condition(gap, "==")] = None
+            self.require(gap, "==")
         elif not self.equal(a, b):
             raise Unsupported(f"sizes {a} and {b} do not match")
         return b if type(b) is int else a

@@ -1,0 +1,95 @@
+"""Merges regions that read the same tensor, so that they share a pass over it."""
+
+from __future__ import annotations
+
+from dynabackend.fusion.costs import LARGEST_REGION, Machine, points
+from dynabackend.fusion.region import Region
+from dynabackend.fusion.rows import can_narrow
+from dynabackend.graph.values import Read
+from dynabackend.shapes.layout import memory_order
+from dynabackend_codegen.index import Index, Var, flatten
+from dynabackend_codegen.ir import Fold
+
+# Sharing a tensor that is this much smaller than a region's loops saves nothing worth having.
+_NEGLIGIBLE = 64
+_FOLDS_ACROSS_ROWS = (Fold.SUM, Fold.DOT, Fold.PROD, Fold.MAX, Fold.MIN)
+
+
+def try_merge(a: Region, read_a: Read, b: Region, read_b: Read, machine: Machine) -> bool:
+    """Merges `b` into `a` such that the two reads become one."""
+    tensor = read_a.tensor
+    largest = max(a.points, b.points)
+    if (
+        a.is_closed
+        or b.is_closed
+        or a.unit.epoch != b.unit.epoch
+        or a.size + b.size > LARGEST_REGION
+        or largest > max(tensor.estimated_numel * _NEGLIGIBLE, machine.serial_work)
+    ):
+        return False
+    dims_a, dims_b = a.covering_loops(read_a), b.covering_loops(read_b)
+    if dims_a is None or dims_b is None:
+        return False
+    unified = _unify(dims_a, dims_b, a.unsplittable | b.unsplittable)
+    if unified is None:
+        return False
+
+    def after(variables: list[Var]) -> list[Var]:
+        return [
+            v
+            for var in variables
+            for v in (unified[var].digits(var.extent) or [] if var in unified else [var])
+        ]
+
+    shared = after([var for dim in memory_order(a.env, tensor.type) for var in dims_a[dim]])
+    rows = _merged_rows(a, after(a.rows), b, after(b.rows), shared, machine)
+    if rows is None or a.unit.may_reach(b.unit) or b.unit.may_reach(a.unit):
+        return False
+    a.absorb(b, unified, rows)
+    return True
+
+
+def _unify(
+    dims_a: list[list[Var]], dims_b: list[list[Var]], unsplittable: set[Var]
+) -> dict[Var, Index] | None:
+    unified: dict[Var, Index] = {}
+    for ours, theirs in zip(dims_a, dims_b, strict=True):
+        if [var.extent for var in ours] == [var.extent for var in theirs]:
+            unified.update((old, new.index) for old, new in zip(theirs, ours, strict=True))
+            continue
+        whole, parts = sorted((ours, theirs), key=len)
+        if len(whole) != 1 or whole[0] in unsplittable:
+            return None
+        unified[whole[0]] = flatten([var.index for var in parts], [var.extent for var in parts])
+    return unified
+
+
+def _merged_rows(
+    a: Region, rows_a: list[Var], b: Region, rows_b: list[Var], shared: list[Var], machine: Machine
+) -> list[Var] | None:
+    """`shared` holds the variables of the common tensor, outermost first."""
+    common = [var for var in rows_a if var in rows_b]
+    work = max(a.points, b.points)
+    if all(can_narrow(a.env, rows, common, work, machine) for rows in (rows_a, rows_b)):
+        return common
+
+    # Row results beside column results: one side's reductions run across the other's rows.
+    def outermost(rows: list[Var]) -> int:
+        return min(
+            (shared.index(v) for v in rows if v in shared and v not in common), default=len(shared)
+        )
+
+    sides = sorted([(rows_a, b, rows_b), (rows_b, a, rows_a)], key=lambda side: outermost(side[0]))
+    for rows, crossing, its_rows in sides:
+        stores_are_small = all(
+            points(a.env, write.over) <= points(a.env, its_rows)
+            for write in crossing.stores.values()
+        )
+        folds = [reduction.fold for reduction in crossing.reductions]
+        if (
+            outermost(rows) < len(shared)
+            and stores_are_small
+            and all(fold in _FOLDS_ACROSS_ROWS for fold in folds)
+        ):
+            return rows
+    return None

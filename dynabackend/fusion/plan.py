@@ -1,0 +1,118 @@
+"""The result of fusion: kernels and calls in the order in which they run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from dynabackend.fusion.in_place import find_homes
+from dynabackend.fusion.planner import form_regions
+from dynabackend.fusion.region import Region
+from dynabackend.fusion.units import Unit, in_running_order
+from dynabackend.graph.graph import Graph, Node
+from dynabackend.graph.values import Read, Stored, Tensor
+from dynabackend.ops.registry import Context
+from dynabackend_codegen.canonical import canonicalize
+from dynabackend_codegen.index import dot
+from dynabackend_codegen.ir import Buffer, Expr, load
+from dynabackend_codegen.kernel import Kernel, Nest, Store, StoreMode
+from dynabackend_codegen.sizes import Size
+from dynabackend_codegen.traversal import Rewriter
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """One run of a kernel. `tensors`, `sizes` and `scalars` match its parameters."""
+
+    kernel: Kernel
+    tensors: list[Tensor]
+    sizes: list[Size]
+    scalars: list[str]
+    nodes: list[Node]  # the ops whose work it does
+    device: torch.device
+
+    @property
+    def written(self) -> list[Tensor]:
+        pairs = zip(self.kernel.buffers, self.tensors, strict=True)
+        return [tensor for buffer, tensor in pairs if buffer in self.kernel.written]
+
+    @property
+    def ops(self) -> list[str]:
+        """The ops' names without namespace or overload, each once."""
+        names = (node.op_name.split(".") for node in self.nodes)
+        return list(dict.fromkeys(parts[min(1, len(parts) - 1)] for parts in names))
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """A tensor that needs memory and nothing else, since it has no elements."""
+
+    tensor: Tensor
+
+
+Step = Launch | Allocation | Node
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph
+    steps: list[Step]
+    homes: dict[Tensor, Stored]  # new values of inputs that are written in place
+    reasons: dict[Tensor, str]  # why each tensor that a kernel writes is stored
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+
+def fuse(graph: Graph, context: Context) -> Plan:
+    layout = form_regions(graph, context)
+    homes = find_homes(graph, layout)
+    regions: dict[Unit, list[Region]] = {}
+    for region in layout.regions:
+        regions.setdefault(region.unit, []).append(region)
+    steps: list[Step] = []
+    for unit in in_running_order([*layout.calls.values(), *regions]):
+        steps += [unit.call] if unit.call else _kernel_steps(graph, regions[unit], homes)
+    return Plan(graph, steps, homes, layout.reasons)
+
+
+def _kernel_steps(graph: Graph, regions: list[Region], homes: dict[Tensor, Stored]) -> list[Step]:
+    tensors: dict[Buffer, Tensor] = {}
+
+    def locate(tensor: Tensor) -> tuple[Buffer, Tensor]:
+        home = homes.get(tensor, tensor)
+        buffer = Buffer(f"t{home.serial}", home.element)
+        tensors[buffer] = home
+        return buffer, home
+
+    def to_load(node: Expr) -> Expr:
+        if not isinstance(node, Read):
+            return node
+        buffer, home = locate(node.tensor)
+        return load(buffer, dot(node.at, home.strides), node.mask)
+
+    nests = []
+    for region in regions:
+        resolve = Rewriter(region.renames, to_load, definitions=region.definitions)
+        stores = []
+        for tensor, write in sorted(region.stores.items(), key=lambda item: item[0].serial):
+            if 0 in tensor.shape or any(var.extent == 0 for var in write.over):
+                continue
+            buffer, home = locate(tensor)
+            index = dot([resolve.index(index) for index in write.at], home.strides)
+            value = resolve.expr(write.value)
+            if write.mode is StoreMode.ADD or value is not load(buffer, index):
+                stores.append(Store(buffer, index, value, resolve.bound(write.over), write.mode))
+        if stores:
+            nests.append(Nest(tuple(stores), tuple(region.rows)))
+    stored = dict.fromkeys(tensor for region in regions for tensor in region.stores)
+    steps: list[Step] = [Allocation(t) for t in stored if 0 in t.shape and t not in homes]
+    if nests:
+        call = canonicalize(nests, graph.env.hints)
+        nodes = sorted({n for region in regions for n in region.nodes}, key=lambda n: n.serial)
+        operands = [tensors[buffer] for buffer in call.buffers]
+        scalars = [argument.name for argument in call.arguments]
+        steps.append(Launch(call.kernel, operands, call.sizes, scalars, nodes, regions[0].device))
+    return steps

@@ -1,0 +1,181 @@
+"""A region under construction: some stores, and the formulas inlined into them so far.
+
+Loop variables get split (to undo a reshape) and unified (when regions merge) while it grows.
+Expressions already recorded are left as they are; `renames` is applied to them all at the end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from dynabackend.fusion.costs import is_short, points
+from dynabackend.fusion.units import Unit
+from dynabackend.graph.graph import Node
+from dynabackend.graph.values import Computed, Read, Tensor, Write
+from dynabackend.shapes.env import SizeEnv
+from dynabackend_codegen.index import Index, Var, flatten, unflatten
+from dynabackend_codegen.ir import TRUE, Check, Expr, Reduce, check
+from dynabackend_codegen.sizes import Size, exact_quotient, is_nonnegative, product
+from dynabackend_codegen.traversal import Rewriter
+
+
+class Region:
+    def __init__(self, env: SizeEnv, unit: Unit, tensor: Tensor, loops: Sequence[Var]) -> None:
+        self.env = env
+        self.unit = unit
+        self.device = tensor.device
+        self.rows = list(loops)
+        self.stores: dict[Tensor, Write] = {}
+        self.definitions: dict[Expr, Expr] = {}
+        self.renames: dict[Var, Index] = {}
+        self.variables = list(loops)
+        self.unsplittable: set[Var] = set()
+        # The variables of tensors that are in memory anyway; nothing as small is worth avoiding.
+        self.footprints = [frozenset(loops)]
+        self.loads: dict[Tensor, list[Read]] = {}
+        self.reductions: list[Reduce] = []
+        self.nodes: dict[Node, None] = {}
+        self.size = 0
+        self.points = points(env, loops)  # in its largest loop nest
+        # Its rows are settled and it takes no reductions: a scatter, a scan or a matrix product.
+        self.is_closed = False
+        self.merged_into: Region | None = None
+
+    def current(self) -> Region:
+        region = self
+        while region.merged_into:
+            region = region.merged_into
+        return region
+
+    def live(self, variables: Iterable[Var]) -> list[Var]:
+        """What the variables have become."""
+        return list(dict.fromkeys(Rewriter(self.renames).bound(tuple(variables))))
+
+    def rename(self, renames: Mapping[Var, Index]) -> None:
+        self.renames = {var: index.substitute(renames) for var, index in self.renames.items()}
+        self.renames.update(renames)
+        self.rows = self.live(self.rows)
+
+    def updated(self, read: Read) -> Read:
+        """The same element in terms of the live variables, with its divisions removed."""
+        at = tuple(index.substitute(self.renames) for index in read.at)
+        while any(self._split_for(index) for index in at):
+            at = tuple(index.substitute(self.renames) for index in at)
+        if at == read.at:
+            return read
+        self.definitions[read] = fresh = Read(read.tensor, at, read.mask)
+        return fresh
+
+    def _split_for(self, index: Index) -> bool:
+        for quotient in index.quotients():
+            for var, step in quotient.dividend.terms:
+                if isinstance(var, Var) and var not in self.unsplittable and is_nonnegative(step):
+                    inner = exact_quotient(quotient.divisor, step)
+                    outer = None if inner in (None, 1) else exact_quotient(var.extent, inner)
+                    if outer not in (None, 1):
+                        parts = [Var(outer), Var(inner)]
+                        self.variables += parts
+                        self.rename({var: flatten([v.index for v in parts], [outer, inner])})
+                        return True
+        return False
+
+    def covering_loops(self, read: Read) -> list[list[Var]] | None:
+        """For each dim its variables, if the read visits every element of its tensor once."""
+        shape = read.tensor.shape
+        dims = [index.digits(size) for index, size in zip(read.at, shape, strict=True)]
+        if read.mask is not TRUE or None in dims:
+            return None
+        covering = [loops for loops in dims if loops is not None]
+        return covering if sum(map(len, covering)) == len(read.free) else None
+
+    def has_footprint_of(self, variables: set[Var]) -> bool:
+        return any(variables.issubset(self.live(footprint)) for footprint in self.footprints)
+
+    def inline(self, read: Read, ordered: bool) -> list[Read]:
+        """Defines `read` by its tensor's formula, and returns the reads that this brings in."""
+        tensor = read.tensor
+        assert isinstance(tensor, Computed)
+        variables = dict(zip(tensor.over, read.at, strict=True))
+        used = self.live(read.free)
+        taken = {*used, *self.rows}
+        bound: dict[tuple[Var, ...], tuple[Var, ...]] = {}
+        for reduction in tensor.reductions:
+            extents = [var.extent for var in reduction.over]
+            if ordered and extents:
+                # One flat loop that stays whole adds its terms in the same order in every kernel.
+                loops = [self._loop(product(extents), taken, whole=True)]
+                indices = unflatten(loops[0].index, extents)
+            else:
+                loops = [self._loop(extent, taken) for extent in extents]
+                indices = [var.index for var in loops]
+            variables.update(zip(reduction.over, indices, strict=True))
+            bound[reduction.over] = tuple(loops)
+            self.points = max(self.points, points(self.env, [*used, *loops]))
+
+        def restrict(node: Expr) -> Expr:
+            if isinstance(node, Read):
+                return node.tensor.at(node.at, node.mask & read.mask)
+            if isinstance(node, Check):
+                return check(node.value, node.ok | ~read.mask, node.fault)
+            if isinstance(node, Reduce):
+                node = Reduce(node.fold, node.over, node.args, ordered)
+                if not is_short(node.over):
+                    self.reductions.append(node)
+            return node
+
+        instance = _Instantiator(variables, restrict, bound)
+        self.definitions[read] = instance.expr(tensor.body)
+        self.size += len(tensor.nodes)
+        self.nodes[tensor.origin] = None
+        if not tensor.is_pairwise and frozenset(used) not in self.footprints:
+            self.footprints.append(frozenset(used))
+        sources = (instance.expr(source) for source in tensor.reads)
+        return [source for source in sources if isinstance(source, Read)]
+
+    def _loop(self, extent: Size, taken: set[Var], whole: bool = False) -> Var:
+        """A variable to reduce over: if possible one that another pass uses, to share its values."""
+        for var in self.variables:
+            parts = self.live([var])
+            if var.extent == extent and taken.isdisjoint(parts) and (parts == [var] or not whole):
+                break
+        else:
+            var = Var(extent)
+            self.variables.append(var)
+        taken.update(self.live([var]))
+        if whole:
+            self.unsplittable.add(var)
+        return var
+
+    def absorb(self, other: Region, unified: Mapping[Var, Index], rows: Sequence[Var]) -> None:
+        other.merged_into = self
+        self.unit.absorb(other.unit)
+        self.stores |= other.stores
+        self.definitions |= other.definitions
+        self.renames |= other.renames
+        self.variables += other.variables
+        self.footprints += other.footprints
+        self.reductions += other.reductions
+        self.nodes |= other.nodes
+        for tensor, reads in other.loads.items():
+            self.loads.setdefault(tensor, []).extend(reads)
+        self.size += other.size
+        self.points = max(self.points, other.points)
+        self.rows = list(rows)
+        self.rename(unified)
+        self.unsplittable = set(self.live(self.unsplittable | other.unsplittable))
+
+
+class _Instantiator(Rewriter):
+    """A rewriter that is told outright which variables each reduction binds afterwards."""
+
+    def __init__(
+        self,
+        variables: Mapping[Var, Index],
+        after: Callable[[Expr], Expr],
+        bound: Mapping[tuple[Var, ...], tuple[Var, ...]],
+    ) -> None:
+        super().__init__(variables, after)
+        self._bound = bound
+
+    def bound(self, variables: tuple[Var, ...]) -> tuple[Var, ...]:
+        return self._bound[variables]

@@ -1,0 +1,106 @@
+"""One compilation of one ATen graph, top to bottom."""
+
+from __future__ import annotations
+
+import logging
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from dynabackend.errors import CompileError, FallbackWarning
+from dynabackend.frontend.importer import LoweringFailed, import_graph
+from dynabackend.frontend.signature import Inputs
+from dynabackend.fusion.costs import LARGEST_PAIRWISE_BYTES, nbytes
+from dynabackend.fusion.plan import Launch, Plan, fuse
+from dynabackend.graph.graph import tensors_in
+from dynabackend.graph.verify import verify
+from dynabackend.ops.registry import Context
+from dynabackend.options import Options
+from dynabackend.runtime.kernels import CompiledKernel, compile_kernel
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Compilation:
+    role: str  # "inference", "forward" or "backward"
+    inputs: Inputs
+    plan: Plan
+    kernels: dict[Launch, CompiledKernel]
+    seconds: dict[str, float] = field(default_factory=dict)  # for each stage
+
+
+def compile_module(
+    module: fx.GraphModule, role: str, make_inputs: Callable[[], Inputs], options: Options
+) -> Compilation:
+    """Whatever fails to compile is left to ATen in another attempt, unless `options.strict`."""
+    seconds: dict[str, float] = {}
+    declined: dict[str, str] = {}
+
+    @contextmanager
+    def stage(name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start
+
+    def decline(names: list[str], failure: CompileError) -> None:
+        if options.strict or declined.keys() >= set(names):
+            raise failure
+        declined.update(dict.fromkeys(names, str(failure)))
+
+    while True:
+        inputs = make_inputs()
+        try:
+            with stage("import"):
+                graph = verify(import_graph(module, inputs, options, declined))
+        except LoweringFailed as failure:
+            decline([failure.node.name], failure)
+            continue
+        with stage("fusion"):
+            plan = fuse(graph, Context(graph.env, options))
+        with stage("code generation"):
+            kernels, failures = _compile_kernels(plan, options)
+        if not failures:
+            break
+        for launch, error in failures.items():
+            decline([node.name for node in launch.nodes], error)
+
+    if declined:
+        _warn_of_fallback(plan, declined)
+    log.info("compiled a %s graph into %d kernels: %s", role, len(kernels), seconds)
+    return Compilation(role, inputs, plan, kernels, seconds)
+
+
+def _compile_kernels(
+    plan: Plan, options: Options
+) -> tuple[dict[Launch, CompiledKernel], dict[Launch, CompileError]]:
+    kernels, failures = {}, {}
+    for launch in plan.launches:
+        try:
+            kernels[launch] = compile_kernel(launch, options)
+        except Exception as error:
+            failures[launch] = CompileError(
+                f"compiling the region of {', '.join(launch.ops)} failed with "
+                f"{type(error).__name__}: {error}"
+            )
+            failures[launch].__cause__ = error
+    return kernels, failures
+
+
+def _warn_of_fallback(plan: Plan, declined: dict[str, str]) -> None:
+    results = tensors_in([node.result for node in plan.graph.calls if node.name in declined])
+    largest = max(results, key=nbytes, default=None)
+    message = f"dynabackend: {'; '.join(dict.fromkeys(declined.values()))}. This runs through ATen"
+    if largest and nbytes(largest) > LARGEST_PAIRWISE_BYTES:
+        message += (
+            f", which needs temporaries of up to {nbytes(largest) >> 20} MiB ({largest.type})"
+        )
+    warnings.warn(
+        f"{message}. The option strict=True raises instead.", FallbackWarning, stacklevel=2
+    )

@@ -1,0 +1,308 @@
+"""Writes a plan as one straight-line Python function: no sympy and no graph at run time."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import sympy
+import torch
+
+from dynabackend.frontend.signature import Source as SymbolSource
+from dynabackend.fusion.plan import Allocation, Launch, Plan, Step
+from dynabackend.graph.graph import Node, leaves, tensors_in
+from dynabackend.graph.values import Opaque, Stored, Tensor, View
+from dynabackend.runtime import memory
+from dynabackend.runtime.kernels import CompiledKernel
+from dynabackend.runtime.source import Source
+from dynabackend.shapes.env import Scalar
+from dynabackend_codegen.ir import Fault
+from dynabackend_codegen.sizes import is_static
+
+Run = Callable[[list[Any]], Any]  # it empties the list, so that inputs can be freed early
+
+# A batch of kernels ends when this much memory is waiting for its end to be freed.
+_LARGEST_DELAYED_BYTES = 8 << 20
+_ALIGNMENT = 64
+FAULT_BITS = 16
+
+
+@dataclass(frozen=True)
+class Program:
+    plan: Plan
+    kernels: Mapping[Launch, CompiledKernel]
+    sources: Mapping[sympy.Symbol, SymbolSource]
+    # Saved-tensor hooks may hand a backward graph other strides than tracing saw.
+    checks_inputs: bool
+
+    def function(self, otherwise: Run) -> Run:
+        """`otherwise` takes the calls that fail the guards."""
+        profiled: list[Run] = []
+
+        def run_profiled(args: list[Any]) -> Any:
+            if not profiled:
+                profiled.append(_Writer(self, profiles=True).write(otherwise).build())
+            return profiled[0](args)
+
+        writer = _Writer(self, profiles=False)
+        source = writer.source
+        flag = f"{source.bind(torch.autograd.profiler, 'profiler')}._is_profiler_enabled"
+        source.add(f"if {flag}: return {source.bind(run_profiled)}(args)")
+        source.bind(list(self.kernels.values()), "kernels")  # their code must outlive the function
+        return writer.write(otherwise).build()
+
+
+def _raise_fault(faults: Sequence[Sequence[Fault]], code: int) -> NoReturn:
+    kernel, number = divmod(code, 1 << FAULT_BITS)
+    if number > len(faults[kernel]):
+        raise torch.OutOfMemoryError("dynabackend: a kernel could not allocate its scratch memory")
+    fault = faults[kernel][number - 1]
+    raise fault.error(fault.message)
+
+
+def _raise_unmet(condition: str) -> NoReturn:
+    raise RuntimeError(f"data-dependent sizes do not fit together: expected {condition}")
+
+
+def _operands(step: Step) -> list[Tensor | Opaque]:
+    if isinstance(step, Node):
+        values = leaves((step.args, step.kwargs, step.result))
+    else:
+        values = iter(step.tensors if isinstance(step, Launch) else [step.tensor])
+    return [
+        v.base if isinstance(v, Tensor) else v for v in values if isinstance(v, Tensor | Opaque)
+    ]
+
+
+class _Writer:
+    def __init__(self, program: Program, profiles: bool) -> None:
+        self.program = program
+        self.plan = program.plan
+        self.graph = program.plan.graph
+        self.profiles = profiles
+        self.source = Source()
+        self.last_use = {
+            value: n for n, step in enumerate(self.plan.steps) for value in _operands(step)
+        }
+        kept = [*leaves(self.graph.outputs)]
+        kept += [
+            tensor for update in self.graph.mutations for tensor in (update.target, update.value)
+        ]
+        self.kept = {
+            v.base if isinstance(v, Tensor) else v for v in kept if isinstance(v, Tensor | Opaque)
+        }
+        # Tensors whose memory is addressed by our idea of their strides.
+        self.addressed = {tensor for launch in self.plan.launches for tensor in launch.tensors}
+        passed = [self.graph.outputs, [(node.args, node.kwargs) for node in self.graph.calls]]
+        self.addressed.update(t.base for t in tensors_in(passed) if isinstance(t, View))
+        self.defined: set[Any] = set()
+        self.unchecked = list(self.graph.env.requirements)
+        self.known_symbols = set(self.graph.env.hints)
+
+    def write(self, otherwise: Run) -> Source:
+        self._guard(otherwise)
+        self._take_inputs()
+        steps, start = self.plan.steps, 0
+        while start < len(steps):
+            step, stop = steps[start], start + 1
+            if isinstance(step, Node):
+                self._call(step)
+            elif isinstance(step, Allocation):
+                self._allocate(step.tensor)
+            elif self._is_native(step):
+                stop = self._end_of_batch(start)
+                self._run_batch(start, stop)
+            else:
+                self._launch(step)
+            self._free(start, stop)
+            start = stop
+        source = self.source
+        for update in self.graph.mutations:
+            if update.value not in self.plan.homes:
+                source.add(source.call(torch.ops.aten.copy_.default, update.target, update.value))
+        source.add(f"return {source.value(self.graph.outputs, memory.view)}")
+        return source
+
+    def _guard(self, otherwise: Run) -> None:
+        source, env = self.source, self.graph.env
+        for symbol, origin in self.program.sources.items():
+            source.add(f"{symbol} = {origin.code('args')}")
+        for derived in env.derived:
+            source.add(f"{derived.result.name} = {source.call(derived.function, *derived.args)}")
+        if env.guards:
+            # In the order in which they were made, since a later one may divide by an earlier size.
+            conditions = " and ".join(f"({source.formula(guard)})" for guard in env.guards)
+            source.add(f"if not ({conditions}): return {source.bind(otherwise, 'otherwise')}(args)")
+
+    def _take_inputs(self) -> None:
+        source = self.source
+        needed = self.kept.union(self.last_use)
+        names = []
+        for value in self.graph.inputs:
+            is_needed = isinstance(value, Tensor | Opaque) and value in needed
+            names.append(source.value(value) if is_needed or isinstance(value, Scalar) else "_")
+            self.defined.add(value)
+        if names:
+            source.add(f"{', '.join(names)}, = args")
+            source.add("args.clear()")
+        for value, name in zip(self.graph.inputs, self.graph.input_names, strict=True):
+            if self.program.checks_inputs and isinstance(value, Stored):
+                self._conform(value, f"the saved tensor or gradient {name}")
+        for value, held in self.graph.constants.items():
+            self.defined.add(value)
+            source.add(f"{source.name(value)} = {source.bind(held, 'constant')}")
+
+    def _conform(self, tensor: Stored, origin: str) -> None:
+        if tensor in self.addressed:
+            source, name = self.source, self.source.name(tensor)
+            shape, strides, dtype = map(source.value, (tensor.shape, tensor.strides, tensor.dtype))
+            fix = source.call(
+                memory.conform, tensor, tensor.shape, tensor.strides, tensor.dtype, origin
+            )
+            differs = f"{name}.stride() != {strides} or {name}.shape != {shape} or {name}.dtype is not {dtype}"
+            source.add(f"if {differs}: {name} = {fix}")
+
+    def _call(self, node: Node) -> None:
+        source = self.source
+        arguments = [*map(source.value, node.args)]
+        arguments += [f"**{source.value(node.kwargs)}"] if node.kwargs else []
+        source.add(f"result = {source.bind(node.op)}({', '.join(arguments)})")
+        unbound = {unknown.name for unknown in node.binds}
+        self._unpack(node.result, "result", unbound)
+        source.add("del result")
+        self.known_symbols.update(node.binds)
+        for condition in [c for c in self.unchecked if c.free_symbols <= self.known_symbols]:
+            self.unchecked.remove(condition)
+            text = source.formula(condition)
+            source.add(f"if not ({text}): {source.call(_raise_unmet, text)}")
+        for tensor in tensors_in(node.result):
+            assert isinstance(tensor, Stored)
+            self._conform(tensor, node.op_name)
+
+    def _unpack(self, value: Any, code: str, unbound: set[str]) -> None:
+        if isinstance(value, list | tuple):
+            for position, item in enumerate(value):
+                self._unpack(item, f"{code}[{position}]", unbound)
+        elif isinstance(value, Tensor | Opaque):
+            self.source.add(f"{self.source.name(value)} = {code}")
+            self.defined.add(value)
+            if unbound and isinstance(value, Tensor):
+                self._unpack(value.shape, f"{code}.shape", unbound)
+                self._unpack(value.strides, f"{code}.stride()", unbound)
+        elif isinstance(value, Scalar | sympy.Symbol) and value.name in unbound:
+            unbound.remove(value.name)
+            self.source.add(f"{value.name} = {code}")
+
+    def _allocate(self, tensor: Tensor) -> None:
+        if tensor not in self.defined:
+            self.defined.add(tensor)
+            layout = (tensor.shape, tensor.strides)
+            if tensor.device.type == "cpu":
+                call = self.source.call(
+                    _cpu_allocator(memory.size_in_bytes(tensor)), *layout, tensor.dtype
+                )
+            else:
+                call = self.source.call(
+                    torch.empty_strided, *layout, dtype=tensor.dtype, device=tensor.device
+                )
+            self.source.add(f"{self.source.name(tensor)} = {call}")
+
+    def _free(self, start: int, stop: int) -> None:
+        touched = dict.fromkeys(v for step in self.plan.steps[start:stop] for v in _operands(step))
+        dead = [
+            v
+            for v in touched
+            if self.last_use[v] < stop and v in self.defined and v not in self.kept
+        ]
+        if dead:
+            self.source.add(f"del {', '.join(map(self.source.name, dead))}")
+
+    def _launch(self, launch: Launch) -> None:
+        source = self.source
+        for tensor in launch.written:
+            self._allocate(tensor)
+        tensors, sizes = source.value(tuple(launch.tensors)), source.value(launch.sizes)
+        kernel = source.bind(self.program.kernels[launch], "kernel")
+        line = f"code = {kernel}.run({tensors}, {sizes}, [{', '.join(launch.scalars)}])"
+        if self.profiles:
+            inputs = [t for t in launch.tensors if t not in launch.written or isinstance(t, Stored)]
+            name = "dynabackend::" + "_".join(launch.ops)
+            event = source.call(torch._C._profiler._RecordFunctionFast, name, tuple(inputs))
+            line = f"with {event}: {line}"
+        source.add(line)
+        self._check_faults([launch])
+
+    def _check_faults(self, launches: Sequence[Launch]) -> None:
+        faults = self.source.bind([launch.kernel.faults for launch in launches], "faults")
+        self.source.add(f"if code: {self.source.bind(_raise_fault)}({faults}, code)")
+
+    def _is_native(self, step: Step) -> bool:
+        is_launch = isinstance(step, Launch) and not self.profiles
+        return is_launch and hasattr(self.program.kernels[step], "run_batch")  # type: ignore[index]
+
+    def _end_of_batch(self, start: int) -> int:
+        steps, stop, delayed = self.plan.steps, start, 0
+        while (
+            stop < len(steps) and self._is_native(steps[stop]) and delayed < _LARGEST_DELAYED_BYTES
+        ):
+            for value in _operands(steps[stop]):
+                if self.last_use[value] == stop and value in self.defined:
+                    assert isinstance(value, Tensor)
+                    is_ours = value.origin is not None or self.program.checks_inputs
+                    delayed += value.estimated_numel * value.dtype.itemsize * is_ours
+            stop += 1
+        return stop
+
+    def _run_batch(self, start: int, stop: int) -> None:
+        """One native call for neighbouring kernels. What lives only between them is no tensor."""
+        source = self.source
+        launches: list[Any] = self.plan.steps[start:stop]
+        lives: dict[Tensor, tuple[int, int]] = {}
+        for position, launch in enumerate(launches, start):
+            for tensor in launch.written:
+                if self.last_use[tensor] < stop and not (
+                    tensor in self.kept or tensor in self.defined
+                ):
+                    lives[tensor] = (position, self.last_use[tensor])
+                else:
+                    self._allocate(tensor)
+        pointers = self._scratch(memory.assign_slots(lives)) if lives else {}
+        layout, words = "2q", [f"{source.bind(torch.get_num_threads)}()", str(len(launches))]
+        for launch in launches:
+            integers = [pointers.get(t) or f"{source.name(t)}.data_ptr()" for t in launch.tensors]
+            integers += map(source.size, launch.sizes)
+            kernel: Any = self.program.kernels[launch]
+            words += [str(kernel.address), str(len(integers) + len(launch.scalars))]
+            words += [*integers, *launch.scalars]
+            layout += f"{2 + len(integers)}q{len(launch.scalars)}d"
+        pack = source.bind(struct.Struct(layout).pack)
+        source.add(
+            f"code = {source.bind(kernel.run_batch, 'run_batch')}({pack}({', '.join(words)}))"
+        )
+        self._check_faults(launches)
+        if lives:
+            source.add("del scratch")
+
+    def _scratch(self, slots: list[memory.Slot]) -> dict[Tensor, str]:
+        source, pointers = self.source, {}
+        offset: int | str = 0
+        for number, slot in enumerate(slots):
+            pointers |= dict.fromkeys(slot.tenants, f"base + {offset}")
+            sizes = list(dict.fromkeys(map(memory.size_in_bytes, slot.tenants)))
+            if isinstance(offset, int) and all(map(is_static, sizes)):
+                offset = (offset + max(sizes) + _ALIGNMENT - 1) & -_ALIGNMENT
+            else:
+                largest = f"max(0, {', '.join(map(source.size, sizes))})"
+                source.add(f"end{number} = {offset} + {largest} + {_ALIGNMENT - 1} & {-_ALIGNMENT}")
+                offset = f"end{number}"
+        allocate = source.bind(_cpu_allocator(offset))
+        source.add(f"scratch = {allocate}(({offset},), (1,), {source.bind(torch.uint8)})")
+        source.add("base = scratch.data_ptr()")
+        return pointers
+
+
+def _cpu_allocator(size: Any) -> Callable[..., torch.Tensor]:
+    is_small = is_static(size) and size < memory.LARGE_BUFFER_BYTES
+    return memory.empty_on_cpu if is_small else memory.large_empty_on_cpu

@@ -1,0 +1,43 @@
+"""Runs kernels in the reference interpreter, to tell faults of lowering from those of a target."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dynabackend.fusion.plan import Launch
+from dynabackend.options import Options
+from dynabackend_codegen.interpreter import interpret
+from dynabackend_codegen.kernel import Kernel
+from dynabackend_codegen.printing import format_kernel
+
+
+def settings(launch: Launch, options: Options) -> None:
+    return None
+
+
+def compile_kernel(launch: Launch, options: Options, fingerprint: str) -> InterpretedKernel:
+    return InterpretedKernel(launch.kernel)
+
+
+class InterpretedKernel:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+
+    @property
+    def source(self) -> str:
+        return format_kernel(self._kernel)
+
+    def run(
+        self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
+    ) -> int:
+        return interpret(self._kernel, [_memory_of(tensor) for tensor in tensors], sizes, scalars)
+
+
+def _memory_of(tensor: torch.Tensor) -> Any:
+    """From its first element to its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    flat = tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,))
+    return (flat.view(torch.uint16) if flat.dtype == torch.bfloat16 else flat).numpy()

@@ -1,0 +1,84 @@
+"""Python source for a program, and the names in it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.printers import PythonPrinter
+
+from dynabackend.graph.values import Opaque, Tensor, View
+from dynabackend.runtime import memory
+from dynabackend.shapes.env import Scalar
+
+
+class Source:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.namespace: dict[str, Any] = {"math": math, "torch": torch}
+        self._names: dict[Any, str] = {}
+        self._objects: dict[int, str] = {}
+        self._printer = PythonPrinter()
+
+    def add(self, line: str) -> None:
+        self.lines.append(line)
+
+    def bind(self, value: Any, stem: str | None = None) -> str:
+        """A global name for an object that exists now."""
+        if id(value) not in self._objects:
+            name = f"{stem or getattr(value, '__name__', 'constant')}_{len(self._objects)}"
+            name = name if name.isidentifier() else f"op_{len(self._objects)}"
+            self._objects[id(value)], self.namespace[name] = name, value
+        return self._objects[id(value)]
+
+    def name(self, value: Tensor | Opaque) -> str:
+        """The local variable for a value of the graph."""
+        return self._names.setdefault(value, f"t{len(self._names)}")
+
+    def formula(self, expr: Any) -> str:
+        return str(expr) if type(expr) is int else self._printer.doprint(expr)
+
+    def size(self, size: Any) -> str:
+        """A compound size is worked out once, just before the line that first needs it."""
+        if type(size) is int or size.is_Symbol:
+            return str(size)
+        if size not in self._names:
+            self._names[size] = f"n{len(self._names)}"
+            self.add(f"{self._names[size]} = {self.formula(size)}")
+        return self._names[size]
+
+    def value(self, value: Any, make_view: Callable[..., Any] = memory.reinterpret) -> str:
+        if isinstance(value, View):
+            layout = map(self.value, (value.base, value.shape, value.strides, value.offset))
+            return f"{self.bind(make_view)}({', '.join(layout)})"
+        if isinstance(value, Tensor | Opaque):
+            return self.name(value)
+        if isinstance(value, list | tuple):
+            items = "".join(f"{self.value(item, make_view)}, " for item in value).rstrip()
+            return f"[{items}]" if isinstance(value, list) else f"({items})"
+        if isinstance(value, dict):
+            return (
+                "{"
+                + ", ".join(f"{k!r}: {self.value(v, make_view)}" for k, v in value.items())
+                + "}"
+            )
+        if isinstance(value, Scalar):
+            return value.name
+        if isinstance(value, sympy.Expr):
+            return self.size(value)
+        return repr(value) if value is None or type(value) in (int, bool) else self.bind(value)
+
+    def call(self, function: Any, *args: Any, **kwargs: Any) -> str:
+        arguments = [*map(self.value, args), *([f"**{self.value(kwargs)}"] if kwargs else [])]
+        return f"{self.bind(function)}({', '.join(arguments)})"
+
+    @property
+    def text(self) -> str:
+        return "def run(args):\n" + "".join(f"    {line}\n" for line in self.lines)
+
+    def build(self) -> Callable[[list[Any]], Any]:
+        exec(compile(self.text, "<dynabackend program>", "exec"), self.namespace)
+        return self.namespace.pop("run")

@@ -1,0 +1,111 @@
+"""A compiled graph: a few variants, each behind guards of our own on its symbolic sizes."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from dynabackend.errors import CompileError, FallbackWarning
+from dynabackend.frontend.signature import Signature
+from dynabackend.options import Options
+from dynabackend.pipeline import Compilation, compile_module
+from dynabackend.runtime.program import Program, Run
+
+# The first variants have short extents as constants; later ones take any.
+SPECIALISED_VARIANTS = 3
+MOST_VARIANTS = 32
+
+Observer = Callable[[Compilation], None]
+
+_compiling = threading.RLock()
+
+
+def compile_aten_graph(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    options: Options,
+    role: str = "inference",
+    observer: Observer | None = None,
+) -> Run:
+    """A boxed function for a functional ATen graph whose inputs have the types of `examples`."""
+    variants = _Variants(module, Signature(examples), options, role, observer)
+    run = variants.next_variant(variants.signature.traced_values)
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+class _Variants:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        signature: Signature,
+        options: Options,
+        role: str,
+        observer: Observer | None,
+    ) -> None:
+        self.module = module
+        self.signature = signature
+        self.options = options
+        self.role = role
+        self.observer = observer
+        self.count = 0
+
+    def next_variant(self, values: Sequence[int] | None = None) -> Run:
+        """For calls in which the unknowns have `values`; by default, those of its first call."""
+        if values is not None:
+            return self._compile(values)
+        compiled: list[Run] = []
+
+        def run(args: list[Any]) -> Any:
+            if not compiled:
+                with _compiling:
+                    compiled[:] = compiled or [self._compile(self.signature.values_in(args))]
+            return compiled[0](args)
+
+        return run
+
+    def _compile(self, values: Sequence[int]) -> Run:
+        self.count += 1
+        specialises = self.count <= SPECIALISED_VARIANTS
+        try:
+            if self.count > MOST_VARIANTS:
+                raise CompileError(f"its sizes call for more than {MOST_VARIANTS} variants")
+            with _compiling:
+                compilation = compile_module(
+                    self.module,
+                    self.role,
+                    lambda: self.signature.instantiate(values, specialises),
+                    self.options,
+                )
+            if self.observer:
+                self.observer(compilation)
+            if self.options.dry_run:
+                return self._through_aten()
+            sources = compilation.inputs.sources
+            program = Program(
+                compilation.plan, compilation.kernels, sources, self.role == "backward"
+            )
+            return program.function(otherwise=self.next_variant())
+        except Exception as error:
+            if self.options.strict:
+                raise
+            warnings.warn(
+                f"dynabackend: compiling a graph failed with {type(error).__name__}: {error}. "
+                "It runs through ATen, which stores every intermediate result in full. "
+                "The option strict=True raises instead.",
+                FallbackWarning,
+                stacklevel=2,
+            )
+            return self._through_aten()
+
+    def _through_aten(self) -> Run:
+        module = self.module
+
+        def run(args: list[Any]) -> Any:
+            return fx.Interpreter(module).boxed_run(args)
+
+        return run
