@@ -352,16 +352,19 @@ def apply(prim: Prim, *operands: Operand) -> Expr:
             return args[1]
         if args[1] is neutral or args[0] is decisive:
             return args[0]
-    if not dtype.is_float and prim in _EXACT_FOLDS and all(isinstance(a, Const) for a in args):
+    if prim in _EXACT_FOLDS and all(isinstance(arg, Const) for arg in args):
         value = _EXACT_FOLDS[prim](*(a.value for a in args))  # type: ignore[attr-defined]
         return const(value, BOOL if prim.compares else dtype)
     return Apply(prim, args, BOOL if prim.compares else dtype)
 
 
+# Rounding these to float32 after Python has rounded them to float64 gives the right bits.
 _EXACT_FOLDS: dict[Prim, Callable[..., Number]] = {
     prims.ADD: lambda a, b: a + b,
     prims.SUB: lambda a, b: a - b,
     prims.MUL: lambda a, b: a * b,
+    prims.ABS: abs,
+    prims.NEG: lambda a: -a,
     prims.NOT: lambda a: not a if isinstance(a, bool) else ~a,
     prims.LT: lambda a, b: a < b,
     prims.LE: lambda a, b: a <= b,

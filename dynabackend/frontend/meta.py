@@ -78,13 +78,13 @@ class MetaKernels:
 
     def _fake(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            kind = value.type
-            if kind not in self._fakes:
-                shape, strides = map_leaves(self._fake, (kind.shape, kind.strides))
-                self._fakes[kind] = torch.empty_strided(
-                    shape, strides, dtype=kind.dtype, device=kind.device
+            # One for each tensor, not each type: a fake remembers its data-dependent sizes.
+            if value not in self._fakes:
+                shape, strides = map_leaves(self._fake, (value.shape, value.strides))
+                self._fakes[value] = torch.empty_strided(
+                    shape, strides, dtype=value.dtype, device=value.device
                 )
-            return self._fakes[kind]
+            return self._fakes[value]
         if isinstance(value, Opaque):
             return self._constants[value] if value in self._constants else self._fakes[value]
         if isinstance(value, Scalar):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dynabackend.fusion.costs import LARGEST_REGION, Machine, points
+from dynabackend.fusion.costs import LARGEST_REGION, Machine, is_short, points
 from dynabackend.fusion.region import Region
 from dynabackend.fusion.rows import can_narrow
 from dynabackend.graph.values import Read
@@ -89,6 +89,7 @@ def _merged_rows(
         if (
             outermost(rows) < len(shared)
             and stores_are_small
+            and is_short(var for var in its_rows if var not in shared)
             and all(fold in _FOLDS_ACROSS_ROWS for fold in folds)
         ):
             return rows

@@ -13,6 +13,7 @@ from dynabackend.fusion.units import Unit, in_running_order
 from dynabackend.graph.graph import Graph, Node
 from dynabackend.graph.values import Read, Stored, Tensor
 from dynabackend.ops.registry import Context
+from dynabackend_codegen.algebra import reassociated, with_online_softmax
 from dynabackend_codegen.canonical import canonicalize
 from dynabackend_codegen.index import dot
 from dynabackend_codegen.ir import Buffer, Expr, load
@@ -74,11 +75,13 @@ def fuse(graph: Graph, context: Context) -> Plan:
         regions.setdefault(region.unit, []).append(region)
     steps: list[Step] = []
     for unit in in_running_order([*layout.calls.values(), *regions]):
-        steps += [unit.call] if unit.call else _kernel_steps(graph, regions[unit], homes)
+        steps += [unit.call] if unit.call else _kernel_steps(context, regions[unit], homes)
     return Plan(graph, steps, homes, layout.reasons)
 
 
-def _kernel_steps(graph: Graph, regions: list[Region], homes: dict[Tensor, Stored]) -> list[Step]:
+def _kernel_steps(
+    context: Context, regions: list[Region], homes: dict[Tensor, Stored]
+) -> list[Step]:
     tensors: dict[Buffer, Tensor] = {}
 
     def locate(tensor: Tensor) -> tuple[Buffer, Tensor]:
@@ -106,11 +109,12 @@ def _kernel_steps(graph: Graph, regions: list[Region], homes: dict[Tensor, Store
             if write.mode is StoreMode.ADD or value is not load(buffer, index):
                 stores.append(Store(buffer, index, value, resolve.bound(write.over), write.mode))
         if stores:
-            nests.append(Nest(tuple(stores), tuple(region.rows)))
+            nest = with_online_softmax(Nest(tuple(stores), tuple(region.rows)))
+            nests.append(reassociated(nest) if context.options.reassociate else nest)
     stored = dict.fromkeys(tensor for region in regions for tensor in region.stores)
     steps: list[Step] = [Allocation(t) for t in stored if 0 in t.shape and t not in homes]
     if nests:
-        call = canonicalize(nests, graph.env.hints)
+        call = canonicalize(nests, context.env.hints)
         nodes = sorted({n for region in regions for n in region.nodes}, key=lambda n: n.serial)
         operands = [tensors[buffer] for buffer in call.buffers]
         scalars = [argument.name for argument in call.arguments]

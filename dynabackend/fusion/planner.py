@@ -209,7 +209,11 @@ class _Planner:
                 self._check_nesting(tensor, rows, machine)
             count, least = evaluations(env, rows, used), points(env, used)
             is_wasteful = (count - least) * cone.work > least + machine.launch / 16
-            if not used.issuperset(rows) and (reduces or is_wasteful) and not region.is_closed:
+            if (
+                not used.issuperset(rows)
+                and (reduces or cone.reduces or is_wasteful)
+                and not region.is_closed
+            ):
                 work = max(region.points, int(least * cone.work) if reduces else 0)
                 kept = narrowed(env, rows, used, work, machine, must)
                 if kept is None and reduces:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import torch
+from torch._inductor import inductor_prims
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Computed, Tensor
@@ -206,3 +207,9 @@ def round_decimals(x: Expr, /, *, decimals: int) -> Expr:
 @formula_of(aten.frac, takes=Kind.FLOAT)
 def frac(x: Expr, /) -> Expr:
     return x - apply(prims.TRUNC, x)
+
+
+# Dynamo writes `add_(alpha=)`, `addcmul_` and `addcdiv_` in terms of this op.
+@formula_of(inductor_prims.fma, takes=Kind.NUMERIC)
+def fused_multiply_add(a: Expr, b: Expr, c: Expr, /) -> Expr:
+    return multiply_add(a, b, c)

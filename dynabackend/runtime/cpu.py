@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from dynabackend_codegen.cpu.target import OPENMP_SYMBOLS, CpuKernel, batch_runner
 
 from dynabackend.fusion.plan import Launch
 from dynabackend.options import Options
 from dynabackend_codegen.cpu.host import Host, native_host
 from dynabackend_codegen.cpu.jit import register_symbols
+from dynabackend_codegen.cpu.target import OPENMP_SYMBOLS, CpuKernel, batch_runner
 
 
 def settings(launch: Launch, options: Options) -> Host:

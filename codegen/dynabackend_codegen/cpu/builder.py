@@ -105,7 +105,8 @@ class Builder:
         if value is None:
             value = scope.written[text] = Value(self._fresh("%v"), dtype, lanes, depth)
             scope.lines.append(f"{value.ref} = {text}")
-        return value
+        # Types that LLVM does not tell apart, as I8 and U8, share their instructions.
+        return value if value.dtype is dtype else value._replace(dtype=dtype)
 
     def here(self, text: str, dtype: DType | None, lanes: int = 1) -> Value:
         """An instruction with a result that stays where it is written."""

@@ -1,0 +1,132 @@
+"""Rewrites of sums that move their loop-invariant factors outside."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import TypeGuard
+
+from dynabackend_codegen import prims
+from dynabackend_codegen.index import Var
+from dynabackend_codegen.ir import Apply, Expr, Fold, Reduce, const, position
+from dynabackend_codegen.kernel import Nest
+from dynabackend_codegen.sizes import is_static, product
+from dynabackend_codegen.traversal import Rewriter
+
+# An online sum takes new exponentials for each tile of its weights, so they must fit in one.
+_MOST_ONLINE_WEIGHTS = 8
+_MOST_FACTORS = 16
+
+
+def _is(node: Expr, prim: prims.Prim) -> bool:
+    return isinstance(node, Apply) and node.prim is prim
+
+
+def _is_sum(node: Expr) -> TypeGuard[Reduce]:
+    return isinstance(node, Reduce) and node.fold in (Fold.SUM, Fold.DOT) and node.dtype.is_float
+
+
+def _factors(terms: Iterable[Expr]) -> list[Expr]:
+    factors, pending = list[Expr](), list(terms)[::-1]
+    while pending:
+        node = pending.pop()
+        if _is(node, prims.MUL) and len(factors) + len(pending) < _MOST_FACTORS:
+            pending += reversed(node.operands)
+        else:
+            factors.append(node)
+    return factors
+
+
+def _product(factors: Sequence[Expr], like: Expr) -> Expr:
+    return functools.reduce(operator.mul, factors) if factors else const(1, like.dtype)
+
+
+def with_online_softmax(nest: Nest) -> Nest:
+    """Turns each softmax-weighted sum into the quotient of two sums that take one pass."""
+    if not any(isinstance(node, Reduce) and node.fold is Fold.MAX for node in nest.nodes):
+        return nest
+
+    def rewrite(node: Expr) -> Expr:
+        if not _is_sum(node) or any(set(node.over) <= set(s.over) for s in nest.stores):
+            return node
+        factors = _factors(node.args)
+        for power in factors:
+            logit = _shifted_logit(power, node.over)
+            if logit is None:
+                continue
+            scale = 1 / Reduce(Fold.SUM, node.over, (power,), node.ordered)
+            columns = product(var.extent for var in node.free - logit.free)
+            if scale in factors and is_static(columns) and columns <= _MOST_ONLINE_WEIGHTS:
+                factors.remove(power)
+                factors.remove(scale)
+                weighted, plain = (
+                    Reduce(Fold.EXPSUM, node.over, (logit, _product(weights, node)), node.ordered)
+                    for weights in (factors, [])
+                )
+                return weighted / plain
+        return node
+
+    return nest.rewritten(Rewriter(after=rewrite))
+
+
+def _shifted_logit(power: Expr, over: tuple[Var, ...]) -> Expr | None:
+    """`t`, if `power` is `exp(t - max(t))`."""
+    if _is(power, prims.EXP) and _is(power.operands[0], prims.SUB):
+        logit, peak = power.operands[0].operands
+        if isinstance(peak, Reduce) and (peak.fold, peak.over, peak.args) == (
+            Fold.MAX,
+            over,
+            (logit,),
+        ):
+            return logit
+    return None
+
+
+def reassociated(nest: Nest) -> Nest:
+    """Sums products of separate factors separately: `sum(u[i] * v[j])` is `sum(u) * sum(v)`."""
+
+    def rewrite(node: Expr) -> Expr:
+        if not _is_sum(node):
+            return node
+        separated = _separated(_factors(node.args), node, depth=4)
+        return node if separated is None else separated
+
+    return nest.rewritten(Rewriter(after=rewrite))
+
+
+def _separated(factors: list[Expr], node: Reduce, depth: int) -> Expr | None:
+    """The sum of the product of `factors` with fewer nested loops; None if there is no way."""
+    loops = node.free.union(node.over)
+    groups: list[tuple[set[Var], list[Expr]]] = [({var}, []) for var in node.over]
+    outside = [factor for factor in factors if factor.free.isdisjoint(node.over)]
+    for factor in (factor for factor in factors if factor not in outside):
+        touched = [group for group in groups if not factor.free.isdisjoint(group[0])]
+        groups = [group for group in groups if group not in touched]
+        members = [member for group in touched for member in group[1]]
+        groups.append((set().union(*(group[0] for group in touched)), [*members, factor]))
+    if all(bound.union(*(factor.free for factor in members)) != loops for bound, members in groups):
+        return _product(
+            [*outside, *(_summed(members, bound, node) for bound, members in groups)], node
+        )
+    for place, factor in enumerate(factors):
+        if depth and factor.free == loops and (_is(factor, prims.ADD) or _is(factor, prims.SUB)):
+            others = factors[:place] + factors[place + 1 :]
+            sides = [[*_factors([side]), *others] for side in factor.operands]
+            separate = [_separated(side, node, depth - 1) for side in sides]
+            if separate != [None, None]:
+                left, right = (
+                    _summed(side, set(node.over), node) if found is None else found
+                    for side, found in zip(sides, separate, strict=True)
+                )
+                return left + right if _is(factor, prims.ADD) else left - right
+    return None
+
+
+def _summed(factors: list[Expr], bound: set[Var], like: Reduce) -> Expr:
+    over = tuple(var for var in like.over if var in bound)
+    if not factors:
+        return position(product(var.extent for var in over)).to(like.dtype)
+    if len(factors) == 1:
+        return Reduce(Fold.SUM, over, (factors[0],), like.ordered)
+    return Reduce(Fold.DOT, over, (_product(factors[:-1], like), factors[-1]), like.ordered)

@@ -1,0 +1,336 @@
+"""Translates a loop tree into the LLVM instructions that one thread runs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dynabackend_codegen import prims
+from dynabackend_codegen.cpu.arrays import LocalArray
+from dynabackend_codegen.cpu.axes import Axis, Integers, Point, integer
+from dynabackend_codegen.cpu.builder import Value, Variable, constant
+from dynabackend_codegen.cpu.loops import Loop, LoopTree
+from dynabackend_codegen.cpu.phases import Phase
+from dynabackend_codegen.cpu.reducers import COMBINERS, Reducer, State, Tools, reducer_for
+from dynabackend_codegen.cpu.schedule import Schedule, lane_of
+from dynabackend_codegen.cpu.tasks import Task
+from dynabackend_codegen.cpu.values import Values
+from dynabackend_codegen.dtypes import F32, F64, DType
+from dynabackend_codegen.ir import Expr, Fold, Reduce, Scan, identity
+from dynabackend_codegen.kernel import Store, StoreMode
+from dynabackend_codegen.sizes import is_static
+
+
+@dataclass(frozen=True)
+class Share:
+    """A thread's range of iterations of the row loops that have not been entered yet."""
+
+    first: Value
+    stop: Value
+
+
+@dataclass
+class _Running:
+    """A reduction in registers: the variables of its state, for each copy of its result."""
+
+    reducer: Reducer
+    states: list[tuple[Point, list[Variable]]]
+
+
+def step_of(loop: Loop, schedule: Schedule) -> int:
+    return loop.copies * (schedule.width if loop.var in schedule.lanes else 1)
+
+
+def iterations(rows: Sequence[Loop], schedule: Schedule, integers: Integers) -> Value:
+    counts = (
+        integers.divide_up(integers.size(r.var.extent), integer(step_of(r, schedule))) for r in rows
+    )
+    return functools.reduce(integers.mul, counts, integer(1))
+
+
+class Emitter:
+    def __init__(
+        self,
+        phase: Phase,
+        schedule: Schedule,
+        tree: LoopTree,
+        tools: Tools,
+        integers: Integers,
+        values: Values,
+    ) -> None:
+        self.phase = phase
+        self.schedule = schedule
+        self.tree = tree
+        self.tools = tools
+        self.builder = tools.builder
+        self.op = tools.instructions.one
+        self.integers = integers
+        self.values = values
+        self.axes = values.axes
+        self.arrays = {
+            task: LocalArray(
+                array,
+                _array_dtype(task),
+                schedule,
+                self.builder,
+                tools.instructions,
+                integers,
+                self.axes,
+            )
+            for task, array in tree.arrays.items()
+        }
+        self.running: dict[Task, _Running] = {}
+        self.scans: dict[Task, list[tuple[Point, Variable]]] = {}
+        self.depths = [self.builder.depth]  # the builder's, inside each open loop
+
+    def run(self, share: Share) -> None:
+        self.depths = [self.builder.depth]
+        for var in self.schedule.unrolled:
+            self.axes.open[var] = Axis(integer(0), var.extent)
+        self._body(self.tree.body, share)
+
+    def _body(self, body: Sequence[Loop | Task], share: Share) -> None:
+        for is_loop, items in itertools.groupby(body, lambda item: isinstance(item, Loop)):
+            if is_loop:
+                for loop in items:
+                    assert isinstance(loop, Loop)
+                    self._loop(loop, share)
+            else:
+                self._tasks([task for task in items if isinstance(task, Task)])
+
+    def _loop(self, loop: Loop, share: Share) -> None:
+        math, step = self.integers, step_of(loop, self.schedule)
+        start, stop = integer(0), math.size(loop.var.extent)
+        divides = is_static(loop.var.extent) and loop.var.extent % step == 0
+        within = lambda position: share
+        if loop.is_row:
+            inner = self.tree.rows[self.tree.rows.index(loop) + 1 :]
+            each = iterations(inner, self.schedule, math)
+            start = math.mul(math.divide(share.first, each), integer(step))
+            stop = math.minimum(math.mul(math.divide_up(share.stop, each), integer(step)), stop)
+
+            def within(position: Value) -> Share:
+                done = math.mul(math.divide(position, integer(step)), each)
+                return Share(
+                    math.maximum(math.sub(share.first, done), integer(0)),
+                    math.sub(share.stop, done),
+                )
+
+        elif loop.var is self.phase.lead and self.phase.chunk in self.axes.open:
+            assert self.phase.chunk is not None
+            length = math.mul(
+                math.divide_up(stop, integer(self.phase.chunk.extent * step)), integer(step)
+            )
+            start = math.minimum(math.mul(self.axes.open[self.phase.chunk].start, length), stop)
+            stop = math.minimum(math.add(start, length), stop)
+
+        self._open(loop)
+        blocked = [
+            r for task, r in self.running.items() if task.loops[-1] is loop.var and r.reducer.block
+        ]
+
+        def steps(first: Value, last: Value) -> None:
+            for begin, end, copies, is_whole in self._stretches(loop, first, last, divides):
+                lanes = step // loop.copies
+                with self.builder.loop(begin, end, copies * lanes, loop.var.name) as position:
+                    self.depths.append(self.builder.depth)
+                    with self.values.inside(
+                        loop.var, Axis(position, copies, lanes, None if is_whole else end)
+                    ):
+                        self._body(loop.body, within(position) if inner_rows else share)
+                    self.depths.pop()
+
+        inner_rows = loop.is_row and loop is not self.tree.rows[-1]
+        if blocked:
+            length = min(self._block_length(r.reducer, loop) for r in blocked)
+            with self.builder.loop(start, stop, length, f"{loop.var.name}.block") as first:
+                steps(first, math.minimum(math.add(first, integer(length)), stop))
+                self._advance(blocked, lambda running, point, state: running.reducer.flush(state))
+        else:
+            steps(start, stop)
+        self._close(loop)
+
+    def _block_length(self, reducer: Reducer, loop: Loop) -> int:
+        return reducer.block * (1 if reducer.node.ordered else step_of(loop, self.schedule))
+
+    def _stretches(
+        self, loop: Loop, start: Value, stop: Value, divides: bool
+    ) -> list[tuple[Value, Value, int, bool]]:
+        """The loops that cover a range: their bounds, their copies, and whether all are valid."""
+        math, step = self.integers, step_of(loop, self.schedule)
+        lanes, extent = step // loop.copies, loop.var.extent
+        is_ordered = any(
+            isinstance(t, Task) and getattr(t.subject, "ordered", False) for t in loop.body
+        )
+        if step == 1 or (divides and not (is_ordered and 32 % step)):
+            return [(start, stop, loop.copies, True)]
+        if not loop.is_innermost:
+            return [(start, stop, loop.copies, False)]
+        middle = math.add(
+            start, math.mul(math.divide(math.sub(stop, start), integer(step)), integer(step))
+        )
+        whole = [(start, middle, loop.copies, True)]
+        if lanes == 1 and is_static(extent) and not is_ordered:
+            return [*whole, (middle, stop, extent % step, True)]
+        return [
+            *whole,
+            (middle, stop, 1, lanes == 1 or (is_static(extent) and extent % lanes == 0)),
+        ]
+
+    def _open(self, loop: Loop) -> None:
+        peaks: dict[tuple[Expr, tuple[int, ...]], Variable] = {}
+        for task in loop.opens:
+            node = task.subject
+            assert isinstance(node, Reduce | Scan)
+            lanes = self.schedule.width if lane_of(task.loops, self.schedule.lanes) else 1
+            if isinstance(node, Scan):
+                neutral = constant(identity(node.fold, node.dtype).value, node.dtype, lanes)
+                self.scans[task] = [
+                    (p, self.builder.variable(neutral)) for p in self.axes.points(node.free)
+                ]
+            elif task.is_streamed:
+                self.arrays[task].fill(identity(node.fold, node.dtype).value)
+            else:
+                reducer, states = reducer_for(node, lanes, self._steps(task, loop), self.tools), []
+                for point in self.axes.points(node.free):
+                    variables = [self.builder.variable(value) for value in reducer.start()]
+                    if reducer.follows_peak:  # siblings then share their exponentials too
+                        copy = tuple(n for var, n in point.items() if var in node.args[0].free)
+                        variables[0] = peaks.setdefault(
+                            (node.args[0], (lanes, *copy)), variables[0]
+                        )
+                    states.append((point, variables))
+                self.running[task] = _Running(reducer, states)
+
+    def _steps(self, task: Task, loop: Loop) -> int | None:
+        assert isinstance(task.subject, Reduce)
+        extents = [var.extent for var in task.subject.over]
+        if not all(map(is_static, extents)):
+            return None
+        return math.prod(extents) // (1 if task.subject.ordered else step_of(loop, self.schedule))
+
+    def _close(self, loop: Loop) -> None:
+        for task in loop.opens:
+            node = task.subject
+            if task in self.running:
+                assert isinstance(node, Reduce)
+                running = self.running.pop(task)
+                across_lanes = not self.schedule.lanes.isdisjoint(node.over)
+                for point, variables in running.states:
+                    state = tuple(variable.get() for variable in variables)
+                    self.values.define(node, point, running.reducer.result(state, across_lanes))
+                self._keep(task)
+        for task, array in self.arrays.items():
+            if array.depth == len(self.depths) - 1 and _holds(loop, task):
+                assert isinstance(task.subject, Expr)
+                self.values.kept[task.subject] = functools.partial(
+                    self._read, task, self.builder.depth
+                )
+
+    def _read(self, task: Task, floor: int, point: Point) -> Value:
+        assert isinstance(task.subject, Expr)
+        return self._converted(self.arrays[task].read(point, floor), task.subject.dtype)
+
+    def _converted(self, value: Value, dtype: DType) -> Value:
+        return value if value.dtype is dtype else self.op(prims.CAST, value, dtype=dtype)
+
+    def _keep(self, task: Task) -> None:
+        if task in self.arrays:
+            assert isinstance(task.subject, Expr)
+            for point in self.axes.points(task.subject.free):
+                self.arrays[task].write(point, self.values.at(task.subject, point))
+
+    def _advance(
+        self, reductions: Sequence[_Running], change: Callable[[_Running, Point, State], State]
+    ) -> None:
+        """All read their states before any writes, since some share a variable."""
+        distinct = dict.fromkeys(
+            v for r in reductions for _, variables in r.states for v in variables
+        )
+        old = {variable: variable.get() for variable in distinct}
+        for running in reductions:
+            for point, variables in running.states:
+                state = change(running, point, tuple(old[variable] for variable in variables))
+                for variable, value in zip(variables, state, strict=True):
+                    if value is not old[variable]:
+                        variable.set(value)
+
+    def _tasks(self, tasks: Sequence[Task]) -> None:
+        values = self.values
+        for task in tasks:
+            node = task.subject
+            if isinstance(node, Store | Scan) or task in self.running or task.is_streamed:
+                values.evaluate(node.operands)
+            else:
+                values.evaluate([node])
+                for point in self.axes.points(node.free):
+                    values.at(node, point)
+                self._keep(task)
+            if isinstance(node, Scan):
+                self._scan(task, node)
+            elif task.is_streamed:
+                self._stream(task)
+        self._advance(
+            [self.running[task] for task in tasks if task in self.running],
+            lambda r, point, state: r.reducer.update(state, values.terms(r.reducer.node, point)),
+        )
+        stores = [task.subject for task in tasks if isinstance(task.subject, Store)]
+        for store in stores:  # every load comes before every store
+            for point in self.axes.points(store.over):
+                values.at(store.value, point)
+        for store in stores:
+            self._store(store)
+
+    def _scan(self, task: Task, node: Scan) -> None:
+        for point, variable in self.scans[task]:
+            total = self.op(COMBINERS[node.fold], variable.get(), self.values.at(node.arg, point))
+            variable.set(total)
+            self.values.define(node, point, total)
+        self._keep(task)
+
+    def _stream(self, task: Task) -> None:
+        node, array = task.subject, self.arrays[task]
+        assert isinstance(node, Reduce)
+        reducer = Reducer(node, 1, self.tools)
+        for point in self.axes.points(node.free):
+            addition = self._converted(reducer.total(self.values.terms(node, point)), array.dtype)
+            array.write(point, reducer.combine(array.read(point, self.builder.depth), addition))
+
+    def _store(self, store: Store) -> None:
+        memory, value = self.values.memory, functools.partial(self.values.at, store.value)
+        across = memory.transposable(store.index) if store.mode is StoreMode.ONCE else None
+        for point in self.axes.points(set(store.over) - {across}):
+            if across:
+                memory.store_transposed(store.buffer, store.index, store.over, point, across, value)
+                continue
+            new = value(point)
+            if store.mode is StoreMode.ADD:
+                new = self._added(
+                    memory.load(store.buffer, store.index, point, None, self.builder.depth), new
+                )
+            memory.store(store.buffer, store.index, store.over, point, new)
+
+    def _added(self, old: Value, new: Value) -> Value:
+        assert old.dtype is not None
+        wide = F32 if old.dtype.is_half else old.dtype
+        prim = prims.ADD if wide.is_float or wide.is_int else prims.OR
+        return self._converted(
+            self.op(prim, self._converted(old, wide), self._converted(new, wide)), old.dtype
+        )
+
+
+def _array_dtype(task: Task) -> DType:
+    """Sums that accumulate in memory have no blocks to keep them accurate, so they are wider."""
+    node = task.subject
+    assert isinstance(node, Expr)
+    is_sum = isinstance(node, Reduce) and node.fold in (Fold.SUM, Fold.DOT)
+    return F64 if task.is_streamed and is_sum and node.dtype is F32 else node.dtype
+
+
+def _holds(loop: Loop, task: Task) -> bool:
+    return any(
+        item is task or (isinstance(item, Loop) and _holds(item, task)) for item in loop.body
+    )

@@ -1,0 +1,178 @@
+"""Arranges tasks in a tree of loops, sharing a loop wherever their order allows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from dynabackend_codegen.cpu.phases import Phase
+from dynabackend_codegen.cpu.schedule import Schedule, access_cost, contiguous_variable, lane_of
+from dynabackend_codegen.cpu.tasks import Task
+from dynabackend_codegen.cpu.work import loops_of, operation_cost
+from dynabackend_codegen.index import Var
+from dynabackend_codegen.ir import Expr, Fold, Load, Reduce, Scan
+from dynabackend_codegen.kernel import Store
+from dynabackend_codegen.sizes import is_static
+
+_MOST_UNROLLED_WORK = 256
+
+
+@dataclass(eq=False)
+class Loop:
+    var: Var
+    copies: int  # steps, or vectors, in each iteration
+    is_row: bool  # threads share it out
+    body: list[Loop | Task] = field(default_factory=list)
+    opens: list[Task] = field(default_factory=list)  # reductions and scans that start with it
+
+    @property
+    def is_innermost(self) -> bool:
+        return all(isinstance(item, Task) for item in self.body)
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    """Where a value waits for users in other loops.
+
+    It has an element for each point of `dims`, for each copy of `tiled` in the enclosing loops.
+    """
+
+    dims: tuple[Var, ...]
+    tiled: tuple[tuple[Var, int], ...]
+    depth: int  # the number of loops that its task shares with all of its users
+
+
+@dataclass(frozen=True)
+class LoopTree:
+    body: list[Loop | Task]
+    rows: list[Loop]
+    arrays: dict[Task, Array]
+
+
+def build_loops(phase: Phase, schedule: Schedule, tasks: list[Task]) -> LoopTree:
+    return _TreeBuilder(phase, schedule).run(tasks)
+
+
+class _TreeBuilder:
+    def __init__(self, phase: Phase, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.in_place = phase.nest.updated_in_place
+        self.paths: dict[Task, tuple[Loop, ...]] = {}
+        self.rows: list[Loop] = []
+
+    def run(self, tasks: list[Task]) -> LoopTree:
+        body = self._arrange(tasks, ())
+        depths = {task: task.result_depth for task in tasks}
+        for user in tasks:
+            for task in user.needs:
+                pairs = zip(self.paths[task], self.paths[user], strict=False)
+                depths[task] = min(depths[task], sum(ours is theirs for ours, theirs in pairs))
+        arrays = {}
+        for task, depth in depths.items():
+            if isinstance(task.subject, Expr) and (depth < task.result_depth or task.is_streamed):
+                free = task.subject.free
+                tiled = [(var, var.extent) for var in self.schedule.unrolled if var in free]
+                tiled += [
+                    (loop.var, loop.copies) for loop in self.paths[task][:depth] if loop.var in free
+                ]
+                dims = tuple(var for var in task.loops[depth:] if var in free)
+                arrays[task] = Array(dims, tuple(tiled), depth)
+        return LoopTree(body, self.rows, arrays)
+
+    def _arrange(self, tasks: list[Task], path: tuple[Loop, ...]) -> list[Loop | Task]:
+        depth, rows = len(path), self.schedule.rows
+        following = {task: task.loops[depth] if depth < len(task.loops) else None for task in tasks}
+        is_in_rows = depth < len(rows) and all(loop.is_row for loop in path)
+        shared = [task for task in tasks if is_in_rows and following[task] is rows[depth]]
+        groups = self._group([task for task in tasks if task not in shared], following)
+        body: list[Loop | Task] = []
+        for group in [*groups, shared] if shared else groups:
+            var = following[group[0]]
+            if var is None:
+                body += group
+                self.paths.update(dict.fromkeys(group, path))
+                continue
+            loop = Loop(var, self._copies(var, group, path), is_row=group is shared)
+            self.rows += [loop] if loop.is_row else []
+            for task in group:
+                is_scan = isinstance(task.subject, Scan) and task.subject.along is var
+                loop.opens += [task] if is_scan or task.result_depth == depth else []
+            loop.body = self._arrange(group, (*path, loop))
+            body.append(loop)
+        return body
+
+    def _group(self, tasks: list[Task], following: dict[Task, Var | None]) -> list[list[Task]]:
+        """Tasks that share their next loop, or have none, in the order in which they run."""
+
+        def delay(earlier: Task, later: Task) -> int:
+            var = following[earlier]
+            if var is not following[later]:
+                return 1
+            # A transposing task wants a tile of its own shape.
+            is_alone = (
+                var and self._transposes(later, var) and len(earlier.loops) > len(later.loops)
+            )
+            return int(bool(var and (earlier.binds(var) or is_alone)))
+
+        turns: dict[Task, int] = {}
+        for task in tasks:
+            needed = (turns[other] + delay(other, task) for other in task.needs if other in turns)
+            turns[task] = max(needed, default=0)
+        # An old value is overwritten only when nothing else is left to read it.
+        updates = [
+            t for t in tasks if isinstance(t.subject, Store) and t.subject.buffer in self.in_place
+        ]
+        if updates:
+            var = following[updates[0]]
+            last = max(turns[task] + (following[task] is not var) for task in tasks)
+            turns.update(dict.fromkeys(updates, last))
+        # A value is made as late as it can be, if it then need not be kept.
+        for task in reversed(tasks):
+            users = [user for user in tasks if task in user.needs]
+            if users:
+                latest = min(turns[user] - delay(task, user) for user in users)
+                if any(turns[user] == latest for user in users):
+                    turns[task] = latest
+        groups: dict[tuple[int, Var | None], list[Task]] = {}
+        for task in sorted(tasks, key=turns.__getitem__):
+            groups.setdefault((turns[task], following[task]), []).append(task)
+        return list(groups.values())
+
+    def _transposes(self, task: Task, var: Var) -> bool:
+        """Whether `var`, its innermost loop, walks along memory that lies across the lanes."""
+        lane = lane_of(task.loops, self.schedule.lanes)
+        indices = [node.index for node in task.nodes if isinstance(node, Load)]
+        indices += [task.subject.index] if isinstance(task.subject, Store) else []
+        return task.loops[-1] is var and any(
+            contiguous_variable(index) is var and access_cost(index, lane) > 1 for index in indices
+        )
+
+    def _copies(self, var: Var, tasks: list[Task], path: tuple[Loop, ...]) -> int:
+        schedule = self.schedule
+        if any(task.loops[-1] is not var for task in tasks):
+            return schedule.tiles.get(var, 1)
+        subjects = [task.subject for task in tasks]
+        if any(isinstance(s, Scan) or (isinstance(s, Store) and s.colliding) for s in subjects):
+            return 1
+        tiled = {v: v.extent for v in schedule.unrolled} | {loop.var: loop.copies for loop in path}
+
+        def copies_of(node: Expr) -> int:
+            return math.prod(tiled.get(other, 1) for other in loops_of(node))
+
+        nodes = {node for task in tasks for node in task.nodes if var in loops_of(node)}
+        work = sum(operation_cost(node) * copies_of(node) for node in nodes) + 1
+        parallel = max((copies_of(node) for node in nodes), default=1)
+        reductions = [subject for subject in subjects if isinstance(subject, Reduce)]
+        if any(self._transposes(task, var) for task in tasks):
+            wanted = schedule.width if work < _MOST_UNROLLED_WORK / 2 else schedule.width // 2
+        elif any(node.fold is Fold.EXPSUM for node in reductions):
+            wanted = max(4, 8 // parallel)  # each iteration rescales what it has so far
+        else:
+            chains = 4 if reductions or work < 40 else 2
+            is_vector = (
+                lane_of((v for task in tasks for v in task.loops), schedule.lanes) is not None
+            )
+            wanted = min(chains // parallel, int(_MOST_UNROLLED_WORK // work)) if is_vector else 1
+        if is_static(var.extent):
+            wanted = min(wanted, var.extent // (schedule.width if var in schedule.lanes else 1))
+        return max(1, wanted)

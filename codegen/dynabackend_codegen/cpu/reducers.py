@@ -1,0 +1,291 @@
+"""The arithmetic of reductions: running states, and how they take terms and merge."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+from dynabackend_codegen import prims
+from dynabackend_codegen.cpu.builder import Builder, Value, constant
+from dynabackend_codegen.cpu.instructions import Instructions
+from dynabackend_codegen.dtypes import I64
+from dynabackend_codegen.ir import Apply, Expr, Fold, Position, Reduce, identity
+from dynabackend_codegen.sizes import is_static, product
+
+State = tuple[Value, ...]
+Item = TypeVar("Item")
+
+# Long float sums add this many steps at a time, then add that to a compensated total.
+_SUM_BLOCK = 32
+_DOT_BLOCK = 256
+
+COMBINERS = {
+    Fold.SUM: prims.ADD,
+    Fold.DOT: prims.ADD,
+    Fold.PROD: prims.MUL,
+    Fold.MAX: prims.MAX,
+    Fold.MIN: prims.MIN,
+}
+
+
+class Term(NamedTuple):
+    args: tuple[Value, ...]
+    valid: Value | None  # None if it counts in every lane
+
+
+class Tools(NamedTuple):
+    builder: Builder
+    instructions: Instructions
+    has_fma: bool
+
+
+def reducer_for(node: Reduce, lanes: int, steps: int | None, tools: Tools) -> Reducer:
+    """`steps` is how often the state takes terms, if that is known."""
+    if node.fold in (Fold.ARGMAX, Fold.ARGMIN):
+        return _Position(node, lanes, tools)
+    if node.fold in (Fold.PEAK, Fold.EXPSUM):
+        return (_Peak if node.fold is Fold.PEAK else _ExpSum)(node, lanes, tools)
+    if node.fold in (Fold.SUM, Fold.DOT) and node.dtype.is_float:
+        blocked = _BlockedSum(node, lanes, tools)
+        if steps is None or steps > blocked.block:
+            return blocked
+    return Reducer(node, lanes, tools)
+
+
+def _pairwise(combine: Callable[[Item, Item], Item], items: Sequence[Item]) -> Item:
+    if len(items) == 1:
+        return items[0]
+    middle = len(items) // 2
+    return combine(_pairwise(combine, items[:middle]), _pairwise(combine, items[middle:]))
+
+
+class Reducer:
+    """A fold whose state is one value."""
+
+    block = 0  # if not 0, `flush` must follow each run of at most this many steps
+    follows_peak = False  # the state starts with the running peak of the first argument
+
+    def __init__(self, node: Reduce, lanes: int, tools: Tools) -> None:
+        self.node = node
+        self.lanes = lanes
+        self.dtype = node.args[0].dtype
+        self.builder = tools.builder
+        self.instructions = tools.instructions
+        self.op = tools.instructions.one
+        self.has_fma = tools.has_fma
+        self.neutral = constant(identity(node.fold, self.dtype).value, self.dtype, lanes)
+
+    def start(self) -> State:
+        return (self.neutral,)
+
+    def update(self, state: State, terms: Sequence[Term]) -> State:
+        total = state[0]
+        if len(terms) == 1 or self.node.ordered:
+            for term in terms:
+                total = self._only_where(term, self.absorb(total, term.args), total)
+        else:
+            total = self.combine(total, self.total(terms))
+        return (total, *state[1:])
+
+    def unrolled(self, terms: Sequence[Term]) -> Value:
+        """The whole result, from all terms at once, in their order."""
+        if type(self) is not Reducer:
+            return self.result(self.flush(self.update(self.start(), terms)), across_lanes=False)
+        total = self.neutral
+        if (
+            not self.dtype.is_float
+            or self.node.fold not in (Fold.SUM, Fold.DOT)
+            or _is_never_minus_zero(self.node)
+        ):
+            total, terms = self._single(terms[0].args), terms[1:]
+        return functools.reduce(lambda so_far, term: self.absorb(so_far, term.args), terms, total)
+
+    def total(self, terms: Sequence[Term]) -> Value:
+        """The fold of the terms alone, with short chains of dependent instructions."""
+        if self.node.fold is Fold.DOT:
+            first = self._only_where(terms[0], self._single(terms[0].args), self.neutral)
+            return functools.reduce(
+                lambda so_far, term: self._only_where(term, self.absorb(so_far, term.args), so_far),
+                terms[1:],
+                first,
+            )
+        return _pairwise(
+            self.combine, [self._only_where(t, t.args[0], self.neutral) for t in terms]
+        )
+
+    def combine(self, a: Value, b: Value) -> Value:
+        return self.op(COMBINERS[self.node.fold], a, b)
+
+    def _single(self, args: tuple[Value, ...]) -> Value:
+        return self.op(prims.MUL, *args) if len(args) == 2 else args[0]
+
+    def absorb(self, total: Value, args: tuple[Value, ...]) -> Value:
+        if len(args) == 2 and self.has_fma and self.dtype.is_float:
+            return self.op(prims.FMA, *args, total)
+        return self.combine(total, self._single(args))
+
+    def _only_where(self, term: Term, value: Value, otherwise: Value) -> Value:
+        return value if term.valid is None else self.op(prims.SELECT, term.valid, value, otherwise)
+
+    def flush(self, state: State) -> State:
+        return state
+
+    def merge(self, a: State, b: State) -> State:
+        return (self.combine(a[0], b[0]),)
+
+    def settle(self, state: State) -> State:
+        """The state as `merge` takes it, with the result last."""
+        return state
+
+    def result(self, state: State, across_lanes: bool) -> Value:
+        state = self.settle(state)
+        while across_lanes and state[0].lanes > 1:
+            half = state[0].lanes // 2
+            low, high = (
+                tuple(self.builder.shuffle(v, v, range(first, first + half)) for v in state)
+                for first in (0, half)
+            )
+            state = self.merge(low, high)
+        return state[-1]._replace(dtype=self.node.dtype)
+
+
+def _is_never_minus_zero(node: Reduce) -> bool:
+    """A sum starts from +0, which changes nothing but a first term of -0."""
+
+    def is_square(args: tuple[Expr, ...]) -> bool:
+        return len(args) == 2 and args[0] is args[1]
+
+    term = node.args[0]
+    if node.fold is Fold.DOT or not isinstance(term, Apply):
+        return is_square(node.args)
+    return term.prim in (prims.ABS, prims.EXP) or (term.prim is prims.MUL and is_square(term.args))
+
+
+class _BlockedSum(Reducer):
+    """State: the current block, the total of earlier ones, and what that total lost."""
+
+    def __init__(self, node: Reduce, lanes: int, tools: Tools) -> None:
+        super().__init__(node, lanes, tools)
+        self.block = _DOT_BLOCK if node.fold is Fold.DOT else _SUM_BLOCK
+        count = product(var.extent for var in node.over)
+        self._compensates = node.ordered or not is_static(count) or count > 32 * self.block
+
+    def start(self) -> State:
+        return (self.neutral,) * (3 if self._compensates else 2)
+
+    def flush(self, state: State) -> State:
+        block, total, *lost = state
+        grown = self.op(prims.ADD, total, block)
+        if lost:
+            taken = self.op(prims.SUB, grown, total)
+            kept = self.op(prims.SUB, total, self.op(prims.SUB, grown, taken))
+            error = self.op(prims.ADD, kept, self.op(prims.SUB, block, taken))
+            lost = [self.op(prims.ADD, lost[0], error)]
+        return (self.neutral, grown, *lost)
+
+    def settle(self, state: State) -> State:
+        _, total, *lost = state
+        if not lost:
+            return (total,)
+        # An infinite total leaves NaN in what was lost.
+        is_number = self.op(prims.EQ, lost[0], lost[0])
+        return (self.op(prims.SELECT, is_number, self.op(prims.ADD, total, lost[0]), total),)
+
+
+class _Position(Reducer):
+    """State: the best value so far and its position."""
+
+    def __init__(self, node: Reduce, lanes: int, tools: Tools) -> None:
+        super().__init__(node, lanes, tools)
+        place = node.args[1]
+        self._rises = (
+            len(node.over) == 1
+            and isinstance(place, Position)
+            and place.index is node.over[0].index
+        )
+
+    def start(self) -> State:
+        return self.neutral, constant(0 if self._rises else I64.highest, I64, self.lanes)
+
+    def _beats(self, value: Value, best: Value) -> Value:
+        op = self.op
+        ordered = (value, best) if self.node.fold is Fold.ARGMAX else (best, value)
+        return op(prims.AND, op(prims.NOT, op(prims.LE, *ordered)), op(prims.EQ, best, best))
+
+    def _wins(self, new: State, old: State) -> Value:
+        op = self.op
+        ties = op(
+            prims.AND, op(prims.NOT, self._beats(old[0], new[0])), op(prims.LT, new[1], old[1])
+        )
+        return op(prims.OR, self._beats(new[0], old[0]), ties)
+
+    def _take(self, wins: Value, new: State, old: State) -> State:
+        return tuple(self.op(prims.SELECT, wins, a, b) for a, b in zip(new, old, strict=True))
+
+    def update(self, state: State, terms: Sequence[Term]) -> State:
+        for args, valid in terms:
+            wins = self._beats(args[0], state[0]) if self._rises else self._wins(args, state)
+            state = self._take(
+                wins if valid is None else self.op(prims.AND, wins, valid), args, state
+            )
+        return state
+
+    def merge(self, a: State, b: State) -> State:
+        return self._take(self._wins(b, a), b, a)
+
+
+class _Peak(Reducer):
+    follows_peak = True
+
+    def combine(self, a: Value, b: Value) -> Value:
+        """The larger, or `a` if `b` is NaN."""
+        return self.op(prims.SELECT, self.op(prims.LT, a, b), b, a)
+
+    def update(self, state: State, terms: Sequence[Term]) -> State:
+        peak = state[0]
+        for term in terms:
+            peak = self._only_where(term, self.combine(peak, term.args[0]), peak)
+        limit = constant(self.dtype.largest_finite, self.dtype)
+        return (self.op(prims.SELECT, self.op(prims.LT, peak, limit), peak, limit),)
+
+
+class _ExpSum(_Peak):
+    """State: the peak; the current block's sum under it; the peak at the last flush; the total."""
+
+    block = _SUM_BLOCK
+
+    def __init__(self, node: Reduce, lanes: int, tools: Tools) -> None:
+        super().__init__(node, lanes, tools)
+        self._zero = self.neutral
+        self.neutral = constant(identity(Fold.PEAK, self.dtype).value, self.dtype, lanes)
+        self._sum = _BlockedSum(Reduce(Fold.SUM, node.over, node.args[:1], True), lanes, tools)
+
+    def start(self) -> State:
+        return self.neutral, self._zero, self.neutral, self._zero, self._zero
+
+    def _shrink(self, logits: Sequence[Value], peak: Value) -> list[Value]:
+        gaps = self.instructions.apply(prims.SUB, self.dtype, [(logit, peak) for logit in logits])
+        return self.instructions.apply(prims.EXP, self.dtype, [(gap,) for gap in gaps])
+
+    def update(self, state: State, terms: Sequence[Term]) -> State:
+        (peak,) = super().update(state, terms)
+        scale, *weights = self._shrink([state[0], *(term.args[0] for term in terms)], peak)
+        total = self.op(prims.MUL, state[1], scale)
+        for term, weight in zip(terms, weights, strict=True):
+            args = (weight,) if term.args[1].known == 1 else (weight, term.args[1])
+            total = self._only_where(term, self._sum.absorb(total, args), total)
+        return (peak, total, *state[2:])
+
+    def flush(self, state: State) -> State:
+        peak, block, earlier, *totals = state
+        (scale,) = self._shrink([earlier], peak)
+        _, *totals = self._sum.flush((block, *(self.op(prims.MUL, v, scale) for v in totals)))
+        return (peak, self._zero, peak, *totals)
+
+    def result(self, state: State, across_lanes: bool) -> Value:
+        peak, (total,) = state[0], self._sum.settle(state[2:])
+        if across_lanes:
+            overall = super().result((peak,), across_lanes)
+            total = self.op(prims.MUL, total, self._shrink([peak], overall)[0])
+        return self._sum.result((total, total), across_lanes)

@@ -1,0 +1,282 @@
+"""Kernels as native functions: their calling convention, scratch memory and threads.
+
+A kernel is `i32 kernel(ptr words, i64 threads)`. The 8-byte words are its buffers, sizes and
+arguments. It returns 0, the position of a fault plus one, or `OUT_OF_MEMORY`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from dynabackend_codegen.cpu.axes import Integers, integer
+from dynabackend_codegen.cpu.builder import Builder, Module, Value, constant
+from dynabackend_codegen.cpu.emit import Emitter, Share, iterations
+from dynabackend_codegen.cpu.host import Host
+from dynabackend_codegen.cpu.instructions import Instructions
+from dynabackend_codegen.cpu.jit import cached_function
+from dynabackend_codegen.cpu.loops import LoopTree, build_loops
+from dynabackend_codegen.cpu.memory import Pointers
+from dynabackend_codegen.cpu.phases import Phase, Splitter
+from dynabackend_codegen.cpu.reducers import Tools
+from dynabackend_codegen.cpu.schedule import Schedule, choose_schedule
+from dynabackend_codegen.cpu.tasks import find_tasks
+from dynabackend_codegen.cpu.values import Values
+from dynabackend_codegen.cpu.work import (
+    MEMORY_ACCESS_COST,
+    PARALLEL_WORK,
+    Estimator,
+    element_cost,
+    loops_of,
+)
+from dynabackend_codegen.dtypes import F64, I32, I64, U8, DType
+from dynabackend_codegen.ir import Fault
+from dynabackend_codegen.kernel import Kernel
+from dynabackend_codegen.sizes import Size, product
+
+OPENMP_SYMBOLS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+FAULT_BITS = 16
+OUT_OF_MEMORY = (1 << FAULT_BITS) - 1
+
+_ALIGNMENT = 64
+_MOST_STACK_BYTES = 32 << 10
+# What a kernel shares with its threads, in words. Pointers to its temporaries follow.
+_WORDS, _STATUS, _IS_TEAM, _TEMPORARIES = range(4)
+
+
+class CpuKernel:
+    """`key` must differ for kernels that differ. With `threaded`, OPENMP_SYMBOLS must resolve."""
+
+    def __init__(self, kernel: Kernel, key: str, host: Host, threaded: bool) -> None:
+        self.kernel = kernel
+        self.host = host
+        self._threaded = threaded
+        self._loaded = cached_function(f"{threaded} {key}", lambda: self.source, "kernel", host)
+        self.address = self._loaded.address
+
+    @property
+    def source(self) -> str:
+        return emit_kernel(self.kernel, self.host, self._threaded)
+
+
+Scheduler = Callable[[Phase, Estimator, Host], Schedule]
+
+
+def emit_kernel(
+    kernel: Kernel, host: Host, threaded: bool, scheduler: Scheduler = choose_schedule
+) -> str:
+    sizes = Estimator(kernel.hints)
+    splitter = Splitter(sizes, host)
+    phases = [phase for nest in kernel.nests for phase in splitter.phases(nest)]
+    module, notes = Module(), []
+    entry = _Function(module, kernel, Value("%words", None))
+    shared = entry.builder.stack_bytes(8 * (_TEMPORARIES + len(splitter.temporaries)))
+    entry.set_word(shared, _WORDS, entry.words)
+    entry.set_word(shared, _STATUS, integer(0))
+    lengths = [entry.integers.size(n * b.dtype.itemsize) for b, n in splitter.temporaries.items()]
+    with entry.scratch(lengths, shared) as temporaries:
+        for position, pointer in enumerate(temporaries, _TEMPORARIES):
+            entry.set_word(shared, position, pointer)
+        for number, phase in enumerate(phases):
+            schedule = scheduler(phase, sizes, host)
+            tree = build_loops(phase, schedule, find_tasks(phase, schedule, sizes, host))
+            notes.append(f"; phase{number}: {schedule}\n")
+            is_parallel = threaded and bool(tree.rows)
+            _emit_worker(
+                module, f"phase{number}", kernel, splitter, host, phase, schedule, tree, is_parallel
+            )
+            entry.run_phase(f"phase{number}", shared, _work(phase) if is_parallel else 0)
+    status = entry.builder.here(f"load i64, {entry.word_address(shared, _STATUS)}", I64)
+    entry.builder.finish(
+        "i32 @kernel(ptr %words, i64 %threads)", str(entry.builder.convert("trunc", status, I32))
+    )
+    return "".join(notes) + str(module)
+
+
+def _work(phase: Phase) -> Size:
+    costs = [(loops_of(node), element_cost(node)) for node in phase.nest.nodes]
+    costs += [(frozenset(store.over), MEMORY_ACCESS_COST) for store in phase.nest.stores]
+    totals: dict[Size, float] = {}
+    for loops, cost in costs:
+        points = product(var.extent for var in loops)
+        totals[points] = totals.get(points, 0) + cost
+    return sum(points * round(cost) for points, cost in totals.items())
+
+
+def _emit_worker(
+    module: Module,
+    name: str,
+    kernel: Kernel,
+    splitter: Splitter,
+    host: Host,
+    phase: Phase,
+    schedule: Schedule,
+    tree: LoopTree,
+    is_parallel: bool,
+) -> None:
+    shared = Value("%shared", None)
+    function = _Function(module, kernel, shared, indirect=True)
+    builder, math = function.builder, function.integers
+    buffers = {b: function.word(function.words, n, None) for n, b in enumerate(kernel.buffers)}
+    buffers |= {
+        b: function.word(shared, n, None) for n, b in enumerate(splitter.temporaries, _TEMPORARIES)
+    }
+    first = len(kernel.buffers) + len(kernel.sizes)
+    arguments = {
+        a: function.word(function.words, n, F64) for n, a in enumerate(kernel.arguments, first)
+    }
+
+    def report(fault: Fault) -> None:
+        function.set_word(shared, _STATUS, integer(kernel.faults.index(fault) + 1))
+
+    tools = Tools(builder, Instructions(builder, host), host.has_fma)
+    emitter = Emitter(
+        phase, schedule, tree, tools, math, Values(tools, math, buffers, arguments, report)
+    )
+    share = Share(integer(0), iterations(tree.rows, schedule, math))
+    if is_parallel:
+        member, members = builder.variable(integer(0)), builder.variable(integer(1))
+        with builder.when(
+            builder.compare("icmp ne", function.word(shared, _IS_TEAM, I64), integer(0))
+        ):
+            for variable, query in (
+                (member, "omp_get_thread_num"),
+                (members, "omp_get_num_threads"),
+            ):
+                variable.set(
+                    builder.convert(
+                        "sext", builder.here(builder.call_text(query, "i32", ()), I32), I64
+                    )
+                )
+        own, count = member.get(), members.get()
+        bounds = (
+            math.divide(math.mul(share.stop, n), count) for n in (own, math.add(own, integer(1)))
+        )
+        share = Share(*bounds)
+    arrays = list(emitter.arrays.values())
+    with (
+        builder.when(builder.compare("icmp slt", share.first, share.stop)),
+        function.scratch([array.bytes for array in arrays], shared) as pointers,
+    ):
+        for array, pointer in zip(arrays, pointers, strict=True):
+            array.pointer = pointer
+        emitter.run(share)
+    builder.finish(f"internal void @{name}(ptr %shared) noinline")
+
+
+class _Function:
+    """What the kernel and its workers have in common."""
+
+    def __init__(
+        self, module: Module, kernel: Kernel, argument: Value, indirect: bool = False
+    ) -> None:
+        self.builder = Builder(module)
+        self._pointers = Pointers(self.builder)
+        self.words = self.word(argument, _WORDS, None) if indirect else argument
+        positions = enumerate(kernel.sizes, len(kernel.buffers))
+        self.integers = Integers(
+            self.builder, {s: self.word(self.words, n, I64) for n, s in positions}
+        )
+
+    def word_address(self, block: Value, position: int) -> Value:
+        return self._pointers.advance(block, I64, [integer(position)])
+
+    def word(self, block: Value, position: int, dtype: DType | None) -> Value:
+        kind = Value("", dtype).type
+        return self.builder.here(f"load {kind}, {self.word_address(block, position)}", dtype)
+
+    def set_word(self, block: Value, position: int, value: Value) -> None:
+        self.builder.effect(f"store {value}, {self.word_address(block, position)}")
+
+    @contextmanager
+    def scratch(self, lengths: Sequence[Value], shared: Value) -> Iterator[list[Value]]:
+        """Aligned pointers to so many bytes each. Without memory for them, the body is skipped."""
+        builder, math, alignment = self.builder, self.integers, integer(_ALIGNMENT)
+        offsets = [integer(0)]
+        for length in lengths:
+            offsets.append(
+                math.add(offsets[-1], math.mul(math.divide_up(length, alignment), alignment))
+            )
+        total = offsets.pop()
+        if total.known is not None and total.known <= _MOST_STACK_BYTES:
+            base = builder.stack_bytes(int(total.known))
+            yield [self._pointers.advance(base, U8, [offset]) for offset in offsets]
+            return
+        block = builder.here(builder.call_text("malloc", "ptr", [math.add(total, alignment)]), None)
+        address = builder.convert("ptrtoint", block, I64)
+        with builder.when(builder.compare("icmp eq", address, integer(0)), rarely=True):
+            self.set_word(shared, _STATUS, integer(OUT_OF_MEMORY))
+        padding = builder.binary("and", math.sub(integer(0), address), integer(_ALIGNMENT - 1))
+        with builder.when(builder.compare("icmp ne", address, integer(0))):
+            yield [self._pointers.advance(block, U8, [padding, offset]) for offset in offsets]
+            builder.effect(builder.call_text("free", "void", [block]))
+
+    def run_phase(self, name: str, shared: Value, work: Size) -> None:
+        builder, threads = self.builder, Value("%threads", I64)
+        if type(work) is int and work < PARALLEL_WORK:
+            self.set_word(shared, _IS_TEAM, integer(0))
+            builder.effect(f"call void @{name}({shared})")
+            return
+        is_large = builder.compare("icmp sge", self.integers.size(work), integer(PARALLEL_WORK))
+        is_team = builder.binary("and", is_large, builder.compare("icmp sgt", threads, integer(1)))
+        self.set_word(shared, _IS_TEAM, builder.convert("zext", is_team, I64))
+        # Always the whole team: OpenMP would otherwise stop and start the threads left out.
+        team = (
+            Value(f"@{name}", None),
+            shared,
+            builder.convert("trunc", threads, I32),
+            constant(0, I32),
+        )
+        with builder.when(is_team):
+            builder.effect(builder.call_text("GOMP_parallel", "void", team))
+        with builder.when(builder.compare("icmp eq", is_team, constant(False, is_team.dtype))):  # type: ignore[arg-type]
+            builder.effect(f"call void @{name}({shared})")
+
+
+_BATCH_RUNNER = f"""
+define i32 @run_batch(ptr %block) nounwind {{
+entry:
+  %threads = load i64, ptr %block
+  %count.at = getelementptr i64, ptr %block, i64 1
+  %count = load i64, ptr %count.at
+  %first = getelementptr i64, ptr %block, i64 2
+  br label %launch
+launch:
+  %number = phi i64 [0, %entry], [%next.number, %advance]
+  %item = phi ptr [%first, %entry], [%next.item, %advance]
+  %kernel = load ptr, ptr %item
+  %words = getelementptr i64, ptr %item, i64 2
+  %status = call i32 %kernel(ptr %words, i64 %threads)
+  %succeeded = icmp eq i32 %status, 0
+  br i1 %succeeded, label %advance, label %failed
+advance:
+  %length.at = getelementptr i64, ptr %item, i64 1
+  %length = load i64, ptr %length.at
+  %next.item = getelementptr i64, ptr %words, i64 %length
+  %next.number = add i64 %number, 1
+  %more = icmp slt i64 %next.number, %count
+  br i1 %more, label %launch, label %done
+failed:
+  %narrow = trunc i64 %number to i32
+  %shifted = shl i32 %narrow, {FAULT_BITS}
+  %code = or i32 %shifted, %status
+  ret i32 %code
+done:
+  ret i32 0
+}}
+"""
+
+
+@functools.cache
+def batch_runner(host: Host) -> Callable[[bytes], int]:
+    """Runs several kernels in one native call, without the GIL.
+
+    Its block holds the thread count, the kernel count, and for each kernel its address, its number
+    of words and those words. It stops at a failure and returns `position << FAULT_BITS | status`.
+    """
+    loaded = cached_function("batch", lambda: _BATCH_RUNNER, "run_batch", host)
+    function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(loaded.address)
+    function.code = loaded  # type: ignore[attr-defined]
+    return function

@@ -1,0 +1,130 @@
+"""Evaluates expressions for all copies of the open loops, one operation at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from dynabackend_codegen import prims
+from dynabackend_codegen.cpu.axes import Axes, Axis, Integers, Point, integer
+from dynabackend_codegen.cpu.builder import Value, constant
+from dynabackend_codegen.cpu.memory import Memory
+from dynabackend_codegen.cpu.reducers import Term, Tools, reducer_for
+from dynabackend_codegen.index import Var
+from dynabackend_codegen.ir import (
+    TRUE,
+    Apply,
+    Argument,
+    Buffer,
+    Check,
+    Const,
+    Expr,
+    Fault,
+    IsNegative,
+    Load,
+    Position,
+    Reduce,
+)
+from dynabackend_codegen.traversal import postorder
+
+
+class Values:
+    def __init__(
+        self,
+        tools: Tools,
+        integers: Integers,
+        buffers: Mapping[Buffer, Value],
+        arguments: Mapping[Argument, Value],
+        report: Callable[[Fault], None],
+    ) -> None:
+        self._tools = tools
+        self._arguments = arguments
+        self._report = report
+        self.axes = Axes(tools.builder, integers, self.at)
+        self.memory = Memory(tools.builder, tools.instructions, integers, self.axes, buffers)
+        # For each node, the tiled variables that it depends on and its value at their copies.
+        self._known: dict[Expr, tuple[list[Var], dict[tuple[int, ...], Value]]] = {}
+        self.kept: dict[Expr, Callable[[Point], Value]] = {}  # readers of finished arrays
+
+    @contextmanager
+    def inside(self, var: Var, axis: Axis) -> Iterator[None]:
+        known, kept = dict(self._known), dict(self.kept)
+        self._known = {node: (tiled, dict(found)) for node, (tiled, found) in known.items()}
+        self.axes.open[var] = axis
+        yield
+        del self.axes.open[var]
+        self._known, self.kept = known, kept
+
+    def define(self, node: Expr, point: Point, value: Value) -> None:
+        if node not in self._known:
+            self._known[node] = self.axes.tiled(node.free), {}
+        tiled, found = self._known[node]
+        found[tuple(point[var] for var in tiled)] = value
+
+    def at(self, node: Expr, point: Point) -> Value:
+        """Loads happen here, on first use, which keeps few of them in registers at once."""
+        if node in self._known:
+            tiled, found = self._known[node]
+            value = found.get(tuple(point[var] for var in tiled))
+            if value is not None:
+                return value
+        value = self.kept[node](point) if node in self.kept else self._leaf(node, point)
+        self.define(node, point, value)
+        return value
+
+    def evaluate(self, roots: Iterable[Expr]) -> None:
+        for node in postorder(roots, lambda node: node in self._known or node in self.kept):
+            if isinstance(node, Apply | Check | Reduce):
+                points = self.axes.points(node.free)
+                for point, value in zip(points, self._compute(node, points), strict=True):
+                    self.define(node, point, value)
+
+    def terms(self, node: Reduce, point: Point) -> list[Term]:
+        """What the open loops add to one copy of a reduction."""
+        points = [{**point, **step} for step in self.axes.points(node.over)]
+        return [
+            Term(
+                tuple(self.at(arg, full) for arg in node.args), self.axes.validity(node.over, full)
+            )
+            for full in points
+        ]
+
+    def _compute(self, node: Apply | Check | Reduce, points: list[dict[Var, int]]) -> list[Value]:
+        tools = self._tools
+        if isinstance(node, Apply):
+            rows = [[self.at(arg, point) for arg in node.args] for point in points]
+            return tools.instructions.apply(node.prim, node.dtype, rows)
+        if isinstance(node, Reduce):
+            reducer = reducer_for(node, 1, 1, tools)
+            return [reducer.unrolled(self.terms(node, point)) for point in points]
+        for point in points:
+            failed = tools.instructions.one(prims.NOT, self.at(node.ok, point))
+            failed = self.axes.both(failed, self.axes.validity(node.free, point)) or failed
+            with tools.builder.when(tools.builder.any_lane(failed), rarely=True):
+                self._report(node.fault)
+        return [self.at(node.value, point) for point in points]
+
+    def _leaf(self, node: Expr, point: Point) -> Value:
+        match node:
+            case Const():
+                return constant(node.value, node.dtype)
+            case Argument():
+                return self._arguments[node]
+            case Position(index):
+                return self.axes.index(index, point)
+            case IsNegative(index):
+                return self._tools.builder.compare(
+                    "icmp slt", self.axes.index(index, point), integer(0)
+                )
+            case Load(buffer, index, mask):
+                var = self.memory.transposable(index) if mask is TRUE else None
+                if var is None:
+                    wanted = None if mask is TRUE else self.at(mask, point)
+                    if wanted is not None:
+                        wanted = self.axes.both(wanted, self.axes.validity(mask.free, point))
+                    return self.memory.load(buffer, index, point, wanted)
+                vectors = self.memory.load_transposed(buffer, index, point, var)
+                for copy, vector in enumerate(vectors):
+                    self.define(node, {**point, var: copy}, vector)
+                return vectors[point[var]]
+        raise AssertionError(f"{type(node).__name__} is used outside the loops that compute it")

@@ -1,0 +1,52 @@
+"""Estimates of size and work, on which schedules are chosen."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from dynabackend_codegen import prims
+from dynabackend_codegen.index import Var
+from dynabackend_codegen.ir import Apply, Expr, Fold, Load, Reduce, Scan
+from dynabackend_codegen.sizes import Hints, Size, estimate, is_static
+
+# A symbolic extent that was small when compiling may not stay so.
+_LEAST_SYMBOLIC_EXTENT = 64
+# Less work than this, in operations on single elements, is not worth waking threads for.
+PARALLEL_WORK = 300_000
+MEMORY_ACCESS_COST = 4
+
+
+def loops_of(node: Expr) -> frozenset[Var]:
+    """The loops in which the node's own work is done."""
+    return node.free.union(node.over) if isinstance(node, Reduce) else node.free
+
+
+def operation_cost(node: Expr) -> float:
+    if isinstance(node, Apply):
+        return node.prim.cost
+    if isinstance(node, Reduce):
+        return {Fold.EXPSUM: 3 + prims.EXP.cost, Fold.SUM: 1, Fold.DOT: 1}.get(node.fold, 3)
+    return 1 if node.operands or node.indices or isinstance(node, Scan) else 0
+
+
+def element_cost(node: Expr) -> float:
+    return MEMORY_ACCESS_COST if isinstance(node, Load) else operation_cost(node)
+
+
+class Estimator:
+    def __init__(self, hints: Hints) -> None:
+        self._hints = hints
+
+    def size(self, size: Size) -> int:
+        return estimate(size, self._hints)
+
+    def extent(self, var: Var) -> int:
+        size = self.size(var.extent)
+        return size if is_static(var.extent) else max(size, _LEAST_SYMBOLIC_EXTENT)
+
+    def points(self, variables: Iterable[Var]) -> int:
+        return math.prod(map(self.extent, variables))
+
+    def work(self, nodes: Iterable[Expr]) -> float:
+        return sum(element_cost(node) * self.points(loops_of(node)) for node in nodes)

@@ -1,0 +1,185 @@
+"""Matrix products. Each takes one of three routes.
+
+*Joined*: it is an ordinary reduction, free to fuse with what feeds and follows it. That is for a
+product with a short side, or with an N x M operand or result that need never be stored.
+*Tiled*: our own register-tiled kernel, which reads its operands from memory and takes elementwise
+ops after it. *Library*: ATen.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from dynabackend.errors import Unsupported
+from dynabackend.graph.values import PAIRWISE_GROWTH, Computed, Tensor
+from dynabackend.ops import views
+from dynabackend.ops.build import converted, define, elementwise, scalar, widen
+from dynabackend.ops.promotion import Kind, Number, parameter, require, same_dtype
+from dynabackend.ops.registry import Context, aten, library, lowers
+from dynabackend.shapes.layout import contiguous_strides
+from dynabackend_codegen.index import Index, Var
+from dynabackend_codegen.ir import Expr, Fold, Reduce, fma, where
+from dynabackend_codegen.sizes import Size, is_static
+
+SHORT_SIDE = 8
+# With up to this many terms in each result, computing it again costs little more than loading it.
+FEW_FEATURES = 128
+# A pairwise operand is not stored if the other operand has up to this many columns.
+FEW_COLUMNS = 256
+
+library(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv, aten.dot)
+library(aten.convolution, aten.convolution_backward, aten._transformer_encoder_layer_fwd)
+library(aten._native_multi_head_attention, aten._scaled_dot_product_flash_attention_for_cpu)
+library(aten._scaled_dot_product_flash_attention_for_cpu_backward)
+library(aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_flash_attention_backward)
+library(
+    aten._scaled_dot_product_efficient_attention,
+    aten._scaled_dot_product_efficient_attention_backward,
+)
+library(aten._scaled_dot_product_cudnn_attention, aten._scaled_dot_product_cudnn_attention_backward)
+
+
+def tiles_beat_library(context: Context, x: Tensor) -> bool:
+    """MKL, which ATen calls for float32 and float64, leaves most of an AMD processor idle."""
+    if context.runs_on_gpu(x.device) or x.dtype not in (torch.float32, torch.float64):
+        return False
+    from dynabackend_codegen.cpu.host import native_host  # loads llvmlite
+
+    return native_host().cpu.startswith("znver")
+
+
+def _joins(context: Context, a: Tensor, b: Tensor) -> bool:
+    env, on_gpu = context.env, context.runs_on_gpu(a.device)
+    *batch, rows, terms = a.shape
+    columns = b.shape[-1]
+
+    def at_most(size: Size, limit: int) -> bool:
+        return size <= limit if is_static(size) else False
+
+    def is_likely_at_most(size: Size, limit: int) -> bool:
+        return env.estimate(size) <= limit
+
+    def is_pairwise(x: Tensor, other_side: Size) -> bool:
+        is_narrow = is_likely_at_most(other_side, FEW_COLUMNS) or context.options.reassociate
+        return isinstance(x.base, Computed) and x.base.is_pairwise and is_narrow
+
+    short = 1 if on_gpu else SHORT_SIDE
+    if (
+        context.replicated
+        or at_most(terms, SHORT_SIDE)
+        or at_most(rows, short)
+        or at_most(columns, short)
+    ):
+        return True
+    if is_pairwise(a, columns) or is_pairwise(b, rows):
+        return True
+    if a.dtype.itemsize < 4 or not is_likely_at_most(terms, FEW_FEATURES):
+        return False
+    m, k, n = map(env.estimate, (rows, terms, columns))
+    is_unbounded = not is_static(rows) and not is_static(columns)
+    # The small matrices of a batch, as in attention, stay in cache from one product to the next.
+    return is_unbounded or m * n >= PAIRWISE_GROWTH * (m + n) * k or (bool(batch) and not on_gpu)
+
+
+def product(context: Context, a: Tensor, b: Tensor) -> Computed:
+    """Of matrices or of equal batches of them, not yet rounded to a half type."""
+    env = context.env
+    require(Kind.NUMERIC, same_dtype(a, b))
+    if a.ndim != b.ndim:
+        raise Unsupported("the operands have different ranks")
+    batch = [
+        env.unify(ours, theirs) for ours, theirs in zip(a.shape[:-2], b.shape[:-2], strict=True)
+    ]
+    term = Var(env.unify(a.shape[-1], b.shape[-2]))
+    is_dense = not _joins(context, a, b)
+    if is_dense and not tiles_beat_library(context, a):
+        raise Unsupported("the library is the fastest route for its size")
+
+    def formula(at: list[Index]) -> Expr:
+        *place, row, column = at
+        factors = widen(a.at([*place, row, term.index])), widen(b.at([*place, term.index, column]))
+        if term.extent == 1:
+            return factors[0] * factors[1]
+        return Reduce(Fold.DOT, (term,), factors, False)
+
+    result = define(env, a.device, [*batch, a.shape[-2], b.shape[-1]], formula)
+    result.dense_product = is_dense
+    return result
+
+
+def _require_ranks(a: Tensor, b: Tensor, *ranks: int) -> None:
+    if (a.ndim, b.ndim) != ranks:
+        raise Unsupported(f"it takes operands of ranks {ranks}")
+
+
+def _matrix_vector(context: Context, a: Tensor, v: Tensor) -> Tensor:
+    _require_ranks(a, v, 2, 1)
+    return views.select(product(context, a, views.unsqueeze(v, 1)), 1, 0)
+
+
+@lowers(aten.mm.default, context=True)
+def mm(context: Context, a: Tensor, b: Tensor) -> Tensor:
+    _require_ranks(a, b, 2, 2)
+    return converted(product(context, a, b), a.dtype)
+
+
+@lowers(aten.bmm.default, context=True)
+def bmm(context: Context, a: Tensor, b: Tensor) -> Tensor:
+    _require_ranks(a, b, 3, 3)
+    return converted(product(context, a, b), a.dtype)
+
+
+@lowers(aten.mv, context=True)
+def mv(context: Context, a: Tensor, v: Tensor) -> Tensor:
+    return elementwise(lambda total: total.to(a.element), _matrix_vector(context, a, v))
+
+
+@lowers(aten.dot, aten.vdot, context=True)
+def dot(context: Context, u: Tensor, v: Tensor) -> Tensor:
+    total = views.select(_matrix_vector(context, views.unsqueeze(u, 0), v), 0, 0)
+    return elementwise(lambda value: value.to(u.element), total)
+
+
+def plus_scaled(x: Tensor, total: Tensor, beta: Number = 1, alpha: Number = 1) -> Tensor:
+    """`beta * x + alpha * total`, contiguous. With `beta` 0, not even a NaN of `x` gets through."""
+
+    def formula(base: Expr, value: Expr) -> Expr:
+        dtype, base = value.dtype, widen(base)
+        value = value if alpha == 1 else value * parameter(alpha, dtype)
+        if beta == 1:
+            value = value + base
+        elif beta != 0:
+            weight = parameter(beta, dtype)
+            both = fma(base, weight, value) if dtype.is_float else base * weight + value
+            value = (
+                both
+                if isinstance(beta, int | float)
+                else where(scalar(beta, dtype).eq(0), value, both)
+            )
+        return value.to(x.element)
+
+    return elementwise(
+        formula, views.expand(x, total.shape), total, strides=contiguous_strides(total.shape)
+    )
+
+
+@lowers(aten.addmm.default, context=True)
+def addmm(context: Context, x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
+    _require_ranks(a, b, 2, 2)
+    same_dtype(x, a)
+    return plus_scaled(x, product(context, a, b), **factors)
+
+
+@lowers(aten.baddbmm.default, context=True)
+def baddbmm(context: Context, x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
+    _require_ranks(a, b, 3, 3)
+    same_dtype(x, a)
+    return plus_scaled(x, product(context, a, b), **factors)
+
+
+@lowers(aten.addmv, context=True)
+def addmv(context: Context, x: Tensor, a: Tensor, v: Tensor, **factors: Any) -> Tensor:
+    same_dtype(x, a)
+    return plus_scaled(x, _matrix_vector(context, a, v), **factors)
