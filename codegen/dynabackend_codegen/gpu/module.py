@@ -112,7 +112,8 @@ def _function(kernel: Kernel, stage: Stage, name: str, gpu: Hardware, is_wide: b
     emit_body(writer, "tf32" if gpu.uses_tf32 else "ieee")
     parameters += [f"{argument}: tl.float64" for argument in arguments]
     parameters += [f"{block}: tl.constexpr" for block in writer.block_names.values()]
-    text = f"@triton.jit\n{_call(f'def {name}', parameters)}:\n{_indented(map(_wrapped, writer.lines))}"
+    body = _indented(map(_wrapped, writer.lines))
+    text = f"@triton.jit\n{_call(f'def {name}', parameters)}:\n{body}"
 
     blocks = {block: stage.walks[var].block for var, block in writer.block_names.items()}
     options = _options(stage, gpu)
@@ -126,7 +127,7 @@ def _options(stage: Stage, gpu: Hardware) -> dict[str, Any]:
     options: dict[str, Any] = {"num_warps": stage.warps, "enable_fp_fusion": False}
     if gpu.arch.backend == "cuda":
         options["enable_reflect_ftz"] = False
-    if stage.has_checks:  # assertions need debug mode, which would also trap integers that wrap
+    if stage.has_checks:  # assertions need debug mode, which also traps integers that wrap
         options |= {"debug": True, "sanitize_overflow": False}
     return options
 

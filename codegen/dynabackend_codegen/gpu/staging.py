@@ -28,6 +28,7 @@ _LONG_PROGRAM_WORK = 1 << 16  # a program with more is split if processors are i
 _FREE_REPEATED_WORK = 1 << 18  # all programs together repeat this much in the time of a launch
 
 _PROGRAMS_PER_PROCESSOR = 4
+_LANES = 32  # the least that a program takes of a contiguous variable
 _MOST_FEATURES_IN_PLACE = 8
 _READS_WORTH_A_COPY = 128
 
@@ -112,11 +113,23 @@ class _Planner:
             return self._sizes.work(node for node in nodes if var not in node.free) * 8 <= work
 
         is_advised = lambda var: var in nest.rows and self._sizes.ceiling(var) > 1
-        return [v for v in main.over if v not in scanned and (is_advised(v) or is_cheap(v))]
+        grid = [v for v in main.over if v not in scanned and (is_advised(v) or is_cheap(v))]
+        adjacent = adjacent_variable(main.index)
+        for var in sorted(grid, key=lambda var: var is not adjacent):
+            others = [other for other in grid if other is not var]
+            is_reduced = any(_crosses(x, [var]) and x.free.issuperset(others) for x in nest.nodes)
+            if others and is_reduced and not is_advised(var):
+                # Another store's reduction needs no second stage if one program takes it whole.
+                programs = self._sizes.points(others) // (_LANES if adjacent in others else 1)
+                is_short = self._work(nest.stores) <= programs * _LONG_PROGRAM_WORK
+                if is_short or programs >= self._gpu.arch.processors:
+                    grid = others
+        return grid
 
     def _find_riders(self, own: list[Store], later: list[Store], grid: list[Var]) -> list[Reduce]:
-        """Reductions across programs whose terms come from what `own` loads in any case."""
+        """Reductions across programs whose terms lie where `own` walks in any case."""
         needed = set(_nodes(own))
+        spans = {span(node) for node in needed}
         riders: list[Reduce] = []
         for node in _nodes(later):
             if not _crosses(node, grid) or node in needed or has_fixed_order(node):
@@ -125,7 +138,7 @@ class _Planner:
             inside = postorder(node.args)
             if (
                 span(node).issuperset(grid)
-                and any(x in needed and x.free == span(node) for x in inside)
+                and span(node) in spans
                 and not any(_crosses(x, grid) or isinstance(x, Scan) for x in inside)
                 and (not riders or node.free & set(grid) == riders[0].free & set(grid))
             ):
@@ -168,7 +181,7 @@ class _Planner:
         parts = {}
         for var in sorted(shared, key=lambda var: -tiles[var]):
             # With several terms to each part, what is left to finish always shrinks.
-            count = power_of_two_below(min(wanted, tiles[var], self._sizes.ceiling(var) // 4))
+            count = power_of_two_below(min(wanted, tiles[var], self._sizes.ceiling(var) // 8))
             parts[var] = Var(count, f"{var.name}_part")
             wanted //= count
         return parts
@@ -192,15 +205,16 @@ class _Planner:
             node
             for node in body.nodes
             if isinstance(node, Reduce)
-            and node.free <= stored
             and not has_fixed_order(node)
             and self._sizes.points(node.free) <= _LONG_PROGRAM_WORK
             and self._sizes.work(postorder([node])) * 2 > programs * _LONG_PROGRAM_WORK // 4
-            and any(steps(var) >= 4 for var in node.over)
+            and (not node.free <= stored or any(steps(var) >= 4 for var in node.over))
         ]
         first = [node for node in long if set(long).isdisjoint(postorder(node.args))]
         if not first:
             return None
+        if inner := [node for node in first if not node.free <= stored]:
+            return self._plan_first(inner, whole)  # such as the rows' losses, before their mean
         shared = max(first[0].over, key=steps)
         grid = [v for v, walk in walks.items() if walk.pace is Pace.GRID and v in first[0].free]
         nodes = [node for node in first if shared in node.over and node.free.issuperset(grid)]
@@ -359,8 +373,11 @@ def _may_load_after_store(buffer: Buffer, stages: Sequence[Stage]) -> bool:
         if not {load.index for load in loaded} <= {store.index for store in stores}:
             return True
         for node in stage.nest.nodes:
-            is_repeated = any(stage.walks[var].pace is Pace.LOOP for var in node.free)
-            if isinstance(node, Reduce) and is_repeated and loads(postorder(node.args)):
-                if any(var in store.over for var in stage.loops(node.over) for store in stores):
-                    return True
+            if (  # a pass over the elements that a loop may repeat after some have been stored
+                isinstance(node, Reduce)
+                and any(stage.walks[var].pace is Pace.LOOP for var in node.free)
+                and any(var in store.over for var in stage.loops(node.over) for store in stores)
+                and loads(postorder(node.args))
+            ):
+                return True
     return False

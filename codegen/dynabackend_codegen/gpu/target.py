@@ -96,7 +96,7 @@ class GpuKernel:
         return (self._launches.get(key) or self._prepare(key))[0].module.text
 
     def warm_up(self) -> None:
-        """Has Triton compile for the current device now, so that a failure shows before a launch."""
+        """Compiles for the current device now, so that a failure shows before any launch."""
         warm_up(self._usual.module, self._likely)
 
     def compile_ahead_of_time(self) -> list[Binary]:

@@ -224,7 +224,9 @@ class _Tiler:
         """A guess at how many 32-bit tiles are in registers at once."""
         held = [node for node in self._nest.nodes if isinstance(node, Load | Reduce)]
         large = [n for n in held if self._sizes.points(span(n)) * 8 > self._largest]
-        return 1 + sum(ceil_div(node.dtype.itemsize, 4) for node in large)
+        # Elements that are not neighbours need an address each.
+        scattered = [x for x, _ in self._streams if all(step != 1 for _, step in x.terms)]
+        return 1 + sum(ceil_div(node.dtype.itemsize, 4) for node in large) + 2 * len(scattered)
 
     def _find_reusing(self) -> list[Var]:
         """The variables along which a tile would share loads or costly values, best first."""

@@ -14,6 +14,7 @@ from tests.codegen.gpu.building import Builder, dense, fold, total
 
 CASES = {}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.5, 1e-40, 3e38, math.inf, -math.inf, math.nan]
+INTEGER_PRIMITIVES = "add sub mul neg abs min max truncdiv truncmod shl shr and or xor not lt"
 OUT_OF_RANGE = ir.Fault(IndexError, 'index "k" out of range')
 
 
@@ -118,7 +119,7 @@ def integer_primitives(b, dtype):
     (i,) = b.loops(6)
     x = b.input(i, dtype=dtype, values=[0, 1, -7, 100, dtype.lowest, dtype.highest])
     y = b.input(i, dtype=dtype, values=[1, 2, 3, 4, 5, 7])
-    for name in ["add", "sub", "mul", "neg", "abs", "min", "max", "truncdiv", "truncmod", "shl", "shr", "and", "or", "xor", "not", "lt"]:
+    for name in INTEGER_PRIMITIVES.split():
         prim = prims.PRIMS[name]
         b.output(ir.apply(prim, *(x, y)[: prim.arity]), i)
         if prim.arity == 2:
@@ -247,6 +248,12 @@ def full_reduction(b, rows, columns):
     x = b.input(j, i)
     b.output(total((i, j), abs(x) * abs(b.input(i))))
     b.output(fold(Fold.ARGMAX, (i, j), x, ir.position(dense((i, j)))))
+
+
+@case()
+def mean_of_row_results(b):
+    i, j = b.loops(40, 3000)
+    b.output(total(i, fold(Fold.PEAK, j, b.input(i, j))))
 
 
 @case((3, 4), (5, 3), (20, 32))

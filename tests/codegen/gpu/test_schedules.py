@@ -72,6 +72,11 @@ def test_column_sums_share_the_pass_over_the_rows():
     assert not any(buffer.name.startswith("in") for buffer, _ in second.accesses)
 
 
+def test_a_mean_of_row_results_is_not_left_to_one_program():
+    first, _ = target(cases.mean_of_row_results).schedule.stages
+    assert paces(first)["i"] is Pace.GRID
+
+
 def test_transposed_operands_are_read_by_whole_cache_lines():
     (stage,) = target(cases.transposed).schedule.stages
     assert min(blocks(stage).values()) >= 32

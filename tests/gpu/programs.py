@@ -1,0 +1,97 @@
+"""Whole programs, checked against eager on a GPU or, given CPU tensors, in Triton's interpreter.
+
+Usage: TRITON_INTERPRET=1 python -m tests.gpu.programs
+"""
+
+import json
+import sys
+import traceback
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+
+from tests.support import check, compare, compile_strict
+
+PROGRAMS = {}
+
+
+def program(test):
+    PROGRAMS[test.__name__] = test
+    return test
+
+
+@program
+def transformer_layer_forward_and_backward(device, **options):
+    layer = nn.TransformerDecoderLayer(32, 4, 64, dropout=0.0, activation="gelu", device=device)
+    target, memory = randn(9, 32, device=device, requires_grad=True), randn(7, 32, device=device)
+    compiled = compile_strict(layer, **options)
+    compare(compiled, layer, target, memory, rtol=1e-4, atol=1e-5)
+    assert {c.role for c in compiled.compilations if c.kernels} == {"forward", "backward"}
+
+
+@program
+def one_compile_serves_every_size(device, **options):
+    def fn(x, w):
+        return F.layer_norm(x, x.shape[-1:], w).softmax(-1), x.square().sum()
+
+    compiled = compile_strict(fn, dynamic=True, **options)
+    for rows, columns in ((12, 100), (3, 9000), (700, 17)):
+        compare(compiled, fn, randn(rows, columns, device=device), randn(columns, device=device))
+    assert compiled.launches and compiled.dynamo_graphs == 1
+
+
+@program
+def pairwise_gradients(device, **options):
+    def fn(x, y):
+        return (-(x[:, None] - y[None]).square().sum(-1)).exp().sum(1)
+
+    x, y = (randn(n, 3, device=device, requires_grad=True) for n in (90, 70))
+    check(fn, x, y, rtol=1e-5, atol=1e-5, **options)
+
+
+@program
+def half_precision_has_eagers_bits(device, **options):
+    for dtype in (torch.float16, torch.bfloat16):
+        x, y = (randn(1000, device=device).to(dtype) for _ in range(2))
+        check(lambda x, y: (x * y - x) / y, x, y, exact=True, **options)
+
+
+@program
+def unaligned_views_are_updated_in_place(device, **options):
+    x, y = randn(40, 70, device=device)[1:, 3:], randn(67, 39, device=device)
+    check(lambda x, y: x.mul_(y.t()).sum(0), x, y, **options)
+
+
+@program
+def cpu_scalars_and_empty_tensors(device, **options):
+    x, empty = randn(50, device=device), randn(0, 50, device=device)
+    check(lambda x, s, e: (x * s + e.sum(0), e + x), x, torch.tensor(0.3), empty, **options)
+
+
+@program
+def gathers_and_scatters(device, **options):
+    table = randn(30, 24, device=device, requires_grad=True)
+    rows = torch.randint(30, (4, 20), device=device)
+    fn = lambda rows, table: F.embedding(rows, table).cumsum(-1)
+    compiled = check(fn, rows, table, rtol=1e-5, atol=1e-5, **options)
+    if device == "cpu":  # on a GPU, a failed assertion ends the process's use of the device
+        with pytest.raises(IndexError):
+            compiled(rows + 30, table)
+
+
+def main():
+    failures = {}
+    for name, test in PROGRAMS.items():
+        torch.manual_seed(0)
+        try:
+            test("cpu", target="cuda:90")
+            failures[name] = None
+        except Exception:
+            failures[name] = traceback.format_exc()
+    print(json.dumps({"failures": failures, "imported_llvmlite": "llvmlite" in sys.modules}))
+
+
+if __name__ == "__main__":
+    main()

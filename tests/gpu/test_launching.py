@@ -1,0 +1,155 @@
+"""The path to a launch, with no GPU: fake tensors, and Triton's own launcher on a mock driver."""
+
+import warnings
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from dynabackend.errors import FallbackWarning
+from dynabackend.runtime import autotuning, gpu
+from dynabackend.shapes.types import TORCH_DTYPES
+from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
+from tests.codegen.gpu import cases
+from tests.codegen.gpu.building import Builder
+from tests.support import compile_strict
+
+triton = pytest.importorskip("triton")
+
+STREAM = 1234
+
+
+def scaled_softmax(x, scale):
+    return (x * scale).softmax(-1)
+
+
+def allocate(count, dtype):
+    return torch.empty(count, dtype=TORCH_DTYPES[dtype])
+
+
+def gpu_kernel(builder, name, **options):
+    return GpuKernel(builder.kernel(), name, "A test.", GpuArch.parse("cuda:90"), **options)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The launches that reach Triton's driver, each with the PTX that it would run."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import CompiledKernel
+
+    seen = []
+
+    def launcher(compiled):
+        def launch(x, y, z, stream, *others):
+            seen.append(SimpleNamespace(grid=(x, y, z), stream=stream, ptx=compiled.asm["ptx"]))
+
+        return launch
+
+    driver = mock.Mock()
+    driver.get_current_device.return_value = "mock"
+    driver.get_current_stream.return_value = STREAM
+    driver.get_current_target.return_value = GPUTarget("cuda", 90, 32)
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(CompiledKernel, "_init_handles", lambda self: None)
+    monkeypatch.setattr(CompiledKernel, "run", property(launcher))
+    return seen
+
+
+def test_unaligned_tensors_get_a_variant_without_vector_access(launches):
+    builder = Builder(symbolic=True)
+    cases.pointwise(builder, 4096)
+    kernel = gpu_kernel(builder, "alignment")
+    for offset in (0, 1):
+        kernel.launch([torch.empty(4100)[offset:] for _ in range(4)], [4096], [0.5], allocate)
+    assert [".v4." in launch.ptx for launch in launches] == [True, False]
+    assert {(launch.grid, launch.stream) for launch in launches} == {((4, 1, 1), STREAM)}
+    assert ".param .f64" in launches[0].ptx
+
+
+def test_warming_up_compiles_what_the_first_launch_runs(launches):
+    builder = cases.build("gather-9", symbolic=True)
+    kernel = gpu_kernel(builder, "warmed")
+    kernel.warm_up()
+    assert not launches
+    tensors = [allocate(2000, buffer.dtype) for buffer in kernel.kernel.buffers]
+    with mock.patch.object(triton.JITFunction, "_do_compile", side_effect=AssertionError):
+        kernel.launch(tensors, list(builder.sizes.values()), [], allocate)
+    assert "__assertfail" in launches[0].ptx
+
+
+def test_sizes_of_one_and_of_zero(launches):
+    builder = Builder(symbolic=True)
+    cases.softmax(builder, 40, 100)
+    kernel = gpu_kernel(builder, "degenerate")
+    for sizes in ([1, 100], [40, 1], [0, 100], [40, 0]):
+        kernel.launch([torch.empty(4000), torch.empty(4000)], sizes, [], allocate)
+    assert len(launches) == 2
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="fake tensors would reach the real device")
+def test_fake_cuda_tensors_reach_the_launch():
+    compiled = compile_strict(scaled_softmax)
+    with mock.patch.object(gpu.TritonKernel, "run", return_value=0) as run, FakeTensorMode():
+        result = compiled(torch.empty(8, 100, device="cuda"), 0.5)
+    ((tensors, _, _),) = (call.args for call in run.call_args_list)
+    assert [tensor.device.type for tensor in tensors] == ["cuda", "cuda"]
+    assert tensors[-1] is result
+
+
+def test_meta_tensors_go_forward_and_backward():
+    compiled = compile_strict(scaled_softmax, target="cuda:90")
+    x = torch.empty(8, 100, device="meta", requires_grad=True)
+    compiled(x, 0.5).sum().backward()
+    assert x.grad.shape == x.shape and not compiled.fallbacks
+    sources = [k.source for c in compiled.compilations for k in c.kernels.values()]
+    assert len(sources) == 2 and all("@triton.jit" in source for source in sources)
+
+
+def test_a_kernel_that_cannot_run_is_left_to_aten():
+    x = torch.randn(8, 100)
+    compiled = compile_strict(scaled_softmax, target="cuda:90", strict=False)
+    with pytest.warns(FallbackWarning, match="TRITON_INTERPRET=1"):
+        assert torch.equal(compiled(x, 0.5), scaled_softmax(x, 0.5))
+
+
+def test_reduce_overhead_warns_once():
+    gpu._warn_of_no_cuda_graphs.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for fn in (torch.exp, torch.sin):
+            options = {"target": "cuda:90", "mode": "reduce-overhead"}
+            compile_strict(lambda x: fn(x), **options)(torch.empty(9, device="meta"))
+    assert sum("CUDA graphs" in str(warning.message) for warning in caught) == 1
+
+
+def test_autotuning_times_copies_and_remembers_its_choice(monkeypatch):
+    builder = Builder()
+    cases.swap_in_place(builder, 20000)
+    candidates = [gpu_kernel(builder, "tuned", tile_scale=scale) for scale in (1, 0.25, 2)]
+    timed = []
+
+    def launch(kernel, tensors, *others):
+        timed.append(kernel)
+        tensors[0] += 1
+
+    def device_seconds(work, device):
+        work()
+        return 1.0 if timed[-1] is candidates[1] else 2.0
+
+    monkeypatch.setattr(GpuKernel, "launch", launch)
+    monkeypatch.setattr(autotuning, "device_seconds", device_seconds)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "mock")
+    tensors = [torch.zeros(60000), torch.zeros(60000)]
+
+    def choose():
+        return autotuning.Autotuner(candidates, tensors[0].device).fastest(
+            tensors, [], [], allocate
+        )
+
+    assert choose() is candidates[1]
+    assert candidates[0] in timed and not tensors[0].any()
+    timed.clear()
+    assert choose() is candidates[1] and not timed
