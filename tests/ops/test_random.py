@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import dynabackend
+from tests.support import assert_same, check, compile_strict
 
 INPUTS = {
     "contiguous": lambda: torch.randn(6, 5, 37),
@@ -23,11 +23,9 @@ def seeded_step(fn, x):
 
 
 def assert_draws_like_eager(fn, x, **settings):
-    torch._dynamo.reset()
-    compiled = torch.compile(
-        fn, backend="dynabackend", fullgraph=True, options={"strict": True}, **settings
-    )
-    torch.testing.assert_close(seeded_step(compiled, x), seeded_step(fn, x), rtol=0, atol=0)
+    compiled = compile_strict(fn, **settings)
+    assert_same(seeded_step(compiled, x), seeded_step(fn, x), exact=True, strides=False)
+    assert compiled.launches and all("bernoulli" in call for call in compiled.fallbacks)
 
 
 def twice(x):
@@ -51,9 +49,6 @@ def test_dropping_all_or_nothing_draws_nothing():
 
 
 def test_only_the_draw_is_left_to_aten():
-    report = dynabackend.explain(lambda x: F.dropout(x.exp(), 0.3) + 1)(torch.randn(8, 33))
-    assert [str(call.op) for call in (*report.fallbacks, *report.library_calls)] == [
-        "aten.bernoulli.p"
-    ]
-    (kernel,) = [k for k in report.kernels if "native_dropout_backward" in str(k.ops)]
-    assert "exp" in str(kernel.ops) and "add" in str(kernel.ops)
+    compiled = check(lambda x: F.dropout(x.exp(), 0.3) + 1, torch.randn(8, 33), fallbacks=1)
+    assert "bernoulli" in compiled.fallbacks[0]
+    assert {"exp", "native_dropout_backward", "add"} <= set(compiled.launches[-1].ops)
