@@ -274,9 +274,10 @@ def _scan(fold: Fold, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     running = F64 if element is F32 and x.device.type == "cpu" else _accumulator(element)
     over = variables(x.shape)
     at = indices_of(over)
-    value = Scan(fold, over[dims[0]], x.at(at).to(element).to(running)).to(element)
+    along = over.pop(dims[0])  # it goes innermost, so that one running total is enough
+    value = Scan(fold, along, x.at(at).to(element).to(running)).to(element)
     layout = replace(x.type, strides=contiguous_strides(x.shape), dtype=dtype)
-    return Assembled(x.env, layout, [Write(tuple(over), tuple(at), value)])
+    return Assembled(x.env, layout, [Write((*over, along), tuple(at), value)])
 
 
 @lowers(aten.cumsum)
