@@ -1,12 +1,14 @@
 """Elementwise ops, factories and optimizers through the whole compiler."""
 
 import copy
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from tests.ops.lowered import FLOATS, edge_pairs
+from tests.ops.test_pointwise import CLOSE_BINARY, CLOSE_UNARY, EXACT_BINARY, EXACT_UNARY
 from tests.support import assert_same, check, compare, compile_strict
 
 
@@ -50,6 +52,18 @@ def test_a_zero_divisor_raises_but_not_from_padding_or_spare_lanes():
     b[-1] = 0
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         compiled(a, b)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_special_values_survive_code_generation(dtype):
+    unary = [op for op in EXACT_UNARY + CLOSE_UNARY if op is not torch.ops.aten.bitwise_not.default]
+    binary = [op for op in EXACT_BINARY + CLOSE_BINARY if not re.search("bitwise|shift", str(op))]
+
+    def fn(a, b):
+        powers = [a**exponent for exponent in (-1.5, 1.5, -2.5, 5, 0.3)]
+        return [op(a) for op in unary], [op(a, b) for op in binary], powers
+
+    check(fn, *edge_pairs(dtype))
 
 
 ACTIVATIONS = [
