@@ -16,7 +16,9 @@ from benchmarks.output import ABSENT, command_line, progress, publish, ratio, ta
 from benchmarks.step import Step
 from benchmarks.workloads import SUITES, Workload, select
 from dynabackend.backend import backend
+from dynabackend.fusion.plan import Launch
 from dynabackend.graph.graph import tensors_in
+from dynabackend.graph.values import Tensor
 from dynabackend.pipeline import Compilation
 from dynabackend.runtime.gpu import TritonKernel
 from dynabackend_codegen.gpu.target import GpuKernel
@@ -46,23 +48,30 @@ def compilations_of(workload: Workload, target: str) -> list[Compilation]:
     return found
 
 
-def gpu_kernels(compilations: Sequence[Compilation]) -> list[GpuKernel]:
-    """One for each launch of a region."""
-    kernels = [kernel for each in compilations for kernel in each.kernels.values()]
-    return [kernel.kernel for kernel in kernels if isinstance(kernel, TritonKernel)]
+def gpu_kernels(compilations: Sequence[Compilation]) -> dict[Launch, GpuKernel]:
+    return {
+        launch: compiled.kernel
+        for compilation in compilations
+        for launch, compiled in compilation.kernels.items()
+        if isinstance(compiled, TritonKernel)
+    }
+
+
+def elements(tensor: Tensor) -> int:
+    """How many it has in memory: broadcast dimensions do not count."""
+    return math.prod(n for n, step in zip(tensor.shape, tensor.strides, strict=True) if step)
 
 
 def our_counts(compilations: Sequence[Compilation]) -> Counts:
     counts = Counts()
-    for kernel in gpu_kernels(compilations):
+    for launch, kernel in gpu_kernels(compilations).items():
         counts.launches += kernel.launch_count
-        counts.bytes += kernel.bytes_moved([])
+        counts.bytes += kernel.bytes_moved(launch.sizes, [*map(elements, launch.tensors)])
     for compilation in compilations:
         for call in compilation.plan.graph.calls:
+            operands = tensors_in((call.args, call.kwargs, call.result))
             counts.launches += 1
-            for tensor in tensors_in((call.args, call.kwargs, call.result)):
-                distinct = (n for n, step in zip(tensor.shape, tensor.strides, strict=True) if step)
-                counts.bytes += math.prod(distinct) * tensor.dtype.itemsize
+            counts.bytes += sum(elements(tensor) * tensor.dtype.itemsize for tensor in operands)
     return counts
 
 
@@ -73,7 +82,7 @@ def inductor_counts(workload: Workload) -> Counts:
 
 
 def resources(compilations: Sequence[Compilation]) -> Resources:
-    kernels = dict.fromkeys(gpu_kernels(compilations))
+    kernels = dict.fromkeys(gpu_kernels(compilations).values())
     binaries = [binary for kernel in kernels for binary in kernel.compile_ahead_of_time()]
     registers = max((binary.registers for binary in binaries), default=0)
     return Resources(len(binaries), registers, [b.name for b in binaries if b.spilled_bytes])

@@ -13,15 +13,28 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.xdist_group("triton-programs")
 
 
-@pytest.fixture(scope="module")
-def report(pytestconfig):
-    command = [sys.executable, "-m", "tests.gpu.programs"]
+def interpreted(pytestconfig, *arguments):
+    command = [sys.executable, "-m", *arguments]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run(
         command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.splitlines()[-1]
+
+
+@pytest.fixture(scope="module")
+def report(pytestconfig):
+    return json.loads(interpreted(pytestconfig, "tests.gpu.programs"))
+
+
+def test_op_tests_pass_on_triton(pytestconfig):
+    families = ("distances", "indexing", "norms", "reductions", "softmax")
+    files = [f"tests/ops/test_{family}.py" for family in families]
+    plugins = ["-p", "tests.gpu.retarget", "-p", "no:cacheprovider"]
+    assert " passed" in interpreted(
+        pytestconfig, "pytest", "-q", "--show-capture=no", *plugins, *files
+    )
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

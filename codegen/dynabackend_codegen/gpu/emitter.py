@@ -247,8 +247,9 @@ class _Emitter:
             case IsNegative(index):
                 # A scalar may be a Python bool, which becomes a tensor by being assigned.
                 condition = writer.is_negative(index)
-                name = self._named if condition.axes else lambda _, *args: writer.assign(*args)
-                return name(node, "in_range", condition)
+                if not condition.axes:
+                    return writer.assign("in_range", condition)
+                return self._named(node, "in_range", condition)
             case Load():
                 return writer.assign(node.buffer.name, self._load(node))
             case Apply():

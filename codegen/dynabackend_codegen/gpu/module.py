@@ -203,7 +203,7 @@ def _wrapped(line: str) -> str:
     call = getattr(ast.parse(statement).body[0], "value", None)
     if not isinstance(call, ast.Call) or not statement.isascii():
         return line
-    args = [statement[arg.col_offset : arg.end_col_offset] for arg in (*call.args, *call.keywords)]
+    args = [ast.get_source_segment(statement, arg) or "" for arg in (*call.args, *call.keywords)]
     margin = line.removesuffix(statement)
     head = statement[: call.func.end_col_offset]
     return textwrap.indent(_call(head, args, len(margin) + 4), margin)

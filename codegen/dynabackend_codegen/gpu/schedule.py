@@ -100,11 +100,11 @@ class Stage:
         largest += [abs(value) for value in values.values()]
         return max(largest, default=0) > _LARGEST_NARROW_INDEX
 
-    def bytes_moved(self, values: SizeValues) -> int:
+    def bytes_moved(self, values: SizeValues, lengths: Mapping[Buffer, int]) -> int:
         """The memory that is read plus the memory that is written, each element counted once."""
         loads = {(node.buffer, node.index) for node in self.nest.nodes if isinstance(node, Load)}
         stores = {(store.buffer, store.index) for store in self.nest.stores}
-        return _footprint(loads, values) + _footprint(stores, values)
+        return _footprint(loads, values, lengths) + _footprint(stores, values, lengths)
 
     def programs(self, values: SizeValues) -> int:
         return math.prod(-(-evaluate(v.extent, values) // self.walks[v].block) for v in self.grid)
@@ -129,13 +129,16 @@ class Schedule:
         return "\n\n".join([*scratch, *map(str, self.stages)])
 
 
-def _footprint(accesses: set[tuple[Buffer, Index]], values: SizeValues) -> int:
+def _footprint(
+    accesses: set[tuple[Buffer, Index]], values: SizeValues, lengths: Mapping[Buffer, int]
+) -> int:
     total = 0
     for buffer in {buffer for buffer, _ in accesses}:
         indices = [index for accessed, index in accesses if accessed == buffer]
         points = sum(math.prod(evaluate(var.extent, values) for var in x.free) for x in indices)
         ends = [end for index in indices for end in value_range(index, values)]
-        total += min(points, max(ends) - min(ends) + 1) * buffer.dtype.itemsize
+        reach = min(points, max(ends) - min(ends) + 1, lengths.get(buffer, points))
+        total += reach * buffer.dtype.itemsize
     return total
 
 

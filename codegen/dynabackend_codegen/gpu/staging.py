@@ -129,7 +129,7 @@ class _Planner:
     def _find_riders(self, own: list[Store], later: list[Store], grid: list[Var]) -> list[Reduce]:
         """Reductions across programs whose terms lie where `own` walks in any case."""
         needed = set(_nodes(own))
-        spans = {span(node) for node in needed}
+        spans = {span(node) for node in needed} | {node.free for node in needed}
         riders: list[Reduce] = []
         for node in _nodes(later):
             if not _crosses(node, grid) or node in needed or has_fixed_order(node):
@@ -334,8 +334,7 @@ def _rebind_crossing(
 ) -> tuple[list[Store], list[Store]]:
     """Has each program compute in full the reductions that `own` takes across programs."""
     rebinder = rewrites.rebinder(lambda node: grid)
-    renamed = {node: rebinder.expr(node) for node in _nodes(own) if isinstance(node, Reduce)}
-    same = Rewriter(replaced=renamed)
+    same = Rewriter(replaced={node: rebinder.expr(node) for node in _nodes(own)})
     return [store.rewritten(same) for store in own], [store.rewritten(same) for store in later]
 
 

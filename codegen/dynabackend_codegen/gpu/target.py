@@ -85,10 +85,16 @@ class GpuKernel:
     def scratch_bytes(self, sizes: Sequence[int]) -> int:
         return sum(count * dtype.itemsize for count, dtype in self._prepare(tuple(sizes))[1])
 
-    def bytes_moved(self, sizes: Sequence[int]) -> int:
-        """A static count: for each launch, the memory that it reads and the memory it writes."""
+    def bytes_moved(self, sizes: Sequence[int], lengths: Sequence[int] = ()) -> int:
+        """A static count: for each launch, the memory that it reads and the memory it writes.
+
+        `lengths` of the buffers, in elements, tighten the count for masked loads.
+        """
         values = dict(zip(self._likely, sizes, strict=True))
-        return sum(stage.bytes_moved(values) for stage in self._variant(values).schedule.stages)
+        known = dict(zip(self.kernel.buffers, lengths, strict=False))
+        return sum(
+            stage.bytes_moved(values, known) for stage in self._variant(values).schedule.stages
+        )
 
     def code_for(self, sizes: Sequence[int]) -> str:
         """The text of the variant that a launch with `sizes` runs."""

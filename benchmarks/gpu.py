@@ -1,0 +1,193 @@
+"""On a GPU: runs the GPU tests, then races eager, Inductor and dynabackend with device events."""
+
+import math
+import statistics
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._inductor.config
+from torch import Tensor
+
+from benchmarks.accuracy import Reference
+from benchmarks.contestants import CONTESTANTS
+from benchmarks.gpu_counts import compilations_of, our_counts
+from benchmarks.output import ABSENT, command_line, duration, progress, publish, ratio, table
+from benchmarks.race import describe
+from benchmarks.step import Step, in_float64, modules_of
+from benchmarks.workloads import Program, Workload, select
+from dynabackend.runtime.autotuning import device_seconds
+
+RACED = ("eager", "inductor", "dynabackend")
+DEFAULT_SUITES = ("elementwise", "reduction", "outer", "training")
+ROUNDS = 20
+
+# The usual sizes fit in a GPU's cache. For each argument that grows, the factor on each of its
+# leading dimensions.
+GROWTH: dict[str, Sequence[Sequence[int]]] = {
+    "bias_gelu": [[16]],
+    "swiglu": [[4], [4]],
+    "lstm_gates": [[64], [64]],
+    "adam_step": [[16]] * 4,
+    "transposed_add": [[4, 4]] * 2,
+    "softmax": [[16]],
+    "residual_layer_norm": [[16], [16]],
+    "rms_norm": [[16]],
+    "cross_entropy": [[8], [8]],
+    "column_statistics": [[8], [8]],
+    "rope": [[16]],
+    "alibi_softmax": [[16], [16]],
+    "adafactor_update": [[4, 4], [4], [4]],
+    "delta_rule_step": [[32]] * 6,
+    "rank1_updates": [[4, 4], [4], [4]],
+    "gaussian_matvec": [[4]] * 3,
+    "nbody": [[4]] * 2,
+    "sinkhorn_step": [[4]] * 3,
+    "decoder_layer": [[8], [8]],
+    "gated_norm": [[8], [8]],
+    "kernel_mmd": [[4]] * 2,
+}
+
+
+@dataclass
+class Outcome:
+    workload: str
+    suite: str
+    bytes_moved: int = 0  # by dynabackend's launches, counted statically
+    seconds: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    def speedup(self, over: str) -> float | None:
+        has_both = {over, "dynabackend"} <= self.seconds.keys()
+        return self.seconds[over] / self.seconds["dynabackend"] if has_both else None
+
+
+def enlarged(workload: Workload, device: torch.device) -> Workload:
+    """The workload on `device`, with its arguments repeated up to a size that fills a GPU."""
+
+    def grown(arg: Any, factors: Sequence[int]) -> Any:
+        if not isinstance(arg, Tensor):
+            return arg
+        repeats = [*factors, *[1] * (arg.dim() - len(factors))]
+        return arg.detach().to(device).repeat(repeats).requires_grad_(arg.requires_grad)
+
+    def build() -> Program:
+        fn, args = workload.builder()
+        for module in modules_of(fn):
+            module.to(device)
+        growth = [*GROWTH.get(workload.name, ()), *[()] * len(args)]
+        return fn, tuple(map(grown, args, growth))
+
+    return Workload(workload.name, workload.suite, build)
+
+
+def race(
+    workload: Workload, device: torch.device, timer: Callable[..., float] = device_seconds
+) -> Outcome:
+    """Checks each contestant's results against float64, then times them in turns."""
+    outcome = Outcome(workload.name, workload.suite)
+    outcome.bytes_moved = our_counts(compilations_of(workload, "cuda:90")).bytes
+    torch.compiler.reset()
+    with torch.set_grad_enabled(workload.trains):
+        eager = Step(workload.build(), workload.trains)
+        exact = Step(in_float64(workload.build()), workload.trains)
+        reference = Reference(eager.results() | eager.inputs, exact.results() | exact.inputs)
+        calls = {}
+        for contestant in (CONTESTANTS[name] for name in RACED):
+            try:
+                with contestant.first_call():
+                    step = Step(workload.build(), workload.trains, contestant.compile)
+                    results = step.results()
+                reference.check(results | step.inputs, contestant.leeway)
+                calls[contestant.name] = step.timed_call()
+            except Exception as failure:  # a compiler can fail in any way; the others race on
+                traceback.print_exc()
+                outcome.failures[contestant.name] = describe(failure)
+        rounds = [
+            {name: timer(lambda: fn(*args), device) for name, (fn, args) in calls.items()}
+            for _ in range(ROUNDS)
+        ]
+    outcome.seconds = {name: statistics.median(each[name] for each in rounds) for name in calls}
+    return outcome
+
+
+def copy_bandwidth(device: torch.device, size: int = 1 << 30) -> float:
+    """Bytes read and written per second."""
+    source, target = torch.zeros(2, size // 4, device=device)
+    return 2 * size / min(device_seconds(lambda: target.copy_(source), device) for _ in range(10))
+
+
+def sections(outcomes: Sequence[Outcome], bandwidth: float) -> list[str]:
+    def row(outcome: Outcome) -> list[str]:
+        times = [duration(outcome.seconds[n]) if n in outcome.seconds else ABSENT for n in RACED]
+        ours = outcome.seconds.get("dynabackend")
+        share = f"{outcome.bytes_moved / ours / bandwidth:.0%}" if ours else ABSENT
+        return [outcome.workload, *times, *(ratio(outcome.speedup(n)) for n in RACED[:2]), share]
+
+    def mean(suite: str) -> list[str]:
+        speedups = [each.speedup("inductor") for each in outcomes if each.suite == suite]
+        known = [speedup for speedup in speedups if speedup]
+        is_complete = len(known) == len(speedups)
+        return [suite, ratio(math.prod(known) ** (1 / len(known)) if is_complete else None)]
+
+    header = ["workload", *RACED, "over eager", "over Inductor", "of copy bandwidth"]
+    suites = dict.fromkeys(outcome.suite for outcome in outcomes)
+    failures = [
+        f"- {each.workload}, {name}: {reason}"
+        for each in outcomes
+        for name, reason in each.failures.items()
+    ]
+    return [
+        table(header, [*map(row, outcomes)]),
+        table(["suite", "geometric mean over Inductor"], [*map(mean, suites)]),
+        *(["\n".join(failures)] if failures else []),
+    ]
+
+
+def main() -> int:
+    parser = command_line("benchmarks.gpu", __doc__, "gpu")
+    parser.add_argument("names", nargs="*", default=DEFAULT_SUITES, help="workloads or suites")
+    parser.add_argument("--skip-tests", action="store_true", help="go straight to the race")
+    parser.add_argument(
+        "--minutes", type=float, default=7, help="start no workload after this long (default: 7)"
+    )
+    options = parser.parse_args()
+    try:
+        workloads = select(options.names)
+    except ValueError as unknown:
+        parser.error(str(unknown))
+    if not torch.cuda.is_available():
+        parser.error("this needs a GPU; `python -m benchmarks.gpu_counts` does not")
+
+    deadline = time.monotonic() + 60 * options.minutes
+    tests = [sys.executable, "-m", "pytest", "-q", "tests/gpu/test_on_device.py"]
+    root = Path(__file__).parent.parent
+    tests_failed = not options.skip_tests and subprocess.run(tests, cwd=root).returncode != 0
+
+    device = torch.device("cuda", torch.cuda.current_device())
+    bandwidth = copy_bandwidth(device)
+    outcomes = []
+    for number, workload in enumerate(workloads, 1):
+        progress(f"[{number}/{len(workloads)}] {workload.name}")
+        if time.monotonic() < deadline:
+            # Some inference programs create tensors without naming a device.
+            with nullcontext() if workload.trains else device:
+                outcomes.append(race(enlarged(workload, device), device))
+        else:
+            outcomes.append(Outcome(workload.name, workload.suite, failures={"all": "out of time"}))
+    card = torch.cuda.get_device_name(device)
+    summary = f"{card}, copying at {bandwidth / 1e9:.0f} GB/s. Medians of {ROUNDS} cold-cache runs."
+    data = {"gpu": card, "copy_bandwidth": bandwidth, "outcomes": [*map(asdict, outcomes)]}
+    publish(options.output, "Speed on a GPU", [summary, *sections(outcomes, bandwidth)], data)
+    return int(tests_failed or any(outcome.failures for outcome in outcomes))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
