@@ -237,7 +237,8 @@ class _Importer:
         if len({tensor.device for tensor in tensors}) < 2:
             return arguments
         devices = {t.device for t in tensors if t.ndim or t.device.type != "cpu"}
-        if len(devices) > 1:
+        writes_first = _packet(node.op) in (aten.copy, aten.fill)
+        if len(devices) > 1 or (writes_first and tensors[0].device not in devices):
             raise Unsupported("its operands are on different devices")
         (device,) = devices
 

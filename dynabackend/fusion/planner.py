@@ -12,7 +12,7 @@ from dynabackend.fusion import costs
 from dynabackend.fusion.costs import Machine, has_long_reduction, nbytes, points
 from dynabackend.fusion.merging import try_merge
 from dynabackend.fusion.region import Region
-from dynabackend.fusion.rows import evaluations, narrowed
+from dynabackend.fusion.rows import can_narrow, evaluations, narrowed
 from dynabackend.fusion.units import Unit
 from dynabackend.graph.graph import Graph, Node, tensors_in
 from dynabackend.graph.unknowns import unknowns_in
@@ -167,6 +167,8 @@ class _Planner:
             except Refusal as refusal:
                 reasons.setdefault(tensor, str(refusal))
         copies = sum(map(len, uses.values()))
+        if copies > 1 and has_long_reduction(tensor) and not tensor.is_pairwise:
+            reasons.setdefault(tensor, "it is a reduction with several uses")
         if tensor not in reasons:
             if must_inline or sum(p.cost for p in plans.values()) <= self._storing_cost(
                 tensor, uses
@@ -200,34 +202,48 @@ class _Planner:
         rows, cost = region.rows, 0.0
         for read in reads:
             used = set(region.live(read.free))
-            if (
-                reduces
-                and tensor.reduces_pairs
-                and not tensor.is_pairwise
-                and not used <= set(rows)
-            ):
-                self._check_nesting(tensor, rows, machine)
-            count, least = evaluations(env, rows, used), points(env, used)
-            is_wasteful = (count - least) * cone.work > least + machine.launch / 16
-            if (
-                not used.issuperset(rows)
-                and (reduces or cone.reduces or is_wasteful)
-                and not region.is_closed
-            ):
-                work = max(region.points, int(least * cone.work) if reduces else 0)
-                kept = narrowed(env, rows, used, work, machine, must)
-                if kept is None and reduces:
+            count = least = points(env, used)
+            work = least * cone.work if reduces else 0
+            if region.is_epilogue(read):
+                self._check_sibling(tensor, region, work, machine)
+            elif not used.issuperset(rows):
+                count = evaluations(env, rows, used)
+                is_wasteful = (count - least) * cone.work > least + machine.launch / 16
+                if (reduces or cone.reduces or is_wasteful) and not region.is_closed:
+                    kept = self._rows_for(tensor, rows, used, int(max(region.points, work)), must)
+                    rows, count = (rows, count) if kept is None else (kept, least)
+                if reduces and not used.issuperset(rows) and not must:
                     raise Refusal("its uses need it whole, or across their rows")
-                if kept is not None and (reduces or cone.reduces or tensor.is_pairwise or kept):
-                    rows, count = kept, least
+            is_few = region.reduced_rows or points(env, rows) < machine.fewest_rows
+            is_per_point = tensor.reduces_pairs and not tensor.is_pairwise
+            if (
+                is_few
+                and is_per_point
+                and read in region.inside_reductions
+                and work > machine.launch * 16
+            ):
+                raise Refusal("a kernel of its own may share its pass with others")
             share = min(1.0, least / max(tensor.estimated_numel, 1))
             cost += count * cone.work + machine.traffic(cone.bytes_read) * share
         return Inlining(cost, rows)
 
-    def _check_nesting(self, tensor: Computed, rows: list[Var], machine: Machine) -> None:
-        work = tensor.estimated_numel * self.cones[tensor].work
-        if points(self.env, rows) < machine.fewest_rows and work > machine.launch * 16:
-            raise Refusal("its own rows keep more threads busy, and may share a pass")
+    def _rows_for(
+        self, tensor: Computed, rows: list[Var], used: set[Var], work: int, must: bool
+    ) -> list[Var] | None:
+        machine = self._machine(tensor)
+        kept = narrowed(self.env, rows, used, work, machine)
+        # Other rows change the order in which memory is walked, which only more can pay for.
+        if kept is None and (self.cones[tensor].reduces or nbytes(tensor) > machine.cache_bytes):
+            scattered = [var for var in rows if var in used]
+            if (must and scattered) or can_narrow(self.env, rows, scattered, work, machine):
+                return scattered
+        return kept
+
+    @staticmethod
+    def _check_sibling(tensor: Computed, region: Region, work: float, machine: Machine) -> None:
+        extents = [var.extent for node in tensor.reductions for var in node.over]
+        if work > machine.serial_work and extents != [var.extent for var in region.reduced_rows]:
+            raise Refusal("it shares no loop with the reduction beside it")
 
     @staticmethod
     def _check_epilogue(region: Region, reads: list[Read]) -> None:
@@ -247,7 +263,7 @@ class _Planner:
         """Has a region that uses the tensor compute it, and store it for the others."""
         read, *others = uses[region]
         dims = region.covering_loops(read)
-        if others or dims is None or not read.free.issuperset(rows):
+        if others or dims is None or not (read.free.issuperset(rows) or region.is_epilogue(read)):
             return False
         if region.is_closed and (
             read.free != set(rows) or isinstance(next(iter(region.stores)), Assembled)
@@ -302,6 +318,14 @@ class _Planner:
             if tensor.dense_product:
                 self.from_memory.add((source.tensor, region))
         region.is_closed |= tensor.dense_product
+        machine = self._machine(tensor)
+        if (
+            has_long_reduction(tensor)
+            and region.points > machine.serial_work
+            and points(self.env, region.rows) < machine.fewest_rows
+            and not region.is_closed
+        ):
+            region.take_rows_from(read, machine.fewest_rows)
         self._wait_for_unknowns(tensor, region.unit)
 
     def _wait_for_unknowns(self, tensor: Tensor, unit: Unit) -> None:

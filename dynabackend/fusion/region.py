@@ -39,6 +39,10 @@ class Region:
         self.points = points(env, loops)  # in its largest loop nest
         # Its rows are settled and it takes no reductions: a scatter, a scan or a matrix product.
         self.is_closed = False
+        # Where results are few, the loops of a long reduction serve as rows. The reads that are
+        # not inside any reduction then belong to a short epilogue, which has none of those rows.
+        self.reduced_rows: list[Var] = []
+        self.inside_reductions: set[Read] = set()
         self.merged_into: Region | None = None
 
     def current(self) -> Region:
@@ -64,6 +68,8 @@ class Region:
         if at == read.at:
             return read
         self.definitions[read] = fresh = Read(read.tensor, at, read.mask)
+        if read in self.inside_reductions:
+            self.inside_reductions.add(fresh)
         return fresh
 
     def _split_for(self, index: Index) -> bool:
@@ -88,6 +94,23 @@ class Region:
         covering = [loops for loops in dims if loops is not None]
         return covering if sum(map(len, covering)) == len(read.free) else None
 
+    def is_epilogue(self, read: Read) -> bool:
+        reduced = self.live(self.reduced_rows)
+        is_outside = read not in self.inside_reductions
+        return bool(reduced) and is_outside and set(reduced).isdisjoint(self.live(read.free))
+
+    def rows_around(self, read: Read) -> list[Var]:
+        reduced = self.live(self.reduced_rows) if self.is_epilogue(read) else []
+        return [var for var in self.rows if var not in reduced]
+
+    def take_rows_from(self, read: Read, fewest: int) -> None:
+        """Adds the loops of a reduction that has just been inlined to rows that are too few."""
+        added = [var for var in self.live(read.free) if var not in self.rows]
+        if points(self.env, [*self.rows, *added]) < fewest:
+            added += self.live(self.reductions[-1].over)
+        self.reduced_rows = sorted(added, key=self.live(self.variables).index)
+        self.rows = [*self.rows, *self.reduced_rows]
+
     def has_footprint_of(self, variables: set[Var]) -> bool:
         return any(variables.issubset(self.live(footprint)) for footprint in self.footprints)
 
@@ -97,7 +120,7 @@ class Region:
         assert isinstance(tensor, Computed)
         variables = dict(zip(tensor.over, read.at, strict=True))
         used = self.live(read.free)
-        taken = {*used, *self.rows}
+        taken = {*used, *self.rows_around(read)}
         bound: dict[tuple[Var, ...], tuple[Var, ...]] = {}
         for reduction in tensor.reductions:
             extents = [var.extent for var in reduction.over]
@@ -129,11 +152,14 @@ class Region:
         self.nodes[tensor.origin] = None
         if not tensor.is_pairwise and frozenset(used) not in self.footprints:
             self.footprints.append(frozenset(used))
-        sources = (instance.expr(source) for source in tensor.reads)
-        return [source for source in sources if isinstance(source, Read)]
+        found = (instance.expr(source) for source in tensor.reads)
+        sources = [source for source in found if isinstance(source, Read)]
+        if tensor.reductions or read in self.inside_reductions:
+            self.inside_reductions.update(sources)
+        return sources
 
     def _loop(self, extent: Size, taken: set[Var], whole: bool = False) -> Var:
-        """A variable to reduce over: if possible one that another pass uses, to share its values."""
+        """A variable to reduce over: one that another pass uses if possible, to share values."""
         for var in self.variables:
             parts = self.live([var])
             if var.extent == extent and taken.isdisjoint(parts) and (parts == [var] or not whole):
@@ -155,6 +181,8 @@ class Region:
         self.variables += other.variables
         self.footprints += other.footprints
         self.reductions += other.reductions
+        self.reduced_rows += other.reduced_rows
+        self.inside_reductions |= other.inside_reductions
         self.nodes |= other.nodes
         for tensor, reads in other.loads.items():
             self.loads.setdefault(tensor, []).extend(reads)

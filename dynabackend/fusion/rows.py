@@ -22,27 +22,19 @@ def can_narrow(
     if work <= machine.serial_work or is_short(dropped):
         return True
     walks_columns = rows[-1] in kept and points(env, dropped) * 256 > machine.row_bytes
-    return has_enough(env, rows, kept, machine) and not walks_columns
-
-
-def has_enough(env: SizeEnv, rows: Sequence[Var], kept: Sequence[Var], machine: Machine) -> bool:
-    # With few rows to begin with, the target splits the long reductions instead.
-    return points(env, kept) >= machine.fewest_rows or points(env, rows) < machine.fewest_rows
+    return points(env, kept) >= machine.fewest_rows and not walks_columns
 
 
 def narrowed(
-    env: SizeEnv, rows: Sequence[Var], used: set[Var], work: int, machine: Machine, must: bool
+    env: SizeEnv, rows: Sequence[Var], used: set[Var], work: int, machine: Machine
 ) -> list[Var] | None:
-    """The rows with which a value that depends on `used` is computed once, if there are any."""
-    leading = list(takewhile(used.__contains__, rows))
-    kept = [var for var in rows if var in used]
+    """Rows, in their order in memory, with which a value that depends on `used` is made once."""
     if is_short(var for var in rows if var not in used):
-        return kept
+        return [var for var in rows if var in used]
+    leading = list(takewhile(used.__contains__, rows))
     # Between its passes a row keeps what depends on more than the leading variables.
     fits = used <= set(leading) or points(env, rows[len(leading) :]) * 4 <= machine.row_bytes
-    if fits and leading and can_narrow(env, rows, leading, work, machine):
-        return leading
-    return kept if must or can_narrow(env, rows, kept, work, machine) else None
+    return leading if fits and leading and can_narrow(env, rows, leading, work, machine) else None
 
 
 def evaluations(env: SizeEnv, rows: Sequence[Var], used: set[Var]) -> int:

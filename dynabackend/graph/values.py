@@ -195,7 +195,7 @@ class Computed(Tensor):
 
     @cached_property
     def is_pairwise(self) -> bool:
-        """Whether it is an outer product in the wide sense: no stored tensor has all its indices."""
+        """Whether it is an outer product of sorts: no stored tensor has all its indices."""
         return not self.dense_product and self._outgrows_sources(self.over)
 
     @cached_property

@@ -30,7 +30,7 @@ FEW_FEATURES = 128
 FEW_COLUMNS = 256
 
 library(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv, aten.dot)
-library(aten.convolution, aten.convolution_backward, aten._transformer_encoder_layer_fwd)
+library(aten._transformer_encoder_layer_fwd)
 library(aten._native_multi_head_attention, aten._scaled_dot_product_flash_attention_for_cpu)
 library(aten._scaled_dot_product_flash_attention_for_cpu_backward)
 library(aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_flash_attention_backward)

@@ -27,7 +27,7 @@ def compile_kernel(launch: Launch, options: Options, fingerprint: str) -> Native
 
 
 class NativeKernel:
-    """Programs put `address` and the arguments of several kernels into one block for `run_batch`."""
+    """Programs pack the addresses and arguments of several kernels for one `run_batch`."""
 
     def __init__(self, kernel: CpuKernel) -> None:
         self.kernel = kernel

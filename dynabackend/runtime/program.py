@@ -17,6 +17,7 @@ from dynabackend.graph.values import Opaque, Stored, Tensor, View
 from dynabackend.runtime import memory
 from dynabackend.runtime.kernels import CompiledKernel
 from dynabackend.runtime.source import Source
+from dynabackend.runtime.verify import Verifier
 from dynabackend.shapes.env import Scalar
 from dynabackend_codegen.ir import Fault
 from dynabackend_codegen.sizes import is_static
@@ -36,6 +37,7 @@ class Program:
     sources: Mapping[sympy.Symbol, SymbolSource]
     # Saved-tensor hooks may hand a backward graph other strides than tracing saw.
     checks_inputs: bool
+    verifier: Verifier | None = None
 
     def function(self, otherwise: Run) -> Run:
         """`otherwise` takes the calls that fail the guards."""
@@ -82,7 +84,7 @@ class _Writer:
         self.plan = program.plan
         self.graph = program.plan.graph
         self.profiles = profiles
-        self.source = Source()
+        self.source = Source(self.plan.homes)
         self.last_use = {
             value: n for n, step in enumerate(self.plan.steps) for value in _operands(step)
         }
@@ -161,7 +163,8 @@ class _Writer:
             fix = source.call(
                 memory.conform, tensor, tensor.shape, tensor.strides, tensor.dtype, origin
             )
-            differs = f"{name}.stride() != {strides} or {name}.shape != {shape} or {name}.dtype is not {dtype}"
+            differs = f"{name}.stride() != {strides} or {name}.shape != {shape}"
+            differs += f" or {name}.dtype is not {dtype}"
             source.add(f"if {differs}: {name} = {fix}")
 
     def _call(self, node: Node) -> None:
@@ -216,7 +219,7 @@ class _Writer:
             for v in touched
             if self.last_use[v] < stop and v in self.defined and v not in self.kept
         ]
-        if dead:
+        if dead and not self.program.verifier:  # which may go back to any earlier value
             self.source.add(f"del {', '.join(map(self.source.name, dead))}")
 
     def _launch(self, launch: Launch) -> None:
@@ -231,15 +234,20 @@ class _Writer:
             name = "dynabackend::" + "_".join(launch.ops)
             event = source.call(torch._C._profiler._RecordFunctionFast, name, tuple(inputs))
             line = f"with {event}: {line}"
+        verifier = self.program.verifier
+        if verifier:
+            source.add(f"check = {source.bind(verifier.before(launch, source.name))}(locals())")
         source.add(line)
         self._check_faults([launch])
+        if verifier:
+            source.add("check()")
 
     def _check_faults(self, launches: Sequence[Launch]) -> None:
         faults = self.source.bind([launch.kernel.faults for launch in launches], "faults")
         self.source.add(f"if code: {self.source.bind(_raise_fault)}({faults}, code)")
 
     def _is_native(self, step: Step) -> bool:
-        is_launch = isinstance(step, Launch) and not self.profiles
+        is_launch = isinstance(step, Launch) and not (self.profiles or self.program.verifier)
         return is_launch and hasattr(self.program.kernels[step], "run_batch")  # type: ignore[index]
 
     def _end_of_batch(self, start: int) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
@@ -16,7 +16,9 @@ from dynabackend.shapes.env import Scalar
 
 
 class Source:
-    def __init__(self) -> None:
+    def __init__(self, homes: Mapping[Any, Tensor]) -> None:
+        """`homes` gives the tensors that live in another's memory, with its layout."""
+        self._homes = homes
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"math": math, "torch": torch}
         self._names: dict[Any, str] = {}
@@ -36,7 +38,7 @@ class Source:
 
     def name(self, value: Tensor | Opaque) -> str:
         """The local variable for a value of the graph."""
-        return self._names.setdefault(value, f"t{len(self._names)}")
+        return self._names.setdefault(self._homes.get(value, value), f"t{len(self._names)}")
 
     def formula(self, expr: Any) -> str:
         return str(expr) if type(expr) is int else self._printer.doprint(expr)

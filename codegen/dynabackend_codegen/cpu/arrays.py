@@ -69,7 +69,7 @@ class LocalArray:
             starts.append(integers.mul(start, stride))
             shift = integers.add(shift, integers.mul(integer(steps), stride))
         parts = [*sorted(starts, key=lambda part: part.depth), shift]
-        return self._pointers.advance(self.pointer, self._stored, parts)
+        return self._pointers.locate(self.pointer, self._stored, parts)
 
     def read(self, point: Point, floor: int) -> Value:
         raw = self._pointers.read(self._address(point), self._stored, self._lanes, floor=floor)

@@ -107,7 +107,8 @@ class Axes:
         return [var for var, axis in self.open.items() if axis.copies > 1 and var in variables]
 
     def points(self, variables: Iterable[Var]) -> list[dict[Var, int]]:
-        tiled = self.tiled(variables)
+        """The variable with the fewest copies changes fastest, so few operands stay live."""
+        tiled = sorted(self.tiled(variables), key=lambda var: -self.open[var].copies)
         copies = itertools.product(*(range(self.open[var].copies) for var in tiled))
         return [dict(zip(tiled, point, strict=True)) for point in copies]
 

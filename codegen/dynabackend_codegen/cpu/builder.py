@@ -43,10 +43,7 @@ class Value(NamedTuple):
 
 def constant(value: Number, dtype: DType, lanes: int = 1) -> Value:
     value = dtype.convert(value)
-    if dtype.is_float:
-        text = "0x" + struct.pack(">d", value).hex().upper()
-    else:
-        text = str(value).lower()
+    text = f"0x{struct.pack('>d', value).hex().upper()}" if dtype.is_float else str(value).lower()
     ref = text if lanes == 1 else f"splat ({llvm_type(dtype)} {text})"
     return Value(ref, dtype, lanes, 0, value)
 
@@ -194,11 +191,9 @@ class Builder:
     @contextmanager
     def loop(self, start: Value, stop: Value, step: int, name: str = "i") -> Iterator[Value]:
         """`for counter in range(start, stop, step)`."""
-        if (
-            start.known is not None
-            and stop.known is not None
-            and 0 < stop.known - start.known <= step
-        ):
+        is_known = start.known is not None and stop.known is not None
+        length = stop.known - start.known if is_known else 0  # type: ignore[operator]
+        if 0 < length <= step:
             yield start
             return
         outer, label = self._scopes[-1], self._fresh(f"{name}.")
@@ -206,9 +201,12 @@ class Builder:
         self._scopes.append(body)
         yield Value(f"%{label}", I64, 1, self.depth)
         self._scopes.pop()
-        outer.lines += [
+        guard = [
             f"%{label}.runs = icmp slt {start}, {stop.ref}",
             f"br i1 %{label}.runs, label %{label}.body, label %{label}.done",
+        ]
+        outer.lines += [
+            *([f"br label %{label}.body"] if length > 0 else guard),
             f"{label}.body:",
             f"%{label} = phi i64 [{start.ref}, %{outer.label}], [%{label}.next, %{body.label}]",
             *body.lines,

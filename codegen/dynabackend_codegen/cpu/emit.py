@@ -84,10 +84,9 @@ class Emitter:
         }
         self.running: dict[Task, _Running] = {}
         self.scans: dict[Task, list[tuple[Point, Variable]]] = {}
-        self.depths = [self.builder.depth]  # the builder's, inside each open loop
+        self.depth = 0  # how many loops of the tree are open
 
     def run(self, share: Share) -> None:
-        self.depths = [self.builder.depth]
         for var in self.schedule.unrolled:
             self.axes.open[var] = Axis(integer(0), var.extent)
         self._body(self.tree.body, share)
@@ -102,83 +101,88 @@ class Emitter:
                 self._tasks([task for task in items if isinstance(task, Task)])
 
     def _loop(self, loop: Loop, share: Share) -> None:
-        math, step = self.integers, step_of(loop, self.schedule)
-        start, stop = integer(0), math.size(loop.var.extent)
-        divides = is_static(loop.var.extent) and loop.var.extent % step == 0
-        within = lambda position: share
-        if loop.is_row:
-            inner = self.tree.rows[self.tree.rows.index(loop) + 1 :]
-            each = iterations(inner, self.schedule, math)
-            start = math.mul(math.divide(share.first, each), integer(step))
-            stop = math.minimum(math.mul(math.divide_up(share.stop, each), integer(step)), stop)
-
-            def within(position: Value) -> Share:
-                done = math.mul(math.divide(position, integer(step)), each)
-                return Share(
-                    math.maximum(math.sub(share.first, done), integer(0)),
-                    math.sub(share.stop, done),
-                )
-
-        elif loop.var is self.phase.lead and self.phase.chunk in self.axes.open:
-            assert self.phase.chunk is not None
-            length = math.mul(
-                math.divide_up(stop, integer(self.phase.chunk.extent * step)), integer(step)
-            )
-            start = math.minimum(math.mul(self.axes.open[self.phase.chunk].start, length), stop)
-            stop = math.minimum(math.add(start, length), stop)
-
+        math = self.integers
+        start, stop = self._range(loop, share)
         self._open(loop)
-        blocked = [
-            r for task, r in self.running.items() if task.loops[-1] is loop.var and r.reducer.block
-        ]
-
-        def steps(first: Value, last: Value) -> None:
-            for begin, end, copies, is_whole in self._stretches(loop, first, last, divides):
-                lanes = step // loop.copies
-                with self.builder.loop(begin, end, copies * lanes, loop.var.name) as position:
-                    self.depths.append(self.builder.depth)
-                    with self.values.inside(
-                        loop.var, Axis(position, copies, lanes, None if is_whole else end)
-                    ):
-                        self._body(loop.body, within(position) if inner_rows else share)
-                    self.depths.pop()
-
-        inner_rows = loop.is_row and loop is not self.tree.rows[-1]
+        lengths = {task: self._block_length(task, loop) for task in self.running}
+        blocked = [self.running[task] for task, length in lengths.items() if length]
         if blocked:
-            length = min(self._block_length(r.reducer, loop) for r in blocked)
+            length = min(filter(None, lengths.values()))
             with self.builder.loop(start, stop, length, f"{loop.var.name}.block") as first:
-                steps(first, math.minimum(math.add(first, integer(length)), stop))
+                last = math.minimum(math.add(first, integer(length)), stop)
+                self._iterate(loop, first, last, length, share)
                 self._advance(blocked, lambda running, point, state: running.reducer.flush(state))
         else:
-            steps(start, stop)
+            self._iterate(loop, start, stop, 0, share)
         self._close(loop)
 
-    def _block_length(self, reducer: Reducer, loop: Loop) -> int:
-        return reducer.block * (1 if reducer.node.ordered else step_of(loop, self.schedule))
+    def _range(self, loop: Loop, share: Share) -> tuple[Value, Value]:
+        """It starts at a multiple of the loop's step, and stops at one or at the extent."""
+        math, step = self.integers, integer(step_of(loop, self.schedule))
+        extent, chunk = math.size(loop.var.extent), self.phase.chunk
+        if loop.is_row:
+            each = self._iterations_inside(loop)
+            start, stop = math.divide(share.first, each), math.divide_up(share.stop, each)
+        elif loop.var is self.phase.lead and chunk is not None and chunk in self.axes.open:
+            each = math.divide_up(extent, math.mul(integer(chunk.extent), step))
+            start = math.mul(self.axes.open[chunk].start, each)
+            stop = math.add(start, each)
+        else:
+            return integer(0), extent
+        start, stop = (math.minimum(math.mul(bound, step), extent) for bound in (start, stop))
+        return start, stop
 
-    def _stretches(
-        self, loop: Loop, start: Value, stop: Value, divides: bool
-    ) -> list[tuple[Value, Value, int, bool]]:
-        """The loops that cover a range: their bounds, their copies, and whether all are valid."""
-        math, step = self.integers, step_of(loop, self.schedule)
-        lanes, extent = step // loop.copies, loop.var.extent
-        is_ordered = any(
-            isinstance(t, Task) and getattr(t.subject, "ordered", False) for t in loop.body
+    def _iterations_inside(self, row: Loop) -> Value:
+        inner = self.tree.rows[self.tree.rows.index(row) + 1 :]
+        return iterations(inner, self.schedule, self.integers)
+
+    def _share_inside(self, loop: Loop, position: Value, share: Share) -> Share:
+        if not loop.is_row or loop is self.tree.rows[-1]:
+            return share
+        math = self.integers
+        iteration = math.divide(position, integer(step_of(loop, self.schedule)))
+        done = math.mul(iteration, self._iterations_inside(loop))
+        return Share(
+            math.maximum(math.sub(share.first, done), integer(0)), math.sub(share.stop, done)
         )
-        if step == 1 or (divides and not (is_ordered and 32 % step)):
-            return [(start, stop, loop.copies, True)]
-        if not loop.is_innermost:
-            return [(start, stop, loop.copies, False)]
-        middle = math.add(
-            start, math.mul(math.divide(math.sub(stop, start), integer(step)), integer(step))
-        )
-        whole = [(start, middle, loop.copies, True)]
-        if lanes == 1 and is_static(extent) and not is_ordered:
-            return [*whole, (middle, stop, extent % step, True)]
-        return [
-            *whole,
-            (middle, stop, 1, lanes == 1 or (is_static(extent) and extent % lanes == 0)),
-        ]
+
+    def _block_length(self, task: Task, loop: Loop) -> int:
+        """After how much of `loop` a running sum is flushed; 0 if that is another loop's job."""
+        reducer = self.running[task].reducer
+        if not reducer.block or loop.var not in task.loops[task.result_depth :]:
+            return 0
+        inner = [var.extent for var in task.loops[task.loops.index(loop.var) + 1 :]]
+        if not all(map(is_static, inner)) or math.prod(inner) > reducer.block:
+            return 0
+        is_outermost = loop.var is task.loops[task.result_depth]
+        extent, steps = loop.var.extent, reducer.block // max(1, math.prod(inner))
+        if not is_outermost and is_static(extent) and math.prod(inner) * extent <= reducer.block:
+            return 0
+        return steps if reducer.node.ordered else steps * step_of(loop, self.schedule)
+
+    def _iterate(self, loop: Loop, start: Value, stop: Value, block: int, share: Share) -> None:
+        """Whole iterations, and then what is left over."""
+        math, step, extent = self.integers, step_of(loop, self.schedule), loop.var.extent
+        lanes = step // loop.copies
+        left = extent % step if is_static(extent) and block % step == 0 else None
+        if step == 1 or left == 0 or not loop.is_innermost:
+            stretches = [(start, stop, loop.copies, step == 1 or left == 0)]
+        else:
+            whole = math.divide(math.sub(stop, start), integer(step))
+            middle = math.add(start, math.mul(whole, integer(step)))
+            rest = (
+                (left, True) if lanes == 1 and left else (1, lanes == 1 or (left or 1) % lanes == 0)
+            )
+            stretches = [(start, middle, loop.copies, True), (middle, stop, *rest)]
+        for begin, end, copies, is_whole in stretches:
+            if begin.known is not None and begin.known == end.known and len(stretches) > 1:
+                continue
+            with self.builder.loop(begin, end, copies * lanes, loop.var.name) as position:
+                self.depth += 1
+                axis = Axis(position, copies, lanes, None if is_whole else end)
+                with self.values.inside(loop.var, axis):
+                    self._body(loop.body, self._share_inside(loop, position, share))
+                self.depth -= 1
 
     def _open(self, loop: Loop) -> None:
         peaks: dict[tuple[Expr, tuple[int, ...]], Variable] = {}
@@ -224,7 +228,7 @@ class Emitter:
                     self.values.define(node, point, running.reducer.result(state, across_lanes))
                 self._keep(task)
         for task, array in self.arrays.items():
-            if array.depth == len(self.depths) - 1 and _holds(loop, task):
+            if array.depth == self.depth and _holds(loop, task):
                 assert isinstance(task.subject, Expr)
                 self.values.kept[task.subject] = functools.partial(
                     self._read, task, self.builder.depth

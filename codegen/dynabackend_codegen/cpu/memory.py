@@ -35,6 +35,17 @@ class Pointers:
                 )
         return pointer
 
+    def locate(self, base: Value, dtype: DType, parts: Sequence[Value]) -> Value:
+        """`advance`, for parts of which only the last differs between the copies in a tile.
+
+        The freeze hides the common part from LLVM's strength reduction, which would otherwise give
+        each copy a register of its own.
+        """
+        common = self.advance(base, dtype, parts[:-1])
+        if common is not base:
+            common = self._builder.pure(f"freeze {common}", None, common.lanes, (common,))
+        return self.advance(common, dtype, parts[-1:])
+
     def read(
         self, pointer: Value, dtype: DType, lanes: int, mask: Value | None = None, floor: int = 0
     ) -> Value:
@@ -133,7 +144,7 @@ class Memory:
         self, buffer: Buffer, index: Index, point: Point, first_lane: bool = True
     ) -> Value:
         parts = self._axes.parts(index, point, first_lane)
-        return self._pointers.advance(self._buffers[buffer], memory_dtype(buffer.dtype), parts)
+        return self._pointers.locate(self._buffers[buffer], memory_dtype(buffer.dtype), parts)
 
     def _window(
         self, buffer: Buffer, index: Index, point: Point, lane: Var
@@ -230,7 +241,7 @@ class Memory:
         return pointers, side, None if length.known == side else axes.first_lanes(length, side)
 
     def _transpose(self, rows: list[Value]) -> list[Value]:
-        """Transposes each square block of the rows, by swapping ever smaller off-diagonal blocks."""
+        """Transposes each square block, by swapping ever smaller off-diagonal blocks."""
         rows, lanes = list(rows), rows[0].lanes
         gap = len(rows) // 2
         while gap:

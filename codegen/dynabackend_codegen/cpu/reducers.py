@@ -47,10 +47,13 @@ def reducer_for(node: Reduce, lanes: int, steps: int | None, tools: Tools) -> Re
     if node.fold in (Fold.PEAK, Fold.EXPSUM):
         return (_Peak if node.fold is Fold.PEAK else _ExpSum)(node, lanes, tools)
     if node.fold in (Fold.SUM, Fold.DOT) and node.dtype.is_float:
-        blocked = _BlockedSum(node, lanes, tools)
-        if steps is None or steps > blocked.block:
-            return blocked
+        if steps is None or steps > _block_of(node.fold):
+            return _BlockedSum(node, lanes, tools)
     return Reducer(node, lanes, tools)
+
+
+def _block_of(fold: Fold) -> int:
+    return _DOT_BLOCK if fold is Fold.DOT else _SUM_BLOCK
 
 
 def _pairwise(combine: Callable[[Item, Item], Item], items: Sequence[Item]) -> Item:
@@ -167,9 +170,10 @@ class _BlockedSum(Reducer):
 
     def __init__(self, node: Reduce, lanes: int, tools: Tools) -> None:
         super().__init__(node, lanes, tools)
-        self.block = _DOT_BLOCK if node.fold is Fold.DOT else _SUM_BLOCK
+        # Siblings share the shortest of their blocks, which must not change an ordered sum.
+        self.block = _SUM_BLOCK if node.ordered else _block_of(node.fold)
         count = product(var.extent for var in node.over)
-        self._compensates = node.ordered or not is_static(count) or count > 32 * self.block
+        self._compensates = not is_static(count) or count > 32 * self.block
 
     def start(self) -> State:
         return (self.neutral,) * (3 if self._compensates else 2)
@@ -262,7 +266,8 @@ class _ExpSum(_Peak):
         self._sum = _BlockedSum(Reduce(Fold.SUM, node.over, node.args[:1], True), lanes, tools)
 
     def start(self) -> State:
-        return self.neutral, self._zero, self.neutral, self._zero, self._zero
+        block, *totals = self._sum.start()
+        return self.neutral, block, self.neutral, *totals
 
     def _shrink(self, logits: Sequence[Value], peak: Value) -> list[Value]:
         gaps = self.instructions.apply(prims.SUB, self.dtype, [(logit, peak) for logit in logits])

@@ -1,4 +1,4 @@
-"""Chooses how a phase runs: which loops are vectors, which vanish into registers, which are tiled."""
+"""Chooses how a phase runs: which loops are vectors, which are unrolled and which are tiled."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.phases import Phase
+from dynabackend_codegen.cpu.tiling import Tiler, Tiling, copies
 from dynabackend_codegen.cpu.work import Estimator, loops_of, operation_cost
 from dynabackend_codegen.dtypes import F64
 from dynabackend_codegen.index import Index, Var
-from dynabackend_codegen.ir import Apply, Expr, Fold, Load, Reduce, Scan
+from dynabackend_codegen.ir import Apply, Fold, Load, Reduce, Scan
 from dynabackend_codegen.sizes import is_static
-from dynabackend_codegen.traversal import postorder
 
 SHORT_EXTENT = 8
 # Up to this stride, a vector is picked out of neighbouring ones rather than gathered.
@@ -24,6 +24,7 @@ STREAMING_FOLDS = (Fold.SUM, Fold.DOT, Fold.PROD, Fold.MAX, Fold.MIN)
 _MOST_COPIES = 32
 _MOST_UNROLLED_NODES = 2000
 _ACROSS_LANES_COST = 12
+_HIDDEN_LOAD_COST = 0.9  # plain loads run beside the arithmetic
 _TRANSPOSE_COST = 6
 _GATHER_COST = 24
 _STREAMED_ROWS = 4
@@ -98,10 +99,12 @@ class _Scheduler:
         lanes = self._choose_lanes()
         unrolled = self._choose_unrolled(lanes)
         rows = [var for var in self.nest.rows if var not in unrolled]
-        tiles = self._tile_main_reduction(rows, lanes, unrolled)
-        if not tiles:
-            tiles = self._tile_transposes(lanes, unrolled)
-        tiles = {var: tile for var, tile in tiles.items() if tile > 1 and var not in self.stepwise}
+        tiling = self._tile_reductions(rows, lanes, unrolled)
+        # An operand is packed, or at least cached, once for all the rows that reuse it.
+        if all(node.free.issuperset(rows) for node in self.reductions):
+            rows.sort(key=tiling.reusing.__contains__)
+        tiles = {var: tile for var, tile in tiling.tiles.items() if tile > 1}
+        tiles = self._tile_transposes(lanes, unrolled) | tiles
         return Schedule(tuple(rows), lanes, self.width, unrolled, tiles)
 
     def _choose_lanes(self) -> frozenset[Var]:
@@ -132,7 +135,7 @@ class _Scheduler:
         total = 0.0
         for node in self.nest.nodes:
             if isinstance(node, Load):
-                cost = access_cost(node.index, lane_of(node.free, lanes))
+                cost = access_cost(node.index, lane_of(node.free, lanes)) - _HIDDEN_LOAD_COST
             else:
                 cost = operation_cost(node)
             total += cost * self._steps(loops_of(node), lanes)
@@ -147,90 +150,41 @@ class _Scheduler:
     def _choose_unrolled(self, lanes: frozenset[Var]) -> tuple[Var, ...]:
         nest, chosen = self.nest, list[Var]()
         barred = lanes | self.stepwise | {self.phase.lead}
-        candidates = [var for var in nest.variables if _is_short(var) and var not in barred]
-        contiguous = {contiguous_variable(store.index) for store in nest.stores}
-        for var in sorted(candidates, key=lambda var: var in nest.rows):
-            trial = [*chosen, var]
-            if not any(var in node.over for node in self.reductions) or var in nest.rows:
-                shares_work = any(
-                    var not in n.free and n.free and isinstance(n, Apply) for n in nest.nodes
-                )
-                others = [row for row in nest.rows if row not in trial]
-                starves_threads = var in nest.rows and self._steps(others, lanes) < SHORT_EXTENT
-                if starves_threads or not (shares_work or var in contiguous):
-                    continue
-            copies = [_copies(trial, loops_of(node)) for node in nest.nodes]
-            if max(copies, default=1) <= _MOST_COPIES and sum(copies) <= _MOST_UNROLLED_NODES:
-                chosen = trial
+        # A reduction loses all of its loops or none, since it would take too many loads at once.
+        groups = [node.over for node in self.reductions]
+        barred |= {v for over in groups if not all(map(_is_short, over)) for v in over}
+        groups += [(var,) for var in nest.variables if self._gains_by_unrolling(var, lanes)]
+        for group in groups:
+            trial = list(dict.fromkeys([*chosen, *group]))
+            if all(_is_short(var) and var not in barred for var in group):
+                counts = [copies(trial, loops_of(node)) for node in nest.nodes]
+                if max(counts, default=1) <= _MOST_COPIES and sum(counts) <= _MOST_UNROLLED_NODES:
+                    chosen = trial
         return tuple(chosen)
 
-    def _tile_main_reduction(
+    def _gains_by_unrolling(self, var: Var, lanes: frozenset[Var]) -> bool:
+        """Whether its steps share most of their work, or lie side by side in memory."""
+        nest = self.nest
+        others = [row for row in nest.rows if row is not var]
+        if not _is_short(var) or (var in nest.rows and self._steps(others, lanes) < SHORT_EXTENT):
+            return False
+        largest = next(loops for loops in self.domains if var in loops)
+        return any(contiguous_variable(store.index) is var for store in nest.stores) or any(
+            isinstance(node, Apply) and node.free == largest - {var} for node in nest.nodes
+        )
+
+    def _tile_reductions(
         self, rows: list[Var], lanes: frozenset[Var], unrolled: tuple[Var, ...]
-    ) -> dict[Var, int]:
-        """Keeps several results in registers, so that they share loads and hide latency.
-
-        Moves the rows that reuse a vector operand inside the loop that loads it.
-        """
+    ) -> Tiling:
         looped = [node for node in self.reductions if not set(node.over) <= set(unrolled)]
+        lead = self.phase.lead
+        if any(lead in node.over and node.free - {*rows, *unrolled} for node in looped):
+            assert lead is not None
+            return Tiling({lead: _STREAMED_ROWS}, [])
         if not looped:
-            return {}
-        bodies = {node: _own_nodes(node, looped) for node in looped}
-        main = max(looped, key=lambda node: self.sizes.work(bodies[node]))
-        lane, lead = lane_of(loops_of(main), lanes), self.phase.lead
-        if lead and any(lead in n.over and n.free - {*rows, *unrolled} for n in looped):
-            return {lead: _STREAMED_ROWS}
-        inner = [
-            node for node in bodies[main] if node is main or not node.free.isdisjoint(main.over)
-        ]
-        inputs = [
-            n for n in inner if isinstance(n, Load | Reduce) and n is not main and lane in n.free
-        ]
-        kept = [
-            v for v in self.nest.variables if v in main.free and v not in unrolled and v is not lane
-        ]
-        sharing = [var for var in kept if any(var not in node.free for node in inputs)]
-        sharing = [
-            var for var in sharing if var not in self.stepwise and not _in_condition(var, inner)
-        ] or sharing
-        siblings = [node for node in looped if node.over == main.over]
-        accumulators = sum(_copies(unrolled, node.free) for node in siblings)
-        cost = sum(
-            operation_cost(n) * _copies(unrolled, loops_of(n))
-            for n in inner
-            if not isinstance(n, Load)
-        )
-        registers = self.host.vector_registers
-        budget = (
-            registers * 3 // 4 if cost == 1 else registers // 2 if cost <= 4 else registers // 4
-        )
-        budget = max(1, min(budget // accumulators, int(160 // cost)))
-        if lane is None or lane in main.over:
-            return (
-                {sharing[-1]: self._even_tile(sharing[-1], min(budget, 4), lanes)}
-                if sharing
-                else {}
-            )
-        if not sharing:
-            return {lane: self._even_tile(lane, min(budget, 8 if cost <= 4 else 4), lanes)}
-        vectors = self._even_tile(lane, min(4 if registers > 16 else 2, budget), lanes)
-        if lane in rows and all(lane in node.free for node in self.reductions):
-            reusing = [var for var in rows if var in sharing]
-            rows[:] = [var for var in rows if var not in reusing] + reusing
-        return {
-            lane: vectors,
-            sharing[-1]: self._even_tile(sharing[-1], min(budget // vectors, 12), lanes),
-        }
-
-    def _even_tile(self, var: Var, most: int, lanes: frozenset[Var]) -> int:
-        """A large tile that wastes little on the last step and leaves threads enough to share."""
-        steps = self._steps([var], lanes)
-        if var in self.nest.rows:
-            most = min(most, max(1, self._steps(self.nest.rows, lanes) // 2))
-        most = max(1, min(most, steps))
-        if not is_static(var.extent):
-            return most
-        # A smaller tile loads more for each result.
-        return min(range(most, 0, -1), key=lambda tile: -(-steps // tile) * (tile + 0.4))
+            return Tiling({}, [])
+        free = [var for var in self.nest.variables if var not in (*unrolled, *self.stepwise)]
+        return Tiler(free, rows, lanes, self.width, unrolled, self.sizes, self.host).tile(looped)
 
     def _tile_transposes(self, lanes: frozenset[Var], unrolled: tuple[Var, ...]) -> dict[Var, int]:
         """Whole cache lines of an operand that lies across the lanes are read at once."""
@@ -239,28 +193,16 @@ class _Scheduler:
         for index, loops in accesses:
             var = contiguous_variable(index)
             is_across = access_cost(index, lane_of(loops, lanes)) == _TRANSPOSE_COST
-            if var and var not in unrolled and is_across and loops >= self.domains[0]:
-                copies = max(1, _MOST_UNROLLED_NODES // len(self.nest.nodes))
-                return {var: min(self.width, self.sizes.extent(var), copies)}
+            if (
+                var
+                and var not in (*unrolled, *self.stepwise)
+                and is_across
+                and loops >= self.domains[0]
+            ):
+                most = max(1, _MOST_UNROLLED_NODES // len(self.nest.nodes))
+                return {var: max(1, min(self.width, self.sizes.extent(var), most))}
         return {}
 
 
 def _is_short(var: Var) -> bool:
     return is_static(var.extent) and 0 < var.extent <= SHORT_EXTENT
-
-
-def _copies(unrolled: Iterable[Var], loops: frozenset[Var]) -> int:
-    return math.prod(var.extent for var in unrolled if var in loops)
-
-
-def _own_nodes(reduction: Reduce, others: list[Reduce]) -> list[Expr]:
-    """What its loop computes, with the reductions nested in it but not their insides."""
-    nodes = postorder([reduction], lambda node: node is not reduction and node in others)
-    nested = dict.fromkeys(
-        operand for node in nodes for operand in node.operands if operand in others
-    )
-    return [*nodes, *nested]
-
-
-def _in_condition(var: Var, nodes: list[Expr]) -> bool:
-    return any(isinstance(n, Load) and var in n.mask.free for n in nodes)

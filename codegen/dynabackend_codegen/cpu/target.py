@@ -61,12 +61,7 @@ class CpuKernel:
         return emit_kernel(self.kernel, self.host, self._threaded)
 
 
-Scheduler = Callable[[Phase, Estimator, Host], Schedule]
-
-
-def emit_kernel(
-    kernel: Kernel, host: Host, threaded: bool, scheduler: Scheduler = choose_schedule
-) -> str:
+def emit_kernel(kernel: Kernel, host: Host, threaded: bool) -> str:
     sizes = Estimator(kernel.hints)
     splitter = Splitter(sizes, host)
     phases = [phase for nest in kernel.nests for phase in splitter.phases(nest)]
@@ -80,7 +75,7 @@ def emit_kernel(
         for position, pointer in enumerate(temporaries, _TEMPORARIES):
             entry.set_word(shared, position, pointer)
         for number, phase in enumerate(phases):
-            schedule = scheduler(phase, sizes, host)
+            schedule = choose_schedule(phase, sizes, host)
             tree = build_loops(phase, schedule, find_tasks(phase, schedule, sizes, host))
             notes.append(f"; phase{number}: {schedule}\n")
             is_parallel = threaded and bool(tree.rows)

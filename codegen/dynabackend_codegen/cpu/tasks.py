@@ -103,7 +103,10 @@ class _TaskFinder:
         schedule, lead = self.schedule, self.phase.lead
         inner = [var for var in store.over if var not in (*schedule.rows, *schedule.unrolled)]
         # Lanes that are tiled for a reduction's sake go outside the rows that reuse them.
-        if not store.colliding:
+        scanned = [node.along for node in self.phase.nest.nodes if isinstance(node, Scan)]
+        if scanned:
+            inner.sort(key=scanned.__contains__)  # running totals are held in registers
+        elif not store.colliding:
             inner.sort(
                 key=lambda var: (
                     var is not lead,

@@ -81,7 +81,8 @@ class Values:
 
     def terms(self, node: Reduce, point: Point) -> list[Term]:
         """What the open loops add to one copy of a reduction."""
-        points = [{**point, **step} for step in self.axes.points(node.over)]
+        steps = sorted(self.axes.points(node.over), key=lambda s: [s.get(v, 0) for v in node.over])
+        points = [{**point, **step} for step in steps]
         return [
             Term(
                 tuple(self.at(arg, full) for arg in node.args), self.axes.validity(node.over, full)
