@@ -201,6 +201,9 @@ class _Planner:
             is_divisible = walks[var].is_looped and var not in scanned
             return ceil_div(self._sizes.ceiling(var), walks[var].block) if is_divisible else 1
 
+        def streams(node: Reduce) -> bool:
+            return any(isinstance(x, Load) and x.free == span(node) for x in postorder(node.args))
+
         long = [
             node
             for node in body.nodes
@@ -208,7 +211,7 @@ class _Planner:
             and not has_fixed_order(node)
             and self._sizes.points(node.free) <= _LONG_PROGRAM_WORK
             and self._sizes.work(postorder([node])) * 2 > programs * _LONG_PROGRAM_WORK // 4
-            and (not node.free <= stored or any(steps(var) >= 4 for var in node.over))
+            and (any(steps(v) >= 4 for v in node.over) if node.free <= stored else streams(node))
         ]
         first = [node for node in long if set(long).isdisjoint(postorder(node.args))]
         if not first:

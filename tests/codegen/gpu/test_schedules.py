@@ -132,7 +132,7 @@ def test_arithmetic_rounds_as_eager_does():
 @pytest.mark.parametrize("allow_tf32", [False, True])
 def test_matrix_products_use_tf32_only_if_allowed(allow_tf32):
     kernel = target(cases.attention, F32, allow_tf32)
-    assert kernel.source.count("tl.dot") == 2
+    assert kernel.source.split("def kernel")[1].count("tl.dot") == 2  # scores are never stored
     assert any(".tf32" in binary.assembly for binary in compiled(kernel)) == allow_tf32
 
 
