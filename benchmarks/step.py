@@ -35,7 +35,7 @@ def in_float64(program: Program) -> Program:
 
 def cotangent(output: Tensor) -> Tensor:
     """The gradient fed to `output`: the same values whatever its precision and strides."""
-    return torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output.dtype)
+    return torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
 
 
 class Step:

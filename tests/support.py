@@ -89,7 +89,7 @@ def run_with_gradients(fn, args, parameters=()):
     if not (sources and outputs):
         return results, []
     generator = torch.Generator().manual_seed(1)
-    seeds = [torch.randn(t.shape, generator=generator).to(t.dtype) for t in outputs]
+    seeds = [torch.randn(t.shape, generator=generator).to(t) for t in outputs]
     return results, torch.autograd.grad(outputs, sources, seeds, materialize_grads=True)
 
 

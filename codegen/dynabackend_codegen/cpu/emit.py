@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import lcm, prod
 
 from dynabackend_codegen import prims
 from dynabackend_codegen.cpu.arrays import LocalArray
@@ -124,7 +124,13 @@ class Emitter:
             each = self._iterations_inside(loop)
             start, stop = math.divide(share.first, each), math.divide_up(share.stop, each)
         elif loop.var is self.phase.lead and chunk is not None and chunk in self.axes.open:
-            each = math.divide_up(extent, math.mul(integer(chunk.extent), step))
+            # Every loop over the lead must cut it in the same places.
+            steps = (
+                step_of(x, self.schedule) for x in _loops_in(self.tree.body) if x.var is loop.var
+            )
+            unit = lcm(*steps)
+            each = math.divide_up(extent, integer(chunk.extent * unit))
+            each = math.mul(each, integer(unit // step_of(loop, self.schedule)))
             start = math.mul(self.axes.open[chunk].start, each)
             stop = math.add(start, each)
         else:
@@ -152,11 +158,11 @@ class Emitter:
         if not reducer.block or loop.var not in task.loops[task.result_depth :]:
             return 0
         inner = [var.extent for var in task.loops[task.loops.index(loop.var) + 1 :]]
-        if not all(map(is_static, inner)) or math.prod(inner) > reducer.block:
+        if not all(map(is_static, inner)) or prod(inner) > reducer.block:
             return 0
         is_outermost = loop.var is task.loops[task.result_depth]
-        extent, steps = loop.var.extent, reducer.block // max(1, math.prod(inner))
-        if not is_outermost and is_static(extent) and math.prod(inner) * extent <= reducer.block:
+        extent, steps = loop.var.extent, reducer.block // max(1, prod(inner))
+        if not is_outermost and is_static(extent) and prod(inner) * extent <= reducer.block:
             return 0
         return steps if reducer.node.ordered else steps * step_of(loop, self.schedule)
 
@@ -214,7 +220,7 @@ class Emitter:
         extents = [var.extent for var in task.subject.over]
         if not all(map(is_static, extents)):
             return None
-        return math.prod(extents) // (1 if task.subject.ordered else step_of(loop, self.schedule))
+        return prod(extents) // (1 if task.subject.ordered else step_of(loop, self.schedule))
 
     def _close(self, loop: Loop) -> None:
         for task in loop.opens:
@@ -228,7 +234,7 @@ class Emitter:
                     self.values.define(node, point, running.reducer.result(state, across_lanes))
                 self._keep(task)
         for task, array in self.arrays.items():
-            if array.depth == self.depth and _holds(loop, task):
+            if array.depth == self.depth and any(task in inner.body for inner in _loops_in([loop])):
                 assert isinstance(task.subject, Expr)
                 self.values.kept[task.subject] = functools.partial(
                     self._read, task, self.builder.depth
@@ -334,7 +340,5 @@ def _array_dtype(task: Task) -> DType:
     return F64 if task.is_streamed and is_sum and node.dtype is F32 else node.dtype
 
 
-def _holds(loop: Loop, task: Task) -> bool:
-    return any(
-        item is task or (isinstance(item, Loop) and _holds(item, task)) for item in loop.body
-    )
+def _loops_in(body: Sequence[Loop | Task]) -> list[Loop]:
+    return [x for item in body if isinstance(item, Loop) for x in (item, *_loops_in(item.body))]

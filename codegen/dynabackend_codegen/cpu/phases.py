@@ -94,7 +94,12 @@ class Splitter:
                 is_tall = (
                     sizes.points([lead, *columns]) * node.dtype.itemsize > self._host.l2_bytes // 2
                 )
-                if columns and is_tall and (is_wide or sizes.points(batch) < _FEWEST_ROWS):
+                if (
+                    columns
+                    and is_tall
+                    and sizes.extent(lead) > 2 * _FEWEST_ROWS
+                    and (is_wide or sizes.points(batch) < _FEWEST_ROWS)
+                ):
                     return batch, lead
         if sizes.points(rows) < _FEWEST_ROWS and sizes.extent(lead) >= _FEWEST_ROWS:
             return (), lead

@@ -46,9 +46,9 @@ def reducer_for(node: Reduce, lanes: int, steps: int | None, tools: Tools) -> Re
         return _Position(node, lanes, tools)
     if node.fold in (Fold.PEAK, Fold.EXPSUM):
         return (_Peak if node.fold is Fold.PEAK else _ExpSum)(node, lanes, tools)
-    if node.fold in (Fold.SUM, Fold.DOT) and node.dtype.is_float:
-        if steps is None or steps > _block_of(node.fold):
-            return _BlockedSum(node, lanes, tools)
+    is_long = steps is None or steps > _block_of(node.fold)
+    if node.fold in (Fold.SUM, Fold.DOT) and node.dtype.is_float and is_long:
+        return _BlockedSum(node, lanes, tools)
     return Reducer(node, lanes, tools)
 
 
