@@ -5,6 +5,10 @@ class CompileError(RuntimeError):
     """Our compiler failed and the `strict` option forbids running through ATen instead."""
 
 
+class VerificationError(RuntimeError):
+    """With the `verify` option: a kernel's result differs from ATen's."""
+
+
 class FallbackWarning(UserWarning):
     """Our compiler failed on a region or a graph, which now runs through ATen."""
 

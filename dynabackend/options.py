@@ -15,6 +15,7 @@ _GPU_TARGET = r"cuda:\d+|hip:gfx\w+"
 @dataclass(frozen=True)
 class Options:
     strict: bool = False  # raise when our compiler fails, instead of running through ATen
+    verify: bool = False  # check each kernel against ATen on every call
     reassociate: bool = False  # allow low-rank algebra, which changes rounding
     freeze: bool = False  # parameters never change: fold and pack them once
     target: str | None = None  # generate code for this target whatever the tensors' device

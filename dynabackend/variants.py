@@ -14,6 +14,7 @@ from dynabackend.frontend.signature import Signature
 from dynabackend.options import Options
 from dynabackend.pipeline import Compilation, compile_module
 from dynabackend.runtime.program import Program, Run
+from dynabackend.runtime.verify import Verifier
 
 # The first variants have short extents as constants; later ones take any.
 SPECIALISED_VARIANTS = 3
@@ -86,8 +87,11 @@ class _Variants:
             if self.options.dry_run:
                 return self._through_aten()
             sources = compilation.inputs.sources
+            verifier = (
+                Verifier(compilation.plan, self.role, self.options) if self.options.verify else None
+            )
             program = Program(
-                compilation.plan, compilation.kernels, sources, self.role == "backward"
+                compilation.plan, compilation.kernels, sources, self.role == "backward", verifier
             )
             return program.function(otherwise=self.next_variant())
         except Exception as error:

@@ -1,0 +1,160 @@
+"""A region's ops as a function that calls ATen, and how far rounding can move its results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from dynabackend.graph.graph import Node, map_leaves, may_alias
+from dynabackend.graph.values import Tensor, View
+from dynabackend.runtime import memory
+from dynabackend.shapes.env import Scalar
+
+PRELUDE = "from math import inf, nan\n\nimport torch\nfrom torch import device\n"
+
+# A kernel's op may be a few units in the last place from ATen's. Half types compute in float32.
+_JITTER_ULPS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 4, torch.float64: 4}
+
+# For each result of a lowered op: its node, and the subscripts that pick it from the op's results.
+Producers = Mapping[Tensor, tuple[Node, str]]
+
+
+class Overwritten(Exception):
+    """A value that the ops need has been updated in place since."""
+
+
+class _Code(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class Replay:
+    """Computes tensors from those in `stored`, which maps to None the ones that are lost.
+
+    `variables` holds the current sizes and scalars by name.
+    """
+
+    def __init__(
+        self,
+        producers: Producers,
+        stored: Mapping[Tensor, torch.Tensor | None],
+        variables: Mapping[str, Any],
+    ) -> None:
+        self._producers = producers
+        self._stored = stored
+        self._variables = variables
+        self._names: dict[Tensor | Node, str] = {}
+        self._lines: list[str] = []
+        self._results: list[str] = []
+        self.inputs: list[torch.Tensor] = []
+
+    def add_result(self, tensor: Tensor) -> None:
+        self._results.append(self._code(tensor))
+
+    @property
+    def source(self) -> str:
+        parameters = ", ".join(f"in{n}" for n in range(len(self.inputs)))
+        body = [*self._lines, f"return [{', '.join(self._results)}]"]
+        return f"def region({parameters}):\n" + "".join(f"    {line}\n" for line in body)
+
+    def function(self) -> Callable[..., list[torch.Tensor]]:
+        namespace: dict[str, Any] = {}
+        exec(PRELUDE + self.source, namespace)
+        return namespace["region"]
+
+    def window(self, tensor: Tensor, base: torch.Tensor) -> torch.Tensor:
+        """The elements of `tensor`, given the memory of its base."""
+        if not isinstance(tensor, View):
+            return base
+        return memory.view(base, *self._known((tensor.shape, tensor.strides, tensor.offset)))
+
+    def _code(self, tensor: Tensor) -> str:
+        if tensor not in self._names:
+            node, subscripts = self._producers.get(tensor, (None, ""))
+            if node and not (tensor.base in self._stored and node is tensor.base.origin):
+                return self._call(node) + subscripts
+            self._names[tensor] = f"in{len(self.inputs)}"
+            self.inputs.append(self._input(tensor))
+        return self._names[tensor]
+
+    def _input(self, tensor: Tensor) -> torch.Tensor:
+        if tensor.base not in self._stored:  # the program has no use for its elements
+            layout = self._known((tensor.shape, tensor.strides))
+            return torch.empty_strided(*layout, dtype=tensor.dtype, device=tensor.device)
+        base = self._stored[tensor.base]
+        if base is None:
+            raise Overwritten
+        return self.window(tensor, base.detach())
+
+    def _call(self, node: Node) -> str:
+        if node not in self._names:
+            args, kwargs = self._known((node.args, node.kwargs))
+            arguments = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
+            op = "aten.copy.default" if node.op is torch.ops.aten.copy_.default else node.op
+            name = self._names[node] = f"t{len(self._lines)}"
+            self._lines.append(f"{name} = torch.ops.{op}({', '.join(arguments)})")
+        return self._names[node]
+
+    def _known(self, values: Any) -> Any:
+        def known(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return _Code(self._code(value))
+            if isinstance(value, sympy.Expr):
+                return int(value.subs({s: self._variables[s.name] for s in value.free_symbols}))
+            return self._variables[value.name] if isinstance(value, Scalar) else value
+
+        return map_leaves(known, values)
+
+
+def private_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides, even if they leave gaps or overlap."""
+    return _memory_of(tensor).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def run_jittered(
+    function: Callable[..., list[torch.Tensor]], inputs: Sequence[torch.Tensor], seed: int
+) -> list[torch.Tensor]:
+    """With every input and every op's result moved by about what rounding could move it."""
+    jitter = _Jitter(seed)
+    copies = [jitter.move(private_copy(tensor)) for tensor in inputs]
+    with jitter:
+        return function(*copies)
+
+
+class _Jitter(TorchDispatchMode):
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and not may_alias(op):
+                if "empty" in op.__name__:  # any contents are right
+                    _memory_of(tensor).fill_(
+                        math.inf if tensor.is_floating_point() else self._bit()
+                    )
+                self.move(tensor)
+        return result
+
+    def move(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype in _JITTER_ULPS:
+            elements = _memory_of(tensor)
+            signs = torch.randint(2, elements.shape, generator=self._generator).to(elements) * 2 - 1
+            elements.mul_(1 + signs * (_JITTER_ULPS[tensor.dtype] * torch.finfo(tensor.dtype).eps))
+        return tensor
+
+    def _bit(self) -> int:
+        return int(torch.randint(2, (), generator=self._generator))
+
+
+def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """From its first element to its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,))

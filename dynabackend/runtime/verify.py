@@ -1,0 +1,178 @@
+"""The `verify` option: each kernel is compared with ATen, on the very inputs that it reads."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dynabackend.errors import VerificationError
+from dynabackend.fusion.plan import Launch, Plan
+from dynabackend.graph.graph import Node, Route, tensors_in
+from dynabackend.graph.source_lines import source_lines
+from dynabackend.graph.values import Tensor
+from dynabackend.options import Options
+from dynabackend.runtime.replay import (
+    PRELUDE,
+    Overwritten,
+    Replay,
+    private_copy,
+    run_jittered,
+)
+
+# A difference counts as rounding if, with this margin, some jittered run moves the element as far.
+_MARGIN = 8
+_JITTERED_RUNS = 64
+
+_SCRIPT = '''"""Compares one compiled region with ATen, on the inputs of the call that failed."""
+
+from pathlib import Path
+{prelude}
+
+{region}
+
+inputs = torch.load(Path(__file__).with_name("inputs.pt"))
+compiled = torch.compile(region, backend="dynabackend", dynamic={dynamic}, options={options})
+torch.testing.assert_close(compiled(*inputs), region(*inputs), equal_nan=True)
+print("On its own, the region agrees with ATen.")
+'''
+
+Check = Callable[[], None]
+
+
+class Verifier:
+    def __init__(self, plan: Plan, role: str, options: Options) -> None:
+        self._plan = plan
+        self._role = role
+        self._options = options
+        self._producers: dict[Tensor, tuple[Node, str]] = {}
+        # For each tensor in memory, the op's result that it is, or that is a view of it.
+        self._results: dict[Tensor, Tensor] = {}
+        for node in plan.graph.nodes:
+            results = _subscripted(node.result) if node.route is Route.LOWERED else ()
+            for tensor, subscripts in results:
+                if tensor.serial > node.serial:
+                    self._producers.setdefault(tensor, (node, subscripts))
+                if tensor.base.origin is node:
+                    self._results.setdefault(tensor.base, tensor)
+        self._new_values: dict[Tensor, Tensor] = {home: value for value, home in plan.homes.items()}
+
+    def before(
+        self, launch: Launch, name_of: Callable[[Tensor], str]
+    ) -> Callable[[Mapping[str, Any]], Check]:
+        """A function of the program's variables just before the launch. It returns the check."""
+        graph, steps = self._plan.graph, self._plan.steps
+        names: dict[Tensor, str | None] = {
+            tensor: name_of(tensor) for tensor in tensors_in([graph.inputs, [*graph.constants]])
+        }
+        for step in steps[: steps.index(launch)]:
+            if isinstance(step, Node):
+                names |= {tensor: name_of(tensor) for tensor in tensors_in(step.result)}
+            for tensor in step.written if isinstance(step, Launch) else ():
+                if tensor in self._new_values:
+                    names[tensor] = None  # its old elements are gone
+                names[self._new_values.get(tensor, tensor)] = name_of(tensor)
+        written = {self._new_values.get(t, t): name_of(t) for t in launch.written}
+        return functools.partial(self._prepare, launch, names, written)
+
+    def _prepare(
+        self,
+        launch: Launch,
+        names: Mapping[Tensor, str | None],
+        written: Mapping[Tensor, str],
+        variables: Mapping[str, Any],
+    ) -> Check:
+        stored = {
+            tensor: None if name is None else variables[name]
+            for tensor, name in names.items()
+            if name is None or name in variables
+        }
+        for tensor in stored.keys() & launch.written:
+            stored[tensor] = private_copy(stored[tensor].detach())  # type: ignore[union-attr]
+        replay, results = Replay(self._producers, stored, variables), []
+        # What is only a part of an op has no counterpart. The kernel that ends the op checks it.
+        for tensor in (tensor for tensor in written if tensor in self._results):
+            with contextlib.suppress(Overwritten):
+                replay.add_result(self._results[tensor])
+                window = replay.window(self._results[tensor], variables[written[tensor]].detach())
+                results.append((tensor, window))
+        return functools.partial(self._check, launch, replay, results)
+
+    def _check(
+        self, launch: Launch, replay: Replay, results: list[tuple[Tensor, torch.Tensor]]
+    ) -> None:
+        if not results:
+            return
+        function = replay.function()
+        expected = function(*replay.inputs)
+        gaps = [_gap(actual, want) for (_, actual), want in zip(results, expected, strict=True)]
+        for seed in range(_JITTERED_RUNS):
+            if not any(gap.any() for gap in gaps):
+                return
+            with contextlib.suppress(RuntimeError, IndexError):  # jitter moved an index too far
+                moved = run_jittered(function, replay.inputs, seed)
+                for gap, other, want in zip(gaps, moved, expected, strict=True):
+                    reach = _MARGIN * _gap(other, want)
+                    gap.masked_fill_(gap <= reach if want.is_floating_point() else reach > 0, 0)
+        for (tensor, actual), want, gap in zip(results, expected, gaps, strict=True):
+            if gap.any():
+                worst = tuple(map(int, torch.unravel_index(gap.argmax(), gap.shape)))
+                finding = (
+                    f"{int(gap.count_nonzero())} of {gap.numel()} elements of the result of "
+                    f"{tensor.origin.op_name} differ by more than rounding explains. At "
+                    f"{list(worst)} it gives {actual[worst].item()}, and ATen {want[worst].item()}."
+                )
+                raise VerificationError(self._message(launch, replay, finding))
+
+    def _message(self, launch: Launch, replay: Replay, finding: str) -> str:
+        number = self._plan.launches.index(launch) + 1
+        lines = [
+            f"dynabackend: kernel {number} of the {self._role} graph ({', '.join(launch.ops)}) is "
+            "the first that differs from ATen.",
+            finding,
+            *(f"  {line}" for line in source_lines(launch.nodes)),
+        ]
+        try:
+            lines.append(f"To reproduce it: python {self._write_script(launch, replay)}")
+        except OSError as error:
+            lines.append(f"No script could be written to reproduce it: {error}")
+        return "\n".join(lines)
+
+    def _write_script(self, launch: Launch, replay: Replay) -> Path:
+        defaults = asdict(Options(verify=True))
+        options = {k: value for k, value in asdict(self._options).items() if value != defaults[k]}
+        script = Path(tempfile.mkdtemp(prefix="dynabackend-verify-"), "reproduce.py")
+        torch.save([*map(private_copy, replay.inputs)], script.with_name("inputs.pt"))
+        script.write_text(
+            _SCRIPT.format(
+                prelude=PRELUDE,
+                region=replay.source,
+                dynamic=bool(launch.sizes),
+                options=options | {"strict": True},
+            )
+        )
+        return script
+
+
+def _subscripted(value: Any, subscripts: str = "") -> Iterator[tuple[Tensor, str]]:
+    if isinstance(value, list | tuple):
+        for position, item in enumerate(value):
+            yield from _subscripted(item, f"{subscripts}[{position}]")
+    elif isinstance(value, Tensor):
+        yield value, subscripts
+
+
+def _gap(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Zero where they are the same, and infinite where only one is a number."""
+    is_same = (actual == expected) | (actual.isnan() & expected.isnan())
+    gap = (actual.double() - expected.double()).abs().nan_to_num(torch.inf, torch.inf)
+    if not expected.is_floating_point():
+        return gap.clamp(min=1).masked_fill(is_same, 0)
+    # Near zero, errors are no longer relative.
+    return gap.masked_fill(is_same | (gap <= torch.finfo(expected.dtype).tiny), 0)
