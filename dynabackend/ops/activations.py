@@ -151,7 +151,7 @@ def gelu_backward(grad: Expr, x: Expr, /, *, approximate: str = "none") -> Expr:
 def _mish_gate(x: Expr) -> tuple[Expr, Expr]:
     """`tanh(softplus(x))` and the exponential in it. From 20 on it is 1, even in float64."""
     growth = _exp(at_most(x, 20))
-    rise = growth * (growth + 2)
+    rise = fma(growth, growth, growth + growth)
     return rise / (rise + 2), growth
 
 

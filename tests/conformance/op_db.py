@@ -39,10 +39,6 @@ KNOWN_DIFFERENCES = {
         r"value \d+: strides .*",
         "eager keeps the gaps of an operand that is not dense, and we return a dense result",
     ),
-    ("native_layer_norm",): (
-        r".* elements: [12] / 2 .* absolute difference: [\d.]+e-05 .*",
-        "the gradient of a row of two close elements is mostly cancellation, in eager too",
-    ),
     ("_batch_norm_with_update",): (
         r".*float16 tensor .* tracing promised torch.float32.*",
         "its meta kernel gives the saved statistics another dtype than its CPU kernel does",
