@@ -7,16 +7,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
-from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from dynabackend.frontend.direct import Run, call_directly, needs_no_wrapper
+from dynabackend.frontend.eager import run_eagerly
+from dynabackend.frontend.function import complete
+from dynabackend.frontend.joint import Joint
 from dynabackend.frontend.overlap import guard_overlaps
+from dynabackend.frontend.partition import partition
+from dynabackend.frontend.replay import Replay
 from dynabackend.ops.registry import DECOMPOSITIONS
 
 # Takes an ATen graph, its example inputs and a `role`; returns a boxed function.
@@ -27,18 +32,22 @@ def compile_with_autograd(
     module: fx.GraphModule, examples: Sequence[Any], compiler: GraphCompiler, eager_backward: bool
 ) -> Callable[..., Any]:
     """With `eager_backward`, the backward graph is compiled now rather than at its first use."""
-    trace = _Trace(compiler)
-    compiled = trace.run(module, examples, eager_backward)
+    trace = _Trace(compiler, examples)
+    compiled = trace.run(module, eager_backward)
     metadata = trace.metadata
     # Compiled autograd passes lists, which AOTAutograd flattens behind a wrapper of its own.
     if metadata is None or any(isinstance(x, list | tuple | dict) for x in examples):
         return compiled
-    if trace.inference and needs_no_wrapper(metadata, examples) and not _gives_subclass(module):
+    if trace.function and trace.joint:
+        replay = Replay(module, examples, trace.function.metadata, trace.joint)
+        complete(trace.function, replay, trace.joint)
+    elif trace.inference and needs_no_wrapper(metadata, examples) and not _gives_subclass(module):
         compiled = call_directly(trace.inference, metadata)
     mutated = {n for n, info in enumerate(metadata.input_info) if info.mutates_data}
     if mutated and len(metadata.input_info) != len(examples):
         mutated = set(range(len(examples)))  # the positions are those of rearranged arguments
-    return guard_overlaps(compiled, module, examples, mutated, trace.is_static)
+    eager = functools.partial(run_eagerly, module)
+    return guard_overlaps(compiled, eager, examples, mutated, trace.is_static)
 
 
 def _gives_subclass(module: fx.GraphModule) -> bool:
@@ -46,28 +55,53 @@ def _gives_subclass(module: fx.GraphModule) -> bool:
     return any(is_traceable_wrapper_subclass(node.meta.get("example_value")) for node in outputs)
 
 
+def _is_trained(example: Any) -> bool:
+    return isinstance(example, torch.Tensor) and example.requires_grad and example.is_leaf
+
+
 class _Trace:
     """One run of AOTAutograd, and what it let us see on the way."""
 
-    def __init__(self, compiler: GraphCompiler) -> None:
+    def __init__(self, compiler: GraphCompiler, examples: Sequence[Any]) -> None:
         self.compiler = compiler
+        self.examples = examples
         self.metadata: ViewAndMutationMeta | None = None
-        self.inference: Run | None = None
         self.is_static = False
+        self.inference: Run | None = None
+        self.joint: Joint | None = None
+        self.function: Any = None  # the `autograd.Function` of a training graph
 
-    def run(
-        self, module: fx.GraphModule, examples: Sequence[Any], eager_backward: bool
-    ) -> Callable[..., Any]:
+    def run(self, module: fx.GraphModule, eager_backward: bool) -> Callable[..., Any]:
         trace = aot_autograd(
             fw_compiler=functools.partial(self._compile, role="forward"),
             bw_compiler=functools.partial(self.compiler, role="backward"),
             inference_compiler=functools.partial(self._compile, role="inference"),
-            partition_fn=default_partition,
+            partition_fn=self._partition,
             decompositions=DECOMPOSITIONS,
             keep_inference_input_mutations=True,
         )
-        with torch._functorch.config.patch(force_non_lazy_backward_lowering=eager_backward):
-            return trace(module, examples)
+        earlier = set(torch.autograd.Function.__subclasses__())
+        with (
+            torch._functorch.config.patch(force_non_lazy_backward_lowering=eager_backward),
+            # Otherwise FX drops unused draws, and later ones differ from eager's.
+            torch._inductor.config.patch(fallback_random=True),
+        ):
+            compiled = trace(module, self.examples)
+        for function in torch.autograd.Function.__subclasses__():
+            if function not in earlier and hasattr(function, "compiled_fw"):
+                self.function = function
+        return compiled
+
+    def _partition(
+        self, module: fx.GraphModule, _: Any, *, num_fwd_outputs: int, **hints: Any
+    ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        self.joint = joint = Joint(module, num_fwd_outputs)  # the outermost graph comes last
+        static = set(hints.get("static_lifetime_input_indices") or ())
+        steady = {primal for n, primal in enumerate(joint.primals) if n in static}
+        if len(joint.primals) == len(self.examples):
+            pairs = zip(joint.primals, self.examples, strict=True)
+            steady.update(primal for primal, example in pairs if _is_trained(example))
+        return partition(module, num_fwd_outputs, steady)
 
     def _compile(self, module: fx.GraphModule, examples: Sequence[Any], role: str) -> Run:
         context = TracingContext.try_get()

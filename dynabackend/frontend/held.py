@@ -1,0 +1,75 @@
+"""Keeps an input of a forward call, in case a second derivative is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dynabackend.frontend.signature import is_plain
+
+Hooks = tuple[Callable[[Tensor], object], Callable[[object], Tensor]]
+
+_unsafe_view = torch.ops.aten._unsafe_view.default
+# Letting go of a smaller tensor saves too little to be worth the time.
+_SMALLEST_RELEASED = 1 << 14
+
+
+class Held:
+    """A tensor's values and its place in the autograd graph, but not the tensor itself.
+
+    After `x += f(x)`, the tensor `x` refers to the node of `f`. Were that node to refer to `x`,
+    neither would ever be freed.
+    """
+
+    __slots__ = ("history", "layout", "unpack", "values", "version")
+
+    def __init__(
+        self, tensor: Tensor, matters: bool, is_mutated: bool, hooks: Hooks | None
+    ) -> None:
+        """`matters` tells whether any gradient depends on the tensor's values."""
+        self.history = _history(tensor) if tensor.requires_grad else None
+        self.unpack = self.version = self.layout = None
+        self.values: object = None
+        if not (matters or tensor.numel() < _SMALLEST_RELEASED) and is_plain(tensor):
+            self.layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+        elif hooks:
+            self.values = hooks[0](tensor.clone() if is_mutated else tensor.detach())
+            self.unpack = hooks[1]
+        else:
+            self.values = values = tensor.clone() if is_mutated else tensor.detach()
+            self.version = None if values.is_inference() else values._version
+        if self.version is None and self.history is not None and self.history is not tensor:
+            self.history.data = tensor.new_empty(())  # gradients are checked against its node
+
+    @property
+    def is_intact(self) -> bool:
+        return self.version is None or self.version == self.values._version  # type: ignore[attr-defined]
+
+    def restore(self) -> Tensor:
+        if self.layout:
+            shape, strides, dtype, device = self.layout
+            values = torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
+        else:
+            values = self.unpack(self.values) if self.unpack else self.values  # type: ignore[assignment]
+        return values if self.history is None else _Rejoin.apply(values.detach(), self.history)
+
+
+def _history(tensor: Tensor) -> Tensor:
+    if tensor.is_leaf or not is_plain(tensor):
+        return tensor
+    with torch.enable_grad():
+        return _unsafe_view(tensor, tensor.shape)  # an ordinary view would refer to its base
+
+
+class _Rejoin(torch.autograd.Function):
+    """The values of one tensor with the history of another."""
+
+    @staticmethod
+    def forward(ctx: object, values: Tensor, history: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: object, gradient: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
+        return None, gradient

@@ -1,0 +1,169 @@
+"""Repeats a forward call eagerly, so that autograd can differentiate it any number of times."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
+from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
+
+from dynabackend.frontend.eager import run_eagerly
+from dynabackend.frontend.held import Held
+from dynabackend.frontend.joint import Joint, ancestors, is_size
+from dynabackend.frontend.op_kinds import tensors_of
+
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+class Call(NamedTuple):
+    """What is kept of one forward call."""
+
+    args: list[Any]
+    versions: list[int]  # of the parameters
+    generators: list[Tensor]
+
+
+class Replay:
+    """Made while tracing, since Dynamo's guards keep the modes of that moment in force."""
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        examples: Sequence[Any],
+        metadata: ViewAndMutationMeta,
+        joint: Joint,
+    ) -> None:
+        self.module = module
+        self.metadata = metadata
+        self.obstacle = _obstacle(module, len(examples), metadata, joint)
+        inputs = metadata.input_info
+        self.mutated = {n for n, info in enumerate(inputs) if info.mutates_data}
+        self.parameters = [
+            n
+            for n, example in enumerate(examples if len(examples) == len(inputs) else ())
+            if isinstance(example, torch.nn.Parameter)
+            and not (n in self.mutated or example.is_inference())
+        ]
+        self.others = sorted(set(range(len(inputs))).difference(self.parameters))
+        draws = [node for node in joint.forward if _is_random(node)]
+        self.random_devices = list({t.device for node in draws for t in tensors_of(node)})
+        read = ancestors([*joint.needed, *draws], lambda node: not is_size(node))
+        primals = joint.primals if len(joint.primals) == len(inputs) else ()
+        self.immaterial = {n for n, primal in enumerate(primals) if primal not in read}
+        devices = {"cpu", *(t.device.type for node in joint.primals for t in tensors_of(node))}
+        self.autocast = [
+            (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+            for device in devices
+            if torch.amp.is_autocast_available(device)
+        ]
+        self.attention_kernels = _cur_sdpa_kernel_backends()
+
+    def record(self, args: Sequence[Any]) -> Call:
+        held, hooks = list(args), _saved_tensor_hooks(False)
+        for n in self.others:
+            if isinstance(args[n], Tensor):
+                held[n] = Held(args[n], n not in self.immaterial, n in self.mutated, hooks)
+        versions = [args[n]._version for n in self.parameters]
+        return Call(held, versions, [*map(_generator_state, self.random_devices)])
+
+    def refusal(self, call: Call) -> str | None:
+        """Why the call cannot be repeated, if it cannot."""
+        is_intact = call.versions == [call.args[n]._version for n in self.parameters] and all(
+            arg.is_intact for arg in call.args if isinstance(arg, Held)
+        )
+        return self.obstacle if is_intact else "an input was modified in place after the call"
+
+    def gradients(self, call: Call, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """One for each input. `tangents` has one for each output of AOTAutograd's function."""
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            inputs = list(map(_restored, call.args))
+            outputs = self._outputs(inputs, call)
+        pairs = [
+            (output, tangent)
+            for output, tangent in zip(outputs, tangents, strict=True)
+            if tangent is not None and output.requires_grad
+        ]
+        wanted = {n: x for n, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad}
+        found = {}
+        if pairs:
+            roots, seeds = zip(*pairs, strict=True)
+            gradients = torch.autograd.grad(
+                roots, [*wanted.values()], seeds, create_graph=create_graph, allow_unused=True
+            )
+            found = dict(zip(wanted, gradients, strict=True))
+        return [found.get(n) for n in range(len(inputs))]
+
+    def _outputs(self, inputs: list[Any], call: Call) -> list[Any]:
+        """In AOTAutograd's order: new values of inputs, results, and the bases of results."""
+        args = [x.clone() if n in self.mutated else x for n, x in enumerate(inputs)]
+        with contextlib.ExitStack() as modes:
+            for device, dtype, enabled in self.autocast:
+                modes.enter_context(torch.autocast(device, dtype if enabled else None, enabled))
+            modes.enter_context(sdpa_kernel(self.attention_kernels))
+            for device, state in zip(self.random_devices, call.generators, strict=True):
+                modes.enter_context(_drawing_from(device, state))
+            modes.enter_context(torch.enable_grad())  # the graph may leave it off
+            results = run_eagerly(self.module, *args)
+        bases = [
+            result._base
+            for result, info in zip(results, self.metadata.output_info, strict=True)
+            if info.output_type is OutputType.alias_of_intermediate_save_as_output
+        ]
+        return [*(args[n] for n in self.metadata.mutated_inp_runtime_indices), *results, *bases]
+
+
+def _restored(arg: Any) -> Any:
+    if isinstance(arg, Held):
+        return arg.restore()
+    # With a node of its own, an input takes no gradient from other inputs that were made from it.
+    return arg.view_as(arg) if isinstance(arg, Tensor) and arg.requires_grad else arg
+
+
+def _obstacle(
+    module: fx.GraphModule, input_count: int, metadata: ViewAndMutationMeta, joint: Joint
+) -> str | None:
+    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
+    targets = {getattr(node.target, "__name__", "") for graph in graphs for node in graph.nodes}
+    if "autograd_function_apply" in targets:
+        return "Dynamo traces the backward of a custom autograd.Function with gradients off"
+    if metadata.tokens or any("c10d" in getattr(n.target, "namespace", "") for n in joint.forward):
+        return "it communicates or has other side effects, which must not happen twice"
+    if len(metadata.input_info) != input_count:
+        return "it mutates an input that shares memory with another"
+    if any(info.mutates_metadata for info in metadata.input_info):
+        return "it changes the shape or strides of an input in place"
+    return None
+
+
+def _is_random(node: fx.Node) -> bool:
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return True  # its body may be
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def _generator_state(device: torch.device) -> Tensor:
+    if device.type in ("cpu", "meta"):
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_generator_state(device: torch.device, state: Tensor) -> None:
+    if device.type in ("cpu", "meta"):
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextlib.contextmanager
+def _drawing_from(device: torch.device, state: Tensor) -> Iterator[None]:
+    current = _generator_state(device)
+    _set_generator_state(device, state)
+    try:
+        yield
+    finally:
+        _set_generator_state(device, current)
