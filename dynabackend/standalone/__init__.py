@@ -1,0 +1,1 @@
+"""`compile_graph`: FX graphs compiled without Dynamo, behind guards of our own."""

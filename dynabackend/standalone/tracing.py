@@ -1,0 +1,99 @@
+"""Traces a function of a call's leaves into a functional ATen graph, and compiles that."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext, tracing
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from dynabackend.frontend.autograd import GraphCompiler
+from dynabackend.frontend.direct import call_directly, needs_no_wrapper
+from dynabackend.frontend.overlap import guard_overlaps
+from dynabackend.ops.registry import DECOMPOSITIONS
+from dynabackend.standalone.examples import Examples, is_constant
+
+_COMPUTED = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
+
+
+class _Flat(torch.nn.Module):
+    """The function with only tensors and symbols going in and coming out."""
+
+    def __init__(self, function: Callable[[list[Any]], Any], examples: Examples) -> None:
+        super().__init__()
+        self.function = function
+        self.examples = examples
+
+    def forward(self, *inputs: Any) -> list[Any]:
+        leaves = list(self.examples.values)
+        for position, value in zip(self.examples.passed, inputs, strict=True):
+            leaves[position] = value
+        with fx.traceback.preserve_node_meta():
+            self.results, self.structure = tree_flatten(self.function(leaves))
+        for result in self.results:
+            if not (isinstance(result, _COMPUTED) or is_constant(result)):
+                raise NotImplementedError(f"it returns a {type(result).__name__} that may change")
+        return [result for result in self.results if isinstance(result, _COMPUTED)]
+
+
+def trace(
+    function: Callable[[list[Any]], Any],
+    examples: Examples,
+    compiler: GraphCompiler,
+    if_overlapping: Callable[..., Any],
+) -> Callable[..., Any]:
+    """A function of all the leaves. `if_overlapping` takes calls that mutate shared memory."""
+    flat, passed = _Flat(function, examples), examples.passed
+    inputs = [examples.values[position] for position in passed]
+    seen: list[Any] = []
+
+    def compile_inference(module: fx.GraphModule, aten_inputs: Sequence[Any]) -> Any:
+        seen[:] = TracingContext.get().fw_metadata, compiler(module, aten_inputs)
+        return seen[1]
+
+    with tracing(TracingContext(examples.mode)), _without_error_logs():
+        compiled = aot_module_simplified(
+            flat,  # type: ignore[arg-type]
+            inputs,
+            fw_compiler=compile_inference,  # type: ignore[arg-type]
+            decompositions=DECOMPOSITIONS,
+            keep_inference_input_mutations=True,
+        )
+        metadata, program = seen
+        if needs_no_wrapper(metadata, inputs):
+            compiled = call_directly(program, metadata)
+    structure = flat.structure
+    constants = {n: x for n, x in enumerate(flat.results) if not isinstance(x, _COMPUTED)}
+    is_one_value = structure.is_leaf() and not constants
+
+    def run(*leaves: Any) -> Any:
+        results = compiled(*[leaves[position] for position in passed])
+        if is_one_value:
+            return results[0]
+        results = list(results)
+        for position, constant in constants.items():
+            results.insert(position, constant)
+        return tree_unflatten(results, structure)
+
+    updates = zip(passed, metadata.input_info, strict=True)
+    mutated = {n for n, info in updates if info.mutates_data or info.mutates_metadata}
+    is_static = not examples.shape_env.var_to_range
+    return guard_overlaps(run, if_overlapping, examples.values, mutated, is_static)
+
+
+@contextmanager
+def _without_error_logs() -> Iterator[None]:
+    """Fake tensors log a traceback for each error that they raise, and ours says it better."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    drop = lambda record: False
+    logger.addFilter(drop)
+    try:
+        yield
+    finally:
+        logger.removeFilter(drop)
