@@ -1,0 +1,181 @@
+"""Reads a compilation into findings."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dynabackend.fusion.plan import Launch
+from dynabackend.graph.graph import Node, Route, leaves, tensors_in
+from dynabackend.graph.source_lines import source_lines
+from dynabackend.graph.values import Computed, Opaque, Tensor
+from dynabackend.options import Options
+from dynabackend.pipeline import Compilation
+from dynabackend.report import advice, traffic
+from dynabackend.report.findings import (
+    ATEN,
+    TILED_KERNEL,
+    Buffer,
+    Fallback,
+    GraphReport,
+    Input,
+    Kernel,
+    LibraryCall,
+    Step,
+)
+from dynabackend.runtime.kernels import CompiledKernel, compile_kernel
+from dynabackend.shapes.env import Scalar
+from dynabackend_codegen.printing import fingerprint, format_kernel
+
+_MOST_OPS_IN_A_NAME = 3
+_TARGET_OF_LANGUAGE = {"llvm": "cpu", "triton": "cuda:90"}
+
+
+@dataclass
+class Origin:
+    """What Dynamo and AOTAutograd know of a graph, and a compilation does not."""
+
+    function: str
+    options: Options
+    none_arguments: list[str]
+    input_names: Mapping[str, str]  # the user's name for each placeholder of the ATen graph
+    state: set[str]  # those of the user's names that are parameters or buffers
+    result_count: int | None = None  # a forward graph's later outputs are saved for backward
+
+
+def describe(compilation: Compilation, origin: Origin, names: dict[Any, str]) -> GraphReport:
+    """`names` holds the names of the kernels seen so far, and gains those of new ones."""
+    plan, role = compilation.plan, compilation.role
+    graph = plan.graph
+    outputs = graph.outputs[: origin.result_count] if role == "forward" else graph.outputs
+    results = {tensor.base for tensor in tensors_in(outputs)}
+    saved = {tensor.base for tensor in tensors_in(graph.outputs)} - results
+    reasons = {**plan.reasons, **dict.fromkeys(saved, "it is saved for backward")}
+    reasons |= dict.fromkeys(plan.homes.values(), "it is an input, updated in place")
+
+    inputs = []
+    writers: dict[Any, Step | Input] = {}
+    for placeholder, value in zip(graph.input_names, graph.inputs, strict=True):
+        name = origin.input_names.get(placeholder, placeholder)
+        is_state = "tangent" not in name if role == "backward" else name in origin.state
+        inputs.append(Input(name, _type(value), is_state))
+        if isinstance(value, Tensor):
+            writers[value] = inputs[-1]
+
+    reads: dict[Step, list[Step | Input]] = {}
+    for item in plan.steps:
+        step: Step
+        if isinstance(item, Launch):
+            step = _kernel(item, compilation, origin.options, reasons, names)
+            operands, written = item.tensors, item.written
+        elif isinstance(item, Node) and item.route is not Route.PYTHON:
+            step = _call(item)
+            operands, written = tensors_in((item.args, item.kwargs)), tensors_in(item.result)
+        else:
+            continue
+        reads[step] = list(dict.fromkeys(writers[t.base] for t in operands if t.base in writers))
+        writers |= dict.fromkeys(written, step)
+
+    ran = {node for launch in plan.launches for node in launch.nodes}
+    return GraphReport(
+        origin.function,
+        role,
+        inputs=inputs,
+        symbols={str(symbol): graph.env.hints[symbol] for symbol in compilation.inputs.sources},
+        none_arguments=origin.none_arguments if role != "backward" else [],
+        none_operands=[text for node in graph.nodes if (text := _none_operands(node))],
+        steps=list(reads),
+        reads=reads,
+        tiled_products=[
+            LibraryCall(node.op_name, TILED_KERNEL, _operands(node), source_lines([node]))
+            for node in graph.nodes
+            if node in ran and _makes_dense_product(node)
+        ],
+        bytes_moved=traffic.moved_by_plan(plan),
+        eager_bytes_moved=traffic.moved_by_eager(graph),
+        temporary_bytes=traffic.temporary_bytes(plan, results),
+        seconds=dict(compilation.seconds),
+    )
+
+
+def _kernel(
+    launch: Launch,
+    compilation: Compilation,
+    options: Options,
+    reasons: Mapping[Tensor, str],
+    names: dict[Any, str],
+) -> Kernel:
+    kernel, buffers = launch.kernel, []
+    for buffer, tensor in zip(kernel.buffers, launch.tensors, strict=True):
+        reason = reasons.get(tensor, "a later kernel reads it") if buffer in kernel.written else ""
+        buffers.append(Buffer(buffer.name, str(tensor.type), reason, advice.for_boundary(reason)))
+    words = [op.strip("_") for op in launch.ops[:_MOST_OPS_IN_A_NAME]] or ["copy"]
+    key = (fingerprint(kernel), tuple(launch.ops), tuple(buffers))
+    return Kernel(
+        names.setdefault(key, f"{'_'.join(words)}_{len(names)}"),
+        launch.ops,
+        format_kernel(kernel),
+        tuple(buffers),
+        {str(ours): str(size) for ours, size in zip(kernel.sizes, launch.sizes, strict=True)},
+        source_lines(launch.nodes),
+        traffic.moved_by_kernel(launch, compilation.plan.graph.env),
+        functools.partial(_generate, launch, compilation.kernels[launch], options),
+    )
+
+
+def _generate(
+    launch: Launch, compiled: CompiledKernel, options: Options, language: str | None
+) -> str:
+    target = options.target or ("cpu" if launch.device.type == "cpu" else "gpu")
+    own_language = {"cpu": "llvm", "reference": None}.get(target, "triton")
+    if language is None or language == own_language:
+        return compiled.source
+    other = replace(options, target=_TARGET_OF_LANGUAGE[language], dry_run=True, mode="default")
+    return compile_kernel(launch, other).source
+
+
+def _call(node: Node) -> LibraryCall | Fallback:
+    operands, lines = _operands(node), source_lines([node])
+    if node.route is Route.LIBRARY:
+        return LibraryCall(node.op_name, ATEN, operands, lines)
+    return Fallback(node.op_name, node.reason, advice.for_fallback(node), operands, lines)
+
+
+def _makes_dense_product(node: Node) -> bool:
+    made = [tensor.base for tensor in tensors_in(node.result)]
+    while made:
+        tensor = made.pop()
+        if isinstance(tensor, Computed) and tensor.origin is node:
+            if tensor.dense_product:
+                return True
+            made += [read.tensor for read in tensor.reads]
+    return False
+
+
+def _type(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return str(value.type)
+    if isinstance(value, Scalar):
+        return value.kind.__name__
+    return "opaque" if isinstance(value, Opaque) else str(value)
+
+
+def _operands(node: Node) -> str:
+    return ", ".join(map(_type, tensors_in((node.args, node.kwargs))))
+
+
+def _none_operands(node: Node) -> str:
+    """Such as "clamp(min)": the tensors and numbers that a lowered op went without."""
+    if node.route is not Route.LOWERED or not hasattr(node.op, "overloadpacket"):
+        return ""
+    parameters = node.op._schema.arguments
+    given = {p.name: value for p, value in zip(parameters, node.args, strict=False)} | node.kwargs
+    absent = [
+        parameter.name
+        for parameter in parameters
+        if ("Tensor" in str(parameter.type) or "number" in str(parameter.type))
+        and any(v is None for v in leaves(given.get(parameter.name, parameter.default_value)))
+    ]
+    return f"{node.op.overloadpacket.__name__}({', '.join(absent)})" if absent else ""

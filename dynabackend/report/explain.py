@@ -1,0 +1,147 @@
+"""`explain`, and the report that it returns."""
+
+from __future__ import annotations
+
+import html
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from torch import fx
+
+from dynabackend.backend import backend
+from dynabackend.options import parse_options
+from dynabackend.pipeline import Compilation
+from dynabackend.report import dynamo
+from dynabackend.report.describing import describe
+from dynabackend.report.findings import Fallback, GraphBreak, GraphReport, Kernel, LibraryCall
+from dynabackend.report.page import format_page
+from dynabackend.report.text import format_report
+
+_WHOLE_GRAPH = Fallback(
+    "the whole graph",
+    "compiling it failed",
+    "this is a bug in dynabackend; the option strict=True gives its traceback",
+    "",
+    [],
+)
+
+
+@dataclass(repr=False)
+class Report:
+    """What the compiler made of a program. Print it, or `save` it as a page."""
+
+    graphs: list[GraphReport] = field(default_factory=list)
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """One for each launch, in the order in which they run."""
+        return [kernel for graph in self.graphs for kernel in graph.kernels]
+
+    @property
+    def library_calls(self) -> list[LibraryCall]:
+        return [call for graph in self.graphs for call in graph.library_calls]
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        return [fallback for graph in self.graphs for fallback in graph.fallbacks]
+
+    @property
+    def temporary_bytes(self) -> int:
+        return sum(graph.temporary_bytes for graph in self.graphs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one self-contained HTML page."""
+        Path(path).write_text(format_page(self.graphs, self.graph_breaks), encoding="utf-8")
+
+    def __repr__(self) -> str:
+        return format_report(self.graphs, self.graph_breaks)
+
+    def _repr_html_(self) -> str:
+        page = html.escape(format_page(self.graphs, self.graph_breaks))
+        style = "width: 100%; height: 640px; border: 0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
+
+
+def explain(
+    fn: Callable[..., Any], target: str | None = None, **compile_kwargs: Any
+) -> Callable[..., Report]:
+    """A function that compiles `fn`, calls it once, and returns a `Report` instead of its result.
+
+    `target` is None for the inputs' device, "cpu", or a GPU such as "cuda:90" or "hip:gfx942", for
+    which CPU inputs will do. `compile_kwargs` are those of `torch.compile`.
+    """
+    if compile_kwargs.pop("backend", "dynabackend") != "dynabackend":
+        raise ValueError("explain describes only backend='dynabackend'.")
+    options = options_for(
+        target, compile_kwargs.pop("mode", None), compile_kwargs.pop("options", None)
+    )
+
+    def run(*args: Any, **kwargs: Any) -> Report:
+        report = Report()
+        recorder = Recorder(report)
+        with dynamo.leaving_no_trace(recorder), dynamo.collecting_breaks(report.graph_breaks):
+            compiled = dynamo.compile_apart(fn, backend=recorder, options=options, **compile_kwargs)
+            compiled(*args, **kwargs)
+        return report
+
+    return run
+
+
+def options_for(
+    target: str | None, mode: str | None, options: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    given = dict(options or {})
+    if mode is not None:
+        given["mode"] = mode
+    if target is not None:
+        given |= {"target": target, "dry_run": True}
+    parse_options(options=given)  # so that a mistake is not wrapped in one of Dynamo's errors
+    return given
+
+
+class Recorder:
+    """The backend, with each compilation added to a report."""
+
+    __name__ = "dynabackend"
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._kernel_names: dict[Any, str] = {}
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        examples: Sequence[Any],
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        origin = dynamo.origin_of(module, parse_options(options=options))
+        graphs, first = self._report.graphs, len(self._report.graphs)
+        failed = GraphReport(origin.function, "not compiled", steps=[_WHOLE_GRAPH])
+        since: float | None = time.perf_counter()
+
+        def observe(compilation: Compilation) -> None:
+            nonlocal since
+            seconds = compilation.seconds
+            if since is not None:  # only the first of a trace's compilations waits for it
+                waited = time.perf_counter() - since - sum(seconds.values())
+                seconds, since = {"AOTAutograd": waited, **seconds}, None
+            if compilation.role == "forward" and origin.result_count is None:
+                origin.result_count = dynamo.forward_result_count()
+            graph = describe(compilation, origin, self._kernel_names)
+            # A graph whose input sizes depend on data is compiled only at its first call.
+            graphs[:] = [other for other in graphs if other is not failed]
+            graphs.append(replace(graph, seconds=seconds))
+
+        try:
+            compiled = backend(module, examples, options=options, observer=observe)
+        except BaseException:  # Dynamo may start this graph again
+            del graphs[first:]
+            raise
+        if len(graphs) == first:
+            graphs.append(failed)
+        return compiled

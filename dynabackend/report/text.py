@@ -1,0 +1,148 @@
+"""A report as text."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from dynabackend.report.findings import (
+    ATEN,
+    Fallback,
+    GraphBreak,
+    GraphReport,
+    Kernel,
+    Step,
+    grouped,
+)
+
+_WIDTH = 100
+_MOST_FORMULA_LINES = 12
+_MOST_SOURCE_LINES = 6
+_MOST_NAMED_STATE = 6
+
+
+def format_report(graphs: Sequence[GraphReport], breaks: Sequence[GraphBreak]) -> str:
+    blocks = [[summary(graphs, breaks)]]
+    for number, graph in enumerate(graphs, 1):
+        blocks.append([heading(number, graph), *_indented(_table(facts(graph)))])
+        blocks += [_indented(_step(group)) for group in grouped(graph.steps)]
+    blocks += [break_lines(item) for item in breaks]
+    return "\n\n".join("\n".join(block) for block in blocks)
+
+
+def summary(graphs: Sequence[GraphReport], breaks: Sequence[GraphBreak]) -> str:
+    counts = {
+        "graph": len(graphs),
+        "kernel": sum(len(graph.kernels) for graph in graphs),
+        "library call": sum(len(graph.library_calls) for graph in graphs),
+        "fallback": sum(len(graph.fallbacks) for graph in graphs),
+        "graph break": len(breaks),
+    }
+    return ", ".join(counted(count, noun) for noun, count in counts.items())
+
+
+def heading(number: int, graph: GraphReport) -> str:
+    return f"Graph {number}: {graph.function} ({graph.role})"
+
+
+def facts(graph: GraphReport) -> dict[str, str]:
+    state = [item for item in graph.inputs if item.is_state]
+    is_long = len(state) > _MOST_NAMED_STATE
+    inputs = [f"{i.name}: {i.type}" for i in graph.inputs if not (is_long and i.is_state)]
+    if is_long:
+        kind = "saved tensors" if graph.role == "backward" else "parameters and buffers"
+        inputs.append(f"{len(state)} {kind}")
+    ours, eager = graph.bytes_moved, graph.eager_bytes_moved
+    found = {
+        "inputs": ", ".join(inputs),
+        "sizes in this call": ", ".join(f"{name} = {n}" for name, n in graph.symbols.items()),
+        "None arguments": ", ".join(graph.none_arguments),
+        "None in ops": _tally(graph.none_operands),
+        "tiled products": _tally(call.op for call in graph.library_calls if call.route != ATEN),
+        "bytes moved": f"{format_bytes(ours)}; eager moves {format_bytes(eager)}" if eager else "",
+        "temporaries": format_bytes(graph.temporary_bytes) if graph.seconds else "",
+        "compile time": ", ".join(f"{stage} {s:.2f} s" for stage, s in graph.seconds.items()),
+    }
+    return {label: text for label, text in found.items() if text}
+
+
+def title(group: Sequence[Step]) -> str:
+    step = group[0]
+    repeats = f", {len(group)} times" if len(group) > 1 else ""
+    if isinstance(step, Kernel):
+        return f"kernel {step.name}{repeats}"
+    return f"{'fallback' if isinstance(step, Fallback) else 'library call'} {step.op}{repeats}"
+
+
+def details(step: Step) -> dict[str, str]:
+    if not isinstance(step, Kernel):
+        found = {"takes": step.operands}
+        if isinstance(step, Fallback):
+            found |= {"because": step.reason, "to change": step.advice}
+        return {label: text for label, text in found.items() if text}
+    found = {
+        "ops": ", ".join(step.ops),
+        "reads": ", ".join(f"{b.name}: {b.type}" for b in step.buffers if not b.reason),
+    }
+    for reason in dict.fromkeys(buffer.reason for buffer in step.buffers if buffer.reason):
+        stored = [buffer for buffer in step.buffers if buffer.reason == reason]
+        label = "stores " + ", ".join(buffer.name for buffer in stored)
+        found[label] = f"{', '.join(buffer.type for buffer in stored)}, because {reason}"
+    found["to change"] = "; ".join(dict.fromkeys(b.advice for b in step.buffers if b.advice))
+    found["sizes"] = ", ".join(f"{ours} = {theirs}" for ours, theirs in step.sizes.items())
+    found["moves"] = format_bytes(step.bytes_moved)
+    return {label: text for label, text in found.items() if text}
+
+
+def lines_of(group: Sequence[Step]) -> list[str]:
+    return list(dict.fromkeys(str(line) for step in group for line in step.lines))
+
+
+def break_lines(item: GraphBreak) -> list[str]:
+    unplaced = "a point that Dynamo cannot resume from; TORCH_LOGS=graph_breaks gives the line"
+    found = {"at": str(item.line or unplaced), "to change": item.advice}
+    return [f"Graph break: {item.reason}", *_indented(_table(found))]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def format_bytes(count: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >> shift:
+            return f"{count / (1 << shift):.1f} {unit}"
+    return f"{count} B"
+
+
+def _step(group: Sequence[Step]) -> list[str]:
+    step = group[0]
+    body = _shortened(lines_of(group), _MOST_SOURCE_LINES)
+    if isinstance(step, Kernel):
+        body += [f"| {line}" for line in _shortened(step.formula.splitlines(), _MOST_FORMULA_LINES)]
+    return [title(group), *_indented([*body, *_table(details(step))])]
+
+
+def _shortened(lines: list[str], limit: int) -> list[str]:
+    if len(lines) <= limit + 1:
+        return lines
+    return [*lines[: limit // 2], f"... {len(lines) - limit} more lines", *lines[-(limit // 2) :]]
+
+
+def _tally(items: Iterable[str]) -> str:
+    return ", ".join(item if n == 1 else f"{item} {n} times" for item, n in Counter(items).items())
+
+
+def _table(rows: dict[str, str]) -> list[str]:
+    return [
+        line
+        for label, text in rows.items()
+        for line in textwrap.wrap(
+            f"{label}: {text}", _WIDTH - 4, subsequent_indent="    ", break_on_hyphens=False
+        )
+    ]
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"  {line}" for line in lines]

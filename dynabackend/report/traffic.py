@@ -1,0 +1,76 @@
+"""Bytes moved and allocated. Each step reads its operands once and writes its results once."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from dynabackend.fusion.costs import nbytes, points
+from dynabackend.fusion.plan import Launch, Plan
+from dynabackend.graph.graph import Graph, Node, Route, may_alias, tensors_in
+from dynabackend.graph.values import Computed, Tensor
+from dynabackend.shapes.env import SizeEnv
+from dynabackend_codegen.ir import Buffer, Load
+from dynabackend_codegen.sizes import estimate
+
+
+def moved_by_kernel(launch: Launch, env: SizeEnv) -> int:
+    kernel = launch.kernel
+    sizes = dict(zip(kernel.sizes, map(env.estimate, launch.sizes), strict=True))
+    tensors = dict(zip(kernel.buffers, launch.tensors, strict=True))
+    loaded, stored = Counter[Buffer](), Counter[Buffer]()
+    for nest in kernel.nests:
+        for load in (node for node in nest.nodes if isinstance(node, Load)):
+            loaded[load.buffer] += math.prod(estimate(var.extent, sizes) for var in load.free)
+        for store in nest.stores:
+            stored[store.buffer] += math.prod(estimate(var.extent, sizes) for var in store.over)
+    return sum(
+        min(count * buffer.dtype.itemsize, nbytes(tensors[buffer]))
+        for buffer, count in (*loaded.items(), *stored.items())
+    )
+
+
+def moved_by_op(node: Node) -> int:
+    """If it runs on its own, as in eager."""
+    if node.route is Route.PYTHON or _is_view(node):
+        return 0
+    results = tensors_in(node.result)
+    gathered = {
+        read.tensor: points(result.env, read.free) * read.dtype.itemsize
+        for result in results
+        if isinstance(result, Computed) and result.origin is node
+        for read in result.reads
+        if any(index.values for index in read.at)
+    }
+    operands = dict.fromkeys(tensors_in((node.args, node.kwargs)))
+    read = sum(min(nbytes(t), nbytes(t.base), gathered.get(t.base, nbytes(t))) for t in operands)
+    return read + sum(map(nbytes, results))
+
+
+def moved_by_plan(plan: Plan) -> int:
+    graph = plan.graph
+    copies = [update.value for update in graph.mutations if update.value not in plan.homes]
+    in_kernels = sum(moved_by_kernel(launch, graph.env) for launch in plan.launches)
+    return in_kernels + sum(map(moved_by_op, graph.calls)) + 2 * sum(map(nbytes, copies))
+
+
+def moved_by_eager(graph: Graph) -> int:
+    # The copy that ends an input's life stands for an in-place op, which is counted already.
+    return sum(moved_by_op(node) for node in graph.nodes if node.op_name != "aten.copy_.default")
+
+
+def temporary_bytes(plan: Plan, results: set[Tensor]) -> int:
+    """Of all the buffers that are neither inputs nor among `results`."""
+    buffers = {tensor for launch in plan.launches for tensor in launch.written}
+    for node in plan.graph.calls:
+        if node.route is not Route.PYTHON and not _declares_alias(node):
+            buffers.update(tensors_in(node.result))
+    return sum(map(nbytes, buffers - results - set(tensors_in(plan.graph.inputs))))
+
+
+def _declares_alias(node: Node) -> bool:
+    return hasattr(node.op, "overloadpacket") and may_alias(node.op)
+
+
+def _is_view(node: Node) -> bool:
+    return _declares_alias(node) and not node.op._schema.is_mutable
