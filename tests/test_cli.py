@@ -44,7 +44,7 @@ def brief_demo(monkeypatch):
 def test_demo(brief_demo, capsys):
     assert main([]) == 0
     output = capsys.readouterr().out
-    assert "fused: sub, pow, sum, neg, exp, mul" in output
+    assert "fused in 1 kernel: exp, mul, neg, pow, sub, sum" in output
     assert output.count("agrees with eager") == len(re.findall(r"ms: \d+\.\d+x", output)) == 2
 
 

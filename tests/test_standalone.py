@@ -313,11 +313,11 @@ def test_a_call_that_the_program_cannot_take(traced, args, error, message):
 @pytest.mark.parametrize("mode", ["fake", "symbolic"])
 def test_the_same_kernels_come_out_without_metadata(mode):
     def program(q, k, x):
-        features = F.scaled_dot_product_attention(q.relu(), k, k).flatten(1).softmax(1)
+        features = torch.addbmm(x.sum(), q.relu(), k).softmax(1)
         found = x.nonzero()
         return (features @ features.t()).tanh(), (found * 2 + 1).sum(0), found.float().sqrt()
 
-    args = randn(5, 3, 9, 16), randn(5, 3, 11, 16), randn(7, 6).relu()
+    args = randn(3, 90, 200), randn(3, 200, 110), randn(7, 6).relu()
     gm = make_fx(program, tracing_mode=mode)(*args)
     examples = [node.meta["val"] for node in gm.graph.find_nodes(op="placeholder")]
 

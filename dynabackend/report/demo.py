@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,6 @@ from torch import nn
 
 from dynabackend.report import text
 from dynabackend.report.explain import Recorder, Report
-from dynabackend.report.findings import Kernel, grouped
 
 _ROUNDS = 9
 _SECONDS_A_ROUND = 0.05
@@ -48,10 +48,9 @@ def _show(title: str, program: Callable[..., Any], args: Sequence[torch.Tensor])
     compiled = torch.compile(program, backend=Recorder(report), options={"strict": True})
     actual, expected = compiled(*args), program(*args)
     print(f"  {text.summary(report.graphs, report.graph_breaks)}")
-    for group in grouped(report.kernels):
-        assert isinstance(group[0], Kernel)
-        repeats = f" ({len(group)} times)" if len(group) > 1 else ""
-        print(f"    fused: {', '.join(group[0].ops)}{repeats}")
+    fused_ops = Counter(", ".join(sorted(k.ops)) for k in report.kernels if len(k.ops) > 1)
+    for ops, count in fused_ops.items():
+        print(f"    fused in {text.counted(count, 'kernel')}: {ops}")
     ours = text.format_bytes(sum(graph.bytes_moved for graph in report.graphs))
     theirs = text.format_bytes(sum(graph.eager_bytes_moved for graph in report.graphs))
     print(f"  moves {ours}; eager moves {theirs}")

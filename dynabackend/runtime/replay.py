@@ -25,17 +25,13 @@ _JITTER_ULPS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 4, torch.flo
 Producers = Mapping[Tensor, tuple[Node, str]]
 
 
-class Overwritten(Exception):
-    """A value that the ops need has been updated in place since."""
-
-
 class _Code(str):
     def __repr__(self) -> str:
         return str(self)
 
 
 class Replay:
-    """Computes tensors from those in `stored`, which maps to None the ones that are lost.
+    """Computes tensors from those in `stored`.
 
     `variables` holds the current sizes and scalars by name.
     """
@@ -43,7 +39,7 @@ class Replay:
     def __init__(
         self,
         producers: Producers,
-        stored: Mapping[Tensor, torch.Tensor | None],
+        stored: Mapping[Tensor, torch.Tensor],
         variables: Mapping[str, Any],
     ) -> None:
         self._producers = producers
@@ -87,10 +83,7 @@ class Replay:
         if tensor.base not in self._stored:  # the program has no use for its elements
             layout = self._known((tensor.shape, tensor.strides))
             return torch.empty_strided(*layout, dtype=tensor.dtype, device=tensor.device)
-        base = self._stored[tensor.base]
-        if base is None:
-            raise Overwritten
-        return self.window(tensor, base.detach())
+        return self.window(tensor, self._stored[tensor.base].detach())
 
     def _call(self, node: Node) -> str:
         if node not in self._names:

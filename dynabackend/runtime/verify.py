@@ -6,7 +6,7 @@ import contextlib
 import functools
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,7 @@ from dynabackend.graph.graph import Node, Route, tensors_in
 from dynabackend.graph.source_lines import source_lines
 from dynabackend.graph.values import Tensor
 from dynabackend.options import Options
-from dynabackend.runtime.replay import (
-    PRELUDE,
-    Overwritten,
-    Replay,
-    private_copy,
-    run_jittered,
-)
+from dynabackend.runtime.replay import PRELUDE, Replay, private_copy, run_jittered
 
 # A difference counts as rounding if, with this margin, some jittered run moves the element as far.
 _MARGIN = 8
@@ -43,7 +37,16 @@ torch.testing.assert_close(compiled(*inputs), region(*inputs), equal_nan=True)
 print("On its own, the region agrees with ATen.")
 '''
 
-Check = Callable[[], None]
+
+@dataclass(frozen=True)
+class Check:
+    """What a program holds in its variable `check`, and calls once the kernel has run."""
+
+    compare: Callable[[], None]
+    overwritten: dict[Tensor, torch.Tensor]  # the old elements of inputs updated so far
+
+    def __call__(self) -> None:
+        self.compare()
 
 
 class Verifier:
@@ -68,15 +71,13 @@ class Verifier:
     ) -> Callable[[Mapping[str, Any]], Check]:
         """A function of the program's variables just before the launch. It returns the check."""
         graph, steps = self._plan.graph, self._plan.steps
-        names: dict[Tensor, str | None] = {
+        names = {
             tensor: name_of(tensor) for tensor in tensors_in([graph.inputs, [*graph.constants]])
         }
         for step in steps[: steps.index(launch)]:
             if isinstance(step, Node):
                 names |= {tensor: name_of(tensor) for tensor in tensors_in(step.result)}
             for tensor in step.written if isinstance(step, Launch) else ():
-                if tensor in self._new_values:
-                    names[tensor] = None  # its old elements are gone
                 names[self._new_values.get(tensor, tensor)] = name_of(tensor)
         written = {self._new_values.get(t, t): name_of(t) for t in launch.written}
         return functools.partial(self._prepare, launch, names, written)
@@ -84,25 +85,21 @@ class Verifier:
     def _prepare(
         self,
         launch: Launch,
-        names: Mapping[Tensor, str | None],
+        names: Mapping[Tensor, str],
         written: Mapping[Tensor, str],
         variables: Mapping[str, Any],
     ) -> Check:
-        stored = {
-            tensor: None if name is None else variables[name]
-            for tensor, name in names.items()
-            if name is None or name in variables
-        }
+        stored = {tensor: variables[name] for tensor, name in names.items() if name in variables}
+        overwritten = variables["check"].overwritten if "check" in variables else {}
         for tensor in stored.keys() & launch.written:
-            stored[tensor] = private_copy(stored[tensor].detach())  # type: ignore[union-attr]
-        replay, results = Replay(self._producers, stored, variables), []
+            overwritten[tensor] = private_copy(stored[tensor].detach())
+        replay, results = Replay(self._producers, stored | overwritten, variables), []
         # What is only a part of an op has no counterpart. The kernel that ends the op checks it.
         for tensor in (tensor for tensor in written if tensor in self._results):
-            with contextlib.suppress(Overwritten):
-                replay.add_result(self._results[tensor])
-                window = replay.window(self._results[tensor], variables[written[tensor]].detach())
-                results.append((tensor, window))
-        return functools.partial(self._check, launch, replay, results)
+            replay.add_result(self._results[tensor])
+            window = replay.window(self._results[tensor], variables[written[tensor]].detach())
+            results.append((tensor, window))
+        return Check(functools.partial(self._check, launch, replay, results), overwritten)
 
     def _check(
         self, launch: Launch, replay: Replay, results: list[tuple[Tensor, torch.Tensor]]
@@ -112,6 +109,8 @@ class Verifier:
         function = replay.function()
         expected = function(*replay.inputs)
         gaps = [_gap(actual, want) for (_, actual), want in zip(results, expected, strict=True)]
+        for gap, want in zip(gaps, expected, strict=True):
+            gap.masked_fill_(gap <= _absolute_tolerance(want), 0)
         for seed in range(_JITTERED_RUNS):
             if not any(gap.any() for gap in gaps):
                 return
@@ -172,7 +171,13 @@ def _gap(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """Zero where they are the same, and infinite where only one is a number."""
     is_same = (actual == expected) | (actual.isnan() & expected.isnan())
     gap = (actual.double() - expected.double()).abs().nan_to_num(torch.inf, torch.inf)
-    if not expected.is_floating_point():
-        return gap.clamp(min=1).masked_fill(is_same, 0)
-    # Near zero, errors are no longer relative.
-    return gap.masked_fill(is_same | (gap <= torch.finfo(expected.dtype).tiny), 0)
+    return (gap if expected.is_floating_point() else gap.clamp(min=1)).masked_fill(is_same, 0)
+
+
+def _absolute_tolerance(expected: torch.Tensor) -> float:
+    """Near zero, ATen's own errors are not always relative: its GELU adds 1 to an erf near -1."""
+    if not (expected.is_floating_point() and expected.numel()):
+        return 0.0
+    scale = min(float(expected.nan_to_num().abs().max()), 1.0)
+    epsilon = torch.finfo(torch.promote_types(expected.dtype, torch.float32)).eps
+    return max(_MARGIN * epsilon * scale, torch.finfo(expected.dtype).tiny)

@@ -55,6 +55,11 @@ def test_updates_in_place_are_checked(wrong_cosine):
         compile_strict(lambda x: x.cos_(), verify=True)(randn(9))
 
 
+def test_an_op_is_checked_after_its_operand_was_updated():
+    pairs = [randn(5), randn(7)], [randn(5), randn(7)]
+    check(lambda xs, ys: torch._foreach_add_(xs, ys, alpha=0.5), *pairs, verify=True)
+
+
 def test_a_small_error_is_found(monkeypatch):
     exact = LOWERINGS[aten.mul.Tensor]
     off = lambda x, y: exact.function(x, y * 1.0001)
@@ -77,7 +82,7 @@ def test_mutation_and_data_dependent_sizes_pass(dynamic):
 def test_rounding_and_cancellation_pass(dtype, monkeypatch):
     def cancelling(x):
         y = F.layer_norm(x + 100, x.shape[1:])
-        return y.sum(1), (x.exp().log() - x) > 0, F.dropout(x.sigmoid()).argmax(0)
+        return y.sum(1), (x.exp().log() - x) > 0, F.dropout(x.sigmoid()).argmax(0), F.gelu(x * 3)
 
     jittered = []
     original = verify.run_jittered
