@@ -24,7 +24,7 @@ from dynabackend_codegen.index import Index, Var, as_index
 from dynabackend_codegen.interning import next_serial
 from dynabackend_codegen.ir import FALSE, TRUE, Expr, Mapper, Reduce, const
 from dynabackend_codegen.kernel import StoreMode
-from dynabackend_codegen.sizes import Size, is_static, product
+from dynabackend_codegen.sizes import Size, is_static, normal, product
 from dynabackend_codegen.traversal import postorder
 
 # A value counts as pairwise if it is more than this many times the size of what it is made from.
@@ -171,6 +171,25 @@ class Computed(Tensor):
         self.reductions = [node for node in self.nodes if isinstance(node, Reduce)]
         self.dense_product = False
         self.spans = self._find_spans()
+        self.source_sizes = self._find_source_sizes()
+        if self.reductions and any(self._is_within(size) for size in self.source_sizes):
+            self.outer_spans = {frozenset(self.over)}  # it has shrunk back to the size of a source
+            self.source_sizes = {type.numel}
+        else:
+            self.outer_spans = self.spans
+
+    def _find_source_sizes(self) -> set[Size]:
+        """The numbers of elements of the largest stored tensors behind this one."""
+        sizes: set[Size] = set()
+        for read in self.reads:
+            source = read.tensor
+            is_inlined = isinstance(source, Computed) and not source.dense_product
+            sizes |= source.source_sizes if is_inlined else {source.type.numel}  # type: ignore[attr-defined]
+        return set(sorted(sizes, key=lambda size: (-self.env.estimate(size), str(size)))[:4])
+
+    def _is_within(self, size: Size) -> bool:
+        """Whether this tensor is at most twice that size, whatever the symbols' values."""
+        return self.env.proves_nonnegative(normal(2 * size - self.type.numel))
 
     def _find_spans(self) -> set[frozenset[Var]]:
         """For each stored tensor behind this one, the variables that it ranges over."""
@@ -179,7 +198,7 @@ class Computed(Tensor):
             source = read.tensor
             if isinstance(source, Computed) and not source.dense_product:
                 index_of = dict(zip(source.over, read.at, strict=True))
-                for span in source.spans:
+                for span in source.outer_spans:
                     used = [index_of[var].free for var in span if var in index_of]
                     spans.add(frozenset().union(*used))
             else:
@@ -196,7 +215,8 @@ class Computed(Tensor):
     @cached_property
     def is_pairwise(self) -> bool:
         """Whether it is an outer product of sorts: no stored tensor has all its indices."""
-        return not self.dense_product and self._outgrows_sources(self.over)
+        is_outer = self.outer_spans is self.spans and not self.dense_product
+        return is_outer and self._outgrows_sources(self.over)
 
     @cached_property
     def reduces_pairs(self) -> bool:

@@ -30,15 +30,6 @@ FEW_FEATURES = 128
 FEW_COLUMNS = 256
 
 library(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv, aten.dot)
-library(aten._transformer_encoder_layer_fwd)
-library(aten._native_multi_head_attention, aten._scaled_dot_product_flash_attention_for_cpu)
-library(aten._scaled_dot_product_flash_attention_for_cpu_backward)
-library(aten._scaled_dot_product_flash_attention, aten._scaled_dot_product_flash_attention_backward)
-library(
-    aten._scaled_dot_product_efficient_attention,
-    aten._scaled_dot_product_efficient_attention_backward,
-)
-library(aten._scaled_dot_product_cudnn_attention, aten._scaled_dot_product_cudnn_attention_backward)
 
 
 def tiles_beat_library(context: Context, x: Tensor) -> bool:
@@ -83,19 +74,14 @@ def _joins(context: Context, a: Tensor, b: Tensor) -> bool:
     return is_unbounded or m * n >= PAIRWISE_GROWTH * (m + n) * k or (bool(batch) and not on_gpu)
 
 
-def product(context: Context, a: Tensor, b: Tensor) -> Computed:
+def joined_product(a: Tensor, b: Tensor) -> Computed:
     """Of matrices or of equal batches of them, not yet rounded to a half type."""
-    env = context.env
+    env = a.env
     require(Kind.NUMERIC, same_dtype(a, b))
-    if a.ndim != b.ndim:
-        raise Unsupported("the operands have different ranks")
     batch = [
         env.unify(ours, theirs) for ours, theirs in zip(a.shape[:-2], b.shape[:-2], strict=True)
     ]
     term = Var(env.unify(a.shape[-1], b.shape[-2]))
-    is_dense = not _joins(context, a, b)
-    if is_dense and not tiles_beat_library(context, a):
-        raise Unsupported("the library is the fastest route for its size")
 
     def formula(at: list[Index]) -> Expr:
         *place, row, column = at
@@ -104,7 +90,14 @@ def product(context: Context, a: Tensor, b: Tensor) -> Computed:
             return factors[0] * factors[1]
         return Reduce(Fold.DOT, (term,), factors, False)
 
-    result = define(env, a.device, [*batch, a.shape[-2], b.shape[-1]], formula)
+    return define(env, a.device, [*batch, a.shape[-2], b.shape[-1]], formula)
+
+
+def product(context: Context, a: Tensor, b: Tensor) -> Computed:
+    is_dense = not _joins(context, a, b)
+    if is_dense and not tiles_beat_library(context, a):
+        raise Unsupported("the library is the fastest route for its size")
+    result = joined_product(a, b)
     result.dense_product = is_dense
     return result
 

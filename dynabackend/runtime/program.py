@@ -11,10 +11,11 @@ import sympy
 import torch
 
 from dynabackend.frontend.signature import Source as SymbolSource
+from dynabackend.fusion.costs import nbytes
 from dynabackend.fusion.plan import Allocation, Launch, Plan, Step
 from dynabackend.graph.graph import Node, leaves, tensors_in
 from dynabackend.graph.values import Opaque, Stored, Tensor, View
-from dynabackend.runtime import memory
+from dynabackend.runtime import memory, recycling
 from dynabackend.runtime.kernels import CompiledKernel
 from dynabackend.runtime.source import Source
 from dynabackend.runtime.verify import Verifier
@@ -99,6 +100,9 @@ class _Writer:
         self.addressed = {tensor for launch in self.plan.launches for tensor in launch.tensors}
         passed = [self.graph.outputs, [(node.args, node.kwargs) for node in self.graph.calls]]
         self.addressed.update(t.base for t in tensors_in(passed) if isinstance(t, View))
+        # Memory that we held on to would be of no use to ATen, and would add to its peak.
+        results = tensors_in([node.result for node in self.graph.calls])
+        self.recycles = all(nbytes(tensor) < memory.LARGE_BUFFER_BYTES for tensor in results)
         self.defined: set[Any] = set()
         self.unchecked = list(self.graph.env.requirements)
         self.known_symbols = set(self.graph.env.hints)
@@ -204,7 +208,7 @@ class _Writer:
             layout = (tensor.shape, tensor.strides)
             if tensor.device.type == "cpu":
                 call = self.source.call(
-                    _cpu_allocator(memory.size_in_bytes(tensor)), *layout, tensor.dtype
+                    self._cpu_allocator(memory.size_in_bytes(tensor)), *layout, tensor.dtype
                 )
             else:
                 call = self.source.call(
@@ -259,7 +263,7 @@ class _Writer:
                 if self.last_use[value] == stop and value in self.defined:
                     assert isinstance(value, Tensor)
                     is_ours = value.origin is not None or self.program.checks_inputs
-                    delayed += value.estimated_numel * value.dtype.itemsize * is_ours
+                    delayed += nbytes(value) * is_ours
             stop += 1
         return stop
 
@@ -305,12 +309,12 @@ class _Writer:
                 largest = f"max(0, {', '.join(map(source.size, sizes))})"
                 source.add(f"end{number} = {offset} + {largest} + {_ALIGNMENT - 1} & {-_ALIGNMENT}")
                 offset = f"end{number}"
-        allocate = source.bind(_cpu_allocator(offset))
+        allocate = source.bind(self._cpu_allocator(offset))
         source.add(f"scratch = {allocate}(({offset},), (1,), {source.bind(torch.uint8)})")
         source.add("base = scratch.data_ptr()")
         return pointers
 
-
-def _cpu_allocator(size: Any) -> Callable[..., torch.Tensor]:
-    is_small = is_static(size) and size < memory.LARGE_BUFFER_BYTES
-    return memory.empty_on_cpu if is_small else memory.large_empty_on_cpu
+    def _cpu_allocator(self, size: Any) -> Callable[..., torch.Tensor]:
+        if is_static(size) and size < recycling.SMALLEST_BYTES:
+            return memory.empty_on_cpu
+        return recycling.recycled_empty_on_cpu if self.recycles else memory.large_empty_on_cpu

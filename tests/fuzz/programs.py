@@ -182,11 +182,12 @@ class Generator:
         x, random = self.pick(), self.random
         shape, dim = list(self.values[x].shape), self.dim(x)
         start = random.randrange(shape[dim] + 1)
+        length = random.randint(0, shape[dim] - start) or shape[dim] - start
         factor = random.choice([n for n in range(1, 33) if shape[dim] % n == 0])
         forms = [
             f"{x}.transpose({dim}, {self.dim(x)})",
             f"{x}.unsqueeze({dim})",
-            f"{x}.narrow({dim}, {start}, {random.randint(0, shape[dim] - start) or shape[dim] - start})",
+            f"{x}.narrow({dim}, {start}, {length})",
             f"{x}[..., {start % 2}::{random.randint(1, 5)}]",
             f"{x}.select({dim}, {start})",
             f"{x}.flatten({dim})",

@@ -38,7 +38,7 @@ class LocalArray:
         self._builder, self._instructions = builder, instructions
         self._integers, self._axes = integers, axes
         self._pointers = Pointers(builder)
-        self._tiled = array.tiled
+        self._tiled = sorted(array.tiled, key=lambda tile: tile[0] in schedule.lanes)
         lane = lane_of([*array.dims, *dict(array.tiled)], schedule.lanes)
         self._lanes = schedule.width if lane else 1
         stride = integer(self._lanes)
@@ -68,6 +68,8 @@ class LocalArray:
             start, steps = self._axes.position(var, point)
             starts.append(integers.mul(start, stride))
             shift = integers.add(shift, integers.mul(integer(steps), stride))
+        places = (self._axes.open[var].place_in_tile for var, _ in self._tiled)
+        starts += [place for place in places if place is not None]
         parts = [*sorted(starts, key=lambda part: part.depth), shift]
         return self._pointers.locate(self.pointer, self._stored, parts)
 

@@ -91,6 +91,7 @@ class Axis:
     copies: int
     lanes: int = 1
     stop: Value | None = None
+    place_in_tile: Value | None = None  # where it starts, if it stands for one vector of a tile
 
 
 class Axes:
@@ -136,7 +137,9 @@ class Axes:
         steps = range(skipped, skipped + lanes)
         if count.known is not None:
             return constant_vector([step < count.known for step in steps], BOOL)
-        bounded = self._integers.minimum(count, integer(1 << 20))
+        bounded = self._integers.maximum(
+            self._integers.minimum(count, integer(1 << 20)), integer(0)
+        )
         narrow = self._builder.convert("trunc", bounded, I32)
         return self._builder.compare("icmp slt", constant_vector(steps, I32), narrow)
 
@@ -179,6 +182,18 @@ class Axes:
 
     def index(self, index: Index, point: Point) -> Value:
         return functools.reduce(self._integers.add, self.parts(index, point))
+
+    def is_negative(self, index: Index, point: Point) -> Value:
+        lane = self.lane(index.free)
+        if lane is None or index.stride(lane) not in (1, -1):
+            return self._builder.compare("icmp slt", self.index(index, point), integer(0))
+        # It holds for a run of lanes at one end, which 32-bit lanes can work out.
+        math, lanes = self._integers, self.open[lane].lanes
+        first = functools.reduce(math.add, self.parts(index, point, first_lane=True))
+        rises = index.stride(lane) == 1
+        count = math.sub(integer(0), first) if rises else math.add(first, integer(1))
+        leading = self.first_lanes(count, lanes)
+        return leading if rises else self._builder.binary("xor", leading, constant(True, BOOL))
 
     def _atom(self, atom: Atom, point: Point) -> Value:
         if not isinstance(atom, Quotient):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import lcm, prod
 
@@ -19,7 +20,7 @@ from dynabackend_codegen.cpu.schedule import Schedule, lane_of
 from dynabackend_codegen.cpu.tasks import Task
 from dynabackend_codegen.cpu.values import Values
 from dynabackend_codegen.dtypes import F32, F64, DType
-from dynabackend_codegen.ir import Expr, Fold, Reduce, Scan, identity
+from dynabackend_codegen.ir import Apply, Expr, Fold, Load, Reduce, Scan, identity
 from dynabackend_codegen.kernel import Store, StoreMode
 from dynabackend_codegen.sizes import is_static
 
@@ -186,9 +187,33 @@ class Emitter:
             with self.builder.loop(begin, end, copies * lanes, loop.var.name) as position:
                 self.depth += 1
                 axis = Axis(position, copies, lanes, None if is_whole else end)
-                with self.values.inside(loop.var, axis):
+                with self.values.inside(loop.var, axis), self._rolled(loop):
                     self._body(loop.body, self._share_inside(loop, position, share))
                 self.depth -= 1
+
+    @contextmanager
+    def _rolled(self, loop: Loop) -> Iterator[None]:
+        """Packs a tile's vectors in a loop. Unrolled, the transposes would be most of the code."""
+        first = loop.body[0]
+        lane = lane_of(first.loops, self.schedule.lanes) if isinstance(first, Task) else None
+        packs = all(
+            isinstance(task, Task)
+            and task in self.arrays
+            and not task.needs
+            and lane in task.loops[:-1]
+            and isinstance(task.subject, Load | Apply)
+            for task in loop.body
+        )
+        if lane is None or not packs or self.axes.open[lane].copies == 1:
+            yield
+            return
+        tile, math = self.axes.open[lane], self.integers
+        with self.builder.loop(
+            integer(0), integer(tile.copies * tile.lanes), tile.lanes, "vector"
+        ) as offset:
+            single = Axis(math.add(tile.start, offset), 1, tile.lanes, tile.stop, offset)
+            with self.values.inside(lane, single):
+                yield
 
     def _open(self, loop: Loop) -> None:
         peaks: dict[tuple[Expr, tuple[int, ...]], Variable] = {}
@@ -234,7 +259,8 @@ class Emitter:
                     self.values.define(node, point, running.reducer.result(state, across_lanes))
                 self._keep(task)
         for task, array in self.arrays.items():
-            if array.depth == self.depth and any(task in inner.body for inner in _loops_in([loop])):
+            is_complete = array.depth <= self.depth <= task.result_depth
+            if is_complete and any(task in inner.body for inner in _loops_in([loop])):
                 assert isinstance(task.subject, Expr)
                 self.values.kept[task.subject] = functools.partial(
                     self._read, task, self.builder.depth

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from dynabackend_codegen import prims
-from dynabackend_codegen.cpu.axes import Axes, Axis, Integers, Point, integer
+from dynabackend_codegen.cpu.axes import Axes, Axis, Integers, Point
 from dynabackend_codegen.cpu.builder import Value, constant
 from dynabackend_codegen.cpu.memory import Memory
 from dynabackend_codegen.cpu.reducers import Term, Tools, reducer_for
@@ -48,12 +48,16 @@ class Values:
 
     @contextmanager
     def inside(self, var: Var, axis: Axis) -> Iterator[None]:
-        known, kept = dict(self._known), dict(self.kept)
-        self._known = {node: (tiled, dict(found)) for node, (tiled, found) in known.items()}
+        known, kept, outer = self._known, self.kept, dict(self.axes.open)
+        self.kept = dict(kept)
+        self._known = {
+            node: (tiled, dict(found))
+            for node, (tiled, found) in known.items()
+            if var not in node.free
+        }
         self.axes.open[var] = axis
         yield
-        del self.axes.open[var]
-        self._known, self.kept = known, kept
+        self._known, self.kept, self.axes.open = known, kept, outer
 
     def define(self, node: Expr, point: Point, value: Value) -> None:
         if node not in self._known:
@@ -114,9 +118,7 @@ class Values:
             case Position(index):
                 return self.axes.index(index, point)
             case IsNegative(index):
-                return self._tools.builder.compare(
-                    "icmp slt", self.axes.index(index, point), integer(0)
-                )
+                return self.axes.is_negative(index, point)
             case Load(buffer, index, mask):
                 var = self.memory.transposable(index) if mask is TRUE else None
                 if var is None:
