@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import fx
 
 from dynabackend.errors import CompileError, FallbackWarning
-from dynabackend.frontend.signature import Signature
+from dynabackend.frontend.signature import Inputs, Signature
+from dynabackend.graph.graph import tensors_in
 from dynabackend.options import Options
 from dynabackend.pipeline import Compilation, compile_module
+from dynabackend.runtime.frozen import with_frozen_values
 from dynabackend.runtime.program import Program, Run
 from dynabackend.runtime.verify import Verifier
+from dynabackend_codegen.sizes import is_static
 
 # The first variants have short extents as constants; later ones take any.
 SPECIALISED_VARIANTS = 3
@@ -31,9 +35,14 @@ def compile_aten_graph(
     options: Options,
     role: str = "inference",
     observer: Observer | None = None,
+    parameters: Collection[int] = (),
 ) -> Run:
-    """A boxed function for a functional ATen graph whose inputs have the types of `examples`."""
-    variants = _Variants(module, Signature(examples), options, role, observer)
+    """A boxed function for a functional ATen graph whose inputs have the types of `examples`.
+
+    `parameters` holds the positions of the inputs that the `freeze` option applies to.
+    """
+    frozen = parameters if options.freeze else ()
+    variants = _Variants(module, Signature(examples), options, role, observer, frozen)
     run = variants.next_variant(variants.signature.traced_values)
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
@@ -47,7 +56,9 @@ class _Variants:
         options: Options,
         role: str,
         observer: Observer | None,
+        frozen: Collection[int],
     ) -> None:
+        self.frozen = frozen
         self.module = module
         self.signature = signature
         self.options = options
@@ -69,19 +80,20 @@ class _Variants:
 
         return run
 
+    def _inputs(self, values: Sequence[int]) -> Inputs:
+        inputs = self.signature.instantiate(values, self.count <= SPECIALISED_VARIANTS)
+        for tensor in tensors_in([inputs.values[position] for position in self.frozen]):
+            tensor.is_frozen = all(map(is_static, (*tensor.shape, *tensor.strides)))
+        return inputs
+
     def _compile(self, values: Sequence[int]) -> Run:
         self.count += 1
-        specialises = self.count <= SPECIALISED_VARIANTS
         try:
             if self.count > MOST_VARIANTS:
                 raise CompileError(f"its sizes call for more than {MOST_VARIANTS} variants")
             with _compiling:
-                compilation = compile_module(
-                    self.module,
-                    self.role,
-                    lambda: self.signature.instantiate(values, specialises),
-                    self.options,
-                )
+                make_inputs = functools.partial(self._inputs, values)
+                compilation = compile_module(self.module, self.role, make_inputs, self.options)
             if self.observer:
                 self.observer(compilation)
             if self.options.dry_run:
@@ -93,7 +105,9 @@ class _Variants:
             program = Program(
                 compilation.plan, compilation.kernels, sources, self.role == "backward", verifier
             )
-            return program.function(otherwise=self.next_variant())
+            return (program if verifier else with_frozen_values(program)).function(
+                otherwise=self.next_variant()
+            )
         except Exception as error:
             if self.options.strict:
                 raise

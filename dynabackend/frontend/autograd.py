@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ def compile_with_autograd(
 ) -> Callable[..., Any]:
     """With `eager_backward`, the backward graph is compiled now rather than at its first use."""
     trace = _Trace(compiler, examples)
-    compiled = trace.run(module, eager_backward)
+    compiled = trace.run(module, examples, eager_backward)
     metadata = trace.metadata
     # Compiled autograd passes lists, which AOTAutograd flattens behind a wrapper of its own.
     if metadata is None or any(isinstance(x, list | tuple | dict) for x in examples):
@@ -41,6 +42,7 @@ def compile_with_autograd(
     if trace.function and trace.joint:
         replay = Replay(module, examples, trace.function.metadata, trace.joint)
         complete(trace.function, replay, trace.joint)
+        trace.joint = None
     elif trace.inference and needs_no_wrapper(metadata, examples) and not _gives_subclass(module):
         compiled = call_directly(trace.inference, metadata)
     mutated = {n for n, info in enumerate(metadata.input_info) if info.mutates_data}
@@ -55,23 +57,32 @@ def _gives_subclass(module: fx.GraphModule) -> bool:
     return any(is_traceable_wrapper_subclass(node.meta.get("example_value")) for node in outputs)
 
 
+def _constant_inputs(metadata: ViewAndMutationMeta | None, examples: Sequence[Any]) -> list[int]:
+    """The positions of the parameters and buffers that the graph does not update."""
+    if metadata is None or len(metadata.input_info) != len(examples):
+        return []
+    return [n for n in metadata.static_input_indices if not metadata.input_info[n].mutates_data]
+
+
 def _is_trained(example: Any) -> bool:
     return isinstance(example, torch.Tensor) and example.requires_grad and example.is_leaf
 
 
 class _Trace:
-    """One run of AOTAutograd, and what it let us see on the way."""
+    """One run of AOTAutograd, and what it let us see. It lives as long as the compiled graph."""
 
     def __init__(self, compiler: GraphCompiler, examples: Sequence[Any]) -> None:
         self.compiler = compiler
-        self.examples = examples
+        self.trained = [*map(_is_trained, examples)]
         self.metadata: ViewAndMutationMeta | None = None
         self.is_static = False
         self.inference: Run | None = None
         self.joint: Joint | None = None
         self.function: Any = None  # the `autograd.Function` of a training graph
 
-    def run(self, module: fx.GraphModule, eager_backward: bool) -> Callable[..., Any]:
+    def run(
+        self, module: fx.GraphModule, examples: Sequence[Any], eager_backward: bool
+    ) -> Callable[..., Any]:
         trace = aot_autograd(
             fw_compiler=functools.partial(self._compile, role="forward"),
             bw_compiler=functools.partial(self.compiler, role="backward"),
@@ -86,7 +97,7 @@ class _Trace:
             # Otherwise FX drops unused draws, and later ones differ from eager's.
             torch._inductor.config.patch(fallback_random=True),
         ):
-            compiled = trace(module, self.examples)
+            compiled = trace(module, examples)
         for function in torch.autograd.Function.__subclasses__():
             if function not in earlier and hasattr(function, "compiled_fw"):
                 self.function = function
@@ -98,9 +109,8 @@ class _Trace:
         self.joint = joint = Joint(module, num_fwd_outputs)  # the outermost graph comes last
         static = set(hints.get("static_lifetime_input_indices") or ())
         steady = {primal for n, primal in enumerate(joint.primals) if n in static}
-        if len(joint.primals) == len(self.examples):
-            pairs = zip(joint.primals, self.examples, strict=True)
-            steady.update(primal for primal, example in pairs if _is_trained(example))
+        if len(joint.primals) == len(self.trained):
+            steady.update(itertools.compress(joint.primals, self.trained))
         return partition(module, num_fwd_outputs, steady)
 
     def _compile(self, module: fx.GraphModule, examples: Sequence[Any], role: str) -> Run:
@@ -108,7 +118,8 @@ class _Trace:
         self.metadata = context.fw_metadata if context else None
         tensors = [example for example in examples if isinstance(example, torch.Tensor)]
         self.is_static = not has_free_symbols(tensors)
-        run = self.compiler(module, examples, role=role)
+        parameters = _constant_inputs(self.metadata, examples) if role == "inference" else []
+        run = self.compiler(module, examples, role=role, parameters=parameters)
         if role == "inference":
             self.inference = run
         return run

@@ -10,7 +10,7 @@ from dynabackend.shapes.layout import memory_order
 from dynabackend_codegen.index import Index, Var, flatten
 from dynabackend_codegen.ir import Fold
 
-# Sharing a tensor that is this much smaller than a region's loops saves nothing worth having.
+# Sharing a tensor that is this much smaller than both regions' loops saves nothing worth having.
 _NEGLIGIBLE = 64
 _FOLDS_ACROSS_ROWS = (Fold.SUM, Fold.DOT, Fold.PROD, Fold.MAX, Fold.MIN)
 
@@ -18,13 +18,13 @@ _FOLDS_ACROSS_ROWS = (Fold.SUM, Fold.DOT, Fold.PROD, Fold.MAX, Fold.MIN)
 def try_merge(a: Region, read_a: Read, b: Region, read_b: Read, machine: Machine) -> bool:
     """Merges `b` into `a` such that the two reads become one."""
     tensor = read_a.tensor
-    largest = max(a.points, b.points)
+    smaller = min(a.points, b.points)
     if (
         a.is_closed
         or b.is_closed
         or a.unit.epoch != b.unit.epoch
         or a.size + b.size > LARGEST_REGION
-        or largest > max(tensor.estimated_numel * _NEGLIGIBLE, machine.serial_work)
+        or smaller > max(tensor.estimated_numel * _NEGLIGIBLE, machine.serial_work)
     ):
         return False
     dims_a, dims_b = a.covering_loops(read_a), b.covering_loops(read_b)

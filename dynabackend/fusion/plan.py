@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from dynabackend.fusion.freezing import FROZEN_EPOCH
 from dynabackend.fusion.in_place import find_homes
 from dynabackend.fusion.planner import form_regions
 from dynabackend.fusion.region import Region
@@ -32,6 +33,7 @@ class Launch:
     scalars: list[str]
     nodes: list[Node]  # the ops whose work it does
     device: torch.device
+    is_frozen: bool = False  # it need run only once
 
     @property
     def written(self) -> list[Tensor]:
@@ -118,5 +120,6 @@ def _kernel_steps(
         nodes = sorted({n for region in regions for n in region.nodes}, key=lambda n: n.serial)
         operands = [tensors[buffer] for buffer in call.buffers]
         scalars = [argument.name for argument in call.arguments]
-        steps.append(Launch(call.kernel, operands, call.sizes, scalars, nodes, regions[0].device))
+        device, is_frozen = regions[0].device, regions[0].unit.epoch == FROZEN_EPOCH
+        steps.append(Launch(call.kernel, operands, call.sizes, scalars, nodes, device, is_frozen))
     return steps

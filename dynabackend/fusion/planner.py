@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from dynabackend.fusion import costs
 from dynabackend.fusion.costs import Machine, has_long_reduction, nbytes, points
+from dynabackend.fusion.freezing import FROZEN_EPOCH, frozen_values
 from dynabackend.fusion.merging import try_merge
 from dynabackend.fusion.region import Region
 from dynabackend.fusion.rows import can_narrow, evaluations, narrowed
@@ -63,6 +64,7 @@ class _Planner:
         self.from_memory: set[tuple[Tensor, Region]] = set()
         self.binders = {unknown.name: node for node in graph.nodes for unknown in node.binds}
         self.tensors = self._find_tensors()
+        self.frozen = frozen_values(graph, self.tensors)
         self.cones = costs.find_cones(self.tensors, set(self.layout.reasons))
 
     def _find_tensors(self) -> list[Tensor]:
@@ -188,7 +190,9 @@ class _Planner:
         self, tensor: Computed, region: Region, reads: list[Read], must: bool
     ) -> Inlining:
         machine, cone, env = self._machine(tensor), self.cones[tensor], self.env
-        if region.unit.epoch != tensor.origin.epoch:
+        if tensor in self.frozen and region.unit.epoch != FROZEN_EPOCH:
+            raise Refusal("it is computed once from frozen parameters")
+        if tensor not in self.frozen and region.unit.epoch != tensor.origin.epoch:
             raise Refusal("an in-place op stands between it and its use")
         if (tensor, region) in self.from_memory:
             raise Refusal("a matrix product reads it from memory")
@@ -280,7 +284,7 @@ class _Planner:
         return True
 
     def _start_region(self, tensor: Computed) -> Unit:
-        unit = Unit(tensor.origin.epoch, tensor.serial)
+        unit = Unit(FROZEN_EPOCH if tensor in self.frozen else tensor.origin.epoch, tensor.serial)
         over = [Var(size) for size in tensor.shape]
         loops = [over[dim] for dim in memory_order(self.env, tensor.type) if over[dim].extent != 1]
         region = Region(self.env, unit, tensor, loops)

@@ -41,6 +41,7 @@ class Tensor:
         self.type = type
         self.serial = next_serial()  # later than that of every tensor it reads
         self.origin: Any = None  # the graph node that made it
+        self.is_frozen = False  # it comes from parameters alone, and `freeze` says that they stay
 
     @property
     def shape(self) -> Shape:
@@ -169,6 +170,7 @@ class Computed(Tensor):
         self.nodes = postorder([body])
         self.reads = [node for node in self.nodes if isinstance(node, Read)]
         self.reductions = [node for node in self.nodes if isinstance(node, Reduce)]
+        self.is_frozen = bool(self.reads) and all(read.tensor.is_frozen for read in self.reads)
         self.dense_product = False
         self.spans = self._find_spans()
         self.source_sizes = self._find_source_sizes()

@@ -18,7 +18,7 @@ from dynabackend.ops import views
 from dynabackend.ops.build import converted, define, elementwise, scalar, widen
 from dynabackend.ops.promotion import Kind, Number, parameter, require, same_dtype
 from dynabackend.ops.registry import Context, aten, library, lowers
-from dynabackend.shapes.layout import contiguous_strides
+from dynabackend.shapes.layout import contiguous_strides, memory_order
 from dynabackend_codegen.index import Index, Var
 from dynabackend_codegen.ir import Expr, Fold, Reduce, fma, where
 from dynabackend_codegen.sizes import Size, is_static
@@ -28,6 +28,8 @@ SHORT_SIDE = 8
 FEW_FEATURES = 128
 # A pairwise operand is not stored if the other operand has up to this many columns.
 FEW_COLUMNS = 256
+_PANEL_COLUMNS = 64
+_PANEL_BYTES = 600 << 10
 
 library(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv, aten.dot)
 
@@ -93,11 +95,37 @@ def joined_product(a: Tensor, b: Tensor) -> Computed:
     return define(env, a.device, [*batch, a.shape[-2], b.shape[-1]], formula)
 
 
+def in_panels(weight: Tensor, dim: int) -> Tensor:
+    """A frozen weight, stored with runs of `dim` innermost as the tiled kernel would pack it."""
+    size = weight.shape[dim]
+    if not weight.base.is_frozen or not is_static(weight.type.numel):
+        return weight
+    is_deep = weight.type.numel // size * _PANEL_COLUMNS * weight.dtype.itemsize > _PANEL_BYTES
+    width = _PANEL_COLUMNS // (2 if is_deep else 1)
+    if size % width:
+        return weight
+    others = [d for d in memory_order(weight.env, weight.type) if d != dim]
+
+    def formula(at: list[Index]) -> Expr:
+        place = dict(zip(others, at[1:-1], strict=True)) | {dim: at[0] * width + at[-1]}
+        return weight.at([place[d] for d in range(weight.ndim)])
+
+    shape = [size // width, *(weight.shape[d] for d in others), width]
+    panels = define(weight.env, weight.device, shape, formula)
+    # Only the index map of this view is used: no strides describe it.
+    return views.view_of(
+        panels,
+        weight.shape,
+        weight.strides,
+        lambda at: [at[dim] // width, *(at[d] for d in others), at[dim] % width],
+    )
+
+
 def product(context: Context, a: Tensor, b: Tensor) -> Computed:
     is_dense = not _joins(context, a, b)
     if is_dense and not tiles_beat_library(context, a):
         raise Unsupported("the library is the fastest route for its size")
-    result = joined_product(a, b)
+    result = joined_product(a, in_panels(b, b.ndim - 1) if is_dense else b)
     result.dense_product = is_dense
     return result
 

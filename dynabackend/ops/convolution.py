@@ -13,6 +13,7 @@ import torch
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import define
+from dynabackend.ops.contractions import in_panels
 from dynabackend.ops.promotion import same_dtype
 from dynabackend.ops.registry import Context, aten, library, lowers
 from dynabackend.shapes.env import floor_divide
@@ -110,6 +111,8 @@ def convolution(
         if dim and terms[dim - 1].extent != 1
     )
 
+    filters = in_panels(weight, 0) if groups == 1 else weight
+
     def total(at: list[Index]) -> Expr:
         image, channel, *place = at
         taps = [term.index for term in terms]
@@ -117,7 +120,7 @@ def convolution(
         places = [
             p * s + tap * d for p, s, tap, d in zip(place, stride, taps[1:], dilation, strict=True)
         ]
-        factors = source.at([image, first + taps[0], *places]), weight.at([channel, *taps])
+        factors = source.at([image, first + taps[0], *places]), filters.at([channel, *taps])
         return Reduce(Fold.DOT, over, factors, False)
 
     strides = strides_in_order(shape, order)

@@ -185,8 +185,8 @@ class _Writer:
             text = source.formula(condition)
             source.add(f"if not ({text}): {source.call(_raise_unmet, text)}")
         for tensor in tensors_in(node.result):
-            assert isinstance(tensor, Stored)
-            self._conform(tensor, node.op_name)
+            if isinstance(tensor, Stored):
+                self._conform(tensor, node.op_name)
 
     def _unpack(self, value: Any, code: str, unbound: set[str]) -> None:
         if isinstance(value, list | tuple):

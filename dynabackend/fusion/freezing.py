@@ -1,0 +1,32 @@
+"""Under the `freeze` option: the values that depend on nothing but parameters and buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dynabackend.graph.graph import Graph, Route, tensors_in
+from dynabackend.graph.unknowns import unknowns_in
+from dynabackend.graph.values import Computed, Tensor
+
+# The kernels that compute them belong to an epoch before all others, and run once.
+FROZEN_EPOCH = -1
+
+
+def frozen_values(graph: Graph, tensors: Sequence[Tensor]) -> set[Tensor]:
+    """`tensors` come in the order of their definitions."""
+    frozen: set[Tensor] = {tensor for tensor in tensors_in(graph.inputs) if tensor.is_frozen}
+    if not frozen:
+        return frozen
+    # The user or an unknown op could write to these, so each call makes its own.
+    handed_out = [graph.outputs, [update.value for update in graph.mutations]]
+    handed_out += [(n.args, n.kwargs) for n in graph.calls if n.route is not Route.LIBRARY]
+    fresh = {tensor.base for tensor in tensors_in(handed_out)}
+    for tensor in tensors:
+        if (
+            isinstance(tensor, Computed)
+            and tensor.is_frozen
+            and frozen.issuperset(read.tensor for read in tensor.reads)
+            and not (tensor in fresh or tensor.is_pairwise or unknowns_in(tensor))
+        ):
+            frozen.add(tensor)
+    return frozen
