@@ -129,7 +129,7 @@ def find_pairwise(nodes: Iterable[fx.Node], stored: set[fx.Node]) -> set[fx.Node
     `nodes` come in order. Those in `stored` are in memory whatever their ops.
     """
     sources: dict[fx.Node, set[_Extent]] = {}
-    pairwise = set()
+    pairwise: set[fx.Node] = set()
     for node in nodes:
         tensors = tensors_of(node)
         if not tensors:

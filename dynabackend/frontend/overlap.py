@@ -34,7 +34,7 @@ def guard_overlaps(
         traced = {
             overlap
             for overlap in _overlaps(examples, positions, mutated)
-            if torch._C._is_alias_of(examples[overlap[0]], examples[overlap[1]])
+            if examples[overlap[0]].untyped_storage() is examples[overlap[1]].untyped_storage()
         }
     cleared: list[int] = []
 

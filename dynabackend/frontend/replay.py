@@ -102,8 +102,8 @@ class Replay:
         """In AOTAutograd's order: new values of inputs, results, and the bases of results."""
         args = [x.clone() if n in self.mutated else x for n, x in enumerate(inputs)]
         with contextlib.ExitStack() as modes:
-            for device, dtype, enabled in self.autocast:
-                modes.enter_context(torch.autocast(device, dtype if enabled else None, enabled))
+            for kind, dtype, enabled in self.autocast:
+                modes.enter_context(torch.autocast(kind, dtype if enabled else None, enabled))
             modes.enter_context(sdpa_kernel(self.attention_kernels))
             for device, state in zip(self.random_devices, call.generators, strict=True):
                 modes.enter_context(_drawing_from(device, state))
@@ -131,13 +131,19 @@ def _obstacle(
     targets = {getattr(node.target, "__name__", "") for graph in graphs for node in graph.nodes}
     if "autograd_function_apply" in targets:
         return "Dynamo traces the backward of a custom autograd.Function with gradients off"
-    if metadata.tokens or any("c10d" in getattr(n.target, "namespace", "") for n in joint.forward):
+    if any(map(_has_effect, joint.forward)):
         return "it communicates or has other side effects, which must not happen twice"
     if len(metadata.input_info) != input_count:
         return "it mutates an input that shares memory with another"
     if any(info.mutates_metadata for info in metadata.input_info):
         return "it changes the shape or strides of an input in place"
     return None
+
+
+def _has_effect(node: fx.Node) -> bool:
+    if getattr(node.target, "__name__", "") == "with_effects":
+        return node.args[1] is not torch.ops.aten._linalg_check_errors.default
+    return "c10d" in getattr(node.target, "namespace", "")
 
 
 def _is_random(node: fx.Node) -> bool:

@@ -1,6 +1,8 @@
 """The way from Dynamo to a compiled graph: the direct call, and overlapping arguments."""
 
+import gc
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -66,6 +68,17 @@ def test_later_graphs_learn_which_dims_vary():
     result = first(torch.randn(9))
     torch.compile(lambda x: x * 2, backend=lambda m, inputs: second.extend(inputs) or m)(result)
     assert any(isinstance(value, torch.SymInt) for value in second)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_the_first_arguments_are_not_kept(requires_grad):
+    compiled = compile_strict(lambda x, y: x.sin() + y.add_(1))
+    x, y = torch.randn(5, requires_grad=requires_grad), torch.randn(5)
+    compiled(x, y)
+    alive = [weakref.ref(x), weakref.ref(y)]
+    del x, y
+    gc.collect()
+    assert [each() for each in alive] == [None, None]
 
 
 def update(a, b):

@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,7 +26,8 @@ def leaf(*shape, dtype=torch.float64):
 
 def saved_by(compiled, *args):
     """The tensors that the compiled backward graph reads, less those that are arguments."""
-    saved = compiled(*args).grad_fn.saved_tensors
+    output = compiled(*args)
+    saved = output.grad_fn.saved_tensors
     return [t for t in saved if not any(t.data_ptr() == arg.data_ptr() for arg in args)]
 
 
@@ -78,7 +80,8 @@ def step(fn, n):
     args = [torch.randn(size, requires_grad=True) for size in ((n, 3), (n + 1, 3), (n + 1, 4))]
     fn(*args).sum().backward()
     assert all(arg.grad.isfinite().all() for arg in args)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak >> (20 if sys.platform == "darwin" else 10)
 
 def product(x, y, b):
     return (-((x[:, None] - y[None]) ** 2).sum(-1)).exp() @ b
@@ -91,7 +94,8 @@ print(step(compile_strict(product), 20000) - before, "torch._inductor.lowering" 
 
 
 def test_a_kernel_product_of_20000_points_trains_in_linear_memory():
-    done = subprocess.run([sys.executable, "-c", MEMORY_SCRIPT], capture_output=True, text=True)
+    command, root = [sys.executable, "-c", MEMORY_SCRIPT], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     mebibytes, imported_inductor = done.stdout.split()
     assert int(mebibytes) < 128

@@ -73,6 +73,10 @@ def test_third_derivative():
     assert_same(y, -x.cos())
 
 
+def test_an_op_that_checks_for_errors_is_replayed():
+    check_penalty(lambda x: torch.linalg.inv(x.sin() + 4 * torch.eye(3)), leaf(3, 3))
+
+
 def test_inputs_that_depend_on_each_other_count_once():
     check_penalty(lambda a, b: a.exp() * b, leaf(5), around=lambda f: lambda x: f(x, x.cos()))
 
@@ -128,6 +132,7 @@ def test_an_input_that_no_gradient_reads_is_not_kept():
         return h + w.exp()
 
     compiled, x, w = compile_strict(fn), leaf(200, 200), leaf(200)
+    compiled(x * 2, w)  # Dynamo may keep the first call's arguments
     h = x * 2
     output, memory = compiled(h, w), StorageWeakRef(h.untyped_storage())
     del h

@@ -1,0 +1,82 @@
+"""What being ready for a second derivative costs a training step that takes none.
+
+Needs Linux with glibc.
+"""
+
+import contextlib
+import statistics
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, randn
+
+from benchmarks.isolation import settled_resident_bytes
+from benchmarks.output import command_line, duration, publish, table
+from benchmarks.race import seconds_per_call
+from benchmarks.step import Step
+from benchmarks.workloads import Program, select
+
+ROUNDS = 15
+SECONDS_PER_ROUND = 0.03
+
+
+def tiny() -> Program:
+    return lambda x, y: (x * y + 1).tanh(), tuple(randn(64, requires_grad=True) for _ in range(2))
+
+
+def lone_exp() -> Program:
+    """The worst case for memory: the backward graph reads the result, and not the input."""
+    return lambda x: x.exp(), (randn(4096, 1024, requires_grad=True),)
+
+
+def compiled_step(build: Callable[[], Program], ready: bool) -> Step:
+    def backend(module: Any, examples: Any) -> Any:  # a new one, so that Dynamo compiles again
+        return torch._dynamo.lookup_backend("dynabackend")(module, examples)
+
+    step = Step(build(), True, lambda fn: torch.compile(fn, backend=backend))
+    without = mock.patch("dynabackend.frontend.autograd.complete")
+    with contextlib.nullcontext() if ready else without:
+        step.results()
+    return step
+
+
+def held_bytes(step: Step) -> int:
+    """What a forward pass leaves allocated, when its arguments are temporaries of the caller."""
+
+    def forward() -> Any:
+        return step.fn(*(arg.clone() if isinstance(arg, Tensor) else arg for arg in step.args))
+
+    before = settled_resident_bytes()
+    outputs = [forward() for _ in range(4)]
+    return (settled_resident_bytes() - before) // len(outputs)
+
+
+def median_seconds(steps: list[Step]) -> list[float]:
+    calls = max(1, int(SECONDS_PER_ROUND / seconds_per_call(*steps[0].timed_call())))
+    rounds = [
+        [seconds_per_call(*step.timed_call(), calls) for step in steps] for _ in range(ROUNDS)
+    ]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def main() -> None:
+    options = command_line("benchmarks.second_order", __doc__, "second_order").parse_args()
+    builders = {"tiny": tiny, "lone_exp": lone_exp} | {
+        w.name: w.build for w in select(["training"])
+    }
+    found, rows = {}, []
+    for name, build in builders.items():
+        steps = [compiled_step(build, ready) for ready in (False, True)]
+        seconds, held = median_seconds(steps), [*map(held_bytes, steps)]
+        found[name] = {"seconds": seconds, "held_bytes": held}
+        rows.append(
+            [name, *map(duration, seconds), *(f"{max(n, 0) / 2**20:.1f} MiB" for n in held)]
+        )
+    header = ["workload", "step, without", "step, with", "held, without", "held, with"]
+    publish(options.output, "Readiness for second derivatives", [table(header, rows)], found)
+
+
+if __name__ == "__main__":
+    main()
