@@ -49,16 +49,20 @@ def conform(
     dtype: torch.dtype,
     origin: str,
 ) -> torch.Tensor:
-    """`tensor` with the strides that kernels were compiled for. Meta kernels can be wrong."""
+    """`tensor` as plain memory with the strides that kernels were compiled for.
+
+    Meta kernels can be wrong, and a gradient can be a lazy negation or a zero without memory.
+    """
     if tensor.shape != shape or tensor.dtype != dtype:
         raise RuntimeError(
             f"{origin} gave a {tensor.dtype} tensor of shape {tuple(tensor.shape)}, but tracing "
             f"promised {dtype} and {shape}. If it is a custom op, check its fake implementation."
         )
-    if tensor.numel() == 0 or all(
+    is_laid_out = all(
         size == 1 or actual == wanted
         for size, actual, wanted in zip(shape, tensor.stride(), strides, strict=True)
-    ):
+    )
+    if tensor.numel() == 0 or (is_laid_out and not (tensor.is_neg() or tensor._is_zerotensor())):
         return tensor
     copy = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device)
     distinct = tuple(slice(None) if stride else slice(1) for stride in strides)

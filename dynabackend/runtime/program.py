@@ -169,6 +169,7 @@ class _Writer:
             )
             differs = f"{name}.stride() != {strides} or {name}.shape != {shape}"
             differs += f" or {name}.dtype is not {dtype}"
+            differs += f" or {name}.is_neg() or {name}._is_zerotensor()"
             source.add(f"if {differs}: {name} = {fix}")
 
     def _call(self, node: Node) -> None:
