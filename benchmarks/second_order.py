@@ -1,7 +1,4 @@
-"""What being ready for a second derivative costs a training step that takes none.
-
-Needs Linux with glibc.
-"""
+"""What being ready for a second derivative costs a training step that takes none."""
 
 import contextlib
 import statistics
@@ -10,16 +7,16 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, randn
+from torch import randn
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from benchmarks.isolation import settled_resident_bytes
 from benchmarks.output import command_line, duration, publish, table
 from benchmarks.race import seconds_per_call
 from benchmarks.step import Step
 from benchmarks.workloads import Program, select
 
-ROUNDS = 15
-SECONDS_PER_ROUND = 0.03
+ROUNDS = 100
+SECONDS_PER_ROUND = 0.01
 
 
 def tiny() -> Program:
@@ -43,22 +40,23 @@ def compiled_step(build: Callable[[], Program], ready: bool) -> Step:
 
 
 def held_bytes(step: Step) -> int:
-    """What a forward pass leaves allocated, when its arguments are temporaries of the caller."""
-
-    def forward() -> Any:
-        return step.fn(*(arg.clone() if isinstance(arg, Tensor) else arg for arg in step.args))
-
-    before = settled_resident_bytes()
-    outputs = [forward() for _ in range(4)]
-    return (settled_resident_bytes() - before) // len(outputs)
+    """How much of its arguments a forward pass keeps alive, when the caller drops them."""
+    args = [arg.clone() for arg in step.args]
+    memory = [(StorageWeakRef(arg.untyped_storage()), arg.nbytes) for arg in args]
+    outputs = step.fn(*args)
+    del args
+    held = sum(size for storage, size in memory if not storage.expired())
+    del outputs
+    return held
 
 
 def median_seconds(steps: list[Step]) -> list[float]:
     calls = max(1, int(SECONDS_PER_ROUND / seconds_per_call(*steps[0].timed_call())))
-    rounds = [
-        [seconds_per_call(*step.timed_call(), calls) for step in steps] for _ in range(ROUNDS)
-    ]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    times: dict[Step, list[float]] = {step: [] for step in steps}
+    for number in range(ROUNDS):
+        for step in steps[:: 1 if number % 2 else -1]:
+            times[step].append(seconds_per_call(*step.timed_call(), calls))
+    return [*map(statistics.median, times.values())]
 
 
 def main() -> None:
@@ -71,10 +69,14 @@ def main() -> None:
         steps = [compiled_step(build, ready) for ready in (False, True)]
         seconds, held = median_seconds(steps), [*map(held_bytes, steps)]
         found[name] = {"seconds": seconds, "held_bytes": held}
-        rows.append(
-            [name, *map(duration, seconds), *(f"{max(n, 0) / 2**20:.1f} MiB" for n in held)]
-        )
-    header = ["workload", "step, without", "step, with", "held, without", "held, with"]
+        rows.append([name, *map(duration, seconds), *(f"{n / 2**20:.2f} MiB" for n in held)])
+    header = [
+        "workload",
+        "step, without",
+        "step, with",
+        "inputs kept, without",
+        "inputs kept, with",
+    ]
     publish(options.output, "Readiness for second derivatives", [table(header, rows)], found)
 
 

@@ -218,6 +218,15 @@ def test_retain_graph(dynamic):
         grad(loss, x, create_graph=True)
 
 
+def test_retain_graph_after_a_backward_graph_was_compiled_on_first_use():
+    torch._dynamo.reset()
+    options = {"strict": True}
+    compiled = torch.compile(lambda x: (x @ x).sin().sum(), backend="dynabackend", options=options)
+    x = leaf(9, 9)
+    expected = grad(compiled(x), x)
+    assert_same(grad(compiled(x), x, retain_graph=True), expected, exact=True)
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
