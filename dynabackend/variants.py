@@ -20,8 +20,8 @@ from dynabackend.runtime.program import Program, Run
 from dynabackend.runtime.verify import Verifier
 from dynabackend_codegen.sizes import is_static
 
-# The first variants have short extents as constants; later ones take any.
-SPECIALISED_VARIANTS = 3
+# The first variants fix short extents and plan for small sizes; later ones take any.
+SPECIALISED_VARIANTS = 4
 MOST_VARIANTS = 32
 
 Observer = Callable[[Compilation], None]

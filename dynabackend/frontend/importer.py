@@ -17,6 +17,7 @@ from torch import fx
 
 from dynabackend.errors import CompileError, Unsupported
 from dynabackend.frontend import scalars
+from dynabackend.frontend.exposure import Exposure, packet
 from dynabackend.frontend.meta import MetaKernels
 from dynabackend.frontend.signature import Inputs, is_plain
 from dynabackend.graph.graph import (
@@ -67,10 +68,6 @@ def import_graph(
     return _Importer(module, inputs, options, declined).run()
 
 
-def _packet(op: Any) -> Any:
-    return getattr(op, "overloadpacket", None)
-
-
 def _mutates(op: Any) -> bool:
     return isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable
 
@@ -94,6 +91,7 @@ class _Importer:
             _mutates(node.target) and not self._updates_input(node) for node in nodes
         )
         self.escaping = self._aliased_by_outputs()
+        self.exposure = Exposure(module.graph)
 
     def run(self) -> Graph:
         graph = self.graph
@@ -164,7 +162,7 @@ class _Importer:
         if _mutates(node.op):
             node.epoch = self.epoch = self.epoch + 1
         route = Route.LIBRARY if node.op in LIBRARY_OPS else Route.FALLBACK
-        if _packet(node.op) in _BOOKKEEPING or node.op is operator.getitem:
+        if packet(node.op) in _BOOKKEEPING or node.op is operator.getitem:
             route = Route.PYTHON
         return self._add(node, route, self.meta.result_of(node, fx_node.meta.get("val")))
 
@@ -195,6 +193,8 @@ class _Importer:
         lowering = LOWERINGS.get(node.op)
         if lowering is None:
             raise Unsupported("" if node.op in LIBRARY_OPS else "it has no lowering")
+        if self.exposure.needs_cloned_storage(fx_node, node.args):
+            raise Unsupported("its result must keep the gaps and the offset of its first operand")
         key = (node.op, node.replicated, _hashable((node.args, node.kwargs)))
         if self.is_functional and key in self.lowered and fx_node not in self.escaping:
             return self.lowered[key]
@@ -237,7 +237,7 @@ class _Importer:
         if len({tensor.device for tensor in tensors}) < 2:
             return arguments
         devices = {t.device for t in tensors if t.ndim or t.device.type != "cpu"}
-        writes_first = _packet(node.op) in (aten.copy, aten.fill)
+        writes_first = packet(node.op) in (aten.copy, aten.fill)
         if len(devices) > 1 or (writes_first and tensors[0].device not in devices):
             raise Unsupported("its operands are on different devices")
         (device,) = devices

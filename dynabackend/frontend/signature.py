@@ -16,7 +16,9 @@ from dynabackend.shapes.types import TensorType
 from dynabackend_codegen.sizes import Size, normal
 
 # A last dim this short (3 coordinates, say) is worth a variant in which it is a constant.
-SHORT_EXTENT = 8
+SHORT_EXTENT = 16
+LARGE_EXTENT = 256
+LARGEST_GROWTH = 16
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,12 @@ class Signature:
             symbol = env.input_symbol(value, is_layout)
             if is_fixed:
                 env.assume(symbol - value, "==")
+            elif unknown in self._dims and value < LARGE_EXTENT:
+                # A plan that is made for a small size is not used for a far larger one.
+                if fix_short_extents:
+                    env.assume(max(LARGEST_GROWTH * value, LARGE_EXTENT // 2) - symbol, ">=")
+                else:
+                    env.estimates[symbol] = LARGE_EXTENT
             sources[symbol] = source
             meanings[unknown] = sympy.Integer(value) if is_fixed else symbol
 

@@ -116,7 +116,7 @@ def _kernel_steps(
     stored = dict.fromkeys(tensor for region in regions for tensor in region.stores)
     steps: list[Step] = [Allocation(t) for t in stored if 0 in t.shape and t not in homes]
     if nests:
-        call = canonicalize(nests, context.env.hints)
+        call = canonicalize(nests, context.env.estimates)
         nodes = sorted({n for region in regions for n in region.nodes}, key=lambda n: n.serial)
         operands = [tensors[buffer] for buffer in call.buffers]
         scalars = [argument.name for argument in call.arguments]

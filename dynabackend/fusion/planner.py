@@ -214,7 +214,10 @@ class _Planner:
                 count = evaluations(env, rows, used)
                 is_wasteful = (count - least) * cone.work > least + machine.launch / 16
                 if (reduces or cone.reduces or is_wasteful) and not region.is_closed:
-                    kept = self._rows_for(tensor, rows, used, int(max(region.points, work)), must)
+                    total = int(max(region.points, work))
+                    kept = self._rows_for(tensor, rows, used, total, must)
+                    if region.reduced_rows and not must and kept and kept[0] is not rows[0]:
+                        kept = None
                     rows, count = (rows, count) if kept is None else (kept, least)
                 if reduces and not used.issuperset(rows) and not must:
                     raise Refusal("its uses need it whole, or across their rows")

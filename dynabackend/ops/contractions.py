@@ -25,7 +25,7 @@ from dynabackend_codegen.sizes import Size, is_static
 
 SHORT_SIDE = 8
 # With up to this many terms in each result, computing it again costs little more than loading it.
-FEW_FEATURES = 128
+FEW_FEATURES = 256
 # A pairwise operand is not stored if the other operand has up to this many columns.
 FEW_COLUMNS = 256
 _PANEL_COLUMNS = 64
@@ -68,12 +68,16 @@ def _joins(context: Context, a: Tensor, b: Tensor) -> bool:
         return True
     if is_pairwise(a, columns) or is_pairwise(b, rows):
         return True
-    if a.dtype.itemsize < 4 or not is_likely_at_most(terms, FEW_FEATURES):
+    if not is_likely_at_most(terms, FEW_FEATURES):
         return False
     m, k, n = map(env.estimate, (rows, terms, columns))
     is_unbounded = not is_static(rows) and not is_static(columns)
     # The small matrices of a batch, as in attention, stay in cache from one product to the next.
-    return is_unbounded or m * n >= PAIRWISE_GROWTH * (m + n) * k or (bool(batch) and not on_gpu)
+    return (
+        is_unbounded
+        or m * n >= PAIRWISE_GROWTH * (m + n) * k
+        or (bool(batch) and tiles_beat_library(context, a))
+    )
 
 
 def joined_product(a: Tensor, b: Tensor) -> Computed:

@@ -49,6 +49,7 @@ def _compare_with_zero(size: Size, relation: str) -> Condition:
 class SizeEnv:
     def __init__(self) -> None:
         self.hints: dict[sympy.Symbol, int] = {}
+        self.estimates: dict[sympy.Symbol, int] = {}  # the sizes that cost models plan for
         self.derived: list[Derived] = []
         self.guards: dict[Condition, None] = {}
         # Conditions on data-dependent sizes, which raise an error when they fail.
@@ -70,7 +71,7 @@ class SizeEnv:
             self.assume(symbol, ">=")
         else:
             symbol = sympy.Symbol(name, integer=True)
-        self.hints[symbol] = hint
+        self.hints[symbol] = self.estimates[symbol] = hint
         return symbol
 
     def data_symbol(self, is_size: bool) -> Size:
@@ -99,10 +100,10 @@ class SizeEnv:
         """The value in the current call; None if it depends on data."""
         if type(size) is int:
             return size
-        return self.estimate(size) if size.free_symbols <= self.hints.keys() else None
+        return estimate(size, self.hints) if size.free_symbols <= self.hints.keys() else None
 
     def estimate(self, size: Size) -> int:
-        return estimate(size, self.hints)
+        return estimate(size, self.estimates)
 
     def proves_nonnegative(self, size: Size) -> bool:
         if type(size) is int:

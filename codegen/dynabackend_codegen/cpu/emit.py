@@ -172,7 +172,7 @@ class Emitter:
         math, step, extent = self.integers, step_of(loop, self.schedule), loop.var.extent
         lanes = step // loop.copies
         left = extent % step if is_static(extent) and block % step == 0 else None
-        if step == 1 or left == 0 or not loop.is_innermost:
+        if step == 1 or left == 0 or not self._splits_off_leftovers(loop):
             stretches = [(start, stop, loop.copies, step == 1 or left == 0)]
         else:
             whole = math.divide(math.sub(stop, start), integer(step))
@@ -190,6 +190,17 @@ class Emitter:
                 with self.values.inside(loop.var, axis), self._rolled(loop):
                     self._body(loop.body, self._share_inside(loop, position, share))
                 self.depth -= 1
+
+    def _splits_off_leftovers(self, loop: Loop) -> bool:
+        """Otherwise every iteration is masked, which is slower but takes half the code."""
+        if loop.is_innermost:
+            is_brief = is_static(loop.var.extent) and loop.var.extent < 8 * self.schedule.width
+            is_one_vector = loop.var in self.schedule.lanes and loop.copies == 1
+            return not (is_brief and is_one_vector and self.tools.host.has_masked_memory)
+        tasks = (
+            item for inner in _loops_in([loop]) for item in inner.body if isinstance(item, Task)
+        )
+        return all(isinstance(task.subject, Store) and not task.needs for task in tasks)
 
     @contextmanager
     def _rolled(self, loop: Loop) -> Iterator[None]:
@@ -229,8 +240,9 @@ class Emitter:
             elif task.is_streamed:
                 self.arrays[task].fill(identity(node.fold, node.dtype).value)
             else:
-                reducer, states = reducer_for(node, lanes, self._steps(task, loop), self.tools), []
-                for point in self.axes.points(node.free):
+                points, states = self.axes.points(node.free), []
+                reducer = reducer_for(node, lanes, self._steps(task, loop), len(points), self.tools)
+                for point in points:
                     variables = [self.builder.variable(value) for value in reducer.start()]
                     if reducer.follows_peak:  # siblings then share their exponentials too
                         copy = tuple(n for var, n in point.items() if var in node.args[0].free)

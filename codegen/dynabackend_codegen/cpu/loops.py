@@ -168,7 +168,8 @@ class _TreeBuilder:
         elif any(node.fold is Fold.EXPSUM for node in reductions):
             wanted = max(4, 8 // parallel)  # each iteration rescales what it has so far
         else:
-            chains = 4 if reductions or work < 40 else 2
+            is_brief = is_static(var.extent) and var.extent < 8 * schedule.width
+            chains = 4 if reductions else 1 if is_brief else 2
             is_vector = (
                 lane_of((v for task in tasks for v in task.loops), schedule.lanes) is not None
             )

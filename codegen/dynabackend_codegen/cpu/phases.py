@@ -17,7 +17,7 @@ from dynabackend_codegen.cpu.work import MEMORY_ACCESS_COST, PARALLEL_WORK, Esti
 from dynabackend_codegen.index import Var, flatten, in_order
 from dynabackend_codegen.ir import Buffer, Expr, Fold, Load, Reduce, Scan, load
 from dynabackend_codegen.kernel import Nest, Store
-from dynabackend_codegen.sizes import Size, product
+from dynabackend_codegen.sizes import Size, is_static, product
 from dynabackend_codegen.traversal import Rewriter, postorder
 
 _FEWEST_ROWS = 8
@@ -53,7 +53,8 @@ class Splitter:
     def _split(self, nest: Nest) -> list[Phase]:
         sizes = self._sizes
         stored = sum(sizes.points(store.over) for store in nest.stores) * MEMORY_ACCESS_COST
-        if sizes.work(nest.nodes) + stored < PARALLEL_WORK:
+        is_fixed = all(is_static(var.extent) for var in nest.variables)
+        if is_fixed and sizes.work(nest.nodes) + stored < PARALLEL_WORK:
             return [Phase(replace(nest, rows=()))]
         if any(s.colliding for s in nest.stores) or any(isinstance(n, Scan) for n in nest.nodes):
             (store,) = nest.stores
@@ -101,7 +102,8 @@ class Splitter:
                     and (is_wide or sizes.points(batch) < _FEWEST_ROWS)
                 ):
                     return batch, lead
-        if sizes.points(rows) < _FEWEST_ROWS and sizes.extent(lead) >= _FEWEST_ROWS:
+        is_long = sizes.extent(lead) >= _FEWEST_ROWS or not is_static(lead.extent)
+        if sizes.points(rows) < _FEWEST_ROWS and is_long:
             return (), lead
         return rows, None
 
@@ -156,6 +158,12 @@ class Splitter:
                     and store.buffer not in in_place
                 ]
                 stores = [store for store in stores if store not in along]
+                # A row's own reductions are kept for later phases rather than done again.
+                done = set(postorder(across))
+                later = postorder((x for s in stores for x in s.operands), replaced.__contains__)
+                for node in later:
+                    if node in done and isinstance(node, Reduce) and node.free == split:
+                        replaced[node] = self._stored(node, [*rows, lead], along)
                 phases.append(
                     Phase(Nest((*along, *dict.fromkeys(partials)), (*rows, chunk)), lead, chunk)
                 )
@@ -194,7 +202,7 @@ class Splitter:
     def _chunk(self, lead: Var, reductions: Sequence[Reduce]) -> Var:
         extent = self._sizes.extent(lead)
         results = sum(self._sizes.points(node.free) for node in reductions)
-        most = max(_FEWEST_ROWS, _MOST_PARTIAL_RESULTS // results)
+        most = max(_FEWEST_ROWS, _MOST_PARTIAL_RESULTS // max(results, 1))
         count = min(_MOST_CHUNKS, most, max(extent // 128, min(extent, _FEWEST_ROWS), 2))
         chunk = Var(1 << count.bit_length() - 1, "chunk")
         self._chunks.add(chunk)

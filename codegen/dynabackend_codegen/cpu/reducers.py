@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from dynabackend_codegen import prims
 from dynabackend_codegen.cpu.builder import Builder, Value, constant
+from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.instructions import Instructions
 from dynabackend_codegen.dtypes import I64
 from dynabackend_codegen.ir import Apply, Expr, Fold, Position, Reduce, identity
@@ -18,7 +19,9 @@ Item = TypeVar("Item")
 
 # Long float sums add this many steps at a time, then add that to a compensated total.
 _SUM_BLOCK = 32
-_DOT_BLOCK = 256
+# A tile of so many results is a matrix product, which the libraries too add in long blocks.
+_MATRIX_TILE = 12
+_MATRIX_BLOCK = 256
 
 COMBINERS = {
     Fold.SUM: prims.ADD,
@@ -37,23 +40,25 @@ class Term(NamedTuple):
 class Tools(NamedTuple):
     builder: Builder
     instructions: Instructions
-    has_fma: bool
+    host: Host
 
 
-def reducer_for(node: Reduce, lanes: int, steps: int | None, tools: Tools) -> Reducer:
-    """`steps` is how often the state takes terms, if that is known."""
+def reducer_for(node: Reduce, lanes: int, steps: int | None, copies: int, tools: Tools) -> Reducer:
+    """`steps` is how often the state takes terms, if known. A tile has `copies` results."""
     if node.fold in (Fold.ARGMAX, Fold.ARGMIN):
         return _Position(node, lanes, tools)
     if node.fold in (Fold.PEAK, Fold.EXPSUM):
         return (_Peak if node.fold is Fold.PEAK else _ExpSum)(node, lanes, tools)
-    is_long = steps is None or steps > _block_of(node.fold)
-    if node.fold in (Fold.SUM, Fold.DOT) and node.dtype.is_float and is_long:
-        return _BlockedSum(node, lanes, tools)
+    is_matrix_product = node.fold is Fold.DOT and (node.ordered or copies >= _MATRIX_TILE)
+    block = _MATRIX_BLOCK if is_matrix_product else _SUM_BLOCK
+    if (
+        node.fold in (Fold.SUM, Fold.DOT)
+        and node.dtype.is_float
+        and (steps is None or steps > block)
+    ):
+        # Siblings share the shortest of their blocks, which must not change an ordered sum.
+        return _BlockedSum(node, lanes, tools, _SUM_BLOCK if node.ordered else block)
     return Reducer(node, lanes, tools)
-
-
-def _block_of(fold: Fold) -> int:
-    return _DOT_BLOCK if fold is Fold.DOT else _SUM_BLOCK
 
 
 def _pairwise(combine: Callable[[Item, Item], Item], items: Sequence[Item]) -> Item:
@@ -76,7 +81,7 @@ class Reducer:
         self.builder = tools.builder
         self.instructions = tools.instructions
         self.op = tools.instructions.one
-        self.has_fma = tools.has_fma
+        self.has_fma = tools.host.has_fma
         self.neutral = constant(identity(node.fold, self.dtype).value, self.dtype, lanes)
 
     def start(self) -> State:
@@ -168,10 +173,9 @@ def _is_never_minus_zero(node: Reduce) -> bool:
 class _BlockedSum(Reducer):
     """State: the current block, the total of earlier ones, and what that total lost."""
 
-    def __init__(self, node: Reduce, lanes: int, tools: Tools) -> None:
+    def __init__(self, node: Reduce, lanes: int, tools: Tools, block: int = _SUM_BLOCK) -> None:
         super().__init__(node, lanes, tools)
-        # Siblings share the shortest of their blocks, which must not change an ordered sum.
-        self.block = _SUM_BLOCK if node.ordered else _block_of(node.fold)
+        self.block = block
         count = product(var.extent for var in node.over)
         self._compensates = not is_static(count) or count > 32 * self.block
 

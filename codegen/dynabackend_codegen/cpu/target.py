@@ -126,7 +126,7 @@ def _emit_worker(
     def report(fault: Fault) -> None:
         function.set_word(shared, _STATUS, integer(kernel.faults.index(fault) + 1))
 
-    tools = Tools(builder, Instructions(builder, host), host.has_fma)
+    tools = Tools(builder, Instructions(builder, host), host)
     emitter = Emitter(
         phase, schedule, tree, tools, math, Values(tools, math, buffers, arguments, report)
     )

@@ -16,10 +16,13 @@ from dynabackend_codegen.traversal import postorder
 
 # Two units, four cycles each: fewer operations than this in a step leave them waiting.
 _LATENCY = 8
-_LOAD_COST = 0.3
+_LOOP_COST = 1.0
+_SCALAR_LOAD_COST = 0.25
+_VECTOR_LOAD_COST = 0.5
 _MOST_WORK_IN_A_STEP = 160
 _MOST_VECTORS = 8
 _MOST_ROWS = 14
+_MOST_ADDRESSES = 8
 _STATE_REGISTERS = {Fold.ARGMAX: 3, Fold.ARGMIN: 3}
 
 
@@ -59,6 +62,11 @@ class Tiler:
         inputs = [node for node in operands if not node.free.isdisjoint(main.over)]
         kept = [var for var in self.variables if var in main.free]
         lane = next((var for var in kept if var in self.lanes), None)
+        streams = [
+            n for n in inputs if isinstance(n, Load) and self._looped(n) == self._looped(main)
+        ]
+        if lane and any(node.index.stride(lane) not in (0, 1) for node in streams):
+            return Tiling({}, [])  # transposing it takes all the registers
         bulkiest = max(inputs, key=lambda node: self.sizes.points(node.free), default=main)
         anchors = [node for node in inputs if lane in node.free] or [bulkiest]
         reusing = [
@@ -95,14 +103,22 @@ class Tiler:
             latency = _LATENCY * (
                 1 if len(inner) == len(siblings) else 1 + arithmetic / count(main) / 3
             )
-            step = max(arithmetic, latency if lane else 0, sum(loads)) + _LOAD_COST * sum(loads)
+            step = max(arithmetic, latency if lane else 0, sum(loads)) + _LOOP_COST
+            step += sum(
+                count(n)
+                * (_SCALAR_LOAD_COST if self.lanes.isdisjoint(n.free) else _VECTOR_LOAD_COST)
+                for n in inputs
+            )
             panel = self.sizes.points(main.over) * choice[0] * self.host.vector_bits // 8
             spills = lane and second and panel > self.host.l2_bytes * 0.6
             total = step * math.prod(self._steps(var, n) for var, n in tiles.items())
             shares = math.prod(self._steps(var, tiles.get(var, 1)) for var in self.rows)
             return total * (1.2 if spills else 1) * (1 + 1 / shares if self.rows else 1)
 
-        most = (_MOST_VECTORS if lane else 4) if first else 1, _MOST_ROWS if second else 1
+        # With a symbolic stride each copy needs a register for its address.
+        strides = [n.index.stride(second) for n in inputs if isinstance(n, Load) and second]
+        most_rows = _MOST_ROWS if all(map(is_static, strides)) else _MOST_ADDRESSES
+        most = (_MOST_VECTORS if lane else 4) if first else 1, most_rows if second else 1
         best = min(itertools.product(*(range(1, n + 1) for n in most)), key=time)
         return Tiling(
             {var: n for var, n in zip((first, second), best, strict=True) if var}, reusing
@@ -113,8 +129,8 @@ class Tiler:
 
     def _steps(self, var: Var, tile: int) -> float:
         steps = self.sizes.extent(var) / (tile * (self.width if var in self.lanes else 1))
-        # An unknown extent is taken to be a power of two, as most are.
-        return math.ceil(steps) if is_static(var.extent) or var in self.lanes else steps + 0.5
+        # A symbolic extent that is short is most likely a power of two, as its hint is.
+        return math.ceil(steps) if is_static(var.extent) or steps < _MOST_ROWS else steps + 0.5
 
 
 def _own_nodes(reduction: Reduce, others: Sequence[Reduce]) -> list[Expr]:

@@ -100,7 +100,7 @@ class Values:
             rows = [[self.at(arg, point) for arg in node.args] for point in points]
             return tools.instructions.apply(node.prim, node.dtype, rows)
         if isinstance(node, Reduce):
-            reducer = reducer_for(node, 1, 1, tools)
+            reducer = reducer_for(node, 1, 1, 1, tools)
             return [reducer.unrolled(self.terms(node, point)) for point in points]
         for point in points:
             failed = tools.instructions.one(prims.NOT, self.at(node.ok, point))

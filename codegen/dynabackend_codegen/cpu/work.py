@@ -8,10 +8,8 @@ from collections.abc import Iterable
 from dynabackend_codegen import prims
 from dynabackend_codegen.index import Var
 from dynabackend_codegen.ir import Apply, Expr, Fold, Load, Reduce, Scan
-from dynabackend_codegen.sizes import Hints, Size, estimate, is_static
+from dynabackend_codegen.sizes import Hints, Size, estimate
 
-# A symbolic extent that was small when compiling may not stay so.
-_LEAST_SYMBOLIC_EXTENT = 64
 # Less work than this, in operations on single elements, is not worth waking threads for.
 PARALLEL_WORK = 300_000
 MEMORY_ACCESS_COST = 4
@@ -42,8 +40,7 @@ class Estimator:
         return estimate(size, self._hints)
 
     def extent(self, var: Var) -> int:
-        size = self.size(var.extent)
-        return size if is_static(var.extent) else max(size, _LEAST_SYMBOLIC_EXTENT)
+        return self.size(var.extent)
 
     def points(self, variables: Iterable[Var]) -> int:
         return math.prod(map(self.extent, variables))
