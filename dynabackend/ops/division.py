@@ -30,7 +30,7 @@ def reciprocal(x: Expr, /) -> Expr:
     return 1 / x
 
 
-@lowers(aten.div)
+@lowers(aten.div, aten.true_divide)
 def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         # On a GPU, eager multiplies by the reciprocal of a divisor that the host holds.

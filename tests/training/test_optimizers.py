@@ -12,7 +12,7 @@ OPTIMIZERS = {
     "sgd": functools.partial(optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.1),
     "adam": functools.partial(optim.Adam, amsgrad=True),
     "adamw": optim.AdamW,
-    "adafactor": optim.Adafactor,
+    "adafactor": functools.partial(optim.Adafactor, eps=(1e-7, 1e-3)),
 }
 SHAPES = [(12, 20), (20,), (12, 20), (20,)]
 
