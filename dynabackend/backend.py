@@ -10,6 +10,7 @@ from torch import fx
 
 from dynabackend.frontend.autograd import compile_with_autograd
 from dynabackend.options import parse_options
+from dynabackend.runtime import recycling
 from dynabackend.variants import Observer, compile_aten_graph
 
 
@@ -25,3 +26,6 @@ def backend(
     settings = parse_options(mode, options)
     compiler = functools.partial(compile_aten_graph, options=settings, observer=observer)
     return compile_with_autograd(module, examples, compiler, eager_backward=observer is not None)
+
+
+backend.reset = recycling.release  # type: ignore[attr-defined]  # `torch._dynamo.reset` calls it

@@ -3,14 +3,17 @@
 The C library returns such blocks to the system, so each call would fault every page of its results
 in anew, which takes longer than most kernels do. Blocks that are idle are let go before any new one
 is allocated, so keeping them never raises the peak of what our own programs hold.
+
+There is no lock for a fork, a signal handler or a finaliser to find held. A caller claims a block
+by popping it from the pool, which only one can do, and puts it back once it is visibly in use.
 """
 
 from __future__ import annotations
 
 import math
-import os
+import operator
 import sys
-import threading
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -21,19 +24,26 @@ SMALLEST_BYTES = 512 << 10
 MOST_BYTES = 256 << 20
 MOST_BLOCKS = 32
 
+# Tensors hold a storage in C++; `untyped_storage()` hands out its one Python object.
+_COUNTERS = (torch._C._storage_Use_Count, sys.getrefcount)
+
+# Tensors made in inference mode are of another kind than those made outside it.
+_Key = tuple[int, torch.dtype, bool]
+
 
 class _Block:
-    def __init__(self, count: int, dtype: torch.dtype) -> None:
-        self.key = _key(count, dtype)
+    def __init__(self, key: _Key) -> None:
+        count, dtype, _ = self.key = key
         self.tensor = memory.large_empty_on_cpu((count,), (1,), dtype)
         self.nbytes = self.tensor.nbytes
-        self._storage = self.tensor.untyped_storage()
-        self._idle_holders = self._holders()
         self._address = self.tensor.data_ptr()
+        self._storage = self.tensor.untyped_storage()
+        self._counted = (self._storage._cdata, self._storage)
+        self._idle_holders = self._holders()
 
-    def _holders(self) -> tuple[int, int]:
-        """Tensors hold the storage in C++; `untyped_storage()` hands out our own Python object."""
-        return torch._C._storage_Use_Count(self._storage._cdata), sys.getrefcount(self._storage)
+    def _holders(self) -> tuple[int, ...]:
+        # No bytecode runs between the counts, so no thread can swap one kind of hold for another.
+        return tuple(map(operator.call, _COUNTERS, self._counted))  # type: ignore[arg-type]
 
     def is_idle(self) -> bool:
         return self._holders() == self._idle_holders
@@ -42,15 +52,11 @@ class _Block:
         """Its last user may have resized it, moved it to shared memory or lent it to numpy."""
         storage = self._storage
         is_unmoved = storage.nbytes() == self.nbytes and storage.data_ptr() == self._address
-        return is_unmoved and storage.resizable() and not storage.is_shared()
+        is_private = not (storage.is_shared() or weakref.getweakrefcount(storage))
+        return is_unmoved and is_private and storage.resizable()
 
 
-_blocks: list[_Block] = []  # the most recently used last
-_lock = threading.Lock()
-
-
-def _key(count: int, dtype: torch.dtype) -> tuple[int, torch.dtype, bool]:
-    return count, dtype, torch.is_inference_mode_enabled()
+_pool: dict[_Block, bool] = {}  # an ordered set, with the most recently used last
 
 
 def recycled_empty_on_cpu(
@@ -60,33 +66,36 @@ def recycled_empty_on_cpu(
     count = math.prod(shape)
     if count * dtype.itemsize < SMALLEST_BYTES:
         return memory.empty_on_cpu(shape, strides, dtype)
-    key = _key(count, dtype)
-    with _lock:
-        for block in reversed(_blocks):
-            if block.key == key and block.is_idle() and block.is_intact():
-                _blocks.remove(block)
-                break
+    key = (count, dtype, torch.is_inference_mode_enabled())
+    block = _claim(key)
+    if block is None:
+        _make_room(count * dtype.itemsize)
+        block = _Block(key)
+    tensor = memory.reinterpret(block.tensor, shape, strides, 0)
+    if block.nbytes <= MOST_BYTES:
+        _pool[block] = True
+    return tensor
+
+
+def _claim(key: _Key) -> _Block | None:
+    for block in reversed(list(_pool)):
+        # Between the first look and the pop, another thread may have used it and put it back.
+        is_ours = block.key == key and block.is_idle() and _pool.pop(block, False)
+        if is_ours and block.is_idle() and block.is_intact():
+            return block
+    return None
+
+
+def _make_room(needed: int) -> None:
+    """Lets go of all idle blocks, and of the oldest in use that a new one leaves no room for."""
+    room, places = MOST_BYTES - needed, MOST_BLOCKS - 1
+    for block in reversed(list(_pool)):
+        if block.is_idle() or block.nbytes > room or not places:
+            _pool.pop(block, None)
         else:
-            _blocks[:] = [kept for kept in _blocks if not kept.is_idle()]
-            block = None  # type: ignore[assignment]  # it may be one of those just let go
-            block = _Block(count, dtype)
-        if block.nbytes <= MOST_BYTES:
-            _blocks.append(block)
-            while len(_blocks) > MOST_BLOCKS or sum(kept.nbytes for kept in _blocks) > MOST_BYTES:
-                del _blocks[0]
-        return memory.reinterpret(block.tensor, shape, strides, 0)
+            room, places = room - block.nbytes, places - 1
 
 
 def release() -> None:
     """Lets go of all blocks. Those in use are freed when their users drop them."""
-    with _lock:
-        _blocks.clear()
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.Lock()  # a thread that does not exist here may have held the old one
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    _pool.clear()
