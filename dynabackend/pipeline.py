@@ -6,9 +6,11 @@ import logging
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import torch
 from torch import fx
 
 from dynabackend.errors import CompileError, FallbackWarning
@@ -23,6 +25,8 @@ from dynabackend.options import Options
 from dynabackend.runtime.kernels import CompiledKernel, compile_kernel
 
 log = logging.getLogger(__name__)
+
+_MOST_COMPILING_THREADS = 8
 
 
 @dataclass
@@ -81,9 +85,13 @@ def _compile_kernels(
     plan: Plan, options: Options
 ) -> tuple[dict[Launch, CompiledKernel], dict[Launch, CompileError]]:
     kernels, failures = {}, {}
+    on_cpu = [x for x in plan.launches if (options.target or x.device.type) == "cpu"]
+    distinct = list({launch.fingerprint: launch for launch in reversed(on_cpu)}.values())[::-1]
+    started = _compile_side_by_side(distinct, options) if len(distinct) > 2 else {}
     for launch in plan.launches:
         try:
-            kernels[launch] = compile_kernel(launch, options)
+            job = started.get(launch)
+            kernels[launch] = job.result() if job else compile_kernel(launch, options)
         except Exception as error:
             failures[launch] = CompileError(
                 f"compiling the region of {', '.join(launch.ops)} failed with "
@@ -91,6 +99,21 @@ def _compile_kernels(
             )
             failures[launch].__cause__ = error
     return kernels, failures
+
+
+def _compile_side_by_side(
+    launches: list[Launch], options: Options
+) -> dict[Launch, Future[CompiledKernel]]:
+    """LLVM works without the GIL, so one more thread than cores keeps them all busy."""
+    pool = ThreadPoolExecutor(min(torch.get_num_threads() + 1, _MOST_COMPILING_THREADS))
+    try:
+        jobs = {launch: pool.submit(compile_kernel, launch, options) for launch in launches[:1]}
+        wait(jobs.values())  # the first one loads the code generator
+        jobs |= {launch: pool.submit(compile_kernel, launch, options) for launch in launches[1:]}
+        wait(jobs.values())
+        return jobs
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _warn_of_fallback(plan: Plan, declined: dict[str, str]) -> None:

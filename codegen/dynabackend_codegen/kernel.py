@@ -12,6 +12,10 @@ from dynabackend_codegen.index import Index, Var
 from dynabackend_codegen.ir import Argument, Buffer, Check, Expr, Fault, Load, Reduce
 from dynabackend_codegen.traversal import Rewriter, postorder
 
+# A status is below `1 << FAULT_BITS`.
+FAULT_BITS = 16
+OUT_OF_MEMORY = (1 << FAULT_BITS) - 1
+
 
 class StoreMode(enum.Enum):
     ONCE = "="  # every point of the loops writes an element of its own

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -19,6 +20,7 @@ from dynabackend_codegen.canonical import canonicalize
 from dynabackend_codegen.index import dot
 from dynabackend_codegen.ir import Buffer, Expr, load
 from dynabackend_codegen.kernel import Kernel, Nest, Store, StoreMode
+from dynabackend_codegen.printing import fingerprint
 from dynabackend_codegen.sizes import Size
 from dynabackend_codegen.traversal import Rewriter
 
@@ -34,6 +36,10 @@ class Launch:
     nodes: list[Node]  # the ops whose work it does
     device: torch.device
     is_frozen: bool = False  # it need run only once
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.kernel)
 
     @property
     def written(self) -> list[Tensor]:

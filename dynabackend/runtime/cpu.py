@@ -15,7 +15,7 @@ from dynabackend.fusion.plan import Launch
 from dynabackend.options import Options
 from dynabackend_codegen.cpu.host import Host, native_host
 from dynabackend_codegen.cpu.jit import register_symbols
-from dynabackend_codegen.cpu.target import OPENMP_SYMBOLS, CpuKernel, batch_runner
+from dynabackend_codegen.cpu.native import OPENMP_SYMBOLS, CpuKernel, batch_runner
 
 
 def settings(launch: Launch, options: Options) -> Host:

@@ -10,7 +10,6 @@ import torch
 
 from dynabackend.fusion.plan import Launch
 from dynabackend.options import Options
-from dynabackend_codegen.printing import fingerprint
 
 
 class CompiledKernel(Protocol):
@@ -35,7 +34,7 @@ def compile_kernel(launch: Launch, options: Options) -> CompiledKernel:
         from dynabackend.runtime import reference as module  # type: ignore[no-redef]
     else:
         from dynabackend.runtime import gpu as module  # type: ignore[no-redef]
-    text = fingerprint(launch.kernel)
+    text = launch.fingerprint
     key = (target, module.settings(launch, options), text)
     kernel = _compiled.get(key)
     if kernel is None:

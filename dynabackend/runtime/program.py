@@ -21,6 +21,7 @@ from dynabackend.runtime.source import Source
 from dynabackend.runtime.verify import Verifier
 from dynabackend.shapes.env import Scalar
 from dynabackend_codegen.ir import Fault
+from dynabackend_codegen.kernel import FAULT_BITS
 from dynabackend_codegen.sizes import is_static
 
 Run = Callable[[list[Any]], Any]  # it empties the list, so that inputs can be freed early
@@ -28,7 +29,6 @@ Run = Callable[[list[Any]], Any]  # it empties the list, so that inputs can be f
 # A batch of kernels ends when this much memory is waiting for its end to be freed.
 _LARGEST_DELAYED_BYTES = 8 << 20
 _ALIGNMENT = 64
-FAULT_BITS = 16
 
 
 @dataclass(frozen=True)

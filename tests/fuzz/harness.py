@@ -9,12 +9,13 @@ from unittest import mock
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from dynabackend import pipeline
 from dynabackend.fusion import costs
 from dynabackend.ops import contractions
 from dynabackend.options import Options
 from dynabackend.runtime import kernels, memory
 from dynabackend.variants import compile_aten_graph
-from dynabackend_codegen.cpu import jit, phases, schedule, target, tiling
+from dynabackend_codegen.cpu import jit, native, phases, schedule, target, tiling
 from tests.fuzz.programs import Generator
 from tests.support import assert_same, twin
 
@@ -63,6 +64,7 @@ def random_decisions(random):
     )
     at_end = random.random() < 0.7
     patches = [
+        (pipeline, "_MOST_COMPILING_THREADS", 1),  # so that the random choices repeat
         (costs, "CPU", machine),
         (costs, "LARGEST_PAIRWISE_BYTES", random.choice([64, 1 << 24])),
         (costs, "LARGEST_REGION", random.choice([10, 600, 600])),
@@ -71,7 +73,7 @@ def random_decisions(random):
         (target, "PARALLEL_WORK", work),
         (target, "emit_kernel", emit),
         (
-            target,
+            native,
             "cached_function",
             lambda key, make, name, host: jit.load_function(make(), name, host),
         ),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 import itertools
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from dynabackend_codegen.cache import DiskCache
 from dynabackend_codegen.cpu.host import Host
@@ -28,6 +30,7 @@ def _source_digest() -> str:
 # Read on import, since the files may be upgraded while a process goes on running the old ones.
 _COMPILER = (_source_digest(), llvmlite.__version__, llvm.llvm_version_info)
 _lock = threading.RLock()
+_per_thread = threading.local()
 _symbols: dict[str, int] = {}
 _library_numbers = itertools.count()
 
@@ -51,8 +54,26 @@ def register_symbols(addresses: Mapping[str, int]) -> None:
 
 
 def compile_object(ir_text: str, host: Host) -> bytes:
+    """Threads may do this side by side, each with a context and a target machine of its own."""
     with _optimized(ir_text, host) as module:
-        return _machine(host).emit_object(module)
+        return _emit_unlocked(_machine(host), module)
+
+
+def _emit_unlocked(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
+    """`machine.emit_object(module)`, without the lock that llvmlite takes around every call."""
+    emit = getattr(ffi.lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
+    if emit is None:
+        return machine.emit_object(module)
+    with ffi.OutputString() as error:
+        buffer = emit(machine, module, 1, error)
+        if not buffer:
+            raise RuntimeError(str(error))
+    try:
+        return ctypes.string_at(
+            ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+        )
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def assembly(ir_text: str, host: Host) -> str:
@@ -77,7 +98,7 @@ def cached_function(key: str, make_ir: Callable[[], str], name: str, host: Host)
 @contextmanager
 def _optimized(ir_text: str, host: Host) -> Iterator[llvm.ModuleRef]:
     # A context of its own, since a context never frees the constants that were made in it.
-    with _lock, llvm.create_context() as context, llvm.parse_assembly(ir_text, context) as module:
+    with llvm.create_context() as context, llvm.parse_assembly(ir_text, context) as module:
         machine = _machine(host)
         module.triple = host.triple
         module.data_layout = str(machine.target_data)
@@ -89,13 +110,20 @@ def _optimized(ir_text: str, host: Host) -> Iterator[llvm.ModuleRef]:
         yield module
 
 
-@functools.cache
 def _machine(host: Host) -> llvm.TargetMachine:
+    machines = vars(_per_thread).setdefault("machines", {})
+    if host not in machines:
+        machines[host] = _target(host.triple).create_target_machine(
+            host.cpu, host.features, opt=2, reloc="pic", codemodel="small"
+        )
+    return machines[host]
+
+
+@functools.cache
+def _target(triple: str) -> llvm.Target:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(host.triple).create_target_machine(
-        host.cpu, host.features, opt=2, reloc="pic", codemodel="small"
-    )
+    return llvm.Target.from_triple(triple)
 
 
 @functools.cache

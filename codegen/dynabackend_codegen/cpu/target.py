@@ -1,14 +1,8 @@
-"""Kernels as native functions: their calling convention, scratch memory and threads.
-
-A kernel is `i32 kernel(ptr words, i64 threads)`. The 8-byte words are its buffers, sizes and
-arguments. It returns 0, the position of a fault plus one, or `OUT_OF_MEMORY`.
-"""
+"""The LLVM module of a kernel: its entry point, scratch memory and threads."""
 
 from __future__ import annotations
 
-import ctypes
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from dynabackend_codegen.cpu.axes import Integers, integer
@@ -16,7 +10,6 @@ from dynabackend_codegen.cpu.builder import Builder, Module, Value, constant
 from dynabackend_codegen.cpu.emit import Emitter, Share, iterations
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.instructions import Instructions
-from dynabackend_codegen.cpu.jit import cached_function
 from dynabackend_codegen.cpu.loops import LoopTree, build_loops
 from dynabackend_codegen.cpu.memory import Pointers
 from dynabackend_codegen.cpu.phases import Phase, Splitter
@@ -33,32 +26,13 @@ from dynabackend_codegen.cpu.work import (
 )
 from dynabackend_codegen.dtypes import F64, I32, I64, U8, DType
 from dynabackend_codegen.ir import Fault
-from dynabackend_codegen.kernel import Kernel
+from dynabackend_codegen.kernel import OUT_OF_MEMORY, Kernel
 from dynabackend_codegen.sizes import Size, product
-
-OPENMP_SYMBOLS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-FAULT_BITS = 16
-OUT_OF_MEMORY = (1 << FAULT_BITS) - 1
 
 _ALIGNMENT = 64
 _MOST_STACK_BYTES = 32 << 10
 # What a kernel shares with its threads, in words. Pointers to its temporaries follow.
 _WORDS, _STATUS, _IS_TEAM, _TEMPORARIES = range(4)
-
-
-class CpuKernel:
-    """`key` must differ for kernels that differ. With `threaded`, OPENMP_SYMBOLS must resolve."""
-
-    def __init__(self, kernel: Kernel, key: str, host: Host, threaded: bool) -> None:
-        self.kernel = kernel
-        self.host = host
-        self._threaded = threaded
-        self._loaded = cached_function(f"{threaded} {key}", lambda: self.source, "kernel", host)
-        self.address = self._loaded.address
-
-    @property
-    def source(self) -> str:
-        return emit_kernel(self.kernel, self.host, self._threaded)
 
 
 def emit_kernel(kernel: Kernel, host: Host, threaded: bool) -> str:
@@ -228,50 +202,3 @@ class _Function:
             builder.effect(builder.call_text("GOMP_parallel", "void", team))
         with builder.when(builder.compare("icmp eq", is_team, constant(False, is_team.dtype))):  # type: ignore[arg-type]
             builder.effect(f"call void @{name}({shared})")
-
-
-_BATCH_RUNNER = f"""
-define i32 @run_batch(ptr %block) nounwind {{
-entry:
-  %threads = load i64, ptr %block
-  %count.at = getelementptr i64, ptr %block, i64 1
-  %count = load i64, ptr %count.at
-  %first = getelementptr i64, ptr %block, i64 2
-  br label %launch
-launch:
-  %number = phi i64 [0, %entry], [%next.number, %advance]
-  %item = phi ptr [%first, %entry], [%next.item, %advance]
-  %kernel = load ptr, ptr %item
-  %words = getelementptr i64, ptr %item, i64 2
-  %status = call i32 %kernel(ptr %words, i64 %threads)
-  %succeeded = icmp eq i32 %status, 0
-  br i1 %succeeded, label %advance, label %failed
-advance:
-  %length.at = getelementptr i64, ptr %item, i64 1
-  %length = load i64, ptr %length.at
-  %next.item = getelementptr i64, ptr %words, i64 %length
-  %next.number = add i64 %number, 1
-  %more = icmp slt i64 %next.number, %count
-  br i1 %more, label %launch, label %done
-failed:
-  %narrow = trunc i64 %number to i32
-  %shifted = shl i32 %narrow, {FAULT_BITS}
-  %code = or i32 %shifted, %status
-  ret i32 %code
-done:
-  ret i32 0
-}}
-"""
-
-
-@functools.cache
-def batch_runner(host: Host) -> Callable[[bytes], int]:
-    """Runs several kernels in one native call, without the GIL.
-
-    Its block holds the thread count, the kernel count, and for each kernel its address, its number
-    of words and those words. It stops at a failure and returns `position << FAULT_BITS | status`.
-    """
-    loaded = cached_function("batch", lambda: _BATCH_RUNNER, "run_batch", host)
-    function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(loaded.address)
-    function.code = loaded  # type: ignore[attr-defined]
-    return function

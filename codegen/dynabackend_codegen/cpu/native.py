@@ -1,0 +1,81 @@
+"""Kernels as native functions in this process, and how they are called.
+
+A kernel is `i32 kernel(ptr words, i64 threads)`. The 8-byte words are its buffers, sizes and
+arguments. It returns 0, the position of a fault plus one, or `OUT_OF_MEMORY`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+
+from dynabackend_codegen.cpu.host import Host
+from dynabackend_codegen.cpu.jit import cached_function
+from dynabackend_codegen.kernel import FAULT_BITS, Kernel
+
+OPENMP_SYMBOLS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+
+
+class CpuKernel:
+    """`key` must differ for kernels that differ. With `threaded`, OPENMP_SYMBOLS must resolve."""
+
+    def __init__(self, kernel: Kernel, key: str, host: Host, threaded: bool) -> None:
+        self.kernel = kernel
+        self.host = host
+        self._threaded = threaded
+        self._loaded = cached_function(f"{threaded} {key}", lambda: self.source, "kernel", host)
+        self.address = self._loaded.address
+
+    @property
+    def source(self) -> str:
+        from dynabackend_codegen.cpu.target import emit_kernel  # a warm cache needs none of it
+
+        return emit_kernel(self.kernel, self.host, self._threaded)
+
+
+_BATCH_RUNNER = f"""
+define i32 @run_batch(ptr %block) nounwind {{
+entry:
+  %threads = load i64, ptr %block
+  %count.at = getelementptr i64, ptr %block, i64 1
+  %count = load i64, ptr %count.at
+  %first = getelementptr i64, ptr %block, i64 2
+  br label %launch
+launch:
+  %number = phi i64 [0, %entry], [%next.number, %advance]
+  %item = phi ptr [%first, %entry], [%next.item, %advance]
+  %kernel = load ptr, ptr %item
+  %words = getelementptr i64, ptr %item, i64 2
+  %status = call i32 %kernel(ptr %words, i64 %threads)
+  %succeeded = icmp eq i32 %status, 0
+  br i1 %succeeded, label %advance, label %failed
+advance:
+  %length.at = getelementptr i64, ptr %item, i64 1
+  %length = load i64, ptr %length.at
+  %next.item = getelementptr i64, ptr %words, i64 %length
+  %next.number = add i64 %number, 1
+  %more = icmp slt i64 %next.number, %count
+  br i1 %more, label %launch, label %done
+failed:
+  %narrow = trunc i64 %number to i32
+  %shifted = shl i32 %narrow, {FAULT_BITS}
+  %code = or i32 %shifted, %status
+  ret i32 %code
+done:
+  ret i32 0
+}}
+"""
+
+
+@functools.cache
+def batch_runner(host: Host) -> Callable[[bytes], int]:
+    """Runs several kernels in one native call, without the GIL.
+
+    Its block holds the thread count, the kernel count, and for each kernel its address, its number
+    of words and those words. It stops at a failure and returns `position << FAULT_BITS | status`.
+    """
+    loaded = cached_function("batch", lambda: _BATCH_RUNNER, "run_batch", host)
+    function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(loaded.address)
+    function.code = loaded  # type: ignore[attr-defined]
+    return function
