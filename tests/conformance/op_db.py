@@ -35,10 +35,6 @@ VARIANTS = ["contiguous", "noncontiguous", "dynamic", "gradients", "errors"]
 
 # Where we are known to differ from eager: a pattern for the whole of each note, and why.
 KNOWN_DIFFERENCES = {
-    ("diagonal_scatter", "select_scatter", "slice_scatter"): (
-        r"value \d+: strides .*",
-        "eager keeps the gaps of an operand that is not dense, and we return a dense result",
-    ),
     ("_batch_norm_with_update",): (
         r".*float16 tensor .* tracing promised torch.float32.*",
         "its meta kernel gives the saved statistics another dtype than its CPU kernel does",
