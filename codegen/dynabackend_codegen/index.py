@@ -185,8 +185,8 @@ class Index(metaclass=Interned):
         outermost = [atom for atom, _ in self.terms if isinstance(atom, Quotient)]
         return [q for atom in outermost for q in (*atom.dividend.quotients(), atom)]
 
-    def digits(self, size: Size) -> list[Var] | None:
-        """If the index counts through `range(size)` once, its variables, most significant first."""
+    def digits(self) -> list[Var] | None:
+        """If the index counts from 0 in steps of 1, its variables, most significant first."""
         remaining = {coefficient: atom for atom, coefficient in self.terms}
         if self.offset != 0 or len(remaining) != len(self.terms):
             return None
@@ -198,7 +198,7 @@ class Index(metaclass=Interned):
                 return None
             found.append(atom)
             step = normal(step * atom.extent)
-        return found[::-1] if step == size else None
+        return found[::-1]
 
     def substitute(
         self,

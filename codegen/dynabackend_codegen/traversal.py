@@ -73,11 +73,9 @@ class Rewriter:
         return index.substitute(self._variables, self.expr, self._size)
 
     def bound(self, variables: tuple[Var, ...]) -> tuple[Var, ...]:
-        result: list[Var] = []
-        for var in variables:
-            index = self._variables.get(var)
-            if index is None:
-                result.append(var)
-            else:
-                result += index.digits(var.extent) or [a for a, _ in index.terms]  # type: ignore[misc]
-        return tuple(result)
+        indices = (self._variables.get(var) for var in variables)
+        loops = (
+            [var] if i is None else i.digits() or []
+            for var, i in zip(variables, indices, strict=True)
+        )
+        return tuple(var for digits in loops for var in digits)

@@ -6,9 +6,11 @@ from dynabackend.fusion.costs import LARGEST_REGION, Machine, is_short, points
 from dynabackend.fusion.region import Region
 from dynabackend.fusion.rows import can_narrow
 from dynabackend.graph.values import Read
+from dynabackend.shapes.env import SizeEnv
 from dynabackend.shapes.layout import memory_order
 from dynabackend_codegen.index import Index, Var, flatten
 from dynabackend_codegen.ir import Fold
+from dynabackend_codegen.traversal import Rewriter
 
 # Sharing a tensor that is this much smaller than both regions' loops saves nothing worth having.
 _NEGLIGIBLE = 64
@@ -30,16 +32,12 @@ def try_merge(a: Region, read_a: Read, b: Region, read_b: Read, machine: Machine
     dims_a, dims_b = a.covering_loops(read_a), b.covering_loops(read_b)
     if dims_a is None or dims_b is None:
         return False
-    unified = _unify(dims_a, dims_b, a.unsplittable | b.unsplittable)
+    unified = _unify(a.env, dims_a, dims_b, a.unsplittable | b.unsplittable)
     if unified is None:
         return False
 
     def after(variables: list[Var]) -> list[Var]:
-        return [
-            v
-            for var in variables
-            for v in (unified[var].digits(var.extent) or [] if var in unified else [var])
-        ]
+        return list(Rewriter(unified).bound(tuple(variables)))
 
     shared = after([var for dim in memory_order(a.env, tensor.type) for var in dims_a[dim]])
     rows = _merged_rows(a, after(a.rows), b, after(b.rows), shared, machine)
@@ -50,11 +48,12 @@ def try_merge(a: Region, read_a: Read, b: Region, read_b: Read, machine: Machine
 
 
 def _unify(
-    dims_a: list[list[Var]], dims_b: list[list[Var]], unsplittable: set[Var]
+    env: SizeEnv, dims_a: list[list[Var]], dims_b: list[list[Var]], unsplittable: set[Var]
 ) -> dict[Var, Index] | None:
     unified: dict[Var, Index] = {}
     for ours, theirs in zip(dims_a, dims_b, strict=True):
-        if [var.extent for var in ours] == [var.extent for var in theirs]:
+        extents = [[env.representative(var.extent) for var in loops] for loops in (ours, theirs)]
+        if extents[0] == extents[1]:
             unified.update((old, new.index) for old, new in zip(theirs, ours, strict=True))
             continue
         whole, parts = sorted((ours, theirs), key=len)

@@ -87,12 +87,13 @@ class Region:
 
     def covering_loops(self, read: Read) -> list[list[Var]] | None:
         """For each dim its variables, if the read visits every element of its tensor once."""
-        shape = read.tensor.shape
-        dims = [index.digits(size) for index, size in zip(read.at, shape, strict=True)]
-        if read.mask is not TRUE or None in dims:
-            return None
-        covering = [loops for loops in dims if loops is not None]
-        return covering if sum(map(len, covering)) == len(read.free) else None
+        dims, same = [], self.env.representative
+        for index, size in zip(read.at, read.tensor.shape, strict=True):
+            loops = index.digits()
+            if loops is None or same(product(var.extent for var in loops)) != same(size):
+                return None
+            dims.append(loops)
+        return dims if read.mask is TRUE and sum(map(len, dims)) == len(read.free) else None
 
     def is_epilogue(self, read: Read) -> bool:
         reduced = self.live(self.reduced_rows)

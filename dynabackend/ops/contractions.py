@@ -15,7 +15,7 @@ import torch
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import PAIRWISE_GROWTH, Computed, Tensor
 from dynabackend.ops import views
-from dynabackend.ops.build import converted, define, elementwise, scalar, widen
+from dynabackend.ops.build import contiguous, converted, define, elementwise, scalar, widen
 from dynabackend.ops.promotion import Kind, Number, parameter, require, same_dtype
 from dynabackend.ops.registry import Context, aten, library, lowers
 from dynabackend.shapes.layout import contiguous_strides, memory_order
@@ -28,6 +28,7 @@ SHORT_SIDE = 8
 FEW_FEATURES = 256
 # A pairwise operand is not stored if the other operand has up to this many columns.
 FEW_COLUMNS = 256
+_MANY_TERMS = 1024
 _PANEL_COLUMNS = 64
 _PANEL_BYTES = 600 << 10
 
@@ -125,11 +126,23 @@ def in_panels(weight: Tensor, dim: int) -> Tensor:
     )
 
 
+def _with_terms_adjacent(a: Tensor, b: Tensor) -> Tensor:
+    """Read down its columns, a tall operand would miss the cache at each term."""
+    terms, step, columns = map(a.env.estimate, (a.shape[-1], a.strides[-1], b.shape[-1]))
+    if step == 1 or terms < _MANY_TERMS:
+        return a
+    if columns < _MANY_TERMS // 4:
+        raise Unsupported("the library is the fastest route for its size")
+    return contiguous(a)
+
+
 def product(context: Context, a: Tensor, b: Tensor) -> Computed:
     is_dense = not _joins(context, a, b)
     if is_dense and not tiles_beat_library(context, a):
         raise Unsupported("the library is the fastest route for its size")
-    result = joined_product(a, in_panels(b, b.ndim - 1) if is_dense else b)
+    if is_dense:
+        a, b = _with_terms_adjacent(a, b), in_panels(b, b.ndim - 1)
+    result = joined_product(a, b)
     result.dense_product = is_dense
     return result
 

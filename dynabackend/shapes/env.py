@@ -56,6 +56,7 @@ class SizeEnv:
         self.requirements: dict[Condition, None] = {}
         self.data_dependent: list[sympy.Symbol] = []
         self._at_least_two: dict[sympy.Symbol, Size] = {}
+        self._equals: dict[Size, Size] = {}
         self._proofs: dict[Size, bool] = {}
         self._scalar_count = 0
 
@@ -140,7 +141,21 @@ class SizeEnv:
         if hint is None:
             return self._unknown(f"{a} == {b}", if_unknown)
         self.assume(gap, "==" if hint == 0 else "!=")
+        if hint == 0:
+            self._record_equal(a, b)
         return hint == 0
+
+    def _record_equal(self, a: Size, b: Size) -> None:
+        a, b = self.representative(a), self.representative(b)
+        if a != b:
+            self._equals[a] = b
+
+    def representative(self, size: Size) -> Size:
+        """The same for all sizes that the guards so far make equal. It adds no guard."""
+        size = normal(size)
+        while size in self._equals:
+            size = self._equals[size]
+        return size
 
     def is_one(self, size: Size) -> bool:
         """Whether a dimension broadcasts. A data-dependent one never does."""
@@ -155,6 +170,7 @@ class SizeEnv:
         gap = normal(a - b)
         if self.hint(gap) is None:
             self.require(gap, "==")
+            self._record_equal(a, b)
         elif not self.equal(a, b):
             raise Unsupported(f"sizes {a} and {b} do not match")
         return b if type(b) is int else a

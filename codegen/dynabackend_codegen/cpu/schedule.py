@@ -24,6 +24,7 @@ STREAMING_FOLDS = (Fold.SUM, Fold.DOT, Fold.PROD, Fold.MAX, Fold.MIN)
 _MOST_COPIES = 32
 _MOST_UNROLLED_NODES = 2000
 _ACROSS_LANES_COST = 12
+_NO_BROADCAST_COST = 0.15  # a tile of dot products loads whole vectors on both of its sides
 _HIDDEN_LOAD_COST = 0.9  # plain loads run beside the arithmetic
 _TRANSPOSE_COST = 6
 _GATHER_COST = 24
@@ -141,6 +142,9 @@ class _Scheduler:
             total += cost * self._steps(loops_of(node), lanes)
             if isinstance(node, Reduce) and not lanes.isdisjoint(node.over):
                 total += _ACROSS_LANES_COST * self._steps(node.free, lanes)
+                total += (
+                    _NO_BROADCAST_COST * self._steps(loops_of(node), lanes) * (len(node.free) > 1)
+                )
         for store in self.nest.stores:
             total += access_cost(store.index, lane_of(store.over, lanes)) * self._steps(
                 store.over, lanes
