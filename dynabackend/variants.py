@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from dynabackend.pipeline import Compilation, compile_module
 from dynabackend.runtime.frozen import with_frozen_values
 from dynabackend.runtime.program import Program, Run
 from dynabackend.runtime.verify import Verifier
+from dynabackend_codegen.locks import fork_safe_lock
 from dynabackend_codegen.sizes import is_static
 
 # The first variants fix short extents and plan for small sizes; later ones take any.
@@ -26,7 +26,7 @@ MOST_VARIANTS = 32
 
 Observer = Callable[[Compilation], None]
 
-_compiling = threading.RLock()
+_compiling = fork_safe_lock()
 
 
 def compile_aten_graph(

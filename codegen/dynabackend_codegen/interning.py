@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-import threading
 import weakref
 from typing import Any, dataclass_transform
 
+from dynabackend_codegen.locks import fork_safe_lock
+
 _serials = itertools.count()
 _nodes: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 
 
 def next_serial() -> int:

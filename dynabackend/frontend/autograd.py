@@ -11,8 +11,11 @@ import torch
 import torch._inductor.config
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource
 from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
-from torch._guards import TracingContext
+from torch._guards import Guard, TracingContext
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -33,6 +36,8 @@ def compile_with_autograd(
     module: fx.GraphModule, examples: Sequence[Any], compiler: GraphCompiler, eager_backward: bool
 ) -> Callable[..., Any]:
     """With `eager_backward`, the backward graph is compiled now rather than at its first use."""
+    if _is_in_forward_mode():
+        return functools.partial(run_eagerly, module)
     trace = _Trace(compiler, examples)
     compiled = trace.run(module, examples, eager_backward)
     metadata = trace.metadata
@@ -50,6 +55,13 @@ def compile_with_autograd(
         mutated = set(range(len(examples)))  # the positions are those of rearranged arguments
     eager = functools.partial(run_eagerly, module)
     return guard_overlaps(compiled, eager, examples, mutated, trace.is_static)
+
+
+def _is_in_forward_mode() -> bool:
+    """Kernels would drop the tangents of dual tensors, and Dynamo does not tell those apart."""
+    if TracingContext.try_get():
+        install_guard(Guard(GlobalStateSource(), GuardBuilder.DUAL_LEVEL))
+    return forward_ad._current_level >= 0
 
 
 def _gives_subclass(module: fx.GraphModule) -> bool:

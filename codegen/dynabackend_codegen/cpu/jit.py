@@ -18,6 +18,7 @@ from llvmlite.binding import ffi
 
 from dynabackend_codegen.cache import DiskCache
 from dynabackend_codegen.cpu.host import Host
+from dynabackend_codegen.locks import fork_safe_lock
 
 
 def _source_digest() -> str:
@@ -29,7 +30,7 @@ def _source_digest() -> str:
 
 # Read on import, since the files may be upgraded while a process goes on running the old ones.
 _COMPILER = (_source_digest(), llvmlite.__version__, llvm.llvm_version_info)
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 _per_thread = threading.local()
 _symbols: dict[str, int] = {}
 _library_numbers = itertools.count()

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.phases import Phase
 from dynabackend_codegen.cpu.schedule import Schedule, access_cost, contiguous_variable, lane_of
-from dynabackend_codegen.cpu.tasks import Task
-from dynabackend_codegen.cpu.work import loops_of, operation_cost
+from dynabackend_codegen.cpu.tasks import Task, find_tasks
+from dynabackend_codegen.cpu.work import Estimator, loops_of, operation_cost
 from dynabackend_codegen.index import Var
 from dynabackend_codegen.ir import Expr, Fold, Load, Reduce, Scan
 from dynabackend_codegen.kernel import Store
@@ -49,8 +50,25 @@ class LoopTree:
     arrays: dict[Task, Array]
 
 
-def build_loops(phase: Phase, schedule: Schedule, tasks: list[Task]) -> LoopTree:
-    return _TreeBuilder(phase, schedule).run(tasks)
+def build_loops(phase: Phase, schedule: Schedule, sizes: Estimator, host: Host) -> LoopTree:
+    """A matrix that would have to wait for a second pass is computed again instead."""
+
+    def is_quadratic(array: Array) -> bool:
+        is_fixed = all(is_static(var.extent) for var in array.dims)
+        is_small = is_fixed and sizes.points(array.dims) * 8 <= host.l2_bytes
+        return len(array.dims) > 1 and not is_small
+
+    unshared: set[Expr] = set()
+    while True:
+        tree = _TreeBuilder(phase, schedule).run(find_tasks(phase, schedule, sizes, host, unshared))
+        matrices = {
+            task.subject
+            for task, array in tree.arrays.items()
+            if isinstance(task.subject, Reduce) and is_quadratic(array) and not task.is_streamed
+        }
+        if matrices <= unshared:
+            return tree
+        unshared |= matrices
 
 
 class _TreeBuilder:

@@ -15,7 +15,6 @@ from dynabackend_codegen.cpu.memory import Pointers
 from dynabackend_codegen.cpu.phases import Phase, Splitter
 from dynabackend_codegen.cpu.reducers import Tools
 from dynabackend_codegen.cpu.schedule import Schedule, choose_schedule
-from dynabackend_codegen.cpu.tasks import find_tasks
 from dynabackend_codegen.cpu.values import Values
 from dynabackend_codegen.cpu.work import (
     MEMORY_ACCESS_COST,
@@ -50,7 +49,7 @@ def emit_kernel(kernel: Kernel, host: Host, threaded: bool) -> str:
             entry.set_word(shared, position, pointer)
         for number, phase in enumerate(phases):
             schedule = choose_schedule(phase, sizes, host)
-            tree = build_loops(phase, schedule, find_tasks(phase, schedule, sizes, host))
+            tree = build_loops(phase, schedule, sizes, host)
             notes.append(f"; phase{number}: {schedule}\n")
             is_parallel = threaded and bool(tree.rows)
             _emit_worker(

@@ -5,6 +5,7 @@ Everything else is recomputed by each task that needs it.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from dynabackend_codegen.cpu.host import Host
@@ -42,9 +43,11 @@ class Task:
         return not all(map(self.binds, self.loops[self.result_depth :]))
 
 
-def find_tasks(phase: Phase, schedule: Schedule, sizes: Estimator, host: Host) -> list[Task]:
-    """Each task comes after those that it needs."""
-    return _TaskFinder(phase, schedule, sizes, host).run()
+def find_tasks(
+    phase: Phase, schedule: Schedule, sizes: Estimator, host: Host, unshared: Collection[Expr]
+) -> list[Task]:
+    """Each task comes after those that it needs. Each user of an `unshared` value computes it."""
+    return _TaskFinder(phase, schedule, sizes, host).run(unshared)
 
 
 class _TaskFinder:
@@ -75,7 +78,7 @@ class _TaskFinder:
             isinstance(node, Reduce) and bool(self._looped(frozenset(node.over)))
         )
 
-    def run(self) -> list[Task]:
+    def run(self, unshared: Collection[Expr]) -> list[Task]:
         nest = self.phase.nest
         updated = [store for store in nest.stores if store.buffer in nest.updated_in_place]
         stores = [
@@ -88,11 +91,17 @@ class _TaskFinder:
         tasks = []
         for node in reversed(nest.nodes):
             owners = users[node]
-            if self._needs_loops(node) or self._is_worth_keeping(node, list(owners)):
-                tasks.append(Task(node, self._loops(node, max(owners, key=lambda t: len(t.loops)))))
-                for owner in owners:
-                    owner.needs[tasks[-1]] = None
-                owners = {tasks[-1]: None}
+            is_kept = node not in unshared and self._is_worth_keeping(node, list(owners))
+            if is_kept or self._needs_loops(node):
+                groups = [[owner] for owner in owners] if node in unshared else [list(owners)]
+                owners = {}
+                for group in groups:
+                    tasks.append(
+                        Task(node, self._loops(node, max(group, key=lambda t: len(t.loops))))
+                    )
+                    owners[tasks[-1]] = None
+                    for owner in group:
+                        owner.needs[tasks[-1]] = None
             for owner in owners:
                 owner.nodes.append(node)
             for operand in node.operands:

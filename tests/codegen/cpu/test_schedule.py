@@ -1,0 +1,90 @@
+"""The schedules and loop trees that typical regions get, and faults that the fuzzer found."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+
+from dynabackend_codegen.cpu.host import named_host
+from dynabackend_codegen.cpu.loops import build_loops
+from dynabackend_codegen.cpu.phases import Splitter
+from dynabackend_codegen.cpu.schedule import choose_schedule
+from dynabackend_codegen.cpu.target import emit_kernel
+from dynabackend_codegen.cpu.work import Estimator
+from tests.fuzz.harness import guarded_empty
+from tests.support import check
+
+HOST = named_host("avx512")
+
+
+def phases_of(fn, *args, **options):
+    (launch,) = check(fn, *args, rtol=1e-3, atol=1e-3, **options).launches
+    sizes = Estimator(launch.kernel.hints)
+    for phase in Splitter(sizes, HOST).phases(launch.kernel.nests[0]):
+        schedule = choose_schedule(phase, sizes, HOST)
+        yield phase, schedule, build_loops(phase, schedule, sizes, HOST)
+
+
+def extents(variables):
+    return sorted(var.extent for var in variables)
+
+
+def test_pairwise_sums_have_lanes_on_points_and_coordinates_in_registers():
+    def fn(x, y, b):
+        return (-(x[:, None] - y).square().sum(-1)).exp() @ b
+
+    ((_, schedule, tree),) = phases_of(fn, randn(512, 3), randn(400, 3), randn(400, 4))
+    assert extents(schedule.lanes) == extents(schedule.rows) == [512]
+    assert extents(schedule.unrolled) == [3, 4]
+    assert not tree.arrays
+
+
+def test_softmax_keeps_its_exponentials_for_the_last_pass():
+    ((_, schedule, tree),) = phases_of(lambda x: x.softmax(-1), randn(100, 1000))
+    assert (extents(schedule.rows), extents(schedule.lanes)) == ([100], [1000])
+    assert [extents(array.dims) for array in tree.arrays.values()] == [[1000]]
+
+
+def test_one_long_sum_is_shared_among_threads_in_chunks():
+    first, last = phases_of(lambda x: x.sin().sum(), randn(100_000))
+    assert first[1].rows == (first[0].chunk,) and first[0].chunk.extent >= 8
+    assert not last[1].rows
+
+
+def test_a_transposed_operand_is_read_in_square_tiles():
+    ((_, schedule, _),) = phases_of(lambda a, b: a + b.t(), randn(200, 300), randn(300, 200))
+    assert list(schedule.tiles.values()) == [schedule.width]
+
+
+def test_two_passes_over_a_pairwise_matrix_do_not_keep_it():
+    def fn(x, y):
+        distances = (x[:, :, None] - y[:, None]).square().sum(-1)
+        return (distances - distances.amax((1, 2), keepdim=True)).abs().sum((1, 2))
+
+    for _, _, tree in phases_of(fn, randn(8, 400, 20) / 8, randn(8, 410, 20) / 8):
+        assert [400, 410] not in [extents(array.dims) for array in tree.arrays.values()]
+
+
+@pytest.mark.parametrize(("name", "vector"), [("avx512", 16), ("avx2", 8), ("neon", 4)])
+def test_vectors_have_the_width_of_the_host(name, vector):
+    (launch,) = check(lambda x: F.silu(x), randn(1001)).launches
+    source = emit_kernel(launch.kernel, named_host(name), threaded=True)
+    assert f"fdiv <{vector} x float>" in source and "llvm.masked.store" in source
+
+
+def test_a_tail_of_one_half_precision_element_writes_nothing_after_it():
+    out = guarded_empty((17,), (1,), torch.bfloat16).fill_(1)
+    compiled = check(lambda x, y: x.mul_(y), out, randn(17).bfloat16(), exact=True)
+    y = randn(17).bfloat16()
+    assert torch.equal(compiled(out, y), y)
+
+
+def test_a_value_used_in_an_inner_and_an_outer_pass():
+    def fn(q, k, v, w):
+        scores = q @ k.mT
+        peak = scores.amax(-1, keepdim=True)
+        heads = ((scores - peak).exp() @ v).transpose(0, 1)
+        return peak, (heads[:, None] * w).sum((2, 3)).softmax(-1)
+
+    args = randn(4, 48, 16), randn(4, 48, 16), randn(4, 48, 16), randn(48, 4, 16)
+    check(fn, *(x / 2 for x in args), rtol=1e-3, atol=1e-4)
