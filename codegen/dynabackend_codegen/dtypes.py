@@ -26,13 +26,16 @@ class DType(enum.Enum):
     def __init__(self, label: str, itemsize: int) -> None:
         self.label = label
         self.itemsize = itemsize
-        self.bits = 8 * itemsize
         self.is_float = "f" in label
         self.is_half = self.is_float and itemsize == 2
         self.is_signed_int = label.startswith("i")
         self.is_int = self.is_signed_int or label == "u8"
 
     __hash__ = object.__hash__
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.itemsize
 
     def __repr__(self) -> str:
         return self.label

@@ -170,7 +170,7 @@ class Index(metaclass=Interned):
         bounds = self.bounds()
         return bool(bounds and is_nonnegative(bounds[0]) and is_nonnegative(size - 1 - bounds[1]))
 
-    def stride(self, var: Var) -> Size | None:
+    def stride(self, var: Var) -> Size:
         """How far one step of `var` moves the index; None if that is not constant."""
         stride = 0
         for atom, coefficient in self.terms:

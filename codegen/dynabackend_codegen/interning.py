@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from typing import Any, dataclass_transform
+from typing import Any, cast, dataclass_transform
 
 from dynabackend_codegen.locks import fork_safe_lock
 
@@ -29,7 +29,7 @@ class Interned(type):
             with _lock:
                 node = _nodes.get(key)
                 if node is None:
-                    node = object.__new__(cls)  # type: ignore[arg-type]
+                    node = cast(Any, object).__new__(cls)
                     node.__dict__.update(zip(cls.__match_args__, fields, strict=True))
                     node.serial = next(_serials)
                     node._derive()
@@ -38,4 +38,4 @@ class Interned(type):
 
     def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
         super().__init__(name, bases, namespace)
-        cls.__match_args__ = tuple(namespace.get("__annotations__", ()))
+        cls.__match_args__ = tuple(namespace.get("__annotations__", ()))  # type: ignore[misc]

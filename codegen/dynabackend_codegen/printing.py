@@ -57,9 +57,11 @@ def fingerprint(kernel: Kernel) -> str:
 
 
 def _nest_lines(nest: Nest) -> list[str]:
-    uses = Counter(operand for node in (*nest.nodes, *nest.stores) for operand in node.operands)
+    uses = Counter(
+        x for group in (nest.nodes, nest.stores) for node in group for x in node.operands
+    )
     texts: dict[Expr, str] = {}
-    lines = []
+    lines: list[str] = []
     for node in nest.nodes:
         text = _format(node, texts.__getitem__)
         is_shared = uses[node] > 1 and node.operands

@@ -25,7 +25,8 @@ _QUERIES: dict[Any, Callable[..., Size]] = {
 
 def fold_integers(env: SizeEnv, node: Node) -> Size | None:
     """The node's value if it is a closed form in sizes."""
-    op, args = node.op, node.args
+    op = node.op
+    args: Any = node.args
     if op in _QUERIES and isinstance(args[0], Tensor):
         return _QUERIES[op](*args)
     if op is torch.sym_sum:

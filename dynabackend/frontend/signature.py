@@ -64,7 +64,7 @@ def expression(value: int | torch.SymInt) -> Size:
 class Signature:
     def __init__(self, examples: Sequence[Any]) -> None:
         self._sources: dict[sympy.Expr, Source] = {}
-        self._traced_values: dict[sympy.Expr, int | None] = {}
+        self._traced_values: dict[sympy.Expr, Any] = {}
         self._types = [self._type_of(example) for example in examples]
         slots = [slot for item in enumerate(examples) for slot in self._integers(*item)]
         slots.sort(key=lambda slot: (not expression(slot[0]).is_Symbol, slot[1].method is not None))

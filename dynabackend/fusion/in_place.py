@@ -37,6 +37,7 @@ def find_homes(graph: Graph, layout: Layout) -> dict[Tensor, Stored]:
         if (
             not any(may_alias(node.op) for node in (*calls.get(target, ()), *calls.get(value, ())))
             and (value not in calls or value.strides == target.strides)
+            and not first.can_fail  # eager would raise before it changed anything
             and _reads_only_what_it_writes(first, mutation)
             and not any(target in region.loads for region in later)
             and updated_loops.get(first, loops) == loops

@@ -89,7 +89,8 @@ class _Planner:
         # Calls keep their order: they may draw random numbers, communicate or raise.
         calls = list(self.layout.calls.values())
         later_call = None
-        for item in sorted([*self.tensors, *calls], key=lambda item: -item.serial):
+        items: list[Tensor | Unit] = [*self.tensors, *calls]
+        for item in sorted(items, key=lambda item: -item.serial):
             if isinstance(item, Tensor):
                 self._visit(item)
             else:

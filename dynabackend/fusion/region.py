@@ -36,6 +36,7 @@ class Region:
         self.reductions: list[Reduce] = []
         self.nodes: dict[Node, None] = {}
         self.size = 0
+        self.can_fail = False  # an inlined formula checks an index or a divisor
         self.points = points(env, loops)  # in its largest loop nest
         # Its rows are settled and it takes no reductions: a scatter, a scan or a matrix product.
         self.is_closed = False
@@ -140,6 +141,7 @@ class Region:
             if isinstance(node, Read):
                 return node.tensor.at(node.at, node.mask & read.mask)
             if isinstance(node, Check):
+                self.can_fail = True
                 return check(node.value, node.ok | ~read.mask, node.fault)
             if isinstance(node, Reduce):
                 node = Reduce(node.fold, node.over, node.args, ordered)
@@ -188,6 +190,7 @@ class Region:
         for tensor, reads in other.loads.items():
             self.loads.setdefault(tensor, []).extend(reads)
         self.size += other.size
+        self.can_fail |= other.can_fail
         self.points = max(self.points, other.points)
         self.rows = list(rows)
         self.rename(unified)

@@ -11,7 +11,7 @@ from dynabackend.ops.build import define, elementwise, reduction, scalar, widen,
 from dynabackend.ops.promotion import Kind, require
 from dynabackend.ops.reductions import Dims, average, reduced_dims, term_count
 from dynabackend.ops.registry import aten, lowers
-from dynabackend.shapes.layout import contiguous_strides, memory_order
+from dynabackend.shapes.layout import contiguous_strides
 from dynabackend_codegen import prims
 from dynabackend_codegen.dtypes import F64
 from dynabackend_codegen.index import Index
@@ -21,16 +21,16 @@ from dynabackend_codegen.ir import Expr, Fold, apply, less, where
 def moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The mean over `dims` and the sum of squared deviations from it, in float64, dims kept.
 
-    Both come from the sums of `x - pivot` and of its square. A row stays in the cache, so it can
-    afford a first pass that makes the pivot its mean. Any other slice is read once: the pivot is
-    its first element, and float64 sums absorb the cancellation.
+    Both come from the sums of `x - pivot` and of its square. Narrower types are read once: the
+    pivot is the first element, and float64 sums absorb the cancellation. Float64 itself takes a
+    first pass that makes the pivot its mean.
     """
-    two_passes = x.element is F64 or _are_rows(x, dims)
+    two_passes = x.element is F64
     pivot = average(x, dims, keepdim=True) if two_passes else _first_elements(x, dims)
     count = scalar(term_count(x, dims), F64)
 
     def deviation(v: Expr, p: Expr) -> Expr:
-        return widen(v).to(p.dtype) - p
+        return widen(v).to(F64) - p
 
     total = reduction(Fold.SUM, dims, x, pivot, term=deviation, keepdim=True)
     squares = reduction(
@@ -38,20 +38,11 @@ def moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
     )
 
     def centered(s2: Expr, s1: Expr) -> Expr:
-        s2, s1 = s2.to(F64), s1.to(F64)
-        return where(s2.eq(F64.highest), s2, apply(prims.MAX, s2 - s1 * (s1 / count), 0))
+        spread = apply(prims.MAX, s2 - s1 * (s1 / count), 0)
+        return where(s2.eq(F64.highest), s2, spread) if two_passes else spread  # it overflowed
 
-    if two_passes:
-        mean = elementwise(lambda p: p.to(F64), pivot)
-    else:
-        mean = elementwise(lambda p, s1: p + s1 / count, pivot, total)
+    mean = pivot if two_passes else elementwise(lambda p, s1: p + s1 / count, pivot, total)
     return mean, elementwise(centered, squares, total)
-
-
-def _are_rows(x: Tensor, dims: Sequence[int]) -> bool:
-    """Whether `dims` are the innermost in memory, with another dim outside them."""
-    reduced = [dim in dims for dim in memory_order(x.env, x.type) if x.shape[dim] != 1]
-    return reduced == sorted(reduced) and not all(reduced)
 
 
 def _first_elements(x: Tensor, dims: Sequence[int]) -> Tensor:

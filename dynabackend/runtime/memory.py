@@ -6,15 +6,17 @@ import ctypes
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from dynabackend.graph.values import Tensor
 from dynabackend_codegen.sizes import Size, normal
 
-empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+_guards: Any = torch._C._dynamo.guards
+empty_on_cpu = _guards._empty_strided_cpu
 # A strided window on a tensor, without the bookkeeping of a view.
-reinterpret = torch._C._dynamo.guards._reinterpret_tensor
+reinterpret = _guards._reinterpret_tensor
 
 HUGE_PAGE_BYTES = 2 << 20
 # From here on, faulting a fresh buffer in by small pages costs more than filling it.

@@ -299,7 +299,7 @@ class _Writer:
             source.add("del scratch")
 
     def _scratch(self, slots: list[memory.Slot]) -> dict[Tensor, str]:
-        source, pointers = self.source, {}
+        source, pointers = self.source, dict[Tensor, str]()
         offset: int | str = 0
         for number, slot in enumerate(slots):
             pointers |= dict.fromkeys(slot.tenants, f"base + {offset}")

@@ -104,3 +104,9 @@ def test_nansum_and_trace():
 def test_invalid_dims_are_left_to_aten(dims):
     with pytest.raises(Unsupported):
         Stepwise(aten.sum.dim_IntList, (torch.ones(2, 2), dims), {})
+
+
+def test_variance_of_infinite_and_huge_values():
+    x = torch.randn(20, 40)
+    x[3, 7], x[5] = math.inf, x[5] * 1e19
+    check(lambda x: (x.var(0), x.std(1), x.var()), x)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from math import lcm, prod
 
@@ -38,7 +38,7 @@ class _Running:
     """A reduction in registers: the variables of its state, for each copy of its result."""
 
     reducer: Reducer
-    states: list[tuple[Point, list[Variable]]]
+    states: Sequence[tuple[Point, list[Variable]]]
 
 
 def step_of(loop: Loop, schedule: Schedule) -> int:
@@ -177,10 +177,11 @@ class Emitter:
         else:
             whole = math.divide(math.sub(stop, start), integer(step))
             middle = math.add(start, math.mul(whole, integer(step)))
-            rest = (
-                (left, True) if lanes == 1 and left else (1, lanes == 1 or (left or 1) % lanes == 0)
-            )
-            stretches = [(start, middle, loop.copies, True), (middle, stop, *rest)]
+            stretches = [(start, middle, loop.copies, True)]
+            if lanes == 1 and left:
+                stretches.append((middle, stop, left, True))
+            else:
+                stretches.append((middle, stop, 1, (left or 1) % lanes == 0))
         for begin, end, copies, is_whole in stretches:
             if begin.known is not None and begin.known == end.known and len(stretches) > 1:
                 continue
@@ -330,7 +331,9 @@ class Emitter:
             for point in self.axes.points(store.over):
                 values.at(store.value, point)
         for store in stores:
-            self._store(store)
+            # A bad index has been replaced by a harmless one, whose element must not be lost.
+            with values.status.unless_faulty() if store.index.values else nullcontext():
+                self._store(store)
 
     def _scan(self, task: Task, node: Scan) -> None:
         for point, variable in self.scans[task]:

@@ -10,12 +10,12 @@ from dynabackend_codegen.cpu.builder import Builder, Module, Value, constant
 from dynabackend_codegen.cpu.emit import Emitter, Share, iterations
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.instructions import Instructions
-from dynabackend_codegen.cpu.loops import LoopTree, build_loops
+from dynabackend_codegen.cpu.loops import build_loops
 from dynabackend_codegen.cpu.memory import Pointers
 from dynabackend_codegen.cpu.phases import Phase, Splitter
 from dynabackend_codegen.cpu.reducers import Tools
 from dynabackend_codegen.cpu.schedule import Schedule, choose_schedule
-from dynabackend_codegen.cpu.values import Values
+from dynabackend_codegen.cpu.values import Status, Values
 from dynabackend_codegen.cpu.work import (
     MEMORY_ACCESS_COST,
     PARALLEL_WORK,
@@ -23,8 +23,8 @@ from dynabackend_codegen.cpu.work import (
     element_cost,
     loops_of,
 )
-from dynabackend_codegen.dtypes import F64, I32, I64, U8, DType
-from dynabackend_codegen.ir import Fault
+from dynabackend_codegen.dtypes import BOOL, F64, I32, I64, U8, DType
+from dynabackend_codegen.ir import Argument, Load
 from dynabackend_codegen.kernel import OUT_OF_MEMORY, Kernel
 from dynabackend_codegen.sizes import Size, product
 
@@ -35,32 +35,80 @@ _WORDS, _STATUS, _IS_TEAM, _TEMPORARIES = range(4)
 
 
 def emit_kernel(kernel: Kernel, host: Host, threaded: bool) -> str:
-    sizes = Estimator(kernel.hints)
-    splitter = Splitter(sizes, host)
-    phases = [phase for nest in kernel.nests for phase in splitter.phases(nest)]
-    module, notes = Module(), []
-    entry = _Function(module, kernel, Value("%words", None))
-    shared = entry.builder.stack_bytes(8 * (_TEMPORARIES + len(splitter.temporaries)))
-    entry.set_word(shared, _WORDS, entry.words)
-    entry.set_word(shared, _STATUS, integer(0))
-    lengths = [entry.integers.size(n * b.dtype.itemsize) for b, n in splitter.temporaries.items()]
-    with entry.scratch(lengths, shared) as temporaries:
-        for position, pointer in enumerate(temporaries, _TEMPORARIES):
-            entry.set_word(shared, position, pointer)
-        for number, phase in enumerate(phases):
-            schedule = choose_schedule(phase, sizes, host)
-            tree = build_loops(phase, schedule, sizes, host)
-            notes.append(f"; phase{number}: {schedule}\n")
-            is_parallel = threaded and bool(tree.rows)
-            _emit_worker(
-                module, f"phase{number}", kernel, splitter, host, phase, schedule, tree, is_parallel
+    return _KernelEmitter(kernel, host, threaded).run()
+
+
+class _KernelEmitter:
+    def __init__(self, kernel: Kernel, host: Host, threaded: bool) -> None:
+        self.kernel = kernel
+        self.host = host
+        self.threaded = threaded
+        self.module = Module()
+        self.sizes = Estimator(kernel.hints)
+        splitter = Splitter(self.sizes, host)
+        self.phases = [phase for nest in kernel.nests for phase in splitter.phases(nest)]
+        self.temporaries = splitter.temporaries
+        parameters = (*kernel.buffers, *kernel.sizes, *kernel.arguments)
+        self.positions = {parameter: n for n, parameter in enumerate(parameters)}
+        self.positions |= {buffer: n for n, buffer in enumerate(self.temporaries, _TEMPORARIES)}
+
+    def run(self) -> str:
+        entry = _Function(self.module, self.kernel, Value("%words", None))
+        builder, notes = entry.builder, []
+        shared = builder.stack_bytes(8 * (_TEMPORARIES + len(self.temporaries)))
+        entry.set_word(shared, _WORDS, entry.words)
+        entry.set_word(shared, _STATUS, integer(0))
+        lengths = [entry.integers.size(n * b.dtype.itemsize) for b, n in self.temporaries.items()]
+        with entry.scratch(lengths, shared) as pointers:
+            for position, pointer in enumerate(pointers, _TEMPORARIES):
+                entry.set_word(shared, position, pointer)
+            for number, phase in enumerate(self.phases):
+                name, schedule = f"phase{number}", choose_schedule(phase, self.sizes, self.host)
+                notes.append(f"; {name}: {schedule}\n")
+                is_parallel = self._worker(name, phase, schedule)
+                entry.run_phase(name, shared, _work(phase) if is_parallel else 0)
+        status = builder.convert("trunc", entry.word(shared, _STATUS, I64), I32)
+        builder.finish("i32 @kernel(ptr %words, i64 %threads)", str(status))
+        return "".join(notes) + str(self.module)
+
+    def _worker(self, name: str, phase: Phase, schedule: Schedule) -> bool:
+        """Emits what each thread runs for a phase. Returns whether threads can share it."""
+        shared, nest = Value("%shared", None), phase.nest
+        function = _Function(self.module, self.kernel, shared, indirect=True)
+        builder, math = function.builder, function.integers
+        loads = [node for node in nest.nodes if isinstance(node, Load)]
+        buffers = {
+            buffer: function.word(
+                shared if buffer in self.temporaries else function.words,
+                self.positions[buffer],
+                None,
             )
-            entry.run_phase(f"phase{number}", shared, _work(phase) if is_parallel else 0)
-    status = entry.builder.here(f"load i64, {entry.word_address(shared, _STATUS)}", I64)
-    entry.builder.finish(
-        "i32 @kernel(ptr %words, i64 %threads)", str(entry.builder.convert("trunc", status, I32))
-    )
-    return "".join(notes) + str(module)
+            for buffer in dict.fromkeys(x.buffer for group in (loads, nest.stores) for x in group)
+        }
+        arguments = {
+            node: function.word(function.words, self.positions[node], F64)
+            for node in nest.nodes
+            if isinstance(node, Argument)
+        }
+        tools = Tools(builder, Instructions(builder, self.host), self.host)
+        status = Status(builder, function.word_address(shared, _STATUS), self.kernel.faults)
+        tree = build_loops(phase, schedule, self.sizes, self.host)
+        emitter = Emitter(
+            phase, schedule, tree, tools, math, Values(tools, math, buffers, arguments, status)
+        )
+        total = iterations(tree.rows, schedule, math)
+        is_parallel = self.threaded and bool(tree.rows)
+        share = function.share_of(total, shared) if is_parallel else Share(integer(0), total)
+        arrays = list(emitter.arrays.values())
+        with (
+            builder.when(builder.compare("icmp slt", share.first, share.stop)),
+            function.scratch([array.bytes for array in arrays], shared) as pointers,
+        ):
+            for array, pointer in zip(arrays, pointers, strict=True):
+                array.pointer = pointer
+            emitter.run(share)
+        builder.finish(f"internal void @{name}(ptr %shared) noinline")
+        return is_parallel
 
 
 def _work(phase: Phase) -> Size:
@@ -71,67 +119,6 @@ def _work(phase: Phase) -> Size:
         points = product(var.extent for var in loops)
         totals[points] = totals.get(points, 0) + cost
     return sum(points * round(cost) for points, cost in totals.items())
-
-
-def _emit_worker(
-    module: Module,
-    name: str,
-    kernel: Kernel,
-    splitter: Splitter,
-    host: Host,
-    phase: Phase,
-    schedule: Schedule,
-    tree: LoopTree,
-    is_parallel: bool,
-) -> None:
-    shared = Value("%shared", None)
-    function = _Function(module, kernel, shared, indirect=True)
-    builder, math = function.builder, function.integers
-    buffers = {b: function.word(function.words, n, None) for n, b in enumerate(kernel.buffers)}
-    buffers |= {
-        b: function.word(shared, n, None) for n, b in enumerate(splitter.temporaries, _TEMPORARIES)
-    }
-    first = len(kernel.buffers) + len(kernel.sizes)
-    arguments = {
-        a: function.word(function.words, n, F64) for n, a in enumerate(kernel.arguments, first)
-    }
-
-    def report(fault: Fault) -> None:
-        function.set_word(shared, _STATUS, integer(kernel.faults.index(fault) + 1))
-
-    tools = Tools(builder, Instructions(builder, host), host)
-    emitter = Emitter(
-        phase, schedule, tree, tools, math, Values(tools, math, buffers, arguments, report)
-    )
-    share = Share(integer(0), iterations(tree.rows, schedule, math))
-    if is_parallel:
-        member, members = builder.variable(integer(0)), builder.variable(integer(1))
-        with builder.when(
-            builder.compare("icmp ne", function.word(shared, _IS_TEAM, I64), integer(0))
-        ):
-            for variable, query in (
-                (member, "omp_get_thread_num"),
-                (members, "omp_get_num_threads"),
-            ):
-                variable.set(
-                    builder.convert(
-                        "sext", builder.here(builder.call_text(query, "i32", ()), I32), I64
-                    )
-                )
-        own, count = member.get(), members.get()
-        bounds = (
-            math.divide(math.mul(share.stop, n), count) for n in (own, math.add(own, integer(1)))
-        )
-        share = Share(*bounds)
-    arrays = list(emitter.arrays.values())
-    with (
-        builder.when(builder.compare("icmp slt", share.first, share.stop)),
-        function.scratch([array.bytes for array in arrays], shared) as pointers,
-    ):
-        for array, pointer in zip(arrays, pointers, strict=True):
-            array.pointer = pointer
-        emitter.run(share)
-    builder.finish(f"internal void @{name}(ptr %shared) noinline")
 
 
 class _Function:
@@ -181,6 +168,21 @@ class _Function:
             yield [self._pointers.advance(block, U8, [padding, offset]) for offset in offsets]
             builder.effect(builder.call_text("free", "void", [block]))
 
+    def share_of(self, total: Value, shared: Value) -> Share:
+        """Outside a team of our own, OpenMP would answer for some caller's team."""
+        builder, math = self.builder, self.integers
+        member, members = builder.variable(integer(0)), builder.variable(integer(1))
+        with builder.when(builder.compare("icmp ne", self.word(shared, _IS_TEAM, I64), integer(0))):
+            member.set(self._ask("omp_get_thread_num"))
+            members.set(self._ask("omp_get_num_threads"))
+        own, count = member.get(), members.get()
+        first, stop = (math.mul(total, n) for n in (own, math.add(own, integer(1))))
+        return Share(math.divide(first, count), math.divide(stop, count))
+
+    def _ask(self, query: str) -> Value:
+        answer = self.builder.here(self.builder.call_text(query, "i32", ()), I32)
+        return self.builder.convert("sext", answer, I64)
+
     def run_phase(self, name: str, shared: Value, work: Size) -> None:
         builder, threads = self.builder, Value("%threads", I64)
         if type(work) is int and work < PARALLEL_WORK:
@@ -199,5 +201,5 @@ class _Function:
         )
         with builder.when(is_team):
             builder.effect(builder.call_text("GOMP_parallel", "void", team))
-        with builder.when(builder.compare("icmp eq", is_team, constant(False, is_team.dtype))):  # type: ignore[arg-type]
+        with builder.when(builder.compare("icmp eq", is_team, constant(False, BOOL))):
             builder.effect(f"call void @{name}({shared})")

@@ -78,7 +78,7 @@ class Tiler:
         first = lane or (shared[-1] if shared else None)
         second = reusing[-1] if reusing else None
 
-        def time(choice: tuple[int, int]) -> float:
+        def time(choice: tuple[int, ...]) -> float:
             tiles = {var: n for var, n in zip((first, second), choice, strict=True) if var}
 
             def count(node: Expr) -> int:

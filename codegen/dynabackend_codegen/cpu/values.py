@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from dynabackend_codegen import prims
-from dynabackend_codegen.cpu.axes import Axes, Axis, Integers, Point
-from dynabackend_codegen.cpu.builder import Value, constant
+from dynabackend_codegen.cpu.axes import Axes, Axis, Integers, Point, integer
+from dynabackend_codegen.cpu.builder import Builder, Value, constant
 from dynabackend_codegen.cpu.memory import Memory
 from dynabackend_codegen.cpu.reducers import Term, Tools, reducer_for
+from dynabackend_codegen.dtypes import I64
 from dynabackend_codegen.index import Var
 from dynabackend_codegen.ir import (
     TRUE,
@@ -28,6 +30,24 @@ from dynabackend_codegen.ir import (
 from dynabackend_codegen.traversal import postorder
 
 
+@dataclass(frozen=True)
+class Status:
+    """The word in which a kernel's threads report a fault."""
+
+    builder: Builder
+    address: Value
+    faults: Sequence[Fault]
+
+    def report(self, fault: Fault) -> None:
+        self.builder.effect(f"store i64 {self.faults.index(fault) + 1}, {self.address}")
+
+    @contextmanager
+    def unless_faulty(self) -> Iterator[None]:
+        code = self.builder.here(f"load i64, {self.address}", I64)
+        with self.builder.when(self.builder.compare("icmp eq", code, integer(0))):
+            yield
+
+
 class Values:
     def __init__(
         self,
@@ -35,11 +55,11 @@ class Values:
         integers: Integers,
         buffers: Mapping[Buffer, Value],
         arguments: Mapping[Argument, Value],
-        report: Callable[[Fault], None],
+        status: Status,
     ) -> None:
         self._tools = tools
         self._arguments = arguments
-        self._report = report
+        self.status = status
         self.axes = Axes(tools.builder, integers, self.at)
         self.memory = Memory(tools.builder, tools.instructions, integers, self.axes, buffers)
         # For each node, the tiled variables that it depends on and its value at their copies.
@@ -106,7 +126,7 @@ class Values:
             failed = tools.instructions.one(prims.NOT, self.at(node.ok, point))
             failed = self.axes.both(failed, self.axes.validity(node.free, point)) or failed
             with tools.builder.when(tools.builder.any_lane(failed), rarely=True):
-                self._report(node.fault)
+                self.status.report(node.fault)
         return [self.at(node.value, point) for point in points]
 
     def _leaf(self, node: Expr, point: Point) -> Value:
