@@ -4,12 +4,10 @@ Dynamo is left out and all the samples share one graph, which makes a check some
 A difference counts only if AOTAutograd's graph, run through ATen, does not have it too.
 """
 
-import enum
 import functools
 import random
 import re
 import warnings
-from dataclasses import dataclass, field
 from unittest import mock
 
 import torch
@@ -20,11 +18,11 @@ from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from dynabackend.errors import CompileError
-from dynabackend.graph.graph import Route
 from dynabackend.ops.registry import DECOMPOSITIONS
 from dynabackend.options import Options
 from dynabackend.variants import compile_aten_graph
-from tests.support import assert_same, run_with_gradients, twin
+from tests.conformance.outcomes import Outcome, Verdict, differences, route_taken
+from tests.support import run_with_gradients, twin
 
 ENTRIES = {entry.full_name: entry for entry in common_methods_invocations.op_db}
 DTYPES = [
@@ -43,23 +41,6 @@ KNOWN_DIFFERENCES = {
 
 # The sample generators of some entries yield thousands, with nothing new after the first.
 SAMPLES_CONSIDERED = 200
-
-
-class Verdict(enum.Enum):
-    GENERATED = "generated"  # kernels did all the work
-    VIEWS = "views"  # there was no work to do
-    LIBRARY = "library"
-    FALLBACK = "fallback"
-    REFUSED = "refused"  # invalid inputs raised
-    INHERITED = "inherited"  # AOTAutograd itself cannot trace it, or differs from eager
-    KNOWN = "known"
-    MISMATCH = "mismatch"
-
-
-@dataclass
-class Outcome:
-    verdict: Verdict
-    notes: list[str] = field(default_factory=list)
 
 
 def applies(entry, dtype, variant):
@@ -135,29 +116,7 @@ class _Program:
         return self.observe(self, widen)
 
     def differences(self, actual, expected):
-        """What is wrong with `actual`, by position."""
-        found = {}
-        for place, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-            try:
-                assert_same(ours, theirs)
-            except AssertionError as error:
-                if not self._is_as_accurate(place, ours, theirs):
-                    found[place] = " ".join(str(error).split()[2:])
-        return found
-
-    def _is_as_accurate(self, place, ours, theirs):
-        """Whether our error against float64 is at most twice eager's, or 4 ULP of the largest."""
-        try:
-            true = self.in_float64[place].detach().double()
-            finite = theirs.isfinite() & true.isfinite()
-            assert theirs.is_floating_point()
-            assert_same(ours, theirs, rtol=0, atol=float("inf"))
-            assert_same(ours[~finite], theirs[~finite], strides=False)
-        except (AssertionError, RuntimeError, AttributeError):
-            return False
-        our_error, their_error = ((x.double() - true)[finite].abs().max() for x in (ours, theirs))
-        ulp = torch.finfo(theirs.dtype).eps * true[finite].abs().max()
-        return bool(our_error <= max(2 * their_error, 4 * ulp))
+        return differences(actual, expected, lambda: self.in_float64)
 
 
 class _Check:
@@ -191,7 +150,7 @@ class _Check:
         actual = expected if _failed(expected) else _attempt(program, self._compiled(program))
         wrong = {0: repr(actual)} if _failed(actual) else program.differences(actual, expected)
         if not wrong:
-            return self._route_taken()
+            return route_taken(self.compilations)
         baseline = expected if _failed(expected) else _attempt(program, self._traced(program))
         if _failed(baseline):
             return Outcome(Verdict.INHERITED, [repr(baseline)])
@@ -216,18 +175,6 @@ class _Check:
                     got = repr(actual) if _failed(actual) else "a result"
                     wrong.append(f"{got} instead of {baseline!r}")
         return Outcome(Verdict.MISMATCH if wrong else Verdict.REFUSED, wrong)
-
-    def _route_taken(self):
-        calls = [node for done in self.compilations for node in done.plan.graph.calls]
-        for route, verdict in (
-            (Route.FALLBACK, Verdict.FALLBACK),
-            (Route.LIBRARY, Verdict.LIBRARY),
-        ):
-            notes = {f"{n.op_name} ({n.reason or route.value})" for n in calls if n.route is route}
-            if notes:
-                return Outcome(verdict, sorted(notes))
-        has_kernels = any(done.plan.launches for done in self.compilations)
-        return Outcome(Verdict.GENERATED if has_kernels else Verdict.VIEWS)
 
 
 def _attempt(program, function):

@@ -7,7 +7,8 @@ import sys
 
 import torch
 
-from tests.conformance.op_db import DTYPES, ENTRIES, VARIANTS, Verdict, applies, check_entry
+from tests.conformance.op_db import DTYPES, ENTRIES, VARIANTS, applies, check_entry
+from tests.conformance.outcomes import Verdict
 
 
 def parse_arguments():

@@ -8,7 +8,8 @@ import torch
 
 from dynabackend.ops.promotion import pointwise
 from dynabackend.ops.registry import LOWERINGS, Lowering
-from tests.conformance.op_db import DTYPES, ENTRIES, VARIANTS, Verdict, applies, check_entry
+from tests.conformance.op_db import DTYPES, ENTRIES, VARIANTS, applies, check_entry
+from tests.conformance.outcomes import Verdict
 
 CASES_FOR_EACH_VARIANT = 24
 

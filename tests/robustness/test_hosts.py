@@ -64,7 +64,8 @@ def test_a_cpu_graph_loads_none_of_the_gpu_target():
     program = (
         "import sys, torch\n"
         "from dynabackend.backend import backend\n"
-        "torch.compile(torch.sin, backend=backend)(torch.ones(3, requires_grad=True))[0].backward()\n"
+        "x = torch.ones((), requires_grad=True)\n"
+        "torch.compile(torch.sin, backend=backend)(x).backward()\n"
         "print(*(name for name in sys.modules if name.startswith('dynabackend')))"
     )
     run = subprocess.run(

@@ -144,10 +144,9 @@ def test_the_same_bits_for_any_thread_count(threads):
 
     args = torch.randn(1003, 517), torch.randn(701, 3), torch.randint(7, (1003,))
     results = []
-    for count in (3, 1):  # nor may the count at the time of compilation matter
-        threads(count)
+    for counts in ((3, 1, 7), (1, 2)):  # nor may the count at the time of compilation matter
         compiled = compile_strict(fn)
-        for count in (count, 2, 7):
+        for count in counts:
             threads(count)
             results.append(compiled(*args))
         assert compiled.launches and not compiled.fallbacks
