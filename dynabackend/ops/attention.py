@@ -20,8 +20,9 @@ from dynabackend_codegen.index import Index
 from dynabackend_codegen.ir import Expr, Fold, apply, less, where
 from dynabackend_codegen.sizes import exact_quotient
 
-# Beyond this, torch's kernel gains by working in blocks and by skipping masked ones.
-MOST_KEYS = 1024
+# Beyond these, torch's kernel gains by working in blocks and by skipping masked ones.
+MOST_KEYS = 4096
+MOST_KEYS_BACKWARD = 1024
 
 _FORWARD = aten._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -35,7 +36,7 @@ for _kind in ("flash", "efficient", "cudnn"):
 
 
 def _check_route(
-    context: Context, query: Tensor, key: Tensor, value: Tensor, dropout_p: float
+    context: Context, query: Tensor, key: Tensor, value: Tensor, dropout_p: float, most_keys: int
 ) -> None:
     env = context.env
     same_dtype(query, key, value)
@@ -43,7 +44,7 @@ def _check_route(
     if not (
         is_plain
         and tiles_beat_library(context, query)
-        and env.at_most(key.shape[2], MOST_KEYS, False)
+        and env.at_most(key.shape[2], most_keys, False)
     ):
         raise Unsupported("the library is the fastest route for it")
     if 0 in (*query.shape, *key.shape):
@@ -95,7 +96,7 @@ def attention(
     attn_mask: Tensor | None = None,
     scale: Number | None = None,
 ) -> tuple[Tensor, Tensor]:
-    _check_route(context, query, key, value, dropout_p)
+    _check_route(context, query, key, value, dropout_p, MOST_KEYS)
     scores = _scores(query, key, is_causal, attn_mask, _scale(query, scale))
     # A row that is masked throughout gives zeros.
     peak = elementwise(
@@ -130,7 +131,7 @@ def attention_backward(
     attn_mask: Tensor | None = None,
     scale: Number | None = None,
 ) -> tuple[Tensor, ...]:
-    _check_route(context, query, key, value, dropout_p)
+    _check_route(context, query, key, value, dropout_p, MOST_KEYS_BACKWARD)
     if not context.env.equal(key.shape[1], query.shape[1]):
         raise Unsupported("the library is the fastest route for grouped heads")
     factor = _scale(query, scale)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from dynabackend.errors import Unsupported
-from dynabackend.graph.values import PAIRWISE_GROWTH, Computed, Tensor
+from dynabackend.graph.values import Computed, Tensor
 from dynabackend.ops import views
 from dynabackend.ops.build import contiguous, converted, define, elementwise, scalar, widen
 from dynabackend.ops.promotion import Kind, Number, parameter, require, same_dtype
@@ -28,6 +28,7 @@ SHORT_SIDE = 8
 FEW_FEATURES = 256
 # A pairwise operand is not stored if the other operand has up to this many columns.
 FEW_COLUMNS = 256
+_EXPANSION = 4  # a result this many times its operands' size is worth not storing
 _MANY_TERMS = 1024
 _PANEL_COLUMNS = 64
 _PANEL_BYTES = 600 << 10
@@ -76,7 +77,7 @@ def _joins(context: Context, a: Tensor, b: Tensor) -> bool:
     # The small matrices of a batch, as in attention, stay in cache from one product to the next.
     return (
         is_unbounded
-        or m * n >= PAIRWISE_GROWTH * (m + n) * k
+        or m * n >= _EXPANSION * (m + n) * k
         or (bool(batch) and tiles_beat_library(context, a))
     )
 

@@ -7,12 +7,13 @@ is reordered between layers, and batch norm, activations and residuals join it a
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
-from dynabackend.ops.build import define
+from dynabackend.ops.build import define, indices_of
 from dynabackend.ops.contractions import in_panels
 from dynabackend.ops.promotion import same_dtype
 from dynabackend.ops.registry import Context, aten, library, lowers
@@ -38,22 +39,53 @@ def _has_wide_vectors(context: Context, x: Tensor) -> bool:
     return native_host().has_masked_memory
 
 
-def _zero_padded(x: Tensor, padding: Sequence[Size], order: Sequence[int]) -> Tensor:
-    if not any(padding):
-        return x
-    shape = (
-        *x.shape[:2],
-        *(normal(n + 2 * pad) for n, pad in zip(x.shape[2:], padding, strict=True)),
-    )
+@dataclass(frozen=True)
+class _Slide:
+    """How the window moves along one spatial dim."""
+
+    size: Size
+    window: int
+    stride: int
+    padding: int
+    dilation: int
+
+    @property
+    def room(self) -> Size:
+        return normal(self.size + 2 * self.padding - (self.window - 1) * self.dilation - 1)
+
+    @property
+    def positions(self) -> Size:
+        return normal(floor_divide(self.room, self.stride) + 1)
+
+
+def _slides(x: Tensor, weight: Tensor, *settings: Sequence[Size]) -> list[_Slide]:
+    env, rank = x.env, x.ndim - 2
+    per_dim = [weight.shape[2:], *(list(setting) * (rank // len(setting)) for setting in settings)]
+    slides = [
+        _Slide(size, *map(env.constant, rest))
+        for size, *rest in zip(x.shape[2:], *per_dim, strict=True)
+    ]
+    if any(min(s.stride, s.dilation) < 1 or s.padding < 0 or env.less(s.room, 0) for s in slides):
+        raise Unsupported("the window does not fit")
+    return slides
+
+
+def _zero_padded(x: Tensor, slides: Sequence[_Slide], order: Sequence[int]) -> Tensor:
+    """A copy costs less than masks in the tiled loop would."""
 
     def formula(at: list[Index]) -> Expr:
-        inner = [index - pad for index, pad in zip(at[2:], padding, strict=True)]
+        inner = [index - slide.padding for index, slide in zip(at[2:], slides, strict=True)]
         inside: Expr = TRUE
-        for index, size in zip(inner, x.shape[2:], strict=True):
-            inside = inside & less(-1, index) & less(index, size)
+        for index, slide in zip(inner, slides, strict=True):
+            inside = inside & less(-1, index) & less(index, slide.size)
         return where(inside, x.at([*at[:2], *inner], inside), 0)
 
-    return define(x.env, x.device, shape, formula, strides_in_order(shape, order))
+    shape = (*x.shape[:2], *(normal(slide.size + 2 * slide.padding) for slide in slides))
+    return (
+        x
+        if shape == x.shape
+        else define(x.env, x.device, shape, formula, strides_in_order(shape, order))
+    )
 
 
 @lowers(aten.convolution, context=True)
@@ -69,60 +101,42 @@ def convolution(
     output_padding: Sequence[Size],
     groups: Size,
 ) -> Tensor:
-    env, rank = context.env, x.ndim - 2
+    env = context.env
     same_dtype(x, weight, *([bias] if bias else []))
-    if transposed or rank not in (1, 2) or not _has_wide_vectors(context, x):
+    if transposed or x.ndim not in (3, 4) or not _has_wide_vectors(context, x):
         raise Unsupported("the library is the fastest route for it")
-    if rank == 1 and x.strides[1] == 1 and x.shape[1] != 1:
+    if x.ndim == 3 and x.strides[1] == 1 and x.shape[1] != 1:
         raise Unsupported("its layout is the library's choice")
-    stride, padding, dilation = (
-        [env.constant(n) for n in list(setting) * (rank // len(setting))]
-        for setting in (stride, padding, dilation)
-    )
     groups, (outputs, inputs, *window) = env.constant(groups), map(env.constant, weight.shape)
     env.unify(x.shape[1], inputs * groups)
-    if (
-        0 in (*x.shape, *weight.shape)
-        or outputs % groups
-        or min(*stride, *dilation) < 1
-        or min(padding) < 0
-    ):
+    env.unify(bias.type.numel if bias else outputs, outputs)
+    if 0 in (*x.shape, *weight.shape) or outputs % groups:
         raise Unsupported("it is empty or invalid")
-    if bias:
-        env.unify(bias.type.numel, outputs)
+    if groups > 1 and inputs == 1:
+        raise Unsupported("the library is the fastest route for a depthwise convolution")
+    slides = _slides(x, weight, stride, padding, dilation)
     formats = {suggested_format(env, operand.type) for operand in (x, weight)}
     order = channels_last_order(4) if torch.channels_last in formats else list(range(x.ndim))
-    source = _zero_padded(x, padding, order)
-    room = [
-        normal(n - (k - 1) * d - 1)
-        for n, k, d in zip(source.shape[2:], window, dilation, strict=True)
-    ]
-    if any(env.less(n, 0) for n in room):
-        raise Unsupported("the window does not fit")
-    shape = (
-        x.shape[0],
-        outputs,
-        *(normal(floor_divide(n, s) + 1) for n, s in zip(room, stride, strict=True)),
-    )
-    terms = [Var(size) for size in (inputs, *window)]
-    over = tuple(
-        terms[dim - 1]
-        for dim in memory_order(env, weight.type)
-        if dim and terms[dim - 1].extent != 1
-    )
 
+    source = _zero_padded(x, slides, order)
     filters = in_panels(weight, 0) if groups == 1 else weight
+    terms = [Var(size) for size in (inputs, *window)]
+    walk = (terms[dim - 1] for dim in memory_order(env, weight.type) if dim)
+    over = tuple(term for term in walk if term.extent != 1)
 
     def total(at: list[Index]) -> Expr:
-        image, channel, *place = at
-        taps = [term.index for term in terms]
+        (image, channel, *place), (feature, *taps) = at, indices_of(terms)
         first = channel // (outputs // groups) * inputs
         places = [
-            p * s + tap * d for p, s, tap, d in zip(place, stride, taps[1:], dilation, strict=True)
+            p * s.stride + tap * s.dilation for p, tap, s in zip(place, taps, slides, strict=True)
         ]
-        factors = source.at([image, first + taps[0], *places]), filters.at([channel, *taps])
+        factors = (
+            source.at([image, first + feature, *places]),
+            filters.at([channel, feature, *taps]),
+        )
         return Reduce(Fold.DOT, over, factors, False)
 
+    shape = (x.shape[0], outputs, *(slide.positions for slide in slides))
     strides = strides_in_order(shape, order)
     result = define(env, x.device, shape, total, strides)
     result.dense_product = True

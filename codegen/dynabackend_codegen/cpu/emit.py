@@ -336,10 +336,12 @@ class Emitter:
                 self._store(store)
 
     def _scan(self, task: Task, node: Scan) -> None:
-        for point, variable in self.scans[task]:
-            total = self.op(COMBINERS[node.fold], variable.get(), self.values.at(node.arg, point))
+        for kept, variable in self.scans[task]:
+            total = variable.get()
+            for point in ({**kept, **step} for step in self.axes.points([node.along])):
+                total = self.op(COMBINERS[node.fold], total, self.values.at(node.arg, point))
+                self.values.define(node, point, total)
             variable.set(total)
-            self.values.define(node, point, total)
         self._keep(task)
 
     def _stream(self, task: Task) -> None:

@@ -170,7 +170,7 @@ class _TreeBuilder:
         if any(task.loops[-1] is not var for task in tasks):
             return schedule.tiles.get(var, 1)
         subjects = [task.subject for task in tasks]
-        if any(isinstance(s, Scan) or (isinstance(s, Store) and s.colliding) for s in subjects):
+        if any(isinstance(s, Store) and s.colliding for s in subjects):
             return 1
         tiled = {v: v.extent for v in schedule.unrolled} | {loop.var: loop.copies for loop in path}
 

@@ -24,7 +24,9 @@ STREAMING_FOLDS = (Fold.SUM, Fold.DOT, Fold.PROD, Fold.MAX, Fold.MIN)
 _MOST_COPIES = 32
 _MOST_UNROLLED_NODES = 2000
 _ACROSS_LANES_COST = 12
-_NO_BROADCAST_COST = 0.15  # a tile of dot products loads whole vectors on both of its sides
+# A tile of products that broadcasts neither factor loads whole vectors on both of its sides.
+_LANES_ON_TERMS_COST = 0.15
+_LANES_ON_BATCH_COST = 0.5
 _HIDDEN_LOAD_COST = 0.9  # plain loads run beside the arithmetic
 _TRANSPOSE_COST = 6
 _GATHER_COST = 24
@@ -142,9 +144,12 @@ class _Scheduler:
             total += cost * self._steps(loops_of(node), lanes)
             if isinstance(node, Reduce) and not lanes.isdisjoint(node.over):
                 total += _ACROSS_LANES_COST * self._steps(node.free, lanes)
-                total += (
-                    _NO_BROADCAST_COST * self._steps(loops_of(node), lanes) * (len(node.free) > 1)
+            if isinstance(node, Reduce) and len(node.args) > 1 and len(node.free) > 1:
+                is_unshared = all(not lanes.isdisjoint(arg.free) for arg in node.args)
+                weight = (
+                    _LANES_ON_BATCH_COST if lanes.isdisjoint(node.over) else _LANES_ON_TERMS_COST
                 )
+                total += is_unshared * weight * self._steps(loops_of(node), lanes)
         for store in self.nest.stores:
             total += access_cost(store.index, lane_of(store.over, lanes)) * self._steps(
                 store.over, lanes

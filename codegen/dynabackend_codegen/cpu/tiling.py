@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dynabackend_codegen.cpu.host import Host
@@ -22,6 +22,8 @@ _VECTOR_LOAD_COST = 0.5
 _MOST_WORK_IN_A_STEP = 160
 _MOST_VECTORS = 8
 _MOST_ROWS = 14
+_MOST_DOT_ROWS = 4
+_MINOR_SHARE = 4
 _MOST_ADDRESSES = 8
 _STATE_REGISTERS = {Fold.ARGMAX: 3, Fold.ARGMIN: 3}
 
@@ -37,6 +39,15 @@ class Tiling:
 
 
 @dataclass(frozen=True)
+class _Step:
+    """One step of the loop that some sibling reductions share."""
+
+    reductions: list[Reduce]
+    operations: list[Expr]  # the reductions included
+    inputs: list[Expr]  # loaded from a buffer or from a thread's own array
+
+
+@dataclass(frozen=True)
 class Tiler:
     variables: Sequence[Var]  # those that may be tiled, outermost first
     rows: Sequence[Var]
@@ -47,82 +58,78 @@ class Tiler:
     host: Host
 
     def tile(self, reductions: Sequence[Reduce]) -> Tiling:
-        """For the costliest of `reductions`, all of which have loops."""
+        """The costliest reduction chooses first; others that matter tile what it leaves."""
         bodies = {node: _own_nodes(node, reductions) for node in reductions}
-        main = max(reductions, key=lambda node: self.sizes.work(bodies[node]))
-        siblings = [
-            n for n in reductions if n.over == main.over and self._looped(n) == self._looped(main)
-        ]
-        body = list(dict.fromkeys(node for sibling in siblings for node in bodies[sibling]))
+        work = {node: self.sizes.work(body) for node, body in bodies.items()}
+        main, *others = sorted(reductions, key=lambda node: -work[node])
+        tiling = self._tile_step(self._step(main, bodies), {})
+        for node in others:
+            if work[node] * _MINOR_SHARE >= work[main]:
+                tiling.tiles.update(self._tile_step(self._step(node, bodies), tiling.tiles).tiles)
+        return tiling
+
+    def _step(self, reduction: Reduce, bodies: Mapping[Reduce, list[Expr]]) -> _Step:
+        loops = self._looped(reduction)
+        siblings = [n for n in bodies if n.over == reduction.over and self._looped(n) == loops]
+        body = dict.fromkeys(node for sibling in siblings for node in bodies[sibling])
         # What lacks one of the loops is computed elsewhere, and only loaded here.
-        inner = [
-            n for n in body if self._looped(n) == self._looped(main) and not isinstance(n, Load)
-        ]
-        operands = dict.fromkeys(x for node in inner for x in node.operands if x not in inner)
-        inputs = [node for node in operands if not node.free.isdisjoint(main.over)]
+        operations = [n for n in body if self._looped(n) == loops and not isinstance(n, Load)]
+        operands = dict.fromkeys(x for node in operations for x in node.operands)
+        varying = (node for node in operands if not node.free.isdisjoint(reduction.over))
+        return _Step(siblings, operations, [node for node in varying if node not in operations])
+
+    def _tile_step(self, step: _Step, fixed: Mapping[Var, int]) -> Tiling:
+        main, inputs = step.reductions[0], step.inputs
         kept = [var for var in self.variables if var in main.free]
         lane = next((var for var in kept if var in self.lanes), None)
-        streams = [
-            n for n in inputs if isinstance(n, Load) and self._looped(n) == self._looped(main)
-        ]
+        loads = [node for node in inputs if isinstance(node, Load)]
+        streams = [node for node in loads if self._looped(node) == self._looped(main)]
         if lane and any(node.index.stride(lane) not in (0, 1) for node in streams):
             return Tiling({}, [])  # transposing it takes all the registers
+
+        def sharing(nodes: Sequence[Expr]) -> list[Var]:
+            return [var for var in kept if any(var not in node.free for node in nodes)]
+
         bulkiest = max(inputs, key=lambda node: self.sizes.points(node.free), default=main)
         anchors = [node for node in inputs if lane in node.free] or [bulkiest]
-        reusing = [
-            var for var in kept if var is not lane and any(var not in n.free for n in anchors)
-        ]
-        shared = [
-            var for var in kept if var not in reusing and any(var not in n.free for n in inputs)
-        ]
-        first = lane or (shared[-1] if shared else None)
-        second = reusing[-1] if reusing else None
+        reusing = [var for var in sharing(anchors) if var is not lane]
+        others = [var for var in sharing(inputs) if var not in reusing]
+        limits = {lane: _MOST_VECTORS} if lane else dict.fromkeys(others[-1:], _MOST_DOT_ROWS)
+        for var in reusing[-1:]:
+            # With a symbolic stride each copy needs a register for its address.
+            is_fixed = all(is_static(node.index.stride(var)) for node in loads)
+            limits[var] = _MOST_ROWS if is_fixed else _MOST_ADDRESSES
+        choices = [[fixed[var]] if var in fixed else range(1, n + 1) for var, n in limits.items()]
+        tilings = [dict(zip(limits, sizes, strict=True)) for sizes in itertools.product(*choices)]
+        return Tiling(min(tilings, key=lambda tiles: self._time(step, tiles, lane)), reusing)
 
-        def time(choice: tuple[int, ...]) -> float:
-            tiles = {var: n for var, n in zip((first, second), choice, strict=True) if var}
+    def _time(self, step: _Step, tiles: Mapping[Var, int], lane: Var | None) -> float:
+        def count(node: Expr) -> int:
+            tiled = math.prod(n for var, n in tiles.items() if var in node.free)
+            return tiled * copies(self.unrolled, loops_of(node))
 
-            def count(node: Expr) -> int:
-                tiled = math.prod(n for var, n in tiles.items() if var in node.free)
-                return tiled * copies(self.unrolled, loops_of(node))
-
-            arithmetic = sum(operation_cost(node) * count(node) for node in inner)
-            loads = [count(node) for node in inputs]
-            state = sum(count(node) * _STATE_REGISTERS.get(node.fold, 1) for node in siblings)
-            temporaries = min(count(main), len(inner) - len(siblings)) * 2
-            held = (
-                min(loads, default=0)
-                + 1
-                + temporaries
-                + (3 if min(choice) > 1 else 0) * (len(inner) > 1)
-            )
-            is_single = choice == (1, 1)
-            if not is_single and (
-                state + held > self.host.vector_registers or arithmetic > _MOST_WORK_IN_A_STEP
-            ):
-                return math.inf
-            latency = _LATENCY * (
-                1 if len(inner) == len(siblings) else 1 + arithmetic / count(main) / 3
-            )
-            step = max(arithmetic, latency if lane else 0, sum(loads)) + _LOOP_COST
-            step += sum(
-                count(n)
-                * (_SCALAR_LOAD_COST if self.lanes.isdisjoint(n.free) else _VECTOR_LOAD_COST)
-                for n in inputs
-            )
-            panel = self.sizes.points(main.over) * choice[0] * self.host.vector_bits // 8
-            spills = lane and second and panel > self.host.l2_bytes * 0.6
-            total = step * math.prod(self._steps(var, n) for var, n in tiles.items())
-            shares = math.prod(self._steps(var, tiles.get(var, 1)) for var in self.rows)
-            return total * (1.2 if spills else 1) * (1 + 1 / shares if self.rows else 1)
-
-        # With a symbolic stride each copy needs a register for its address.
-        strides = [n.index.stride(second) for n in inputs if isinstance(n, Load) and second]
-        most_rows = _MOST_ROWS if all(map(is_static, strides)) else _MOST_ADDRESSES
-        most = (_MOST_VECTORS if lane else 4) if first else 1, most_rows if second else 1
-        best = min(itertools.product(*(range(1, n + 1) for n in most)), key=time)
-        return Tiling(
-            {var: n for var, n in zip((first, second), best, strict=True) if var}, reusing
+        main = step.reductions[0]
+        arithmetic = sum(operation_cost(node) * count(node) for node in step.operations)
+        intermediate = len(step.operations) - len(step.reductions)
+        registers = sum(count(n) * _STATE_REGISTERS.get(n.fold, 1) for n in step.reductions)
+        registers += min(map(count, step.inputs), default=0) + 1
+        registers += min(count(main), intermediate) * 2 + 3 * bool(intermediate)
+        if registers > self.host.vector_registers or arithmetic > _MOST_WORK_IN_A_STEP:
+            return math.inf
+        chain = 1 + arithmetic / count(main) / 3 if intermediate else 1
+        time = max(arithmetic, _LATENCY * chain if lane else 0, sum(map(count, step.inputs)))
+        time += _LOOP_COST + sum(
+            count(node)
+            * (_SCALAR_LOAD_COST if self.lanes.isdisjoint(node.free) else _VECTOR_LOAD_COST)
+            for node in step.inputs
         )
+        time *= math.prod(self._steps(var, n) for var, n in tiles.items())
+        if lane and len(tiles) > 1:
+            panel = self.sizes.points(main.over) * tiles[lane] * self.host.vector_bits // 8
+            time *= 1.2 if panel > self.host.l2_bytes * 0.6 else 1
+        # With few tiles in all, some thread is left waiting for the last one.
+        shares = math.prod(self._steps(var, tiles.get(var, 1)) for var in self.rows)
+        return time * (1 + 1 / max(shares, 1))
 
     def _looped(self, node: Expr) -> frozenset[Var]:
         return loops_of(node).difference(self.unrolled)
