@@ -10,7 +10,7 @@ from torch._inductor import inductor_prims
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Computed, Tensor
 from dynabackend.ops import views
-from dynabackend.ops.build import kernel_dtype, scalar, widen
+from dynabackend.ops.build import broadcast_at, define, kernel_dtype, scalar, widen
 from dynabackend.ops.promotion import (
     Kind,
     Number,
@@ -20,12 +20,15 @@ from dynabackend.ops.promotion import (
     kind_of,
     parameter,
     pointwise,
+    require,
     result_dtype,
     same_dtype,
 )
 from dynabackend.ops.registry import aten, lowers
+from dynabackend.shapes.layout import broadcast_shapes, wrap_dim
 from dynabackend_codegen import prims
 from dynabackend_codegen.dtypes import BOOL
+from dynabackend_codegen.index import Index
 from dynabackend_codegen.ir import Expr, apply, const, fma, where
 
 
@@ -213,3 +216,22 @@ def frac(x: Expr, /) -> Expr:
 @formula_of(inductor_prims.fma, takes=Kind.NUMERIC)
 def fused_multiply_add(a: Expr, b: Expr, c: Expr, /) -> Expr:
     return multiply_add(a, b, c)
+
+
+@lowers(aten.linalg_cross)
+def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
+    require(Kind.NUMERIC, same_dtype(a, b))
+    dim = wrap_dim(dim, a.ndim)
+    if a.ndim != b.ndim or not a.ndim or not all(a.env.equal(x.shape[dim], 3) for x in (a, b)):
+        raise Unsupported("it takes vectors of length 3 in tensors of equal rank")
+    shape = views.replaced(broadcast_shapes(a.env, a.shape, b.shape), dim, 3)
+
+    def formula(at: list[Index]) -> Expr:
+        a1, a2, b1, b2 = (
+            widen(broadcast_at(x, views.replaced(at, dim, (at[dim] + turn) % 3)))
+            for x in (a, b)
+            for turn in (1, 2)
+        )
+        return (a1 * b2 - a2 * b1).to(a.element)
+
+    return define(a.env, a.device, shape, formula)

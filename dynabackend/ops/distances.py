@@ -1,7 +1,8 @@
 """Pairwise distances, as norms of broadcast differences.
 
 Fusion keeps these in linear memory. Differences are also more accurate than the expansion into a
-matrix product that eager uses for large inputs, which cancels for nearby points.
+matrix product that eager uses for large inputs, which cancels for nearby points. We follow eager
+in that only where there are many features.
 """
 
 from __future__ import annotations
@@ -13,15 +14,16 @@ from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops import views
 from dynabackend.ops.build import converted, elementwise, reduction, widen
+from dynabackend.ops.contractions import product
 from dynabackend.ops.promotion import Kind, pointwise, require, same_dtype
-from dynabackend.ops.reductions import norm_order, p_norm, vector_norm
-from dynabackend.ops.registry import aten, lowers
+from dynabackend.ops.reductions import norm_order, p_norm, sum_of_squares, vector_norm
+from dynabackend.ops.registry import Context, aten, lowers
 from dynabackend.shapes.layout import broadcast_shapes, contiguous_strides
 from dynabackend_codegen import prims
-from dynabackend_codegen.ir import Expr, Fold, apply, const, where
+from dynabackend_codegen.ir import Expr, Fold, apply, const, fma, where
 
-# Differences take twice the arithmetic of a matrix product, which wins once rows are this long.
-LONGEST_FUSED_ROW = 256
+# Differences take twice the arithmetic of a matrix product, which wins on longer rows.
+MOST_SUBTRACTED_FEATURES = 32
 
 
 def _differences(x1: Tensor, x2: Tensor) -> Tensor:
@@ -48,12 +50,21 @@ def cdist(x1: Tensor, x2: Tensor, p: Any, compute_mode: int | None) -> Tensor:
     return p_norm(differences, _order(x1, p), [differences.ndim - 1])
 
 
-@lowers(aten._euclidean_dist)
-def euclidean_distances(x1: Tensor, x2: Tensor) -> Tensor:
+@lowers(aten._euclidean_dist, context=True)
+def euclidean_distances(context: Context, x1: Tensor, x2: Tensor) -> Tensor:
     differences = _differences(x1, x2)
-    if x1.env.estimate(x1.shape[-1]) > LONGEST_FUSED_ROW:
-        raise Unsupported("a matrix product is faster for this many features")
-    return converted(p_norm(differences, 2, [differences.ndim - 1]), x1.dtype)
+    if x1.env.estimate(x1.shape[-1]) <= MOST_SUBTRACTED_FEATURES:
+        return converted(p_norm(differences, 2, [differences.ndim - 1]), x1.dtype)
+    x1, x2 = (views.expand(x, [*differences.shape[:-3], *x.shape[-2:]]) for x in (x1, x2))
+    products = product(context, x1, views.transpose(x2, -1, -2))
+    squares1, squares2 = (sum_of_squares(x, [x.ndim - 1], keepdim=True) for x in (x1, x2))
+
+    def formula(ab: Expr, aa: Expr, bb: Expr) -> Expr:
+        square = fma(ab, const(-2, ab.dtype), aa + bb)
+        return apply(prims.SQRT, where(square < 0, 0, square)).to(x1.element)
+
+    operands = products, squares1, views.transpose(squares2, -1, -2)
+    return elementwise(formula, *operands, strides=products.strides)
 
 
 @lowers(aten._cdist_backward)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from itertools import accumulate
 
 import torch
 
 from dynabackend.errors import Unsupported
-from dynabackend.graph.values import Assembled, Tensor, Write
+from dynabackend.graph.values import Assembled, Computed, Tensor, Write
 from dynabackend.ops import views
 from dynabackend.ops.build import define, kernel_dtype, whole_write
-from dynabackend.ops.operands import between, image_order, like_strides, require_shape
+from dynabackend.ops.operands import between, image_order, require_shape
+from dynabackend.ops.overlays import overlaid
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import strides_in_order, wrap_dim
 from dynabackend.shapes.types import TensorType
@@ -89,25 +90,6 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return joined(pieces, dim, _common_dtype(tensors), order)
 
 
-def _overlaid(
-    x: Tensor,
-    window: Tensor,
-    source: Tensor,
-    locate: Callable[[list[Index]], tuple[Sequence[Index], Expr]],
-) -> Tensor:
-    """A copy of `x` with `source` in the view `window`.
-
-    `locate` maps indices of `x` to those of the window, and tells whether they fall in it.
-    """
-    require_shape(source, window.shape)
-
-    def formula(at: list[Index]) -> Expr:
-        own, inside = locate(at)
-        return where(inside, source.at(own, inside).to(x.element), x.at(at))
-
-    return define(x.env, x.device, x.shape, formula, like_strides(x))
-
-
 @lowers(aten.slice_scatter)
 def slice_scatter(
     x: Tensor,
@@ -126,7 +108,7 @@ def slice_scatter(
         inside = between(shifted, 0, length * step) & less(shifted % step, 1)
         return views.replaced(at, dim, shifted // step), inside
 
-    return _overlaid(x, window, source, locate)
+    return overlaid(x, window, source, locate)
 
 
 @lowers(aten.select_scatter)
@@ -134,7 +116,7 @@ def select_scatter(x: Tensor, source: Tensor, dim: int, index: Size) -> Tensor:
     window = views.select(x, dim, index)
     dim = wrap_dim(dim, x.ndim)
     index = views.wrap_position(x, dim, index)
-    return _overlaid(
+    return overlaid(
         x, window, source, lambda at: (views.replaced(at, dim), between(at[dim], index, index + 1))
     )
 
@@ -151,7 +133,23 @@ def diagonal_scatter(
         rest = [index for dim, index in enumerate(at) if dim not in (row, column)]
         return [*rest, at[along]], between(at[column] - at[row], offset, offset + 1)
 
-    return _overlaid(x, window, source, locate)
+    return overlaid(x, window, source, locate)
+
+
+@lowers(aten.as_strided_scatter)
+def as_strided_scatter(
+    x: Tensor,
+    source: Tensor,
+    size: Sequence[Size],
+    stride: Sequence[Size],
+    offset: Size | None = None,
+) -> Tensor:
+    """`fill_diagonal_` arrives as this."""
+    if x.ndim == 2 and isinstance(x, Computed | Assembled) and not offset:
+        diagonal = views.diagonal(x)
+        if (tuple(size), tuple(stride)) == (diagonal.shape, diagonal.strides):
+            return diagonal_scatter(x, source)
+    raise Unsupported("its window is not the diagonal of a computed matrix")
 
 
 def zeros(like: Tensor, shape: Sequence[Size]) -> Tensor:

@@ -143,6 +143,19 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     return define(x.env, x.device, x.shape, formula, like_strides(x))
 
 
+@lowers(aten.rot90)
+def rot90(x: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
+    if len(dims) != 2 or x.ndim < 2:
+        raise Unsupported("it takes two dims")
+    a, b = wrap_dims(dims, x.ndim)
+    match k % 4:
+        case 0:
+            return with_strides(x, contiguous_strides(x.shape))
+        case 2:
+            return flip(x, [a, b])
+    return views.transpose(flip(x, [b if k % 4 == 1 else a]), a, b)
+
+
 @lowers(aten.roll)
 def roll(x: Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Tensor:
     env = x.env

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from dynabackend.errors import Unsupported
-from dynabackend.graph.values import Assembled, Tensor, Write
+from dynabackend.graph.values import Assembled, Computed, Tensor, Write
 from dynabackend.ops import views
 from dynabackend.ops.build import (
     define,
@@ -32,7 +32,7 @@ from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import contiguous_strides, wrap_dim
 from dynabackend.shapes.types import TORCH_DTYPES, Shape
 from dynabackend_codegen.dtypes import BOOL, F32, I64
-from dynabackend_codegen.index import Index, unflatten
+from dynabackend_codegen.index import Index, as_index, unflatten
 from dynabackend_codegen.ir import Expr, const, position, where
 from dynabackend_codegen.kernel import StoreMode
 from dynabackend_codegen.sizes import Size
@@ -95,7 +95,25 @@ def scatter(x: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None 
         chosen = bounds.index(index.at(at), target.shape[dim])
         return views.replaced(at, dim, chosen), bounds.passed(source.at(at))
 
+    if isinstance(x, Computed) and list(index.shape) == views.replaced(x.shape, dim, 1):
+        return _one_in_each_row(x, dim, update, accumulate=reduce is not None)
     return scattered(x, index.shape, update, accumulate=reduce is not None)
+
+
+def _one_in_each_row(x: Tensor, dim: int, update: Update, *, accumulate: bool) -> Tensor:
+    """No two updates collide, so it is a formula: the gradient of `min` stores no matrix."""
+
+    def formula(at: list[Index]) -> Expr:
+        place, new = update(views.replaced(at, dim, as_index(0)))
+        old = x.at(at)
+        is_chosen = position(place[dim]).eq(position(at[dim]))
+        return where(is_chosen, _added(old, new) if accumulate else new, old)
+
+    return define(x.env, x.device, x.shape, formula)
+
+
+def _added(old: Expr, new: Expr) -> Expr:
+    return old | new if old.dtype is BOOL else (widen(old) + widen(new)).to(old.dtype)
 
 
 @lowers(aten.scatter_add)
@@ -212,9 +230,7 @@ def _masked_put(x: Tensor, dim: int, mask: Tensor, values: Tensor, accumulate: b
 
     def formula(at: list[Index]) -> Expr:
         old, new = x.at(at), values.at([*at[:dim], 0, *at[end:]])
-        if accumulate:
-            new = old | new if x.element is BOOL else (widen(old) + widen(new)).to(x.element)
-        return where(mask.at(at[dim:end]), new, old)
+        return where(mask.at(at[dim:end]), _added(old, new) if accumulate else new, old)
 
     return define(x.env, x.device, x.shape, formula, like_strides(x))
 

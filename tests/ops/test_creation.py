@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dynabackend.errors import Unsupported
-from tests.ops.lowered import DTYPES, FLOATS, agrees, edge_values, layout, lowered
+from tests.ops.stepwise import DTYPES, FLOATS, agrees, edge_values, layout, lowered
 
 aten = torch.ops.aten
 FORMATS = [None, torch.preserve_format, torch.contiguous_format, torch.channels_last]

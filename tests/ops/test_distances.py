@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from dynabackend.ops.registry import aten
+from tests.fusion.plans import check_fused, largest_temporary
 from tests.ops.stepwise import assert_like_eager
 from tests.support import check, compile_strict
 
@@ -25,6 +26,12 @@ def test_distances_and_gradients():
 def test_nearest_neighbours_are_one_kernel():
     fn = lambda x, y: torch.cdist(x, y).argmin(1)
     check(fn, torch.randn(70, 3), torch.randn(301, 3), kernels=1, dynamic=True)
+
+
+def test_many_features_are_a_product_that_stores_no_matrix():
+    fn = lambda x, y: torch.cdist(x, y).amin(-1)
+    compiled = check_fused(fn, torch.randn(2, 70, 40), torch.randn(1, 90, 40), dynamic=True)
+    assert largest_temporary(compiled) <= 2 * 90
 
 
 def test_nearby_points_far_from_the_origin_stay_accurate():

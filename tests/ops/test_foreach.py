@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dynabackend.ops.registry import LOWERINGS
-from tests.ops.lowered import agrees
+from tests.ops.stepwise import agrees
 
 aten = torch.ops.aten
 FOREACH = [op for op in LOWERINGS if op.__name__.startswith("_foreach_")]

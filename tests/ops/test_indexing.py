@@ -97,3 +97,17 @@ def test_indices_wrap_and_fail_as_in_eager(size, place):
 def test_accumulation_in_narrow_dtypes(dtype):
     x, source = torch.zeros(3, dtype=dtype), torch.full([4], 100).to(dtype)
     assert_like_eager(aten.scatter_add.default, x, 0, torch.tensor([0, 2, 2, 2]), source)
+
+
+def test_one_update_in_each_row_is_a_formula_that_checks_its_bounds():
+    def fn(x, index, new):
+        flags = (x > 0).scatter_add(1, index, new > 0)
+        return (x * 2).scatter(1, index, new), (x.t() + 1).scatter_add(0, index.t(), new.t()), flags
+
+    x, index, new = torch.randn(7, 19), torch.randint(19, (7, 1)), torch.randn(7, 3)
+    compiled = check(fn, x, index, new, exact=True)
+    assert all(len(launch.kernel.nests) == 1 for launch in compiled.launches)
+    for wrong in (-1, 19):
+        index[3] = wrong
+        with pytest.raises(RuntimeError, match="scatter"):
+            compiled(x, index, new)

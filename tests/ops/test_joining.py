@@ -48,6 +48,7 @@ def test_rearrangements():
             *(F.pad(x, (2, 1, -1, 2), "reflect"), F.pad(x, (0, 3, 1, 1), "replicate")),
             *(F.pad(x, (1, 2, 1, 0), "circular"), x.repeat(1, 2, 1, 3), x.roll(5)),
             *(F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 2)),
+            *(x.rot90(turns, (3, 1)) for turns in range(-1, 3)),
         )
 
     check(fn, leaf(2, 4, 6, 18))
@@ -62,6 +63,11 @@ def test_writes_into_views():
         return z, torch.diag_embed(y[:2, :5], 1, 2, 0), x.diagonal(2), x[3, ::2]
 
     check(fn, leaf(5, 37), leaf(5, 19))
+
+
+def test_fill_diagonal():
+    fn = lambda x: [(m * 2).fill_diagonal_(7) for m in (x, x[:, :3].clone(), x[:, :5].t())]
+    check(fn, leaf(5, 19), exact=True)
 
 
 @pytest.mark.parametrize("pad", [[-2, 4], [-6, 8], [-2, -3], [0, 0]])

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.ops.lowered import DTYPES, FLOATS, agrees, edge_pairs, edge_values, lowered
+from tests.ops.stepwise import DTYPES, FLOATS, agrees, edge_pairs, edge_values, lowered
 
 aten = torch.ops.aten
 
@@ -160,6 +160,14 @@ def test_ops_with_other_arguments(dtype):
     if dtype.itemsize > 2:
         assert agrees(aten.nextafter.default, a, b, exact=True)
         assert agrees(aten.glu_backward.default, a.view(32, 32)[:, :16], b.view(32, 32), -1)
+
+
+def test_cross_products():
+    for dtype in (torch.int16, torch.float32, torch.float64):
+        a, b = (torch.randint(-9, 9, shape).to(dtype) for shape in [(3, 5, 3), (3, 1, 3)])
+        assert agrees(aten.linalg_cross.default, a, b)
+        assert agrees(aten.linalg_cross.default, a.transpose(0, 2), b, dim=0)
+        assert not agrees(aten.linalg_cross.default, a, b, dim=1)
 
 
 def test_empty_and_zero_dimensional_operands():

@@ -12,7 +12,7 @@ from dynabackend.shapes.env import SizeEnv
 from dynabackend.shapes.types import TensorType
 from dynabackend_codegen import prims
 from dynabackend_codegen.ir import Apply
-from tests.ops.lowered import DTYPES, FLOATS, agrees, edge_values, lowered
+from tests.ops.stepwise import DTYPES, FLOATS, agrees, edge_values, lowered
 
 POW = torch.ops.aten.pow.Tensor_Scalar
 CHEAP = [0, 1, 2, 3, 4, 5, 12, 64, -1, -3, -6, 0.5, -0.5, 1.5, -1.5, 2.5, -2.5, -7.5]

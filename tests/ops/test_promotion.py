@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dynabackend.errors import Unsupported
-from tests.ops.lowered import DTYPES, agrees, edge_values, lowered
+from tests.ops.stepwise import DTYPES, agrees, edge_values, lowered
 
 aten = torch.ops.aten
 HALVES = [torch.float16, torch.bfloat16]

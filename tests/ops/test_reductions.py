@@ -5,8 +5,7 @@ import torch
 
 from dynabackend.errors import Unsupported
 from dynabackend.ops.registry import aten
-from tests.ops.lowered import DTYPES
-from tests.ops.stepwise import Stepwise, assert_like_eager
+from tests.ops.stepwise import DTYPES, Stepwise, assert_like_eager
 from tests.support import check, compare, compile_strict
 
 SUMS = {"rtol": 1e-4, "atol": 1e-4}

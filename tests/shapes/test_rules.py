@@ -12,8 +12,7 @@ from torch.utils._pytree import tree_leaves
 import dynabackend.ops  # noqa: F401
 from dynabackend.errors import Unsupported
 from dynabackend.ops.registry import aten
-from tests.ops.lowered import DTYPES, describe, layout
-from tests.ops.stepwise import Stepwise
+from tests.ops.stepwise import DTYPES, Stepwise, describe, layout
 
 RANK = 4
 

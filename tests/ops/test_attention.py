@@ -1,0 +1,89 @@
+"""Attention: torch's fused op by each route, and written out by hand."""
+
+import math
+
+import pytest
+import torch
+from torch import randn
+from torch.nn.functional import scaled_dot_product_attention as attend
+
+from dynabackend.ops import attention
+from tests.fusion.plans import assert_accurate, check_fused, largest_temporary
+from tests.support import check, compile_strict
+
+
+@pytest.fixture
+def lowered(monkeypatch):
+    """Takes our own kernels, whatever the rule for this host."""
+    monkeypatch.setattr(attention, "tiles_beat_library", lambda context, x: True)
+
+
+def operands(queries=37, keys=50, dtype=torch.float32):
+    """Heads are interleaved in memory, as a projection leaves them."""
+    return [randn(2, n, 4, 24, dtype=dtype).transpose(1, 2) for n in (queries, keys, keys)]
+
+
+def mask_with_an_empty_row(queries=37, keys=50):
+    mask = torch.rand(2, 1, queries, keys) < 0.7
+    mask[1, 0, 3] = False
+    return mask
+
+
+def variations(q, k, v, mask, bias):
+    return (
+        attend(q, k, v, is_causal=True),
+        attend(q, k, v, mask),
+        attend(q, k, v, bias, scale=0.3),
+    )
+
+
+def test_masks_causality_and_scale(lowered):
+    check_fused(variations, *operands(), mask_with_an_empty_row(), randn(37, 50))
+
+
+def test_grouped_heads_and_one_query(lowered):
+    def fn(q, k, v):
+        return attend(q, k[:, :2], v[:, :2], enable_gqa=True), attend(q[:, :, :1], k, v)
+
+    check_fused(fn, *operands())
+
+
+def test_gradients(lowered):
+    args = [x.requires_grad_() for x in operands(dtype=torch.float64)]
+    compiled = check(variations, *args, mask_with_an_empty_row(), randn(37, 50).double())
+    assert not compiled.library_calls
+
+
+def test_symbolic_lengths_and_the_library_for_long_ones(lowered):
+    fn = lambda q, k, v: attend(q, k, v, is_causal=True)
+    compiled = compile_strict(fn, dynamic=True)
+    for queries, keys in [(37, 50), (70, 19), (5, 130)]:
+        assert_accurate(compiled, fn, *operands(queries, keys))
+    assert compiled.launches and not compiled.library_calls
+    assert_accurate(compiled, fn, *operands(9, attention.MOST_KEYS + 1))
+    assert compiled.library_calls and compiled.dynamo_graphs == 1
+
+
+def test_elsewhere_it_is_a_library_call(monkeypatch):
+    monkeypatch.setattr(attention, "tiles_beat_library", lambda context, x: False)
+    args = [x.requires_grad_() for x in operands()]
+    compiled = check(lambda q, k, v: attend(q * 2, k, v, is_causal=True).relu(), *args)
+    assert len(compiled.library_calls) == 2
+
+
+def by_products(q, k, v):
+    scores = q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))
+    future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+    return scores.masked_fill(future, -math.inf).softmax(-1) @ v
+
+
+def by_einsum(q, k, v):
+    weights = torch.einsum("bhid,bhjd->bhij", q * 0.2, k).softmax(-1)
+    return torch.einsum("bhij,bhjd->bihd", weights, v).flatten(2)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("fn", [by_products, by_einsum])
+def test_written_by_hand_it_stores_no_scores(fn, dynamic):
+    q, k, v = operands(200, 260)
+    assert largest_temporary(check_fused(fn, q, k, v, dynamic=dynamic)) <= k.numel()
