@@ -11,7 +11,7 @@ from dynabackend_codegen.cpu.builder import Builder, Value, constant
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.instructions import Instructions
 from dynabackend_codegen.dtypes import I64
-from dynabackend_codegen.ir import Apply, Expr, Fold, Position, Reduce, identity
+from dynabackend_codegen.ir import Apply, Expr, Fold, Load, Position, Reduce, identity
 from dynabackend_codegen.sizes import is_static, product
 
 State = tuple[Value, ...]
@@ -49,8 +49,10 @@ def reducer_for(node: Reduce, lanes: int, steps: int | None, copies: int, tools:
         return _Position(node, lanes, tools)
     if node.fold in (Fold.PEAK, Fold.EXPSUM):
         return (_Peak if node.fold is Fold.PEAK else _ExpSum)(node, lanes, tools)
-    is_matrix_product = node.fold is Fold.DOT and (node.ordered or copies >= _MATRIX_TILE)
-    block = _MATRIX_BLOCK if is_matrix_product else _SUM_BLOCK
+    block = _SUM_BLOCK
+    if node.fold is Fold.DOT and (node.ordered or copies >= _MATRIX_TILE):
+        is_stored = node.ordered or all(isinstance(arg, Load) for arg in node.args)
+        block = _MATRIX_BLOCK if is_stored else 2 * _SUM_BLOCK
     if (
         node.fold in (Fold.SUM, Fold.DOT)
         and node.dtype.is_float
