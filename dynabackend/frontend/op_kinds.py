@@ -16,7 +16,7 @@ from torch import fx
 from dynabackend.frontend.signature import expression, is_plain
 from dynabackend.graph.graph import leaves, may_alias
 from dynabackend.graph.values import PAIRWISE_GROWTH
-from dynabackend.ops.contractions import FEW_FEATURES, SHORT_SIDE
+from dynabackend.ops.contractions import is_worth_not_storing
 from dynabackend.ops.registry import LOWERINGS, aten
 from dynabackend.shapes.types import KERNEL_DTYPES
 
@@ -152,16 +152,10 @@ def _is_fused(node: fx.Node, pairwise: set[fx.Node]) -> bool:
     kind = kind_of(node)
     if kind is Kind.PRODUCT:
         a, b = (operand.meta["val"] for operand in node.args[-2:])  # type: ignore[union-attr]
-        return b.ndim > 1 and _joins(a.shape, b.shape, a.dtype)
+        return b.ndim > 1 and _joins(a.shape, b.shape)
     return kind is not Kind.CALL
 
 
-def _joins(a: Sequence[Any], b: Sequence[Any], dtype: torch.dtype) -> bool:
-    """Whether `ops.contractions` would fuse the product in order not to store its result."""
-    rows, terms, columns = sizes = (a[-2], a[-1], b[-1])
-    m, k, n = map(estimate, sizes)
-    if k <= SHORT_SIDE and type(expression(terms)) is int:
-        return True
-    is_unbounded = not any(type(expression(size)) is int for size in (rows, columns))
-    has_few_terms = k <= (FEW_FEATURES if dtype.itemsize >= 4 else SHORT_SIDE)
-    return has_few_terms and (is_unbounded or m * n >= PAIRWISE_GROWTH * (m + n) * k)
+def _joins(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    sizes = (a[-2], a[-1], b[-1])
+    return is_worth_not_storing([*map(expression, sizes)], [*map(estimate, sizes)])

@@ -39,7 +39,7 @@ class Machine:
 
 
 CPU = Machine(1e5, 1.5, 8.0, 2 << 20, 512 << 10, 8, 1 << 15)
-GPU = Machine(3e8, 3.0, 10.0, 16 << 20, 64 << 10, 32, 1 << 15)
+GPU = Machine(3e8, 5.0, 10.0, 16 << 20, 64 << 10, 32, 1 << 15)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ ops after it. *Library*: ATen.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -45,40 +46,31 @@ def tiles_beat_library(context: Context, x: Tensor) -> bool:
     return native_host().cpu.startswith("znver")
 
 
+def is_worth_not_storing(sizes: Sequence[Size], estimates: Sequence[int]) -> bool:
+    """Of a product's result, given its rows, terms and columns: it is cheap for its size."""
+    (rows, terms, columns), (m, k, n) = sizes, estimates
+    is_unbounded = not is_static(rows) and not is_static(columns)
+    is_large = is_unbounded or m * n >= _EXPANSION * (m + n) * k
+    return (is_static(terms) and k <= SHORT_SIDE) or (k <= FEW_FEATURES and is_large)
+
+
 def _joins(context: Context, a: Tensor, b: Tensor) -> bool:
-    env, on_gpu = context.env, context.runs_on_gpu(a.device)
-    *batch, rows, terms = a.shape
-    columns = b.shape[-1]
+    sizes = rows, _, columns = (*a.shape[-2:], b.shape[-1])
+    estimates = m, k, n = [context.env.estimate(size) for size in sizes]
 
-    def at_most(size: Size, limit: int) -> bool:
-        return size <= limit if is_static(size) else False
-
-    def is_likely_at_most(size: Size, limit: int) -> bool:
-        return env.estimate(size) <= limit
-
-    def is_pairwise(x: Tensor, other_side: Size) -> bool:
-        is_narrow = is_likely_at_most(other_side, FEW_COLUMNS) or context.options.reassociate
+    def is_pairwise(x: Tensor, other_side: int) -> bool:
+        is_narrow = other_side <= FEW_COLUMNS or context.options.reassociate
         return isinstance(x.base, Computed) and x.base.is_pairwise and is_narrow
 
-    short = 1 if on_gpu else SHORT_SIDE
-    if (
-        context.replicated
-        or at_most(terms, SHORT_SIDE)
-        or at_most(rows, short)
-        or at_most(columns, short)
-    ):
-        return True
-    if is_pairwise(a, columns) or is_pairwise(b, rows):
-        return True
-    if not is_likely_at_most(terms, FEW_FEATURES):
-        return False
-    m, k, n = map(env.estimate, (rows, terms, columns))
-    is_unbounded = not is_static(rows) and not is_static(columns)
-    # The small matrices of a batch, as in attention, stay in cache from one product to the next.
+    short = 1 if context.runs_on_gpu(a.device) else SHORT_SIDE
     return (
-        is_unbounded
-        or m * n >= _EXPANSION * (m + n) * k
-        or (bool(batch) and tiles_beat_library(context, a))
+        context.replicated
+        or any(is_static(side) and side <= short for side in (rows, columns))
+        or is_pairwise(a, n)
+        or is_pairwise(b, m)
+        or is_worth_not_storing(sizes, estimates)
+        # The small matrices of a batch, as in attention, stay in cache between products.
+        or (a.ndim > 2 and k <= FEW_FEATURES and tiles_beat_library(context, a))
     )
 
 
