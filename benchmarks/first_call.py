@@ -4,6 +4,7 @@ The clock starts once torch and Dynamo are imported and the model is built, and 
 importing the backend.
 """
 
+import compileall
 import random
 import statistics
 import tempfile
@@ -14,6 +15,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+import dynabackend
+import dynabackend_codegen
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.isolation import in_fresh_process
 from benchmarks.output import command_line, duration, progress, publish, ratio, table
@@ -103,6 +106,9 @@ def main() -> None:
     if not workloads or options.repeats < 1:
         parser.error("nothing to measure")
 
+    # Pip does this for every package but an editable one.
+    for package in (dynabackend, dynabackend_codegen):
+        compileall.compile_dir(package.__path__[0], quiet=1)
     results = {each.name: measure(each, options.peers, options.repeats) for each in workloads}
     columns = [column for column in results[workloads[0].name] if column != BASELINE]
     rows = [
