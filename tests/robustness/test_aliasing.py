@@ -44,7 +44,7 @@ def identities_are_copies(x, y):
 def identities_are_views(x, y):
     z = x + y
     same = z.contiguous(), z.float(), z.reshape(-1), z.detach(), z.expand_as(x), z[...], +z
-    return same, x.contiguous(), x.t().reshape(-1), torch.nn.functional.dropout(x, training=False)
+    return same, x.contiguous(), x.t().reshape(-1), x.to(x.dtype)
 
 
 def equal_results_stay_apart(x, y):

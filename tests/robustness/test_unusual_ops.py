@@ -7,6 +7,9 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from tests.support import assert_same, check, compare, compile_strict
 
+# Older releases leave the checks of `linalg.inv` and `one_hot` out of the graph.
+TRACES_ARGUMENT_CHECKS = torch.__version__ >= "2.14"
+
 seen = []
 
 
@@ -167,8 +170,9 @@ def test_effects_happen_once_and_in_order():
     seen.clear()
     assert_same(compiled(x.clone(), torch.eye(3)), torch.eye(3), strides=False)
     assert_same(seen, [x + 1, x * 2, x * 2])
-    with pytest.raises(torch.linalg.LinAlgError):
-        compiled(x, -torch.eye(3))
+    if TRACES_ARGUMENT_CHECKS:
+        with pytest.raises(torch.linalg.LinAlgError):
+            compiled(x, -torch.eye(3))
     assert compiled.launches
 
 
@@ -206,6 +210,8 @@ FAILURES = {
 
 @pytest.mark.parametrize("name", FAILURES)
 def test_bad_values_raise_eagers_exception_and_leave_the_function_usable(name):
+    if name == "one_hot" and not TRACES_ARGUMENT_CHECKS:
+        pytest.skip("this torch drops the check while tracing")
     fn, x, good = FAILURES[name], torch.randn(19), torch.arange(19)
     compiled = compile_strict(fn)
     for bad in (19, -20, 2**32 + 1, -(2**62)):
