@@ -8,22 +8,23 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-import torch._inductor.config
 from torch import Tensor
 
 from benchmarks.accuracy import Reference
 from benchmarks.contestants import CONTESTANTS
-from benchmarks.gpu_counts import compilations_of, our_counts
+from benchmarks.gpu_counts import elements, megabytes
 from benchmarks.output import ABSENT, command_line, duration, progress, publish, ratio, table
 from benchmarks.race import describe
 from benchmarks.step import Step, in_float64, modules_of
 from benchmarks.workloads import Program, Workload, select
 from dynabackend.runtime.autotuning import device_seconds
+from dynabackend.runtime.gpu import TritonKernel
 
 RACED = ("eager", "inductor", "dynabackend")
 DEFAULT_SUITES = ("elementwise", "reduction", "outer", "training")
@@ -56,11 +57,18 @@ GROWTH: dict[str, Sequence[Sequence[int]]] = {
 }
 
 
+@dataclass(frozen=True)
+class KernelTime:
+    name: str
+    bytes_moved: int  # by all of its stages, counted statically
+    seconds: float
+
+
 @dataclass
 class Outcome:
     workload: str
     suite: str
-    bytes_moved: int = 0  # by dynabackend's launches, counted statically
+    kernels: list[KernelTime] = field(default_factory=list)  # dynabackend's, in order
     seconds: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
@@ -88,12 +96,41 @@ def enlarged(workload: Workload, device: torch.device) -> Workload:
     return Workload(workload.name, workload.suite, build)
 
 
+def time_kernels(
+    step: Callable[[], object], device: torch.device, timer: Callable[..., float]
+) -> list[KernelTime]:
+    """Times each kernel that `step` launches on its own, where it runs and on its real data."""
+    run = TritonKernel.run
+    rounds: list[list[KernelTime]] = []
+
+    def timed_run(
+        compiled: TritonKernel,
+        tensors: Sequence[Tensor],
+        sizes: Sequence[int],
+        scalars: Sequence[float],
+    ) -> int:
+        faults = []
+        seconds = timer(lambda: faults.append(run(compiled, tensors, sizes, scalars)), device)
+        lengths = [elements(tensor.shape, tensor.stride()) for tensor in tensors]
+        moved = compiled.kernel.bytes_moved(sizes, lengths)
+        rounds[-1].append(KernelTime(compiled.kernel.name, moved, seconds))
+        return faults[0]
+
+    with mock.patch.object(TritonKernel, "run", timed_run):
+        for _ in range(ROUNDS):
+            rounds.append([])
+            step()
+    return [
+        replace(times[0], seconds=statistics.median(each.seconds for each in times))
+        for times in zip(*rounds, strict=True)
+    ]
+
+
 def race(
     workload: Workload, device: torch.device, timer: Callable[..., float] = device_seconds
 ) -> Outcome:
     """Checks each contestant's results against float64, then times them in turns."""
     outcome = Outcome(workload.name, workload.suite)
-    outcome.bytes_moved = our_counts(compilations_of(workload, "cuda:90")).bytes
     torch.compiler.reset()
     with torch.set_grad_enabled(workload.trains):
         eager = Step(workload.build(), workload.trains)
@@ -114,6 +151,9 @@ def race(
             {name: timer(lambda: fn(*args), device) for name, (fn, args) in calls.items()}
             for _ in range(ROUNDS)
         ]
+        if "dynabackend" in calls:
+            fn, args = calls["dynabackend"]
+            outcome.kernels = time_kernels(lambda: fn(*args), device, timer)
     outcome.seconds = {name: statistics.median(each[name] for each in rounds) for name in calls}
     return outcome
 
@@ -127,9 +167,12 @@ def copy_bandwidth(device: torch.device, size: int = 1 << 30) -> float:
 def sections(outcomes: Sequence[Outcome], bandwidth: float) -> list[str]:
     def row(outcome: Outcome) -> list[str]:
         times = [duration(outcome.seconds[n]) if n in outcome.seconds else ABSENT for n in RACED]
-        ours = outcome.seconds.get("dynabackend")
-        share = f"{outcome.bytes_moved / ours / bandwidth:.0%}" if ours else ABSENT
-        return [outcome.workload, *times, *(ratio(outcome.speedup(n)) for n in RACED[:2]), share]
+        return [outcome.workload, *times, *(ratio(outcome.speedup(n)) for n in RACED[:2])]
+
+    def kernel_row(workload: str, kernel: KernelTime) -> list[str]:
+        moved, seconds = kernel.bytes_moved, kernel.seconds
+        share = f"{moved / seconds / bandwidth:.0%}"
+        return [workload, kernel.name, megabytes(moved), duration(seconds), share]
 
     def mean(suite: str) -> list[str]:
         speedups = [each.speedup("inductor") for each in outcomes if each.suite == suite]
@@ -137,7 +180,8 @@ def sections(outcomes: Sequence[Outcome], bandwidth: float) -> list[str]:
         is_complete = len(known) == len(speedups)
         return [suite, ratio(math.prod(known) ** (1 / len(known)) if is_complete else None)]
 
-    header = ["workload", *RACED, "over eager", "over Inductor", "of copy bandwidth"]
+    header = ["workload", *RACED, "over eager", "over Inductor"]
+    kernels = [kernel_row(each.workload, kernel) for each in outcomes for kernel in each.kernels]
     suites = dict.fromkeys(outcome.suite for outcome in outcomes)
     failures = [
         f"- {each.workload}, {name}: {reason}"
@@ -147,6 +191,7 @@ def sections(outcomes: Sequence[Outcome], bandwidth: float) -> list[str]:
     return [
         table(header, [*map(row, outcomes)]),
         table(["suite", "geometric mean over Inductor"], [*map(mean, suites)]),
+        table(["workload", "kernel", "MB moved", "time", "of copy bandwidth"], kernels),
         *(["\n".join(failures)] if failures else []),
     ]
 

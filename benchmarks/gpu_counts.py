@@ -18,7 +18,6 @@ from benchmarks.workloads import SUITES, Workload, select
 from dynabackend.backend import backend
 from dynabackend.fusion.plan import Launch
 from dynabackend.graph.graph import tensors_in
-from dynabackend.graph.values import Tensor
 from dynabackend.pipeline import Compilation
 from dynabackend.runtime.gpu import TritonKernel
 from dynabackend_codegen.gpu.target import GpuKernel
@@ -57,21 +56,22 @@ def gpu_kernels(compilations: Sequence[Compilation]) -> dict[Launch, GpuKernel]:
     }
 
 
-def elements(tensor: Tensor) -> int:
-    """How many it has in memory: broadcast dimensions do not count."""
-    return math.prod(n for n, step in zip(tensor.shape, tensor.strides, strict=True) if step)
+def elements(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many a tensor has in memory: broadcast dimensions do not count."""
+    return math.prod(n for n, step in zip(shape, strides, strict=True) if step)
 
 
 def our_counts(compilations: Sequence[Compilation]) -> Counts:
     counts = Counts()
     for launch, kernel in gpu_kernels(compilations).items():
         counts.launches += kernel.launch_count
-        counts.bytes += kernel.bytes_moved(launch.sizes, [*map(elements, launch.tensors)])
+        lengths = [elements(tensor.shape, tensor.strides) for tensor in launch.tensors]
+        counts.bytes += kernel.bytes_moved(launch.sizes, lengths)
     for compilation in compilations:
         for call in compilation.plan.graph.calls:
             operands = tensors_in((call.args, call.kwargs, call.result))
             counts.launches += 1
-            counts.bytes += sum(elements(tensor) * tensor.dtype.itemsize for tensor in operands)
+            counts.bytes += sum(elements(t.shape, t.strides) * t.dtype.itemsize for t in operands)
     return counts
 
 

@@ -1,5 +1,7 @@
 """The GPU benchmarks, as far as they go without a GPU."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ pytest.importorskip("triton")
 
 from benchmarks import gpu, gpu_counts
 from benchmarks.workloads import WORKLOADS
+from tests.support import compile_strict
 
 
 def test_a_kernel_product_moves_a_tenth_of_inductors_bytes():
@@ -26,13 +29,29 @@ def test_enlarged_arguments_fit_their_programs(name):
     assert args[0].numel() >= 4 * usual[0].numel()
 
 
+def test_each_kernel_is_timed_on_its_own():
+    compiled = compile_strict(torch.sin, target="cuda:90")
+    x = torch.empty(1000, device="meta", requires_grad=True)
+    readings = itertools.cycle([1.0, 3.0])
+
+    def timer(work, device):
+        work()
+        return next(readings)
+
+    step = lambda: torch.autograd.grad(compiled(x), x, torch.empty_like(x))
+    forward, backward = gpu.time_kernels(step, x.device, timer)
+    assert forward == gpu.KernelTime("sin_kernel", 8000, 1.0)
+    assert (backward.bytes_moved, backward.seconds) == (12000, 3.0)
+
+
 def test_a_failed_contestant_leaves_no_mean():
     times = {"eager": 4e-3, "inductor": 2e-3, "dynabackend": 1e-3}
     outcomes = [
-        gpu.Outcome("fine", "outer", 10**9, times),
-        gpu.Outcome("broken", "reduction", 10**9, {"eager": 1e-3}, {"dynabackend": "wrong"}),
+        gpu.Outcome("fine", "outer", [gpu.KernelTime("add_kernel", 10**9, 1e-3)], times),
+        gpu.Outcome("broken", "reduction", [], {"eager": 1e-3}, {"dynabackend": "wrong"}),
     ]
-    rows, means, failures = gpu.sections(outcomes, bandwidth=2e12)
-    assert rows.splitlines()[2].replace(" ", "").endswith("|4.00x|2.00x|50%|")
+    rows, means, kernels, failures = gpu.sections(outcomes, bandwidth=2e12)
+    assert rows.splitlines()[2].replace(" ", "").endswith("|4.00x|2.00x|")
+    assert kernels.replace(" ", "").splitlines()[2:] == ["|fine|add_kernel|1000.000|1ms|50%|"]
     assert [line.split("|")[2].strip() for line in means.splitlines()[2:]] == ["2.00x", "-"]
     assert failures == "- broken, dynabackend: wrong"
