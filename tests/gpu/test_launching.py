@@ -79,6 +79,13 @@ def test_warming_up_compiles_what_the_first_launch_runs(launches):
     assert "__assertfail" in launches[0].ptx
 
 
+def test_warming_up_finds_a_kernel_too_large_for_the_device(launches, monkeypatch):
+    refusal = mock.Mock(side_effect=triton.OutOfResources(2, 1, "shared memory"))
+    monkeypatch.setattr(triton.compiler.CompiledKernel, "_init_handles", refusal)
+    with pytest.raises(triton.OutOfResources):
+        gpu_kernel(cases.build("gather-9", symbolic=True), "warmed").warm_up()
+
+
 def test_sizes_of_one_and_of_zero(launches):
     builder = Builder(symbolic=True)
     cases.softmax(builder, 40, 100)

@@ -48,7 +48,8 @@ def warm_up(module: Module, values: SizeValues) -> None:
         args = [triton.MockTensor(getattr(tl, name)) for name in types]
         args += [*(values[name] for name in function.sizes), *(0.0 for _ in function.arguments)]
         jitted = getattr(load(module.text), function.name)
-        jitted.warmup(*args, grid=(1,), **function.blocks, **function.options)
+        compiled = jitted.warmup(*args, grid=(1,), **function.blocks, **function.options)
+        compiled[1, 1, 1]  # loads it, which fails if it needs more than the device has
 
 
 def _compile(module: Module, function: Function, arch: GpuArch, values: SizeValues) -> Binary:
