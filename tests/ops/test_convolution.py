@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 from dynabackend.ops import convolution
-from tests.fusion.plans import assert_accurate, check_fused
+from tests.fusion.plans import assert_accurate
 from tests.support import check, compile_strict
 
 # Input channels, output channels, window, and the other settings.
@@ -39,7 +39,9 @@ def test_strides_padding_dilation_and_groups(layout, tiled):
         )
         for inputs, outputs, window, settings in CASES
     ]
-    check_fused(fn, operands)
+    compiled = compile_strict(fn)
+    assert_accurate(compiled, fn, operands)
+    assert len(compiled.library_calls) == 1 and not compiled.fallbacks  # the depthwise one
 
 
 def test_one_dimension_no_batch_and_odd_layouts(tiled):
