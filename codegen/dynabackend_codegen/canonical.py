@@ -15,6 +15,7 @@ from dynabackend_codegen.sizes import Hints, Size, atoms, estimate, normal, prod
 from dynabackend_codegen.traversal import Rewriter
 
 _VARIABLE_NAMES = "ijklmpqr"
+_EXACT_HINTS = 64  # a tile that does not divide an extent this short wastes much of its work
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,8 @@ def _variable_names() -> Iterator[str]:
 
 
 def _bucket(size: int) -> int:
-    """The power of two at or above `size`, so that similar sizes share a kernel."""
-    return 1 << max(size - 1, 0).bit_length()
+    """Past `_EXACT_HINTS`, the power of two at or above `size`, so that sizes share a kernel."""
+    return size if size <= _EXACT_HINTS else 1 << (size - 1).bit_length()
 
 
 def merge_variables(nest: Nest) -> Nest:

@@ -9,11 +9,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from dynabackend.fusion import costs
-from dynabackend.fusion.costs import Machine, has_long_reduction, nbytes, points
+from dynabackend.fusion.costs import Machine, has_long_reduction, points
 from dynabackend.fusion.freezing import FROZEN_EPOCH, frozen_values
+from dynabackend.fusion.inlining import Candidate, Inlining, Refusal
 from dynabackend.fusion.merging import try_merge
 from dynabackend.fusion.region import Region
-from dynabackend.fusion.rows import can_narrow, evaluations, narrowed
 from dynabackend.fusion.units import Unit
 from dynabackend.graph.graph import Graph, Node, tensors_in
 from dynabackend.graph.unknowns import unknowns_in
@@ -37,16 +37,6 @@ class Layout:
     regions: list[Region] = field(default_factory=list)
     calls: dict[Node, Unit] = field(default_factory=dict)
     reasons: dict[Tensor, str] = field(default_factory=dict)  # why each tensor is stored
-
-
-@dataclass(frozen=True)
-class Inlining:
-    cost: float
-    rows: list[Var]
-
-
-class Refusal(Exception):
-    """Why a tensor is not inlined into a region."""
 
 
 def form_regions(graph: Graph, context: Context) -> Layout:
@@ -154,28 +144,21 @@ class _Planner:
     def _place(self, tensor: Computed, uses: Uses) -> Unit | None:
         """Inlines the tensor or stores it. Returns the unit that stores it, if any does."""
         reasons = self.layout.reasons
-        must_inline = (
-            tensor not in reasons
-            and costs.is_too_large_to_store(tensor)
-            and not all(
-                region.has_footprint_of(set(region.live(read.free)))
-                for region, reads in uses.items()
-                for read in reads
-            )
-        )
+        is_too_large = tensor not in reasons and self._would_dominate_memory(tensor, uses)
+        candidate = Candidate(tensor, self.cones[tensor], self._machine(tensor), is_too_large)
         plans: dict[Region, Inlining] = {}
         for region, reads in uses.items():
             try:
-                plans[region] = self._plan_inlining(tensor, region, reads, must_inline)
+                self._check_boundaries(tensor, region)
+                plans[region] = candidate.inlining(region, reads)
             except Refusal as refusal:
                 reasons.setdefault(tensor, str(refusal))
         copies = sum(map(len, uses.values()))
         if copies > 1 and has_long_reduction(tensor) and not tensor.is_pairwise:
             reasons.setdefault(tensor, "it is a reduction with several uses")
         if tensor not in reasons:
-            if must_inline or sum(p.cost for p in plans.values()) <= self._storing_cost(
-                tensor, uses
-            ):
+            cost = sum(plan.cost for plan in plans.values())
+            if is_too_large or cost <= candidate.storing_cost(len(uses)):
                 for region, plan in plans.items():
                     region.rows = plan.rows
                     for read in uses[region]:
@@ -187,85 +170,21 @@ class _Planner:
                 return region.unit
         return self._start_region(tensor)
 
-    def _plan_inlining(
-        self, tensor: Computed, region: Region, reads: list[Read], must: bool
-    ) -> Inlining:
-        machine, cone, env = self._machine(tensor), self.cones[tensor], self.env
+    @staticmethod
+    def _would_dominate_memory(tensor: Computed, uses: Uses) -> bool:
+        return costs.is_too_large_to_store(tensor) and not all(
+            region.has_footprint_of(set(region.live(read.free)))
+            for region, reads in uses.items()
+            for read in reads
+        )
+
+    def _check_boundaries(self, tensor: Computed, region: Region) -> None:
         if tensor in self.frozen and region.unit.epoch != FROZEN_EPOCH:
             raise Refusal("it is computed once from frozen parameters")
         if tensor not in self.frozen and region.unit.epoch != tensor.origin.epoch:
             raise Refusal("an in-place op stands between it and its use")
         if (tensor, region) in self.from_memory:
             raise Refusal("a matrix product reads it from memory")
-        if region.size + len(tensor.nodes) * len(reads) > costs.LARGEST_REGION * (4 if must else 1):
-            raise Refusal("the kernel that uses it is large enough already")
-        if tensor.dense_product:
-            self._check_epilogue(region, reads)
-        reduces = has_long_reduction(tensor)
-        if reduces and region.is_closed and not must:
-            raise Refusal("a scatter, scan or matrix product takes no other reduction")
-        rows, cost = region.rows, 0.0
-        for read in reads:
-            used = set(region.live(read.free))
-            count = least = points(env, used)
-            work = least * cone.work if reduces else 0
-            if region.is_epilogue(read):
-                self._check_sibling(tensor, region, work, machine)
-            elif not used.issuperset(rows):
-                count = evaluations(env, rows, used)
-                is_wasteful = (count - least) * cone.work > least + machine.launch / 16
-                if (reduces or cone.reduces or is_wasteful) and not region.is_closed:
-                    total = int(max(region.points, work))
-                    kept = self._rows_for(tensor, rows, used, total, must)
-                    if region.reduced_rows and not must and kept and kept[0] is not rows[0]:
-                        kept = None
-                    rows, count = (rows, count) if kept is None else (kept, least)
-                if reduces and not used.issuperset(rows) and not must:
-                    raise Refusal("its uses need it whole, or across their rows")
-            is_few = region.reduced_rows or points(env, rows) < machine.fewest_rows
-            is_per_point = tensor.reduces_pairs and not tensor.is_pairwise
-            if (
-                is_few
-                and is_per_point
-                and read in region.inside_reductions
-                and work > machine.launch * 16
-            ):
-                raise Refusal("a kernel of its own may share its pass with others")
-            share = min(1.0, least / max(tensor.estimated_numel, 1))
-            cost += count * cone.work + machine.traffic(cone.bytes_read) * share
-        return Inlining(cost, rows)
-
-    def _rows_for(
-        self, tensor: Computed, rows: list[Var], used: set[Var], work: int, must: bool
-    ) -> list[Var] | None:
-        machine = self._machine(tensor)
-        kept = narrowed(self.env, rows, used, work, machine)
-        # Other rows change the order in which memory is walked, which only more can pay for.
-        if kept is None and (self.cones[tensor].reduces or nbytes(tensor) > machine.cache_bytes):
-            scattered = [var for var in rows if var in used]
-            if (must and scattered) or can_narrow(self.env, rows, scattered, work, machine):
-                return scattered
-        return kept
-
-    @staticmethod
-    def _check_sibling(tensor: Computed, region: Region, work: float, machine: Machine) -> None:
-        extents = [var.extent for node in tensor.reductions for var in node.over]
-        if work > machine.serial_work and extents != [var.extent for var in region.reduced_rows]:
-            raise Refusal("it shares no loop with the reduction beside it")
-
-    @staticmethod
-    def _check_epilogue(region: Region, reads: list[Read]) -> None:
-        dims = region.covering_loops(reads[0])
-        in_step = dims is not None and [var for loops in dims for var in loops] == region.rows
-        if len(reads) > 1 or region.reductions or region.is_closed or not in_step:
-            raise Refusal("only elementwise ops in its own layout join a matrix product")
-
-    def _storing_cost(self, tensor: Computed, uses: Uses) -> float:
-        machine, cone = self._machine(tensor), self.cones[tensor]
-        once = tensor.estimated_numel * cone.work + machine.traffic(cone.bytes_read)
-        # With several regions, the first stores what it computes anyway.
-        launch = machine.launch if len(uses) == 1 else 0
-        return once + launch + machine.traffic(nbytes(tensor)) * max(len(uses), 2)
 
     def _try_hosting(self, tensor: Computed, region: Region, rows: list[Var], uses: Uses) -> bool:
         """Has a region that uses the tensor compute it, and store it for the others."""

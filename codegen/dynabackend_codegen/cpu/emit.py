@@ -7,14 +7,15 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from math import lcm, prod
+from math import prod
 
 from dynabackend_codegen import prims
 from dynabackend_codegen.cpu.arrays import LocalArray
 from dynabackend_codegen.cpu.axes import Axis, Integers, Point, integer
 from dynabackend_codegen.cpu.builder import Value, Variable, constant
-from dynabackend_codegen.cpu.loops import Loop, LoopTree
+from dynabackend_codegen.cpu.loops import Loop, LoopTree, loops_in
 from dynabackend_codegen.cpu.phases import Phase
+from dynabackend_codegen.cpu.ranges import Ranges, Share
 from dynabackend_codegen.cpu.reducers import COMBINERS, Reducer, State, Tools, reducer_for
 from dynabackend_codegen.cpu.schedule import Schedule, lane_of
 from dynabackend_codegen.cpu.tasks import Task
@@ -25,31 +26,12 @@ from dynabackend_codegen.kernel import Store, StoreMode
 from dynabackend_codegen.sizes import is_static
 
 
-@dataclass(frozen=True)
-class Share:
-    """A thread's range of iterations of the row loops that have not been entered yet."""
-
-    first: Value
-    stop: Value
-
-
 @dataclass
 class _Running:
     """A reduction in registers: the variables of its state, for each copy of its result."""
 
     reducer: Reducer
     states: Sequence[tuple[Point, list[Variable]]]
-
-
-def step_of(loop: Loop, schedule: Schedule) -> int:
-    return loop.copies * (schedule.width if loop.var in schedule.lanes else 1)
-
-
-def iterations(rows: Sequence[Loop], schedule: Schedule, integers: Integers) -> Value:
-    counts = (
-        integers.divide_up(integers.size(r.var.extent), integer(step_of(r, schedule))) for r in rows
-    )
-    return functools.reduce(integers.mul, counts, integer(1))
 
 
 class Emitter:
@@ -62,9 +44,9 @@ class Emitter:
         integers: Integers,
         values: Values,
     ) -> None:
-        self.phase = phase
         self.schedule = schedule
         self.tree = tree
+        self.ranges = Ranges(phase, tree, integers, values.axes)
         self.tools = tools
         self.builder = tools.builder
         self.op = tools.instructions.one
@@ -103,7 +85,7 @@ class Emitter:
 
     def _loop(self, loop: Loop, share: Share) -> None:
         math = self.integers
-        start, stop = self._range(loop, share)
+        start, stop = self.ranges.of(loop, share)
         self._open(loop)
         lengths = {task: self._block_length(task, loop) for task in self.running}
         blocked = [self.running[task] for task, length in lengths.items() if length]
@@ -117,42 +99,6 @@ class Emitter:
             self._iterate(loop, start, stop, 0, share)
         self._close(loop)
 
-    def _range(self, loop: Loop, share: Share) -> tuple[Value, Value]:
-        """It starts at a multiple of the loop's step, and stops at one or at the extent."""
-        math, step = self.integers, integer(step_of(loop, self.schedule))
-        extent, chunk = math.size(loop.var.extent), self.phase.chunk
-        if loop.is_row:
-            each = self._iterations_inside(loop)
-            start, stop = math.divide(share.first, each), math.divide_up(share.stop, each)
-        elif loop.var is self.phase.lead and chunk is not None and chunk in self.axes.open:
-            # Every loop over the lead must cut it in the same places.
-            steps = (
-                step_of(x, self.schedule) for x in _loops_in(self.tree.body) if x.var is loop.var
-            )
-            unit = lcm(*steps)
-            each = math.divide_up(extent, integer(chunk.extent * unit))
-            each = math.mul(each, integer(unit // step_of(loop, self.schedule)))
-            start = math.mul(self.axes.open[chunk].start, each)
-            stop = math.add(start, each)
-        else:
-            return integer(0), extent
-        start, stop = (math.minimum(math.mul(bound, step), extent) for bound in (start, stop))
-        return start, stop
-
-    def _iterations_inside(self, row: Loop) -> Value:
-        inner = self.tree.rows[self.tree.rows.index(row) + 1 :]
-        return iterations(inner, self.schedule, self.integers)
-
-    def _share_inside(self, loop: Loop, position: Value, share: Share) -> Share:
-        if not loop.is_row or loop is self.tree.rows[-1]:
-            return share
-        math = self.integers
-        iteration = math.divide(position, integer(step_of(loop, self.schedule)))
-        done = math.mul(iteration, self._iterations_inside(loop))
-        return Share(
-            math.maximum(math.sub(share.first, done), integer(0)), math.sub(share.stop, done)
-        )
-
     def _block_length(self, task: Task, loop: Loop) -> int:
         """After how much of `loop` a running sum is flushed; 0 if that is another loop's job."""
         reducer = self.running[task].reducer
@@ -165,12 +111,12 @@ class Emitter:
         extent, steps = loop.var.extent, reducer.block // max(1, prod(inner))
         if not is_outermost and is_static(extent) and prod(inner) * extent <= reducer.block:
             return 0
-        return steps if reducer.node.ordered else steps * step_of(loop, self.schedule)
+        return steps if reducer.node.ordered else steps * loop.step
 
     def _iterate(self, loop: Loop, start: Value, stop: Value, block: int, share: Share) -> None:
         """Whole iterations, and then what is left over."""
-        math, step, extent = self.integers, step_of(loop, self.schedule), loop.var.extent
-        lanes = step // loop.copies
+        math, step, extent = self.integers, loop.step, loop.var.extent
+        lanes = loop.lanes
         left = extent % step if is_static(extent) and block % step == 0 else None
         if step == 1 or left == 0 or not self._splits_off_leftovers(loop):
             stretches = [(start, stop, loop.copies, step == 1 or left == 0)]
@@ -189,7 +135,7 @@ class Emitter:
                 self.depth += 1
                 axis = Axis(position, copies, lanes, None if is_whole else end)
                 with self.values.inside(loop.var, axis), self._rolled(loop):
-                    self._body(loop.body, self._share_inside(loop, position, share))
+                    self._body(loop.body, self.ranges.inside(loop, position, share))
                 self.depth -= 1
 
     def _splits_off_leftovers(self, loop: Loop) -> bool:
@@ -199,7 +145,7 @@ class Emitter:
             is_one_vector = loop.var in self.schedule.lanes and loop.copies == 1
             return not (is_brief and is_one_vector and self.tools.host.has_masked_memory)
         tasks = (
-            item for inner in _loops_in([loop]) for item in inner.body if isinstance(item, Task)
+            item for inner in loops_in([loop]) for item in inner.body if isinstance(item, Task)
         )
         return all(isinstance(task.subject, Store) and not task.needs for task in tasks)
 
@@ -258,7 +204,7 @@ class Emitter:
         extents = [var.extent for var in task.subject.over]
         if not all(map(is_static, extents)):
             return None
-        return prod(extents) // (1 if task.subject.ordered else step_of(loop, self.schedule))
+        return prod(extents) // (1 if task.subject.ordered else loop.step)
 
     def _close(self, loop: Loop) -> None:
         for task in loop.opens:
@@ -273,7 +219,7 @@ class Emitter:
                 self._keep(task)
         for task, array in self.arrays.items():
             is_complete = array.depth <= self.depth <= task.result_depth
-            if is_complete and any(task in inner.body for inner in _loops_in([loop])):
+            if is_complete and any(task in inner.body for inner in loops_in([loop])):
                 assert isinstance(task.subject, Expr)
                 self.values.kept[task.subject] = functools.partial(
                     self._read, task, self.builder.depth
@@ -381,7 +327,3 @@ def _array_dtype(task: Task) -> DType:
     assert isinstance(node, Expr)
     is_sum = isinstance(node, Reduce) and node.fold in (Fold.SUM, Fold.DOT)
     return F64 if task.is_streamed and is_sum and node.dtype is F32 else node.dtype
-
-
-def _loops_in(body: Sequence[Loop | Task]) -> list[Loop]:
-    return [x for item in body if isinstance(item, Loop) for x in (item, *_loops_in(item.body))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dynabackend_codegen.cpu.host import Host
@@ -22,9 +23,14 @@ _MOST_UNROLLED_WORK = 256
 class Loop:
     var: Var
     copies: int  # steps, or vectors, in each iteration
+    lanes: int
     is_row: bool  # threads share it out
     body: list[Loop | Task] = field(default_factory=list)
     opens: list[Task] = field(default_factory=list)  # reductions and scans that start with it
+
+    @property
+    def step(self) -> int:
+        return self.copies * self.lanes
 
     @property
     def is_innermost(self) -> bool:
@@ -48,6 +54,10 @@ class LoopTree:
     body: list[Loop | Task]
     rows: list[Loop]
     arrays: dict[Task, Array]
+
+
+def loops_in(body: Sequence[Loop | Task]) -> list[Loop]:
+    return [x for item in body if isinstance(item, Loop) for x in (item, *loops_in(item.body))]
 
 
 def build_loops(phase: Phase, schedule: Schedule, sizes: Estimator, host: Host) -> LoopTree:
@@ -110,7 +120,8 @@ class _TreeBuilder:
                 body += group
                 self.paths.update(dict.fromkeys(group, path))
                 continue
-            loop = Loop(var, self._copies(var, group, path), is_row=group is shared)
+            lanes = self.schedule.width if var in self.schedule.lanes else 1
+            loop = Loop(var, self._copies(var, group, path), lanes, is_row=group is shared)
             self.rows += [loop] if loop.is_row else []
             for task in group:
                 is_scan = isinstance(task.subject, Scan) and task.subject.along is var

@@ -89,7 +89,7 @@ class Splitter:
         for node in postorder([main]):
             if isinstance(node, Load) and node.free >= loops_of(main):
                 step = abs(sizes.size(node.index.stride(lead) or 0))
-                columns = [v for v in rows if abs(sizes.size(node.index.stride(v) or 0)) < step]
+                columns = [v for v in rows if 0 < abs(sizes.size(node.index.stride(v) or 0)) < step]
                 batch = tuple(takewhile(lambda var: var not in columns, rows))
                 is_wide = sizes.points(columns) > _REGISTER_COLUMNS
                 is_tall = (

@@ -7,12 +7,13 @@ from contextlib import contextmanager
 
 from dynabackend_codegen.cpu.axes import Integers, integer
 from dynabackend_codegen.cpu.builder import Builder, Module, Value, constant
-from dynabackend_codegen.cpu.emit import Emitter, Share, iterations
+from dynabackend_codegen.cpu.emit import Emitter
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.instructions import Instructions
 from dynabackend_codegen.cpu.loops import build_loops
 from dynabackend_codegen.cpu.memory import Pointers
 from dynabackend_codegen.cpu.phases import Phase, Splitter
+from dynabackend_codegen.cpu.ranges import Share, iterations
 from dynabackend_codegen.cpu.reducers import Tools
 from dynabackend_codegen.cpu.schedule import Schedule, choose_schedule
 from dynabackend_codegen.cpu.values import Status, Values
@@ -96,7 +97,7 @@ class _KernelEmitter:
         emitter = Emitter(
             phase, schedule, tree, tools, math, Values(tools, math, buffers, arguments, status)
         )
-        total = iterations(tree.rows, schedule, math)
+        total = iterations(tree.rows, math)
         is_parallel = self.threaded and bool(tree.rows)
         share = function.share_of(total, shared) if is_parallel else Share(integer(0), total)
         arrays = list(emitter.arrays.values())

@@ -129,15 +129,14 @@ class Tiler:
             time *= 1.2 if panel > self.host.l2_bytes * 0.6 else 1
         # With few tiles in all, some thread is left waiting for the last one.
         shares = math.prod(self._steps(var, tiles.get(var, 1)) for var in self.rows)
-        return time * (1 + 1 / max(shares, 1))
+        return time * (1 + 1 / shares)
 
     def _looped(self, node: Expr) -> frozenset[Var]:
         return loops_of(node).difference(self.unrolled)
 
-    def _steps(self, var: Var, tile: int) -> float:
-        steps = self.sizes.extent(var) / (tile * (self.width if var in self.lanes else 1))
-        # A symbolic extent that is short is most likely a power of two, as its hint is.
-        return math.ceil(steps) if is_static(var.extent) or steps < _MOST_ROWS else steps + 0.5
+    def _steps(self, var: Var, tile: int) -> int:
+        step = tile * (self.width if var in self.lanes else 1)
+        return max(1, math.ceil(self.sizes.extent(var) / step))
 
 
 def _own_nodes(reduction: Reduce, others: Sequence[Reduce]) -> list[Expr]:
