@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -76,7 +76,7 @@ def compile_module(
             decline([node.name for node in launch.nodes], error)
 
     if declined:
-        _warn_of_fallback(plan, declined)
+        _warn_of_declined(plan, declined)
     log.info("compiled a %s graph into %d kernels: %s", role, len(kernels), seconds)
     return Compilation(role, inputs, plan, kernels, seconds)
 
@@ -116,14 +116,17 @@ def _compile_side_by_side(
         pool.shutdown(cancel_futures=True)
 
 
-def _warn_of_fallback(plan: Plan, declined: dict[str, str]) -> None:
+def _warn_of_declined(plan: Plan, declined: dict[str, str]) -> None:
     results = tensors_in([node.result for node in plan.graph.calls if node.name in declined])
-    largest = max(results, key=nbytes, default=None)
-    message = f"dynabackend: {'; '.join(dict.fromkeys(declined.values()))}. This runs through ATen"
-    if largest and nbytes(largest) > LARGEST_PAIRWISE_BYTES:
-        message += (
-            f", which needs temporaries of up to {nbytes(largest) >> 20} MiB ({largest.type})"
-        )
-    warnings.warn(
-        f"{message}. The option strict=True raises instead.", FallbackWarning, stacklevel=2
-    )
+    temporaries = [(nbytes(tensor), str(tensor.type)) for tensor in results]
+    warn_of_fallback("; ".join(dict.fromkeys(declined.values())), temporaries)
+
+
+def warn_of_fallback(cause: str, temporaries: Iterable[tuple[int, str]]) -> None:
+    """`temporaries` holds the bytes and the type of each result that ATen will have to store."""
+    size, kind = max(temporaries, default=(0, ""))
+    message = f"dynabackend: {cause}. This runs through ATen"
+    if size > LARGEST_PAIRWISE_BYTES:
+        message += f", which needs temporaries of up to {size >> 20} MiB ({kind})"
+    message += ". The option strict=True raises instead."
+    warnings.warn(message, FallbackWarning, stacklevel=2)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-import warnings
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
-from dynabackend.errors import CompileError, FallbackWarning
+from dynabackend.errors import CompileError
 from dynabackend.frontend.signature import Inputs, Signature
 from dynabackend.graph.graph import tensors_in
 from dynabackend.options import Options
-from dynabackend.pipeline import Compilation, compile_module
+from dynabackend.pipeline import Compilation, compile_module, warn_of_fallback
 from dynabackend.runtime.frozen import with_frozen_values
 from dynabackend.runtime.program import Program, Run
 from dynabackend.runtime.verify import Verifier
@@ -111,13 +112,8 @@ class _Variants:
         except Exception as error:
             if self.options.strict:
                 raise
-            warnings.warn(
-                f"dynabackend: compiling a graph failed with {type(error).__name__}: {error}. "
-                "It runs through ATen, which stores every intermediate result in full. "
-                "The option strict=True raises instead.",
-                FallbackWarning,
-                stacklevel=2,
-            )
+            cause = f"compiling a graph failed with {type(error).__name__}: {error}"
+            warn_of_fallback(cause, _traced_results(self.module))
             return self._through_aten()
 
     def _through_aten(self) -> Run:
@@ -127,3 +123,12 @@ class _Variants:
             return fx.Interpreter(module).boxed_run(args)
 
         return run
+
+
+def _traced_results(module: fx.GraphModule) -> Iterator[tuple[int, str]]:
+    """Their bytes and types, as far as tracing recorded them: our own types are not to be had."""
+    for node in module.graph.nodes:
+        value = node.meta.get("val")
+        if node.op == "call_function" and isinstance(value, torch.Tensor) and value._base is None:
+            shape = [size if isinstance(size, int) else size.node.hint or 1 for size in value.shape]
+            yield math.prod(shape) * value.element_size(), f"{value.dtype} {shape}"

@@ -15,7 +15,10 @@ _FOR_BOUNDARIES = {
     "piece by piece": "torch.where and gathers fuse, while scatters, scans and long joins do not",
     "need it whole": "reductions share a kernel when they run along the same dims",
     "costs less": "nothing: storing it is the faster choice",
-    "more threads busy": "nothing: storing it is the faster choice",
+    "share its pass": "nothing: storing it is the faster choice",
+    "several uses": "nothing: storing it is the faster choice",
+    "shares no loop": "reductions share a kernel when they run over the same sizes",
+    "frozen parameters": "",
     "large enough": "nothing: splitting here bounds compile time",
 }
 _FOR_FALLBACKS = {
