@@ -1,10 +1,13 @@
 import random
 
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.fuzz.harness import check_random_program
+from dynabackend_codegen.cpu.host import native_host
+from tests.fuzz.harness import check_random_program, guarded_empty
+from tests.support import assert_same, check
 
 
 @pytest.mark.parametrize(("target", "programs"), [("cpu", 100), ("reference", 30)])
@@ -18,3 +21,18 @@ def test_random_programs_give_eagers_results(target, programs):
 
     run()
     assert sum(kernels) > programs
+
+
+def test_a_product_of_sizes_is_first_needed_inside_a_branch():
+    x = torch.arange(2 * 33 * 65 * 3).view(2, 33, 65, 3)[..., 0].permute(1, 2, 0)
+    check(lambda x, i: x.clone().index_fill(0, i, 2), x, torch.tensor([3, 1, 3]), dynamic=True)
+
+
+@pytest.mark.parametrize("level", ["avx2", "avx512"])
+def test_a_strided_vector_reads_nothing_past_its_last_element(level, monkeypatch):
+    if not native_host().has("avx512vl" if level == "avx512" else level):
+        pytest.skip(f"this CPU lacks {level}")
+    monkeypatch.setenv("DYNABACKEND_CPU", level)
+    a, b = torch.randn(65, 32, 4), guarded_empty((4, 4), (12, 3), torch.float32).fill_(1)
+    compiled = check(lambda a, b: (a @ b).cumsum(0), a, b, rtol=1e-4, atol=1e-4)
+    assert_same(compiled(a, b), (a @ b).cumsum(0), rtol=1e-4, atol=1e-4)

@@ -28,16 +28,15 @@ class Integers:
 
     def __init__(self, builder: Builder, symbols: Mapping[sympy.Symbol, Value]) -> None:
         self._builder = builder
-        self._sizes: dict[Size, Value] = dict(symbols)
+        self._symbols = symbols
 
     def size(self, size: Size) -> Value:
         if type(size) is int or size.is_Integer:
             return integer(int(size))
-        if size not in self._sizes:
-            parts = [size.base] * int(size.exp) if size.is_Pow else size.args
-            combine = self.add if size.is_Add else self.mul
-            self._sizes[size] = functools.reduce(combine, map(self.size, parts))
-        return self._sizes[size]
+        if size.is_Symbol:
+            return self._symbols[size]
+        parts = [size.base] * int(size.exp) if size.is_Pow else size.args
+        return functools.reduce(self.add if size.is_Add else self.mul, map(self.size, parts))
 
     def _binary(self, opcode: str, fold: Callable[[int, int], int], a: Value, b: Value) -> Value:
         if a.known is not None and b.known is not None:

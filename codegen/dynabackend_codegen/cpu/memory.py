@@ -72,21 +72,23 @@ class Pointers:
         elif mask is None and pointer.lanes == 1:
             builder.effect(f"store {value}, {pointer}, align {dtype.itemsize}")
         else:
-            if mask is not None and not dtype.is_float:
-                mask = self._opaque(mask)
             name = self._intrinsic("store", "scatter", pointer, dtype, value.lanes)
             builder.effect(
                 builder.call_text(name, "void", (value, pointer, self._mask(mask, value.lanes)))
             )
 
-    def _opaque(self, mask: Value) -> Value:
-        """LLVM 22 writes too many bytes for a truncating store whose mask it knows is one lane."""
-        self._builder.module.declarations["@yes"] = "@yes = internal global i1 true"
-        yes = self._builder.pure("load volatile i1, ptr @yes", BOOL, 1, ())
-        return self._builder.binary("and", mask, yes)
-
     def _mask(self, mask: Value | None, lanes: int) -> Value:
-        return self._builder.splat(constant(True, BOOL) if mask is None else mask, lanes)
+        """A mask that LLVM cannot see through.
+
+        Given a constant one, LLVM 22 may write too many bytes for a truncating store of one lane,
+        and with AVX2 may load a whole vector.
+        """
+        builder = self._builder
+        if mask is None:
+            return constant(True, BOOL, lanes)
+        builder.module.declarations["@yes"] = "@yes = internal global i1 true"
+        yes = builder.pure("load volatile i1, ptr @yes", BOOL, 1, ())
+        return builder.binary("and", builder.splat(mask, lanes), yes)
 
     @staticmethod
     def _intrinsic(plain: str, scattered: str, pointer: Value, dtype: DType, lanes: int) -> str:
