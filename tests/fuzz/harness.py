@@ -16,6 +16,8 @@ from dynabackend.options import Options
 from dynabackend.runtime import kernels, memory
 from dynabackend.variants import compile_aten_graph
 from dynabackend_codegen.cpu import jit, native, phases, schedule, target, tiling
+from dynabackend_codegen.gpu import staging
+from dynabackend_codegen.gpu import target as gpu_target
 from tests.fuzz.programs import Generator
 from tests.support import assert_same, twin
 
@@ -40,8 +42,25 @@ def guarded_empty(shape, strides, dtype, at_end=True):
     )
 
 
+def gpu_decisions(random, machine):
+    """Patches that give small programs several stages, several programs and loops."""
+    hardware, scale = gpu_target.Hardware, random.choice([1 / 64, 1 / 8, 1])
+    limits = {
+        "_ONE_PROGRAM_WORK": 32,
+        "_PASSENGER_WORK": 16,
+        "_LONG_PROGRAM_WORK": 256,
+        "_FREE_REPEATED_WORK": 256,
+        "_READS_WORTH_A_COPY": 4,
+    }
+    return [
+        (costs, "GPU", random.choice([costs.GPU, machine])),
+        (gpu_target, "Hardware", lambda arch, tf32, _: hardware(arch, tf32, scale)),
+        *((staging, name, low) for name, low in limits.items() if random.random() < 0.7),
+    ]
+
+
 @contextlib.contextmanager
-def random_decisions(random):
+def random_decisions(random, target_name="cpu"):
     """Makes small programs take the paths of large ones, and picks among valid schedules."""
     real_tile, real_emit = tiling.Tiler.tile, target.emit_kernel
     work = random.choice([1, 200, 5000, phases.PARALLEL_WORK])
@@ -84,6 +103,8 @@ def random_decisions(random):
         patches += [(schedule._Scheduler, "_cost", lambda self, lanes: random.random())]
     if random.random() < 0.5:
         patches += [(tiling.Tiler, "tile", tile)]
+    if target_name not in ("cpu", "reference"):
+        patches += gpu_decisions(random, machine)
     with contextlib.ExitStack() as stack:
         for owner, name, value in patches:
             stack.enter_context(mock.patch.object(owner, name, value))
@@ -110,7 +131,7 @@ def check_random_program(random, target_name="cpu"):
     options = Options(strict=True, target=target_name, reassociate=random.random() < 0.1)
     compilations = []
     try:
-        with random_decisions(random) as at_end:
+        with random_decisions(random, target_name) as at_end:
             inputs = [
                 x if x is None else guarded_empty(x.shape, x.stride(), x.dtype, at_end).copy_(x)
                 for x in program.inputs

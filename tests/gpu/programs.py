@@ -4,6 +4,7 @@ Usage: TRITON_INTERPRET=1 python -m tests.gpu.programs
 """
 
 import json
+import random
 import sys
 import traceback
 
@@ -15,6 +16,7 @@ from torch import nn, randn
 from tests.support import check, compare, compile_strict
 
 PROGRAMS = {}
+FUZZ_SEEDS = range(12)
 
 
 def program(test):
@@ -81,16 +83,28 @@ def gathers_and_scatters(device, **options):
             compiled(rows + 30, table)
 
 
+def failure_of(test, *args, **options):
+    torch.manual_seed(0)
+    try:
+        test(*args, **options)
+    except Exception:
+        return traceback.format_exc()
+    return None
+
+
 def main():
-    failures = {}
-    for name, test in PROGRAMS.items():
-        torch.manual_seed(0)
-        try:
-            test("cpu", target="cuda:90")
-            failures[name] = None
-        except Exception:
-            failures[name] = traceback.format_exc()
-    print(json.dumps({"failures": failures, "imported_llvmlite": "llvmlite" in sys.modules}))
+    failures = {name: failure_of(test, "cpu", target="cuda:90") for name, test in PROGRAMS.items()}
+    report = {"failures": failures, "imported_llvmlite": "llvmlite" in sys.modules}
+
+    from tests.fuzz.harness import check_random_program  # which does import llvmlite
+
+    kernels = []
+
+    def fuzz(seed):
+        kernels.append(check_random_program(random.Random(seed), "cuda:90"))
+
+    failures |= {f"seed {seed}": failure_of(fuzz, seed) for seed in FUZZ_SEEDS}
+    print(json.dumps({**report, "random_kernels": sum(kernels)}))
 
 
 if __name__ == "__main__":

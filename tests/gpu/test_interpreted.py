@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.gpu.programs import PROGRAMS
+from tests.gpu.programs import FUZZ_SEEDS, PROGRAMS
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.xdist_group("triton-programs")
@@ -37,9 +37,13 @@ def test_op_tests_pass_on_triton(pytestconfig):
     )
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", [*PROGRAMS, *(f"seed {seed}" for seed in FUZZ_SEEDS)])
 def test_programs_agree_with_eager(name, report):
     assert report["failures"][name] is None, report["failures"][name]
+
+
+def test_random_programs_run_kernels(report):
+    assert report["random_kernels"] > len(FUZZ_SEEDS)
 
 
 def test_gpu_programs_do_not_import_llvmlite(report):
