@@ -29,10 +29,12 @@ def test_a_product_of_sizes_is_first_needed_inside_a_branch():
 
 
 @pytest.mark.parametrize("level", ["avx2", "avx512"])
-def test_a_strided_vector_reads_nothing_past_its_last_element(level, monkeypatch):
+def test_masked_vectors_read_nothing_past_the_last_element(level, monkeypatch):
     if not native_host().has("avx512vl" if level == "avx512" else level):
         pytest.skip(f"this CPU lacks {level}")
     monkeypatch.setenv("DYNABACKEND_CPU", level)
     a, b = torch.randn(65, 32, 4), guarded_empty((4, 4), (12, 3), torch.float32).fill_(1)
     compiled = check(lambda a, b: (a @ b).cumsum(0), a, b, rtol=1e-4, atol=1e-4)
     assert_same(compiled(a, b), (a @ b).cumsum(0), rtol=1e-4, atol=1e-4)
+    wide = guarded_empty((100,), (1,), torch.int64).fill_(1)
+    assert_same(check(lambda x: x.clone(), wide)(wide), wide)

@@ -80,15 +80,15 @@ class Pointers:
     def _mask(self, mask: Value | None, lanes: int) -> Value:
         """A mask that LLVM cannot see through.
 
-        Given a constant one, LLVM 22 may write too many bytes for a truncating store of one lane,
-        and with AVX2 may load a whole vector.
+        Where it knows some lanes, LLVM 22 may write too many bytes for a truncating store, and with
+        AVX2 may load a whole vector.
         """
         builder = self._builder
         if mask is None:
             return constant(True, BOOL, lanes)
-        builder.module.declarations["@yes"] = "@yes = internal global i1 true"
-        yes = builder.pure("load volatile i1, ptr @yes", BOOL, 1, ())
-        return builder.binary("and", builder.splat(mask, lanes), yes)
+        builder.module.declarations["@no"] = "@no = internal global i1 false"
+        no = builder.pure("load volatile i1, ptr @no", BOOL, 1, ())
+        return builder.binary("xor", builder.splat(mask, lanes), no)
 
     @staticmethod
     def _intrinsic(plain: str, scattered: str, pointer: Value, dtype: DType, lanes: int) -> str:
