@@ -1,7 +1,7 @@
 """What Inductor would launch on an H100, found without one.
 
 Each graph that Inductor makes of a program on CPU tensors is moved to fake CUDA tensors and taken
-through its GPU scheduler and code generator. Nothing is compiled; the graph itself runs instead.
+through its GPU scheduler and code generator. Nothing is compiled, and every result is zeros.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -58,13 +58,20 @@ def counting_backend(counts: Counts) -> Callable[..., Any]:
 
     def inner_compile(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
         _count(module, inputs, counts, options.get("is_backward", False))
-        return make_boxed_func(module.forward)
+        # Eager cannot run all that Inductor's passes leave, such as an `arange` in uint16.
+        results = fx.node.map_arg(module.graph.output_node().args[0], lambda node: node.meta["val"])
+        return make_boxed_func(lambda *_: tree_map_only(torch.Tensor, _zeros_like, results))
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        with torch._inductor.config.patch(force_disable_caches=True):
+        with torch._inductor.config.patch(force_disable_caches=True, compile_threads=1):
             return compile_fx(module, inputs, inner_compile=inner_compile)
 
     return backend
+
+
+def _zeros_like(fake: torch.Tensor) -> torch.Tensor:
+    length = int(fake.untyped_storage().nbytes()) // fake.itemsize
+    return torch.zeros(length, dtype=fake.dtype).as_strided(fake.shape, fake.stride())
 
 
 def _count(

@@ -12,6 +12,11 @@ from benchmarks.workloads import WORKLOADS
 from tests.support import compile_strict
 
 
+def test_inductor_is_counted_where_eager_cannot_run_its_graph():
+    counts = gpu_counts.inductor_counts(WORKLOADS["lennard_jones"])
+    assert counts.launches and counts.bytes
+
+
 def test_a_kernel_product_moves_a_tenth_of_inductors_bytes():
     workload = WORKLOADS["gaussian_matvec"]
     ours = gpu_counts.our_counts(gpu_counts.compilations_of(workload, "cuda:90"))
