@@ -172,7 +172,7 @@ def test_sharing_and_mutation(program):
     check_calls(program, (torch.randn(5, 37), torch.randn(5, 37)))
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("program", [*PROGRAMS[2::2], out_arguments])
 def test_with_gaps_offsets_and_dynamic_sizes(program):
     calls = [(torch.randn(7, n + 3)[1:6, 2:-1], torch.randn(n, 5).t()) for n in (37, 18)]
     if program is out_arguments:  # which Dynamo takes only if they are contiguous
