@@ -249,6 +249,16 @@ class Fold(enum.Enum):
     EXPSUM = "expsum"  # (t, w): the sum of w * exp(t - PEAK(t)), which takes one online pass
 
 
+# The folds whose state is one value, which can therefore accumulate in memory and in any order.
+COMBINERS = {
+    Fold.SUM: prims.ADD,
+    Fold.DOT: prims.ADD,
+    Fold.PROD: prims.MUL,
+    Fold.MAX: prims.MAX,
+    Fold.MIN: prims.MIN,
+}
+
+
 class Reduce(Expr):
     """The fold of `args` over all values of `over`, which it binds.
 

@@ -9,12 +9,11 @@ from dynabackend.graph.values import Read
 from dynabackend.shapes.env import SizeEnv
 from dynabackend.shapes.layout import memory_order
 from dynabackend_codegen.index import Index, Var, flatten
-from dynabackend_codegen.ir import Fold
+from dynabackend_codegen.ir import COMBINERS
 from dynabackend_codegen.traversal import Rewriter
 
 # Sharing a tensor that is this much smaller than both regions' loops saves nothing worth having.
 _NEGLIGIBLE = 64
-_FOLDS_ACROSS_ROWS = (Fold.SUM, Fold.DOT, Fold.PROD, Fold.MAX, Fold.MIN)
 
 
 def try_merge(a: Region, read_a: Read, b: Region, read_b: Read, machine: Machine) -> bool:
@@ -89,7 +88,7 @@ def _merged_rows(
             outermost(rows) < len(shared)
             and stores_are_small
             and is_short(var for var in its_rows if var not in shared)
-            and all(fold in _FOLDS_ACROSS_ROWS for fold in folds)
+            and all(fold in COMBINERS for fold in folds)
         ):
             return rows
     return None

@@ -262,7 +262,7 @@ def hardsigmoid_backward(grad: Expr, x: Expr, /) -> Expr:
 
 @formula_of(aten.hardswish, takes=Kind.FLOAT)
 def hardswish(x: Expr, /) -> Expr:
-    return x * hardsigmoid(x)
+    return x * apply(prims.MIN, apply(prims.MAX, x + 3, 0), 6) / 6
 
 
 @formula_of(aten.hardswish_backward, takes=Kind.FLOAT)

@@ -16,12 +16,12 @@ from dynabackend_codegen.cpu.builder import Value, Variable, constant
 from dynabackend_codegen.cpu.loops import Loop, LoopTree, loops_in
 from dynabackend_codegen.cpu.phases import Phase
 from dynabackend_codegen.cpu.ranges import Ranges, Share
-from dynabackend_codegen.cpu.reducers import COMBINERS, Reducer, State, Tools, reducer_for
+from dynabackend_codegen.cpu.reducers import Reducer, State, Tools, reducer_for
 from dynabackend_codegen.cpu.schedule import Schedule, lane_of
 from dynabackend_codegen.cpu.tasks import Task
 from dynabackend_codegen.cpu.values import Values
 from dynabackend_codegen.dtypes import F32, F64, DType
-from dynabackend_codegen.ir import Apply, Expr, Fold, Load, Reduce, Scan, identity
+from dynabackend_codegen.ir import COMBINERS, Apply, Expr, Fold, Load, Reduce, Scan, identity
 from dynabackend_codegen.kernel import Store, StoreMode
 from dynabackend_codegen.sizes import is_static
 

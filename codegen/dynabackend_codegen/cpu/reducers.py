@@ -11,7 +11,7 @@ from dynabackend_codegen.cpu.builder import Builder, Value, constant
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.instructions import Instructions
 from dynabackend_codegen.dtypes import I64
-from dynabackend_codegen.ir import Apply, Expr, Fold, Load, Position, Reduce, identity
+from dynabackend_codegen.ir import COMBINERS, Apply, Expr, Fold, Load, Position, Reduce, identity
 from dynabackend_codegen.sizes import is_static, product
 
 State = tuple[Value, ...]
@@ -22,14 +22,6 @@ _SUM_BLOCK = 32
 # A tile of so many results is a matrix product, which the libraries too add in long blocks.
 _MATRIX_TILE = 12
 _MATRIX_BLOCK = 256
-
-COMBINERS = {
-    Fold.SUM: prims.ADD,
-    Fold.DOT: prims.ADD,
-    Fold.PROD: prims.MUL,
-    Fold.MAX: prims.MAX,
-    Fold.MIN: prims.MIN,
-}
 
 
 class Term(NamedTuple):

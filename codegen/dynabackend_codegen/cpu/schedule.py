@@ -12,14 +12,12 @@ from dynabackend_codegen.cpu.tiling import Tiler, Tiling, copies
 from dynabackend_codegen.cpu.work import Estimator, loops_of, operation_cost
 from dynabackend_codegen.dtypes import F64
 from dynabackend_codegen.index import Index, Var
-from dynabackend_codegen.ir import Apply, Fold, Load, Reduce, Scan
+from dynabackend_codegen.ir import Apply, Load, Reduce, Scan
 from dynabackend_codegen.sizes import is_static
 
 SHORT_EXTENT = 8
 # Up to this stride, a vector is picked out of neighbouring ones rather than gathered.
 LONGEST_SHUFFLED_STRIDE = 4
-# These folds can accumulate in memory, so their loops may be in any order.
-STREAMING_FOLDS = (Fold.SUM, Fold.DOT, Fold.PROD, Fold.MAX, Fold.MIN)
 
 _MOST_COPIES = 32
 _MOST_UNROLLED_NODES = 2000

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.phases import Phase
-from dynabackend_codegen.cpu.schedule import STREAMING_FOLDS, Schedule, access_cost, lane_of
+from dynabackend_codegen.cpu.schedule import Schedule, access_cost, lane_of
 from dynabackend_codegen.cpu.work import Estimator, loops_of, operation_cost
 from dynabackend_codegen.index import Var
-from dynabackend_codegen.ir import Expr, Load, Reduce, Scan
+from dynabackend_codegen.ir import COMBINERS, Expr, Load, Reduce, Scan
 from dynabackend_codegen.kernel import Store
 from dynabackend_codegen.sizes import is_static
 
@@ -135,7 +135,7 @@ class _TaskFinder:
         if node.ordered or lead not in bound:
             return (*kept, *bound)
         bound.sort(key=lambda var: var is not lead)
-        if node.fold not in STREAMING_FOLDS or not self.schedule.lanes.isdisjoint(bound):
+        if node.fold not in COMBINERS or not self.schedule.lanes.isdisjoint(bound):
             return (*kept, *bound)
         rows = [var for var in kept if var in self.schedule.rows]
         return (*rows, *bound, *(var for var in kept if var not in rows))

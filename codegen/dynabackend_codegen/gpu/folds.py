@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dynabackend_codegen import ir, prims
 from dynabackend_codegen.dtypes import I32, I64, DType
 from dynabackend_codegen.gpu.extents import span
-from dynabackend_codegen.gpu.rewrites import COMBINERS, peak_of
+from dynabackend_codegen.gpu.rewrites import peak_of
 from dynabackend_codegen.gpu.schedule import has_fixed_order
 from dynabackend_codegen.gpu.values import (
     ATOM,
@@ -24,7 +24,7 @@ from dynabackend_codegen.gpu.values import (
 )
 from dynabackend_codegen.gpu.writer import Writer
 from dynabackend_codegen.index import Var
-from dynabackend_codegen.ir import Apply, Expr, Fold, Position, Reduce, Scan
+from dynabackend_codegen.ir import COMBINERS, Apply, Expr, Fold, Position, Reduce, Scan
 
 _NAMES = {
     Fold.SUM: "total",

@@ -13,18 +13,10 @@ from dynabackend_codegen.gpu.extents import SizeClass, span
 from dynabackend_codegen.gpu.schedule import has_fixed_order
 from dynabackend_codegen.gpu.tiling import adjacent_variable, is_taken_singly
 from dynabackend_codegen.index import Var, as_index, unflatten
-from dynabackend_codegen.ir import Apply, Expr, Fold, Load, Reduce, Scan
+from dynabackend_codegen.ir import COMBINERS, Apply, Expr, Fold, Load, Reduce, Scan
 from dynabackend_codegen.kernel import Nest, Store
 from dynabackend_codegen.sizes import is_static, product
 from dynabackend_codegen.traversal import Rewriter, postorder
-
-COMBINERS = {
-    Fold.SUM: prims.ADD,
-    Fold.DOT: prims.ADD,
-    Fold.PROD: prims.MUL,
-    Fold.MAX: prims.MAX,
-    Fold.MIN: prims.MIN,
-}
 
 _LONGEST_UNROLLED = 8
 _MOST_UNROLLED_NODES = 600
