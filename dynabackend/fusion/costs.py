@@ -29,14 +29,15 @@ class Machine:
     launch: float  # starting one more kernel and allocating its result
     cached_byte: float
     memory_byte: float
-    cache_bytes: int  # tensors up to this size are likely to be in some cache
+    cache_bytes: int  # this much of a tensor is likely to be in some cache
     row_bytes: int  # what one row may keep close between its passes
     fewest_rows: int  # with fewer independent rows than this, threads go idle
     ample_rows: int  # with this many they stay busy even if rows become vector lanes
     serial_work: int  # up to this many points, threads do not matter
 
     def traffic(self, count: float) -> float:
-        return count * (self.cached_byte if count <= self.cache_bytes else self.memory_byte)
+        cached = min(count, self.cache_bytes)
+        return cached * self.cached_byte + (count - cached) * self.memory_byte
 
 
 CPU = Machine(1e5, 1.5, 8.0, 2 << 20, 512 << 10, 8, 1024, 1 << 15)
