@@ -10,7 +10,8 @@ list of these.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -40,8 +41,18 @@ class Tensor:
         self.env = env
         self.type = type
         self.serial = next_serial()  # later than that of every tensor it reads
-        self.origin: Any = None  # the graph node that made it
+        self._origin: Callable[[], Any] = lambda: None
         self.is_frozen = False  # it comes from parameters alone, and `freeze` says that they stay
+
+    @property
+    def origin(self) -> Any:
+        """The graph node that made it."""
+        return self._origin()
+
+    @origin.setter
+    def origin(self, node: Any) -> None:
+        # A strong reference would close a cycle through the table of interned expressions.
+        self._origin = weakref.ref(node)
 
     @property
     def shape(self) -> Shape:

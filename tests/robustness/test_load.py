@@ -117,7 +117,8 @@ def test_a_reset_frees_graphs_and_machine_code():
     watched = []
 
     def watch(compilation):
-        watched.extend(map(weakref.ref, (compilation.plan.graph, *compilation.kernels.values())))
+        graph = compilation.plan.graph
+        watched.extend(map(weakref.ref, (graph, *graph.nodes, *compilation.kernels.values())))
 
     for _ in range(3):
         endurance.compile_anew(watch)(torch.randn(5, 37, requires_grad=True)).backward()
