@@ -67,7 +67,7 @@ class LocalArray:
         for var, stride in self._strides.items():
             start, steps = self._axes.position(var, point)
             starts.append(integers.mul(start, stride))
-            shift = integers.add(shift, integers.mul(integer(steps), stride))
+            shift = integers.add(shift, integers.mul(steps, stride))
         places = (self._axes.open[var].place_in_tile for var, _ in self._tiled)
         starts += [place for place in places if place is not None]
         parts = [*sorted(starts, key=lambda part: part.depth), shift]

@@ -54,6 +54,13 @@ class Integers:
             return a
         return b if a.known == 1 or b.known == 0 else self._binary("mul", int.__mul__, a, b)
 
+    def total(self, terms: Iterable[Value]) -> Value:
+        """The constant comes last, where it can be part of an address."""
+        terms = sorted(terms, key=lambda term: (term.known is not None, term.depth))
+        known = sum(int(term.known) for term in terms if term.known is not None)
+        unknown = [term for term in terms if term.known is None]
+        return functools.reduce(self.add, [*unknown, integer(known)])
+
     def minimum(self, a: Value, b: Value) -> Value:
         if a.known is not None and b.known is not None:
             return a if a.known < b.known else b
@@ -117,14 +124,14 @@ class Axes:
             (var for var in variables if var in self.open and self.open[var].lanes > 1), None
         )
 
-    def position(self, var: Var, point: Point) -> tuple[Value, int]:
-        """Of the copy's first lane, as a value plus a constant."""
+    def position(self, var: Var, point: Point) -> tuple[Value, Value]:
+        """Of the copy's first lane: where the iteration starts, and how far from there."""
         axis, math = self.open[var], self._integers
-        shift = point.get(var, 0) * axis.lanes
-        if axis.stop is None or axis.lanes > 1 or shift == 0:
+        shift = integer(point.get(var, 0) * axis.lanes)
+        if axis.stop is None or axis.lanes > 1 or shift.known == 0:
             return axis.start, shift
-        last = math.sub(axis.stop, integer(1))
-        return math.minimum(math.add(axis.start, integer(shift)), last), 0
+        last = math.sub(math.sub(axis.stop, integer(1)), axis.start)
+        return axis.start, math.minimum(shift, last)
 
     def remaining(self, var: Var) -> Value | None:
         """How many steps from the iteration's first are valid; None if all of them are."""
@@ -162,22 +169,26 @@ class Axes:
         return b if a is None else a if b is None else self._builder.binary("and", a, b)
 
     def parts(self, index: Index, point: Point, first_lane: bool = False) -> list[Value]:
-        """Terms that add up to the index, the most loop-invariant first and the constant last."""
+        """Terms that add up to the index, the most loop-invariant first.
+
+        The last is the copy's place in its tile, so all copies share the sum of the others.
+        """
         math = self._integers
-        parts = [math.size(index.offset)]
+        parts, shifts = [math.size(index.offset)], []
         for atom, coefficient in index.terms:
             step = math.size(coefficient)
             if isinstance(atom, Var):
                 start, copy = self.position(atom, point)
-                parts += [math.mul(start, step), math.mul(integer(copy), step)]
+                parts.append(math.mul(start, step))
+                shifts.append(math.mul(copy, step))
                 lanes = self.open[atom].lanes
                 if lanes > 1 and not first_lane:
                     parts.append(math.mul(constant_vector(range(lanes), I64), step))
             else:
                 parts.append(math.mul(self._atom(atom, point), step))
-        shift = sum(int(part.known) for part in parts if part.known is not None)
+        shifts += [part for part in parts if part.known is not None]
         unknown = sorted((p for p in parts if p.known is None), key=lambda p: (p.lanes, p.depth))
-        return [*unknown, integer(shift)]
+        return [*unknown, math.total(shifts)]
 
     def index(self, index: Index, point: Point) -> Value:
         return functools.reduce(self._integers.add, self.parts(index, point))
