@@ -18,7 +18,7 @@ from dynabackend_codegen import prims
 from dynabackend_codegen.cpu import jit
 from dynabackend_codegen.cpu.builder import Builder, Module, Value, constant, llvm_type
 from dynabackend_codegen.cpu.host import Host, named_host, native_host
-from dynabackend_codegen.cpu.instructions import Instructions
+from dynabackend_codegen.cpu.instructions import Instructions, memory_dtype
 from dynabackend_codegen.cpu.math import expansion
 from dynabackend_codegen.cpu.math.portable import LARGEST_FAST_ANGLE
 from dynabackend_codegen.dtypes import BOOL, F32, F64, I64, DType
@@ -29,7 +29,7 @@ Body = Callable[..., Value]  # of the Instructions and a Value for each input
 
 
 def storage_type(dtype: DType) -> np.dtype:
-    held = Instructions.memory_dtype(dtype)
+    held = memory_dtype(dtype)
     return np.dtype(f"{held.label[0]}{held.itemsize}")
 
 
@@ -49,7 +49,7 @@ def elementwise_ir(
     instructions = Instructions(builder, host)
     dtypes = [*inputs, *outputs]
     with builder.loop(constant(0, I64), Value("%count", I64), lanes) as start:
-        held = [instructions.memory_dtype(dtype) for dtype in dtypes]
+        held = [memory_dtype(dtype) for dtype in dtypes]
         places = [
             builder.here(f"getelementptr {llvm_type(dtype)}, ptr %p{n}, {start}", None)
             for n, dtype in enumerate(held)

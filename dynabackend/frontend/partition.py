@@ -9,9 +9,9 @@ from torch import fx
 from torch._functorch import partitioners
 from torch._guards import detect_fake_mode
 
+from dynabackend.frontend.forms import find_pairwise
 from dynabackend.frontend.importer import REPLICATED
 from dynabackend.frontend.joint import Joint, ancestors
-from dynabackend.frontend.op_kinds import find_pairwise
 from dynabackend.frontend.saving import choose_saved, pinned_by_checkpoint
 from dynabackend.graph.graph import leaves
 from dynabackend.ops.registry import aten

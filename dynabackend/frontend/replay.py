@@ -12,9 +12,9 @@ from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMe
 from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
 
 from dynabackend.frontend.eager import run_eagerly
+from dynabackend.frontend.forms import tensors_of
 from dynabackend.frontend.held import Held
 from dynabackend.frontend.joint import Joint, ancestors, is_size
-from dynabackend.frontend.op_kinds import tensors_of
 
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 

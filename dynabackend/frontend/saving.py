@@ -10,9 +10,10 @@ from torch import fx
 from torch._functorch.partitioners import must_recompute
 from torch.utils.checkpoint import CheckpointPolicy
 
+from dynabackend.frontend.forms import estimated_numel, find_pairwise, form_of, tensors_of
 from dynabackend.frontend.joint import Joint, ancestors
 from dynabackend.frontend.min_cut import NEVER, Choice, cheapest_cut
-from dynabackend.frontend.op_kinds import Kind, estimated_numel, find_pairwise, kind_of, tensors_of
+from dynabackend.ops.registry import Form
 
 # Costs are in the unit of `fusion.costs`: one element's share of a vector addition.
 BYTE = 8  # moved to or from memory: a saved tensor has left the caches when it is read
@@ -41,8 +42,8 @@ def choose_saved(joint: Joint, steady: set[fx.Node]) -> Saving:
         replicated={
             node
             for node in recomputed
-            if costs.kinds[node] is Kind.REDUCTION
-            or (costs.kinds[node] is Kind.PRODUCT and node in costs.pairwise)
+            if costs.forms[node] is Form.REDUCTION
+            or (costs.forms[node] is Form.PRODUCT and node in costs.pairwise)
         },
     )
 
@@ -53,10 +54,10 @@ def pinned_by_checkpoint(joint: Joint) -> set[fx.Node]:
 
 class _Costs:
     def __init__(self, joint: Joint, steady: set[fx.Node]) -> None:
-        self.kinds = {node: kind_of(node) for node in joint.nodes}
+        self.forms = {node: form_of(node) for node in joint.nodes}
         self.pinned = pinned_by_checkpoint(joint)
         self.pairwise = find_pairwise((n for n in joint.nodes if n in joint.forward), self.pinned)
-        calls = [node for node in joint.nodes if self.kinds[node] in (Kind.CALL, Kind.PRODUCT)]
+        calls = [node for node in joint.nodes if self.forms[node] in (Form.STORED, Form.PRODUCT)]
         exposed = self._with_bases([*joint.primals, *joint.results])
         self.stored_in_forward = exposed | self._with_bases(
             [each for c in calls if c in joint.forward for each in (c, *c.all_input_nodes)]
@@ -76,7 +77,7 @@ class _Costs:
         }
 
     def _with_bases(self, nodes: list[fx.Node]) -> set[fx.Node]:
-        return ancestors(nodes, lambda node: self.kinds[node] is Kind.VIEW)
+        return ancestors(nodes, lambda node: self.forms[node] is Form.VIEW)
 
     def choice(self, node: fx.Node) -> Choice[fx.Node]:
         recomputing = self._recomputing(node)
@@ -91,22 +92,22 @@ class _Costs:
             return 4 * TENSOR
         if not isinstance(value, torch.Tensor) or node.op == "get_attr":
             return NEVER
-        is_derived = node in self.pairwise or must_recompute(node) or self.kinds[node] is Kind.VIEW
+        is_derived = node in self.pairwise or must_recompute(node) or self.forms[node] is Form.VIEW
         if is_derived and node not in self.pinned:
             return NEVER
         is_there = node in self.stored_in_forward and node not in self.unsafe
         return _transfer(node) * (1 if is_there else 2)
 
     def _recomputing(self, node: fx.Node) -> int:
-        kind = self.kinds[node]
+        form = self.forms[node]
         if node.op == "placeholder" or node in self.pinned:
             return NEVER
-        if node.op == "get_attr" or node.target is operator.getitem or kind is Kind.VIEW:
+        if node.op == "get_attr" or node.target is operator.getitem or form is Form.VIEW:
             return 0
         is_scalar = isinstance(node.meta.get("val"), torch.SymFloat | torch.SymBool)
         if is_scalar or node in self.pairwise or must_recompute(node):
             return 0
-        if kind is not Kind.ELEMENTWISE:
+        if form is not Form.ELEMENTWISE:
             return NEVER
         work = ELEMENT * sum(map(estimated_numel, tensors_of(node)))
         return work + 2 * _transfer(node) * (node in self.stored_in_backward)

@@ -18,7 +18,7 @@ from dynabackend.graph.values import Computed, Tensor
 from dynabackend.ops import views
 from dynabackend.ops.build import contiguous, converted, define, elementwise, scalar, widen
 from dynabackend.ops.promotion import Kind, Number, parameter, require, same_dtype
-from dynabackend.ops.registry import Context, aten, library, lowers
+from dynabackend.ops.registry import Context, Form, aten, library, lowers
 from dynabackend.shapes.layout import contiguous_strides, memory_order
 from dynabackend_codegen.index import Index, Var
 from dynabackend_codegen.ir import Expr, Fold, Reduce, fma, where
@@ -150,24 +150,24 @@ def _matrix_vector(context: Context, a: Tensor, v: Tensor) -> Tensor:
     return views.select(product(context, a, views.unsqueeze(v, 1)), 1, 0)
 
 
-@lowers(aten.mm.default, context=True)
+@lowers(aten.mm.default, context=True, form=Form.PRODUCT)
 def mm(context: Context, a: Tensor, b: Tensor) -> Tensor:
     _require_ranks(a, b, 2, 2)
     return converted(product(context, a, b), a.dtype)
 
 
-@lowers(aten.bmm.default, context=True)
+@lowers(aten.bmm.default, context=True, form=Form.PRODUCT)
 def bmm(context: Context, a: Tensor, b: Tensor) -> Tensor:
     _require_ranks(a, b, 3, 3)
     return converted(product(context, a, b), a.dtype)
 
 
-@lowers(aten.mv, context=True)
+@lowers(aten.mv, context=True, form=Form.PRODUCT)
 def mv(context: Context, a: Tensor, v: Tensor) -> Tensor:
     return elementwise(lambda total: total.to(a.element), _matrix_vector(context, a, v))
 
 
-@lowers(aten.dot, aten.vdot, context=True)
+@lowers(aten.dot, aten.vdot, context=True, form=Form.PRODUCT)
 def dot(context: Context, u: Tensor, v: Tensor) -> Tensor:
     total = views.select(_matrix_vector(context, views.unsqueeze(u, 0), v), 0, 0)
     return elementwise(lambda value: value.to(u.element), total)
@@ -196,21 +196,21 @@ def plus_scaled(x: Tensor, total: Tensor, beta: Number = 1, alpha: Number = 1) -
     )
 
 
-@lowers(aten.addmm.default, context=True)
+@lowers(aten.addmm.default, context=True, form=Form.PRODUCT)
 def addmm(context: Context, x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
     _require_ranks(a, b, 2, 2)
     same_dtype(x, a)
     return plus_scaled(x, product(context, a, b), **factors)
 
 
-@lowers(aten.baddbmm.default, context=True)
+@lowers(aten.baddbmm.default, context=True, form=Form.PRODUCT)
 def baddbmm(context: Context, x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
     _require_ranks(a, b, 3, 3)
     same_dtype(x, a)
     return plus_scaled(x, product(context, a, b), **factors)
 
 
-@lowers(aten.addmv, context=True)
+@lowers(aten.addmv, context=True, form=Form.PRODUCT)
 def addmv(context: Context, x: Tensor, a: Tensor, v: Tensor, **factors: Any) -> Tensor:
     same_dtype(x, a)
     return plus_scaled(x, _matrix_vector(context, a, v), **factors)

@@ -17,7 +17,7 @@ from dynabackend.ops.build import define, elementwise, kernel_dtype, scalar, wid
 from dynabackend.ops.operands import like_strides
 from dynabackend.ops.powers import power
 from dynabackend.ops.promotion import Kind, Number, Operand, dtype_of, parameter, require
-from dynabackend.ops.registry import Context, aten, lowers
+from dynabackend.ops.registry import Context, Form, aten, lowers
 from dynabackend.shapes.env import SizeEnv, ceil_divide, is_size
 from dynabackend.shapes.layout import (
     contiguous_strides,
@@ -81,30 +81,32 @@ def _filled(env: SizeEnv, type: TensorType, value: Any) -> Tensor:
     return define(env, type.device, type.shape, lambda at: filler, type.strides)
 
 
-@lowers(aten.full.default, context=True)
+@lowers(aten.full.default, context=True, form=Form.ELEMENTWISE)
 def full(context: Context, size: Sequence[Size], fill_value: Number, **options: Any) -> Tensor:
     type = _new_type(context.env, size, dtype_of(fill_value), **options)
     return _filled(context.env, type, fill_value)
 
 
-@lowers(aten.full_like, aten.fill)
+@lowers(aten.full_like, aten.fill, form=Form.ELEMENTWISE)
 def full_like(x: Tensor, fill_value: Any, **options: Any) -> Tensor:
     return _filled(x.env, _type_like(x.env, x.type, **options), fill_value)
 
 
-@lowers(aten.new_full)
+@lowers(aten.new_full, form=Form.ELEMENTWISE)
 def new_full(x: Tensor, size: Sequence[Size], fill_value: Any, **options: Any) -> Tensor:
     options["device"] = options.get("device") or x.device
     return _filled(x.env, _new_type(x.env, size, x.dtype, **options), fill_value)
 
 
 def _constant_factories(value: Any, sized: Any, like: Any, new: Any) -> None:
-    @lowers(sized, context=True)
+    @lowers(sized, context=True, form=Form.ELEMENTWISE)
     def of_size(context: Context, size: Sequence[Size], **options: Any) -> Tensor:
         return _filled(context.env, _new_type(context.env, size, **options), value)
 
-    lowers(like)(lambda x, **options: full_like(x, value, **options))
-    lowers(new)(lambda x, size, **options: new_full(x, size, value, **options))
+    lowers(like, form=Form.ELEMENTWISE)(lambda x, **options: full_like(x, value, **options))
+    lowers(new, form=Form.ELEMENTWISE)(
+        lambda x, size, **options: new_full(x, size, value, **options)
+    )
 
 
 _constant_factories(0, aten.zeros.default, aten.zeros_like, aten.new_zeros)
@@ -112,7 +114,7 @@ _constant_factories(1, aten.ones.default, aten.ones_like, aten.new_ones)
 _constant_factories(UNINITIALISED, aten.empty.memory_format, aten.empty_like, aten.new_empty)
 
 
-@lowers(aten.scalar_tensor, context=True)
+@lowers(aten.scalar_tensor, context=True, form=Form.ELEMENTWISE)
 def scalar_tensor(context: Context, value: Number, **options: Any) -> Tensor:
     return _filled(context.env, _new_type(context.env, (), **options), value)
 
@@ -153,14 +155,14 @@ def zero(x: Tensor) -> Tensor:
     return full_like(x, 0)
 
 
-@lowers(aten.copy.default)
+@lowers(aten.copy.default, form=Form.ELEMENTWISE)
 def copy(x: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
     spread = views.expand(src, x.shape)
     strides = like_strides(x)
     return define(x.env, x.device, x.shape, lambda at: spread.at(at).to(x.element), strides)
 
 
-@lowers(aten._to_copy, aten.clone, aten.lift_fresh_copy)
+@lowers(aten._to_copy, aten.clone, aten.lift_fresh_copy, form=Form.ELEMENTWISE)
 def to_copy(x: Tensor, *, non_blocking: bool = False, **options: Any) -> Tensor:
     type = _type_like(x.env, x.type, **options)
     if type.device != x.device:
@@ -173,7 +175,7 @@ def convert_element_type(x: Tensor, dtype: torch.dtype) -> Tensor:
     return to_copy(x, dtype=dtype)
 
 
-@lowers(aten.eye, context=True)
+@lowers(aten.eye, context=True, form=Form.ELEMENTWISE)
 def eye(context: Context, n: Size, m: Size | None = None, **options: Any) -> Tensor:
     type = _new_type(context.env, (n, n if m is None else m), **options)
     element = kernel_dtype(type.dtype)
@@ -182,7 +184,7 @@ def eye(context: Context, n: Size, m: Size | None = None, **options: Any) -> Ten
     )
 
 
-@lowers(aten.arange, context=True)
+@lowers(aten.arange, context=True, form=Form.ELEMENTWISE)
 def arange(context: Context, *bounds: Number, **options: Any) -> Tensor:
     env = context.env
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
@@ -247,7 +249,7 @@ def _spaced(
     return define(env, type.device, type.shape, formula)
 
 
-@lowers(aten.linspace, context=True)
+@lowers(aten.linspace, context=True, form=Form.ELEMENTWISE)
 def linspace(context: Context, start: Operand, end: Operand, steps: Size, **options: Any) -> Tensor:
     return _spaced(context.env, (start, end), steps, None, **options)
 

@@ -17,7 +17,7 @@ from dynabackend.ops.build import converted, elementwise, reduction, widen
 from dynabackend.ops.contractions import product
 from dynabackend.ops.promotion import Kind, pointwise, require, same_dtype
 from dynabackend.ops.reductions import norm_order, p_norm, sum_of_squares, vector_norm
-from dynabackend.ops.registry import Context, aten, lowers
+from dynabackend.ops.registry import Context, Form, aten, lowers
 from dynabackend.shapes.layout import broadcast_shapes, contiguous_strides
 from dynabackend_codegen import prims
 from dynabackend_codegen.ir import Expr, Fold, apply, const, fma, where
@@ -44,13 +44,13 @@ def _order(x: Tensor, p: Any) -> float:
     return order
 
 
-@lowers(aten._cdist_forward)
+@lowers(aten._cdist_forward, form=Form.REDUCTION)
 def cdist(x1: Tensor, x2: Tensor, p: Any, compute_mode: int | None) -> Tensor:
     differences = _differences(x1, x2)
     return p_norm(differences, _order(x1, p), [differences.ndim - 1])
 
 
-@lowers(aten._euclidean_dist, context=True)
+@lowers(aten._euclidean_dist, context=True, form=Form.REDUCTION)
 def euclidean_distances(context: Context, x1: Tensor, x2: Tensor) -> Tensor:
     differences = _differences(x1, x2)
     if x1.env.estimate(x1.shape[-1]) <= MOST_SUBTRACTED_FEATURES:

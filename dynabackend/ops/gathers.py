@@ -12,7 +12,7 @@ from dynabackend.graph.values import Tensor
 from dynabackend.ops import views
 from dynabackend.ops.build import broadcast_at, converted, define
 from dynabackend.ops.operands import BoundsCheck, require_indexable
-from dynabackend.ops.registry import aten, lowers
+from dynabackend.ops.registry import Form, aten, lowers
 from dynabackend.shapes.layout import (
     broadcast_shapes,
     elementwise_strides,
@@ -41,7 +41,7 @@ def require_within(index: Tensor, x: Tensor, except_dim: int | None = None) -> N
         raise Unsupported("the index does not fit in the tensor")
 
 
-@lowers(aten.embedding)
+@lowers(aten.embedding, form=Form.ELEMENTWISE)
 def embedding(
     weight: Tensor,
     indices: Tensor,
@@ -62,7 +62,7 @@ def embedding(
     return define(weight.env, weight.device, [*indices.shape, width], formula)
 
 
-@lowers(aten.index_select)
+@lowers(aten.index_select, form=Form.ELEMENTWISE)
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     require_positions(index)
     source, index, dim = at_least_1d(x), at_least_1d(index), wrap_dim(dim, x.ndim)
@@ -80,7 +80,7 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return define(x.env, x.device, shape, formula)
 
 
-@lowers(aten.gather)
+@lowers(aten.gather, form=Form.ELEMENTWISE)
 def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     require_positions(index)
     source, positions, dim = at_least_1d(x), at_least_1d(index), wrap_dim(dim, x.ndim)
@@ -154,7 +154,7 @@ class Selection:
         return elementwise_strides(x.env, self.shape, operands)
 
 
-@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, form=Form.ELEMENTWISE)
 def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     selection = Selection(x, indices)
 

@@ -15,14 +15,7 @@ import torch
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops import views
-from dynabackend.ops.build import (
-    converted,
-    elementwise,
-    reduction,
-    scalar,
-    widen,
-    with_strides,
-)
+from dynabackend.ops.build import converted, elementwise, reduction, scalar, widen, with_strides
 from dynabackend.ops.promotion import Kind, require, same_dtype
 from dynabackend.ops.reductions import (
     term_count,

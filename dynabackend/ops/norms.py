@@ -34,7 +34,7 @@ from dynabackend.ops.reductions import (
     sum_of_squares,
     term_count,
 )
-from dynabackend.ops.registry import aten, lowers
+from dynabackend.ops.registry import Form, aten, lowers
 from dynabackend.ops.statistics import moments
 from dynabackend.shapes.env import floor_divide
 from dynabackend.shapes.layout import (
@@ -59,7 +59,7 @@ def _row_shape(x: Tensor, dims: Sequence[int]) -> Shape:
     return (*x.shape[: dims[0]], *[1] * len(dims))
 
 
-@lowers(aten.native_layer_norm)
+@lowers(aten.native_layer_norm, form=Form.REDUCTION)
 def layer_norm(
     x: Tensor, shape: Sequence[Size], weight: Tensor | None, bias: Tensor | None, eps: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -94,7 +94,7 @@ def layer_norm_backward(
     )
 
 
-@lowers(aten._fused_rms_norm)
+@lowers(aten._fused_rms_norm, form=Form.REDUCTION)
 def rms_norm(
     x: Tensor, shape: Sequence[Size], weight: Tensor | None, eps: Any
 ) -> tuple[Tensor, Tensor]:

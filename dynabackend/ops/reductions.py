@@ -24,7 +24,7 @@ from dynabackend.ops.build import (
     widen,
 )
 from dynabackend.ops.promotion import Kind, float_dtype, require
-from dynabackend.ops.registry import aten, lowers
+from dynabackend.ops.registry import Form, aten, lowers
 from dynabackend.shapes.env import is_size
 from dynabackend.shapes.layout import contiguous_strides, wrap_dims
 from dynabackend_codegen import prims
@@ -92,21 +92,21 @@ def _total(fold: Fold, x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype |
     return converted(total, dtype)
 
 
-@lowers(aten.sum)
+@lowers(aten.sum, form=Form.REDUCTION)
 def sum_(
     x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
     return _total(Fold.SUM, x, dim, keepdim, dtype)
 
 
-@lowers(aten.prod)
+@lowers(aten.prod, form=Form.REDUCTION)
 def prod(
     x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
     return _total(Fold.PROD, x, dim, keepdim, dtype)
 
 
-@lowers(aten.nansum)
+@lowers(aten.nansum, form=Form.REDUCTION)
 def nansum(
     x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -115,7 +115,7 @@ def nansum(
     return _total(Fold.SUM, x, dim, keepdim, dtype)
 
 
-@lowers(aten.mean)
+@lowers(aten.mean, form=Form.REDUCTION)
 def mean(
     x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -134,7 +134,7 @@ def trace(x: Tensor) -> Tensor:
     return sum_(views.diagonal(x))
 
 
-@lowers(aten.count_nonzero)
+@lowers(aten.count_nonzero, form=Form.REDUCTION)
 def count_nonzero(x: Tensor, dim: Dims = None) -> Tensor:
     return reduction(Fold.SUM, reduced_dims(x, dim), x, term=lambda v: v.to(BOOL).to(I64))
 
@@ -145,12 +145,12 @@ def _logical(fold: Fold, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     return converted(verdict, torch.uint8) if x.dtype == torch.uint8 else verdict
 
 
-@lowers(aten.any)
+@lowers(aten.any, form=Form.REDUCTION)
 def any_(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _logical(Fold.MAX, x, dim, keepdim)
 
 
-@lowers(aten.all)
+@lowers(aten.all, form=Form.REDUCTION)
 def all_(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _logical(Fold.MIN, x, dim, keepdim)
 
@@ -173,44 +173,44 @@ def _position(fold: Fold, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     return reduction(fold, _nonempty_dims(x, dim), x, term=term, keepdim=keepdim)
 
 
-@lowers(aten.amax, aten.max.default)
+@lowers(aten.amax, aten.max.default, form=Form.REDUCTION)
 def amax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _extremum(Fold.MAX, x, dim, keepdim)
 
 
-@lowers(aten.amin, aten.min.default)
+@lowers(aten.amin, aten.min.default, form=Form.REDUCTION)
 def amin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _extremum(Fold.MIN, x, dim, keepdim)
 
 
-@lowers(aten.aminmax)
+@lowers(aten.aminmax, form=Form.REDUCTION)
 def aminmax(x: Tensor, *, dim: Dims = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     return amin(x, dim, keepdim), amax(x, dim, keepdim)
 
 
-@lowers(aten.max.dim)
+@lowers(aten.max.dim, form=Form.REDUCTION)
 def max_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     return amax(x, dim, keepdim), _position(Fold.ARGMAX, x, dim, keepdim)
 
 
-@lowers(aten.min.dim)
+@lowers(aten.min.dim, form=Form.REDUCTION)
 def min_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     return amin(x, dim, keepdim), _position(Fold.ARGMIN, x, dim, keepdim)
 
 
-@lowers(aten.argmax)
+@lowers(aten.argmax, form=Form.REDUCTION)
 def argmax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     require(Kind.NUMERIC, x.dtype)
     return _position(Fold.ARGMAX, x, dim, keepdim)
 
 
-@lowers(aten.argmin)
+@lowers(aten.argmin, form=Form.REDUCTION)
 def argmin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     require(Kind.NUMERIC, x.dtype)
     return _position(Fold.ARGMIN, x, dim, keepdim)
 
 
-@lowers(aten.logsumexp)
+@lowers(aten.logsumexp, form=Form.REDUCTION)
 def logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
     if x.ndim and not dim:
         raise Unsupported("no dim is given")
@@ -246,7 +246,7 @@ def p_norm(x: Tensor, order: float, dims: Sequence[int], keepdim: bool = False) 
     return elementwise(lambda s: apply(prims.POW, s, 1 / order), powers)
 
 
-@lowers(aten.linalg_vector_norm, aten.norm)
+@lowers(aten.linalg_vector_norm, aten.norm, form=Form.REDUCTION)
 def vector_norm(
     x: Tensor,
     ord: Any = 2,

@@ -7,6 +7,7 @@ integers sympy expressions, and returns tensors with eager's sizes, strides and 
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -33,10 +34,21 @@ class Context:
         return device.type != "cpu" if target is None else ":" in target
 
 
+class Form(enum.Enum):
+    """What fusion makes of an op. By this, the backward pass saves or recomputes its result."""
+
+    VIEW = enum.auto()
+    ELEMENTWISE = enum.auto()  # each element is a formula of a few elements of the operands
+    REDUCTION = enum.auto()
+    PRODUCT = enum.auto()
+    STORED = enum.auto()  # its operands and results are in memory
+
+
 @dataclass(frozen=True)
 class Lowering:
     function: Callable[..., Any]
     takes_context: bool
+    form: Form = Form.STORED
 
 
 LOWERINGS: dict[Any, Lowering] = {}
@@ -60,14 +72,20 @@ def overloads(*ops: Any) -> list[Any]:
     return found
 
 
-def lowers(*ops: Any, context: bool = False) -> Callable[[Function], Function]:
-    """Registers a lowering. With `context`, its first argument is the `Context`."""
+def lowers(
+    *ops: Any, context: bool = False, form: Form = Form.STORED
+) -> Callable[[Function], Function]:
+    """Registers a lowering. With `context`, its first argument is the `Context`.
+
+    Views, and ops that torch tags `pointwise`, need no `form`.
+    """
 
     def register(function: Function) -> Function:
         for op in overloads(*ops):
             if op in LOWERINGS:
                 raise ValueError(f"{op} has two lowerings")
-            LOWERINGS[op] = Lowering(function, context)
+            is_pointwise = torch.Tag.pointwise in op.tags
+            LOWERINGS[op] = Lowering(function, context, Form.ELEMENTWISE if is_pointwise else form)
         return function
 
     return register

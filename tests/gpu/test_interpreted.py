@@ -15,7 +15,7 @@ pytestmark = pytest.mark.xdist_group("triton-programs")
 
 def interpreted(pytestconfig, *arguments):
     command = [sys.executable, "-m", *arguments]
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": ""}
     done = subprocess.run(
         command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True
     )

@@ -1,7 +1,5 @@
 """Matrix products, by each route."""
 
-import itertools
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -34,7 +32,8 @@ def products(pairs):
     return [a @ b for a, b in pairs]
 
 
-@pytest.mark.parametrize(("left", "right"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize("left", [False, True])
+@pytest.mark.parametrize("right", [False, True])
 def test_all_transposes_and_odd_sizes(left, right, tiled):
     check_fused(products, [(matrix(m, k, left), matrix(k, n, right)) for m, k, n in SHAPES])
 

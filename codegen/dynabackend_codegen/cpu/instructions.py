@@ -56,8 +56,6 @@ def memory_dtype(dtype: DType) -> DType:
 class Instructions:
     """Emits primitives. There is no fast-math and no contraction, and no result is poison."""
 
-    memory_dtype = staticmethod(memory_dtype)
-
     def __init__(self, builder: Builder, host: Host) -> None:
         self._builder = builder
         self._host = host
