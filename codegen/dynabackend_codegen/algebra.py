@@ -1,4 +1,4 @@
-"""Rewrites of sums that move their loop-invariant factors outside."""
+"""Algebraic rewrites of a nest: of its sums, and of the squares in them."""
 
 from __future__ import annotations
 
@@ -40,6 +40,25 @@ def _factors(terms: Iterable[Expr]) -> list[Expr]:
 
 def _product(factors: Sequence[Expr], like: Expr) -> Expr:
     return functools.reduce(operator.mul, factors) if factors else const(1, like.dtype)
+
+
+def with_shared_squares(nest: Nest) -> Nest:
+    """`(b - a)**2` has the bits of `(a - b)**2`, so a pair and its mirror image share their work.
+
+    The gradient of a set of points that interacts with itself has both.
+    """
+    differences = {node.operands: node for node in nest.nodes if _is(node, prims.SUB)}
+    if not any(a is not b and (b, a) in differences for a, b in differences):
+        return nest
+    squares: dict[frozenset[Expr], Expr] = {}
+
+    def rewrite(node: Expr) -> Expr:
+        if not _is(node, prims.MUL) or node.operands[0] is not node.operands[1]:
+            return node
+        base = node.operands[0]
+        return squares.setdefault(frozenset(base.operands), node) if _is(base, prims.SUB) else node
+
+    return nest.rewritten(Rewriter(after=rewrite))
 
 
 def with_online_softmax(nest: Nest) -> Nest:

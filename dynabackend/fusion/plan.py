@@ -15,7 +15,7 @@ from dynabackend.fusion.units import Unit, in_running_order
 from dynabackend.graph.graph import Graph, Node
 from dynabackend.graph.values import Read, Stored, Tensor
 from dynabackend.ops.registry import Context
-from dynabackend_codegen.algebra import reassociated, with_online_softmax
+from dynabackend_codegen.algebra import reassociated, with_online_softmax, with_shared_squares
 from dynabackend_codegen.canonical import canonicalize
 from dynabackend_codegen.index import dot
 from dynabackend_codegen.ir import Buffer, Expr, load
@@ -117,7 +117,8 @@ def _kernel_steps(
             if write.mode is StoreMode.ADD or value is not load(buffer, index):
                 stores.append(Store(buffer, index, value, resolve.bound(write.over), write.mode))
         if stores:
-            nest = with_online_softmax(Nest(tuple(stores), tuple(region.rows)))
+            nest = with_shared_squares(Nest(tuple(stores), tuple(region.rows)))
+            nest = with_online_softmax(nest)
             nests.append(reassociated(nest) if context.options.reassociate else nest)
     stored = dict.fromkeys(tensor for region in regions for tensor in region.stores)
     steps: list[Step] = [Allocation(t) for t in stored if 0 in t.shape and t not in homes]

@@ -11,18 +11,15 @@ from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops import views
 from dynabackend.ops.build import define, elementwise, reduction, scalar, with_strides
-from dynabackend.ops.contractions import joined_product, tiles_beat_library
+from dynabackend.ops.contractions import joined_product
 from dynabackend.ops.promotion import Number, same_dtype
 from dynabackend.ops.registry import Context, aten, library, lowers
+from dynabackend.ops.routes import most_keys, tiles_beat_library
 from dynabackend.shapes.layout import format_strides, strides_in_order
 from dynabackend_codegen import prims
 from dynabackend_codegen.index import Index
 from dynabackend_codegen.ir import Expr, Fold, apply, less, where
 from dynabackend_codegen.sizes import exact_quotient
-
-# Beyond these, torch's kernel gains by working in blocks and by skipping masked ones.
-MOST_KEYS = 4096
-MOST_KEYS_BACKWARD = 1024
 
 _FORWARD = aten._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -36,7 +33,7 @@ for _kind in ("flash", "efficient", "cudnn"):
 
 
 def _check_route(
-    context: Context, query: Tensor, key: Tensor, value: Tensor, dropout_p: float, most_keys: int
+    context: Context, query: Tensor, key: Tensor, value: Tensor, dropout_p: float, is_backward: bool
 ) -> None:
     env = context.env
     same_dtype(query, key, value)
@@ -44,7 +41,7 @@ def _check_route(
     if not (
         is_plain
         and tiles_beat_library(context, query)
-        and env.at_most(key.shape[2], most_keys, False)
+        and env.at_most(key.shape[2], most_keys(is_backward), False)
     ):
         raise Unsupported("the library is the fastest route for it")
     if 0 in (*query.shape, *key.shape):
@@ -96,7 +93,7 @@ def attention(
     attn_mask: Tensor | None = None,
     scale: Number | None = None,
 ) -> tuple[Tensor, Tensor]:
-    _check_route(context, query, key, value, dropout_p, MOST_KEYS)
+    _check_route(context, query, key, value, dropout_p, is_backward=False)
     scores = _scores(query, key, is_causal, attn_mask, _scale(query, scale))
     # A row that is masked throughout gives zeros.
     peak = elementwise(
@@ -131,7 +128,7 @@ def attention_backward(
     attn_mask: Tensor | None = None,
     scale: Number | None = None,
 ) -> tuple[Tensor, ...]:
-    _check_route(context, query, key, value, dropout_p, MOST_KEYS_BACKWARD)
+    _check_route(context, query, key, value, dropout_p, is_backward=True)
     if not context.env.equal(key.shape[1], query.shape[1]):
         raise Unsupported("the library is the fastest route for grouped heads")
     factor = _scale(query, scale)

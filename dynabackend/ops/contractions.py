@@ -11,14 +11,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Computed, Tensor
 from dynabackend.ops import views
 from dynabackend.ops.build import contiguous, converted, define, elementwise, scalar, widen
 from dynabackend.ops.promotion import Kind, Number, parameter, require, same_dtype
 from dynabackend.ops.registry import Context, Form, aten, library, lowers
+from dynabackend.ops.routes import panel_columns, tiles_beat_library
 from dynabackend.shapes.layout import contiguous_strides, memory_order
 from dynabackend_codegen.index import Index, Var
 from dynabackend_codegen.ir import Expr, Fold, Reduce, fma, where
@@ -31,19 +30,8 @@ FEW_FEATURES = 256
 FEW_COLUMNS = 256
 _EXPANSION = 4  # a result this many times its operands' size is worth not storing
 _MANY_TERMS = 1024
-_PANEL_COLUMNS = 64
-_PANEL_BYTES = 600 << 10
 
 library(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv, aten.dot)
-
-
-def tiles_beat_library(context: Context, x: Tensor) -> bool:
-    """MKL, which ATen calls for float32 and float64, leaves most of an AMD processor idle."""
-    if context.runs_on_gpu(x.device) or x.dtype not in (torch.float32, torch.float64):
-        return False
-    from dynabackend_codegen.cpu.host import native_host  # loads llvmlite
-
-    return native_host().cpu.startswith("znver")
 
 
 def is_worth_not_storing(sizes: Sequence[Size], estimates: Sequence[int]) -> bool:
@@ -98,8 +86,7 @@ def in_panels(weight: Tensor, dim: int) -> Tensor:
     size = weight.shape[dim]
     if not weight.base.is_frozen or not is_static(weight.type.numel):
         return weight
-    is_deep = weight.type.numel // size * _PANEL_COLUMNS * weight.dtype.itemsize > _PANEL_BYTES
-    width = _PANEL_COLUMNS // (2 if is_deep else 1)
+    width = panel_columns(weight.type.numel // size, weight.dtype.itemsize)
     if size % width:
         return weight
     others = [d for d in memory_order(weight.env, weight.type) if d != dim]

@@ -17,6 +17,7 @@ from dynabackend.ops.build import define, indices_of
 from dynabackend.ops.contractions import in_panels
 from dynabackend.ops.promotion import same_dtype
 from dynabackend.ops.registry import Context, aten, library, lowers
+from dynabackend.ops.routes import tiles_beat_library_convolution
 from dynabackend.shapes.env import floor_divide
 from dynabackend.shapes.layout import (
     channels_last_order,
@@ -29,14 +30,6 @@ from dynabackend_codegen.ir import TRUE, Expr, Fold, Reduce, less, where
 from dynabackend_codegen.sizes import Size, normal
 
 library(aten.convolution, aten.convolution_backward)
-
-
-def _has_wide_vectors(context: Context, x: Tensor) -> bool:
-    if context.runs_on_gpu(x.device) or x.dtype != torch.float32:
-        return False
-    from dynabackend_codegen.cpu.host import native_host  # loads llvmlite
-
-    return native_host().has_masked_memory
 
 
 @dataclass(frozen=True)
@@ -103,7 +96,7 @@ def convolution(
 ) -> Tensor:
     env = context.env
     same_dtype(x, weight, *([bias] if bias else []))
-    if transposed or x.ndim not in (3, 4) or not _has_wide_vectors(context, x):
+    if transposed or x.ndim not in (3, 4) or not tiles_beat_library_convolution(context, x):
         raise Unsupported("the library is the fastest route for it")
     if x.ndim == 3 and x.strides[1] == 1 and x.shape[1] != 1:
         raise Unsupported("its layout is the library's choice")

@@ -239,3 +239,12 @@ PHRASINGS = {
 def test_other_phrasings(name):
     compiled = check_fused(PHRASINGS[name], cloud(N, 3), cloud(M, 3), torch.rand(M))
     assert largest_temporary(compiled) <= M * 3
+
+
+def test_the_gradient_of_a_self_interaction_takes_each_exponential_once():
+    def gradient(x):
+        energy = lambda x: (-(x[:, None] - x).square().sum(-1)).exp().sum()
+        return torch.func.grad(energy)(x)
+
+    compiled = check_fused(gradient, randn(1500, 3))
+    assert evaluations(compiled, prims.EXP) == 1500 * 1500

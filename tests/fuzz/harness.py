@@ -15,7 +15,16 @@ from dynabackend.ops import contractions
 from dynabackend.options import Options
 from dynabackend.runtime import kernels, memory
 from dynabackend.variants import compile_aten_graph
-from dynabackend_codegen.cpu import jit, native, phases, schedule, target, tiling
+from dynabackend_codegen.cpu import (
+    jit,
+    lookahead,
+    native,
+    phases,
+    reducers,
+    schedule,
+    target,
+    tiling,
+)
 from dynabackend_codegen.gpu import staging
 from dynabackend_codegen.gpu import target as gpu_target
 from tests.fuzz.programs import Generator
@@ -88,6 +97,8 @@ def random_decisions(random, target_name="cpu"):
         (costs, "LARGEST_PAIRWISE_BYTES", random.choice([64, 1 << 24])),
         (costs, "LARGEST_REGION", random.choice([10, 600, 600])),
         (contractions, "tiles_beat_library", lambda context, x: x.dtype.itemsize > 2),
+        (lookahead, "_FEWEST_BYTES", 0),
+        (reducers, "_STEPS_FOR_A_STEADY_PEAK", 0 if at_end else 12),
         (phases, "PARALLEL_WORK", work),
         (target, "PARALLEL_WORK", work),
         (target, "emit_kernel", emit),

@@ -7,7 +7,7 @@ import torch
 from torch import randn
 from torch.nn.functional import scaled_dot_product_attention as attend
 
-from dynabackend.ops import attention
+from dynabackend.ops import attention, routes
 from tests.fusion.plans import assert_accurate, check_fused, largest_temporary
 from tests.support import check, compile_strict
 
@@ -60,7 +60,7 @@ def test_symbolic_lengths_and_the_library_for_long_ones(lowered):
     for queries, keys in [(37, 50), (70, 19), (5, 130)]:
         assert_accurate(compiled, fn, *operands(queries, keys))
     assert compiled.launches and not compiled.library_calls
-    assert_accurate(compiled, fn, *operands(9, attention.MOST_KEYS + 1))
+    assert_accurate(compiled, fn, *operands(9, routes.MOST_KEYS + 1))
     assert compiled.library_calls and compiled.dynamo_graphs == 1
 
 

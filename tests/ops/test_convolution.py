@@ -23,7 +23,7 @@ CASES = [
 @pytest.fixture
 def tiled(monkeypatch):
     """Takes our own kernels, whatever the rule for this host."""
-    monkeypatch.setattr(convolution, "_has_wide_vectors", lambda context, x: True)
+    monkeypatch.setattr(convolution, "tiles_beat_library_convolution", lambda context, x: True)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

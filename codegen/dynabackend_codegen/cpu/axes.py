@@ -13,7 +13,7 @@ from dynabackend_codegen.cpu.builder import Builder, Value, constant, constant_v
 from dynabackend_codegen.dtypes import BOOL, I32, I64
 from dynabackend_codegen.index import Atom, Index, Quotient, Var
 from dynabackend_codegen.ir import Expr
-from dynabackend_codegen.sizes import Size, is_nonnegative
+from dynabackend_codegen.sizes import Size, is_nonnegative, is_static
 
 # Which copy of each tiled variable is meant. A variable that is left out has one copy.
 Point = Mapping[Var, int]
@@ -98,6 +98,7 @@ class Axis:
     lanes: int = 1
     stop: Value | None = None
     place_in_tile: Value | None = None  # where it starts, if it stands for one vector of a tile
+    skipped: int = 0  # steps from `start` that earlier rounds of the same iteration have covered
 
 
 class Axes:
@@ -127,7 +128,7 @@ class Axes:
     def position(self, var: Var, point: Point) -> tuple[Value, Value]:
         """Of the copy's first lane: where the iteration starts, and how far from there."""
         axis, math = self.open[var], self._integers
-        shift = integer(point.get(var, 0) * axis.lanes)
+        shift = integer(axis.skipped + point.get(var, 0) * axis.lanes)
         if axis.stop is None or axis.lanes > 1 or shift.known == 0:
             return axis.start, shift
         last = math.sub(math.sub(axis.stop, integer(1)), axis.start)
@@ -192,6 +193,15 @@ class Axes:
 
     def index(self, index: Index, point: Point) -> Value:
         return functools.reduce(self._integers.add, self.parts(index, point))
+
+    def short_index(self, index: Index, point: Point) -> Value:
+        """As int32, whose vectors are half as long."""
+        builder, lane = self._builder, self.lane(index.free)
+        if lane is None or not is_static(stride := index.stride(lane)):
+            return builder.convert("trunc", self.index(index, point), I32)
+        first = functools.reduce(self._integers.add, self.parts(index, point, first_lane=True))
+        steps = constant_vector([stride * step for step in range(self.open[lane].lanes)], I32)
+        return builder.binary("add", builder.convert("trunc", first, I32), steps)
 
     def is_negative(self, index: Index, point: Point) -> Value:
         lane = self.lane(index.free)

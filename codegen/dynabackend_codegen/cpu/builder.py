@@ -7,6 +7,7 @@ LLVM needs almost no optimisation passes, which is where its compile time would 
 
 from __future__ import annotations
 
+import hashlib
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -114,6 +115,12 @@ class Builder:
     def effect(self, text: str) -> None:
         self._scopes[-1].lines.append(text)
 
+    def forget_loads(self) -> None:
+        """What was loaded in this scope is loaded again, and takes no register until then."""
+        scope = self._scopes[-1]
+        scope.written = {k: v for k, v in scope.written.items() if not k.startswith("load")}
+        self.effect('fence syncscope("singlethread") seq_cst')
+
     def call_text(self, name: str, result: str, args: Sequence[Value]) -> str:
         """Declares an external function or intrinsic, and returns the text of a call to it."""
         if name not in self.module.declarations:
@@ -176,6 +183,14 @@ class Builder:
             return mask
         return self.call(f"llvm.vector.reduce.or.v{mask.lanes}i1", BOOL, 1, mask)
 
+    def fetched(self, value: Value, users: Sequence[Value]) -> Value:
+        """A constant that is loaded anew beside `users`, and so holds no register in between."""
+        line = f"internal constant {value}"
+        name = f"@constant{hashlib.sha1(line.encode()).hexdigest()[:12]}"
+        self.module.declarations[name] = f"{name} = {line}"
+        text = f"load volatile {value.type}, ptr {name} ; for {users[0].ref}"
+        return self.pure(text, value.dtype, value.lanes, users)._replace(known=value.known)
+
     def stack_bytes(self, count: int) -> Value:
         pointer = Value(self._fresh("%stack"), None)
         self._allocations.append(f"{pointer.ref} = alloca i8, i64 {count}, align 64")
@@ -237,21 +252,25 @@ class Builder:
         ]
         outer.label = f"{label}.done"
 
-    def patched(self, usual: Value, condition: Value, rare: Callable[[], Value]) -> Value:
+    def patched(
+        self, usual: Value, condition: Value, rare: Callable[[], Value], name: str
+    ) -> Value:
         """`rare()` if the scalar `condition` holds, else `usual`: a slow path behind a branch.
 
         Like a pure instruction it is hoisted, so `rare` may use only values that are no deeper
-        than `usual` or `condition`.
+        than `usual` or `condition`. With those two, `name` identifies it, so that it is shared.
         """
         depth = max(self._scopes[-1].floor, usual.depth, condition.depth)
-        inner = self._scopes[depth + 1 :]
-        del self._scopes[depth + 1 :]
-        result = self.variable(usual)
-        with self.when(condition, rarely=True):
-            result.set(rare())
-        value = result.get()
-        self._scopes += inner
-        return value
+        written, key = self._scopes[depth].written, f"{name} {usual} {condition}"
+        if key not in written:
+            inner = self._scopes[depth + 1 :]
+            del self._scopes[depth + 1 :]
+            result = self.variable(usual)
+            with self.when(condition, rarely=True):
+                result.set(rare())
+            written[key] = result.get()
+            self._scopes += inner
+        return written[key]
 
 
 @dataclass(frozen=True)

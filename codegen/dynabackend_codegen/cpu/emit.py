@@ -15,6 +15,7 @@ from dynabackend_codegen.cpu.axes import Axis, Integers, Point, integer
 from dynabackend_codegen.cpu.builder import Value, Variable, constant
 from dynabackend_codegen.cpu.loops import Loop, LoopTree, loops_in
 from dynabackend_codegen.cpu.phases import Phase
+from dynabackend_codegen.cpu.prefetcher import Prefetcher
 from dynabackend_codegen.cpu.ranges import Ranges, Share
 from dynabackend_codegen.cpu.reducers import Reducer, State, Tools, reducer_for
 from dynabackend_codegen.cpu.schedule import Schedule, lane_of
@@ -43,7 +44,9 @@ class Emitter:
         tools: Tools,
         integers: Integers,
         values: Values,
+        prefetcher: Prefetcher,
     ) -> None:
+        self.prefetcher = prefetcher
         self.schedule = schedule
         self.tree = tree
         self.ranges = Ranges(phase, tree, integers, values.axes)
@@ -118,8 +121,10 @@ class Emitter:
         math, step, extent = self.integers, loop.step, loop.var.extent
         lanes = loop.lanes
         left = extent % step if is_static(extent) and block % step == 0 else None
-        if step == 1 or left == 0 or not self._splits_off_leftovers(loop):
-            stretches = [(start, stop, loop.copies, step == 1 or left == 0)]
+        splits = step > 1 and left != 0 and self._splits_off_leftovers(loop)
+        steps_back = bool(left) and not splits and loop.may_repeat and extent > step
+        if not splits:
+            stretches = [(start, stop, loop.copies, step == 1 or left == 0 or steps_back)]
         else:
             whole = math.divide(math.sub(stop, start), integer(step))
             middle = math.add(start, math.mul(whole, integer(step)))
@@ -131,11 +136,19 @@ class Emitter:
         for begin, end, copies, is_whole in stretches:
             if begin.known is not None and begin.known == end.known and len(stretches) > 1:
                 continue
-            with self.builder.loop(begin, end, copies * lanes, loop.var.name) as position:
+            rounds = loop.rounds if block % loop.rounds == 0 else 1
+            with self.builder.loop(begin, end, rounds * copies * lanes, loop.var.name) as position:
                 self.depth += 1
-                axis = Axis(position, copies, lanes, None if is_whole else end)
-                with self.values.inside(loop.var, axis), self._rolled(loop):
-                    self._body(loop.body, self.ranges.inside(loop, position, share))
+                # A last tile that overlaps the one before it needs no masks.
+                first = math.minimum(position, integer(extent - step)) if steps_back else position
+                for skipped in range(rounds):
+                    axis = Axis(first, copies, lanes, None if is_whole else end, skipped=skipped)
+                    with self.values.inside(loop.var, axis), self._rolled(loop):
+                        if skipped:
+                            self.builder.forget_loads()
+                        else:
+                            self.prefetcher.step(loop, copies == loop.copies)
+                        self._body(loop.body, self.ranges.inside(loop, position, share))
                 self.depth -= 1
 
     def _splits_off_leftovers(self, loop: Loop) -> bool:

@@ -60,6 +60,8 @@ class Instructions:
         self._builder = builder
         self._host = host
         self._converts_float16 = host.is_arm or host.has("f16c")
+        self._converts_by_lane = host.is_x86 and not host.has("avx512dq")
+        self._spares_registers = host.is_x86 and host.vector_registers <= 16
         self._encodings: dict[Value, Value] = {}  # the bits that a half value was decoded from
 
     def apply(self, prim: Prim, dtype: DType, rows: Rows) -> list[Value]:
@@ -124,8 +126,22 @@ class Instructions:
                 columns[step] = [constant(step.value, step.dtype)] * len(rows)
             elif isinstance(step, Apply):
                 operands = list(zip(*(columns[arg] for arg in step.args), strict=True))
+                if self._spares_registers and step.prim not in (prims.SHL, prims.SHR):
+                    operands = self._with_constants_fetched(operands)
                 columns[step] = self.apply(step.prim, step.dtype, operands)
         return list(columns[nodes[-1]])
+
+    def _with_constants_fetched(self, rows: Rows) -> list[tuple[Value, ...]]:
+        """LLVM would keep a polynomial's coefficients in registers, and spill everything else."""
+        users = [value for value in rows[0] if value.known is None]
+        lanes = max(value.lanes for value in rows[0])
+
+        def operand(value: Value) -> Value:
+            if value.known in (None, 0) or lanes == 1 or not users:
+                return value
+            return self._builder.fetched(self._builder.splat(value, lanes), users)
+
+        return [tuple(map(operand, row)) for row in rows]
 
     def _emit(self, prim: Prim, dtype: DType, args: Sequence[Value]) -> Value:
         builder, first = self._builder, args[0]
@@ -169,7 +185,7 @@ class Instructions:
                 exact = lambda: builder.select(
                     is_rare, call_per_lane(builder, function, [x]), usual
                 )
-                return builder.patched(usual, builder.any_lane(is_rare), exact)
+                return builder.patched(usual, builder.any_lane(is_rare), exact, function.name)
             case avx512.Intrinsic():
                 return prim.emit(builder, dtype, args)
             case _ if prim.is_math:
@@ -228,6 +244,8 @@ class Instructions:
             wide = I64 if dtype is I64 or (source, dtype) == (F64, U8) else I32
             whole = builder.convert("fptosi", value, wide)
             return self._cast(builder.pure(f"freeze {whole}", wide, whole.lanes, (whole,)), dtype)
+        if dtype.is_float and source is I64 and value.lanes > 1 and self._converts_by_lane:
+            return self._float_of_long(value, dtype)
         if dtype.is_float:
             return builder.convert("sitofp" if source.is_signed_int else "uitofp", value, dtype)
         if dtype.bits > source.bits:
@@ -236,6 +254,18 @@ class Instructions:
             return builder.convert("trunc", value, dtype)
         known = None if value.known is None else dtype.convert(value.known)
         return value._replace(dtype=dtype, known=known)
+
+    def _float_of_long(self, value: Value, dtype: DType) -> Value:
+        """Most such integers are positions or counts, which convert in one step as int32."""
+        builder = self._builder
+        narrow = builder.convert("trunc", value, I32)
+        is_long = builder.compare("icmp ne", builder.convert("sext", narrow, I64), value)
+        return builder.patched(
+            builder.convert("sitofp", narrow, dtype),
+            builder.any_lane(is_long),
+            lambda: builder.convert("sitofp", value, dtype),
+            "long",
+        )
 
     def _encode_float16(self, single: Value) -> Value:
         if self._converts_float16:

@@ -13,10 +13,13 @@ from dynabackend_codegen.cpu.tasks import Task, find_tasks
 from dynabackend_codegen.cpu.work import Estimator, loops_of, operation_cost
 from dynabackend_codegen.index import Var
 from dynabackend_codegen.ir import Expr, Fold, Load, Reduce, Scan
-from dynabackend_codegen.kernel import Store
+from dynabackend_codegen.kernel import Store, StoreMode
 from dynabackend_codegen.sizes import is_static
 
 _MOST_UNROLLED_WORK = 256
+_LONG_CHAIN = 8  # the cost of an operation whose steps wait for each other, as a polynomial's do
+_MOST_TAPS = 7
+_ROUNDS = 4
 
 
 @dataclass(eq=False)
@@ -27,10 +30,16 @@ class Loop:
     is_row: bool  # threads share it out
     body: list[Loop | Task] = field(default_factory=list)
     opens: list[Task] = field(default_factory=list)  # reductions and scans that start with it
+    may_repeat: bool = False  # running a step twice changes nothing
+    rounds: int = 1  # how often its body is written out; it divides the extent
 
     @property
     def step(self) -> int:
         return self.copies * self.lanes
+
+    @property
+    def advance(self) -> int:
+        return self.step * self.rounds
 
     @property
     def is_innermost(self) -> bool:
@@ -54,6 +63,7 @@ class LoopTree:
     body: list[Loop | Task]
     rows: list[Loop]
     arrays: dict[Task, Array]
+    paths: dict[Task, tuple[Loop, ...]]  # the loops around each task
 
 
 def loops_in(body: Sequence[Loop | Task]) -> list[Loop]:
@@ -70,7 +80,8 @@ def build_loops(phase: Phase, schedule: Schedule, sizes: Estimator, host: Host) 
 
     unshared: set[Expr] = set()
     while True:
-        tree = _TreeBuilder(phase, schedule).run(find_tasks(phase, schedule, sizes, host, unshared))
+        tasks = find_tasks(phase, schedule, sizes, host, unshared)
+        tree = _TreeBuilder(phase, schedule, host).run(tasks)
         matrices = {
             task.subject
             for task, array in tree.arrays.items()
@@ -82,8 +93,10 @@ def build_loops(phase: Phase, schedule: Schedule, sizes: Estimator, host: Host) 
 
 
 class _TreeBuilder:
-    def __init__(self, phase: Phase, schedule: Schedule) -> None:
+    def __init__(self, phase: Phase, schedule: Schedule, host: Host) -> None:
+        self.registers = host.vector_registers
         self.schedule = schedule
+        self.lead = phase.lead
         self.in_place = phase.nest.updated_in_place
         self.paths: dict[Task, tuple[Loop, ...]] = {}
         self.rows: list[Loop] = []
@@ -105,7 +118,7 @@ class _TreeBuilder:
                 ]
                 dims = tuple(var for var in task.loops[depth:] if var in free)
                 arrays[task] = Array(dims, tuple(tiled), depth)
-        return LoopTree(body, self.rows, arrays)
+        return LoopTree(body, self.rows, arrays, self.paths)
 
     def _arrange(self, tasks: list[Task], path: tuple[Loop, ...]) -> list[Loop | Task]:
         depth, rows = len(path), self.schedule.rows
@@ -127,8 +140,35 @@ class _TreeBuilder:
                 is_scan = isinstance(task.subject, Scan) and task.subject.along is var
                 loop.opens += [task] if is_scan or task.result_depth == depth else []
             loop.body = self._arrange(group, (*path, loop))
+            loop.may_repeat = all(self._is_repeatable(task, var) for task in group)
+            loop.rounds = self._rounds(loop)
             body.append(loop)
         return body
+
+    def _is_repeatable(self, task: Task, var: Var) -> bool:
+        subject = task.subject
+        if isinstance(subject, Store):
+            return subject.mode is StoreMode.ONCE and subject.buffer not in self.in_place
+        accumulates = isinstance(subject, Scan) or task.binds(var) or task.is_streamed
+        return not accumulates and var is not self.lead
+
+    def _rounds(self, loop: Loop) -> int:
+        """A tile of products takes a few cycles, beside which a loop's own instructions count."""
+        var = loop.var
+
+        def is_product(task: Loop | Task) -> bool:
+            return (
+                isinstance(task, Task)
+                and isinstance(task.subject, Reduce)
+                and task.subject.fold is Fold.DOT
+                and task.binds(var)
+                and all(isinstance(node, Load) or node is task.subject for node in task.nodes)
+            )
+
+        is_plain = loop.step == 1 and var is not self.lead and all(map(is_product, loop.body))
+        if not is_plain or not is_static(var.extent):
+            return 1
+        return var.extent if 0 < var.extent <= _MOST_TAPS else math.gcd(var.extent, _ROUNDS)
 
     def _group(self, tasks: list[Task], following: dict[Task, Var | None]) -> list[list[Task]]:
         """Tasks that share their next loop, or have none, in the order in which they run."""
@@ -190,15 +230,17 @@ class _TreeBuilder:
 
         nodes = {node for task in tasks for node in task.nodes if var in loops_of(node)}
         work = sum(operation_cost(node) * copies_of(node) for node in nodes) + 1
-        parallel = max((copies_of(node) for node in nodes), default=1)
+        # The costliest operation is the one whose copies must keep the units busy.
+        cost, parallel = max(((operation_cost(n), copies_of(n)) for n in nodes), default=(0, 1))
         reductions = [subject for subject in subjects if isinstance(subject, Reduce)]
         if any(self._transposes(task, var) for task in tasks):
             wanted = schedule.width if work < _MOST_UNROLLED_WORK / 2 else schedule.width // 2
         elif any(node.fold is Fold.EXPSUM for node in reductions):
-            wanted = max(4, 8 // parallel)  # each iteration rescales what it has so far
+            # Each iteration rescales what it has so far.
+            wanted = max(4, self.registers // 4 // parallel)
         else:
             is_brief = is_static(var.extent) and var.extent < 8 * schedule.width
-            chains = 4 if reductions else 1 if is_brief else 2
+            chains = 4 if reductions else 1 if is_brief else 4 if cost >= _LONG_CHAIN else 2
             is_vector = (
                 lane_of((v for task in tasks for v in task.loops), schedule.lanes) is not None
             )

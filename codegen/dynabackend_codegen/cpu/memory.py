@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dynabackend_codegen.cpu.axes import Axes, Integers, Point, integer
 from dynabackend_codegen.cpu.builder import Builder, Value, constant, llvm_type
 from dynabackend_codegen.cpu.instructions import Instructions, memory_dtype
-from dynabackend_codegen.cpu.schedule import LONGEST_SHUFFLED_STRIDE, contiguous_variable
+from dynabackend_codegen.cpu.schedule import contiguous_variable, is_near
 from dynabackend_codegen.dtypes import BOOL, DType
 from dynabackend_codegen.index import Index, Var
 from dynabackend_codegen.ir import Buffer
-from dynabackend_codegen.sizes import is_static
 
 _FEWEST_TRANSPOSED = 3
 
@@ -161,7 +160,7 @@ class Memory:
     ) -> tuple[Value, list[int] | None]:
         """A pointer, or a vector of them; and the lanes' places if they lie apart in one window."""
         stride, lanes = index.stride(lane), self._axes.open[lane].lanes
-        if not is_static(stride) or not 0 < abs(stride) <= LONGEST_SHUFFLED_STRIDE:
+        if stride == 0 or not is_near(stride):
             return self._address(buffer, index, point, first_lane=False), None
         lowest = min(0, stride * (lanes - 1))
         picks = None if stride == 1 else [step * stride - lowest for step in range(lanes)]
@@ -180,10 +179,8 @@ class Memory:
         lane, var = self._axes.lane(index.free), contiguous_variable(index)
         if lane is None or var is None or var is lane or index.stride(lane) is None:
             return None
-        stride = index.stride(lane)
-        is_near = is_static(stride) and abs(stride) <= LONGEST_SHUFFLED_STRIDE
         fits = _FEWEST_TRANSPOSED <= self._axes.open[var].copies <= self._axes.open[lane].lanes
-        return var if fits and not is_near else None
+        return var if fits and not is_near(index.stride(lane)) else None
 
     def load_transposed(self, buffer: Buffer, index: Index, point: Point, var: Var) -> list[Value]:
         """The vector for each copy of `var`."""

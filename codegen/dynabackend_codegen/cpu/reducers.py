@@ -10,6 +10,7 @@ from dynabackend_codegen import prims
 from dynabackend_codegen.cpu.builder import Builder, Value, constant
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.instructions import Instructions
+from dynabackend_codegen.cpu.math import EXP_OF_GAP
 from dynabackend_codegen.dtypes import I64
 from dynabackend_codegen.ir import COMBINERS, Apply, Expr, Fold, Load, Position, Reduce, identity
 from dynabackend_codegen.sizes import is_static, product
@@ -22,6 +23,8 @@ _SUM_BLOCK = 32
 # A tile of so many results is a matrix product, which the libraries too add in long blocks.
 _MATRIX_TILE = 12
 _MATRIX_BLOCK = 256
+# With so many steps for each lane, a branch on whether any peak has risen is well predicted.
+_STEPS_FOR_A_STEADY_PEAK = 12
 
 
 class Term(NamedTuple):
@@ -39,8 +42,10 @@ def reducer_for(node: Reduce, lanes: int, steps: int | None, copies: int, tools:
     """`steps` is how often the state takes terms, if known. A tile has `copies` results."""
     if node.fold in (Fold.ARGMAX, Fold.ARGMIN):
         return _Position(node, lanes, tools)
-    if node.fold in (Fold.PEAK, Fold.EXPSUM):
-        return (_Peak if node.fold is Fold.PEAK else _ExpSum)(node, lanes, tools)
+    if node.fold is Fold.PEAK:
+        return _Peak(node, lanes, tools)
+    if node.fold is Fold.EXPSUM:
+        return _ExpSum(node, lanes, tools, steps)
     block = _SUM_BLOCK
     if node.fold is Fold.DOT and (node.ordered or copies >= _MATRIX_TILE):
         is_stored = node.ordered or all(isinstance(arg, Load) for arg in node.args)
@@ -257,8 +262,9 @@ class _ExpSum(_Peak):
 
     block = _SUM_BLOCK
 
-    def __init__(self, node: Reduce, lanes: int, tools: Tools) -> None:
+    def __init__(self, node: Reduce, lanes: int, tools: Tools, steps: int | None) -> None:
         super().__init__(node, lanes, tools)
+        self._seldom_rises = steps is None or steps >= _STEPS_FOR_A_STEADY_PEAK * lanes
         self._zero = self.neutral
         self.neutral = constant(identity(Fold.PEAK, self.dtype).value, self.dtype, lanes)
         self._sum = _BlockedSum(Reduce(Fold.SUM, node.over, node.args[:1], True), lanes, tools)
@@ -269,11 +275,21 @@ class _ExpSum(_Peak):
 
     def _shrink(self, logits: Sequence[Value], peak: Value) -> list[Value]:
         gaps = self.instructions.apply(prims.SUB, self.dtype, [(logit, peak) for logit in logits])
-        return self.instructions.apply(prims.EXP, self.dtype, [(gap,) for gap in gaps])
+        return self.instructions.apply(EXP_OF_GAP, self.dtype, [(gap,) for gap in gaps])
 
     def update(self, state: State, terms: Sequence[Term]) -> State:
         (peak,) = super().update(state, terms)
-        scale, *weights = self._shrink([state[0], *(term.args[0] for term in terms)], peak)
+        logits = [term.args[0] for term in terms]
+        if self._seldom_rises:
+            scale = self.builder.patched(
+                constant(1, self.dtype, peak.lanes),
+                self.builder.any_lane(self.op(prims.LT, state[0], peak)),
+                lambda: self._shrink([state[0]], peak)[0],
+                "shrinking",
+            )
+            weights = self._shrink(logits, peak)
+        else:
+            scale, *weights = self._shrink([state[0], *logits], peak)
         total = self.op(prims.MUL, state[1], scale)
         for term, weight in zip(terms, weights, strict=True):
             args = (weight,) if term.args[1].known == 1 else (weight, term.args[1])

@@ -12,13 +12,12 @@ from dynabackend_codegen.cpu.tiling import Tiler, Tiling, copies
 from dynabackend_codegen.cpu.work import Estimator, loops_of, operation_cost
 from dynabackend_codegen.dtypes import F64
 from dynabackend_codegen.index import Index, Var
-from dynabackend_codegen.ir import Apply, Load, Reduce, Scan
-from dynabackend_codegen.sizes import is_static
+from dynabackend_codegen.ir import Apply, Fold, Load, Reduce, Scan
+from dynabackend_codegen.sizes import Size, is_static
 
 SHORT_EXTENT = 8
-# Up to this stride, a vector is picked out of neighbouring ones rather than gathered.
-LONGEST_SHUFFLED_STRIDE = 4
 
+_LONGEST_SHUFFLED_STRIDE = 4
 _MOST_COPIES = 32
 _MOST_UNROLLED_NODES = 2000
 _ACROSS_LANES_COST = 12
@@ -29,6 +28,7 @@ _HIDDEN_LOAD_COST = 0.9  # plain loads run beside the arithmetic
 _TRANSPOSE_COST = 6
 _GATHER_COST = 24
 _STREAMED_ROWS = 4
+_MINOR_STORE = 16  # a store this many times smaller than all of them has no say in the schedule
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,17 @@ class Schedule:
         )
 
 
+def is_near(stride: Size) -> bool:
+    """Whether lanes this far apart are picked out of neighbouring vectors, and not gathered."""
+    return is_static(stride) and abs(stride) <= _LONGEST_SHUFFLED_STRIDE
+
+
 def access_cost(index: Index, lane: Var | None) -> float:
     """Of one vector of elements at `index`."""
     stride = 0 if lane is None else index.stride(lane)
     if stride in (0, 1):
         return 1
-    if is_static(stride) and abs(stride) <= LONGEST_SHUFFLED_STRIDE:
+    if is_near(stride):
         return 2 * abs(stride)
     return _TRANSPOSE_COST if stride is not None and contiguous_variable(index) else _GATHER_COST
 
@@ -147,12 +152,19 @@ class _Scheduler:
                 weight = (
                     _LANES_ON_BATCH_COST if lanes.isdisjoint(node.over) else _LANES_ON_TERMS_COST
                 )
-                total += is_unshared * weight * self._steps(loops_of(node), lanes)
+                waste = is_unshared * weight + self._ragged_share(node.free & lanes)
+                total += waste * self._steps(loops_of(node), lanes)
         for store in self.nest.stores:
             total += access_cost(store.index, lane_of(store.over, lanes)) * self._steps(
                 store.over, lanes
             )
         return total * max(1, 2 / self._steps(self.nest.rows, lanes)) if self.nest.rows else total
+
+    def _ragged_share(self, lane: frozenset[Var]) -> float:
+        """The work that is added when a product's vectors do not make whole tiles."""
+        vectors = self._steps(lane, lane)
+        widest = self.host.vector_registers // 5
+        return min(-vectors % tile for tile in range(2, widest + 1)) / vectors if vectors > 1 else 0
 
     def _choose_unrolled(self, lanes: frozenset[Var]) -> tuple[Var, ...]:
         nest, chosen = self.nest, list[Var]()
@@ -176,8 +188,16 @@ class _Scheduler:
         if not _is_short(var) or (var in nest.rows and self._steps(others, lanes) < SHORT_EXTENT):
             return False
         largest = next(loops for loops in self.domains if var in loops)
-        return any(contiguous_variable(store.index) is var for store in nest.stores) or any(
-            isinstance(node, Apply) and node.free == largest - {var} for node in nest.nodes
+        if any(isinstance(node, Apply) and node.free == largest - {var} for node in nest.nodes):
+            return True
+        is_accumulated = any(var in n.free and n.fold is Fold.DOT for n in self.reductions)
+        if is_accumulated and 2 * var.extent + 3 > self.host.vector_registers:
+            return False  # it would leave no room for a tile of two vectors
+        stored = sum(self.sizes.points(store.over) for store in nest.stores)
+        return any(
+            contiguous_variable(store.index) is var
+            and self.sizes.points(store.over) * _MINOR_STORE > stored
+            for store in nest.stores
         )
 
     def _tile_reductions(

@@ -10,9 +10,11 @@ from dynabackend_codegen.cpu.builder import Builder, Module, Value, constant
 from dynabackend_codegen.cpu.emit import Emitter
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.instructions import Instructions
+from dynabackend_codegen.cpu.lookahead import choose_prefetches
 from dynabackend_codegen.cpu.loops import build_loops
 from dynabackend_codegen.cpu.memory import Pointers
 from dynabackend_codegen.cpu.phases import Phase, Splitter
+from dynabackend_codegen.cpu.prefetcher import Prefetcher
 from dynabackend_codegen.cpu.ranges import Share, iterations
 from dynabackend_codegen.cpu.reducers import Tools
 from dynabackend_codegen.cpu.schedule import Schedule, choose_schedule
@@ -94,9 +96,10 @@ class _KernelEmitter:
         tools = Tools(builder, Instructions(builder, self.host), self.host)
         status = Status(builder, function.word_address(shared, _STATUS), self.kernel.faults)
         tree = build_loops(phase, schedule, self.sizes, self.host)
-        emitter = Emitter(
-            phase, schedule, tree, tools, math, Values(tools, math, buffers, arguments, status)
-        )
+        values = Values(tools, math, buffers, arguments, status)
+        prefetches = choose_prefetches(tree, self.sizes, self.host)
+        prefetcher = Prefetcher(prefetches, builder, math, values.axes, buffers)
+        emitter = Emitter(phase, schedule, tree, tools, math, values, prefetcher)
         total = iterations(tree.rows, math)
         is_parallel = self.threaded and bool(tree.rows)
         share = function.share_of(total, shared) if is_parallel else Share(integer(0), total)

@@ -14,8 +14,8 @@ from dynabackend_codegen.ir import Expr, Fold, Load, Reduce
 from dynabackend_codegen.sizes import is_static
 from dynabackend_codegen.traversal import postorder
 
-# Two units, four cycles each: fewer operations than this in a step leave them waiting.
-_LATENCY = 8
+# Two units, four cycles each, and some slack: fewer operations in a step leave them waiting.
+_LATENCY = 10
 _LOOP_COST = 1.0
 _SCALAR_LOAD_COST = 0.25
 _VECTOR_LOAD_COST = 0.5

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from dynabackend_codegen import prims
 from dynabackend_codegen.cpu.axes import Axes, Axis, Integers, Point, integer
 from dynabackend_codegen.cpu.builder import Builder, Value, constant
+from dynabackend_codegen.cpu.math import EXP_OF_NONPOSITIVE
 from dynabackend_codegen.cpu.memory import Memory
 from dynabackend_codegen.cpu.reducers import Term, Tools, reducer_for
-from dynabackend_codegen.dtypes import I64
-from dynabackend_codegen.index import Var
+from dynabackend_codegen.dtypes import I32, I64
+from dynabackend_codegen.index import Index, Var
 from dynabackend_codegen.ir import (
     TRUE,
     Apply,
@@ -27,6 +28,8 @@ from dynabackend_codegen.ir import (
     Position,
     Reduce,
 )
+from dynabackend_codegen.signs import is_never_positive
+from dynabackend_codegen.sizes import is_static
 from dynabackend_codegen.traversal import postorder
 
 
@@ -117,8 +120,14 @@ class Values:
     def _compute(self, node: Apply | Check | Reduce, points: list[dict[Var, int]]) -> list[Value]:
         tools = self._tools
         if isinstance(node, Apply):
+            index = _short_index(node.args[0]) if node.prim is prims.CAST else None
+            if index is not None and node.dtype.is_float:
+                rows = [[self.axes.short_index(index, point)] for point in points]
+                return tools.instructions.apply(prims.CAST, node.dtype, rows)
             rows = [[self.at(arg, point) for arg in node.args] for point in points]
-            return tools.instructions.apply(node.prim, node.dtype, rows)
+            is_decay = node.prim is prims.EXP and is_never_positive(node.args[0])
+            prim = EXP_OF_NONPOSITIVE if is_decay else node.prim
+            return tools.instructions.apply(prim, node.dtype, rows)
         if isinstance(node, Reduce):
             reducer = reducer_for(node, 1, 1, 1, tools)
             return [reducer.unrolled(self.terms(node, point)) for point in points]
@@ -151,3 +160,19 @@ class Values:
                     self.define(node, {**point, var: copy}, vector)
                 return vectors[point[var]]
         raise AssertionError(f"{type(node).__name__} is used outside the loops that compute it")
+
+
+def _short_index(node: Expr) -> Index | None:
+    """A position, or a sum or difference of two, if it is sure to fit in int32."""
+    match node:
+        case Position(index):
+            pass
+        case Apply(prims.ADD, (Position(a), Position(b))):
+            index = a + b
+        case Apply(prims.SUB, (Position(a), Position(b))):
+            index = a - b
+        case _:
+            return None
+    bounds = index.bounds()
+    fits = bounds is not None and all(is_static(end) and abs(end) <= I32.highest for end in bounds)
+    return index if fits and not index.values else None

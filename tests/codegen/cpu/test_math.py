@@ -9,7 +9,7 @@ from dynabackend_codegen import prims
 from dynabackend_codegen.cpu import jit
 from dynabackend_codegen.cpu.builder import constant
 from dynabackend_codegen.cpu.host import named_host, native_host
-from dynabackend_codegen.cpu.math import expansion
+from dynabackend_codegen.cpu.math import EXP_OF_GAP, EXP_OF_NONPOSITIVE, expansion
 from dynabackend_codegen.dtypes import F32, F64
 
 HOSTS = ulp.runnable_hosts()
@@ -38,6 +38,16 @@ def test_error_is_within_two_ulp(prim, dtype):
         # Eager PyTorch has the float64 functions of the C library, or ones no better.
         bound = 2 if dtype is F32 or expansion(prim, dtype, host) else 4
         assert errors.max() <= bound, (name, [operand[errors.argmax()] for operand in operands])
+
+
+@pytest.mark.parametrize("host", HOSTS.values(), ids=HOSTS)
+@both_floats
+def test_the_cheaper_exponentials_have_the_bits_of_the_general_one(host, dtype):
+    (x,) = operands_for(prims.EXP, dtype, 100_000)
+    x = -abs(x)
+    for prim, operand in [(EXP_OF_NONPOSITIVE, x), (EXP_OF_GAP, np.append(x, x[:1] + np.inf))]:
+        general, special = (function(each, dtype, host, 4)(operand) for each in (prims.EXP, prim))
+        assert bits(special) == bits(general)
 
 
 def test_the_measure_sees_each_kind_of_error():

@@ -88,3 +88,41 @@ def test_a_value_used_in_an_inner_and_an_outer_pass():
 
     args = randn(4, 48, 16), randn(4, 48, 16), randn(4, 48, 16), randn(48, 4, 16)
     check(fn, *(x / 2 for x in args), rtol=1e-3, atol=1e-4)
+
+
+def test_a_last_tile_overlaps_only_where_nothing_is_updated():
+    def fresh(state, x, y):
+        return (x[:, None] - y).square().sum(-1).sqrt().sum(1) + state
+
+    def updated(state, x, y):
+        state += (x[:, None] - y).square().sum(-1).sqrt().sum(1)
+
+    for fn in (fresh, updated):
+        ((_, _, tree),) = phases_of(fn, randn(333), randn(333, 3), randn(400, 3))
+        assert [row.may_repeat for row in tree.rows] == [fn is fresh]
+
+
+def test_a_small_store_does_not_unroll_the_heads_of_attention():
+    def fn(q, k, v):
+        scores = torch.einsum("ihd,jhd->hij", q, k)
+        total = scores.exp().sum(-1)
+        return torch.einsum("hij,jhd->ihd", scores.exp(), v), total.t().contiguous()
+
+    for _, schedule, _ in phases_of(fn, *(randn(256, 4, 32) / 4 for _ in "qkv")):
+        assert not schedule.unrolled
+
+
+@pytest.mark.parametrize("step", [1, 2**22, 2**40 + 1])
+def test_integers_convert_exactly_whether_or_not_they_fit_in_32_bits(step):
+    def fn(x, n):
+        places = torch.arange(len(x)) * step
+        return x * (places[:, None] - places), n.float(), n.double()
+
+    check(fn, randn(1000), torch.arange(-500, 500) * step, exact=True)
+
+
+@pytest.mark.parametrize("order", ["rising", "falling", "shuffled"])
+def test_a_long_online_sum_follows_its_peak(order):
+    x = torch.linspace(-300, 300, 40_000)
+    x = {"rising": x, "falling": -x, "shuffled": x[torch.randperm(len(x))]}[order]
+    check(lambda x, y: (x * y[:, None]).logsumexp(1), x, torch.rand(40))

@@ -6,6 +6,7 @@ what the others hold. docs/math-accuracy.md has the measured errors.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 
 from dynabackend_codegen import prims
@@ -17,9 +18,16 @@ from dynabackend_codegen.prims import Prim
 
 Expansion = Callable[..., Expr]
 
+# Cheaper on some hosts, and equal to `exp` where they apply.
+EXP_OF_NONPOSITIVE = dataclasses.replace(prims.EXP)
+EXP_OF_GAP = dataclasses.replace(prims.EXP)  # the argument may also be +inf
+
 _AVX512: dict[tuple[Prim, DType], Expansion] = {
-    (prims.EXP, F32): avx512.exp,
-    (prims.EXP, F64): avx512.exp,
+    **{
+        (prim, dtype): avx512.exp
+        for prim in (prims.EXP, EXP_OF_NONPOSITIVE, EXP_OF_GAP)
+        for dtype in (F32, F64)
+    },
     (prims.EXP2, F32): avx512.exp2,
     (prims.EXP2, F64): avx512.exp2,
     (prims.LOG, F32): avx512.log,
@@ -29,6 +37,8 @@ _AVX512: dict[tuple[Prim, DType], Expansion] = {
 }
 _PORTABLE: dict[Prim, Expansion] = {
     prims.EXP: portable.exp,
+    EXP_OF_NONPOSITIVE: portable.exp_of_nonpositive,
+    EXP_OF_GAP: portable.exp_of_gap,
     prims.EXP2: portable.exp2,
     prims.EXPM1: portable.expm1,
     prims.LOG: portable.log,

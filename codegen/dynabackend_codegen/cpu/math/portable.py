@@ -27,41 +27,59 @@ from dynabackend_codegen.ir import Expr, const, where
 # Arguments are clamped this far out, in binades. Results there underflow all the way to zero, so
 # the -inf of a masked softmax never meets the slow handling of denormals.
 EXP2_REACH = {F32: 240.0, F64: 2000.0}
+_HEADROOM = {F32: 64, F64: 512}
 # Beyond this, three floats hold too little of pi to reduce an angle.
 LARGEST_FAST_ANGLE = {F32: 2.0**17, F64: 2.0**30}
 _SQRT_HALF_BITS = {F32: 0x3F3504F3, F64: 0x3FE6A09E667F3BCD}
 
 
 def _scaled(x: Expr, rounded: Expr) -> Expr:
-    """`x * 2**n` for the `n` in the low bits of `rounded`, by two factors that are both normal."""
-    whole = bits_of(rounded)
-    half = whole >> 1
-    return x * power_of_two(half) * power_of_two(whole - half)
+    """`x * 2**n`, by two factors that are both normal. `rounded` ends in `n` plus two biases."""
+    shift, bias = FRACTION_BITS[x.dtype], EXPONENT_BIAS[x.dtype]
+    half = (bits_of(rounded) << (shift - 1)) & ((2 * bias + 1) << shift)
+    return x * from_bits(half) * from_bits((bits_of(rounded) << shift) - half)
 
 
-def _split_by_ln2(x: Expr) -> tuple[Expr, Expr]:
-    """`n + rounder` and `r`, where `x = n * ln(2) + r`."""
+def _split_by_ln2(x: Expr, bias: int = 0) -> tuple[Expr, Expr]:
+    """`n + bias + rounder` and `r`, where `x = n * ln(2) + r`."""
     high, low = fitted.LN_2[x.dtype]
-    rounded = mad(x, math.log2(math.e), rounder(x.dtype))
-    n = rounded - rounder(x.dtype)
+    shift = rounder(x.dtype, offset=bias)
+    rounded = mad(x, math.log2(math.e), shift)
+    n = rounded - shift
     return rounded, mad(n, -low, mad(n, -high, x))
 
 
-def _split_fraction(x: Expr) -> tuple[Expr, Expr]:
-    """`n + rounder` and `r`, where `x = n + r`."""
-    rounded = x + rounder(x.dtype)
-    return rounded, x - (rounded - rounder(x.dtype))
+def _split_fraction(x: Expr, bias: int = 0) -> tuple[Expr, Expr]:
+    """`n + bias + rounder` and `r`, where `x = n + r`."""
+    shift = rounder(x.dtype, offset=bias)
+    rounded = x + shift
+    return rounded, x - (rounded - shift)
 
 
 def exp(x: Expr) -> Expr:
     reach = EXP2_REACH[x.dtype] * math.log(2)
-    rounded, r = _split_by_ln2(at_most(at_least(x, -reach), reach))
+    rounded, r = _split_by_ln2(at_most(at_least(x, -reach), reach), 2 * EXPONENT_BIAS[x.dtype])
     return _scaled(horner(r, (1, *fitted.EXP[x.dtype])), rounded)
+
+
+def exp_of_nonpositive(x: Expr) -> Expr:
+    """The bits of `exp`. One factor reaches the denormals, if the polynomial is made smaller."""
+    dtype, headroom = x.dtype, _HEADROOM[x.dtype]
+    bias = EXPONENT_BIAS[dtype] + headroom
+    rounded, r = _split_by_ln2(at_least(x, (1 - bias) * math.log(2)), bias)
+    shrunk = [math.ldexp(term, -headroom) for term in (1, *fitted.EXP[dtype])]
+    return horner(r, shrunk) * from_bits(bits_of(rounded) << FRACTION_BITS[dtype])
+
+
+def exp_of_gap(x: Expr) -> Expr:
+    """Of `x` that is infinite if it is positive: the factor then overflows."""
+    overflow = EXPONENT_BIAS[x.dtype] + 1 - _HEADROOM[x.dtype]
+    return exp_of_nonpositive(at_most(x, overflow * math.log(2)))
 
 
 def exp2(x: Expr) -> Expr:
     reach = EXP2_REACH[x.dtype]
-    rounded, r = _split_fraction(at_most(at_least(x, -reach), reach))
+    rounded, r = _split_fraction(at_most(at_least(x, -reach), reach), 2 * EXPONENT_BIAS[x.dtype])
     return _scaled(horner(r, (1, *fitted.EXP2[x.dtype])), rounded)
 
 

@@ -63,12 +63,12 @@ def from_bits(bits: Expr) -> Expr:
     return bitcast(bits, F32 if bits.dtype is I32 else F64)
 
 
-def rounder(dtype: DType, kept_bits: int = 0) -> Expr:
+def rounder(dtype: DType, kept_bits: int = 0, offset: int = 0) -> Expr:
     """Adding this rounds a small number to a multiple of `2 ** -kept_bits`.
 
-    The low bits of the sum then hold that multiple, as a two's complement integer.
+    The low bits of the sum then hold that multiple plus `offset`, as a two's complement integer.
     """
-    return const(1.5 * 2.0 ** (FRACTION_BITS[dtype] - kept_bits), dtype)
+    return const(1.5 * 2.0 ** (FRACTION_BITS[dtype] - kept_bits) + offset, dtype)
 
 
 def power_of_two(exponent: Expr) -> Expr:

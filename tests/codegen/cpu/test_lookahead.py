@@ -1,0 +1,32 @@
+"""What the busiest loop of a kernel prefetches."""
+
+import torch.nn.functional as F
+from torch import randn
+
+from dynabackend.ops import contractions
+from dynabackend_codegen.cpu.lookahead import Block, choose_prefetches
+from dynabackend_codegen.cpu.work import Estimator
+from tests.codegen.cpu.test_schedule import HOST, phases_of
+
+
+def prefetched(fn, *args):
+    ((_, schedule, tree),) = phases_of(fn, *args)
+    prefetches = choose_prefetches(tree, Estimator({}), HOST)
+    return schedule, {each.buffer.name: each.block for each in prefetches}
+
+
+def test_a_softmax_fetches_its_next_rows_while_it_takes_exponentials():
+    _, blocks = prefetched(lambda x: x.softmax(-1), randn(100, 1000))
+    assert blocks == {"in0": Block(1000), "out0": Block(1000)}
+
+
+def test_a_product_fetches_the_next_panel_of_its_weight(monkeypatch):
+    monkeypatch.setattr(contractions, "tiles_beat_library", lambda context, x: True)
+    schedule, blocks = prefetched(F.linear, randn(100, 320), randn(512, 320))
+    (lane,) = schedule.lanes
+    assert blocks["in1"] == Block(schedule.tiles[lane] * schedule.width * 320)
+
+
+def test_small_and_transposed_operands_are_left_to_the_hardware():
+    assert not prefetched(lambda x: x.softmax(-1), randn(100, 100))[1]
+    assert not prefetched(lambda a, b: a + b.t(), randn(400, 300), randn(300, 400))[1]
