@@ -35,7 +35,7 @@ def summary(graphs: Sequence[GraphReport], breaks: Sequence[GraphBreak]) -> str:
     counts = {
         "graph": len(graphs),
         "kernel": sum(len(graph.kernels) for graph in graphs),
-        "library call": sum(len(graph.library_calls) for graph in graphs),
+        "library call": sum(c.route == ATEN for graph in graphs for c in graph.library_calls),
         "fallback": sum(len(graph.fallbacks) for graph in graphs),
         "graph break": len(breaks),
     }
