@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from dynabackend_codegen.cpu.axes import Axes, Integers, Point, integer
 from dynabackend_codegen.cpu.builder import Builder, Value, constant, llvm_type
-from dynabackend_codegen.cpu.instructions import Instructions, memory_dtype
+from dynabackend_codegen.cpu.instructions import memory_dtype
+from dynabackend_codegen.cpu.reducers import Tools
 from dynabackend_codegen.cpu.schedule import contiguous_variable, is_near
 from dynabackend_codegen.dtypes import BOOL, DType
 from dynabackend_codegen.index import Index, Var
 from dynabackend_codegen.ir import Buffer
+from dynabackend_codegen.sizes import is_static
 
 _FEWEST_TRANSPOSED = 3
 
@@ -101,14 +103,14 @@ class Memory:
 
     def __init__(
         self,
-        builder: Builder,
-        instructions: Instructions,
+        tools: Tools,
         integers: Integers,
         axes: Axes,
         buffers: Mapping[Buffer, Value],
     ) -> None:
-        self._builder = builder
-        self._instructions = instructions
+        self._builder = builder = tools.builder
+        self._instructions = tools.instructions
+        self._masks_stores = tools.host.has_masked_memory
         self._integers = integers
         self._axes = axes
         self._buffers = buffers
@@ -147,7 +149,19 @@ class Memory:
         if picks is not None:
             mask = self._spread(builder.splat(mask or constant(True, BOOL), raw.lanes), picks)
             raw = self._spread(raw, picks)
+        elif mask is not None and not self._masks_stores and not is_static(lane.extent):
+            self._write_whole_if_possible(pointer, raw, builder.splat(mask, raw.lanes))
+            return
         self._pointers.write(pointer, raw, mask)
+
+    def _write_whole_if_possible(self, pointer: Value, raw: Value, mask: Value) -> None:
+        """Before AVX-512, a masked store can take as long as a dozen plain ones."""
+        builder, true = self._builder, constant(True, BOOL)
+        is_partial = builder.any_lane(builder.binary("xor", mask, true))
+        with builder.when(builder.binary("xor", is_partial, true)):
+            self._pointers.write(pointer, raw)
+        with builder.when(is_partial, rarely=True):
+            self._pointers.write(pointer, raw, mask)
 
     def _address(
         self, buffer: Buffer, index: Index, point: Point, first_lane: bool = True

@@ -64,7 +64,7 @@ class Values:
         self._arguments = arguments
         self.status = status
         self.axes = Axes(tools.builder, integers, self.at)
-        self.memory = Memory(tools.builder, tools.instructions, integers, self.axes, buffers)
+        self.memory = Memory(tools, integers, self.axes, buffers)
         # For each node, the tiled variables that it depends on and its value at their copies.
         self._known: dict[Expr, tuple[list[Var], dict[tuple[int, ...], Value]]] = {}
         self.kept: dict[Expr, Callable[[Point], Value]] = {}  # readers of finished arrays
