@@ -12,6 +12,13 @@ from tests.gpu.programs import FUZZ_SEEDS, PROGRAMS
 pytest.importorskip("triton")
 pytestmark = pytest.mark.xdist_group("triton-programs")
 
+# Those whose sizes the interpreter gets through in seconds.
+RETARGETED = {
+    "ops": ("distances", "indexing", "norms", "reductions", "softmax"),
+    "fusion": ("in_place", "outer_products", "regions"),
+    "training": ("gradients",),
+}
+
 
 def interpreted(pytestconfig, *arguments):
     command = [sys.executable, "-m", *arguments]
@@ -28,9 +35,9 @@ def report(pytestconfig):
     return json.loads(interpreted(pytestconfig, "tests.gpu.programs"))
 
 
-def test_op_tests_pass_on_triton(pytestconfig):
-    families = ("distances", "indexing", "norms", "reductions", "softmax")
-    files = [f"tests/ops/test_{family}.py" for family in families]
+@pytest.mark.parametrize("suite", RETARGETED)
+def test_the_tests_of_the_cpu_target_pass_on_triton(suite, pytestconfig):
+    files = [f"tests/{suite}/test_{name}.py" for name in RETARGETED[suite]]
     plugins = ["-p", "tests.gpu.retarget", "-p", "no:cacheprovider"]
     assert " passed" in interpreted(
         pytestconfig, "pytest", "-q", "--show-capture=no", *plugins, *files
