@@ -8,6 +8,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from dynabackend.backend import backend
 from dynabackend.graph.graph import Route
 
+# Where a test reads this, torch 2.11 itself behaves otherwise.
+IS_OLD_TORCH = torch.__version__ < "2.14"
+
 
 @dataclass
 class Compiled:

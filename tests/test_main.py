@@ -19,7 +19,11 @@ from neighbour import SCALE
 def scaled(x):
     return x.sin() * SCALE
 
-model = torch.nn.Sequential(torch.nn.Tanh())
+class Squash(torch.nn.Module):
+    def forward(self, x):
+        return x.tanh()
+
+model = Squash()
 model.compile(mode="max-autotune")
 if __name__ == "__main__":
     print("result", float(model(scaled(torch.zeros(3))).sum()), sys.argv[1:])

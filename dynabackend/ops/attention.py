@@ -131,6 +131,7 @@ def attention_backward(
     _check_route(context, query, key, value, dropout_p, is_backward=True)
     if not context.env.equal(key.shape[1], query.shape[1]):
         raise Unsupported("the library is the fastest route for grouped heads")
+    same_dtype(query, log_total)  # torch 2.11 traces it as float32, whatever it is
     factor = _scale(query, scale)
     scores = _scores(query, key, is_causal, attn_mask, factor)
     weights = elementwise(

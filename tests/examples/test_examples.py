@@ -55,6 +55,6 @@ def test_a_decode_step_is_one_kernel_that_agrees_with_eager(compiled):
 
 def test_the_guide_runs_as_written(compiled):
     guide = (Path(__file__).parents[2] / "docs/outer-products.md").read_text()
-    namespace = {"__name__": "guide"}
+    namespace = {"__name__": "__main__"}  # Dynamo may import the module that a function names
     for sample in re.findall(r"```python\n(.*?)```", guide, re.DOTALL):
         exec(sample, namespace)

@@ -10,7 +10,7 @@ from torch import randn
 
 from dynabackend.runtime import cpu
 from dynabackend_codegen.ir import Apply
-from tests.support import check, compare, compile_strict
+from tests.support import IS_OLD_TORCH, check, compare, compile_strict
 
 
 def clamped_norm(x, weight, bias, low):
@@ -69,6 +69,7 @@ def every_slot(x, images, labels, index):
     )
 
 
+@pytest.mark.skipif(IS_OLD_TORCH, reason="the backward pass raises in eager")
 def test_none_in_every_slot_forward_and_backward():
     x, images = randn(12, 20, requires_grad=True), randn(3, 4, 5, 6, requires_grad=True)
     check(

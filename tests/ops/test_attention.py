@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 
 from dynabackend.ops import attention, routes
 from tests.fusion.plans import assert_accurate, check_fused, largest_temporary
-from tests.support import check, compile_strict
+from tests.support import IS_OLD_TORCH, check, compile_strict
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_grouped_heads_and_one_query(lowered):
 def test_gradients(lowered):
     args = [x.requires_grad_() for x in operands(dtype=torch.float64)]
     compiled = check(variations, *args, mask_with_an_empty_row(), randn(37, 50).double())
-    assert not compiled.library_calls
+    assert bool(compiled.library_calls) == IS_OLD_TORCH  # which mistypes a saved float64 tensor
 
 
 def test_symbolic_lengths_and_the_library_for_long_ones(lowered):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.ops.stepwise import DTYPES, FLOATS, agrees, edge_pairs, edge_values, lowered
+from tests.support import IS_OLD_TORCH
 
 aten = torch.ops.aten
 
@@ -91,6 +92,8 @@ WITH_A_NUMBER = [
     ("op", "arguments"), WITH_A_NUMBER, ids=lambda x: getattr(x, "__name__", "")
 )
 def test_with_a_number(op, arguments):
+    if IS_OLD_TORCH and op is aten.softshrink.default:
+        pytest.skip("eager does not round the threshold to a half type")
     results = []
     for dtype in (torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float32):
         a, b = edge_pairs(dtype)

@@ -95,7 +95,9 @@ OPTIMIZERS = {
     "SGD": {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1},
     "Adam": {"amsgrad": True},
     "AdamW": {},
-    "Adafactor": {},
+    "Adafactor": {
+        "eps": (1e-7, 1e-3),
+    },
 }
 
 

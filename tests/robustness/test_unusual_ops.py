@@ -5,10 +5,10 @@ import torch
 from torch._higher_order_ops import while_loop
 from torch.nn.attention.flex_attention import flex_attention
 
-from tests.support import assert_same, check, compare, compile_strict
+from tests.support import IS_OLD_TORCH, assert_same, check, compare, compile_strict
 
 # Older releases leave the checks of `linalg.inv` and `one_hot` out of the graph.
-TRACES_ARGUMENT_CHECKS = torch.__version__ >= "2.14"
+TRACES_ARGUMENT_CHECKS = not IS_OLD_TORCH
 
 seen = []
 
