@@ -18,11 +18,14 @@ from dynabackend.ops.registry import Form, Function, lowers
 from dynabackend.shapes.env import Scalar, is_size
 from dynabackend.shapes.layout import broadcast_shapes, elementwise_strides, format_strides
 from dynabackend.shapes.types import Shape
-from dynabackend_codegen.dtypes import BOOL, F32, DType
-from dynabackend_codegen.ir import Expr
+from dynabackend_codegen.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, DType
+from dynabackend_codegen.ir import FALSE, Expr, Fault, check
 
 Number: TypeAlias = Any  # a Python number, a size or a run-time `Scalar`
 Operand: TypeAlias = Any  # a `Tensor` or a `Number`
+
+# Those that a size or a run-time number can overflow.
+_NARROW = (U8, I8, I16, I32, F16)
 
 
 class Kind(enum.Flag):
@@ -87,15 +90,24 @@ def parameter(value: Operand, dtype: DType) -> Expr:
         if value.ndim:
             raise Unsupported("the value must be 0-D")
         return value.at([]).to(dtype)
-    if isinstance(value, int | float) and dtype is not BOOL:
-        if dtype.is_float:
-            fits = not math.isfinite(value) or abs(value) <= dtype.largest_finite
-        else:  # a negative integer may wrap into an unsigned type
-            wraps = not dtype.is_signed_int and isinstance(value, int)
-            fits = (-dtype.highest if wraps else dtype.lowest) <= value <= dtype.highest
-        if not fits:
-            raise Unsupported(f"{value} overflows {dtype}")
-    return scalar(value, dtype)
+    if dtype is BOOL or not (isinstance(value, int | float) or dtype in _NARROW):
+        return scalar(value, dtype)
+    fits = _fits(value, dtype)
+    if fits is FALSE:
+        raise Unsupported(f"{value} overflows {dtype}")
+    fault = Fault(RuntimeError, f"value cannot be converted to type {dtype} without overflow")
+    return check(scalar(value, dtype), fits, fault)
+
+
+def _fits(value: Number, dtype: DType) -> Expr:
+    if dtype.is_float:
+        size = abs(scalar(value, F64))
+        return (size <= dtype.largest_finite) | ~(size < math.inf)
+    is_whole = is_size(value)
+    number = scalar(value, I64 if is_whole else F64)
+    # A negative integer may wrap into an unsigned type.
+    lowest = -dtype.highest if is_whole and not dtype.is_signed_int else dtype.lowest
+    return (number >= lowest) & (number <= dtype.highest)
 
 
 def result_strides(operands: Sequence[Operand], dtype: torch.dtype | None = None) -> Shape:

@@ -61,6 +61,23 @@ def test_large_integers_stay_exact():
     check_calls(fn, *[(torch.arange(19), k) for k in (5, 2**31, 2**53 + 1, -(2**62))], exact=True)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "too_large"),
+    [(torch.int8, 128), (torch.uint8, -256), (torch.int32, 2**31), (torch.float16, 70_000)],
+)
+def test_a_symbolic_setting_that_overflows_raises(dtype, too_large):
+    def fn(x, k):
+        return x.masked_fill(x > 3, k)
+
+    x, compiled = torch.arange(19).to(dtype), compile_strict(fn, dynamic=True)
+    compare(compiled, fn, x, 7, exact=True)
+    for function in (fn, compiled):
+        with pytest.raises(RuntimeError, match="without overflow"):
+            function(x, too_large)
+    compare(compiled, fn, x, -100, exact=True)
+    assert compiled.launches and not compiled.fallbacks
+
+
 def test_slices_clamp_and_sizes_of_one_broadcast():
     def fn(x, y, k):
         return x[k:] * 2, x[:k] + 1, x[-k::2] - 1, x[1:] * y, x[2:].sum(), x[1:].squeeze() + 1
