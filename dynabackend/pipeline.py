@@ -85,7 +85,7 @@ def _compile_kernels(
     plan: Plan, options: Options
 ) -> tuple[dict[Launch, CompiledKernel], dict[Launch, CompileError]]:
     kernels, failures = {}, {}
-    on_cpu = [x for x in plan.launches if (options.target or x.device.type) == "cpu"]
+    on_cpu = [x for x in plan.launches if options.generator_for(x.device.type) == "cpu"]
     distinct = list({launch.fingerprint: launch for launch in reversed(on_cpu)}.values())[::-1]
     started = _compile_side_by_side(distinct, options) if len(distinct) > 2 else {}
     for launch in plan.launches:

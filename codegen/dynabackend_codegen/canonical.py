@@ -45,14 +45,7 @@ def canonicalize(nests: Sequence[Nest], hints: Hints) -> Invocation:
             return size
         for atom in atoms(size):
             if atom not in symbols:
-                sign = (
-                    "positive"
-                    if atom.is_positive
-                    else "nonnegative"
-                    if atom.is_nonnegative
-                    else "real"
-                )
-                symbols[atom] = sympy.Symbol(f"n{len(symbols)}", integer=True, **{sign: True})
+                symbols[atom] = _symbol_like(atom, f"n{len(symbols)}")
         return normal(size.xreplace(symbols))
 
     def rename_leaf(node: Expr) -> Expr:
@@ -74,6 +67,11 @@ def canonicalize(nests: Sequence[Nest], hints: Hints) -> Invocation:
         tuple(renamed), tuple(buffers.values()), tuple(likely), tuple(arguments.values()), likely
     )
     return Invocation(kernel, list(buffers), list(symbols), list(arguments))
+
+
+def _symbol_like(atom: sympy.Expr, name: str) -> sympy.Symbol:
+    sign = "positive" if atom.is_positive else "nonnegative" if atom.is_nonnegative else "real"
+    return sympy.Symbol(name, integer=True, **{sign: True})
 
 
 def _variable_names() -> Iterator[str]:

@@ -281,7 +281,6 @@ _FUNCTIONS: dict[prims.Prim, Callable[..., Any]] = {
     prims.FMA: lambda a, b, c: a * b + c,
     prims.ROUND: np.rint,
     prims.TRUNCDIV: lambda a, b: (a - np.fmod(a, b)) // b,
-    prims.TRUNCMOD: np.fmod,
     prims.SHL: np.left_shift,
     prims.SHR: np.right_shift,
     prims.AND: np.bitwise_and,

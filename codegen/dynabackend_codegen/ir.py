@@ -298,6 +298,11 @@ class Scan(Expr):
         return Scan(self.fold, along, new.expr(self.arg))
 
 
+def loops_of(node: Expr) -> frozenset[Var]:
+    """The loops in which the node's own work is done."""
+    return node.free.union(node.over) if isinstance(node, Reduce) else node.free
+
+
 def const(value: Number, dtype: DType) -> Const:
     held = dtype.convert(value)
     return Const(repr(held if dtype.is_float else int(held)), dtype)

@@ -54,7 +54,6 @@ COPYSIGN = _define("copysign", 2)
 
 # Integers. Division rounds towards zero; the divisor is not 0, nor -1 under the lowest dividend.
 TRUNCDIV = _define("truncdiv", 2, 40)
-TRUNCMOD = _define("truncmod", 2, 40)
 SHL = _define("shl", 2)
 SHR = _define("shr", 2)  # arithmetic for signed types
 

@@ -26,7 +26,7 @@ def _sign(node: Expr, depth: int) -> int:
             return 1 if value >= 0 else -1
         case Apply(prims.MUL, (a, b)) | Reduce(Fold.DOT, _, (a, b)) if a is b:
             return 1
-        case Apply(prims.MUL | prims.DIV, (a, Const() as b)) if b.value:
+        case Apply(prims.DIV, (a, Const() as b)) if b.value:
             return sign(a) * sign(b)
         case Apply(prims.MUL, (a, b)):
             return sign(a) * sign(b)

@@ -95,9 +95,8 @@ def find_pairwise(nodes: Iterable[fx.Node], stored: set[fx.Node]) -> set[fx.Node
         tensors = tensors_of(node)
         if not tensors:
             continue
-        extent, operands = _Extent.of(tensors[0]), node.all_input_nodes
-        if _reads_only_types(node):
-            operands = []
+        extent = _Extent.of(tensors[0])
+        operands = [] if form_of(node) is Form.FILL else node.all_input_nodes
         behind = {_Extent(1, ())}.union(*(sources.get(operand, ()) for operand in operands))
         if node not in stored and _is_fused(node, pairwise) and all(map(extent.outgrows, behind)):
             pairwise.add(node)
@@ -105,11 +104,6 @@ def find_pairwise(nodes: Iterable[fx.Node], stored: set[fx.Node]) -> set[fx.Node
         else:
             sources[node] = {extent}
     return pairwise
-
-
-def _reads_only_types(node: fx.Node) -> bool:
-    name = getattr(node.target, "_opname", "")
-    return name.startswith("new_") or name.endswith("_like")
 
 
 def _is_fused(node: fx.Node, pairwise: set[fx.Node]) -> bool:

@@ -107,7 +107,7 @@ class _Costs:
         is_scalar = isinstance(node.meta.get("val"), torch.SymFloat | torch.SymBool)
         if is_scalar or node in self.pairwise or must_recompute(node):
             return 0
-        if form is not Form.ELEMENTWISE:
+        if form not in (Form.ELEMENTWISE, Form.FILL):
             return NEVER
         work = ELEMENT * sum(map(estimated_numel, tensors_of(node)))
         return work + 2 * _transfer(node) * (node in self.stored_in_backward)

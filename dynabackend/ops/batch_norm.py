@@ -8,13 +8,7 @@ from typing import Any
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops import views
-from dynabackend.ops.build import (
-    converted,
-    define,
-    elementwise,
-    scalar,
-    widen,
-)
+from dynabackend.ops.build import converted, define, elementwise, scalar, widen
 from dynabackend.ops.normalization import (
     Backward,
     Gradients,
@@ -31,16 +25,10 @@ from dynabackend.ops.normalization import (
     wide_dtype,
 )
 from dynabackend.ops.operands import image_strides, like_strides
-from dynabackend.ops.reductions import (
-    term_count,
-)
+from dynabackend.ops.reductions import term_count
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.ops.statistics import moments
-from dynabackend.shapes.layout import (
-    contiguous_strides,
-    is_channels_last,
-    is_contiguous,
-)
+from dynabackend.shapes.layout import contiguous_strides, is_channels_last, is_contiguous
 from dynabackend.shapes.types import Shape
 from dynabackend_codegen.dtypes import F64, U8
 from dynabackend_codegen.ir import Expr, const

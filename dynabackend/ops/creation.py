@@ -19,12 +19,7 @@ from dynabackend.ops.powers import power
 from dynabackend.ops.promotion import Kind, Number, Operand, dtype_of, parameter, require
 from dynabackend.ops.registry import Context, Form, aten, lowers
 from dynabackend.shapes.env import SizeEnv, ceil_divide, is_size
-from dynabackend.shapes.layout import (
-    contiguous_strides,
-    format_strides,
-    is_dense,
-    strides_in_order,
-)
+from dynabackend.shapes.layout import contiguous_strides, format_strides, is_dense, strides_in_order
 from dynabackend.shapes.types import TensorType
 from dynabackend_codegen.dtypes import F32, F64
 from dynabackend_codegen.index import Index
@@ -87,12 +82,13 @@ def full(context: Context, size: Sequence[Size], fill_value: Number, **options: 
     return _filled(context.env, type, fill_value)
 
 
-@lowers(aten.full_like, aten.fill, form=Form.ELEMENTWISE)
+@lowers(aten.fill, form=Form.ELEMENTWISE)
+@lowers(aten.full_like, form=Form.FILL)
 def full_like(x: Tensor, fill_value: Any, **options: Any) -> Tensor:
     return _filled(x.env, _type_like(x.env, x.type, **options), fill_value)
 
 
-@lowers(aten.new_full, form=Form.ELEMENTWISE)
+@lowers(aten.new_full, form=Form.FILL)
 def new_full(x: Tensor, size: Sequence[Size], fill_value: Any, **options: Any) -> Tensor:
     options["device"] = options.get("device") or x.device
     return _filled(x.env, _new_type(x.env, size, x.dtype, **options), fill_value)
@@ -103,10 +99,8 @@ def _constant_factories(value: Any, sized: Any, like: Any, new: Any) -> None:
     def of_size(context: Context, size: Sequence[Size], **options: Any) -> Tensor:
         return _filled(context.env, _new_type(context.env, size, **options), value)
 
-    lowers(like, form=Form.ELEMENTWISE)(lambda x, **options: full_like(x, value, **options))
-    lowers(new, form=Form.ELEMENTWISE)(
-        lambda x, size, **options: new_full(x, size, value, **options)
-    )
+    lowers(like, form=Form.FILL)(lambda x, **options: full_like(x, value, **options))
+    lowers(new, form=Form.FILL)(lambda x, size, **options: new_full(x, size, value, **options))
 
 
 _constant_factories(0, aten.zeros.default, aten.zeros_like, aten.new_zeros)

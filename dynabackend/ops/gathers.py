@@ -13,11 +13,7 @@ from dynabackend.ops import views
 from dynabackend.ops.build import broadcast_at, converted, define
 from dynabackend.ops.operands import BoundsCheck, require_indexable
 from dynabackend.ops.registry import Form, aten, lowers
-from dynabackend.shapes.layout import (
-    broadcast_shapes,
-    elementwise_strides,
-    wrap_dim,
-)
+from dynabackend.shapes.layout import broadcast_shapes, elementwise_strides, wrap_dim
 from dynabackend.shapes.types import Shape
 from dynabackend_codegen.index import Index, as_index, unflatten
 from dynabackend_codegen.ir import Expr

@@ -17,12 +17,8 @@ from dynabackend.graph.values import Tensor
 from dynabackend.ops import views
 from dynabackend.ops.build import converted, elementwise, reduction, scalar, widen, with_strides
 from dynabackend.ops.promotion import Kind, require, same_dtype
-from dynabackend.ops.reductions import (
-    term_count,
-)
-from dynabackend.shapes.layout import (
-    contiguous_strides,
-)
+from dynabackend.ops.reductions import term_count
+from dynabackend.shapes.layout import contiguous_strides
 from dynabackend.shapes.types import Shape
 from dynabackend_codegen import prims
 from dynabackend_codegen.ir import Expr, Fold, apply, fma

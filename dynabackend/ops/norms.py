@@ -10,9 +10,7 @@ import torch
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops import views
-from dynabackend.ops.build import (
-    converted,
-)
+from dynabackend.ops.build import converted
 from dynabackend.ops.normalization import (
     Backward,
     Gradients,
@@ -29,17 +27,11 @@ from dynabackend.ops.normalization import (
     wide_dtype,
 )
 from dynabackend.ops.operands import image_strides, require_shape
-from dynabackend.ops.reductions import (
-    average,
-    sum_of_squares,
-    term_count,
-)
+from dynabackend.ops.reductions import average, sum_of_squares, term_count
 from dynabackend.ops.registry import Form, aten, lowers
 from dynabackend.ops.statistics import moments
 from dynabackend.shapes.env import floor_divide
-from dynabackend.shapes.layout import (
-    contiguous_strides,
-)
+from dynabackend.shapes.layout import contiguous_strides
 from dynabackend.shapes.types import Shape
 from dynabackend_codegen.sizes import Size
 

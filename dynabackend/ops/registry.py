@@ -30,8 +30,7 @@ class Context:
     replicated: bool = False  # see `Node.replicated`
 
     def runs_on_gpu(self, device: torch.device) -> bool:
-        target = self.options.target
-        return device.type != "cpu" if target is None else ":" in target
+        return self.options.generator_for(device.type) == "gpu"
 
 
 class Form(enum.Enum):
@@ -39,6 +38,7 @@ class Form(enum.Enum):
 
     VIEW = enum.auto()
     ELEMENTWISE = enum.auto()  # each element is a formula of a few elements of the operands
+    FILL = enum.auto()  # elementwise, and it reads no more of its operands than their types
     REDUCTION = enum.auto()
     PRODUCT = enum.auto()
     STORED = enum.auto()  # its operands and results are in memory

@@ -52,7 +52,7 @@ def most_keys(is_backward: bool) -> int:
 
 def panel_columns(terms: int, itemsize: int) -> int:
     """How many columns of a weight a register tile takes: fewer if they would not stay cached."""
+    from dynabackend_codegen.cpu.tiling import panel_vectors  # loads llvmlite
+
     host = _host()
-    is_deep = terms * 4 * host.vector_bits // 8 > 0.6 * host.l2_bytes
-    vectors = 2 if is_deep or host.vector_registers < 32 else 4
-    return vectors * host.vector_bits // (8 * itemsize)
+    return panel_vectors(terms, host) * host.vector_bits // (8 * itemsize)

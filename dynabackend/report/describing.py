@@ -128,8 +128,7 @@ def _kernel(
 def _generate(
     launch: Launch, compiled: CompiledKernel, options: Options, language: str | None
 ) -> str:
-    target = options.target or ("cpu" if launch.device.type == "cpu" else "gpu")
-    own_language = {"cpu": "llvm", "reference": None}.get(target, "triton")
+    own_language = {"cpu": "llvm", "gpu": "triton"}.get(options.generator_for(launch.device.type))
     if language is None or language == own_language:
         return compiled.source
     other = replace(options, target=_TARGET_OF_LANGUAGE[language], dry_run=True, mode="default")

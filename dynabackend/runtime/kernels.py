@@ -27,7 +27,7 @@ _compiled: weakref.WeakValueDictionary[Any, CompiledKernel] = weakref.WeakValueD
 
 
 def compile_kernel(launch: Launch, options: Options) -> CompiledKernel:
-    target = options.target or ("cpu" if launch.device.type == "cpu" else "gpu")
+    target = options.generator_for(launch.device.type)
     if target == "cpu":
         from dynabackend.runtime import cpu as module
     elif target == "reference":

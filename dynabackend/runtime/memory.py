@@ -44,6 +44,12 @@ def view(
     return base.as_strided(shape, strides, base.storage_offset() + offset)
 
 
+def span(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory from its first element to its last, as a vector."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,))
+
+
 def conform(
     tensor: torch.Tensor,
     shape: Sequence[int],

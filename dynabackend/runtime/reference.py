@@ -9,6 +9,7 @@ import torch
 
 from dynabackend.fusion.plan import Launch
 from dynabackend.options import Options
+from dynabackend.runtime import memory
 from dynabackend_codegen.interpreter import interpret
 from dynabackend_codegen.kernel import Kernel
 from dynabackend_codegen.printing import format_kernel
@@ -33,11 +34,9 @@ class InterpretedKernel:
     def run(
         self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
     ) -> int:
-        return interpret(self._kernel, [_memory_of(tensor) for tensor in tensors], sizes, scalars)
+        return interpret(self._kernel, [_as_array(tensor) for tensor in tensors], sizes, scalars)
 
 
-def _memory_of(tensor: torch.Tensor) -> Any:
-    """From its first element to its last."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    flat = tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,))
+def _as_array(tensor: torch.Tensor) -> Any:
+    flat = memory.span(tensor.detach())
     return (flat.view(torch.uint16) if flat.dtype == torch.bfloat16 else flat).numpy()

@@ -107,7 +107,7 @@ class Replay:
 
 def private_copy(tensor: torch.Tensor) -> torch.Tensor:
     """With the same strides, even if they leave gaps or overlap."""
-    return _memory_of(tensor).clone().as_strided(tensor.shape, tensor.stride())
+    return memory.span(tensor).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def run_jittered(
@@ -130,7 +130,7 @@ class _Jitter(TorchDispatchMode):
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and not may_alias(op):
                 if "empty" in op.__name__:  # any contents are right
-                    _memory_of(tensor).fill_(
+                    memory.span(tensor).fill_(
                         math.inf if tensor.is_floating_point() else self._bit()
                     )
                 self.move(tensor)
@@ -138,16 +138,10 @@ class _Jitter(TorchDispatchMode):
 
     def move(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.dtype in _JITTER_ULPS:
-            elements = _memory_of(tensor)
+            elements = memory.span(tensor)
             signs = torch.randint(2, elements.shape, generator=self._generator).to(elements) * 2 - 1
             elements.mul_(1 + signs * (_JITTER_ULPS[tensor.dtype] * torch.finfo(tensor.dtype).eps))
         return tensor
 
     def _bit(self) -> int:
         return int(torch.randint(2, (), generator=self._generator))
-
-
-def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
-    """From its first element to its last."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,))

@@ -62,11 +62,8 @@ class Source:
             items = "".join(f"{self.value(item, make_view)}, " for item in value).rstrip()
             return f"[{items}]" if isinstance(value, list) else f"({items})"
         if isinstance(value, dict):
-            return (
-                "{"
-                + ", ".join(f"{k!r}: {self.value(v, make_view)}" for k, v in value.items())
-                + "}"
-            )
+            pairs = (f"{key!r}: {self.value(item, make_view)}" for key, item in value.items())
+            return f"{{{', '.join(pairs)}}}"
         if isinstance(value, Scalar):
             return value.name
         if isinstance(value, sympy.Expr):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,12 +21,13 @@ from dynabackend.standalone.guards import Guard, write_guard
 from dynabackend.standalone.state import State
 from dynabackend.standalone.tracing import trace
 from dynabackend.variants import Observer, compile_aten_graph
+from dynabackend_codegen.locks import fork_safe_lock
 
 log = logging.getLogger(__name__)
 
 MOST_VARIANTS = 64
 
-_tracing = threading.RLock()
+_tracing = fork_safe_lock()
 
 
 def compile_graph(

@@ -113,7 +113,6 @@ def test_bfloat16_rounds_to_even():
     ("prim", "dtype", "args", "expected"),
     [
         (prims.TRUNCDIV, I32, (-7, 2), -3),
-        (prims.TRUNCMOD, I32, (-7, 2), -1),
         (prims.ROUND, F32, (2.5,), 2),
         (prims.FMA, F64, (1 + 2**-52, 1 - 2**-52, -1), -(2**-104)),
         (prims.NEXTAFTER, F32, (1, 2), 1 + 2**-23),

@@ -35,6 +35,17 @@ class _Running:
     states: Sequence[tuple[Point, list[Variable]]]
 
 
+@dataclass(frozen=True)
+class _Stretch:
+    """A part of a loop's range whose iterations all have the same code."""
+
+    start: Value
+    stop: Value
+    copies: int
+    is_whole: bool  # nothing needs a mask
+    steps_back: bool = False  # the last iteration overlaps the one before it, so as to be whole
+
+
 class Emitter:
     def __init__(
         self,
@@ -117,32 +128,18 @@ class Emitter:
         return steps if reducer.node.ordered else steps * loop.step
 
     def _iterate(self, loop: Loop, start: Value, stop: Value, block: int, share: Share) -> None:
-        """Whole iterations, and then what is left over."""
-        math, step, extent = self.integers, loop.step, loop.var.extent
-        lanes = loop.lanes
-        left = extent % step if is_static(extent) and block % step == 0 else None
-        splits = step > 1 and left != 0 and self._splits_off_leftovers(loop)
-        steps_back = bool(left) and not splits and loop.may_repeat and extent > step
-        if not splits:
-            stretches = [(start, stop, loop.copies, step == 1 or left == 0 or steps_back)]
-        else:
-            whole = math.divide(math.sub(stop, start), integer(step))
-            middle = math.add(start, math.mul(whole, integer(step)))
-            stretches = [(start, middle, loop.copies, True)]
-            if lanes == 1 and left:
-                stretches.append((middle, stop, left, True))
-            else:
-                stretches.append((middle, stop, 1, (left or 1) % lanes == 0))
-        for begin, end, copies, is_whole in stretches:
-            if begin.known is not None and begin.known == end.known and len(stretches) > 1:
-                continue
-            rounds = loop.rounds if block % loop.rounds == 0 else 1
-            with self.builder.loop(begin, end, rounds * copies * lanes, loop.var.name) as position:
+        rounds = loop.rounds if block % loop.rounds == 0 else 1
+        for stretch in self._stretches(loop, start, stop, block):
+            copies, end = stretch.copies, stretch.stop
+            advance = rounds * copies * loop.lanes
+            with self.builder.loop(stretch.start, end, advance, loop.var.name) as position:
                 self.depth += 1
-                # A last tile that overlaps the one before it needs no masks.
-                first = math.minimum(position, integer(extent - step)) if steps_back else position
+                first = position
+                if stretch.steps_back:
+                    first = self.integers.minimum(position, integer(loop.var.extent - loop.step))
+                limit = None if stretch.is_whole else end
                 for skipped in range(rounds):
-                    axis = Axis(first, copies, lanes, None if is_whole else end, skipped=skipped)
+                    axis = Axis(first, copies, loop.lanes, limit, skipped=skipped)
                     with self.values.inside(loop.var, axis), self._rolled(loop):
                         if skipped:
                             self.builder.forget_loads()
@@ -150,6 +147,24 @@ class Emitter:
                             self.prefetcher.step(loop, copies == loop.copies)
                         self._body(loop.body, self.ranges.inside(loop, position, share))
                 self.depth -= 1
+
+    def _stretches(self, loop: Loop, start: Value, stop: Value, block: int) -> list[_Stretch]:
+        """Whole iterations, and then what is left over."""
+        math, step, extent = self.integers, loop.step, loop.var.extent
+        left = extent % step if is_static(extent) and block % step == 0 else None
+        if step == 1 or left == 0:
+            return [_Stretch(start, stop, loop.copies, is_whole=True)]
+        if not self._splits_off_leftovers(loop):
+            steps_back = bool(left) and loop.may_repeat and extent > step
+            return [_Stretch(start, stop, loop.copies, is_whole=steps_back, steps_back=steps_back)]
+        count = math.divide(math.sub(stop, start), integer(step))
+        middle = math.add(start, math.mul(count, integer(step)))
+        if loop.lanes == 1 and left:
+            rest = _Stretch(middle, stop, left, is_whole=True)
+        else:
+            rest = _Stretch(middle, stop, 1, is_whole=(left or 1) % loop.lanes == 0)
+        both = _Stretch(start, middle, loop.copies, is_whole=True), rest
+        return [x for x in both if x.start.known is None or x.start.known != x.stop.known]
 
     def _splits_off_leftovers(self, loop: Loop) -> bool:
         """Otherwise every iteration is masked, which is slower but takes half the code."""

@@ -18,7 +18,7 @@ _X86_LEVELS = {
     "avx2": ("x86-64-v3", _AVX2),
     "baseline": ("x86-64", ("sse2",)),
 }
-_USUAL_CACHE_BYTES = (32 << 10, 512 << 10, 8 << 20)
+_USUAL_L2_BYTES = 512 << 10
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,7 @@ class Host:
     vector_registers: int
     has_fma: bool
     has_masked_memory: bool  # loads and stores take a mask, for every element size
-    l1_bytes: int
     l2_bytes: int
-    l3_bytes: int
 
     @property
     def is_x86(self) -> bool:
@@ -86,12 +84,12 @@ def _describe(triple: str, cpu: str, features: str) -> Host:
     enabled = _enabled_in(features)
     if enabled.issuperset(_AVX512):
         # LLVM tunes for 256-bit registers on most Intel processors unless told otherwise.
-        return Host(triple, cpu, f"{features},-prefer-256-bit", 512, 32, True, True, *_caches())
+        return Host(triple, cpu, f"{features},-prefer-256-bit", 512, 32, True, True, _l2_bytes())
     if enabled.issuperset(_AVX2):
-        return Host(triple, cpu, features, 256, 16, True, False, *_caches())
+        return Host(triple, cpu, features, 256, 16, True, False, _l2_bytes())
     if triple.startswith(("aarch64", "arm64")):
-        return Host(triple, cpu, features, 128, 32, True, False, *_caches())
-    return Host(triple, cpu, features, 128, 16, False, False, *_caches())
+        return Host(triple, cpu, features, 128, 32, True, False, _l2_bytes())
+    return Host(triple, cpu, features, 128, 16, False, False, _l2_bytes())
 
 
 def _enabled_in(features: str) -> frozenset[str]:
@@ -106,26 +104,23 @@ def _native_features() -> str:
 
 
 @functools.cache
-def _caches() -> tuple[int, int, int]:
-    """The bytes in each level of data cache that one core sees."""
+def _l2_bytes() -> int:
+    """The size of the second level of data cache that one core sees."""
     try:
-        found = _sysctl_caches() if sys.platform == "darwin" else _sysfs_caches()
+        found = _sysctl_l2_bytes() if sys.platform == "darwin" else _sysfs_l2_bytes()
     except (OSError, ValueError):
-        found = {}
-    l1, l2, l3 = (found.get(n) or usual for n, usual in enumerate(_USUAL_CACHE_BYTES, start=1))
-    return l1, l2, max(l2, l3)
+        found = 0
+    return found or _USUAL_L2_BYTES
 
 
-def _sysfs_caches() -> dict[int, int]:
-    return {
-        int((cache / "level").read_text()): int((cache / "size").read_text().strip("K\n")) << 10
-        for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")
-        if (cache / "type").read_text().strip() != "Instruction"
-    }
+def _sysfs_l2_bytes() -> int:
+    for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        level, kind = ((cache / name).read_text().strip() for name in ("level", "type"))
+        if level == "2" and kind != "Instruction":
+            return int((cache / "size").read_text().strip("K\n")) << 10
+    return 0
 
 
-def _sysctl_caches() -> dict[int, int]:
-    levels = {"hw.l1dcachesize": 1, "hw.l2cachesize": 2, "hw.l3cachesize": 3}
-    answer = subprocess.run(["/usr/sbin/sysctl", *levels], capture_output=True, text=True).stdout
-    pairs = (line.split(":") for line in answer.splitlines())
-    return {levels[name]: int(size) for name, size in pairs}
+def _sysctl_l2_bytes() -> int:
+    command = ["/usr/sbin/sysctl", "-n", "hw.l2cachesize"]
+    return int(subprocess.run(command, capture_output=True, text=True).stdout)

@@ -25,7 +25,6 @@ _OPCODES = {
     prims.MUL: ("fmul", "mul", "mul"),
     prims.DIV: ("fdiv", None, None),
     prims.TRUNCDIV: (None, "sdiv", "udiv"),
-    prims.TRUNCMOD: (None, "srem", "urem"),
     prims.SHL: (None, "shl", "shl"),
     prims.SHR: (None, "ashr", "lshr"),
     prims.AND: (None, "and", "and"),
@@ -166,13 +165,8 @@ class Instructions:
                 return self._extremum(prim, *args)
             case prims.DIV if reciprocal := _exact_reciprocal(args[1]):
                 return builder.binary("fmul", first, reciprocal)
-            case prims.TRUNCDIV | prims.TRUNCMOD if (
-                first.lanes > 1 and dtype is not I64 and args[1].known is None
-            ):
-                quotient = self._quotient_by_floats(*args)
-                if prim is prims.TRUNCDIV:
-                    return quotient
-                return builder.binary("sub", first, builder.binary("mul", quotient, args[1]))
+            case prims.TRUNCDIV if first.lanes > 1 and dtype is not I64 and args[1].known is None:
+                return self._quotient_by_floats(*args)
             case steps.MULTIPLY_ADD | steps.HORNER_STEP if self._host.has_fma:
                 return self._intrinsic("llvm.fma", *args)
             case steps.MULTIPLY_ADD:

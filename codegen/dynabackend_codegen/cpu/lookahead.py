@@ -8,15 +8,15 @@ of a softmax, or the next panel of a weight.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.loops import Loop, LoopTree
 from dynabackend_codegen.cpu.schedule import is_near
 from dynabackend_codegen.cpu.tasks import Task
-from dynabackend_codegen.cpu.work import Estimator, loops_of, operation_cost
+from dynabackend_codegen.cpu.work import Estimator, operation_cost
 from dynabackend_codegen.index import Index, Var
-from dynabackend_codegen.ir import Buffer, Load
+from dynabackend_codegen.ir import Buffer, Load, loops_of
 from dynabackend_codegen.kernel import Store
 from dynabackend_codegen.sizes import Size, normal
 
@@ -137,20 +137,23 @@ class _Chooser:
         return found
 
     def _block(self, index: Index, open_loops: tuple[Loop, ...]) -> Block | None:
-        counts = {var: var.extent for var in index.free}
-        counts |= {x.var: x.step for x in open_loops if x.var in counts}
-        size = self.sizes.size
-        dims: list[tuple[Size, Size]] = [(1, 1)]  # counts and strides
-        for var, stride in sorted(index.terms, key=lambda term: size(term[1])):
+        """What one iteration of the last of `open_loops` touches, if that is a block."""
+        steps = {loop.var: loop.step for loop in open_loops}
+        block: Block | None = Block(1)
+        for var, stride in sorted(index.terms, key=lambda term: self.sizes.size(term[1])):
             assert isinstance(var, Var)
-            count, (inner, step) = counts[var], dims[-1]
-            if size(stride) < 0:
+            if block is None or self.sizes.size(stride) < 0:
                 return None
-            if size(count) > 1 and len(dims) == 1 and size(stride) <= size(inner):
-                dims[0] = normal(inner + (count - 1) * stride), 1
-            elif normal(inner * step) == stride:
-                dims[-1] = normal(inner * count), step
-            elif size(count) > 1:
-                dims.append((count, stride))
-        (length, _), *others = dims
-        return None if others[1:] else Block(length, *(others[0] if others else ()))
+            block = self._repeated(block, steps.get(var, var.extent), stride)
+        return block
+
+    def _repeated(self, block: Block, count: Size, stride: Size) -> Block | None:
+        size = self.sizes.size
+        if size(count) <= 1:
+            return block
+        if block.rows != 1:
+            continues = normal(block.rows * block.stride) == stride
+            return replace(block, rows=normal(block.rows * count)) if continues else None
+        if size(stride) <= size(block.length):  # the runs touch or overlap
+            return Block(normal(block.length + (count - 1) * stride))
+        return Block(block.length, count, stride)

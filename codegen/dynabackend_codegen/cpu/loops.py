@@ -10,9 +10,9 @@ from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.phases import Phase
 from dynabackend_codegen.cpu.schedule import Schedule, access_cost, contiguous_variable, lane_of
 from dynabackend_codegen.cpu.tasks import Task, find_tasks
-from dynabackend_codegen.cpu.work import Estimator, loops_of, operation_cost
+from dynabackend_codegen.cpu.work import Estimator, operation_cost
 from dynabackend_codegen.index import Var
-from dynabackend_codegen.ir import Expr, Fold, Load, Reduce, Scan
+from dynabackend_codegen.ir import Expr, Fold, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.kernel import Store, StoreMode
 from dynabackend_codegen.sizes import is_static
 

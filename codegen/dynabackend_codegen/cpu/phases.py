@@ -13,9 +13,9 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from dynabackend_codegen.cpu.host import Host
-from dynabackend_codegen.cpu.work import MEMORY_ACCESS_COST, PARALLEL_WORK, Estimator, loops_of
+from dynabackend_codegen.cpu.work import MEMORY_ACCESS_COST, PARALLEL_WORK, Estimator
 from dynabackend_codegen.index import Var, flatten, in_order
-from dynabackend_codegen.ir import Buffer, Expr, Fold, Load, Reduce, Scan, load
+from dynabackend_codegen.ir import Buffer, Expr, Fold, Load, Reduce, Scan, load, loops_of
 from dynabackend_codegen.kernel import Nest, Store
 from dynabackend_codegen.sizes import Size, is_static, product
 from dynabackend_codegen.traversal import Rewriter, postorder
@@ -118,25 +118,8 @@ class Splitter:
         split = {*rows, lead} if chunked and lead else set(rows)
         in_place = nest.updated_in_place
         stores, phases = list(nest.stores), []
-
-        def is_foreign(node: Expr) -> bool:
-            if not isinstance(node, Reduce) or node.free >= split:
-                return False
-            return (
-                not split.isdisjoint(node.over)
-                or self._sizes.work(postorder([node])) > PARALLEL_WORK
-            )
-
         while True:
-            ready: list[Reduce] = []
-            blocked: set[Expr] = set()
-            for node in Nest(tuple(stores), ()).nodes:
-                if not blocked.isdisjoint(node.operands):
-                    blocked.add(node)
-                elif is_foreign(node):
-                    assert isinstance(node, Reduce)
-                    ready.append(node)
-                    blocked.add(node)
+            ready, blocked = self._first_foreign(stores, split)
             if not ready:
                 break
             replaced: dict[Expr, Expr] = {}
@@ -147,9 +130,6 @@ class Splitter:
             ]
             if across:
                 assert lead is not None
-                chunk = self._chunk(lead, across)
-                partials: list[Store] = []
-                replaced = {node: self._in_chunks(node, chunk, partials) for node in across}
                 along = [
                     store
                     for store in stores
@@ -158,15 +138,8 @@ class Splitter:
                     and store.buffer not in in_place
                 ]
                 stores = [store for store in stores if store not in along]
-                # A row's own reductions are kept for later phases rather than done again.
-                done = set(postorder(across))
-                later = postorder((x for s in stores for x in s.operands), replaced.__contains__)
-                for node in later:
-                    if node in done and isinstance(node, Reduce) and node.free == split:
-                        replaced[node] = self._stored(node, [*rows, lead], along)
-                phases.append(
-                    Phase(Nest((*along, *dict.fromkeys(partials)), (*rows, chunk)), lead, chunk)
-                )
+                phase, replaced = self._chunked_phase(across, along, stores, rows, lead)
+                phases.append(phase)
             apart: list[Store] = []
             replaced |= {
                 n: self._stored(n, in_order(n.free), apart) for n in ready if n not in across
@@ -177,19 +150,52 @@ class Splitter:
 
         whole = tuple(store for store in stores if split.issubset(store.over))
         rest = self._by_loops([store for store in stores if store not in whole])
-        last = (
-            [
-                Phase(
-                    Nest(whole, (*rows, lead) if chunked and lead else rows),
-                    None if chunked else lead,
-                )
-            ]
-            if whole
-            else []
-        )
+        last_rows, last_lead = ((*rows, lead), None) if chunked and lead else (rows, lead)
+        last = [Phase(Nest(whole, last_rows), last_lead)] if whole else []
         updates_first = any(store.buffer in in_place for store in whole)
         tail = rest + last if updates_first else last + rest
         return phases + sorted(tail, key=lambda p: any(s.buffer in in_place for s in p.nest.stores))
+
+    def _first_foreign(
+        self, stores: Sequence[Store], split: set[Var]
+    ) -> tuple[list[Reduce], set[Expr]]:
+        """The innermost reductions that no row can finish, and all that waits for them."""
+
+        def is_foreign(node: Reduce) -> bool:
+            return not node.free >= split and (
+                not split.isdisjoint(node.over)
+                or self._sizes.work(postorder([node])) > PARALLEL_WORK
+            )
+
+        ready: list[Reduce] = []
+        blocked: set[Expr] = set()
+        for node in Nest(tuple(stores), ()).nodes:
+            if not blocked.isdisjoint(node.operands):
+                blocked.add(node)
+            elif isinstance(node, Reduce) and is_foreign(node):
+                ready.append(node)
+                blocked.add(node)
+        return ready, blocked
+
+    def _chunked_phase(
+        self,
+        reductions: list[Reduce],
+        along: list[Store],
+        later: list[Store],
+        rows: tuple[Var, ...],
+        lead: Var,
+    ) -> tuple[Phase, dict[Expr, Expr]]:
+        """For `along` and chunks of the reductions; and what stands for its results in `later`."""
+        chunk = self._chunk(lead, reductions)
+        partials: list[Store] = []
+        replaced: dict[Expr, Expr] = {n: self._in_chunks(n, chunk, partials) for n in reductions}
+        # A row's own reductions are kept for later phases rather than done again.
+        done = set(postorder(reductions))
+        for node in postorder((x for s in later for x in s.operands), replaced.__contains__):
+            if node in done and isinstance(node, Reduce) and node.free == {*rows, lead}:
+                replaced[node] = self._stored(node, [*rows, lead], along)
+        nest = Nest((*along, *dict.fromkeys(partials)), (*rows, chunk))
+        return Phase(nest, lead, chunk), replaced
 
     def _by_loops(self, stores: Sequence[Store]) -> list[Phase]:
         groups: dict[frozenset[Var], list[Store]] = {}

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.phases import Phase
 from dynabackend_codegen.cpu.tiling import Tiler, Tiling, copies
-from dynabackend_codegen.cpu.work import Estimator, loops_of, operation_cost
+from dynabackend_codegen.cpu.work import Estimator, operation_cost
 from dynabackend_codegen.dtypes import F64
 from dynabackend_codegen.index import Index, Var
-from dynabackend_codegen.ir import Apply, Fold, Load, Reduce, Scan
+from dynabackend_codegen.ir import Apply, Fold, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.sizes import Size, is_static
 
 SHORT_EXTENT = 8

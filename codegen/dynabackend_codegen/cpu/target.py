@@ -19,15 +19,9 @@ from dynabackend_codegen.cpu.ranges import Share, iterations
 from dynabackend_codegen.cpu.reducers import Tools
 from dynabackend_codegen.cpu.schedule import Schedule, choose_schedule
 from dynabackend_codegen.cpu.values import Status, Values
-from dynabackend_codegen.cpu.work import (
-    MEMORY_ACCESS_COST,
-    PARALLEL_WORK,
-    Estimator,
-    element_cost,
-    loops_of,
-)
+from dynabackend_codegen.cpu.work import MEMORY_ACCESS_COST, PARALLEL_WORK, Estimator, element_cost
 from dynabackend_codegen.dtypes import BOOL, F64, I32, I64, U8, DType
-from dynabackend_codegen.ir import Argument, Load
+from dynabackend_codegen.ir import Argument, Load, loops_of
 from dynabackend_codegen.kernel import OUT_OF_MEMORY, Kernel
 from dynabackend_codegen.sizes import Size, product
 

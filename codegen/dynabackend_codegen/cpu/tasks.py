@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.phases import Phase
 from dynabackend_codegen.cpu.schedule import Schedule, access_cost, lane_of
-from dynabackend_codegen.cpu.work import Estimator, loops_of, operation_cost
+from dynabackend_codegen.cpu.work import Estimator, operation_cost
 from dynabackend_codegen.index import Var
-from dynabackend_codegen.ir import COMBINERS, Expr, Load, Reduce, Scan
+from dynabackend_codegen.ir import COMBINERS, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.kernel import Store
 from dynabackend_codegen.sizes import is_static
 

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dynabackend_codegen.cpu.host import Host
-from dynabackend_codegen.cpu.work import Estimator, loops_of, operation_cost
+from dynabackend_codegen.cpu.work import Estimator, operation_cost
 from dynabackend_codegen.index import Var
-from dynabackend_codegen.ir import Expr, Fold, Load, Reduce
+from dynabackend_codegen.ir import Expr, Fold, Load, Reduce, loops_of
 from dynabackend_codegen.sizes import is_static
 from dynabackend_codegen.traversal import postorder
 
@@ -19,6 +19,7 @@ _LATENCY = 10
 _LOOP_COST = 1.0
 _SCALAR_LOAD_COST = 0.25
 _VECTOR_LOAD_COST = 0.5
+_UNCACHED_PANEL_COST = 1.2
 _MOST_WORK_IN_A_STEP = 160
 _MOST_VECTORS = 8
 _MOST_ROWS = 14
@@ -30,6 +31,15 @@ _STATE_REGISTERS = {Fold.ARGMAX: 3, Fold.ARGMIN: 3}
 
 def copies(unrolled: Iterable[Var], loops: Collection[Var]) -> int:
     return math.prod(var.extent for var in unrolled if var in loops)
+
+
+def panel_vectors(terms: int, host: Host) -> int:
+    """How many vectors wide the tile of a large, plain product comes out."""
+    return 4 if host.vector_registers >= 32 and _panel_stays_cached(terms, 4, host) else 2
+
+
+def _panel_stays_cached(terms: int, vectors: int, host: Host) -> bool:
+    return terms * vectors * host.vector_bits // 8 <= host.l2_bytes * 0.6
 
 
 @dataclass(frozen=True)
@@ -125,8 +135,8 @@ class Tiler:
         )
         time *= math.prod(self._steps(var, n) for var, n in tiles.items())
         if lane and len(tiles) > 1:
-            panel = self.sizes.points(main.over) * tiles[lane] * self.host.vector_bits // 8
-            time *= 1.2 if panel > self.host.l2_bytes * 0.6 else 1
+            is_cached = _panel_stays_cached(self.sizes.points(main.over), tiles[lane], self.host)
+            time *= 1 if is_cached else _UNCACHED_PANEL_COST
         # With few tiles in all, some thread is left waiting for the last one.
         shares = math.prod(self._steps(var, tiles.get(var, 1)) for var in self.rows)
         return time * (1 + 1 / shares)

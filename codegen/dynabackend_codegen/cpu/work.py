@@ -7,17 +7,12 @@ from collections.abc import Iterable
 
 from dynabackend_codegen import prims
 from dynabackend_codegen.index import Var
-from dynabackend_codegen.ir import Apply, Expr, Fold, Load, Reduce, Scan
+from dynabackend_codegen.ir import Apply, Expr, Fold, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.sizes import Hints, Size, estimate
 
 # Less work than this, in operations on single elements, is not worth waking threads for.
 PARALLEL_WORK = 300_000
 MEMORY_ACCESS_COST = 4
-
-
-def loops_of(node: Expr) -> frozenset[Var]:
-    """The loops in which the node's own work is done."""
-    return node.free.union(node.over) if isinstance(node, Reduce) else node.free
 
 
 def operation_cost(node: Expr) -> float:

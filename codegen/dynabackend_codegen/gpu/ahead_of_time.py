@@ -28,7 +28,6 @@ class Binary:
     assembly: str = field(repr=False)  # PTX or AMDGCN
     registers: int  # per thread
     spilled_bytes: int  # per thread
-    shared_bytes: int
 
 
 def compile_module(module: Module, arch: GpuArch, values: SizeValues) -> list[Binary]:
@@ -79,7 +78,7 @@ def _compile(module: Module, function: Function, arch: GpuArch, values: SizeValu
     else:
         registers = _figure(r"\.vgpr_count:\s+(\d+)", assembly)
         spilled = 4 * _figure(r"\.vgpr_spill_count:\s+(\d+)", assembly)
-    return Binary(function.name, binary, assembly, registers, spilled, compiled.metadata.shared)
+    return Binary(function.name, binary, assembly, registers, spilled)
 
 
 def _cuda_usage(ptx: str, arch: GpuArch, function: Function) -> tuple[int, int]:

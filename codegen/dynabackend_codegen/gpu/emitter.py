@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from dynabackend_codegen import prims
 from dynabackend_codegen.dtypes import I64
 from dynabackend_codegen.gpu import folds, values
-from dynabackend_codegen.gpu.extents import span
 from dynabackend_codegen.gpu.folds import Accumulator
 from dynabackend_codegen.gpu.values import Value, call, infix
 from dynabackend_codegen.gpu.writer import Writer
@@ -33,6 +32,7 @@ from dynabackend_codegen.ir import (
     Position,
     Reduce,
     Scan,
+    loops_of,
 )
 from dynabackend_codegen.kernel import Store, StoreMode
 from dynabackend_codegen.traversal import postorder
@@ -294,7 +294,7 @@ class _Emitter:
         users = self._users[node]
         if len(users) == 1 and len(value.text) <= _LONGEST_INLINE:
             (user,) = users
-            scope = frozenset(user.over) if isinstance(user, Store) else span(user)
+            scope = frozenset(user.over) if isinstance(user, Store) else loops_of(user)
             if isinstance(user, Store) and len(scope) > 1:
                 return self._writer.assign("result" if user.value is node else stem, value)
             is_elementwise = isinstance(user, Apply | Store | Load) or (

@@ -13,7 +13,7 @@ from functools import lru_cache
 from types import CodeType
 
 from dynabackend_codegen.index import Index, Indirect, Var
-from dynabackend_codegen.ir import Expr, Reduce
+from dynabackend_codegen.ir import Expr, Reduce, loops_of
 from dynabackend_codegen.sizes import Size, is_static
 
 SizeValues = Mapping[str, int]
@@ -32,12 +32,7 @@ class SizeClass:
 
     def work(self, nodes: Iterable[Expr]) -> int:
         """How many terms the reductions among `nodes` have, in all."""
-        return sum(self.points(span(node)) for node in nodes if isinstance(node, Reduce))
-
-
-def span(node: Expr) -> frozenset[Var]:
-    """The variables over which `node` does work."""
-    return node.free.union(node.over) if isinstance(node, Reduce) else node.free
+        return sum(self.points(loops_of(node)) for node in nodes if isinstance(node, Reduce))
 
 
 def power_of_two_above(count: int) -> int:

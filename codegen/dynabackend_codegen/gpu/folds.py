@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 from dynabackend_codegen import ir, prims
 from dynabackend_codegen.dtypes import I32, I64, DType
-from dynabackend_codegen.gpu.extents import span
 from dynabackend_codegen.gpu.rewrites import peak_of
 from dynabackend_codegen.gpu.schedule import has_fixed_order
 from dynabackend_codegen.gpu.values import (
@@ -24,7 +23,7 @@ from dynabackend_codegen.gpu.values import (
 )
 from dynabackend_codegen.gpu.writer import Writer
 from dynabackend_codegen.index import Var
-from dynabackend_codegen.ir import COMBINERS, Apply, Expr, Fold, Position, Reduce, Scan
+from dynabackend_codegen.ir import COMBINERS, Apply, Expr, Fold, Position, Reduce, Scan, loops_of
 
 _NAMES = {
     Fold.SUM: "total",
@@ -49,7 +48,7 @@ class Accumulator:
         self._writer = writer
         self._dot_precision = dot_precision
         self._dtype = node.args[0].dtype
-        self._axes = writer.stage.axes(span(node))
+        self._axes = writer.stage.axes(loops_of(node))
         self.loops = writer.stage.loops(node.over)
         if has_fixed_order(node):
             self.loops = tuple(var for var in node.over if var in self.loops)
@@ -223,7 +222,7 @@ class _Online(Accumulator):
             self._peak = self._filled("peak", axes, -dtype.largest_finite, dtype)
         for node in self.nodes:
             if node.fold is Fold.EXPSUM:
-                axes = stage.axes(node.free if stage.is_matrix_product(node) else span(node))
+                axes = stage.axes(node.free if stage.is_matrix_product(node) else loops_of(node))
                 self._sums[node] = self._filled("exp_total_so_far", axes, 0, dtype)
 
     def add(self) -> None:

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from dynabackend_codegen import ir, prims
 from dynabackend_codegen.dtypes import I32
-from dynabackend_codegen.gpu.extents import SizeClass, span
+from dynabackend_codegen.gpu.extents import SizeClass
 from dynabackend_codegen.gpu.schedule import has_fixed_order
 from dynabackend_codegen.gpu.tiling import adjacent_variable, is_taken_singly
 from dynabackend_codegen.index import Var, as_index, unflatten
-from dynabackend_codegen.ir import COMBINERS, Apply, Expr, Fold, Load, Reduce, Scan
+from dynabackend_codegen.ir import COMBINERS, Apply, Expr, Fold, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.kernel import Nest, Store
 from dynabackend_codegen.sizes import is_static, product
 from dynabackend_codegen.traversal import Rewriter, postorder
@@ -106,7 +106,7 @@ def _pays(var: Var, nest: Nest, sizes: SizeClass) -> bool:
         var in node.free
         and sizes.points(node.over) > _LONGEST_UNROLLED
         and len(node.free) > 1
-        and any(part.free == span(node) - {var} for part in postorder(node.args))
+        and any(part.free == loops_of(node) - {var} for part in postorder(node.args))
         for node in reductions
     )
 

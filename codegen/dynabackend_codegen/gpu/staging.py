@@ -12,12 +12,12 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from dynabackend_codegen.gpu import rewrites
-from dynabackend_codegen.gpu.extents import SizeClass, ceil_div, power_of_two_below, span
+from dynabackend_codegen.gpu.extents import SizeClass, ceil_div, power_of_two_below
 from dynabackend_codegen.gpu.schedule import Pace, Schedule, Stage, Walk, has_fixed_order
 from dynabackend_codegen.gpu.scratch import Scratch
 from dynabackend_codegen.gpu.tiling import Hardware, Tiling, adjacent_variable, choose_tiling
 from dynabackend_codegen.index import Var, as_index
-from dynabackend_codegen.ir import Buffer, Expr, Fold, Load, Reduce, Scan
+from dynabackend_codegen.ir import Buffer, Expr, Fold, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.kernel import Kernel, Nest, Store, StoreMode
 from dynabackend_codegen.traversal import Rewriter, postorder
 
@@ -129,7 +129,7 @@ class _Planner:
     def _find_riders(self, own: list[Store], later: list[Store], grid: list[Var]) -> list[Reduce]:
         """Reductions across programs whose terms lie where `own` walks in any case."""
         needed = set(_nodes(own))
-        spans = {span(node) for node in needed} | {node.free for node in needed}
+        spans = {loops_of(node) for node in needed} | {node.free for node in needed}
         riders: list[Reduce] = []
         for node in _nodes(later):
             if not _crosses(node, grid) or node in needed or has_fixed_order(node):
@@ -137,8 +137,8 @@ class _Planner:
             assert isinstance(node, Reduce)
             inside = postorder(node.args)
             if (
-                span(node).issuperset(grid)
-                and span(node) in spans
+                loops_of(node).issuperset(grid)
+                and loops_of(node) in spans
                 and not any(_crosses(x, grid) or isinstance(x, Scan) for x in inside)
                 and (not riders or node.free & set(grid) == riders[0].free & set(grid))
             ):
@@ -202,7 +202,8 @@ class _Planner:
             return ceil_div(self._sizes.ceiling(var), walks[var].block) if is_divisible else 1
 
         def streams(node: Reduce) -> bool:
-            return any(isinstance(x, Load) and x.free == span(node) for x in postorder(node.args))
+            loads = (x for x in postorder(node.args) if isinstance(x, Load))
+            return any(load.free == loops_of(node) for load in loads)
 
         long = [
             node

@@ -13,7 +13,6 @@ from dynabackend_codegen.gpu.extents import (
     ceil_div,
     power_of_two_above,
     power_of_two_below,
-    span,
 )
 from dynabackend_codegen.gpu.schedule import (
     SMALLEST_DOT_BLOCK,
@@ -21,7 +20,7 @@ from dynabackend_codegen.gpu.schedule import (
     may_be_matrix_product,
 )
 from dynabackend_codegen.index import Index, Quotient, Var, in_order
-from dynabackend_codegen.ir import Apply, Expr, Fold, Load, Reduce
+from dynabackend_codegen.ir import Apply, Expr, Fold, Load, Reduce, loops_of
 from dynabackend_codegen.kernel import Nest
 from dynabackend_codegen.sizes import is_static
 from dynabackend_codegen.traversal import postorder
@@ -122,7 +121,7 @@ class _Tiler:
         }.difference(grid, shared)
         self._products = self._find_matrix_products()
         # The sets of variables that some tile spans. A matrix product never forms its terms.
-        self._spaces = {n.free if n in self._products else span(n) for n in nest.nodes}
+        self._spaces = {n.free if n in self._products else loops_of(n) for n in nest.nodes}
         self._spaces.update(frozenset(store.over) for store in nest.stores)
         self._largest = max(map(sizes.points, self._spaces))
         self._streams = self._find_streams()
@@ -143,7 +142,7 @@ class _Tiler:
         for node in self._reductions:
             axes = matrix_axes(node, self._sizes)
             if axes and self._single.isdisjoint(axes):
-                batch = span(node).difference(axes)
+                batch = loops_of(node).difference(axes)
                 if all(batch.isdisjoint(other) for other in products.values()):
                     products[node] = axes
                     self._single |= batch
@@ -223,7 +222,7 @@ class _Tiler:
     def _live_tiles(self) -> int:
         """A guess at how many 32-bit tiles are in registers at once."""
         held = [node for node in self._nest.nodes if isinstance(node, Load | Reduce)]
-        large = [n for n in held if self._sizes.points(span(n)) * 8 > self._largest]
+        large = [n for n in held if self._sizes.points(loops_of(n)) * 8 > self._largest]
         # Elements that are not neighbours need an address each.
         scattered = [x for x, _ in self._streams if all(step != 1 for _, step in x.terms)]
         return 1 + sum(ceil_div(node.dtype.itemsize, 4) for node in large) + 2 * len(scattered)

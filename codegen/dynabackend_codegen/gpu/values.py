@@ -58,7 +58,6 @@ _OPERATORS = {
     prims.MUL: "*",
     prims.DIV: "/",
     prims.TRUNCDIV: "//",  # Triton's integer division truncates
-    prims.TRUNCMOD: "%",
     prims.SHL: "<<",
     prims.SHR: ">>",
     prims.AND: "&",

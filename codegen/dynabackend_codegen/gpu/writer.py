@@ -26,7 +26,6 @@ class Writer:
         self.lines: list[str] = []
         self.values: dict[Expr | Quotient, Value] = {}
         self.variables: dict[Var, Value] = {}
-        self.index_type = "tl.int64" if is_wide else "tl.int32"
         self.is_wide = is_wide
         self._masks: dict[frozenset[Var], Value] = {}
         self._block_numbers: dict[Var, Value] = {}

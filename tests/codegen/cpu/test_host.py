@@ -44,16 +44,16 @@ def test_an_unknown_name_lists_the_known_ones():
 def test_the_native_host_is_found_once_and_has_plausible_caches():
     host = native_host()
     assert host is native_host()
-    assert 8 << 10 <= host.l1_bytes < host.l2_bytes <= host.l3_bytes
+    assert 64 << 10 <= host.l2_bytes <= 64 << 20
 
 
 def test_unreadable_cache_sizes_have_defaults(monkeypatch):
     def fail():
         raise PermissionError
 
-    monkeypatch.setattr(hosts, "_sysfs_caches", fail)
-    monkeypatch.setattr(hosts, "_sysctl_caches", fail)
-    assert hosts._caches.__wrapped__() == hosts._USUAL_CACHE_BYTES
+    monkeypatch.setattr(hosts, "_sysfs_l2_bytes", fail)
+    monkeypatch.setattr(hosts, "_sysctl_l2_bytes", fail)
+    assert hosts._l2_bytes.__wrapped__() == hosts._USUAL_L2_BYTES
 
 
 def test_the_environment_can_lower_the_host_but_not_raise_it(machine_with, monkeypatch):

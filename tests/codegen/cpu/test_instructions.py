@@ -50,7 +50,7 @@ FLOATING = {
     prims.ROUND: np.rint,
     prims.COPYSIGN: np.copysign,
 }
-DIVIDING = {prims.TRUNCDIV: lambda a, b: (a - np.fmod(a, b)) // b, prims.TRUNCMOD: np.fmod}
+DIVIDING = {prims.TRUNCDIV: lambda a, b: (a - np.fmod(a, b)) // b}
 SHIFTING = {prims.SHL: np.left_shift, prims.SHR: np.right_shift}
 
 

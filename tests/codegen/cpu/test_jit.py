@@ -108,7 +108,7 @@ class TestCachedFunction:
         assert call(jit.cached_function("key", pytest.fail, "f", HOST), 1) == 2
 
     def test_the_key_the_host_and_the_compiler_all_count(self, monkeypatch):
-        other_host = dataclasses.replace(HOST, l1_bytes=1)
+        other_host = dataclasses.replace(HOST, l2_bytes=1)
         assert call(jit.cached_function("a", lambda: adding(1), "f", HOST), 0) == 1
         assert call(jit.cached_function("b", lambda: adding(2), "f", HOST), 0) == 2
         assert call(jit.cached_function("a", lambda: adding(3), "f", other_host), 0) == 3
