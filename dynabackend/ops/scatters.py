@@ -95,7 +95,8 @@ def scatter(x: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None 
         chosen = bounds.index(index.at(at), target.shape[dim])
         return views.replaced(at, dim, chosen), bounds.passed(source.at(at))
 
-    if isinstance(x, Computed) and list(index.shape) == views.replaced(x.shape, dim, 1):
+    has_one_in_each_row = x.ndim > 0 and list(index.shape) == views.replaced(x.shape, dim, 1)
+    if isinstance(x, Computed) and has_one_in_each_row:
         return _one_in_each_row(x, dim, update, accumulate=reduce is not None)
     return scattered(x, index.shape, update, accumulate=reduce is not None)
 
