@@ -99,6 +99,11 @@ def test_accumulation_in_narrow_dtypes(dtype):
     assert_like_eager(aten.scatter_add.default, x, 0, torch.tensor([0, 2, 2, 2]), source)
 
 
+def test_a_scatter_into_a_computed_tensor_without_dims():
+    fn = lambda x, place: ((x * 2).scatter_add(0, place, x), x.max(0).values + x.gather(0, place))
+    check(fn, torch.tensor(1.5, requires_grad=True), torch.tensor(0), exact=True)
+
+
 def test_one_update_in_each_row_is_a_formula_that_checks_its_bounds():
     def fn(x, index, new):
         flags = (x > 0).scatter_add(1, index, new > 0)
