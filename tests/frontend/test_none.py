@@ -93,6 +93,7 @@ def test_inputs_that_need_no_gradient_get_none():
         assert sum(output is not None for output in backward.plan.graph.outputs) == 1
 
 
+@pytest.mark.cpu_only
 def test_kernels_that_patterns_have_in_common_compile_once(monkeypatch):
     def fn(x, y, scale, shift):
         y = y if scale is None else y * scale

@@ -14,7 +14,11 @@ pytestmark = pytest.mark.xdist_group("triton-programs")
 
 # Those whose sizes the interpreter gets through in seconds.
 RETARGETED = {
-    "ops": ("distances", "indexing", "norms", "reductions", "softmax"),
+    "ops": (
+        *("creation", "distances", "indexing", "joining", "norms"),
+        *("pointwise_compiled", "random", "reductions", "softmax"),
+    ),
+    "robustness": ("aliasing", "nested", "profiler", "sizes", "unusual_ops"),
     "fusion": ("in_place", "outer_products", "regions"),
     "training": ("gradients",),
 }

@@ -138,6 +138,7 @@ def test_deterministic_mode():
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.cpu_only
 def test_denormals_are_flushed_wherever_eager_flushes_them(threads):
     fn, x = lambda x: x * 0.5 + x * 0.25, torch.full((1 << 18,), 1e-39)
     compiled = compile_strict(fn)

@@ -109,6 +109,7 @@ class Doubling(torch.Tensor):
         return result * 2 if function is torch.sin else result
 
 
+@pytest.mark.cpu_only  # Triton's interpreter cannot copy a subclass
 def test_a_subclass_keeps_its_type_and_its_overrides():
     compiled, x = compile_strict(lambda a, b: (torch.sin(a) + 1, b.sin())), torch.randn(19)
     doubled, tagged = compiled(x.as_subclass(Doubling), x.clone().as_subclass(Tagged))

@@ -26,6 +26,7 @@ _LIBDEVICE = {prim.name: prim for prim in prims.PRIMS.values() if prim.is_math}
 _LIBDEVICE |= {"rint": prims.ROUND, "trunc": prims.TRUNC, "copysign": prims.COPYSIGN}
 _Builder = interpreter.InterpreterBuilder
 _cast, _dot, _load = _Builder.cast_impl, _Builder.create_dot, _Builder.create_masked_load
+_splat = _Builder.create_splat
 _patch_lang_tensor = interpreter._patch_lang_tensor
 _patched_modules: set[str] = set()
 
@@ -53,6 +54,7 @@ def _corrections(failures: list[str]) -> Iterator[None]:
         (_Builder, "cast_impl", _cast_rounding),
         (_Builder, "create_dot", _dot_widening),
         (_Builder, "create_fma", _fused_multiply_add),
+        (_Builder, "create_splat", _splat_keeping_bools),
         (_Builder, "create_masked_load", _load_with_garbage),
         (interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
         (interpreter.ScanOps, "generic_scan", _scan_by_doubling),
@@ -113,6 +115,12 @@ def _dot_widening(builder: Any, left: Any, right: Any, *rest: Any) -> Any:
 def _fused_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     dtype = F32 if c.dtype.scalar == tl.float32 else F64
     return TensorHandle(apply_primitive(prims.FMA, [a.data, b.data, c.data], dtype), c.dtype.scalar)
+
+
+def _splat_keeping_bools(builder: Any, shape: Any, scalar: Any) -> Any:
+    """The interpreter labels a comparison with the type of its operands."""
+    is_bool = scalar.data.dtype == np.bool_
+    return _splat(builder, shape, TensorHandle(scalar.data, tl.int1) if is_bool else scalar)
 
 
 def _load_with_garbage(builder: Any, pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
