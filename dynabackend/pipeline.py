@@ -60,14 +60,15 @@ def compile_module(
 
     while True:
         inputs = make_inputs()
+        context = Context(inputs.env, options, is_training=role != "inference")
         try:
             with stage("import"):
-                graph = verify(import_graph(module, inputs, options, declined))
+                graph = verify(import_graph(module, inputs, context, declined))
         except LoweringFailed as failure:
             decline([failure.node.name], failure)
             continue
         with stage("fusion"):
-            plan = fuse(graph, Context(graph.env, options))
+            plan = fuse(graph, context)
         with stage("code generation"):
             kernels, failures = _compile_kernels(plan, options)
         if not failures:

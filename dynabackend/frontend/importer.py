@@ -33,7 +33,6 @@ from dynabackend.graph.graph import (
 from dynabackend.graph.values import Assembled, Computed, Opaque, Stored, Tensor
 from dynabackend.ops.build import broadcast_at, define, scalar, with_strides
 from dynabackend.ops.registry import LIBRARY_OPS, LOWERINGS, Context, aten
-from dynabackend.options import Options
 from dynabackend.shapes.layout import broadcast_shapes, format_strides
 from dynabackend.shapes.types import KERNEL_DTYPES, TensorType
 
@@ -62,10 +61,10 @@ class LoweringFailed(CompileError):
 
 
 def import_graph(
-    module: fx.GraphModule, inputs: Inputs, options: Options, declined: Mapping[str, str]
+    module: fx.GraphModule, inputs: Inputs, context: Context, declined: Mapping[str, str]
 ) -> Graph:
     """`declined` names the nodes to leave to ATen whatever their ops, each with the reason."""
-    return _Importer(module, inputs, options, declined).run()
+    return _Importer(module, inputs, context, declined).run()
 
 
 def _mutates(op: Any) -> bool:
@@ -74,11 +73,11 @@ def _mutates(op: Any) -> bool:
 
 class _Importer:
     def __init__(
-        self, module: fx.GraphModule, inputs: Inputs, options: Options, declined: Mapping[str, str]
+        self, module: fx.GraphModule, inputs: Inputs, context: Context, declined: Mapping[str, str]
     ) -> None:
         self.module = module
         self.env = inputs.env
-        self.context = Context(inputs.env, options)
+        self.context = context
         self.declined = declined
         self.graph = Graph(inputs.env, list(inputs.values))
         self.meta = MetaKernels(inputs.env, self.graph.constants)

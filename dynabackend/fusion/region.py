@@ -126,7 +126,7 @@ class Region:
         bound: dict[tuple[Var, ...], tuple[Var, ...]] = {}
         for reduction in tensor.reductions:
             extents = [var.extent for var in reduction.over]
-            if ordered and extents:
+            if (ordered or reduction.ordered) and extents:
                 # One flat loop that stays whole adds its terms in the same order in every kernel.
                 loops = [self._loop(product(extents), taken, whole=True)]
                 indices = unflatten(loops[0].index, extents)
@@ -144,7 +144,7 @@ class Region:
                 self.can_fail = True
                 return check(node.value, node.ok | ~read.mask, node.fault)
             if isinstance(node, Reduce):
-                node = Reduce(node.fold, node.over, node.args, ordered)
+                node = Reduce(node.fold, node.over, node.args, ordered or node.ordered)
                 if not is_short(node.over):
                     self.reductions.append(node)
             return node

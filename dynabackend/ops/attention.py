@@ -17,6 +17,7 @@ from dynabackend.ops.registry import Context, aten, library, lowers
 from dynabackend.ops.routes import most_keys, tiles_beat_library
 from dynabackend.shapes.layout import format_strides, strides_in_order
 from dynabackend_codegen import prims
+from dynabackend_codegen.dtypes import F64
 from dynabackend_codegen.index import Index
 from dynabackend_codegen.ir import Expr, Fold, apply, less, where
 from dynabackend_codegen.sizes import exact_quotient
@@ -61,14 +62,16 @@ def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
 
 def _scale(query: Tensor, scale: Number | None) -> Expr:
     if scale is None:
-        return 1 / apply(prims.SQRT, scalar(query.shape[-1], query.element))
+        return (1 / apply(prims.SQRT, scalar(query.shape[-1], F64))).to(query.element)
     return scalar(scale, query.element)
 
 
 def _scores(
-    query: Tensor, key: Tensor, is_causal: bool, mask: Tensor | None, scale: Expr
+    context: Context, query: Tensor, key: Tensor, is_causal: bool, mask: Tensor | None, scale: Expr
 ) -> Tensor:
-    products = joined_product(query, views.transpose(_for_each_head(key, query), -1, -2))
+    # The backward pass subtracts the forward's log-sums from scores of its own making.
+    keys = views.transpose(_for_each_head(key, query), -1, -2)
+    products = joined_product(query, keys, ordered=context.is_training)
     if mask is not None:
         same_dtype(query, mask)
         mask = views.expand(mask, products.shape)
@@ -94,7 +97,7 @@ def attention(
     scale: Number | None = None,
 ) -> tuple[Tensor, Tensor]:
     _check_route(context, query, key, value, dropout_p, is_backward=False)
-    scores = _scores(query, key, is_causal, attn_mask, _scale(query, scale))
+    scores = _scores(context, query, key, is_causal, attn_mask, _scale(query, scale))
     # A row that is masked throughout gives zeros.
     peak = elementwise(
         lambda m: where(m.eq(-math.inf), 0, m), reduction(Fold.MAX, [3], scores, keepdim=True)
@@ -133,7 +136,7 @@ def attention_backward(
         raise Unsupported("the library is the fastest route for grouped heads")
     same_dtype(query, log_total)  # torch 2.11 traces it as float32, whatever it is
     factor = _scale(query, scale)
-    scores = _scores(query, key, is_causal, attn_mask, factor)
+    scores = _scores(context, query, key, is_causal, attn_mask, factor)
     weights = elementwise(
         lambda s, log: apply(prims.EXP, s - log), scores, views.unsqueeze(log_total, 3)
     )

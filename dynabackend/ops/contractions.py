@@ -62,7 +62,7 @@ def _joins(context: Context, a: Tensor, b: Tensor) -> bool:
     )
 
 
-def joined_product(a: Tensor, b: Tensor) -> Computed:
+def joined_product(a: Tensor, b: Tensor, ordered: bool = False) -> Computed:
     """Of matrices or of equal batches of them, not yet rounded to a half type."""
     env = a.env
     require(Kind.NUMERIC, same_dtype(a, b))
@@ -76,7 +76,7 @@ def joined_product(a: Tensor, b: Tensor) -> Computed:
         factors = widen(a.at([*place, row, term.index])), widen(b.at([*place, term.index, column]))
         if term.extent == 1:
             return factors[0] * factors[1]
-        return Reduce(Fold.DOT, (term,), factors, False)
+        return Reduce(Fold.DOT, (term,), factors, ordered)
 
     return define(env, a.device, [*batch, a.shape[-2], b.shape[-1]], formula)
 

@@ -27,6 +27,7 @@ class Context:
 
     env: SizeEnv
     options: Options
+    is_training: bool = False  # the graph is a forward or a backward one
     replicated: bool = False  # see `Node.replicated`
 
     def runs_on_gpu(self, device: torch.device) -> bool:

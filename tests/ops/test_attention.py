@@ -54,6 +54,15 @@ def test_gradients(lowered):
     assert bool(compiled.library_calls) == IS_OLD_TORCH  # which mistypes a saved float64 tensor
 
 
+def test_the_backward_pass_has_the_scores_of_the_forward_pass(lowered):
+    # Scores in the millions pick one key. A last bit of difference would show in its weight.
+    q, k, v = ((randn(4, 4, 64, 64) * 1000).requires_grad_() for _ in range(3))
+    compiled = compile_strict(attend)
+    _, _, uses = torch.autograd.grad(compiled(q, k, v).sum(), (q, k, v))
+    assert torch.equal(uses, uses.round()) and uses.sum() == v.numel()
+    assert compiled.launches and not compiled.library_calls
+
+
 def test_symbolic_lengths_and_the_library_for_long_ones(lowered):
     fn = lambda q, k, v: attend(q, k, v, is_causal=True)
     compiled = compile_strict(fn, dynamic=True)
