@@ -20,7 +20,7 @@ from dynabackend_codegen import prims
 from dynabackend_codegen.dtypes import F64
 from dynabackend_codegen.index import Index
 from dynabackend_codegen.ir import Expr, Fold, apply, less, where
-from dynabackend_codegen.sizes import exact_quotient
+from dynabackend_codegen.sizes import exact_quotient, is_static
 
 _FORWARD = aten._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -61,9 +61,10 @@ def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
 
 
 def _scale(query: Tensor, scale: Number | None) -> Expr:
-    if scale is None:
-        return (1 / apply(prims.SQRT, scalar(query.shape[-1], F64))).to(query.element)
-    return scalar(scale, query.element)
+    features = query.shape[-1]
+    if scale is None and not is_static(features):
+        return (1 / apply(prims.SQRT, scalar(features, F64))).to(query.element)
+    return scalar(1 / math.sqrt(features) if scale is None else scale, query.element)
 
 
 def _scores(
