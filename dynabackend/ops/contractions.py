@@ -81,29 +81,34 @@ def joined_product(a: Tensor, b: Tensor, ordered: bool = False) -> Computed:
     return define(env, a.device, [*batch, a.shape[-2], b.shape[-1]], formula)
 
 
-def in_panels(weight: Tensor, dim: int) -> Tensor:
+def in_runs(x: Tensor, dim: int, run: int, order: Sequence[int]) -> Tensor:
+    """`x`, stored with its dims in `order`, and within those with `run` steps of `dim`.
+
+    No strides describe that, so the result serves only as an index map.
+    """
+
+    def formula(at: list[Index]) -> Expr:
+        place = dict(zip(order, at[:-1], strict=True))
+        place[dim] = place[dim] * run + at[-1]
+        return x.at([place[d] for d in range(x.ndim)])
+
+    def locate(at: list[Index]) -> list[Index]:
+        return [*(at[d] // run if d == dim else at[d] for d in order), at[dim] % run]
+
+    runs = x.env.constant(x.shape[dim]) // run
+    shape = [*(runs if d == dim else x.shape[d] for d in order), run]
+    return views.view_of(define(x.env, x.device, shape, formula), x.shape, x.strides, locate)
+
+
+def in_panels(weight: Tensor, dim: int, rows: Size) -> Tensor:
     """A frozen weight, stored with runs of `dim` innermost as the tiled kernel would pack it."""
     size = weight.shape[dim]
     if not weight.base.is_frozen or not is_static(weight.type.numel):
         return weight
-    width = panel_columns(weight.type.numel // size, weight.dtype.itemsize)
-    if size % width:
-        return weight
+    terms = weight.type.numel // size
+    width = panel_columns(terms, weight.env.estimate(rows), weight.dtype.itemsize)
     others = [d for d in memory_order(weight.env, weight.type) if d != dim]
-
-    def formula(at: list[Index]) -> Expr:
-        place = dict(zip(others, at[1:-1], strict=True)) | {dim: at[0] * width + at[-1]}
-        return weight.at([place[d] for d in range(weight.ndim)])
-
-    shape = [size // width, *(weight.shape[d] for d in others), width]
-    panels = define(weight.env, weight.device, shape, formula)
-    # Only the index map of this view is used: no strides describe it.
-    return views.view_of(
-        panels,
-        weight.shape,
-        weight.strides,
-        lambda at: [at[dim] // width, *(at[d] for d in others), at[dim] % width],
-    )
+    return weight if size % width else in_runs(weight, dim, width, [dim, *others])
 
 
 def _with_terms_adjacent(a: Tensor, b: Tensor) -> Tensor:
@@ -121,7 +126,7 @@ def product(context: Context, a: Tensor, b: Tensor) -> Computed:
     if is_dense and not tiles_beat_library(context, a):
         raise Unsupported("the library is the fastest route for its size")
     if is_dense:
-        a, b = _with_terms_adjacent(a, b), in_panels(b, b.ndim - 1)
+        a, b = _with_terms_adjacent(a, b), in_panels(b, b.ndim - 1, a.shape[-2])
     result = joined_product(a, b)
     result.dense_product = is_dense
     return result

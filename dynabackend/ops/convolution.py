@@ -14,10 +14,10 @@ import torch
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import define, indices_of
-from dynabackend.ops.contractions import in_panels
+from dynabackend.ops.contractions import in_panels, in_runs
 from dynabackend.ops.promotion import same_dtype
 from dynabackend.ops.registry import Context, aten, library, lowers
-from dynabackend.ops.routes import tiles_beat_library_convolution
+from dynabackend.ops.routes import channel_block, tiles_beat_library_convolution
 from dynabackend.shapes.env import floor_divide
 from dynabackend.shapes.layout import (
     channels_last_order,
@@ -112,7 +112,10 @@ def convolution(
     order = channels_last_order(4) if torch.channels_last in formats else list(range(x.ndim))
 
     source = _zero_padded(x, slides, order)
-    filters = in_panels(weight, 0) if groups == 1 else weight
+    block = channel_block(inputs, outputs)
+    if block > 1 and source is not x and groups == 1 and order == sorted(order):
+        source = in_runs(source, 1, block, order)
+    filters = in_panels(weight, 0, slides[-1].positions) if groups == 1 else weight
     terms = [Var(size) for size in (inputs, *window)]
     walk = (terms[dim - 1] for dim in memory_order(env, weight.type) if dim)
     over = tuple(term for term in walk if term.extent != 1)

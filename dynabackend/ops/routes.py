@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from dynabackend_codegen.cpu.host import Host
 
 _FEW_ROWS = 64
+_CHANNEL_BLOCK = 8
+_MANY_OUTPUTS = 32
 _FEW_KEYS = 512
 # Beyond these, torch's attention gains by working in blocks and by skipping masked ones.
 MOST_KEYS = 4096
@@ -42,6 +44,16 @@ def tiles_beat_library_convolution(context: Context, x: Tensor) -> bool:
     return _can_tile(context, x, torch.float32)
 
 
+def channel_block(inputs: int, outputs: int) -> int:
+    """How many channels lie side by side in a convolution's padded copy of its input.
+
+    With the outputs in lanes, a tile then uses the whole of each cache line that it reads. That
+    pays beside the small caches that come with 256-bit vectors.
+    """
+    pays = _host().vector_bits == 256 and outputs >= _MANY_OUTPUTS
+    return _CHANNEL_BLOCK if pays and inputs % _CHANNEL_BLOCK == 0 else 1
+
+
 def most_keys(is_backward: bool) -> int:
     """Of an attention that is ours, where products are."""
     cpu = _host().cpu
@@ -50,9 +62,9 @@ def most_keys(is_backward: bool) -> int:
     return _MOST_KEYS_BACKWARD if is_backward else MOST_KEYS
 
 
-def panel_columns(terms: int, itemsize: int) -> int:
+def panel_columns(terms: int, rows: int, itemsize: int) -> int:
     """How many columns of a weight a register tile takes: fewer if they would not stay cached."""
     from dynabackend_codegen.cpu.tiling import panel_vectors  # loads llvmlite
 
     host = _host()
-    return panel_vectors(terms, host) * host.vector_bits // (8 * itemsize)
+    return panel_vectors(terms, rows, host) * host.vector_bits // (8 * itemsize)

@@ -13,6 +13,7 @@ from tests.support import check, compile_strict
 CASES = [
     (3, 16, (7, 7), {"stride": 2, "padding": 3}),
     (20, 35, (3, 3), {"padding": 1}),
+    (24, 35, (3, 3), {"padding": (1, 2), "stride": (2, 1)}),
     (20, 9, (1, 1), {"stride": 2}),
     (6, 10, (3, 2), {"stride": (1, 3), "padding": (2, 0), "dilation": (2, 1), "groups": 2}),
     (18, 18, (3, 3), {"padding": 1, "groups": 18}),
@@ -86,6 +87,19 @@ def test_symbolic_sizes(tiled):
     for batch, height, width in [(2, 15, 20), (4, 8, 37), (7, 30, 9)]:
         assert_accurate(compiled, fn, randn(batch, 6, height, width), randn(10, 6, 3, 3))
     assert compiled.launches and compiled.library_calls + compiled.fallbacks == []
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize(("kind", "space"), [(nn.Conv1d, [37]), (nn.Conv2d, [9, 14])])
+def test_padded_copies_with_blocks_of_channels(kind, space, freeze, tiled, monkeypatch):
+    monkeypatch.setattr(convolution, "channel_block", lambda inputs, outputs: 8)
+    model = nn.Sequential(kind(16, 64, 3, padding=1), nn.ReLU(), kind(64, 32, 3, padding=2))
+    compiled = compile_strict(model.requires_grad_(False), dynamic=True, freeze=freeze)
+    for more in (0, 5):
+        x = randn(2 + more, 16, *(size + more for size in space))
+        torch.testing.assert_close(compiled(x), model(x))
+    stored = [tensor.shape for launch in compiled.launches for tensor in launch.written]
+    assert any(shape[1] == shape[-1] == 8 for shape in stored) and not compiled.library_calls
 
 
 def test_training_and_transposed_convolutions_call_the_library():
