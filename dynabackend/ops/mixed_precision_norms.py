@@ -27,8 +27,9 @@ def _traced_in_float32(op: Any, x: torch.Tensor, *args: Any) -> Any:
     (dtype,) = dtypes
     saved = dtype if x.device.type == "cpu" else torch.float32
     widened = (arg.float() if isinstance(arg, torch.Tensor) else arg for arg in (x, *args))
-    y, mean, rstd, *running = op(*widened)
-    return y.to(x.dtype), mean.to(saved), rstd.to(saved), *(r.to(dtype) for r in running)
+    y, mean, rstd, *others = op(*widened)
+    others = [t.to(dtype) if t.is_floating_point() else t for t in others]  # one is a workspace
+    return y.to(x.dtype), mean.to(saved), rstd.to(saved), *others
 
 
 for _op in (
@@ -36,6 +37,7 @@ for _op in (
     aten.native_group_norm.default,
     aten._native_batch_norm_legit.no_stats,
     aten._native_batch_norm_legit_no_training.default,
+    aten._batch_norm_with_update_functional.default,
     _UPDATES_STATISTICS,
 ):
     decomposes(_op)(partial(_traced_in_float32, _op))

@@ -6,7 +6,6 @@ A difference counts only if AOTAutograd's graph, run through ATen, does not have
 
 import functools
 import random
-import re
 import warnings
 from unittest import mock
 
@@ -30,14 +29,6 @@ DTYPES = [
     for name in ("float32", "float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool")
 ]
 VARIANTS = ["contiguous", "noncontiguous", "dynamic", "gradients", "errors"]
-
-# Where we are known to differ from eager: a pattern for the whole of each note, and why.
-KNOWN_DIFFERENCES = {
-    ("_batch_norm_with_update",): (
-        r".*float16 tensor .* tracing promised torch.float32.*",
-        "its meta kernel gives the saved statistics another dtype than its CPU kernel does",
-    ),
-}
 
 # The sample generators of some entries yield thousands, with nothing new after the first.
 SAMPLES_CONSIDERED = 200
@@ -156,9 +147,6 @@ class _Check:
             return Outcome(Verdict.INHERITED, [repr(baseline)])
         inherited = {} if _failed(actual) else program.differences(baseline, expected)
         ours = [f"value {place}: {text}" for place, text in wrong.items() if place not in inherited]
-        for names, (pattern, reason) in KNOWN_DIFFERENCES.items():
-            if self.entry.name in names and ours and all(re.fullmatch(pattern, n) for n in ours):
-                return Outcome(Verdict.KNOWN, [reason])
         if ours:
             return Outcome(Verdict.MISMATCH, ours)
         return Outcome(Verdict.INHERITED, list(inherited.values()))

@@ -16,7 +16,6 @@ class Verdict(enum.Enum):
     FALLBACK = "fallback"
     REFUSED = "refused"  # invalid inputs raised
     INHERITED = "inherited"  # AOTAutograd itself cannot trace it, or differs from eager
-    KNOWN = "known"
     MISMATCH = "mismatch"
 
 

@@ -49,6 +49,12 @@ def test_half_precision_training(parameters):
     check(fn, *inputs, weight, *statistics, rtol=2e-2, atol=2e-2)
 
 
+def test_batch_norm_with_a_workspace_trains_in_mixed_precision():
+    fn = lambda *tensors: torch.ops.aten._batch_norm_with_update(*tensors, 0.1, 1e-5)
+    x = torch.randn(4, 3, 5).bfloat16().requires_grad_()
+    check(fn, x, leaf(3), leaf(3), torch.randn(3), torch.rand(3))
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_image_norms(layout):
     def fn(x, weight, bias, mean, variance):
