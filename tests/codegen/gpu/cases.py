@@ -14,7 +14,7 @@ from tests.codegen.gpu.building import Builder, dense, fold, total
 
 CASES = {}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.5, 1e-40, 3e38, math.inf, -math.inf, math.nan]
-INTEGER_PRIMITIVES = "add sub mul neg abs min max truncdiv truncmod shl shr and or xor not lt"
+INTEGER_PRIMITIVES = "add sub mul neg abs min max truncdiv shl shr and or xor not lt"
 OUT_OF_RANGE = ir.Fault(IndexError, 'index "k" out of range')
 
 
@@ -102,7 +102,7 @@ def index_arithmetic(b):
 def float_primitives(b, dtype):
     i, j = b.loops(len(SPECIAL), len(SPECIAL))
     x, y = (b.input(var, dtype=dtype, values=SPECIAL) for var in (i, j))
-    integral = {"truncdiv", "truncmod", "shl", "shr", "and", "or", "xor", "not"}
+    integral = {"truncdiv", "shl", "shr", "and", "or", "xor", "not"}
     for name, prim in prims.PRIMS.items():
         if name not in integral | {"select", "cast", "bitcast", "min", "max"}:
             b.output(ir.apply(prim, *(x, y, x)[: prim.arity]), i, j)
