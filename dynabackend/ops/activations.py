@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-import torch
-
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor, View
 from dynabackend.ops import views
@@ -237,9 +235,6 @@ def elu_backward(
 @lowers(aten.hardtanh)
 def hardtanh(x: Tensor, min_val: Number = -1, max_val: Number = 1) -> Tensor:
     require(Kind.NUMERIC, x.dtype)
-    if x.dtype == torch.uint8:
-        _require_nonnegative(min_val)
-        _require_nonnegative(max_val)
     if not x.dtype.is_floating_point:
         min_val, max_val = (int(b) if isinstance(b, float) else b for b in (min_val, max_val))
     return with_strides(clamp(x, min_val, max_val), like_strides(x))

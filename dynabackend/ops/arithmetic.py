@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import torch
 from torch._inductor import inductor_prims
+from torch.utils._python_dispatch import _disable_current_modes
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Computed, Tensor
@@ -184,7 +186,15 @@ def copysign(magnitude: Expr, signed: Expr, /) -> Expr:
 
 @formula_of(aten.angle, to_float=True)
 def angle(x: Expr, /) -> Expr:
-    return where(x < 0, math.pi, where(x.eq(x), 0, x))
+    is_negative = signbit(x) if _turns_negative_zero() else x < 0
+    return where(x.eq(x), where(is_negative, const(math.pi, x.dtype), 0), x)
+
+
+@functools.cache
+def _turns_negative_zero() -> bool:
+    """Whether the angle of -0.0 is pi, as it is in the newer versions of torch."""
+    with _disable_current_modes():
+        return bool(torch.tensor(-0.0, device="cpu").angle())
 
 
 def _rounds_with(prim: prims.Prim) -> None:

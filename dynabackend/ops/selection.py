@@ -23,8 +23,10 @@ from dynabackend.ops.promotion import (
     same_dtype,
 )
 from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.shapes.env import SizeEnv, is_size
 from dynabackend.shapes.layout import broadcast_shapes, contiguous_strides
 from dynabackend_codegen import prims
+from dynabackend_codegen.dtypes import I64, DType
 from dynabackend_codegen.index import Index
 from dynabackend_codegen.ir import Const, Expr, apply, const, less, where
 from dynabackend_codegen.sizes import Size
@@ -65,6 +67,14 @@ def at_most(x: Expr, bound: Expr | float) -> Expr:
     return apply(prims.MIN, x, bound) if _may_be_nan(bound) else where(x > bound, bound, x)
 
 
+def _require_representable(env: SizeEnv, bound: Operand, dtype: DType) -> None:
+    """An integer bound beyond the dtype wraps, raises or is ignored, by the version of torch."""
+    if dtype.is_float or dtype is I64 or not is_size(bound):
+        return
+    if not (env.at_most(int(dtype.lowest), bound) and env.at_most(bound, int(dtype.highest))):
+        raise Unsupported(f"the bound {bound} is outside the range of {dtype}")
+
+
 @lowers(aten.clamp)
 def clamp(x: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
     limits = [(f, bound) for f, bound in ((at_least, min), (at_most, max)) if bound is not None]
@@ -72,6 +82,8 @@ def clamp(x: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
         raise Unsupported("clamp needs a bound")
     dtype = result_dtype(x, min, max)
     tensors = [bound for _, bound in limits if isinstance(bound, Tensor)]
+    for _, bound in limits:
+        _require_representable(x.env, bound, kernel_dtype(dtype))
 
     def formula(value: Expr, *elements: Expr) -> Expr:
         bounds = elements or [widen(parameter(bound, kernel_dtype(dtype))) for _, bound in limits]

@@ -40,10 +40,16 @@ CLOSE_BINARY = ops(
 )
 
 
+def is_left_to_aten(op, dtype, number):
+    """Versions of torch differ on bounds beyond the dtype; `test_sizes.py` compiles those."""
+    return op in ops("clamp clamp_min hardtanh") and dtype == torch.uint8 and number < 0
+
+
 @pytest.mark.parametrize("op", EXACT_UNARY + CLOSE_UNARY, ids=str)
 def test_unary(op):
     copies = 2 if op is aten.glu.default else 1
-    assert any([agrees(op, edge_values(d).repeat(copies), exact=op in EXACT_UNARY) for d in DTYPES])
+    dtypes = [dtype for dtype in DTYPES if not is_left_to_aten(op, dtype, -1)]
+    assert any([agrees(op, edge_values(d).repeat(copies), exact=op in EXACT_UNARY) for d in dtypes])
 
 
 @pytest.mark.parametrize("op", EXACT_BINARY + CLOSE_BINARY, ids=str)
@@ -97,7 +103,8 @@ def test_with_a_number(op, arguments):
     results = []
     for dtype in (torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float32):
         a, b = edge_pairs(dtype)
-        results += [agrees(op, *arguments(a, b, b.roll(5), number)) for number in (0.3, 2, -3)]
+        numbers = [number for number in (0.3, 2, -3) if not is_left_to_aten(op, dtype, number)]
+        results += [agrees(op, *arguments(a, b, b.roll(5), number)) for number in numbers]
     assert any(results)
 
 
