@@ -25,6 +25,7 @@ from dynabackend.frontend.function import complete
 from dynabackend.frontend.joint import Joint
 from dynabackend.frontend.overlap import guard_overlaps
 from dynabackend.frontend.partition import partition
+from dynabackend.frontend.precision import widen_wrapped_integers
 from dynabackend.frontend.replay import Replay
 from dynabackend.ops.registry import DECOMPOSITIONS
 
@@ -118,6 +119,7 @@ class _Trace:
     def _partition(
         self, module: fx.GraphModule, _: Any, *, num_fwd_outputs: int, **hints: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        widen_wrapped_integers(module)
         self.joint = joint = Joint(module, num_fwd_outputs)  # the outermost graph comes last
         static = set(hints.get("static_lifetime_input_indices") or ())
         steady = {primal for n, primal in enumerate(joint.primals) if n in static}
@@ -126,6 +128,7 @@ class _Trace:
         return partition(module, num_fwd_outputs, steady)
 
     def _compile(self, module: fx.GraphModule, examples: Sequence[Any], role: str) -> Run:
+        widen_wrapped_integers(module)
         context = TracingContext.try_get()
         self.metadata = context.fw_metadata if context else None
         tensors = [example for example in examples if isinstance(example, torch.Tensor)]

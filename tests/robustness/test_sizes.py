@@ -32,7 +32,7 @@ def test_size_arithmetic_follows_python():
 def test_sizes_become_floats_as_in_python():
     def fn(x):
         n, m = x.shape
-        floats = n / m, m**-0.5, math.sqrt(n), n * 0.1, float(m) // 2.5, (n / 7) % 1
+        floats = n / m, math.sqrt(n), n * 0.1, float(m) // 2.5, (n / 7) % 1
         rounded = (
             math.floor(n / 3),
             math.ceil(m / 4),
@@ -84,6 +84,42 @@ def test_slices_clamp_and_sizes_of_one_broadcast():
 
     sizes = [(20, 19, 3), (20, 1, 25), (2, 19, -4), (3, 2, 2), (2, 0, 0), (20, 19, -30)]
     check_calls(fn, *[(torch.randn(n), torch.randn(m), k) for n, m, k in sizes])
+
+
+@pytest.mark.cpu_only  # tracing makes it a tensor's power, and libdevice's is not Python's
+def test_a_power_of_a_size_is_pythons():
+    calls = [(torch.randn(3, m).double(),) for m in (19, 33)]
+    check_calls(lambda x: x * x.shape[1] ** -0.5, *calls, exact=True)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_large_integers_keep_their_digits_in_float_arithmetic(dtype, trains):
+    def fn(x, now, start):
+        elapsed = (now - start) * 0.1
+        ours = x * elapsed, x[0] + elapsed, x * float(now), x * math.sqrt(now * start)
+        return ours, x * torch.ops.aten.scalar_tensor(now)  # this one is float32 in eager too
+
+    x = torch.randn(19, dtype=dtype, requires_grad=trains)
+    check_calls(fn, (x, 2**24 + 3, 2**24 + 1), (x, 1_800_000_007, 1_800_000_001), graphs=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8], ids=str)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_bounds_beyond_the_dtype_act_as_in_eager(dtype, dynamic):
+    def fn(x, low, high):
+        return x.clamp(low, high) + 1
+
+    x, compiled = torch.arange(0, 256, 15).to(dtype), compile_strict(fn, dynamic=dynamic)
+    for bounds in [(3, 100), (-3, 100), (3, 300), (-300, 100), (300, 400), (4, 90)]:
+        try:
+            fn(x, *bounds)
+        except RuntimeError:
+            with pytest.raises(RuntimeError):
+                compiled(x, *bounds)
+        else:
+            compare(compiled, fn, x, *bounds, exact=True)
+    assert compiled.launches
 
 
 def test_python_floats_are_never_baked_in():
