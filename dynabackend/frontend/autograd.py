@@ -25,8 +25,8 @@ from dynabackend.frontend.function import complete
 from dynabackend.frontend.joint import Joint
 from dynabackend.frontend.overlap import guard_overlaps
 from dynabackend.frontend.partition import partition
-from dynabackend.frontend.precision import widen_wrapped_integers
 from dynabackend.frontend.replay import Replay
+from dynabackend.frontend.wrapped import mend_wrapped_numbers
 from dynabackend.ops.registry import DECOMPOSITIONS
 
 # Takes an ATen graph, its example inputs and a `role`; returns a boxed function.
@@ -119,7 +119,7 @@ class _Trace:
     def _partition(
         self, module: fx.GraphModule, _: Any, *, num_fwd_outputs: int, **hints: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
-        widen_wrapped_integers(module)
+        mend_wrapped_numbers(module)
         self.joint = joint = Joint(module, num_fwd_outputs)  # the outermost graph comes last
         static = set(hints.get("static_lifetime_input_indices") or ())
         steady = {primal for n, primal in enumerate(joint.primals) if n in static}
@@ -128,7 +128,7 @@ class _Trace:
         return partition(module, num_fwd_outputs, steady)
 
     def _compile(self, module: fx.GraphModule, examples: Sequence[Any], role: str) -> Run:
-        widen_wrapped_integers(module)
+        mend_wrapped_numbers(module)
         context = TracingContext.try_get()
         self.metadata = context.fw_metadata if context else None
         tensors = [example for example in examples if isinstance(example, torch.Tensor)]

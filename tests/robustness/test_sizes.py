@@ -104,6 +104,16 @@ def test_large_integers_keep_their_digits_in_float_arithmetic(dtype, trains):
     check_calls(fn, (x, 2**24 + 3, 2**24 + 1), (x, 1_800_000_007, 1_800_000_001), graphs=1)
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_float_that_varies_is_rounded_before_a_comparison(trains):
+    def fn(x, whole, a):
+        masks = x[0] == a, x[0].half() >= a, x[0].bfloat16() <= a, x[0].double() > a, whole > a
+        return masks, x * masks[0]
+
+    x, whole = torch.full((19,), 0.1, requires_grad=trains), torch.arange(19) + 2**24
+    check_calls(fn, *[(x, whole, a) for a in (2.5, 0.1, 2**24 + 0.5)], exact=True, graphs=1)
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8], ids=str)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_bounds_beyond_the_dtype_act_as_in_eager(dtype, dynamic):
