@@ -123,7 +123,7 @@ class GpuKernel:
         key = tuple(sizes)
         variant, scratch = self._launches.get(key) or self._prepare(key)
         temporaries = [allocate(count, dtype) for count, dtype in scratch]
-        failures = variant.launch(*tensors, *temporaries, *key, *arguments)
+        failures = variant.launch(*tensors, *temporaries, *key, *map(float, arguments))
         if not failures:
             return 0
         return [fault_message(fault) for fault in self.kernel.faults].index(failures[0]) + 1
