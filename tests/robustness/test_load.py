@@ -17,11 +17,12 @@ import dynabackend
 import dynabackend_codegen
 from dynabackend.backend import backend
 from tests.robustness import endurance, graphs
-from tests.support import assert_same, compare, compile_strict
+from tests.support import IS_OLD_TORCH, assert_same, compare, compile_strict
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs fork or /proc")
 
 
+@pytest.mark.skipif(IS_OLD_TORCH, reason="tracing beside other threads fails with aot_eager too")
 def test_eight_threads_compile_and_call_at_once():
     torch._dynamo.reset()
     compilations, start = [], threading.Barrier(8)

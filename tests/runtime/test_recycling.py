@@ -171,7 +171,8 @@ def two_passes(x):
 
 
 def test_concurrent_calls_share_no_scratch():
-    compiled, start = compile_strict(two_passes), threading.Barrier(4)
+    # In torch 2.11 `fullgraph` sets a flag of the whole process, which threads can leave set.
+    compiled, start = compile_strict(two_passes, fullgraph=False), threading.Barrier(4)
     inputs = [torch.randn(COUNT) for _ in range(4)]
     expected = [compiled(x) for x in inputs]
     assert len(compiled.launches) > 1
