@@ -82,7 +82,7 @@ def plot(results: Mapping[str, Curves], all_features: Sequence[int], path: Path)
         axes.grid(alpha=0.3)
     grid[0, 0].set_ylabel("time (ms)")
     grid[1, 0].set_ylabel("added peak memory (MiB, at least 1)")
-    grid[0, 0].legend()
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=120)
 
 
