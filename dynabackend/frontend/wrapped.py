@@ -60,7 +60,7 @@ def _round_operand(comparison: fx.Node) -> None:
     """A float64 tensor promotes a 0-D or an integer operand further than a Python float does."""
     tensor, number = comparison.args
     assert isinstance(tensor, fx.Node) and isinstance(number, fx.Node)
-    dtype = tensor.meta["val"].dtype
+    dtype = tensor.meta["val"].dtype.to_real()
     dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
     if dtype != torch.float64:
         with comparison.graph.inserting_before(comparison):
