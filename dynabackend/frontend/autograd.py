@@ -128,7 +128,8 @@ class _Trace:
         return partition(module, num_fwd_outputs, steady)
 
     def _compile(self, module: fx.GraphModule, examples: Sequence[Any], role: str) -> Run:
-        mend_wrapped_numbers(module)
+        if role == "inference":  # a training graph was mended before it was partitioned
+            mend_wrapped_numbers(module)
         context = TracingContext.try_get()
         self.metadata = context.fw_metadata if context else None
         tensors = [example for example in examples if isinstance(example, torch.Tensor)]

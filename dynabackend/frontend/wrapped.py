@@ -10,6 +10,8 @@ import itertools
 import torch
 from torch import fx
 
+from dynabackend.ops.promotion import float_dtype
+
 aten = torch.ops.aten
 
 _CONVERT = torch.ops.prims.convert_element_type.default
@@ -60,8 +62,7 @@ def _round_operand(comparison: fx.Node) -> None:
     """A float64 tensor promotes a 0-D or an integer operand further than a Python float does."""
     tensor, number = comparison.args
     assert isinstance(tensor, fx.Node) and isinstance(number, fx.Node)
-    dtype = tensor.meta["val"].dtype.to_real()
-    dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
+    dtype = float_dtype(tensor.meta["val"].dtype.to_real())
     if dtype != torch.float64:
         with comparison.graph.inserting_before(comparison):
             rounded = comparison.graph.call_function(_CONVERT, (number, dtype))
