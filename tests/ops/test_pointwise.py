@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from dynabackend.errors import Unsupported
 from tests.ops.stepwise import DTYPES, FLOATS, agrees, edge_pairs, edge_values, lowered
 from tests.support import IS_OLD_TORCH
 
@@ -43,6 +44,12 @@ CLOSE_BINARY = ops(
 def is_left_to_aten(op, dtype, number):
     """Versions of torch differ on bounds beyond the dtype; `test_sizes.py` compiles those."""
     return op in ops("clamp clamp_min hardtanh") and dtype == torch.uint8 and number < 0
+
+
+@pytest.mark.parametrize("op", ops("clamp clamp_min clamp_max hardtanh"), ids=str)
+def test_negative_bounds_of_unsigned_values_are_declined(op):
+    with pytest.raises(Unsupported, match="outside the range"):
+        lowered(op, edge_values(torch.uint8), -3)
 
 
 @pytest.mark.parametrize("op", EXACT_UNARY + CLOSE_UNARY, ids=str)
