@@ -46,8 +46,12 @@ class Contestant:
     def compile(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         if self.backend is None:
             return fn
+        backend: str | Callable[..., Any] = self.backend
+        if backend == "dynabackend":
+            # By name it would have to be installed. The import is late, as part of a first call.
+            backend = importlib.import_module("dynabackend.backend").backend
         options = dict(self.options) or None
-        return torch.compile(fn, backend=self.backend, dynamic=self.dynamic, options=options)
+        return torch.compile(fn, backend=backend, dynamic=self.dynamic, options=options)
 
     @contextmanager
     def first_call(self) -> Iterator[None]:

@@ -4,7 +4,8 @@ import gc
 import statistics
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,7 +52,7 @@ def describe(failure: BaseException) -> str:
     return f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
 
 
-class _Runner:
+class Runner:
     """A contestant whose result was right, with its own copy of the workload."""
 
     def __init__(self, step: Step, error: float, initial: Mapping[str, Tensor]) -> None:
@@ -85,7 +86,7 @@ def _has_drifted(value: Tensor) -> bool:
     return bool((denormal | ~value.isfinite()).any())
 
 
-def _reference(workload: Workload) -> tuple[Reference, dict[str, Tensor], int]:
+def reference_for(workload: Workload) -> tuple[Reference, dict[str, Tensor], int]:
     """The right results, the first values of the inputs that change, and the least traffic."""
     eager = Step(workload.build(), workload.trains)
     before = {name: value.detach().clone() for name, value in eager.inputs.items()}
@@ -101,20 +102,41 @@ def _reference(workload: Workload) -> tuple[Reference, dict[str, Tensor], int]:
     return reference, initial, read_bytes + written_bytes
 
 
-def _take_turns(runners: Sequence[_Runner], seconds: float) -> None:
-    """Rotates the order from round to round, so that the host's drift falls on all alike."""
-    graphs, deadline, rounds = graphs_compiled(), time.perf_counter() + seconds, 0
+def checked_step(
+    workload: Workload, contestant: Contestant, reference: Reference
+) -> tuple[Step, float, float]:
+    """The contestant's step if its results are right, their error, and its first call's seconds."""
+    program = workload.build()
+    gc.collect()  # a full collection takes as long as a small first call
+    start = time.perf_counter()
+    with contestant.first_call():
+        step = Step(program, workload.trains, contestant.compile)
+        results = step.results()
+    seconds = time.perf_counter() - start
+    return step, reference.check(results | step.inputs, contestant.leeway), seconds
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Surrounds timed calls: no garbage is collected, and nothing may be compiled."""
+    graphs = graphs_compiled()
     gc.disable()
     try:
-        while rounds < MIN_ROUNDS or time.perf_counter() < deadline:
-            first = rounds % len(runners)
-            for runner in (*runners[first:], *runners[:first]):
-                runner.take_turn()
-            rounds += 1
+        yield
     finally:
         gc.enable()
     if graphs_compiled() != graphs:
         raise NotCompiled("Dynamo compiled again while the contestants were timed")
+
+
+def take_turns(turns: Sequence[Callable[[], object]], seconds: float) -> None:
+    """Rotates the order from round to round, so that the host's drift falls on all alike."""
+    deadline, rounds = time.perf_counter() + seconds, 0
+    while rounds < MIN_ROUNDS or time.perf_counter() < deadline:
+        first = rounds % len(turns)
+        for turn in (*turns[first:], *turns[:first]):
+            turn()
+        rounds += 1
 
 
 def race(
@@ -126,7 +148,7 @@ def race(
     """A contestant that fails or is wrong is recorded under `failures`, and is not timed."""
     torch.compiler.reset()
     with torch.set_grad_enabled(workload.trains):
-        reference, initial, bytes_moved = _reference(workload)
+        reference, initial, bytes_moved = reference_for(workload)
         outcome = Outcome(workload.name, workload.suite, bytes_moved)
         runners = {}
         for contestant in contestants:
@@ -134,19 +156,15 @@ def race(
                 continue
             progress(contestant.name)
             try:
-                program = workload.build()
-                with contestant.first_call():
-                    step = Step(program, workload.trains, contestant.compile)
-                    results = step.results()
-                error = reference.check(results | step.inputs, contestant.leeway)
-                del results
-                runners[contestant.name] = _Runner(step, error, initial)
+                step, error, _ = checked_step(workload, contestant, reference)
+                runners[contestant.name] = Runner(step, error, initial)
             except Exception as failure:  # a compiler can fail in any way; the others race on
                 traceback.print_exc()
                 outcome.failures[contestant.name] = describe(failure)
         del reference
         if runners:
             progress("timing")
-            _take_turns([*runners.values()], seconds)
+            with undisturbed():
+                take_turns([runner.take_turn for runner in runners.values()], seconds)
         outcome.timings = {name: runner.timing() for name, runner in runners.items()}
     return outcome
