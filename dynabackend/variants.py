@@ -15,6 +15,7 @@ from dynabackend.frontend.signature import Inputs, Signature
 from dynabackend.graph.graph import tensors_in
 from dynabackend.options import Options
 from dynabackend.pipeline import Compilation, compile_module, warn_of_fallback
+from dynabackend.runtime.determinism import unless_deterministic
 from dynabackend.runtime.frozen import with_frozen_values
 from dynabackend.runtime.program import Program, Run
 from dynabackend.runtime.verify import Verifier
@@ -106,9 +107,10 @@ class _Variants:
             program = Program(
                 compilation.plan, compilation.kernels, sources, self.role == "backward", verifier
             )
-            return (program if verifier else with_frozen_values(program)).function(
+            run = (program if verifier else with_frozen_values(program)).function(
                 otherwise=self.next_variant()
             )
+            return unless_deterministic(run, compilation.plan, self.options, self.next_variant())
         except Exception as error:
             if self.options.strict:
                 raise

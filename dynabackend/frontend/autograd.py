@@ -132,6 +132,8 @@ class _Trace:
             mend_wrapped_numbers(module)
         context = TracingContext.try_get()
         self.metadata = context.fw_metadata if context else None
+        if self.metadata:  # our backward pass follows the setting, so torch need not refuse it
+            self.metadata.deterministic = None
         tensors = [example for example in examples if isinstance(example, torch.Tensor)]
         self.is_static = not has_free_symbols(tensors)
         parameters = _constant_inputs(self.metadata, examples) if role == "inference" else []

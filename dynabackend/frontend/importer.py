@@ -32,6 +32,7 @@ from dynabackend.graph.graph import (
 )
 from dynabackend.graph.values import Assembled, Computed, Opaque, Stored, Tensor
 from dynabackend.ops.build import broadcast_at, define, scalar, with_strides
+from dynabackend.ops.determinism import check_determinism
 from dynabackend.ops.registry import LIBRARY_OPS, LOWERINGS, Context, aten
 from dynabackend.shapes.layout import broadcast_shapes, format_strides
 from dynabackend.shapes.types import KERNEL_DTYPES, TensorType
@@ -208,6 +209,7 @@ class _Importer:
             raise LoweringFailed(node, error) from error
         for tensor in tensors_in(result):
             self._check_supported(tensor)
+        check_determinism(self.context, node, result)
         if not may_alias(node.op):
             result = map_leaves(lambda leaf: self._unshared(leaf, node), result)
         self.lowered[key] = result

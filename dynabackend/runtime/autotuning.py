@@ -37,6 +37,8 @@ class Autotuner:
         allocate: Allocate,
     ) -> GpuKernel:
         usual = self._candidates[0]
+        if torch.are_deterministic_algorithms_enabled():
+            return usual  # a timing would decide the order of sums
         code = usual.code_for(sizes)
         if code not in self._chosen:
             if torch.cuda.is_current_stream_capturing():

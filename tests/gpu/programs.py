@@ -7,6 +7,7 @@ import json
 import random
 import sys
 import traceback
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -81,6 +82,38 @@ def gathers_and_scatters(device, **options):
     if device == "cpu":  # on a GPU, a failed assertion ends the process's use of the device
         with pytest.raises(IndexError):
             compiled(rows + 30, table)
+
+
+@contextmanager
+def deterministic(is_on=True):
+    was_on = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(is_on)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on)
+
+
+@program
+def deterministic_scatters_have_eagers_bits(device, **options):
+    def fn(x, index):
+        return x.new_zeros(7).index_add(0, index, x * 3), x[:7].scatter(0, index, x * 3)
+
+    x, index = randn(5000, device=device), torch.randint(7, (5000,), device=device)
+    with deterministic():
+        check(fn, x, index, exact=True, fallbacks=2, **options)
+
+
+@program
+def a_backward_pass_becomes_deterministic(device, **options):
+    table = randn(7, 3, device=device, requires_grad=True)
+    rows, weights = torch.randint(7, (900,), device=device), randn(900, 3, device=device)
+    fn = lambda rows, table: F.embedding(rows, table) * weights
+    compiled = check(fn, rows, table, rtol=1e-4, atol=1e-4, **options)
+    results = compiled(rows, table), fn(rows, table)
+    with deterministic():
+        ours, eagers = (torch.autograd.grad(result, table, weights)[0] for result in results)
+    assert torch.equal(ours, eagers) and len(compiled.fallbacks) == 1
 
 
 def failure_of(test, *args, **options):

@@ -14,6 +14,7 @@ from dynabackend.shapes.types import TORCH_DTYPES
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
 from tests.codegen.gpu import cases
 from tests.codegen.gpu.building import Builder
+from tests.gpu.programs import deterministic
 from tests.support import compile_strict
 
 triton = pytest.importorskip("triton")
@@ -156,6 +157,8 @@ def test_autotuning_times_copies_and_remembers_its_choice(monkeypatch):
             tensors, [], [], allocate
         )
 
+    with deterministic():
+        assert choose() is candidates[0] and not timed
     assert choose() is candidates[1]
     assert candidates[0] in timed and not tensors[0].any()
     timed.clear()
