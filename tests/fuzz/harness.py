@@ -3,18 +3,18 @@
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import mmap
+from random import Random
 from unittest import mock
 
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from dynabackend import pipeline
+from dynabackend.backend import backend
 from dynabackend.fusion import costs
 from dynabackend.ops import contractions
-from dynabackend.options import Options
 from dynabackend.runtime import kernels, memory
-from dynabackend.variants import compile_aten_graph
 from dynabackend_codegen.cpu import (
     jit,
     lookahead,
@@ -27,8 +27,10 @@ from dynabackend_codegen.cpu import (
 )
 from dynabackend_codegen.gpu import staging
 from dynabackend_codegen.gpu import target as gpu_target
-from tests.fuzz.programs import Generator
-from tests.support import assert_same, twin
+from tests.fuzz.judge import faults
+from tests.fuzz.programs import Generator, random_features
+from tests.support import twin
+from tests.tracing import Traced, through_aten
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -46,9 +48,8 @@ def guarded_empty(shape, strides, dtype, at_end=True):
     address = ctypes.addressof(ctypes.c_char.from_buffer(block))
     assert _mprotect(address, page, 0) == _mprotect(address + page + usable, page, 0) == 0
     offset = page + usable - length if at_end else page
-    return torch.frombuffer(block, dtype=dtype, count=count, offset=offset).as_strided(
-        shape, strides
-    )
+    storage = torch.frombuffer(block, dtype=dtype, count=count, offset=offset).untyped_storage()
+    return torch.empty(0, dtype=dtype).set_(storage, 0, shape, strides)  # autograd sees no view
 
 
 def gpu_decisions(random, machine):
@@ -122,40 +123,178 @@ def random_decisions(random, target_name="cpu"):
         yield at_end
 
 
+@dataclasses.dataclass
+class Outcome:
+    calls: int = 0  # that ran compiled and agreed with eager
+    kernels: int = 0
+    backward_kernels: int = 0
+    skipped: str | None = None  # why the program says nothing of this compiler
+
+
 def check_random_program(random, target_name="cpu"):
     """Returns how many kernels ran."""
-    program = Generator(random).program()
-    expected_inputs = [twin(x) for x in program.inputs]
+    return check_script(Generator(random, random_features(random), target_name).script()).kernels
+
+
+def check_script(script):
+    namespace = {"__name__": __name__}
+    exec(script, namespace)
     try:
-        expected = program.function(*expected_inputs)
-        module = make_fx(
-            torch.func.functionalize(program.function),
-            tracing_mode="symbolic" if random.random() < 0.3 else "fake",
-        )(*map(twin, program.inputs))
-    except (
-        RuntimeError,
-        IndexError,
-    ):  # a mutation made a later op invalid, or torch cannot trace it
-        return 0
-    module.graph.eliminate_dead_code()
-    examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-    options = Options(strict=True, target=target_name, reassociate=random.random() < 0.1)
-    compilations = []
-    try:
-        with random_decisions(random, target_name) as at_end:
-            inputs = [
-                x if x is None else guarded_empty(x.shape, x.stride(), x.dtype, at_end).copy_(x)
-                for x in program.inputs
-            ]
-            finite = all(x is None or x.isfinite().all() for x in inputs)
-            options = dataclasses.replace(options, reassociate=options.reassociate and finite)
-            run = compile_aten_graph(module, examples, options, observer=compilations.append)
-            actual = run(list(inputs))
-        for got, want in zip((*actual, *inputs), (*expected, *expected_inputs), strict=True):
-            is_float = want is not None and want.is_floating_point() and want.numel()
-            scale = max(1, want.nan_to_num(0, 0, 0).abs().max().item()) if is_float else 0
-            assert_same(got, want, rtol=0, atol=3e-4 * scale, strides=False)
+        return check(namespace["program"], namespace["calls"], **namespace["settings"])
     except Exception as error:
-        error.add_note(str(program))
+        error.add_note(f"\n{script}")
         raise
-    return sum(len(compilation.kernels) for compilation in compilations)
+
+
+def check(program, calls, target="cpu", decisions=0, reassociate=False, **settings):
+    """Compiles `program` once, and raises if it differs from eager on the inputs of any call.
+
+    `decisions` seeds the random plans and schedules. `settings` are the fields of `_Case`.
+    """
+    case, compilations, outcome = _Case(program, **settings), [], Outcome()
+    options = {"strict": True, "target": target, "reassociate": reassociate}
+    ours = case.compiled(functools.partial(backend, options=options, observer=compilations.append))
+    with random_decisions(Random(decisions), target) as at_end:
+
+        def guarded(x):
+            return guarded_empty(x.shape, x.stride(), x.dtype, at_end).copy_(x)
+
+        for number, inputs in enumerate(calls):
+            if number and not ours.accepts([x for x in inputs if x is not None]):
+                continue  # Dynamo would trace it again
+            outcome.skipped = case.compare(ours, inputs, guarded)
+            if outcome.skipped:
+                break
+            outcome.calls += 1
+    if outcome.calls:
+        outcome.skipped = None if compilations else "no graph reached the compiler"
+        outcome.kernels = sum(len(done.kernels) for done in compilations)
+        outcome.backward_kernels = sum(len(c.kernels) for c in compilations if c.role == "backward")
+    return outcome
+
+
+@dataclasses.dataclass
+class _Case:
+    program: object
+    dynamic: bool = False
+    create_graph: bool = False
+    # Before the backward pass, every input and result that eager does not save is overwritten
+    # through "detach", which autograd notices, or through "data", which it does not.
+    update: str | None = None
+    state: list | tuple = ()  # the positions of the inputs that are parameters or buffers
+
+    def compiled(self, compiler):
+        return _InModule(self, compiler) if self.state else _Direct(self, compiler)
+
+    def compare(self, ours, inputs, guarded):
+        """Raises if `ours` is wrong. Returns the reason if this call cannot tell."""
+        try:
+            unsaved = self._unsaved(inputs) if self.update else ()
+            expected = self._observe(self.program, inputs, lambda x: x, unsaved)
+        except RuntimeError:  # the program overwrites a tensor that its backward pass needs
+            return "eager raises"
+
+        def again(prepare):
+            return self._observe(self.program, inputs, prepare)
+
+        def baseline():
+            with contextlib.suppress(Exception):
+                return self._observe(self.compiled(through_aten), inputs, lambda x: x, unsaved)
+
+        try:
+            actual = self._observe(ours, inputs, guarded, unsaved)
+        except Exception:
+            if baseline() is None:
+                return "AOTAutograd raises on its own"
+            raise
+        if found := faults(actual, expected, again):
+            traced = baseline()
+            if traced and not faults(actual, traced, again):
+                return "AOTAutograd differs on its own"
+            raise AssertionError("\n".join(f"{name}: {text}" for name, text in found.items()))
+        return None
+
+    def _copies(self, inputs, prepare):
+        copies = [x if x is None else prepare(twin(x.detach())) for x in inputs]
+        for position, x in enumerate(inputs):
+            if x is not None and x.requires_grad:
+                copy = copies[position].detach()
+                is_state = position in self.state
+                copies[position] = torch.nn.Parameter(copy) if is_state else copy.requires_grad_()
+        return copies
+
+    def _unsaved(self, inputs):
+        """Returns the names of the inputs and results whose memory eager does not save."""
+        inputs, saved = self._copies(inputs, lambda x: x), []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+            named = _named(inputs, self.program(*inputs))
+        storages = {x.untyped_storage().data_ptr() for x in saved}
+        return [n for n, x in named.items() if x.untyped_storage().data_ptr() not in storages]
+
+    def _observe(self, function, inputs, prepare, overwritten=()):
+        """Returns the results, the inputs after the call and their gradients, by name."""
+        inputs = self._copies(inputs, prepare)
+        results = function(*inputs)
+        named = _named(inputs, results)
+        seen = {name: x.detach().clone() for name, x in named.items()}
+        for name in overwritten:
+            x = named[name].data if self.update == "data" else named[name].detach()
+            x.fill_(5 if x.is_floating_point() else 0)  # an index stays in range
+        sources = {n: x for n, x in _named(inputs, ()).items() if x.requires_grad}
+        outputs, tangents = [], []
+        for seed, x in enumerate(results):
+            if x.requires_grad:
+                tangent = torch.randint(-3, 4, x.shape, generator=torch.manual_seed(seed))
+                outputs.append(x)
+                tangents.append(prepare(tangent.to(x.dtype)))
+        gradients = [None] * len(sources)
+        if outputs:
+            settings = {"allow_unused": True, "create_graph": self.create_graph}
+            gradients = torch.autograd.grad(outputs, [*sources.values()], tangents, **settings)
+        for (name, x), gradient in zip(sources.items(), gradients, strict=True):
+            found = torch.zeros_like(x) if gradient is None else gradient.detach()
+            seen[f"gradient of {name}"] = found
+        return seen
+
+
+def _named(inputs, results):
+    named = {f"x{n}": x for n, x in enumerate(inputs) if x is not None}
+    return named | {f"result {n}": x for n, x in enumerate(results)}
+
+
+class _Direct:
+    """Compiles a program without Dynamo, which is quicker."""
+
+    def __init__(self, case, compiler):
+        self.program, self.absent = case.program, []
+        self.traced = Traced(self._with_nones, compiler, case.dynamic)
+        self.accepts = self.traced.accepts
+
+    def _with_nones(self, *tensors):
+        given = iter(tensors)
+        return self.program(*(None if is_absent else next(given) for is_absent in self.absent))
+
+    def __call__(self, *inputs):
+        self.absent = [x is None for x in inputs]
+        return self.traced(*(x for x in inputs if x is not None))
+
+
+class _InModule:
+    """Compiles a program as a module, since only Dynamo marks parameters and buffers as such."""
+
+    def __init__(self, case, compiler):
+        self.case, self.compiler = case, compiler
+
+    def __call__(self, *inputs):
+        module, program, state = torch.nn.Module(), self.case.program, self.case.state
+        for position in state:
+            is_trained = isinstance(inputs[position], torch.nn.Parameter)
+            register = module.register_parameter if is_trained else module.register_buffer
+            register(f"x{position}", inputs[position])
+
+        def forward(*given):
+            return program(*[getattr(module, f"x{n}", x) for n, x in enumerate(given)])
+
+        torch._dynamo.reset()
+        run = torch.compile(forward, backend=self.compiler, fullgraph=True, dynamic=False)
+        return run(*(None if n in state else x for n, x in enumerate(inputs)))

@@ -1,189 +1,299 @@
-"""Random programs of views, broadcasts, outer products, reductions, mutation and None arguments.
+"""Writes random programs of views, broadcasts, products, reductions, norms and mutation.
 
-Inputs hold small integers, so most values are exact in any order of addition. Ops that would turn
-a rounding difference into a different answer, such as argmax, are given exact values only.
+A program is the text of a script, so the one that a failure prints is the one that ran. An op that
+would turn a rounding difference into a different answer, such as argmax or the gradient of relu,
+is given only values that must have eager's bits.
 """
 
+import enum
 import math
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
+from tests.fuzz.inputs import EXTREME_FILLS, tensor
+
 SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 64, 65, 100, 130, 300]
-LARGEST = 60_000
-DTYPES = [torch.float32] * 8 + [torch.float64, torch.int64, torch.int32, torch.bfloat16]
-DTYPES += [torch.float16, torch.uint8, torch.int8, torch.bool]
-SPECIALS = [math.nan, math.inf, -math.inf, -0.0]
-NAMESPACE = {"torch": torch, "F": F, "inf": math.inf}
+LARGEST = 60_000  # elements in an input
+LARGEST_FOR_A_GPU = 3_000  # Triton's interpreter is slow
+FLOATS = [torch.float32] * 8 + [torch.float64, torch.bfloat16, torch.float16]
+DTYPES = [*FLOATS, torch.int64, torch.int32, torch.uint8, torch.int8, torch.bool]
+NAMESPACE = {"torch": torch, "F": F, "tensor": tensor}
+
+# The share of programs that have each feature. Only training programs have updates.
+FEATURES = {"training": 0.4, "updates": 0.4, "view chain": 0.1, "extremes": 0.25, "dynamic": 0.12}
+
+_SCRIPT = """\
+import torch
+import torch.nn.functional as F
+
+from tests.fuzz.harness import check
+from tests.fuzz.inputs import tensor
 
 
-@dataclass
-class Program:
-    source: str
-    inputs: list
+def program({names}):
+{body}
 
-    @property
-    def function(self):
-        namespace = dict(NAMESPACE)
-        exec(self.source, namespace)
-        return namespace["program"]
+calls = [
+{calls}]
+settings = {settings}
+if __name__ == "__main__":
+    print(check(program, calls, **settings))
+"""
 
-    def __str__(self):
-        kinds = [x if x is None else (tuple(x.shape), x.stride(), x.dtype) for x in self.inputs]
-        return f"{self.source}\n# inputs: {kinds}"
+
+class Grade(enum.IntEnum):
+    """Says how closely a value must follow eager's."""
+
+    WHOLE = 0  # it holds small integers, whose sums are exact in any order
+    SAME = 1  # it has eager's bits
+    ROUNDED = 2
+
+
+def moved(grade):
+    return grade
+
+
+def summed(grade):
+    return Grade.WHOLE if grade is Grade.WHOLE else Grade.ROUNDED
+
+
+def rounded(grade):
+    return Grade.ROUNDED
+
+
+def random_features(random):
+    features = {name for name, share in FEATURES.items() if random.random() < share}
+    return features if "training" in features else features - {"updates"}
 
 
 class Generator:
-    def __init__(self, random):
-        self.random = random
-        self.numbers = torch.Generator().manual_seed(random.randrange(1 << 30))
-        self.sizes = [random.choice(SIZES) for _ in range(3)] + [random.choice(SIZES[:7])]
+    """Builds a program line by line, and keeps a line only if eager runs it in every call.
+
+    An extent is a tuple with one size for each call. Each kind of step returns its text and a
+    function that gives its result's grade from the worst grade of its operands.
+    """
+
+    def __init__(self, random, features, target="cpu"):
+        self.random, self.features, self.target = random, features, target
+        self.largest = LARGEST if target in ("cpu", "reference") else LARGEST_FOR_A_GPU
+        self.is_training = "training" in features
+        self.is_dynamic = "dynamic" in features
+        self.is_extreme = "extremes" in features
+        count = 3 if self.is_dynamic else 1
+        self.sizes = [self.extent(sizes, count) for sizes in (SIZES, SIZES, SIZES, SIZES[:7])]
         self.has_specials = random.random() < 0.15
-        self.inputs = {}
-        self.values = {}
-        self.inexact = set()
+        self.has_fractions = random.random() < 0.3
+        self.inputs = {}  # for each name, the text that makes it in each call
+        self.trained = []  # the values that depend on an input which requires grad
+        self.calls = [{} for _ in range(count)]  # the values by name
+        self.grades = {}
         self.lines = []
 
-    def program(self):
-        for _ in range(self.random.randint(1, 3)):
-            self.new_input([self.size() for _ in range(self.random.choice([0, 1, 2, 2, 2, 3, 3]))])
-        for _ in range(self.random.randint(2, 14)):
-            self.step()
-        made = [name for name in self.values if name not in self.inputs] or list(self.values)
-        results = {made[-1], *(self.random.choice(made) for _ in range(self.random.randint(0, 3)))}
-        self.lines.append(f"return {', '.join(sorted(results))},")
-        body = "".join(f"    {line}\n" for line in self.lines)
-        return Program(f"def program({', '.join(self.inputs)}):\n{body}", [*self.inputs.values()])
+    def extent(self, sizes, count):
+        # Tracing fixes a size of 1, so it would not serve the other calls.
+        return tuple(self.random.sample(sizes[1:] if count > 1 else sizes, count))
+
+    def fixed(self, size):
+        return (size,) * len(self.calls)
+
+    def script(self):
+        random = self.random
+        for _ in range(random.randint(1, 3)):
+            rank = random.choice([0, 1, 2, 2, 2, 3, 3])
+            dtype = random.choice(FLOATS) if self.is_training or self.is_extreme else None
+            self.new_input([self.size() for _ in range(rank)], dtype)
+        count = random.randint(2, 8 if self.is_training or self.is_dynamic else 14)
+        chain_at = random.randrange(count) if "view chain" in self.features else None
+        for position in range(count):
+            if position == chain_at:
+                self.view_chain()
+            self.step(self.any_kind())
+        made = [name for name in self.grades if name not in self.inputs] or list(self.grades)
+        results = {made[-1], *(random.choice(made) for _ in range(random.randint(0, 3)))}
+        results.update([name for name in self.trained if name in made][-1:])
+        self.lines.append(f"return ({', '.join(sorted(results))},)")
+        calls = (
+            "".join(f"        {text},\n" for text in call)
+            for call in zip(*self.inputs.values(), strict=True)
+        )
+        return _SCRIPT.format(
+            names=", ".join(self.inputs),
+            body="".join(f"    {line}\n" for line in self.lines),
+            calls="".join(f"    [\n{call}    ],\n" for call in calls),
+            settings=self.settings(),
+        )
+
+    def settings(self):
+        random = self.random
+        settings = {"target": self.target, "decisions": random.randrange(1 << 30)}
+        if self.is_dynamic:
+            settings["dynamic"] = True
+        # This option gives up the bounds on rounding, so it gets programs that need none.
+        is_whole = max(self.grades.values()) is Grade.WHOLE and not self.has_specials
+        if random.random() < 0.4 and is_whole:
+            settings["reassociate"] = True
+        if self.is_training and random.random() < 0.1:
+            settings["create_graph"] = True
+        if "updates" in self.features:
+            settings["update"] = random.choice(["detach", "data"])
+            if not self.is_dynamic:  # Dynamo fixes the sizes of parameters
+                settings["state"] = [n for n in range(len(self.inputs)) if random.random() < 0.5]
+        return settings
 
     def size(self):
-        return 0 if self.random.random() < 0.005 else self.random.choice(self.sizes)
+        return self.fixed(0) if self.random.random() < 0.005 else self.random.choice(self.sizes)
 
-    def new_input(self, shape, dtype=None, low=-3, high=4):
+    def shape(self, name):
+        return list(zip(*(call[name].shape for call in self.calls), strict=True))
+
+    def dtype(self, name):
+        return self.calls[0][name].dtype
+
+    def new_input(self, shape, dtype=None, fill=None, indexing=None):
+        """With `indexing`, the input holds indices into a dim of that extent."""
         random, shape = self.random, list(shape)
-        while math.prod(shape) > LARGEST:
-            shape[random.randrange(len(shape))] = 3
+        while any(math.prod(sizes) > self.largest for sizes in zip(*shape, strict=True)):
+            shape[random.randrange(len(shape))] = self.fixed(3)
+        dtype = dtype or random.choice(DTYPES)
+        fill = fill or (self.any_fill() if dtype.is_floating_point else "whole")
         order = sorted(
             range(len(shape)), key=lambda _: random.random() if random.random() < 0.3 else 0
         )
         steps = [random.choice([1, 1, 1, 1, 1, 2, 3]) for _ in shape]
-        full = [shape[dim] * steps[dim] for dim in order]
-        x = torch.randint(low, high, full, generator=self.numbers).to(
-            dtype or random.choice(DTYPES)
-        )
-        if self.has_specials and x.is_floating_point() and x.numel():
-            for _ in range(3):
-                x.view(-1)[random.randrange(x.numel())] = random.choice(SPECIALS)
-        x = x.permute([order.index(dim) for dim in range(len(shape))])
+        is_trained = self.is_training and (not self.trained or random.random() < 0.6)
+        extras = {
+            "order": order != sorted(order) and order,
+            "steps": set(steps) - {1} and steps,
+            "specials": dtype.is_floating_point and self.has_specials,
+            "grad": dtype.is_floating_point and is_trained,
+        }
+        keywords = "".join(f", {key}={value}" for key, value in extras.items() if value)
+        texts = [
+            f"tensor({[extent[n] for extent in shape]}, {dtype}, "
+            f"{range(indexing[n]) if indexing else fill!r}, {random.randrange(1000)}{keywords})"
+            for n in range(len(self.calls))
+        ]
+        values = [eval(text, dict(NAMESPACE)).detach() for text in texts]
         name = f"x{len(self.inputs)}"
-        self.inputs[name] = x[tuple(slice(None, None, step) for step in steps)]
-        self.values[name] = self.inputs[name].clone()
+        self.inputs[name] = texts
+        self.trained += [name] if extras["grad"] else []
+        self.define(name, values, Grade.WHOLE if fill == "whole" else Grade.SAME)
         return name
 
-    def pick(self, exact=False):
-        names = [name for name in self.values if not (exact and name in self.inexact)]
+    def any_fill(self):
+        if self.is_extreme:
+            return self.random.choice([*EXTREME_FILLS, "normal", "normal", "whole"])
+        return "normal" if self.has_fractions else "whole"
+
+    def define(self, name, values, grade):
+        self.grades[name] = grade
+        for call, value in zip(self.calls, values, strict=True):
+            call[name] = value
+
+    def pick(self, worst=Grade.ROUNDED):
+        names = [name for name, grade in self.grades.items() if grade <= worst]
         return names[-1] if self.random.random() < 0.55 else self.random.choice(names)
 
-    def partner(self, name):
-        """A value that broadcasts with `name`."""
-        shape = self.values[name].shape
+    def as_float(self, name):
+        is_kept = self.dtype(name).is_floating_point and self.random.random() < 0.7
+        return name if is_kept else f"{name}.float()"
+
+    def takes_kinks(self, *names):
+        """Returns whether these values may go into an op whose gradient jumps, such as abs."""
+        return not self.is_training or all(self.grades[name] <= Grade.SAME for name in names)
+
+    def partner(self, name, worst=Grade.ROUNDED):
+        """Returns a value that broadcasts with `name`."""
+        shape, one = self.shape(name), self.fixed(1)
 
         def fits(other):
-            return all(
-                a == b or 1 in (a, b) for a, b in zip(shape[::-1], other.shape[::-1], strict=False)
-            )
+            pairs = zip(shape[::-1], self.shape(other)[::-1], strict=False)
+            return self.grades[other] <= worst and all(a == b or one in (a, b) for a, b in pairs)
 
-        names = [other for other, value in self.values.items() if fits(value) and other != name]
+        names = [other for other in self.grades if other != name and fits(other)]
         if names and self.random.random() < 0.8:
             return self.random.choice(names)
-        return self.new_input([n if self.random.random() < 0.7 else 1 for n in shape])
+        return self.new_input([n if self.random.random() < 0.7 else one for n in shape])
 
     def dim(self, name):
-        return self.random.randrange(max(1, self.values[name].ndim))
+        return self.random.randrange(max(1, len(self.shape(name))))
 
     def dims(self, name):
-        rank = self.values[name].ndim
+        rank = len(self.shape(name))
         return tuple(dim for dim in range(rank) if self.random.random() < 0.5) or (self.dim(name),)
 
-    def step(self):
-        kinds = [self.unary, self.view, self.joined, self.indexed, self.mutation, self.optional]
-        kinds += [self.binary] * 4 + [self.reduction] * 3 + [self.outer, self.product] * 2
-        kinds += [self.view, self.normalised, self.discrete, self.window]
+    def any_kind(self):
+        kinds = [self.joined, self.indexed, self.mutation, self.optional, self.discrete]
+        kinds += [self.window, self.weighted, self.nearest]
+        kinds += [self.unary, self.view, self.outer, self.product, self.normalised] * 2
+        kinds += [self.binary] * 4 + [self.reduction] * 3
+        if self.is_extreme:
+            kinds += [self.normalised, self.weighted, self.reduction] * 3
+        return self.random.choice(kinds)
+
+    def step(self, kind):
         try:
-            text, is_exact = self.random.choice(kinds)()
-            value = eval(text, dict(NAMESPACE), {k: v.clone() for k, v in self.values.items()})
+            text, grading = kind()
+            used = [name for name in compile(text, "", "eval").co_names if name in self.grades]
+            if kind == self.mutation:  # a refused update must leave no trace
+                self.evaluate(text, [{n: call[n].clone() for n in used} for call in self.calls])
+            values = self.evaluate(text, self.calls)
         except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError):
             return  # eager does not take it either
-        used = compile(text, "", "eval").co_names
-        is_exact = is_exact and self.inexact.isdisjoint(used)
-        is_half = value.is_floating_point() and value.dtype.itemsize == 2
-        if value.numel() > LARGEST * 4 or (is_half and not is_exact):
+        grade = grading(max(self.grades[name] for name in used))
+        if any(value.numel() > 4 * self.largest for value in values):
             return
-        if (
-            value.is_floating_point()
-            and value.numel()
-            and value.nan_to_num(0, 0, 0).abs().max() > 100
-        ):
-            if is_half:
+        if grade is Grade.WHOLE and any(map(_is_large, values)):
+            text, values = f"({text}) % 7", [value % 7 for value in values]
+            if values[0].dtype.itemsize == 2:  # it may have been rounded
                 return
-            text, value = (
-                (f"({text}) % 7", value % 7) if is_exact else (f"({text}) / 512", value / 512)
-            )
-            if value.nan_to_num(0, 0, 0).abs().max() > 100:
-                return
+        elif not self.is_extreme and any(map(_is_large, values)):
+            text, values = f"({text}) / 512", [value / 512 for value in values]
         name = f"v{len(self.lines)}"
         self.lines.append(f"{name} = {text}")
-        if ".add_(" in text or ".copy_(" in text or ".mul_(" in text:
-            self.values = self.replayed()
-        else:
-            self.values[name] = value
-        self.inexact.update([] if is_exact else [name])
+        self.define(name, values, grade)
+        if values[0].is_floating_point() and kind != self.mutation and {*used} & {*self.trained}:
+            self.trained.append(name)
 
-    def replayed(self):
-        values = {name: x.clone() for name, x in self.inputs.items() if x is not None}
-        try:
-            exec("\n".join(self.lines), dict(NAMESPACE) | dict.fromkeys(self.inputs), values)
-        except RuntimeError:  # the operands overlap
-            self.lines.pop()
-            return self.values
-        return values
+    def evaluate(self, text, calls):
+        return [eval(text, dict(NAMESPACE), call) for call in calls]
 
     def unary(self):
         x, choice = self.pick(), self.random.choice
         if self.random.random() < 0.5:
-            return choice(
-                [f"{x}.float().tanh()", f"{x}.float().sin()", f"(-{x}.float().abs()).exp()"]
-            ), False
-        return choice(
-            [f"-{x}", f"{x}.abs()", f"{x}.relu()", f"{x} * 2", f"{x} + 1", f"{x}.clone()"]
-        ), True
+            f = self.as_float(x)
+            forms = [f"{f}.tanh()", f"{f}.sin()", f"(-{f}.square()).exp()", f"{f}.sigmoid()"]
+            forms += [f"F.silu({f})", f"({f}.square() + 1).{choice(['rsqrt', 'sqrt', 'log'])}()"]
+            return choice(forms), rounded
+        forms = [f"-{x}", f"{x} * 2", f"{x} + 1", f"{x}.clone()"]
+        forms += [f"{x}.abs()", f"{x}.relu()"] * self.takes_kinks(x)
+        return choice(forms), moved
 
     def binary(self):
         x = self.pick()
         y = self.partner(x)
-        forms = [f"{x} + {y}", f"{x} - {y}", f"{x} * {y}", f"torch.maximum({x}, {y})"]
-        return self.random.choice(forms), True
+        if self.random.random() < 0.1:
+            return f"{x} / ({self.as_float(y)}.square() + 1)", lambda grade: max(grade, Grade.SAME)
+        forms = [f"{x} + {y}", f"{x} - {y}", f"{x} * {y}"]
+        forms += [f"torch.maximum({x}, {y})"] * self.takes_kinks(x, y)
+        return self.random.choice(forms), moved
 
     def discrete(self):
-        x = self.pick(exact=True)
-        y, dtype = self.partner(x), self.random.choice(DTYPES)
-        if y in self.inexact:
-            raise ValueError
+        x = self.pick(Grade.SAME)
+        y, dtype, dim = self.partner(x, Grade.SAME), self.random.choice(DTYPES), self.dim(x)
         forms = [f"torch.where({x} > {y}, {x}, {y})", f"{x} == {y}", f"({x} > 0).to({dtype})"]
-        forms += [f"{x}.argmax({self.dim(x)})", f"{x}.argmin()", f"{x}.min({self.dim(x)})[1]"]
-        forms += [
-            f"({x} > 2).any({self.dim(x)})",
-            f"{x}.double()",
-            f"{x}.argmin({self.dim(x)}, True)",
-        ]
-        return self.random.choice(forms), True
+        forms += [f"{x}.argmax({dim})", f"{x}.argmin()", f"{x}.min({dim})[1]"]
+        forms += [f"({x} > 2).any({dim})", f"{x}.double().clone()", f"{x}.argmin({dim}, True)"]
+        return self.random.choice(forms), moved
 
-    def view(self):
-        x, random = self.pick(), self.random
-        shape, dim = list(self.values[x].shape), self.dim(x)
-        start = random.randrange(shape[dim] + 1)
-        length = random.randint(0, shape[dim] - start) or shape[dim] - start
-        factor = random.choice([n for n in range(1, 33) if shape[dim] % n == 0])
+    def view(self, x=None):
+        x, random = x or self.pick(), self.random
+        dim = self.dim(x)
+        extent = self.shape(x)[dim]
+        start = random.randrange(min(extent) + 1)
+        length = random.randint(0, min(extent) - start) or f"{x}.shape[{dim}] - {start}"
+        factor = random.choice([n for n in range(1, 33) if math.gcd(*extent) % n == 0])
         forms = [
             f"{x}.transpose({dim}, {self.dim(x)})",
             f"{x}.unsqueeze({dim})",
@@ -192,107 +302,161 @@ class Generator:
             f"{x}.select({dim}, {start})",
             f"{x}.flatten({dim})",
             f"{x}.unflatten({dim}, ({factor}, -1))",
-            f"{x}.reshape({shape[::-1]})",
+            f"{x}.reshape({x}.shape[::-1])",
             f"{x}.flip({dim})",
-            f"{x}.expand({self.size()}, *{shape})",
+            f"{x}.expand({self.size()[0]}, *{x}.shape)",
             f"{x}.diagonal({random.randint(-2, 2)})",
             f"{x}.unfold({dim}, 3, 2)",
             f"{x}.contiguous()",
         ]
-        return random.choice(forms), True
+        return random.choice(forms), moved
+
+    def view_chain(self):
+        random = self.random
+        if random.random() < 0.6:  # many divisors give many reshapes that do not cancel
+            self.new_input([self.fixed(random.choice([30, 210, 360])), self.sizes[-1]])
+        for _ in range(random.randint(3, 6) if self.is_dynamic else random.randint(6, 30)):
+            self.step(self.link)
+
+    def link(self):
+        x, random = list(self.grades)[-1], self.random
+        if random.random() < 0.15:
+            return self.view(x)
+        count = math.gcd(*(call[x].numel() for call in self.calls))
+        rows = random.choice([n for n in range(2, 64) if count % n == 0] or [1])
+        inner = random.choice([n for n in range(1, 16) if count // rows % n == 0])
+        forms = [f"{x}.reshape({rows}, -1).t()"] * 3
+        forms += [f"{x}.reshape({rows}, -1, {inner}).permute({random.sample(range(3), 3)})"] * 2
+        forms += [f"{x}.reshape(-1, {rows}).flip(1)", f"{x}.reshape(-1, {rows}).roll(1, 0)"]
+        return random.choice(forms), moved
 
     def joined(self):
         x, random = self.pick(), self.random
-        y, dim = self.partner(x), self.dim(x)
+        dim = self.dim(x)
+        if random.random() < 0.15:
+            return f"{x}.cumsum({dim})", summed
+        if random.random() < 0.15:
+            return f"torch.cat([{x}, {self.partner(x)}], {dim})", moved
         forms = [
-            f"torch.cat([{x}, {y}], {dim})",
             f"torch.cat([{x}, -{x}] * {random.randint(1, 3)}, {dim})",
             f"torch.stack([{x}, {x} * 2], {random.choice([dim, -1])})",
             f"F.pad({x}, ({random.randint(-1, 3)}, {random.randint(0, 18)}), value=1)",
             f"{x}.roll({random.randint(1, 9)}, {dim})",
             f"{x}.repeat_interleave(2, {dim})",
-            f"{x}.cumsum({dim})",
         ]
-        return random.choice(forms), True
+        return random.choice(forms), moved
 
     def indexed(self):
         x = self.pick()
-        dim, shape = self.dim(x), self.values[x].shape
+        dim, shape = self.dim(x), self.shape(x)
         kind = self.random.randrange(4)
-        index = self.new_input(shape if kind < 2 else [self.size()], torch.int64, 0, shape[dim])
-        self.inexact.discard(index)
+        index = self.new_input(shape if kind < 2 else [self.size()], torch.int64, None, shape[dim])
         forms = [f"{x}.gather({dim}, {index})", f"{x}.scatter_add({dim}, {index}, {x})"]
         forms += [f"{x}.index_select({dim}, {index})", f"{x}.index_fill({dim}, {index}, 2)"]
-        self.lines.append(f"{index} = {index}.clone()")  # so that no mutation takes it out of range
-        return forms[kind], self.values[x].dtype.itemsize > 2
+        if kind != 1:
+            return forms[kind], moved
+        is_half = self.dtype(x).is_floating_point and self.dtype(x).itemsize == 2
+        return forms[kind], rounded if is_half else summed
 
     def outer(self):
-        x, y = self.pick(), self.pick()
-        rows = self.new_input([self.size(), *self.values[x].shape[-1:]], self.values[x].dtype)
-        forms = [
-            f"{x}[..., None] * {y}.flatten()[:70]",
-            f"{x}[..., None, :] - {rows}",
-            f"({x}[..., None, :] - {rows}).square().sum(-1)",
-            f"({x}[..., None, :] - {rows}).abs().sum(-1)",
-        ]
-        return self.random.choice(forms), True
+        x, random = self.pick(), self.random
+        if random.random() < 0.25:
+            return f"{x}[..., None] * {self.pick()}.flatten()[:70]", moved
+        rows = self.new_input([self.size(), *self.shape(x)[-1:]], self.dtype(x))
+        self.refuse_larger(x, rows)
+        difference = f"{x}[..., None, :] - {rows}"
+        forms = [(difference, moved), (f"({difference}).square().sum(-1)", summed)]
+        forms += [(f"({difference}).abs().sum(-1)", summed)] * self.takes_kinks(x)
+        return random.choice(forms)
+
+    def refuse_larger(self, x, rows):
+        if any(call[x].numel() * len(call[rows]) > 16 * self.largest for call in self.calls):
+            raise ValueError
+
+    def nearest(self):
+        """The gradient finds the nearest row by comparing sums that it computes again."""
+        x = self.pick()
+        if self.is_extreme:  # large values would make all the distances tie
+            raise ValueError
+        rows = self.new_input([self.size(), *self.shape(x)[-1:]], torch.float32, "normal")
+        self.refuse_larger(x, rows)
+        return f"({x}[..., None, :] - {rows}).square().sum(-1).amin(-1)", rounded
 
     def product(self):
-        x = self.pick()
-        value = self.values[x]
-        shape = self.random.choice([[], [self.size()], [self.size()]])
-        batch = list(value.shape[:-2]) if shape and self.random.random() < 0.5 else []
-        y = self.new_input([*batch, value.shape[-1], *shape], value.dtype)
-        forms = [f"{x} @ {y}", f"{x} @ {y}", f"{x} @ {x}.mT", f"{x}.mT @ {x}"]
+        x, random = self.pick(), self.random
         if self.has_specials:  # libraries differ in whether they skip zeros
             raise ValueError
-        return self.random.choice(forms), True
+        if random.random() < 0.5:
+            return random.choice([f"{x} @ {x}.mT", f"{x}.mT @ {x}"]), summed
+        shape, columns = self.shape(x), random.choice([[], [self.size()], [self.size()]])
+        batch = shape[:-2] if columns and random.random() < 0.5 else []
+        return f"{x} @ {self.new_input([*batch, shape[-1], *columns], self.dtype(x))}", summed
 
     def reduction(self):
         x, random = self.pick(), self.random
-        dims, keep = self.dims(x), random.random() < 0.6
-        if random.random() < 0.3:
-            op = random.choice(["mean", "logsumexp", "var"])
-            return f"{x}.float().{op}({dims}, keepdim={keep})", False
-        return f"{x}.{random.choice(['sum', 'sum', 'amax', 'amin'])}({dims}, {keep})", True
+        dims, keep, f = self.dims(x), random.random() < 0.6, self.as_float(x)
+        if random.random() < (0.7 if self.is_extreme else 0.3):
+            forms = [f"{f}.{op}({dims}, keepdim={keep})" for op in ("mean", "logsumexp", "var")]
+            smooth = [f"{f}.std({dims}, keepdim={keep})", f"{f}.norm(2, {dims}, {keep})"]
+            return random.choice(forms + smooth * self.takes_kinks(x)), rounded
+        if self.takes_kinks(x) and random.random() < 0.5:
+            return f"{x}.{random.choice(['amax', 'amin'])}({dims}, {keep})", moved
+        return f"{x}.sum({dims}, {keep})", summed
 
     def normalised(self):
-        x = self.pick()
-        dims, dim = self.dims(x), self.dim(x)
-        if self.random.random() < 0.4:
-            return f"{x} - {x}.{self.random.choice(['amax', 'sum'])}({dims}, True)", True
-        return f"{x}.float().{self.random.choice(['softmax', 'log_softmax'])}({dim})", False
+        x, random = self.pick(), self.random
+        dims, dim, f = self.dims(x), self.dim(x), self.as_float(x)
+        forms = [(f"{x} - {x}.sum({dims}, True)", summed)]
+        forms += [(f"{x} - {x}.amax({dims}, True)", moved)] * self.takes_kinks(x)
+        texts = [f"{f}.softmax({dim})", f"{f}.softmax({dim})", f"{f}.log_softmax({dim})"]
+        texts += [f"F.layer_norm({f}, {x}.shape[-1:])", f"F.rms_norm({f}, {x}.shape[-1:])"]
+        texts += [f"F.batch_norm({f}, None, None, training=True)"]
+        return random.choice(forms + [(text, rounded) for text in texts])
+
+    def weighted(self):
+        """A softmax that feeds a sum is computed in one pass."""
+        x, random = self.pick(), self.random
+        if random.random() < 0.5 and not self.has_specials:
+            values = self.new_input([self.shape(x)[-1], self.sizes[-1]], torch.float32)
+            return f"{x}.float().softmax(-1) @ {values}", rounded
+        factors = " * ".join([self.partner(x)] * random.randint(1, 2))
+        return f"({self.as_float(x)}.softmax(-1) * {factors}).sum(-1)", rounded
 
     def window(self):
-        random = self.random
-        x = self.pick()
-        if self.values[x].ndim != 3 or self.has_specials:
+        x, random = self.pick(), self.random
+        if len(self.shape(x)) != 3 or self.has_specials:
             raise ValueError
-        size, channels = random.choice([1, 2, 3]), self.values[x].shape[0]
-        groups = random.choice([1, 1, channels])
-        weight = self.new_input(
-            [random.choice([1, 2, 16, 20]) * groups, channels // groups, size, size], torch.float32
-        )
-        settings = f"stride={random.randint(1, 2)}, padding={random.randint(0, 1)}, groups={groups}"
-        return f"F.conv2d({x}[None].float(), {weight}, {settings})[0]", True
+        size, channels = random.choice([1, 2, 3]), self.shape(x)[0]
+        is_depthwise = random.random() < 0.3
+        groups = channels if is_depthwise else self.fixed(1)
+        count = random.choice([1, 2, 16, 20])
+        shape = [tuple(count * n for n in groups), self.fixed(1) if is_depthwise else channels]
+        weight = self.new_input([*shape, self.fixed(size), self.fixed(size)], torch.float32)
+        settings = f"stride={random.randint(1, 2)}, padding={random.randint(0, 1)}"
+        settings += f", groups=len({x})" * is_depthwise
+        return f"F.conv2d({x}[None].float(), {weight}, {settings})[0]", summed
 
     def mutation(self):
-        x = self.random.choice([name for name in self.inputs if name in self.values])
-        y = self.partner(x)
-        if y in self.inexact:
+        random = self.random
+        names = [name for name in self.inputs if name in self.grades and name not in self.trained]
+        x = random.choice([name for name in names if "range" not in self.inputs[name][0]])
+        y = self.partner(x, self.grades[x])
+        if self.grades[y] > self.grades[x]:  # the views of `x` have its grade too
             raise ValueError
-        op = self.random.choice(["add_", "copy_", "mul_"])
-        forms = [f"{x}.{op}({y} * 1) + 0", f"{x}[..., 1:].{op}({x}[..., :-1] * 1) + 0"]
-        forms += [f"{x}.{op}({x}.amax({self.dims(x)}, True)) + 0", f"{x}.{op}({x}.flip(0)) + 0"]
-        return self.random.choice(forms), True
+        op = random.choice(["add_", "copy_", "mul_"])
+        forms = [f"{x}.{op}({y}.detach() * 1)", f"{x}[..., 1:].{op}({x}[..., :-1] * 1)"]
+        forms += [f"{x}.{op}({x}.amax({self.dims(x)}, True))", f"{x}.{op}({x}.flip(0))"]
+        return f"{random.choice(forms)} + 0", moved
 
     def optional(self):
-        x = self.pick()
+        x = self.pick(Grade.SAME if self.is_training else Grade.ROUNDED)
         if self.random.random() < 0.5:
-            bound = self.partner(x)
-        else:
-            bound = f"x{len(self.inputs)}"
-            self.inputs[bound] = None
-            self.lines.append(f"assert {bound} is None")
-            return f"{x}.clamp(None, 2)", True
-        return f"{x}.clamp({bound}, None)", True
+            return f"{x}.clamp({self.partner(x, Grade.SAME)}, None)", moved
+        absent = f"x{len(self.inputs)}"
+        self.inputs[absent] = ["None"] * len(self.calls)
+        self.lines.append(f"assert {absent} is None")
+        return f"{x}.clamp(None, 2)", moved
+
+
+def _is_large(value):
+    return value.is_floating_point() and bool((value.nan_to_num(0, 0, 0).abs() > 100).any())

@@ -1,26 +1,97 @@
+"""A seeded slice of the fuzzer, and checks that it finds faults which are planted for it."""
+
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
+from dynabackend.ops.promotion import pointwise
+from dynabackend.ops.registry import LOWERINGS, Lowering
 from dynabackend_codegen.cpu.host import native_host
-from tests.fuzz.harness import check_random_program, guarded_empty
+from tests.fuzz import harness
+from tests.fuzz.harness import check_script, guarded_empty
+from tests.fuzz.inputs import tensor
+from tests.fuzz.programs import Generator
 from tests.support import assert_same, check
 
 
-@pytest.mark.parametrize(("target", "programs"), [("cpu", 100), ("reference", 30)])
-def test_random_programs_give_eagers_results(target, programs):
-    kernels = []
+def outcomes(features, seeds, target="cpu"):
+    return [check_script(Generator(random.Random(n), features, target).script()) for n in seeds]
 
-    @settings(max_examples=programs, suppress_health_check=list(HealthCheck))
-    @given(st.integers(0, 1 << 32))
-    def run(seed):
-        kernels.append(check_random_program(random.Random(seed), target))
 
-    run()
-    assert sum(kernels) > programs
+@pytest.mark.parametrize(
+    ("features", "target", "seeds"),
+    [
+        (set(), "cpu", range(50)),
+        (set(), "reference", range(50, 70)),
+        ({"extremes"}, "cpu", range(100, 115)),
+        ({"view chain"}, "cpu", range(200, 204)),
+    ],
+)
+def test_inference_programs_give_eagers_results(features, target, seeds):
+    assert sum(outcome.kernels for outcome in outcomes(features, seeds, target)) >= len(seeds)
+
+
+@pytest.mark.parametrize(
+    ("features", "target", "seeds"),
+    [
+        (set(), "cpu", range(300, 320)),
+        (set(), "reference", range(320, 325)),
+        ({"extremes"}, "cpu", range(400, 408)),
+        ({"updates"}, "cpu", range(501, 509)),
+    ],
+)
+def test_training_programs_give_eagers_gradients(features, target, seeds):
+    found = outcomes({"training", *features}, seeds, target)
+    assert sum(outcome.backward_kernels for outcome in found) >= len(seeds) // 2
+
+
+@pytest.mark.parametrize("features", [set(), {"training"}])
+def test_one_compiled_program_serves_several_sizes(features):
+    found = outcomes({"dynamic", *features}, range(600, 605))
+    assert any(outcome.calls == 3 and outcome.kernels for outcome in found)
+
+
+def test_a_slightly_wrong_gradient_is_found(monkeypatch):
+    def program(x):
+        return (x.tanh().sum(1),)
+
+    calls = [[tensor([8, 33], torch.float32, "normal", 0, grad=True)]]
+    assert harness.check(program, calls).backward_kernels
+    formula = lambda grad, y: grad * (1.0 - y * y) * 1.00001
+    wrong = Lowering(lambda grad, y: pointwise(formula, grad, y), takes_context=False)
+    monkeypatch.setitem(LOWERINGS, torch.ops.aten.tanh_backward.default, wrong)
+    with pytest.raises(AssertionError, match=r"^gradient of x0: \d+ of 264 elements"):
+        harness.check(program, calls)
+
+
+@pytest.mark.parametrize("state", [[], [1]])
+@pytest.mark.parametrize(("update", "error"), [("data", AssertionError), ("detach", RuntimeError)])
+def test_a_backward_pass_that_reads_an_unsaved_input_is_found(update, error, state, monkeypatch):
+    def program(x, gain):
+        return (x * (gain + 1),)
+
+    def recomputing(module, examples, **_):
+        return lambda *inputs: checkpoint(module, *inputs, use_reentrant=False)
+
+    calls = [[tensor([8], torch.float32, "normal", n, grad=n == 0) for n in range(2)]]
+    monkeypatch.setattr(harness, "backend", recomputing)
+    assert harness.check(program, calls, state=state).calls == 1
+    with pytest.raises(error, match=r"gradient of x0|modified by an inplace"):
+        harness.check(program, calls, update=update, state=state)
+
+
+def test_a_failure_carries_a_script_that_runs_on_its_own(monkeypatch):
+    monkeypatch.setattr(harness, "faults", lambda *_: {"result 0": "planted"})
+    with pytest.raises(AssertionError, match="planted") as failure:
+        outcomes({"training"}, [300])
+    script, root = failure.value.__notes__[-1], Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
+    assert done.stdout.startswith("Outcome(calls=1,"), done.stderr[-2000:]
 
 
 def test_a_product_of_sizes_is_first_needed_inside_a_branch():
