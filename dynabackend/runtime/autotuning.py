@@ -17,6 +17,7 @@ TILE_SCALES = (0.25, 0.5, 2.0, 4.0)  # beside the rules' own choice
 
 _ROUNDS = 10
 _FLUSHED_BYTES = 128 << 20  # more than any L2 cache
+_SPIN_CYCLES = (1 << 20, 1 << 23, 1 << 26, 1 << 28)
 
 Allocate = Callable[[int, DType], torch.Tensor]
 
@@ -68,15 +69,16 @@ def _time(
     from triton.errors import TritonError
 
     is_written = [buffer in kernel.kernel.written for buffer in kernel.kernel.buffers]
-    best = math.inf
-    for _ in range(_ROUNDS):
-        copies = [_copy(t) if w else t for t, w in zip(tensors, is_written, strict=True)]
-        launch = functools.partial(kernel.launch, copies, sizes, scalars, allocate)
-        try:
-            best = min(best, device_seconds(launch, tensors[0].device))
-        except TritonError:  # such as tiles that do not fit in shared memory
-            return math.inf
-    return best
+    copies: list[torch.Tensor] = []
+
+    def copy() -> None:
+        copies[:] = [_copy(t) if w else t for t, w in zip(tensors, is_written, strict=True)]
+
+    launch = functools.partial(kernel.launch, copies, sizes, scalars, allocate)
+    try:
+        return min(device_seconds(launch, tensors[0].device, copy) for _ in range(_ROUNDS))
+    except TritonError:  # such as tiles that do not fit in shared memory
+        return math.inf
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -84,13 +86,25 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def device_seconds(work: Callable[[], object], device: torch.device) -> float:
-    """How long `work` takes on the device, from cold caches."""
+def device_seconds(
+    work: Callable[[], object], device: torch.device, prepare: Callable[[], object] = lambda: None
+) -> float:
+    """How long `work` takes on the device, from cold caches and without the host's time.
+
+    The device spins while the host queues the work. If the spin ends first, the device may have
+    waited for the host, so the work is repeated behind a longer one. `prepare` runs before each
+    attempt. Work that itself waits for the device outlasts every spin, and its waits are counted.
+    """
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    # This also keeps the device busy while the host queues the work.
-    torch.zeros(_FLUSHED_BYTES, dtype=torch.uint8, device=device)
-    start.record()
-    work()
-    end.record()
-    end.synchronize()
+    for cycles in _SPIN_CYCLES:
+        prepare()
+        torch.zeros(_FLUSHED_BYTES, dtype=torch.uint8, device=device)
+        torch.cuda._sleep(cycles)
+        start.record()
+        work()
+        end.record()
+        was_queued_in_time = not start.query()
+        end.synchronize()
+        if was_queued_in_time:
+            break
     return start.elapsed_time(end) / 1e3

@@ -132,6 +132,43 @@ def test_reduce_overhead_warns_once():
     assert sum("CUDA graphs" in str(warning.message) for warning in caught) == 1
 
 
+@pytest.mark.parametrize("host_cycles", [1000, 5_000_000, 200_000_000])
+def test_the_time_of_a_slow_host_is_not_the_devices(host_cycles, monkeypatch):
+    """On a mock stream whose clocks count cycles, and which starts nothing before it is queued."""
+    clock = SimpleNamespace(host=0, device=0)
+
+    def queue(cycles):
+        clock.device = max(clock.device, clock.host) + cycles
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.time = None
+
+        def record(self):
+            queue(0)
+            self.time = clock.device
+
+        def query(self):
+            return self.time <= clock.host
+
+        def synchronize(self):
+            clock.host = max(clock.host, self.time)
+
+        def elapsed_time(self, end):
+            return (end.time - self.time) * 1e3
+
+    def two_launches():
+        for _ in range(2):
+            clock.host += host_cycles // 2
+            queue(21)
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "_sleep", queue)
+    work, prepare = mock.Mock(side_effect=two_launches), mock.Mock()
+    assert autotuning.device_seconds(work, torch.device("meta"), prepare) == 42
+    assert prepare.call_count == work.call_count
+
+
 def test_autotuning_times_copies_and_remembers_its_choice(monkeypatch):
     builder = Builder()
     cases.swap_in_place(builder, 20000)
@@ -142,7 +179,8 @@ def test_autotuning_times_copies_and_remembers_its_choice(monkeypatch):
         timed.append(kernel)
         tensors[0] += 1
 
-    def device_seconds(work, device):
+    def device_seconds(work, device, prepare):
+        prepare()
         work()
         return 1.0 if timed[-1] is candidates[1] else 2.0
 
