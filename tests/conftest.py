@@ -1,8 +1,8 @@
 import os
 import tempfile
+from contextlib import suppress
 
 import pytest
-from hypothesis import settings
 
 # Tests neither read nor fill the user's cache.
 _cache = tempfile.TemporaryDirectory(prefix="dynabackend-tests-")
@@ -10,8 +10,16 @@ os.environ["DYNABACKEND_CACHE_DIR"] = _cache.name
 # Parallel test processes would otherwise spin on each other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+with suppress(ModuleNotFoundError):  # the GPU tests need only pytest itself
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+def pytest_addoption(parser, pluginmanager):
+    if not pluginmanager.has_plugin("xdist"):
+        parser.addoption("--dist", help="ignored without pytest-xdist")
 
 
 @pytest.fixture(autouse=True)

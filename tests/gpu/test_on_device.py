@@ -1,38 +1,62 @@
-"""What only a GPU can check."""
+"""What only a GPU can check. With TRITON_INTERPRET=1, most of it is rehearsed on CPU tensors."""
+
+import os
+import time
 
 import pytest
 import torch
 
+from dynabackend.runtime.autotuning import device_seconds
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
 from tests.codegen.gpu.cases import CASES, build
-from tests.codegen.gpu.interpreted import compare
+from tests.codegen.gpu.interpreted import MARGINS, compare
 from tests.gpu.programs import PROGRAMS
 from tests.support import check, compile_strict
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+IS_REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"
+HAS_GPU = torch.cuda.is_available() and not IS_REHEARSAL
+DEVICE, OPTIONS = ("cpu", {"target": "cuda:90"}) if IS_REHEARSAL else ("cuda", {})
+
+pytestmark = pytest.mark.skipif(not (HAS_GPU or IS_REHEARSAL), reason="needs a GPU")
+not_rehearsed = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
 # The first would end the process with its assertion. The others ask for the reference's last bit
 # of every math function, which libdevice does not promise.
 NOT_FOR_DEVICES = ("gather-10", "float_primitives-f32", "float_primitives-f64")
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in NOT_FOR_DEVICES])
-def test_kernels_agree_with_the_reference(name):
-    builder = build(name)
-    arch = GpuArch.parse("hip:gfx942" if torch.version.hip else "cuda:90")
-    compare(builder, GpuKernel(builder.kernel(), "kernel", name, arch), device="cuda")
-
-
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_programs_agree_with_eager(name):
-    PROGRAMS[name]("cuda")
+    PROGRAMS[name](DEVICE, **OPTIONS)
 
 
+@pytest.mark.parametrize("name", [name for name in CASES if name not in NOT_FOR_DEVICES])
+@pytest.mark.parametrize("alignment", MARGINS)
+def test_kernels_agree_with_the_reference(alignment, name):
+    builder = build(name)
+    arch = GpuArch.parse("hip:gfx942" if torch.version.hip else "cuda:90")
+    kernel = GpuKernel(builder.kernel(), "kernel", name, arch)
+    compare(builder, kernel, device=DEVICE, margin=MARGINS[alignment])
+
+
+@not_rehearsed
+def test_timings_leave_out_the_hosts_time():
+    x = torch.zeros(8, device="cuda")
+
+    def slow_to_launch():
+        time.sleep(0.02)
+        x.add_(1)
+
+    assert 0 < min(device_seconds(slow_to_launch, x.device) for _ in range(5)) < 0.01
+
+
+@not_rehearsed
 def test_autotuning_updates_arguments_once():
     x, y = torch.randn(2, 1 << 20, device="cuda")
     check(lambda x, y: x.add_(y), x.clone(), y, exact=True, mode="max-autotune")
 
 
+@not_rehearsed
 def test_cuda_graphs_can_capture_launches():
     fn = lambda x: x / x.square().sum()
     compiled, x = compile_strict(fn), torch.randn(1 << 20, device="cuda")
@@ -46,6 +70,7 @@ def test_cuda_graphs_can_capture_launches():
     torch.testing.assert_close(result, fn(x), rtol=1e-5, atol=0)
 
 
+@not_rehearsed
 def test_indices_beyond_32_bits():
     x = torch.ones((1 << 31) + 5, dtype=torch.int8, device="cuda")
     x[-2] = 7

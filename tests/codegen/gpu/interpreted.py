@@ -30,7 +30,8 @@ NAMES = [
     "resized/softmax-12-1000",
     "saved/layer_norm-bf16-1024",
 ]
-MARGIN = 3
+# Elements on each side of a tensor. Triton vectorises accesses only to aligned tensors.
+MARGINS = {"aligned": 16, "unaligned": 3}
 
 
 def target_of(builder, kernel=None):
@@ -38,18 +39,23 @@ def target_of(builder, kernel=None):
     return GpuKernel(kernel, "kernel", "A test.", GpuArch.parse("cuda:90"), **builder.options)
 
 
-def compare(builder, target, sizes=None, device="cpu"):
+def compare(builder, target, sizes=None, device="cpu", margin=MARGINS["unaligned"]):
     """Launches `target` on views into larger tensors, and checks it against the reference."""
     import torch
 
     kernel, arrays = target.kernel, builder.arrays()
     sizes = list(builder.sizes.values()) if sizes is None else sizes
     arguments = list(builder.arguments.values())
-    tensors = []
+    tensors, borders = [], []
 
     def allocate(count, dtype):
-        whole = torch.full((count + 2 * MARGIN,), 77, device=device)
-        tensors.append(whole.to(getattr(torch, TYPE_NAMES[dtype]))[MARGIN : MARGIN + count])
+        whole = torch.full((count + 2 * margin,), 77, device=device)
+        before, tensor, after = whole.to(getattr(torch, TYPE_NAMES[dtype])).split(
+            [margin, count, margin]
+        )
+        assert margin % 16 or tensor.data_ptr() % 16 == 0
+        tensors.append(tensor)
+        borders.extend([before, after])
         return tensors[-1]
 
     for buffer, array in zip(kernel.buffers, arrays, strict=True):
@@ -58,6 +64,8 @@ def compare(builder, target, sizes=None, device="cpu"):
     with accesses_within(tensors):
         fault = target.launch(tensors[:], sizes, arguments, allocate)
 
+    for border in borders:
+        assert (border == border.new_tensor(77)).all(), "a store out of bounds"
     assert fault == interpret(kernel, arrays, sizes, arguments)
     for buffer, array, tensor in zip(kernel.buffers, arrays, tensors, strict=False):
         actual = (tensor.float() if buffer.dtype is BF16 else tensor).cpu().numpy()
