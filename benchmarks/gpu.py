@@ -1,13 +1,11 @@
-"""On a GPU: runs the GPU tests, then races eager, Inductor and dynabackend with device events."""
+"""On a GPU: races eager, Inductor and dynabackend with device events."""
 
 import math
 import statistics
-import subprocess
 import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +20,7 @@ from benchmarks.gpu_counts import elements, megabytes
 from benchmarks.output import ABSENT, command_line, duration, progress, publish, ratio, table
 from benchmarks.race import describe
 from benchmarks.step import Step, in_float64, modules_of
-from benchmarks.workloads import Program, Workload, select
+from benchmarks.workloads import WORKLOADS, Program, Workload, select
 from dynabackend.runtime.autotuning import device_seconds
 from dynabackend.runtime.gpu import TritonKernel
 
@@ -69,7 +67,8 @@ class Outcome:
     workload: str
     suite: str
     kernels: list[KernelTime] = field(default_factory=list)  # dynabackend's, in order
-    seconds: dict[str, float] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)  # on the device alone
+    wall_seconds: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
     def speedup(self, over: str) -> float | None:
@@ -126,6 +125,17 @@ def time_kernels(
     ]
 
 
+def wall_seconds(fn: Callable[..., Any], args: Sequence[Any], device: torch.device) -> float:
+    """The time per call of calls in a row, which the slower of the host and the device sets."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(ROUNDS):
+        fn(*args)
+    synchronize(device)
+    return (time.perf_counter() - start) / ROUNDS
+
+
 def race(
     workload: Workload, device: torch.device, timer: Callable[..., float] = device_seconds
 ) -> Outcome:
@@ -151,6 +161,8 @@ def race(
             {name: timer(lambda: fn(*args), device) for name, (fn, args) in calls.items()}
             for _ in range(ROUNDS)
         ]
+        for name, (fn, args) in calls.items():
+            outcome.wall_seconds[name] = min(wall_seconds(fn, args, device) for _ in range(3))
         if "dynabackend" in calls:
             fn, args = calls["dynabackend"]
             outcome.kernels = time_kernels(lambda: fn(*args), device, timer)
@@ -160,14 +172,17 @@ def race(
 
 def copy_bandwidth(device: torch.device, size: int = 1 << 30) -> float:
     """Bytes read and written per second."""
-    source, target = torch.zeros(2, size // 4, device=device)
+    source, target = torch.rand(2, size // 4, device=device)
     return 2 * size / min(device_seconds(lambda: target.copy_(source), device) for _ in range(10))
 
 
 def sections(outcomes: Sequence[Outcome], bandwidth: float) -> list[str]:
+    def times(seconds: dict[str, float]) -> list[str]:
+        return [duration(seconds[name]) if name in seconds else ABSENT for name in RACED]
+
     def row(outcome: Outcome) -> list[str]:
-        times = [duration(outcome.seconds[n]) if n in outcome.seconds else ABSENT for n in RACED]
-        return [outcome.workload, *times, *(ratio(outcome.speedup(n)) for n in RACED[:2])]
+        speedups = [ratio(outcome.speedup(name)) for name in RACED[:2]]
+        return [outcome.workload, *times(outcome.seconds), *speedups]
 
     def kernel_row(workload: str, kernel: KernelTime) -> list[str]:
         moved, seconds = kernel.bytes_moved, kernel.seconds
@@ -180,7 +195,7 @@ def sections(outcomes: Sequence[Outcome], bandwidth: float) -> list[str]:
         is_complete = len(known) == len(speedups)
         return [suite, ratio(math.prod(known) ** (1 / len(known)) if is_complete else None)]
 
-    header = ["workload", *RACED, "over eager", "over Inductor"]
+    header = ["device time", *RACED, "over eager", "over Inductor"]
     kernels = [kernel_row(each.workload, kernel) for each in outcomes for kernel in each.kernels]
     suites = dict.fromkeys(outcome.suite for outcome in outcomes)
     failures = [
@@ -191,18 +206,31 @@ def sections(outcomes: Sequence[Outcome], bandwidth: float) -> list[str]:
     return [
         table(header, [*map(row, outcomes)]),
         table(["suite", "geometric mean over Inductor"], [*map(mean, suites)]),
+        table(["wall time", *RACED], [[x.workload, *times(x.wall_seconds)] for x in outcomes]),
         table(["workload", "kernel", "MB moved", "time", "of copy bandwidth"], kernels),
         *(["\n".join(failures)] if failures else []),
     ]
 
 
+def race_on_gpu(name: str) -> Outcome:
+    device = torch.device("cuda", torch.cuda.current_device())
+    return race(enlarged(WORKLOADS[name], device), device)
+
+
+def report(
+    stem: Path, outcomes: Sequence[Outcome], card: str, bandwidth: float, quiet: bool = False
+) -> None:
+    summary = (
+        f"{card}, copying at {bandwidth / 1e9:.0f} GB/s. Device times are medians of {ROUNDS} "
+        "cold-cache runs, without the host's time. Wall times are those of calls in a row, with it."
+    )
+    data = {"gpu": card, "copy_bandwidth": bandwidth, "outcomes": [*map(asdict, outcomes)]}
+    publish(stem, "Speed on a GPU", [summary, *sections(outcomes, bandwidth)], data, quiet)
+
+
 def main() -> int:
     parser = command_line("benchmarks.gpu", __doc__, "gpu")
     parser.add_argument("names", nargs="*", default=DEFAULT_SUITES, help="workloads or suites")
-    parser.add_argument("--skip-tests", action="store_true", help="go straight to the race")
-    parser.add_argument(
-        "--minutes", type=float, default=7, help="start no workload after this long (default: 7)"
-    )
     options = parser.parse_args()
     try:
         workloads = select(options.names)
@@ -211,27 +239,13 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("this needs a GPU; `python -m benchmarks.gpu_counts` does not")
 
-    deadline = time.monotonic() + 60 * options.minutes
-    tests = [sys.executable, "-m", "pytest", "-q", "tests/gpu/test_on_device.py"]
-    root = Path(__file__).parent.parent
-    tests_failed = not options.skip_tests and subprocess.run(tests, cwd=root).returncode != 0
-
-    device = torch.device("cuda", torch.cuda.current_device())
-    bandwidth = copy_bandwidth(device)
+    bandwidth = copy_bandwidth(torch.device("cuda"))
     outcomes = []
     for number, workload in enumerate(workloads, 1):
         progress(f"[{number}/{len(workloads)}] {workload.name}")
-        if time.monotonic() < deadline:
-            # Some inference programs create tensors without naming a device.
-            with nullcontext() if workload.trains else device:
-                outcomes.append(race(enlarged(workload, device), device))
-        else:
-            outcomes.append(Outcome(workload.name, workload.suite, failures={"all": "out of time"}))
-    card = torch.cuda.get_device_name(device)
-    summary = f"{card}, copying at {bandwidth / 1e9:.0f} GB/s. Medians of {ROUNDS} cold-cache runs."
-    data = {"gpu": card, "copy_bandwidth": bandwidth, "outcomes": [*map(asdict, outcomes)]}
-    publish(options.output, "Speed on a GPU", [summary, *sections(outcomes, bandwidth)], data)
-    return int(tests_failed or any(outcome.failures for outcome in outcomes))
+        outcomes.append(race_on_gpu(workload.name))
+    report(options.output, outcomes, torch.cuda.get_device_name(), bandwidth)
+    return int(any(outcome.failures for outcome in outcomes))
 
 
 if __name__ == "__main__":

@@ -52,7 +52,9 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(map(line, (header, rule, *rows)))
 
 
-def publish(stem: Path, title: str, sections: Sequence[str], data: Mapping[str, Any]) -> None:
+def publish(
+    stem: Path, title: str, sections: Sequence[str], data: Mapping[str, Any], quiet: bool = False
+) -> None:
     host, now = describe_host(), datetime.now(UTC)
     versions = ", ".join(f"{name} {version}" for name, version in host["versions"].items())
     machine = "{cpu} ({vectors}), {threads} threads on {cores} cores, {system}".format(**host)
@@ -61,5 +63,6 @@ def publish(stem: Path, title: str, sections: Sequence[str], data: Mapping[str, 
     stem.parent.mkdir(parents=True, exist_ok=True)
     Path(f"{stem}.md").write_text(text)
     Path(f"{stem}.json").write_text(json.dumps({**record, **data}, indent=1) + "\n")
-    print(f"\n{text}")
-    progress(f"Wrote {stem}.md and {stem}.json")
+    if not quiet:
+        print(f"\n{text}")
+        progress(f"Wrote {stem}.md and {stem}.json")

@@ -112,7 +112,7 @@ def rope() -> Program:
 @workload("outer")
 def alibi_softmax() -> Program:
     def fn(scores, slopes):
-        pos = torch.arange(scores.size(-1))
+        pos = torch.arange(scores.size(-1), device=scores.device)
         distance = pos[None, :] - pos[:, None]
         biased = scores + slopes[:, None, None] * distance
         return biased.masked_fill(distance > 0, -math.inf).softmax(-1)
@@ -288,7 +288,7 @@ def lennard_jones() -> Program:
         d = d - 14.0 * torch.round(d / 14.0)  # the nearest periodic image
         r2 = (d * d).sum(-1)
         inverse6 = (1 / r2) ** 3
-        interacting = (r2 < 2.5**2) & ~torch.eye(len(pos), dtype=torch.bool)
+        interacting = (r2 < 2.5**2) & ~torch.eye(len(pos), dtype=torch.bool, device=pos.device)
         return 0.5 * torch.where(interacting, 4 * (inverse6**2 - inverse6), 0.0).sum()
 
     sites = torch.arange(12) * (14.0 / 12)
