@@ -70,6 +70,8 @@ class Convention:
 
     def interpret(self, replica: fx.GraphModule, values: Sequence[Any]) -> Any:
         """Like `call`, but node by node, so that errors and traced ops know their place."""
+        if "forward" in vars(replica):  # it has been replaced, and the graph is not what runs
+            return self.call(replica, values)
         inputs = dict(zip(self._placeholders, self._flat_inputs(values), strict=True))
 
         def forward(*args: Any, **kwargs: Any) -> Any:

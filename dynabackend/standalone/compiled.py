@@ -18,14 +18,17 @@ from dynabackend.options import parse_options
 from dynabackend.standalone.calling import Convention
 from dynabackend.standalone.examples import Examples, is_supported, kind_of
 from dynabackend.standalone.guards import Guard, write_guard
-from dynabackend.standalone.state import State
+from dynabackend.standalone.state import State, outline, shallow_copy, torch_settings
 from dynabackend.standalone.tracing import trace
+from dynabackend.standalone.watching import Unwatchable
 from dynabackend.variants import Observer, compile_aten_graph
 from dynabackend_codegen.locks import fork_safe_lock
 
 log = logging.getLogger(__name__)
 
 MOST_VARIANTS = 64
+# A module that only fills a cache on its first call can be compiled at a later attempt.
+_MOST_REFUSALS = 3
 
 _tracing = fork_safe_lock()
 
@@ -42,11 +45,10 @@ def compile_graph(
 
 @dataclass(frozen=True)
 class _Packing:
-    """A call's leaves are those of its arguments, then their structure, then the state's values."""
+    """A call's leaves are its arguments', their structure, torch's settings, and held tensors."""
 
     count: int  # of the arguments' leaves
     structure: TreeSpec | None
-    state: State
 
     def values(self, leaves: Sequence[Any]) -> Sequence[Any]:
         own = leaves[: self.count]
@@ -79,18 +81,25 @@ class CompiledGraph:
         self._compiler = functools.partial(
             compile_aten_graph, options=self._options, observer=observer
         )
+        self._warned: set[str] = set()
+        self._start()
+
+    def _start(self) -> None:
+        """Forgets every variant, and reads the graph as it is now."""
+        module = self._module
         self._convention = Convention(module)
         self._sees_offsets = any(
             word in str(node.target)
             for node in module.graph.nodes
             for word in ("as_strided", "storage_offset")
         )
-        self._cache: tuple[State, list[_Variant]] = (State(module), [])
-        self._warned: set[str] = set()
+        self._cache: list[tuple[State, list[_Variant]]] = []  # the latest in use comes first
+        self._refusals: list[tuple[list[Any], str]] = []  # the outline of the modules, and why
+        self._forward = module.forward
 
     @property
     def variant_count(self) -> int:
-        return len(self._cache[1])
+        return sum(len(variants) for _, variants in self._cache)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         was_enabled = torch.is_grad_enabled()
@@ -101,48 +110,84 @@ class CompiledGraph:
             torch._C._set_grad_enabled(was_enabled)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        leaves, structure = self._convention.flatten(args, kwargs)
-        state, variants = self._cache
-        while (held := state.read([])) is None:
-            state, variants = self._cache = (State(self._module), [])
-        count, leaves = len(leaves), [*leaves, structure, *held]
-        if not torch._C._are_functorch_transforms_active():
-            for variant in variants:
-                if variant.accepts(leaves):
-                    return variant.run(*leaves)
-        packing = _Packing(count, structure, state)
-        if obstacle := self._obstacle(packing, leaves):
-            return self._run_uncompiled(packing, obstacle, *leaves)
-        with _tracing:
-            found = next((variant for variant in variants if variant.accepts(leaves)), None)
-            try:
-                if found is None:
-                    variants.append(found := self._compile(packing, leaves, variants))
-            except CompileError:
-                raise
-            except Exception as error:
-                failure = error
-        if found is None:
-            return self._run_untraceable(packing, leaves, variants, failure)
-        return found.run(*leaves)
-
-    def _obstacle(self, packing: _Packing, leaves: list[Any]) -> str | None:
-        """Why no variant is compiled for this call, if there is a reason."""
+        if self._module.forward != self._forward:
+            self._start()
+        given, structure = self._convention.flatten(args, kwargs)
         if torch._C._are_functorch_transforms_active():
-            return "it is called under a torch.func transform"
-        supported = [*map(is_supported, leaves)]
-        if not all(supported):
-            names = [*self._convention.leaf_names(packing.values(leaves)), "", *packing.state.names]
-            return f"{names[supported.index(False)]!r} is not a plain tensor or a constant"
-        if self.variant_count >= MOST_VARIANTS:
-            return f"its calls need more than {MOST_VARIANTS} variants"
+            packing = _Packing(len(given), structure)
+            return self._run_uncompiled(
+                packing, "it is called under a torch.func transform", *given
+            )
+        own = [*given, structure, torch_settings()]
+        if found := self._find(own):
+            return found[0].run(*found[1])
+        packing = _Packing(len(given), structure)
+        with _tracing:
+            run = self._prepare(packing, own)
+        return run()
+
+    def _find(self, own: list[Any]) -> tuple[_Variant, list[Any]] | None:
+        """The variant that can take a call, and its leaves: `own`, then the state's tensors."""
+        cache = self._cache
+        for entry in cache:
+            if (tensors := entry[0].read([])) is not None:
+                leaves = own + tensors
+                for variant in entry[1]:
+                    if variant.accepts(leaves):
+                        if entry is not cache[0]:
+                            self._cache = [entry, *(x for x in self._cache if x is not entry)]
+                        return variant, leaves
         return None
 
-    def _compile(self, packing: _Packing, leaves: list[Any], variants: list[_Variant]) -> _Variant:
+    def _prepare(self, packing: _Packing, own: list[Any]) -> Callable[[], Any]:
+        """What to do for a call that no variant takes. It is done once the lock is released."""
+        if found := self._find(own):  # another thread has just compiled it
+            return functools.partial(found[0].run, *found[1])
+        code = outline(self._module)
+        self._refusals = [refusal for refusal in self._refusals if refusal[0] == code]
+        modules = list(self._module.modules())
+        self._cache = [
+            (state, variants)
+            for state, variants in self._cache
+            if state.modules == modules and (variants or state.fits())
+        ]
+        if self.variant_count >= MOST_VARIANTS:
+            reason = f"its calls need more than {MOST_VARIANTS} variants"
+        elif len(self._refusals) >= _MOST_REFUSALS:
+            reason = self._refusals[-1][1]
+        else:
+            try:
+                return self._add_variant(packing, own)
+            except Unwatchable as refusal:
+                self._refusals.append((code, reason := str(refusal)))
+        return functools.partial(self._run_uncompiled, packing, reason, *own)
+
+    def _add_variant(self, packing: _Packing, own: list[Any]) -> Callable[[], Any]:
+        entry = next((entry for entry in self._cache if entry[0].fits()), None)
+        state, variants = entry or (State(self._module), [])
+        leaves = own + (state.read([]) or [])
+        supported = [*map(is_supported, leaves)]
+        if entry is None:
+            self._cache = [(state, variants), *self._cache]
+        if not all(supported):
+            names = [*self._convention.leaf_names(packing.values(leaves)), "", "", *state.names]
+            reason = f"{names[supported.index(False)]!r} is not a plain tensor or a constant"
+            return functools.partial(self._run_uncompiled, packing, reason, *leaves)
+        try:
+            variants.append(variant := self._compile(packing, state, leaves, variants))
+        except (CompileError, Unwatchable):
+            raise
+        except Exception as error:
+            return functools.partial(self._run_untraceable, packing, leaves, variants, error)
+        return functools.partial(variant.run, *leaves)
+
+    def _compile(
+        self, packing: _Packing, state: State, leaves: list[Any], variants: list[_Variant]
+    ) -> _Variant:
         kinds, shapes = [*map(kind_of, leaves)], [*map(_shape, leaves)]
         alike = [variant for variant in variants if variant.kinds == kinds]
         varied = {n for n, shape in enumerate(shapes) if any(v.shapes[n] != shape for v in alike)}
-        function = functools.partial(self._interpret, packing)
+        function = functools.partial(self._interpret, packing, state)
         if_overlapping = functools.partial(
             self._run_uncompiled, packing, "a tensor that it mutates may overlap another"
         )
@@ -158,21 +203,20 @@ class CompiledGraph:
             try:
                 return attempt({*range(packing.count), *resized})
             except Exception as error:  # some ops can be traced only with known sizes
-                if isinstance(error, CompileError):
+                if isinstance(error, CompileError | Unwatchable):
                     raise
                 log.info("tracing with symbolic sizes failed: %s", error)
         return attempt(set())
 
-    def _interpret(self, packing: _Packing, leaves: list[Any]) -> Any:
-        replica = packing.state.replica(leaves[packing.count + 1 :])
-        return self._convention.interpret(replica, packing.values(leaves))
+    def _interpret(self, packing: _Packing, state: State, leaves: list[Any]) -> Any:
+        return state.call(self._convention, packing.values(leaves), leaves[packing.count + 2 :])
 
     def _run_untraceable(
         self, packing: _Packing, leaves: list[Any], variants: list[_Variant], error: Exception
     ) -> Any:
         """Only the real call can tell whether its arguments are at fault, or tracing is."""
         guard = write_guard(leaves, Examples(leaves, (), offsets=False))
-        result = self._interpret(packing, leaves)
+        result = self._convention.interpret(shallow_copy(self._module), packing.values(leaves))
         cause = error.__cause__ or error
         reason = f"tracing it failed with {type(cause).__name__}: {cause}"
         if self._options.strict:

@@ -1,69 +1,155 @@
-"""What a graph reads besides its arguments: its module's tensors and settings, and torch's."""
+"""What a graph reads besides its arguments, and how it is traced on stand-ins for those tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import operator
+import types
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
-from dynabackend.runtime.source import Source
-from dynabackend.standalone.examples import is_constant
-
-_TABLES = ("_parameters", "_buffers", "__dict__")
+from dynabackend.standalone.calling import Convention
+from dynabackend.standalone.watching import (
+    Unwatchable,
+    Watch,
+    cell_contents,
+    global_hooks,
+    slots_of,
+)
 
 
 class State:
-    """`read([])` gives the current values, or None once the module's structure has changed."""
+    """The modules as they were at one time, but for their tensors, which are read on each call."""
 
     def __init__(self, root: fx.GraphModule) -> None:
+        watch = Watch(root)
         self._root = root
-        self._slots: list[tuple[nn.Module, str, str]] = []
-        self.names: list[str] = []
-        source, values = Source({}), []
-        source.add("try:")
-        for path, module in root.named_modules():
-            owner = source.bind(module, "module")
-            for name, child in module._modules.items():
-                same = f"{owner}._modules[{name!r}] is {source.bind(child, 'module')}"
-                source.add(f"    if not {same}: return None")
-            for table, name in _slots_of(module):
-                self._slots.append((module, table, name))
-                self.names.append(f"{path}.{name}".lstrip("."))
-                values.append(f"{owner}.{table}[{name!r}]")
-        self.names.append("the default dtype and autocast")
-        source.add(f"    return [{', '.join([*values, source.call(_torch_settings)])}]")
-        source.add("except KeyError: return None")
-        self.read = source.build()
+        self._is_plain = watch.is_plain
+        self.modules = list(root.modules())
+        self.names = watch.names
+        self.read = watch.read
 
-    def replica(self, values: Sequence[Any]) -> fx.GraphModule:
-        """A shallow copy of the module that holds `values`. The user's own is never touched."""
-        copies = {module: object.__new__(type(module)) for module in self._root.modules()}
-        for module, copy in copies.items():
-            vars(copy).update(
-                vars(module),
-                _parameters=dict(module._parameters),
-                _buffers=dict(module._buffers),
-                _modules={name: copies.get(child) for name, child in module._modules.items()},  # type: ignore[arg-type]
-            )
-        for (module, table, name), value in zip(self._slots, values[:-1], strict=True):
-            getattr(copies[module], table)[name] = value
-        return copies[self._root]  # type: ignore[return-value]
+    def fits(self) -> bool:
+        """Whether a new variant may be traced for it. Guards check the types for existing ones."""
+        tensors = self.read([])
+        if tensors is None or len(set(map(id, tensors))) < len(tensors):
+            return False
+        return all(isinstance(tensor, torch.Tensor) for tensor in tensors)
 
+    def call(self, convention: Convention, values: Sequence[Any], stand_ins: Sequence[Any]) -> Any:
+        """Runs the graph with `stand_ins` for its tensors, and leaves the modules as they were."""
+        tensors = self.read([])
+        if tensors is None:
+            raise Unwatchable("its modules changed while it was traced")
+        swap = _Swap(tensors, stand_ins)
+        if self._is_plain:
+            return convention.interpret(self._replica(swap.stand_in), values)
+        # The user's code may know a module by its identity or hold it, so a copy will not do.
+        with _undoing(Watch(self._root)), swap:
+            result = convention.call(self._root, values)
+            after = self.read([])
+        if after is None or not all(map(operator.is_, after, tensors)):
+            raise Unwatchable("a module or a hook changes Python values as it runs")
+        return tree_map_only(torch.Tensor, swap.stand_in, result)
 
-def _slots_of(module: nn.Module) -> Iterator[tuple[str, str]]:
-    # A graph has its settings built in, but a module that it calls reads them as it runs.
-    has_settings = not isinstance(module, fx.GraphModule) and type(module) is not nn.Module
-    for table in _TABLES:
-        for name, value in getattr(module, table).items():
-            is_setting = has_settings and not name.startswith("_") and is_constant(value)
-            if table != "__dict__" or isinstance(value, torch.Tensor) or is_setting:
-                yield table, name
+    def _replica(self, stand_in: Callable[[Any], Any]) -> fx.GraphModule:
+        copies = {module: shallow_copy(module) for module in self.modules}
+        for copy in copies.values():
+            attributes = vars(copy)
+            attributes |= {name: stand_in(value) for name, value in attributes.items()}
+            for table in ("_parameters", "_buffers"):
+                attributes[table] = {name: stand_in(x) for name, x in attributes[table].items()}
+            attributes["_modules"] = {name: copies.get(x) for name, x in copy._modules.items()}  # type: ignore[arg-type]
+        return copies[self._root]
 
 
-def _torch_settings() -> tuple[Any, ...]:
+def shallow_copy(module: nn.Module) -> Any:
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), _compiled_call_impl=None)  # that one would call the original
+    return copy
+
+
+def outline(root: nn.Module) -> list[Any]:
+    """Which code a call runs, whatever values that code keeps."""
+    tables: list[Any] = [[*table] for table in global_hooks()]
+    return tables + [
+        (m, type(m), m.forward, m.training, *m._forward_pre_hooks, *m._forward_hooks)
+        for m in root.modules()
+    ]
+
+
+def torch_settings() -> tuple[Any, ...]:
     if not torch._C._is_any_autocast_enabled():
         return (torch.get_default_dtype(),)
     casts = (torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda"))
     return (torch.get_default_dtype(), *casts)
+
+
+class _Swap(TorchFunctionMode):
+    """Hands each op the stand-ins of its operands, wherever the caller found those."""
+
+    def __init__(self, tensors: Sequence[Any], stand_ins: Sequence[Any]) -> None:
+        super().__init__()
+        self._stand_ins = dict(zip(map(id, tensors), stand_ins, strict=True))
+        self._originals = dict(zip(map(id, stand_ins), tensors, strict=True))
+
+    def stand_in(self, value: Any) -> Any:
+        return self._stand_ins.get(id(value), value)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        args, named = tree_map_only(torch.Tensor, self.stand_in, (args, kwargs or {}))
+        result = func(*args, **named)
+        # An in-place op returns its operand, so `self.count += 1` leaves the attribute as it is.
+        return self._originals.get(id(result), result)
+
+
+@contextmanager
+def _undoing(watch: Watch) -> Iterator[None]:
+    """Takes back the body's changes, so that no fake tensor stays among the user's values."""
+    contents = [(value, _held_by(value)) for value in watch.mutable]
+    variables = [(scope, name, name in scope, scope.get(name)) for scope, name in watch.globals]
+    try:
+        yield
+    finally:
+        for value, before in contents:
+            _restore(value, before)
+        for scope, name, was_set, value in variables:
+            if was_set:
+                scope[name] = value
+            else:
+                scope.pop(name, None)
+
+
+def _held_by(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return [part for item in value.items() for part in item]
+    if isinstance(value, list | deque | set):
+        return list(value)
+    if isinstance(value, types.CellType):
+        return [cell_contents(value)]
+    return [getattr(value, slot, None) for slot in slots_of(value)]
+
+
+def _restore(value: Any, before: list[Any]) -> None:
+    now = _held_by(value)
+    if len(now) == len(before) and all(map(operator.is_, now, before)):
+        return
+    if isinstance(value, dict):
+        value.clear()
+        value.update(dict(zip(before[::2], before[1::2], strict=True)))
+    elif isinstance(value, list | deque | set):
+        value.clear()
+        (value.update if isinstance(value, set) else value.extend)(before)
+    elif isinstance(value, types.CellType):
+        value.cell_contents = before[0]
+    else:
+        for slot, held in zip(slots_of(value), before, strict=True):
+            object.__setattr__(value, slot, held)

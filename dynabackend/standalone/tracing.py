@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch import fx
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, tracing
@@ -41,6 +42,8 @@ class _Flat(torch.nn.Module):
                 raise NotImplementedError(f"it returns a {type(result).__name__} that may change")
         return [result for result in self.results if isinstance(result, _COMPUTED)]
 
+    __call__ = forward  # global hooks are meant for the user's modules
+
 
 def trace(
     function: Callable[[list[Any]], Any],
@@ -57,7 +60,12 @@ def trace(
         seen[:] = TracingContext.get().fw_metadata, compiler(module, aten_inputs)
         return seen[1]
 
-    with tracing(TracingContext(examples.mode)), _without_error_logs():
+    with (
+        tracing(TracingContext(examples.mode)),
+        _without_error_logs(),
+        # Otherwise FX drops unused draws, and later ones differ from the graph's.
+        torch._inductor.config.patch(fallback_random=True),
+    ):
         compiled = aot_module_simplified(
             flat,  # type: ignore[arg-type]
             inputs,

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import fx, nn
 from torch.export import Dim, export
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_map, tree_structure
 
 import dynabackend
 from dynabackend.graph.graph import Route
@@ -15,30 +14,11 @@ from dynabackend.options import Options
 from dynabackend.standalone import compiled
 from dynabackend.variants import compile_aten_graph
 from dynabackend_codegen.printing import fingerprint
-from tests.support import assert_same, twin
+from tests.standalone.support import Checked
+from tests.support import assert_same, compile_strict
 
 pytestmark = pytest.mark.filterwarnings("error::dynabackend.errors.FallbackWarning")
 randn = torch.randn
-
-
-class Checked:
-    """A graph compiled in strict mode, whose every call is compared with the graph's own."""
-
-    def __init__(self, gm):
-        self.gm = gm.module() if isinstance(gm, torch.export.ExportedProgram) else gm
-        self.compilations = []
-        self.run = compiled.CompiledGraph(gm, {"strict": True}, self.compilations.append)
-
-    def __call__(self, *args, **kwargs):
-        ours, theirs = tree_map(twin, (args, kwargs)), tree_map(twin, (args, kwargs))
-        actual = self.run(*ours[0], **ours[1])
-        with torch.no_grad():
-            expected = self.gm(*theirs[0], **theirs[1])
-        assert tree_structure(actual) == tree_structure(expected)
-        assert_same(actual, expected)
-        assert_same(ours, theirs)
-        assert self.compilations[-1].plan.launches
-        return self.run.variant_count
 
 
 def outer(a, b):
@@ -334,3 +314,39 @@ def test_the_same_kernels_come_out_without_metadata(mode):
     for node in gm.graph.nodes:
         node.meta.clear()
     assert kernels() == with_metadata and len(with_metadata) >= 3
+
+
+DRAWS = {
+    "rand_like": torch.rand_like,
+    "used by an unused value": lambda x: torch.randn_like(x).exp(),
+    "dropout": lambda x: F.dropout(x, 0.5),
+    "in place": lambda x: torch.empty_like(x).uniform_(),
+    "multinomial": lambda x: torch.multinomial(x, 3),
+    "bernoulli": torch.bernoulli,
+    "randperm": lambda x: torch.randperm(x.size(0)),
+    "rrelu": lambda x: F.rrelu(-x, training=True),
+}
+
+
+@pytest.mark.parametrize("way", ["compile_graph", "inference", "training"])
+@pytest.mark.parametrize("name", DRAWS)
+def test_an_unused_draw_still_moves_the_generator(name, way):
+    def program(x):
+        DRAWS[name](x)
+        y = torch.rand_like(x) + x
+        DRAWS[name](x)
+        return y
+
+    if way == "compile_graph":
+        check = Checked(fx.symbolic_trace(program))
+        run, compilations = check.run, check.compilations
+    else:
+        run = compile_strict(program)
+        compilations = run.compilations
+    for size in (8, 9):
+        x, results = torch.rand(size, requires_grad=way == "training"), []
+        for function in (run, program):
+            torch.manual_seed(0)
+            results.append((function(x), torch.rand(3)))
+        assert_same(*results, exact=True)
+    assert compilations[0].plan.launches
