@@ -38,6 +38,9 @@ class NativeKernel:
     def source(self) -> str:
         return self.kernel.source
 
+    def scratch_bytes(self, sizes: Sequence[int]) -> int:
+        return self.kernel.scratch_bytes(sizes, torch.get_num_threads())
+
     def run(
         self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
     ) -> int:

@@ -78,6 +78,9 @@ class TritonKernel:
     def source(self) -> str:
         return self.kernel.source
 
+    def scratch_bytes(self, sizes: Sequence[int]) -> int:
+        return self.kernel.scratch_bytes(sizes)
+
     def run(
         self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
     ) -> int:

@@ -16,6 +16,9 @@ class CompiledKernel(Protocol):
     @property
     def source(self) -> str: ...
 
+    def scratch_bytes(self, sizes: Sequence[int]) -> int:
+        """The most memory that a run with `sizes` holds for itself, beside its tensors."""
+
     def run(
         self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
     ) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ from dynabackend.fusion.plan import Launch
 from dynabackend.options import Options
 from dynabackend.runtime import memory
 from dynabackend_codegen.interpreter import interpret
+from dynabackend_codegen.ir import Expr
 from dynabackend_codegen.kernel import Kernel
 from dynabackend_codegen.printing import format_kernel
+from dynabackend_codegen.sizes import estimate
 
 
 def settings(launch: Launch, options: Options) -> None:
@@ -30,6 +33,15 @@ class InterpretedKernel:
     @property
     def source(self) -> str:
         return format_kernel(self._kernel)
+
+    def scratch_bytes(self, sizes: Sequence[int]) -> int:
+        """The interpreter holds every value of a nest whole. Numpy's own copies are left out."""
+        values = dict(zip(self._kernel.sizes, sizes, strict=True))
+
+        def held(node: Expr) -> int:
+            return node.dtype.itemsize * math.prod(estimate(v.extent, values) for v in node.free)
+
+        return max((sum(map(held, nest.nodes)) for nest in self._kernel.nests), default=0)
 
     def run(
         self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.jit import cached_function
@@ -32,6 +32,11 @@ class CpuKernel:
         from dynabackend_codegen.cpu.target import emit_kernel  # a warm cache needs none of it
 
         return emit_kernel(self.kernel, self.host, self._threaded)
+
+    def scratch_bytes(self, sizes: Sequence[int], threads: int) -> int:
+        from dynabackend_codegen.cpu.target import scratch_bytes
+
+        return scratch_bytes(self.kernel, self.host, sizes, threads if self._threaded else 1)
 
 
 _BATCH_RUNNER = f"""

@@ -23,7 +23,7 @@ from dynabackend_codegen.cpu.work import MEMORY_ACCESS_COST, PARALLEL_WORK, Esti
 from dynabackend_codegen.dtypes import BOOL, F64, I32, I64, U8, DType
 from dynabackend_codegen.ir import Argument, Load, loops_of
 from dynabackend_codegen.kernel import OUT_OF_MEMORY, Kernel
-from dynabackend_codegen.sizes import Size, product
+from dynabackend_codegen.sizes import Size, estimate, product
 
 _ALIGNMENT = 64
 _MOST_STACK_BYTES = 32 << 10
@@ -33,6 +33,11 @@ _WORDS, _STATUS, _IS_TEAM, _TEMPORARIES = range(4)
 
 def emit_kernel(kernel: Kernel, host: Host, threaded: bool) -> str:
     return _KernelEmitter(kernel, host, threaded).run()
+
+
+def scratch_bytes(kernel: Kernel, host: Host, sizes: Sequence[int], threads: int) -> int:
+    """The most that a call allocates at once: partial results, and the arrays of each thread."""
+    return _KernelEmitter(kernel, host, threads > 1).scratch_bytes(sizes, threads)
 
 
 class _KernelEmitter:
@@ -68,11 +73,46 @@ class _KernelEmitter:
         builder.finish("i32 @kernel(ptr %words, i64 %threads)", str(status))
         return "".join(notes) + str(self.module)
 
+    def scratch_bytes(self, sizes: Sequence[int], threads: int) -> int:
+        shared, values = Value("%shared", None), dict(zip(self.kernel.sizes, sizes, strict=True))
+        function = _Function(self.module, self.kernel, shared, indirect=True)
+        # With constants for the sizes, the arithmetic that a kernel would do folds to numbers.
+        math = Integers(function.builder, {symbol: integer(n) for symbol, n in values.items()})
+        function.integers = math
+        most = 0
+        for phase in self.phases:
+            schedule = choose_schedule(phase, self.sizes, self.host)
+            emitter = self._emitter(function, shared, phase, schedule)
+            team = threads if estimate(_work(phase), values) >= PARALLEL_WORK else 1
+            busy = min(team, _folded(iterations(emitter.tree.rows, math)))
+            most = max(most, busy * _allocated([a.bytes for a in emitter.arrays.values()]))
+        partials = [math.size(n * b.dtype.itemsize) for b, n in self.temporaries.items()]
+        return most + _allocated(partials)
+
     def _worker(self, name: str, phase: Phase, schedule: Schedule) -> bool:
         """Emits what each thread runs for a phase. Returns whether threads can share it."""
-        shared, nest = Value("%shared", None), phase.nest
+        shared = Value("%shared", None)
         function = _Function(self.module, self.kernel, shared, indirect=True)
-        builder, math = function.builder, function.integers
+        emitter = self._emitter(function, shared, phase, schedule)
+        builder, rows = function.builder, emitter.tree.rows
+        total = iterations(rows, function.integers)
+        is_parallel = self.threaded and bool(rows)
+        share = function.share_of(total, shared) if is_parallel else Share(integer(0), total)
+        arrays = list(emitter.arrays.values())
+        with (
+            builder.when(builder.compare("icmp slt", share.first, share.stop)),
+            function.scratch([array.bytes for array in arrays], shared) as pointers,
+        ):
+            for array, pointer in zip(arrays, pointers, strict=True):
+                array.pointer = pointer
+            emitter.run(share)
+        builder.finish(f"internal void @{name}(ptr %shared) noinline")
+        return is_parallel
+
+    def _emitter(
+        self, function: _Function, shared: Value, phase: Phase, schedule: Schedule
+    ) -> Emitter:
+        builder, math, nest = function.builder, function.integers, phase.nest
         loads = [node for node in nest.nodes if isinstance(node, Load)]
         buffers = {
             buffer: function.word(
@@ -93,20 +133,18 @@ class _KernelEmitter:
         values = Values(tools, math, buffers, arguments, status)
         prefetches = choose_prefetches(tree, self.sizes, self.host)
         prefetcher = Prefetcher(prefetches, builder, math, values.axes, buffers)
-        emitter = Emitter(phase, schedule, tree, tools, math, values, prefetcher)
-        total = iterations(tree.rows, math)
-        is_parallel = self.threaded and bool(tree.rows)
-        share = function.share_of(total, shared) if is_parallel else Share(integer(0), total)
-        arrays = list(emitter.arrays.values())
-        with (
-            builder.when(builder.compare("icmp slt", share.first, share.stop)),
-            function.scratch([array.bytes for array in arrays], shared) as pointers,
-        ):
-            for array, pointer in zip(arrays, pointers, strict=True):
-                array.pointer = pointer
-            emitter.run(share)
-        builder.finish(f"internal void @{name}(ptr %shared) noinline")
-        return is_parallel
+        return Emitter(phase, schedule, tree, tools, math, values, prefetcher)
+
+
+def _folded(value: Value) -> int:
+    assert value.known is not None
+    return int(value.known)
+
+
+def _allocated(lengths: Sequence[Value]) -> int:
+    """The bytes of a block of scratch, unless it is small enough for the stack."""
+    total = sum(map(_folded, lengths))
+    return total if total > _MOST_STACK_BYTES else 0
 
 
 def _work(phase: Phase) -> Size:
