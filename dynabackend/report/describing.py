@@ -79,6 +79,7 @@ def describe(compilation: Compilation, origin: Origin, names: dict[Any, str]) ->
         writers |= dict.fromkeys(written, step)
 
     ran = {node for launch in plan.launches for node in launch.nodes}
+    scratch = sum(step.scratch_bytes for step in reads if isinstance(step, Kernel))
     return GraphReport(
         origin.function,
         role,
@@ -95,7 +96,7 @@ def describe(compilation: Compilation, origin: Origin, names: dict[Any, str]) ->
         ],
         bytes_moved=traffic.moved_by_plan(plan),
         eager_bytes_moved=traffic.moved_by_eager(graph),
-        temporary_bytes=traffic.temporary_bytes(plan, results),
+        temporary_bytes=traffic.temporary_bytes(plan, results) + scratch,
         seconds=dict(compilation.seconds),
     )
 
@@ -113,6 +114,7 @@ def _kernel(
         buffers.append(Buffer(buffer.name, str(tensor.type), reason, advice.for_boundary(reason)))
     words = [op.strip("_") for op in launch.ops[:_MOST_OPS_IN_A_NAME]] or ["copy"]
     key = (fingerprint(kernel), tuple(launch.ops), tuple(buffers))
+    env, compiled = compilation.plan.graph.env, compilation.kernels[launch]
     return Kernel(
         names.setdefault(key, f"{'_'.join(words)}_{len(names)}"),
         launch.ops,
@@ -120,8 +122,9 @@ def _kernel(
         tuple(buffers),
         {str(ours): str(size) for ours, size in zip(kernel.sizes, launch.sizes, strict=True)},
         source_lines(launch.nodes),
-        traffic.moved_by_kernel(launch, compilation.plan.graph.env),
-        functools.partial(_generate, launch, compilation.kernels[launch], options),
+        traffic.moved_by_kernel(launch, env),
+        compiled.scratch_bytes([env.estimate(size) for size in launch.sizes]),
+        functools.partial(_generate, launch, compiled, options),
     )
 
 

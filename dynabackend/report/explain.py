@@ -15,7 +15,8 @@ from torch import fx
 from dynabackend.backend import backend
 from dynabackend.options import parse_options
 from dynabackend.pipeline import Compilation
-from dynabackend.report import dynamo
+from dynabackend.report import dynamo, isolation
+from dynabackend.report.breaks import collecting_breaks
 from dynabackend.report.describing import describe
 from dynabackend.report.findings import Fallback, GraphBreak, GraphReport, Kernel, LibraryCall
 from dynabackend.report.page import format_page
@@ -84,9 +85,18 @@ def explain(
     def run(*args: Any, **kwargs: Any) -> Report:
         report = Report()
         recorder = Recorder(report)
-        with dynamo.leaving_no_trace(recorder), dynamo.collecting_breaks(report.graph_breaks):
-            compiled = dynamo.compile_apart(fn, backend=recorder, options=options, **compile_kwargs)
-            compiled(*args, **kwargs)
+
+        def record_inner(module: fx.GraphModule, examples: Sequence[Any], **given: Any) -> Any:
+            own = options_for(target, given.get("mode"), given.get("options"))
+            return recorder(module, examples, own)
+
+        with (
+            isolation.leaving_no_trace(),
+            isolation.redirecting_backend(record_inner),
+            collecting_breaks(report.graph_breaks),
+        ):
+            settings = {"backend": recorder, "options": options, **compile_kwargs}
+            isolation.compile_apart(fn, **settings)(*args, **kwargs)
         return report
 
     return run

@@ -36,6 +36,7 @@ class Kernel:
     sizes: dict[str, str]  # the formula's sizes in terms of the graph's
     lines: list[SourceLine]
     bytes_moved: int
+    scratch_bytes: int  # the memory that it takes for itself while it runs
     # Generates code for "triton", "llvm", or None: whichever the report's target runs.
     generate: Callable[[str | None], str] = field(repr=False)
 
@@ -68,7 +69,8 @@ Step = Kernel | LibraryCall | Fallback
 class GraphBreak:
     reason: str
     advice: str
-    line: SourceLine | None
+    line: SourceLine
+    uncompiled: tuple[str, ...] = ()  # the functions that Dynamo gives up on because of it
 
 
 @dataclass(frozen=True)

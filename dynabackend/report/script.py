@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from dynabackend.report import dynamo
+from dynabackend.report.breaks import collecting_breaks
 from dynabackend.report.explain import Recorder, Report, options_for
 
 _INTERNAL_CALLERS = ("torch._", "torch.nn.attention")
@@ -38,7 +38,7 @@ def explain_script(path: Path, arguments: Sequence[str], target: str | None) -> 
         mock.patch.object(torch, "compile", redirected),
         mock.patch.object(sys, "argv", [str(path), *arguments]),
         mock.patch.object(sys, "path", [str(path.resolve().parent), *sys.path]),
-        dynamo.collecting_breaks(report.graph_breaks),
+        collecting_breaks(report.graph_breaks),
     ):
         return report, _run(path)
 

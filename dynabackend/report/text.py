@@ -92,6 +92,7 @@ def details(step: Step) -> dict[str, str]:
     found["to change"] = "; ".join(dict.fromkeys(b.advice for b in step.buffers if b.advice))
     found["sizes"] = ", ".join(f"{ours} = {theirs}" for ours, theirs in step.sizes.items())
     found["moves"] = format_bytes(step.bytes_moved)
+    found["scratch"] = format_bytes(step.scratch_bytes) if step.scratch_bytes else ""
     return {label: text for label, text in found.items() if text}
 
 
@@ -100,8 +101,10 @@ def lines_of(group: Sequence[Step]) -> list[str]:
 
 
 def break_lines(item: GraphBreak) -> list[str]:
-    unplaced = "a point that Dynamo cannot resume from; TORCH_LOGS=graph_breaks gives the line"
-    found = {"at": str(item.line or unplaced), "to change": item.advice}
+    found = {"at": str(item.line)}
+    if item.uncompiled:
+        found["runs uncompiled"] = f"{', '.join(item.uncompiled)}; Dynamo looks no further there"
+    found["to change"] = item.advice
     return [f"Graph break: {item.reason}", *_indented(_table(found))]
 
 

@@ -8,7 +8,6 @@ import dynabackend
 from dynabackend import explain, variants
 from dynabackend.ops import contractions
 from dynabackend.ops.registry import DECOMPOSITIONS
-from tests.support import IS_OLD_TORCH
 
 randn = torch.randn
 
@@ -104,9 +103,6 @@ def test_a_graph_that_fails_to_compile_is_a_fallback(monkeypatch):
 
 @pytest.mark.parametrize("is_compiled_first", [False, True])
 def test_other_compilations_are_undisturbed(is_compiled_first):
-    if is_compiled_first and IS_OLD_TORCH:
-        pytest.skip("Dynamo counts the compilations of all backends against one limit")
-
     def program(x):
         return x.sin() + 1
 

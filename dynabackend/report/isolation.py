@@ -1,0 +1,100 @@
+"""Lets Dynamo compile as if for the first time, and leaves what it knew before untouched.
+
+Dynamo keeps its cache entries on a function's code object, along with its decision never to trace
+that function again. The decision cannot be read, so it could not be put back once cleared. Instead,
+each function that Dynamo has met runs on a copy of its code for a while.
+"""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FunctionType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo import convert_frame, eval_frame, pgo, trace_rules
+from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
+
+from dynabackend.backend import backend
+
+_serials = itertools.count()
+
+
+def compile_apart(function: Any, **settings: Any) -> Any:
+    """`torch.compile`, with cache entries that count against no other call's recompile limit."""
+    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+        settings = {"isolate_recompiles": True, **settings}
+    while isinstance(function, eval_frame.OptimizedModule):
+        function = function._orig_mod
+    return torch.compile(function, **settings)
+
+
+@contextmanager
+def leaving_no_trace() -> Iterator[None]:
+    known = _codes_met()
+    swaps = _fresh_codes(known)
+    try:
+        for function, _, copy in swaps:
+            function.__code__ = copy
+        with mock.patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)):  # the sizes seen
+            yield
+    finally:
+        for function, original, copy in swaps:
+            if function.__code__ is copy:
+                function.__code__ = original
+        for key, code in _codes_met().items():
+            if key not in known:
+                eval_frame.reset_code(code)
+
+
+@contextmanager
+def redirecting_backend(replacement: Callable[..., Any]) -> Iterator[None]:
+    """For the functions that the program has itself compiled with dynabackend."""
+    compile_graph = torch._TorchCompileWrapper.__call__
+
+    def redirected(wrapper: Any, module: Any, examples: Any, **extra: Any) -> Any:
+        if wrapper.compiler_fn is backend:
+            return replacement(module, examples, **wrapper.kwargs)
+        return compile_graph(wrapper, module, examples, **extra)
+
+    with mock.patch.object(torch._TorchCompileWrapper, "__call__", redirected):
+        yield
+
+
+def _codes_met() -> dict[int, CodeType]:
+    codes = (reference() for reference in list(convert_frame.input_codes.seen))
+    return {id(code): code for code in codes if code}
+
+
+def _fresh_codes(known: dict[int, CodeType]) -> list[tuple[FunctionType, CodeType, CodeType]]:
+    """Each function that has or defines code that Dynamo may have traced, its code, and a copy."""
+    traced = {
+        key: code
+        for key, code in known.items()
+        if not (code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX) or trace_rules.check(code))
+    }
+    files = {code.co_filename for code in traced.values()}
+    copies: dict[int, CodeType] = {}
+
+    def fresh(code: CodeType) -> CodeType:
+        if id(code) not in copies:
+            constants = tuple(fresh(c) if isinstance(c, CodeType) else c for c in code.co_consts)
+            differs = any(a is not b for a, b in zip(constants, code.co_consts, strict=True))
+            if differs:  # Dynamo shares instructions, and the code in them, among equal codes
+                constants += (("copy", next(_serials)),)
+            is_stale = differs or id(code) in traced
+            copies[id(code)] = code.replace(co_consts=constants) if is_stale else code
+        return copies[id(code)]
+
+    functions = [x for x in gc.get_objects() if type(x) is FunctionType] if files else []
+    return [
+        (function, code, fresh(code))
+        for function in functions
+        if (code := function.__code__).co_filename in files and fresh(code) is not code
+    ]
