@@ -3,6 +3,7 @@
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.source import LocalSource
 from torch._functorch.compilers import nop
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext, tracing
@@ -11,13 +12,13 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 
 def through_aten(module, examples):
-    """A backend with nothing of ours in it, which shows what AOTAutograd does on its own."""
+    """This backend has nothing of ours in it, so it shows what AOTAutograd does on its own."""
     settings = {"partition_fn": default_partition, "keep_inference_input_mutations": True}
     return aot_autograd(fw_compiler=nop, **settings)(module, examples)
 
 
 class Traced:
-    """`function` takes tensors and returns a flat sequence. The first call compiles it."""
+    """Compiles, at its first call, a function that takes tensors and returns a flat sequence."""
 
     def __init__(self, function, backend, dynamic=False):
         self.function, self.backend, self.dynamic = function, backend, dynamic
@@ -33,8 +34,11 @@ class Traced:
         return self.compiled(*tensors)
 
     def accepts(self, tensors):
-        """Whether what tracing assumed of the first call's sizes holds for these too."""
-        return self.env.evaluate_guards_for_args(self.examples, tensors, ignore_static=False)
+        """Returns whether what tracing assumed of the first call's sizes holds for these too."""
+        sources = [LocalSource(f"t{n}") for n in range(len(tensors))]
+        guards = self.env.produce_guards(self.examples, sources, ignore_static=False)
+        # One at a time: torch would join them without brackets, and an `or` would void the rest.
+        return all(self.env.evaluate_guards_expression(guard, tensors) for guard in guards)
 
     def _module(self, count):
         def call(*tensors):

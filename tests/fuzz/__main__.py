@@ -5,11 +5,12 @@ Each failure prints its seed and a script that repeats it.
 
 import argparse
 import collections
+import contextlib
 import faulthandler
 import logging
+import multiprocessing
 import os
 import random
-import signal
 import sys
 import time
 import traceback
@@ -22,10 +23,6 @@ from tests.fuzz.harness import check_script
 from tests.fuzz.programs import FEATURES, Generator, random_features
 
 
-class OutOfTime(BaseException):
-    """It is no `Exception`, so that no fallback on the way can swallow it."""
-
-
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("first", type=int)
@@ -36,35 +33,72 @@ def parse_arguments():
     return parser.parse_args()
 
 
-def give_up(*_):
-    raise OutOfTime("the program took too long")
+def serve(connection, target):
+    """Answers each seed with its script, and then with an outcome or the text of a failure."""
+    faulthandler.enable(all_threads=False)
+    logging.getLogger("torch._subclasses.fake_tensor").disabled = True
+    warnings.filterwarnings("ignore", ".*(degrees of freedom|deprecated on 0-D)")
+    while True:
+        choices = random.Random(connection.recv())
+        script = Generator(choices, random_features(choices), target).script()
+        connection.send(script)
+        try:
+            connection.send(check_script(script))
+        except Exception as error:
+            error.__notes__ = []
+            connection.send(traceback.format_exc(limit=-3))
+
+
+class Worker:
+    """Runs programs in a child process, so that a crash or a hang costs only one seed."""
+
+    def __init__(self, target, seconds):
+        self.target, self.seconds = target, seconds
+        self.process = None
+
+    def check(self, seed):
+        """Returns the seed's script, and its outcome or the text of its failure."""
+        if self.process is None:
+            self._start()
+        self.connection.send(seed)
+        script = self._answer()
+        return (script, self._answer()) if self.process else ("", script)
+
+    def _start(self):
+        context = multiprocessing.get_context("fork")  # this process never starts torch's threads
+        self.connection, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs, self.target), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def _answer(self):
+        has_answer = self.connection.poll(self.seconds)
+        if has_answer:
+            with contextlib.suppress(EOFError):
+                return self.connection.recv()
+        process, self.process = self.process, None
+        if not has_answer:
+            process.kill()
+        process.join()
+        if has_answer:
+            return f"It crashed with exit code {process.exitcode}.\n"
+        return f"It took more than {self.seconds} s.\n"
 
 
 def main():
     arguments = parse_arguments()
-    faulthandler.enable()
-    signal.signal(signal.SIGALRM, give_up)
-    logging.getLogger("torch._subclasses.fake_tensor").disabled = True
-    warnings.filterwarnings("ignore", ".*(degrees of freedom|deprecated on 0-D)")
+    worker, start = Worker(arguments.target, arguments.seconds), time.monotonic()
     rows, skipped = collections.defaultdict(collections.Counter), collections.Counter()
-    start = time.monotonic()
     for seed in range(arguments.first, arguments.first + arguments.count):
-        print(f"seed {seed}", end="\r", file=sys.stderr)  # a crash leaves this line
-        choices = random.Random(seed)
-        features = random_features(choices)
+        features = random_features(random.Random(seed))
         if arguments.only and arguments.only not in features:
             continue
-        script = Generator(choices, features, arguments.target).script()
-        signal.alarm(arguments.seconds)
-        try:
-            outcome = check_script(script)
-        except (Exception, OutOfTime) as error:
-            signal.alarm(0)
-            error.__notes__ = []
-            print(f"FAILED: seed {seed}\n{traceback.format_exc(limit=-3)}\n{script}", flush=True)
+        print(f"seed {seed}", end="\r", file=sys.stderr)
+        script, outcome = worker.check(seed)
+        if isinstance(outcome, str):
+            print(f"FAILED: seed {seed}\n{outcome}\n{script}", flush=True)
             counts = {"Fail": 1}
         else:
-            signal.alarm(0)
             skipped.update([outcome.skipped] if outcome.skipped else [])
             counts = {"Skipped" if outcome.skipped else "Agree": 1}
             counts |= {"Calls": outcome.calls, "Kernels": outcome.kernels}

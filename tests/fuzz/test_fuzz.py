@@ -17,6 +17,9 @@ from tests.fuzz.harness import check_script, guarded_empty
 from tests.fuzz.inputs import tensor
 from tests.fuzz.programs import Generator
 from tests.support import assert_same, check
+from tests.tracing import Traced, through_aten
+
+ROOT = Path(__file__).parents[2]
 
 
 def outcomes(features, seeds, target="cpu"):
@@ -56,6 +59,17 @@ def test_one_compiled_program_serves_several_sizes(features):
     assert any(outcome.calls == 3 and outcome.kernels for outcome in found)
 
 
+def test_sizes_that_break_one_guard_are_refused_though_another_guard_is_a_disjunction():
+    def function(x):
+        assert (x.shape[0] == 6) | (x.shape[0] > 9)
+        assert x.shape[1] % 2 == 0
+        return (x + 1,)
+
+    traced = Traced(function, through_aten, dynamic=True)
+    traced(torch.ones(6, 4))
+    assert traced.accepts([torch.ones(10, 8)]) and not traced.accepts([torch.ones(6, 5)])
+
+
 def test_a_slightly_wrong_gradient_is_found(monkeypatch):
     def program(x):
         return (x.tanh().sum(1),)
@@ -89,9 +103,37 @@ def test_a_failure_carries_a_script_that_runs_on_its_own(monkeypatch):
     monkeypatch.setattr(harness, "faults", lambda *_: {"result 0": "planted"})
     with pytest.raises(AssertionError, match="planted") as failure:
         outcomes({"training"}, [300])
-    script, root = failure.value.__notes__[-1], Path(__file__).parents[2]
-    done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
+    script = failure.value.__notes__[-1]
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.stdout.startswith("Outcome(calls=1,"), done.stderr[-2000:]
+
+
+def test_a_run_goes_on_after_a_crash_and_a_hang():
+    planted = """
+import os, signal, sys, time
+from tests.fuzz import __main__ as fuzz, harness
+
+def check_script(script):
+    if script == scripts[0]:
+        os.kill(os.getpid(), signal.SIGSEGV)
+    if script == scripts[1]:
+        time.sleep(600)
+    return harness.Outcome(calls=1)
+
+class Generator(fuzz.Generator):
+    def script(self):
+        return str(self.random.random())
+
+choices = [fuzz.random.Random(seed) for seed in range(3)]
+scripts = [Generator(c, fuzz.random_features(c)).script() for c in choices]
+fuzz.check_script, fuzz.Generator = check_script, Generator
+sys.exit(fuzz.main())
+"""
+    command = [sys.executable, "-c", planted, "0", "3", "--seconds", "3"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert "FAILED: seed 0\nIt crashed" in done.stdout, done.stderr[-2000:]
+    assert "FAILED: seed 1\nIt took more than 3 s" in done.stdout
+    assert "| all | 1 | 2 |" in done.stdout and done.returncode == 1
 
 
 def test_a_product_of_sizes_is_first_needed_inside_a_branch():
