@@ -5,7 +5,6 @@ if the `aot_eager` backend does not have it too. Exits with 1 on a mismatch.
 """
 
 import argparse
-import collections
 import copy
 import functools
 import itertools
@@ -18,6 +17,7 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.conformance.outcomes import Outcome, Verdict, differences, route_taken
+from tests.conformance.tally import Tally
 from tests.support import compile_strict, run_with_gradients, twin
 
 MODULES = {entry.name: entry for entry in module_db}
@@ -77,8 +77,6 @@ class _Sample:
         expected = self.observe()
         wrong = self.differences(ours, expected)
         if not wrong:
-            if not compiled[0].dynamo_graphs:
-                return Outcome(Verdict.INHERITED, ["Dynamo captures no graph"])
             return route_taken(compiled[0].compilations)
         torch._dynamo.reset()
         baseline = functools.partial(torch.compile, backend="aot_eager", **settings)
@@ -86,7 +84,10 @@ class _Sample:
         notes = [
             f"value {place}: {text}" for place, text in wrong.items() if place not in inherited
         ]
-        return Outcome(Verdict.MISMATCH if notes else Verdict.INHERITED, notes or [*wrong.values()])
+        if notes:
+            return Outcome(Verdict.MISMATCH, notes)
+        verdict = Verdict.INHERITED if compiled[0].compilations else Verdict.UNREACHED
+        return Outcome(verdict, [*wrong.values()])
 
 
 def main():
@@ -95,21 +96,15 @@ def main():
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--samples", type=int, default=4, help="the most to take of each module")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--verbose", action="store_true", help="print a line for every check")
+    parser.add_argument("--verbose", action="store_true", help="print a line for every sample")
     arguments = parser.parse_args()
     if unknown := set(arguments.modules) - MODULES.keys():
         parser.error(f"module_db has no entry {', '.join(sorted(unknown))}")
-    counts = collections.defaultdict(collections.Counter)
+    tally = Tally(arguments.verbose)
     for name, mode in itertools.product(arguments.modules or MODULES, arguments.modes):
-        for outcome in check_module(MODULES[name], mode, arguments.samples, arguments.seed):
-            counts[mode][outcome.verdict] += 1
-            if arguments.verbose or outcome.verdict is Verdict.MISMATCH:
-                notes = " ".join("; ".join(outcome.notes).split())[:400]
-                print(outcome.verdict.value, name, mode, notes, flush=True)
-    print(" " * 10 + "".join(f"{verdict.value:>11}" for verdict in Verdict))
-    for mode, row in counts.items():
-        print(f"{mode:10}" + "".join(f"{row[verdict]:11}" for verdict in Verdict))
-    return any(row[Verdict.MISMATCH] for row in counts.values())
+        tally.add(mode, name, check_module(MODULES[name], mode, arguments.samples, arguments.seed))
+    print(tally.table())
+    return tally.has_mismatch
 
 
 if __name__ == "__main__":

@@ -1,27 +1,25 @@
 """Checks one entry of PyTorch's `op_db` against eager, in one dtype and one variant.
 
-Dynamo is left out and all the samples share one graph, which makes a check some tenths of a second.
-A difference counts only if AOTAutograd's graph, run through ATen, does not have it too.
+The whole backend runs, with its partitioner. Dynamo is left out and the valid samples share one
+graph, which makes a check some tenths of a second.
+A difference counts only if AOTAutograd's graph, run through ATen, does not have it too. A result
+where eager raises always counts, unless it is listed here.
 """
 
+import copy
 import functools
 import random
 import warnings
 from unittest import mock
 
 import torch
-from torch._functorch.aot_autograd import aot_function
-from torch._functorch.compilers import nop
-from torch._functorch.partitioners import default_partition
 from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from dynabackend.errors import CompileError
-from dynabackend.ops.registry import DECOMPOSITIONS
-from dynabackend.options import Options
-from dynabackend.variants import compile_aten_graph
-from tests.conformance.outcomes import Outcome, Verdict, differences, route_taken
+from dynabackend.backend import backend
+from tests.conformance.outcomes import AGREEING, Outcome, Verdict, differences, route_taken
 from tests.support import run_with_gradients, twin
+from tests.tracing import Traced, through_aten
 
 ENTRIES = {entry.full_name: entry for entry in common_methods_invocations.op_db}
 DTYPES = [
@@ -33,6 +31,10 @@ VARIANTS = ["contiguous", "noncontiguous", "dynamic", "gradients", "errors"]
 # The sample generators of some entries yield thousands, with nothing new after the first.
 SAMPLES_CONSIDERED = 200
 
+# Tracing turns `out=` into a copy, which drops eager's check of its dtype in these entries.
+# Any other result where eager raises is a mismatch.
+UNCHECKED_OUT = {"amax", "amin", "aminmax", "complex", "gather", "multinomial"}
+
 
 def applies(entry, dtype, variant):
     if variant == "errors":
@@ -43,6 +45,7 @@ def applies(entry, dtype, variant):
 
 
 def check_entry(entry, dtype, variant, samples=4, seed=0, target=None):
+    """Returns an outcome for each of the chosen samples."""
     # Random ops reseed inside their entry, which a graph does not record. We seed around the call.
     unseeded = lambda op, *args, **kwargs: op(*args, **kwargs)
     with (
@@ -50,10 +53,10 @@ def check_entry(entry, dtype, variant, samples=4, seed=0, target=None):
         warnings.catch_warnings(action="ignore"),
     ):
         torch.manual_seed(seed)
-        check = _Check(entry, variant, Options(strict=True, target=target))
+        check = _Check(entry, variant, target)
         if variant == "errors":
-            return check.of_errors([error.sample_input for error in entry.error_inputs("cpu")])
-        return check.of_samples(_choose_samples(entry, dtype, variant, samples, seed))
+            return [check.of_invalid(error.sample_input) for error in entry.error_inputs("cpu")]
+        return check.of_valid(_choose_samples(entry, dtype, variant, samples, seed))
 
 
 def _choose_samples(entry, dtype, variant, count, seed):
@@ -73,8 +76,9 @@ def _is_strided(sample):
 class _Program:
     """An op on several samples, as one function of their tensors."""
 
-    def __init__(self, entry, samples):
+    def __init__(self, entry, samples, shares_memory=False):
         self.entry = entry
+        self.shares_memory = shares_memory  # some samples are invalid only because they overlap
         self.leaves, self.spec = tree_flatten(
             [(s.input, s.args, s.kwargs) for s in samples],
             is_leaf=lambda x: isinstance(x, torch.Size),
@@ -89,7 +93,9 @@ class _Program:
 
     def observe(self, function, prepare=twin):
         """Results, inputs after the call, and gradients."""
-        tensors = [prepare(x) for x in self.tensors]
+        tensors = (
+            copy.deepcopy(self.tensors) if self.shares_memory else [*map(prepare, self.tensors)]
+        )
         results, gradients = run_with_gradients(function, tensors)
         if "empty" in self.entry.name:
             results = [
@@ -111,58 +117,71 @@ class _Program:
 
 
 class _Check:
-    def __init__(self, entry, variant, options):
+    def __init__(self, entry, variant, target):
         self.entry = entry
         self.dynamic = variant == "dynamic"
-        self.options = options
-        self.compilations = []
+        self.options = {"strict": True, "target": target}
 
-    def _compiled(self, program):
-        compiler = functools.partial(
-            compile_aten_graph, options=self.options, observer=self.compilations.append
-        )
-        backward = functools.partial(compiler, role="backward")
-        return self._traced(program, compiler, backward, DECOMPOSITIONS)
+    def of_valid(self, samples):
+        """Samples that fail together are checked one by one, so that each is counted for itself."""
+        together = self._of_valid(_Program(self.entry, samples))
+        if together.verdict in AGREEING or len(samples) == 1:
+            return [together] * len(samples)
+        alone = [self._of_valid(_Program(self.entry, [sample])) for sample in samples]
+        if together.verdict is Verdict.MISMATCH and all(o.verdict in AGREEING for o in alone):
+            alone[0] = together
+        return alone
 
-    def _traced(self, program, forward=nop, backward=nop, decompositions=None):
-        return aot_function(
-            lambda *tensors: program(*tensors),
-            lambda *args: forward(*args),
-            lambda *args: backward(*args),
-            default_partition,
-            decompositions,
-            keep_inference_input_mutations=True,
-            dynamic=self.dynamic,
-        )
-
-    def of_samples(self, samples):
-        program = _Program(self.entry, samples)
+    def _of_valid(self, program):
+        # Dynamo hands no sparse input to a backend, and tracing one can abort the process.
+        if any(x.layout != torch.strided for x in program.tensors):
+            return Outcome(Verdict.UNREACHED, ["it has a sparse input"])
         expected = _attempt(program, program)
-        actual = expected if _failed(expected) else _attempt(program, self._compiled(program))
+        if _failed(expected):
+            return Outcome(Verdict.UNREACHED, [repr(expected)])
+        actual, compilations = self._ours(program)
         wrong = {0: repr(actual)} if _failed(actual) else program.differences(actual, expected)
         if not wrong:
-            return route_taken(self.compilations)
-        baseline = expected if _failed(expected) else _attempt(program, self._traced(program))
-        if _failed(baseline):
+            return route_taken(compilations)
+        baseline, was_traced = self._baseline(program)
+        if not (compilations or was_traced):
+            return Outcome(Verdict.UNREACHED, [repr(baseline)])
+        if _failed(baseline) and _failed(actual):
             return Outcome(Verdict.INHERITED, [repr(baseline)])
-        inherited = {} if _failed(actual) else program.differences(baseline, expected)
+        both_ran = not (_failed(actual) or _failed(baseline))
+        inherited = program.differences(baseline, expected) if both_ran else {}
         ours = [f"value {place}: {text}" for place, text in wrong.items() if place not in inherited]
         if ours:
             return Outcome(Verdict.MISMATCH, ours)
         return Outcome(Verdict.INHERITED, list(inherited.values()))
 
-    def of_errors(self, samples):
-        wrong = []
-        for sample in samples:
-            program = _Program(self.entry, [sample])
-            actual = _attempt(program, self._compiled(program))
-            if self.compilations or isinstance(actual, CompileError):  # else tracing refused it
-                self.compilations.clear()
-                baseline = _attempt(program, self._traced(program))
-                if _failed(baseline) and type(actual) is not type(baseline):
-                    got = repr(actual) if _failed(actual) else "a result"
-                    wrong.append(f"{got} instead of {baseline!r}")
-        return Outcome(Verdict.MISMATCH if wrong else Verdict.REFUSED, wrong)
+    def of_invalid(self, sample):
+        program = _Program(self.entry, [sample], shares_memory=True)
+        expected = _attempt(program, program)
+        if not _failed(expected):
+            return Outcome(Verdict.UNREACHED, ["eager accepts it"])
+        actual, compilations = self._ours(program)
+        baseline, was_traced = self._baseline(program)
+        if _failed(actual) and not (compilations or was_traced):
+            return Outcome(Verdict.UNREACHED, [repr(actual)])
+        if type(actual) is type(expected):  # without a compilation, a decomposition refused it
+            return Outcome(Verdict.REFUSED if compilations else Verdict.UNREACHED)
+        note = f"{repr(actual) if _failed(actual) else 'a result'} instead of {expected!r}"
+        if type(actual) is not type(baseline):
+            return Outcome(Verdict.MISMATCH, [note])
+        if _failed(actual):
+            return Outcome(Verdict.INHERITED, [note])
+        is_known = "out" in sample.kwargs and self.entry.full_name in UNCHECKED_OUT
+        return Outcome(Verdict.ACCEPTED if is_known else Verdict.MISMATCH, [note])
+
+    def _ours(self, program):
+        compilations = []
+        ours = functools.partial(backend, options=self.options, observer=compilations.append)
+        return _attempt(program, Traced(program, ours, self.dynamic)), compilations
+
+    def _baseline(self, program):
+        traced = Traced(program, through_aten, self.dynamic)
+        return _attempt(program, traced), traced.compiled is not None
 
 
 def _attempt(program, function):

@@ -10,13 +10,20 @@ from tests.support import assert_same
 
 
 class Verdict(enum.Enum):
-    GENERATED = "generated"  # kernels did all the work
-    VIEWS = "views"  # there was no work to do
-    LIBRARY = "library"
-    FALLBACK = "fallback"
-    REFUSED = "refused"  # invalid inputs raised
-    INHERITED = "inherited"  # AOTAutograd itself cannot trace it, or differs from eager
-    MISMATCH = "mismatch"
+    """Each value is the heading of a column."""
+
+    GENERATED = "Generated"  # kernels did all the work
+    VIEWS = "Only views"  # there was no work to do
+    LIBRARY = "Library call"
+    FALLBACK = "Falls back"
+    REFUSED = "Raises"  # as eager does on these invalid inputs
+    ACCEPTED = "Fails to raise"  # a known case, in which tracing drops eager's check
+    INHERITED = "Differs as traced"  # AOTAutograd's graph differs from eager too
+    MISMATCH = "Differs"
+    UNREACHED = "Not compiled"  # tracing stopped it, so it says nothing of this compiler
+
+
+AGREEING = (Verdict.GENERATED, Verdict.VIEWS, Verdict.LIBRARY, Verdict.FALLBACK)
 
 
 @dataclass
@@ -53,6 +60,8 @@ def _is_as_accurate(ours, theirs, in_float64):
 
 
 def route_taken(compilations):
+    if not compilations:
+        return Outcome(Verdict.UNREACHED, ["no graph reached the compiler"])
     calls = [node for done in compilations for node in done.plan.graph.calls]
     for route, verdict in ((Route.FALLBACK, Verdict.FALLBACK), (Route.LIBRARY, Verdict.LIBRARY)):
         notes = {f"{n.op_name} ({n.reason or route.value})" for n in calls if n.route is route}

@@ -1,8 +1,8 @@
 """Decides whether a program's results are as accurate as the guarantees promise.
 
-An element passes if it has eager's value, or if its error against a float64 run is at most twice
-eager's or four units. A unit is the element's ULP, unless the program is ill-conditioned there.
-Then it is the element's largest error over runs in which the ops round in other valid ways.
+An element passes if its error against a float64 run is at most four units, or twice eager's largest
+error in units. An element's unit is its ULP, unless the program is ill-conditioned there. Then it
+is the element's largest error over runs in which the ops round in other valid ways.
 """
 
 import math
