@@ -19,3 +19,15 @@ class Unsupported(Exception):
     That is no failure: the message is the reason shown in reports. Invalid arguments are declined
     too, so that ATen raises its own error for them.
     """
+
+
+_UPDATED = "_dynabackend_updated_inputs"
+
+
+def note_updated_inputs(error: BaseException) -> None:
+    """Record that the failed call may have written to its inputs, so it must not be repeated."""
+    setattr(error, _UPDATED, True)
+
+
+def has_updated_inputs(error: BaseException) -> bool:
+    return hasattr(error, _UPDATED)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import logging
 import time
 import warnings
@@ -88,7 +89,7 @@ def _compile_kernels(
     kernels, failures = {}, {}
     on_cpu = [x for x in plan.launches if options.generator_for(x.device.type) == "cpu"]
     distinct = list({launch.fingerprint: launch for launch in reversed(on_cpu)}.values())[::-1]
-    started = _compile_side_by_side(distinct, options) if len(distinct) > 2 else {}
+    started = _compile_side_by_side(distinct, options)
     for launch in plan.launches:
         try:
             job = started.get(launch)
@@ -105,16 +106,24 @@ def _compile_kernels(
 def _compile_side_by_side(
     launches: list[Launch], options: Options
 ) -> dict[Launch, Future[CompiledKernel]]:
-    """LLVM works without the GIL, so one more thread than cores keeps them all busy."""
+    """Compile on other threads, so that this one hears Ctrl-C while LLVM works.
+
+    LLVM works without the GIL, so one more thread than cores keeps them all busy.
+    """
     pool = ThreadPoolExecutor(min(torch.get_num_threads() + 1, _MOST_COMPILING_THREADS))
+
+    def start(launch: Launch) -> Future[CompiledKernel]:
+        # Torch keeps its settings in context variables.
+        return pool.submit(contextvars.copy_context().run, compile_kernel, launch, options)
+
     try:
-        jobs = {launch: pool.submit(compile_kernel, launch, options) for launch in launches[:1]}
+        jobs = {launch: start(launch) for launch in launches[:1]}
         wait(jobs.values())  # the first one loads the code generator
-        jobs |= {launch: pool.submit(compile_kernel, launch, options) for launch in launches[1:]}
+        jobs |= {launch: start(launch) for launch in launches[1:]}
         wait(jobs.values())
         return jobs
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _warn_of_declined(plan: Plan, declined: dict[str, str]) -> None:
@@ -123,11 +132,13 @@ def _warn_of_declined(plan: Plan, declined: dict[str, str]) -> None:
     warn_of_fallback("; ".join(dict.fromkeys(declined.values())), temporaries)
 
 
-def warn_of_fallback(cause: str, temporaries: Iterable[tuple[int, str]]) -> None:
+def warn_of_fallback(
+    cause: str, temporaries: Iterable[tuple[int, str]], is_failure: bool = True
+) -> None:
     """`temporaries` holds the bytes and the type of each result that ATen will have to store."""
     size, kind = max(temporaries, default=(0, ""))
     message = f"dynabackend: {cause}. This runs through ATen"
     if size > LARGEST_PAIRWISE_BYTES:
         message += f", which needs temporaries of up to {size >> 20} MiB ({kind})"
-    message += ". The option strict=True raises instead."
+    message += ". The option strict=True raises instead." if is_failure else "."
     warnings.warn(message, FallbackWarning, stacklevel=2)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from dynabackend.errors import CompileError
 from dynabackend.frontend.signature import Inputs, Signature
 from dynabackend.graph.graph import tensors_in
 from dynabackend.options import Options
@@ -24,6 +23,8 @@ from dynabackend_codegen.sizes import is_static
 
 # The first variants fix short extents and plan for small sizes; later ones take any.
 SPECIALISED_VARIANTS = 4
+# After this many, an op that needs a size as a constant is left to ATen and pins nothing.
+PINNING_VARIANTS = 12
 MOST_VARIANTS = 32
 
 Observer = Callable[[Compilation], None]
@@ -76,6 +77,15 @@ class _Variants:
 
         def run(args: list[Any]) -> Any:
             if not compiled:
+                stance = torch._dynamo.eval_frame._stance.stance if self.count else "default"
+                if stance == "eager_on_recompile":
+                    return self._through_aten()(args)
+                if stance == "fail_on_recompile":
+                    raise RuntimeError(
+                        "Detected recompile when torch.compile stance is 'fail_on_recompile': "
+                        f"dynabackend has no {self.role} kernels for sizes like "
+                        f"{self.signature.values_in(args)}. Warm up with such sizes first."
+                    )
                 with _compiling:
                     compiled[:] = compiled or [self._compile(self.signature.values_in(args))]
             return compiled[0](args)
@@ -84,15 +94,18 @@ class _Variants:
 
     def _inputs(self, values: Sequence[int]) -> Inputs:
         inputs = self.signature.instantiate(values, self.count <= SPECIALISED_VARIANTS)
+        inputs.env.pins_sizes = self.count <= PINNING_VARIANTS
         for tensor in tensors_in([inputs.values[position] for position in self.frozen]):
             tensor.is_frozen = all(map(is_static, (*tensor.shape, *tensor.strides)))
         return inputs
 
     def _compile(self, values: Sequence[int]) -> Run:
         self.count += 1
+        if self.count > MOST_VARIANTS:  # the call is valid, so not even `strict` refuses it
+            cause = f"a graph's sizes call for more than {MOST_VARIANTS} variants"
+            warn_of_fallback(cause, _traced_results(self.module), is_failure=False)
+            return self._through_aten()
         try:
-            if self.count > MOST_VARIANTS:
-                raise CompileError(f"its sizes call for more than {MOST_VARIANTS} variants")
             with _compiling:
                 make_inputs = functools.partial(self._inputs, values)
                 compilation = compile_module(self.module, self.role, make_inputs, self.options)

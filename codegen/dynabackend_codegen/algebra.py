@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import TypeGuard
@@ -69,37 +70,45 @@ def with_online_softmax(nest: Nest) -> Nest:
     def rewrite(node: Expr) -> Expr:
         if not _is_sum(node) or any(set(node.over) <= set(s.over) for s in nest.stores):
             return node
-        factors = _factors(node.args)
-        for power in factors:
-            logit = _shifted_logit(power, node.over)
+        # Further factors are not regrouped, since their product alone might overflow.
+        pair = node.args[0].operands if _is(node.args[0], prims.MUL) else ()
+        for probability, weight in itertools.permutations(node.args if node.args[1:] else pair, 2):
+            logit = _softmax_logit(probability, node)
             if logit is None:
                 continue
-            scale = 1 / Reduce(Fold.SUM, node.over, (power,), node.ordered)
             columns = product(var.extent for var in node.free - logit.free)
-            if scale in factors and is_static(columns) and columns <= _MOST_ONLINE_WEIGHTS:
-                factors.remove(power)
-                factors.remove(scale)
+            if is_static(columns) and columns <= _MOST_ONLINE_WEIGHTS:
+                # Exponentials add up to as much as their count, where probabilities add up to 1.
+                share = _share_of_one_term(node)
                 weighted, plain = (
-                    Reduce(Fold.EXPSUM, node.over, (logit, _product(weights, node)), node.ordered)
-                    for weights in (factors, [])
+                    Reduce(Fold.EXPSUM, node.over, (logit, factor), node.ordered)
+                    for factor in (weight * share, const(1, node.dtype))
                 )
-                return weighted / plain
+                return weighted / (plain * share)
         return node
 
     return nest.rewritten(Rewriter(after=rewrite))
 
 
-def _shifted_logit(power: Expr, over: tuple[Var, ...]) -> Expr | None:
-    """`t`, if `power` is `exp(t - max(t))`."""
-    if _is(power, prims.EXP) and _is(power.operands[0], prims.SUB):
-        logit, peak = power.operands[0].operands
-        if isinstance(peak, Reduce) and (peak.fold, peak.over, peak.args) == (
-            Fold.MAX,
-            over,
-            (logit,),
-        ):
-            return logit
-    return None
+def _share_of_one_term(node: Reduce) -> Expr:
+    """Return a factor of at most one over the number of terms, which is exact if that is known."""
+    count = product(var.extent for var in node.over)
+    if is_static(count):
+        return const(2.0 ** -count.bit_length(), node.dtype)
+    return 0.5 / position(count).to(node.dtype)
+
+
+def _softmax_logit(probability: Expr, total: Reduce) -> Expr | None:
+    """Return `t`, if `probability` is the softmax of `t` along the variables that `total` binds."""
+    if not _is(probability, prims.MUL):
+        return None
+    power, scale = probability.operands
+    if not (_is(power, prims.EXP) and _is(power.operands[0], prims.SUB)):
+        return None
+    logit, peak = power.operands[0].operands
+    is_shifted = isinstance(peak, Reduce) and (peak.fold, peak.over) == (Fold.MAX, total.over)
+    inverse = 1 / Reduce(Fold.SUM, total.over, (power,), total.ordered)
+    return logit if is_shifted and scale is inverse and peak.operands == (logit,) else None
 
 
 def reassociated(nest: Nest) -> Nest:

@@ -25,7 +25,10 @@ class Usage(NamedTuple):
 
 
 class DiskCache:
-    """Entries are written atomically, checked when read, and dropped least recently used first."""
+    """Entries are written atomically, checked when read, and dropped least recently used first.
+
+    With a limit of 0 bytes, nothing is read or written.
+    """
 
     def __init__(self, directory: Path | None = None, limit_bytes: int = DEFAULT_LIMIT_BYTES):
         self._root = directory or _default_directory()
@@ -37,7 +40,7 @@ class DiskCache:
     def get(self, key: str) -> bytes | None:
         path = self._path(key)
         try:
-            if not self._is_trusted(self._root):
+            if not (self._shard_bytes and self._is_trusted(self._root)):
                 return None
             with path.open("rb") as file:
                 # Entries hold code that will run, so ask about the very file that was opened.

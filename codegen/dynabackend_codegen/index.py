@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 Bounds: TypeAlias = tuple[Size, Size] | None
 
+# Each reshape of a transposed tensor can triple an index, so past this length a value is stored.
+LONGEST_INDEX = 128
+
 
 class Var:
     """A loop variable over `range(extent)`. Two variables are equal only if they are the same."""
@@ -99,6 +102,10 @@ class Index(metaclass=Interned):
     def _derive(self) -> None:
         self.free: frozenset[Var] = frozenset().union(*(atom.free for atom, _ in self.terms))
         self.values: tuple[Expr, ...] = tuple(v for atom, _ in self.terms for v in atom.values)
+        # How many atoms it has when it is written out in full.
+        self.length: int = sum(
+            1 + atom.dividend.length if isinstance(atom, Quotient) else 1 for atom, _ in self.terms
+        )
 
     def __add__(self, other: Index | Size) -> Index:
         other = as_index(other)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,14 +14,15 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
 from torch._guards import Guard, TracingContext
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from dynabackend.frontend.direct import Run, call_directly, needs_no_wrapper
-from dynabackend.frontend.eager import run_eagerly
+from dynabackend.frontend.eager import keeping_updates_on_error, run_eagerly
 from dynabackend.frontend.function import complete
-from dynabackend.frontend.joint import Joint
+from dynabackend.frontend.joint import Joint, has_effect
 from dynabackend.frontend.overlap import guard_overlaps
 from dynabackend.frontend.partition import partition
 from dynabackend.frontend.replay import Replay
@@ -39,7 +39,30 @@ def compile_with_autograd(
     """With `eager_backward`, the backward graph is compiled now rather than at its first use."""
     if _is_in_forward_mode():
         return functools.partial(run_eagerly, module)
-    trace = _Trace(compiler, examples)
+    compiled = _compile(module, examples, compiler, eager_backward)
+    has_inputs = any(isinstance(example, torch.Tensor) for example in examples)
+    if has_inputs and not any(map(is_fake, examples)):
+        return compiled  # Dynamo guards on the types of inputs
+    if getattr(TracingContext.try_get(), "fakify_first_call", False):
+        return compiled  # AOTAutograd itself answers DDP's trial run
+
+    # Fake tensors have no memory. A graph that was compiled with them may still get real ones.
+    def call(*args: Any) -> Any:
+        return run_eagerly(module, *args) if _is_faking(args) else compiled(*args)
+
+    return call
+
+
+def _is_faking(args: Sequence[Any]) -> bool:
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return mode is not None or any(map(is_fake, args))
+
+
+def _compile(
+    module: fx.GraphModule, examples: Sequence[Any], compiler: GraphCompiler, eager_backward: bool
+) -> Callable[..., Any]:
+    placeholders = module.graph.find_nodes(op="placeholder")
+    trace = _Trace(compiler, [*map(_is_module_state, placeholders, examples)])
     compiled = trace.run(module, examples, eager_backward)
     metadata = trace.metadata
     # Compiled autograd passes lists, which AOTAutograd flattens behind a wrapper of its own.
@@ -55,6 +78,8 @@ def compile_with_autograd(
     if mutated and len(metadata.input_info) != len(examples):
         mutated = set(range(len(examples)))  # the positions are those of rearranged arguments
     eager = functools.partial(run_eagerly, module)
+    if mutated and trace.is_repeatable:
+        compiled = keeping_updates_on_error(compiled, eager)
     return guard_overlaps(compiled, eager, examples, mutated, trace.is_static)
 
 
@@ -70,25 +95,29 @@ def _gives_subclass(module: fx.GraphModule) -> bool:
     return any(is_traceable_wrapper_subclass(node.meta.get("example_value")) for node in outputs)
 
 
-def _constant_inputs(metadata: ViewAndMutationMeta | None, examples: Sequence[Any]) -> list[int]:
-    """The positions of the parameters and buffers that the graph does not update."""
-    if metadata is None or len(metadata.input_info) != len(examples):
+def _constant_inputs(metadata: ViewAndMutationMeta | None, state: Sequence[bool]) -> list[int]:
+    """Return the positions of the parameters and buffers that the graph does not update."""
+    if metadata is None or len(metadata.input_info) != len(state):
         return []
-    return [n for n in metadata.static_input_indices if not metadata.input_info[n].mutates_data]
+    return [n for n, info in enumerate(metadata.input_info) if state[n] and not info.mutates_data]
 
 
-def _is_trained(example: Any) -> bool:
-    return isinstance(example, torch.Tensor) and example.requires_grad and example.is_leaf
+def _is_module_state(placeholder: fx.Node, example: Any) -> bool:
+    """Return whether an input is a parameter or a buffer. A plain attribute is neither."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    holder = getattr(getattr(source, "base", None), "member", None)
+    return holder in ("_parameters", "_buffers") or isinstance(example, torch.nn.Parameter)
 
 
 class _Trace:
     """One run of AOTAutograd, and what it let us see. It lives as long as the compiled graph."""
 
-    def __init__(self, compiler: GraphCompiler, examples: Sequence[Any]) -> None:
+    def __init__(self, compiler: GraphCompiler, state: Sequence[bool]) -> None:
         self.compiler = compiler
-        self.trained = [*map(_is_trained, examples)]
+        self.state = state  # for each input, whether it is a parameter or a buffer
         self.metadata: ViewAndMutationMeta | None = None
         self.is_static = False
+        self.is_repeatable = True
         self.inference: Run | None = None
         self.joint: Joint | None = None
         self.function: Any = None  # the `autograd.Function` of a training graph
@@ -120,12 +149,8 @@ class _Trace:
         self, module: fx.GraphModule, _: Any, *, num_fwd_outputs: int, **hints: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         mend_wrapped_numbers(module)
-        self.joint = joint = Joint(module, num_fwd_outputs)  # the outermost graph comes last
-        static = set(hints.get("static_lifetime_input_indices") or ())
-        steady = {primal for n, primal in enumerate(joint.primals) if n in static}
-        if len(joint.primals) == len(self.trained):
-            steady.update(itertools.compress(joint.primals, self.trained))
-        return partition(module, num_fwd_outputs, steady)
+        self.joint = Joint(module, num_fwd_outputs)  # the outermost graph comes last
+        return partition(module, num_fwd_outputs)
 
     def _compile(self, module: fx.GraphModule, examples: Sequence[Any], role: str) -> Run:
         if role == "inference":  # a training graph was mended before it was partitioned
@@ -135,8 +160,11 @@ class _Trace:
         if self.metadata:  # our backward pass follows the setting, so torch need not refuse it
             self.metadata.deterministic = None
         tensors = [example for example in examples if isinstance(example, torch.Tensor)]
+        self.is_repeatable &= not any(map(has_effect, module.graph.nodes))
         self.is_static = not has_free_symbols(tensors)
-        parameters = _constant_inputs(self.metadata, examples) if role == "inference" else []
+        parameters = _constant_inputs(self.metadata, self.state) if role == "inference" else []
+        if len(examples) != len(self.state):  # tensor subclasses were taken apart
+            parameters = []
         run = self.compiler(module, examples, role=role, parameters=parameters)
         if role == "inference":
             self.inference = run

@@ -2,23 +2,67 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
+
+from dynabackend.errors import CompileError, VerificationError, has_updated_inputs
 
 
 def run_eagerly(module: fx.GraphModule, *args: Any) -> Any:
     return _Eager(module).run(*args)
 
 
+def keeping_updates_on_error(
+    compiled: Callable[..., Any], eager: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Make a failing call update its inputs as far as eager would have before it raised.
+
+    Compiled code writes to inputs only after every step that can fail, so the call can be repeated.
+    """
+
+    def call(*args: Any) -> Any:
+        try:
+            return compiled(*args)
+        except (CompileError, VerificationError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            if not has_updated_inputs(error):
+                with contextlib.suppress(Exception):  # it is the same error again
+                    eager(*args)
+            raise
+
+    return call
+
+
 class _Eager(fx.Interpreter):
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
         self.extra_traceback = False  # errors keep eager's messages
+        self._autocasts: list[Any] = []
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        has_gradients = torch.is_grad_enabled()
+        try:
+            return super().run(*args, **kwargs)
+        except BaseException:
+            # The graph has its `with` blocks as plain calls, which an error skips.
+            torch.set_grad_enabled(has_gradients)
+            for autocast in reversed(self._autocasts):
+                torch.amp._exit_autocast(autocast)
+            raise
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Called as it stands, a traced checkpoint recomputes with fresh random numbers.
         if target is tag_activation_checkpoint:
             return run_eagerly(*args)
-        return super().call_function(target, args, kwargs)
+        result = super().call_function(target, args, kwargs)
+        if target is torch.amp._enter_autocast:
+            self._autocasts.append(result)
+        elif target is torch.amp._exit_autocast and args[0] in self._autocasts:
+            self._autocasts.remove(args[0])
+        return result

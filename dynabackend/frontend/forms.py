@@ -30,7 +30,8 @@ def estimate(size: int | torch.SymInt) -> int:
     """Its value while tracing, read without adding a guard."""
     if isinstance(size, int):
         return size
-    return _DATA_DEPENDENT_SIZE if size.node.hint is None else int(size.node.hint)
+    hint = getattr(size.node, "hint", None)  # a ragged size has none
+    return _DATA_DEPENDENT_SIZE if hint is None else int(hint)
 
 
 def estimated_numel(tensor: torch.Tensor) -> int:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 
-from dynabackend.frontend.held import Held
+from dynabackend.frontend.held import Held, rejoined
 from dynabackend.frontend.joint import Joint
 from dynabackend.frontend.replay import Call, Replay
 
@@ -62,7 +62,16 @@ def complete(function: Any, replay: Replay, joint: Joint) -> None:
             )
         reason = replay.refusal(call)
         if reason is None:
-            return tuple(replay.gradients(call, tangents))
+            replayed = replay.gradients(call, tangents)
+            if call.is_private or is_vmapped:
+                return tuple(replayed)
+            # A write through `.data` leaves no trace, and the compiled graph has its own copies.
+            with torch.no_grad():
+                exact = run_compiled(ctx, tangents)
+            return tuple(
+                theirs if ours is None or theirs is None else rejoined(ours, theirs)
+                for ours, theirs in zip(exact, replayed, strict=True)
+            )
         return _Final.apply(reason, lambda: run_compiled(ctx, tangents), *tangents, *_sources(call))
 
     function.forward, function.backward = staticmethod(forward), staticmethod(backward)

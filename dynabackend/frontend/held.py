@@ -23,29 +23,30 @@ class Held:
     neither would ever be freed.
     """
 
-    __slots__ = ("history", "layout", "unpack", "values", "version")
+    __slots__ = ("history", "layout", "unpack", "values", "version", "witness")
 
-    def __init__(
-        self, tensor: Tensor, matters: bool, is_mutated: bool, hooks: Hooks | None
-    ) -> None:
+    def __init__(self, tensor: Tensor, matters: bool, copies: bool, hooks: Hooks | None) -> None:
         """`matters` tells whether any gradient depends on the tensor's values."""
         self.history = _history(tensor) if tensor.requires_grad else None
-        self.unpack = self.version = self.layout = None
+        self.unpack = self.layout = None
         self.values: object = None
+        self.witness: Tensor | None = None  # it shares the tensor's version counter
+        is_borrowed = False
         if not (matters or tensor.numel() < _SMALLEST_RELEASED) and is_plain(tensor):
             self.layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-        elif hooks:
-            self.values = hooks[0](tensor.clone() if is_mutated else tensor.detach())
-            self.unpack = hooks[1]
         else:
-            self.values = values = tensor.clone() if is_mutated else tensor.detach()
-            self.version = None if values.is_inference() else values._version
-        if self.version is None and self.history is not None and self.history is not tensor:
-            self.history.data = tensor.new_empty(())  # gradients are checked against its node
+            values = tensor.detach().clone() if copies else tensor.detach()
+            self.values, self.unpack = (hooks[0](values), hooks[1]) if hooks else (values, None)
+            is_borrowed = not (copies or hooks)
+            if matters and not (copies or tensor.is_inference()):
+                self.witness = _without_memory(tensor.detach()) if hooks else values
+        self.version = None if self.witness is None else self.witness._version
+        if not is_borrowed and self.history is not None and self.history is not tensor:
+            _without_memory(self.history)  # gradients are checked against its node
 
     @property
     def is_intact(self) -> bool:
-        return self.version is None or self.version == self.values._version  # type: ignore[attr-defined]
+        return self.witness is None or self.version == self.witness._version
 
     def restore(self) -> Tensor:
         if self.layout:
@@ -53,7 +54,18 @@ class Held:
             values = torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
         else:
             values = self.unpack(self.values) if self.unpack else self.values  # type: ignore[assignment]
-        return values if self.history is None else _Rejoin.apply(values.detach(), self.history)
+        return values if self.history is None else rejoined(values, self.history)
+
+
+def rejoined(values: Tensor, history: Tensor) -> Tensor:
+    """Return a tensor with the values of one tensor and the autograd history of another."""
+    return _Rejoin.apply(values.detach(), history)
+
+
+def _without_memory(alias: Tensor) -> Tensor:
+    if is_plain(alias):
+        alias.data = alias.new_empty(())
+    return alias
 
 
 def _history(tensor: Tensor) -> Tensor:
@@ -64,8 +76,6 @@ def _history(tensor: Tensor) -> Tensor:
 
 
 class _Rejoin(torch.autograd.Function):
-    """The values of one tensor with the history of another."""
-
     @staticmethod
     def forward(ctx: object, values: Tensor, history: Tensor) -> Tensor:
         return values.detach()

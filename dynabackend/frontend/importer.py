@@ -19,6 +19,7 @@ from dynabackend.errors import CompileError, Unsupported
 from dynabackend.frontend import scalars
 from dynabackend.frontend.exposure import Exposure, packet
 from dynabackend.frontend.meta import MetaKernels
+from dynabackend.frontend.reinplacing import InPlace, find_in_place_calls
 from dynabackend.frontend.signature import Inputs, is_plain
 from dynabackend.graph.graph import (
     Graph,
@@ -68,8 +69,11 @@ def import_graph(
     return _Importer(module, inputs, context, declined).run()
 
 
-def _mutates(op: Any) -> bool:
-    return isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable
+def _is_barrier(op: Any) -> bool:
+    """Return whether no work may move across a call: it mutates, or it orders GPU streams."""
+    if isinstance(op, torch._ops.OpOverload):
+        return op._schema.is_mutable or op.namespace == "streams"
+    return isinstance(op, InPlace) or getattr(op, "__name__", "") == "control_deps"
 
 
 class _Importer:
@@ -87,8 +91,9 @@ class _Importer:
         self.epoch = 0
         self.lowered: dict[Any, Any] = {}
         nodes = module.graph.nodes
-        self.is_functional = not any(
-            _mutates(node.target) and not self._updates_input(node) for node in nodes
+        self.in_place = find_in_place_calls(module.graph, keeps_outputs=context.is_training)
+        self.is_functional = not self.in_place and not any(
+            _is_barrier(node.target) and not self._updates_input(node) for node in nodes
         )
         self.escaping = self._aliased_by_outputs()
         self.exposure = Exposure(module.graph)
@@ -138,7 +143,7 @@ class _Importer:
 
     def _call(self, fx_node: fx.Node) -> Any:
         args, kwargs = self._arguments((fx_node.args, fx_node.kwargs))
-        if fx_node.target is operator.getitem and isinstance(args[0], list | tuple):
+        if fx_node.target is operator.getitem and isinstance(args[0], list | tuple | dict):
             return args[0][args[1]]
         node = Node(fx_node.name, fx_node.target, args, kwargs, epoch=self.epoch)
         node.stack_trace = fx_node.meta.get("stack_trace")
@@ -159,12 +164,14 @@ class _Importer:
             return self._lower(node, fx_node)
         except Unsupported as refusal:
             node.reason = str(refusal)
-        if _mutates(node.op):
+        result = self.meta.result_of(node, fx_node.meta.get("val"))
+        node.op = self.in_place.get(fx_node, node.op)
+        if _is_barrier(node.op):
             node.epoch = self.epoch = self.epoch + 1
         route = Route.LIBRARY if node.op in LIBRARY_OPS else Route.FALLBACK
         if packet(node.op) in _BOOKKEEPING or node.op is operator.getitem:
             route = Route.PYTHON
-        return self._add(node, route, self.meta.result_of(node, fx_node.meta.get("val")))
+        return self._add(node, route, result)
 
     def _add(self, node: Node, route: Route, result: Any) -> Any:
         node.route, node.result = route, result
@@ -212,6 +219,8 @@ class _Importer:
         check_determinism(self.context, node, result)
         if not may_alias(node.op):
             result = map_leaves(lambda leaf: self._unshared(leaf, node), result)
+        elif node.op is aten._unsafe_view.default:
+            result.is_autograd_view = False
         self.lowered[key] = result
         return self._add(node, Route.LOWERED, result)
 
@@ -226,7 +235,11 @@ class _Importer:
         if isinstance(value, Tensor):
             if value.dtype not in KERNEL_DTYPES:
                 raise Unsupported(f"no kernels are generated for {value.dtype}")
-            if value.device.type not in ("cpu", "cuda") and not self.context.options.target:
+            has_kernels = value.device.type == "cpu" or (
+                self.context.runs_on_gpu(value.device)
+                and (value.device.type == "cuda" or self.context.options.target)
+            )
+            if not has_kernels:
                 raise Unsupported(f"no kernels are generated for {value.device.type} tensors")
 
     def _on_one_device(self, node: Node) -> tuple[Any, Any]:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import fx
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from dynabackend.frontend.forms import form_of, tensors_of
 from dynabackend.graph.graph import leaves
-from dynabackend.ops.registry import aten
+from dynabackend.ops.registry import Form, aten
 
 
 def ancestors(
@@ -27,6 +30,26 @@ def ancestors(
             found.update(fresh)
             pending += fresh
     return found
+
+
+def with_bases(nodes: Iterable[Any]) -> set[fx.Node]:
+    """Return the nodes, and the nodes that they are views of."""
+    return ancestors(nodes, lambda node: form_of(node) is Form.VIEW)
+
+
+def is_random(node: fx.Node) -> bool:
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return True  # its body may be
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def has_effect(node: fx.Node) -> bool:
+    """Return whether running the node twice could be noticed, other than by its random draws."""
+    if getattr(node.target, "__name__", "") == "with_effects":
+        return node.args[1] is not aten._linalg_check_errors.default
+    if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+        return node.target is not aten.copy_.default
+    return "c10d" in getattr(node.target, "namespace", "")
 
 
 def is_size(node: fx.Node) -> bool:
@@ -83,8 +106,28 @@ class Joint:
             or any(user in self.forward for user in _writers(primal))
         }
 
+    @cached_property
+    def saved_by_eager(self) -> set[fx.Node]:
+        """The values that autograd keeps in eager mode, which callers therefore leave unchanged."""
+        checkpointed = filter(partitioners.must_recompute, self.forward)
+        return with_bases(
+            [*self.needed, *(each for node in checkpointed for each in node.all_input_nodes)]
+        )
+
+    @cached_property
+    def exposed(self) -> set[fx.Node]:
+        """The values that share memory with an input or a result, where callers can write."""
+        visible = [node for node in (*self.primals, *self.results) if isinstance(node, fx.Node)]
+        storages = set().union(*map(_storages, visible))
+        return {*visible, *(node for node in self.forward if _storages(node) & storages)}
+
     def is_written_in_backward(self, node: fx.Node) -> bool:
         return any(user not in self.forward for user in _writers(node))
+
+
+def _storages(node: fx.Node) -> set[StorageWeakRef]:
+    tensors = (tensor for tensor in tensors_of(node) if tensor.layout == torch.strided)
+    return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}
 
 
 def _writers(node: fx.Node) -> list[fx.Node]:

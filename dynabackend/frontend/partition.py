@@ -9,6 +9,7 @@ from torch import fx
 from torch._functorch import partitioners
 from torch._guards import detect_fake_mode
 
+from dynabackend.frontend.budget import memory_budget_of
 from dynabackend.frontend.forms import find_pairwise
 from dynabackend.frontend.importer import REPLICATED
 from dynabackend.frontend.joint import Joint, ancestors
@@ -20,16 +21,15 @@ _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def partition(
-    module: fx.GraphModule, num_fwd_outputs: int, steady: set[fx.Node]
+    module: fx.GraphModule, num_fwd_outputs: int
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """`steady` holds the inputs that callers leave alone until the backward pass: parameters."""
     if partitioners.has_recomputable_ops(module):
         module = partitioners.cleanup_recompute_tags(module, is_default_partition=False)
     partitioners.force_save_bw_mutation_src(module)
     joint = Joint(module, num_fwd_outputs)
     if _expose_row_statistics(joint):
         joint = Joint(module, num_fwd_outputs)
-    saving = choose_saved(joint, steady)
+    saving = choose_saved(joint, memory_budget_of(module))
     numbers = [node for node in saving.saved if isinstance(node.meta.get("val"), _NUMBERS)]
     tensors = [node for node in saving.saved if isinstance(node.meta.get("val"), torch.Tensor)]
     if len(numbers) + len(tensors) < len(saving.saved) or any(map(_mutates_midway, joint.nodes)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,11 +13,18 @@ from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMe
 from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
 
 from dynabackend.frontend.eager import run_eagerly
-from dynabackend.frontend.forms import tensors_of
+from dynabackend.frontend.forms import estimated_numel, tensors_of
 from dynabackend.frontend.held import Held
-from dynabackend.frontend.joint import Joint, ancestors, is_size
+from dynabackend.frontend.joint import Joint, ancestors, has_effect, is_random, is_size
 
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+# Most calls are never repeated, so the copies that they make are limited to a share of the bytes
+# that the forward pass touches. The first call shows whether the program takes second derivatives.
+_COPIED_SHARE = 64
+_LEAST_COPIED = 64 << 10
+_MOST_COPIED = 16 << 20
+_COPIED_IN_THE_FIRST_CALL = 64 << 20
 
 
 class Call(NamedTuple):
@@ -25,6 +33,8 @@ class Call(NamedTuple):
     args: list[Any]
     versions: list[int]  # of the parameters
     generators: list[Tensor]
+    # False if an input that the caller is free to change was too large to copy.
+    is_private: bool
 
 
 class Replay:
@@ -42,18 +52,30 @@ class Replay:
         self.obstacle = _obstacle(module, len(examples), metadata, joint)
         inputs = metadata.input_info
         self.mutated = {n for n, info in enumerate(inputs) if info.mutates_data}
-        self.parameters = [
-            n
-            for n, example in enumerate(examples if len(examples) == len(inputs) else ())
-            if isinstance(example, torch.nn.Parameter)
-            and not (n in self.mutated or example.is_inference())
-        ]
-        self.others = sorted(set(range(len(inputs))).difference(self.parameters))
-        draws = [node for node in joint.forward if _is_random(node)]
+        draws = [node for node in joint.forward if is_random(node)]
         self.random_devices = list({t.device for node in draws for t in tensors_of(node)})
         read = ancestors([*joint.needed, *draws], lambda node: not is_size(node))
         primals = joint.primals if len(joint.primals) == len(inputs) else ()
         self.immaterial = {n for n, primal in enumerate(primals) if primal not in read}
+        saved = {n for n, primal in enumerate(primals) if primal in joint.saved_by_eager}
+        tensors = {n: x for n, x in enumerate(examples) if isinstance(x, Tensor)}
+        tensors = tensors if len(examples) == len(inputs) else {}
+        # Eager does not save these, so the caller may change them before the backward pass.
+        self.changeable = sorted(
+            tensors.keys() - saved - self.immaterial - self.mutated,
+            key=lambda n: estimated_numel(tensors[n]),
+        )
+        self.parameters = [
+            n
+            for n, example in tensors.items()
+            if isinstance(example, torch.nn.Parameter)
+            and not (n in self.mutated or n in self.changeable or example.is_inference())
+        ]
+        self.others = sorted(set(range(len(inputs))).difference(self.parameters))
+        values = (tensor for node in joint.forward for tensor in tensors_of(node))
+        touched = sum(estimated_numel(tensor) * tensor.dtype.itemsize for tensor in values)
+        self.usual_allowance = min(max(touched // _COPIED_SHARE, _LEAST_COPIED), _MOST_COPIED)
+        self.allowance: float = _COPIED_IN_THE_FIRST_CALL
         devices = {"cpu", *(t.device.type for node in joint.primals for t in tensors_of(node))}
         self.autocast = [
             (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
@@ -63,15 +85,25 @@ class Replay:
         self.attention_kernels = _cur_sdpa_kernel_backends()
 
     def record(self, args: Sequence[Any]) -> Call:
+        """Keep what is needed to repeat the call, with copies of inputs where those are cheap."""
+        copied, room = set(self.mutated), self.allowance
+        for n in self.changeable:
+            room -= args[n].numel() * args[n].element_size()
+            if room >= 0:
+                copied.add(n)
+        if self.allowance < math.inf:
+            self.allowance = self.usual_allowance
         held, hooks = list(args), _saved_tensor_hooks(False)
         for n in self.others:
             if isinstance(args[n], Tensor):
-                held[n] = Held(args[n], n not in self.immaterial, n in self.mutated, hooks)
+                held[n] = Held(args[n], n not in self.immaterial, n in copied, hooks)
         versions = [args[n]._version for n in self.parameters]
-        return Call(held, versions, [*map(_generator_state, self.random_devices)])
+        return Call(held, versions, [*map(_generator_state, self.random_devices)], room >= 0)
 
     def refusal(self, call: Call) -> str | None:
-        """Why the call cannot be repeated, if it cannot."""
+        """Return why the call cannot be repeated, if it cannot."""
+        if not self.obstacle:
+            self.allowance = math.inf  # beside a replay, no copy is dear
         is_intact = call.versions == [call.args[n]._version for n in self.parameters] and all(
             arg.is_intact for arg in call.args if isinstance(arg, Held)
         )
@@ -131,25 +163,13 @@ def _obstacle(
     targets = {getattr(node.target, "__name__", "") for graph in graphs for node in graph.nodes}
     if "autograd_function_apply" in targets:
         return "Dynamo traces the backward of a custom autograd.Function with gradients off"
-    if any(map(_has_effect, joint.forward)):
+    if any(map(has_effect, joint.forward)):
         return "it communicates or has other side effects, which must not happen twice"
     if len(metadata.input_info) != input_count:
         return "it mutates an input that shares memory with another"
     if any(info.mutates_metadata for info in metadata.input_info):
         return "it changes the shape or strides of an input in place"
     return None
-
-
-def _has_effect(node: fx.Node) -> bool:
-    if getattr(node.target, "__name__", "") == "with_effects":
-        return node.args[1] is not torch.ops.aten._linalg_check_errors.default
-    return "c10d" in getattr(node.target, "namespace", "")
-
-
-def _is_random(node: fx.Node) -> bool:
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return True  # its body may be
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def _generator_state(device: torch.device) -> Tensor:

@@ -10,10 +10,11 @@ from torch import fx
 from torch._functorch.partitioners import must_recompute
 from torch.utils.checkpoint import CheckpointPolicy
 
+from dynabackend.frontend.budget import cut_within_budget
 from dynabackend.frontend.forms import estimated_numel, find_pairwise, form_of, tensors_of
-from dynabackend.frontend.joint import Joint, ancestors
+from dynabackend.frontend.joint import Joint, ancestors, with_bases
 from dynabackend.frontend.min_cut import NEVER, Choice, cheapest_cut
-from dynabackend.ops.registry import Form
+from dynabackend.ops.registry import Form, aten
 
 # Costs are in the unit of `fusion.costs`: one element's share of a vector addition.
 BYTE = 8  # moved to or from memory: a saved tensor has left the caches when it is read
@@ -31,10 +32,15 @@ class Saving:
     replicated: set[fx.Node]  # recomputed values whose bits depend on an order of summation
 
 
-def choose_saved(joint: Joint, steady: set[fx.Node]) -> Saving:
-    costs = _Costs(joint, steady)
+def choose_saved(joint: Joint, memory_budget: float) -> Saving:
+    """Choose the fastest cut, and then recompute more if `memory_budget` is below 1."""
+    costs = _Costs(joint)
     choices = {node: costs.choice(node) for node in joint.nodes if node in joint.forward}
     saved, recomputed = cheapest_cut(joint.needed, choices)
+    if memory_budget < 1:
+        saved, recomputed = cut_within_budget(joint, choices, saved, costs.unsafe, memory_budget)
+    # The gradient of a maximum finds its element by equality.
+    compared = ancestors(node for node in joint.backward if node.target is aten.eq.Tensor)
     return Saving(
         saved=[node for node in joint.nodes if node in saved],
         copied=saved & costs.unsafe,
@@ -44,6 +50,7 @@ def choose_saved(joint: Joint, steady: set[fx.Node]) -> Saving:
             for node in recomputed
             if costs.forms[node] is Form.REDUCTION
             or (costs.forms[node] is Form.PRODUCT and node in costs.pairwise)
+            or (costs.forms[node] in (Form.PRODUCT, Form.STORED) and node in compared)
         },
     )
 
@@ -53,31 +60,23 @@ def pinned_by_checkpoint(joint: Joint) -> set[fx.Node]:
 
 
 class _Costs:
-    def __init__(self, joint: Joint, steady: set[fx.Node]) -> None:
+    def __init__(self, joint: Joint) -> None:
         self.forms = {node: form_of(node) for node in joint.nodes}
         self.pinned = pinned_by_checkpoint(joint)
         self.pairwise = find_pairwise((n for n in joint.nodes if n in joint.forward), self.pinned)
         calls = [node for node in joint.nodes if self.forms[node] in (Form.STORED, Form.PRODUCT)]
-        exposed = self._with_bases([*joint.primals, *joint.results])
-        self.stored_in_forward = exposed | self._with_bases(
-            [each for c in calls if c in joint.forward for each in (c, *c.all_input_nodes)]
+        self.stored_in_forward = joint.exposed | with_bases(
+            each for c in calls if c in joint.forward for each in (c, *c.all_input_nodes)
         )
-        self.stored_in_backward = self._with_bases(
-            [each for call in calls if call not in joint.forward for each in call.all_input_nodes]
+        self.stored_in_backward = with_bases(
+            each for call in calls if call not in joint.forward for each in call.all_input_nodes
         )
         # Callers may modify an input or a result in place, unless eager saves it too.
-        checkpointed = filter(must_recompute, joint.forward)
-        saved_by_eager = self._with_bases(
-            [*joint.needed, *(each for node in checkpointed for each in node.all_input_nodes)]
-        )
         self.unsafe = {
             node
-            for node in (exposed - saved_by_eager - steady) | joint.overwritten
+            for node in (joint.exposed - joint.saved_by_eager) | joint.overwritten
             if tensors_of(node) and not joint.is_written_in_backward(node)
         }
-
-    def _with_bases(self, nodes: list[fx.Node]) -> set[fx.Node]:
-        return ancestors(nodes, lambda node: self.forms[node] is Form.VIEW)
 
     def choice(self, node: fx.Node) -> Choice[fx.Node]:
         recomputing = self._recomputing(node)

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+from dynabackend.fusion.costs import nbytes
 from dynabackend.fusion.planner import Layout
 from dynabackend.fusion.region import Region
 from dynabackend.fusion.units import Unit
-from dynabackend.graph.graph import Graph, Mutation, Node, may_alias, tensors_in
+from dynabackend.graph.graph import Graph, Mutation, Node, Route, may_alias, tensors_in
 from dynabackend.graph.values import Stored, Tensor
+from dynabackend.ops.registry import aten
 from dynabackend_codegen.index import Index, Var
+
+_ASSERTIONS = (aten._assert_scalar.default,)
+_CHEAP_COPY_BYTES = 64 << 10
+
+
+def can_fail(call: Node) -> bool:
+    """Return whether a call may raise for some values of its operands."""
+    return call.route is Route.FALLBACK or call.op in _ASSERTIONS
 
 
 def find_homes(graph: Graph, layout: Layout) -> dict[Tensor, Stored]:
@@ -27,6 +37,8 @@ def find_homes(graph: Graph, layout: Layout) -> dict[Tensor, Stored]:
             readers.setdefault(tensor.base, []).append(unit)
             calls.setdefault(tensor.base, []).append(node)
 
+    fallible = [unit for node, unit in layout.calls.items() if can_fail(node)]
+    fallible += [region.unit for region in layout.regions if region.can_fail]
     homes: dict[Tensor, Stored] = {}
     updated_loops: dict[Region, set[Var]] = {}
     for mutation in graph.mutations:
@@ -34,6 +46,13 @@ def find_homes(graph: Graph, layout: Layout) -> dict[Tensor, Stored]:
         first, *later = writers[value]
         loops = set(first.live(first.stores[value].over))
         others = [unit for unit in readers.get(target, ()) if unit is not first.unit]
+        # Inputs are written after all that can fail, so that a failed call can be repeated eagerly.
+        # That is worth a copy of a small input, and not of a large one.
+        waits = [
+            unit for unit in fallible if unit is not first.unit and target.device.type == "cpu"
+        ]
+        if nbytes(target) <= _CHEAP_COPY_BYTES or not any(map(first.unit.may_reach, waits)):
+            others += waits
         if (
             not any(may_alias(node.op) for node in (*calls.get(target, ()), *calls.get(value, ())))
             and (value not in calls or value.strides == target.strides)

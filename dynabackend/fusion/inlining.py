@@ -9,7 +9,7 @@ from dynabackend.fusion.costs import Cone, Machine, is_short, nbytes, points
 from dynabackend.fusion.region import Region
 from dynabackend.fusion.rows import can_narrow, evaluations, narrowed
 from dynabackend.graph.values import Computed, Read
-from dynabackend_codegen.index import Var
+from dynabackend_codegen.index import LONGEST_INDEX, Var
 
 
 class Refusal(Exception):
@@ -61,6 +61,10 @@ class Candidate:
         limit = costs.LARGEST_REGION * (4 if self.is_too_large else 1)
         if region.size + len(tensor.nodes) * len(reads) > limit:
             raise Refusal("the kernel that uses it is large enough already")
+        outer = max(sum(index.length for index in read.at) for read in reads)
+        inner = max((index.length for node in tensor.nodes for index in node.indices), default=0)
+        if outer > LONGEST_INDEX or outer * inner > LONGEST_INDEX * 8:
+            raise Refusal("the index arithmetic of its use would be too long")
         if tensor.dense_product:
             dims = region.covering_loops(reads[0])
             in_step = dims is not None and [var for loops in dims for var in loops] == region.rows

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 
 from dynabackend.fusion.freezing import FROZEN_EPOCH
-from dynabackend.fusion.in_place import find_homes
+from dynabackend.fusion.in_place import can_fail, find_homes
 from dynabackend.fusion.planner import form_regions
 from dynabackend.fusion.region import Region
 from dynabackend.fusion.units import Unit, in_running_order
@@ -73,6 +73,21 @@ class Plan:
     @property
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
+
+    @property
+    def fails_after_updating(self) -> bool:
+        """Return whether a step that can fail may run once an input has been written."""
+        updated, has_written = set(self.homes.values()), False
+        for step in self.steps:
+            if isinstance(step, Launch):
+                has_written |= not updated.isdisjoint(step.written)
+                if has_written and step.kernel.faults:
+                    return True
+            elif isinstance(step, Node):
+                has_written |= step.epoch > 0
+                if has_written and can_fail(step):
+                    return True
+        return False
 
 
 def fuse(graph: Graph, context: Context) -> Plan:

@@ -21,7 +21,7 @@ from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write
 from dynabackend.ops.registry import Context
 from dynabackend.shapes.layout import memory_order
 from dynabackend_codegen.index import Var
-from dynabackend_codegen.ir import TRUE, Scan
+from dynabackend_codegen.ir import TRUE, Check, Scan
 from dynabackend_codegen.traversal import postorder
 
 # A region is offered to at most this many others that read the same tensor.
@@ -228,6 +228,7 @@ class _Planner:
             region.unsplittable = {node.along for node in nodes if isinstance(node, Scan)}
             region.rows = [var for var in loops if var not in region.unsplittable]
             region.is_closed = True
+            region.can_fail = any(isinstance(node, Check) for node in nodes)
             region.stores[tensor] = Write(loops, write.at, write.value, write.mode)
             region.nodes[tensor.origin] = None
             self.layout.regions.append(region)

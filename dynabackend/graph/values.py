@@ -148,6 +148,8 @@ class View(Tensor):
         self._offset = offset
         self._over = tuple(over)
         self._indices = source.locate(indices) if isinstance(source, View) else tuple(indices)
+        self.is_autograd_view = True  # as a result, it has a `_base`
+        self.index_length = sum(index.length for index in self._indices)
 
     @property
     def base(self) -> Tensor:

@@ -51,6 +51,12 @@ def _batch_norm_strides(x: Tensor) -> Shape:
     return image_strides(x, x.shape)
 
 
+def _in_eagers_range(squares: Tensor, x: Tensor) -> Tensor:
+    """Eager holds a dense batch's sum of squares in float32, where it can become infinite."""
+    is_dense = is_contiguous(x.env, x.type) or is_channels_last(x.env, x.type)
+    return converted(converted(squares, wide_dtype(x)), squares.dtype) if is_dense else squares
+
+
 def _running_rstd(running_var: Tensor, eps: Any) -> Tensor:
     return reciprocal_deviation(converted(running_var, wide_dtype(running_var)), 1, eps)
 
@@ -82,6 +88,7 @@ def batch_norm_with_update(
     count = term_count(x, dims)
     if training:
         mean, squares = moments(x, dims)
+        squares = _in_eagers_range(squares, x)
         if running_mean is not None and running_var is not None:
             running_mean = _blended(running_mean, mean, 1, momentum)
             running_var = _blended(running_var, squares, count - 1, momentum)

@@ -100,13 +100,13 @@ def in_runs(x: Tensor, dim: int, run: int, order: Sequence[int]) -> Tensor:
     return views.view_of(define(x.env, x.device, shape, formula), x.shape, x.strides, locate)
 
 
-def in_panels(weight: Tensor, dim: int, rows: Size) -> Tensor:
+def in_panels(weight: Tensor, dim: int) -> Tensor:
     """A frozen weight, stored with runs of `dim` innermost as the tiled kernel would pack it."""
     size = weight.shape[dim]
     if not weight.base.is_frozen or not is_static(weight.type.numel):
         return weight
     terms = weight.type.numel // size
-    width = panel_columns(terms, weight.env.estimate(rows), weight.dtype.itemsize)
+    width = panel_columns(terms, weight.dtype.itemsize)
     others = [d for d in memory_order(weight.env, weight.type) if d != dim]
     return weight if size % width else in_runs(weight, dim, width, [dim, *others])
 
@@ -126,7 +126,7 @@ def product(context: Context, a: Tensor, b: Tensor) -> Computed:
     if is_dense and not tiles_beat_library(context, a):
         raise Unsupported("the library is the fastest route for its size")
     if is_dense:
-        a, b = _with_terms_adjacent(a, b), in_panels(b, b.ndim - 1, a.shape[-2])
+        a, b = _with_terms_adjacent(a, b), in_panels(b, b.ndim - 1)
     result = joined_product(a, b)
     result.dense_product = is_dense
     return result

@@ -13,18 +13,14 @@ import torch
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
+from dynabackend.ops import views
 from dynabackend.ops.build import define, indices_of
 from dynabackend.ops.contractions import in_panels, in_runs
 from dynabackend.ops.promotion import same_dtype
 from dynabackend.ops.registry import Context, aten, library, lowers
 from dynabackend.ops.routes import channel_block, tiles_beat_library_convolution
 from dynabackend.shapes.env import floor_divide
-from dynabackend.shapes.layout import (
-    channels_last_order,
-    memory_order,
-    strides_in_order,
-    suggested_format,
-)
+from dynabackend.shapes.layout import memory_order, strides_in_order, suggested_format
 from dynabackend_codegen.index import Index, Var
 from dynabackend_codegen.ir import TRUE, Expr, Fold, Reduce, less, where
 from dynabackend_codegen.sizes import Size, normal
@@ -108,14 +104,16 @@ def convolution(
     if groups > 1 and inputs == 1:
         raise Unsupported("the library is the fastest route for a depthwise convolution")
     slides = _slides(x, weight, stride, padding, dilation)
-    formats = {suggested_format(env, operand.type) for operand in (x, weight)}
-    order = channels_last_order(4) if torch.channels_last in formats else list(range(x.ndim))
+    # Eager runs a 1-D convolution as a 2-D one, of a contiguous input and of the weight as it is.
+    images = (x, weight) if x.ndim == 4 else (views.unsqueeze(weight, 2),)
+    is_channels_last = any(suggested_format(env, t.type) == torch.channels_last for t in images)
+    order = [0, *range(2, x.ndim), 1] if is_channels_last else list(range(x.ndim))
 
     source = _zero_padded(x, slides, order)
     block = channel_block(inputs, outputs)
     if block > 1 and source is not x and groups == 1 and order == sorted(order):
         source = in_runs(source, 1, block, order)
-    filters = in_panels(weight, 0, slides[-1].positions) if groups == 1 else weight
+    filters = in_panels(weight, 0) if groups == 1 else weight
     terms = [Var(size) for size in (inputs, *window)]
     walk = (terms[dim - 1] for dim in memory_order(env, weight.type) if dim)
     over = tuple(term for term in walk if term.extent != 1)

@@ -47,7 +47,14 @@ def _order(x: Tensor, p: Any) -> float:
 @lowers(aten._cdist_forward, form=Form.REDUCTION)
 def cdist(x1: Tensor, x2: Tensor, p: Any, compute_mode: int | None) -> Tensor:
     differences = _differences(x1, x2)
-    return p_norm(differences, _order(x1, p), [differences.ndim - 1])
+    order, dims = _order(x1, p), [differences.ndim - 1]
+    if order == 0:  # unlike a norm, it counts a NaN as NaN
+        return reduction(
+            Fold.SUM, dims, differences, term=lambda v: where(v.eq(v), v.ne(0).to(v.dtype), v)
+        )
+    if order == math.inf:  # and here it passes over a NaN
+        return reduction(Fold.MAX, dims, differences, term=lambda v: where(v.eq(v), abs(v), 0))
+    return p_norm(differences, order, dims)
 
 
 @lowers(aten._euclidean_dist, context=True, form=Form.REDUCTION)

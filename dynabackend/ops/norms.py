@@ -27,9 +27,9 @@ from dynabackend.ops.normalization import (
     wide_dtype,
 )
 from dynabackend.ops.operands import image_strides, require_shape
-from dynabackend.ops.reductions import average, sum_of_squares, term_count
+from dynabackend.ops.reductions import sum_of_squares, term_count
 from dynabackend.ops.registry import Form, aten, lowers
-from dynabackend.ops.statistics import moments
+from dynabackend.ops.statistics import moments, two_pass_moments
 from dynabackend.shapes.env import floor_divide
 from dynabackend.shapes.layout import contiguous_strides
 from dynabackend.shapes.types import Shape
@@ -57,10 +57,9 @@ def layer_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     dims = _trailing_dims(x, shape, weight, bias)
     saved = statistics_dtype(x, weight, bias)
-    mean = average(x, dims, keepdim=True)
-    deviations = centered(x, mean)
-    rstd = reciprocal_deviation(sum_of_squares(deviations, dims, True), term_count(x, dims), eps)
-    y = affine(multiplied(deviations, rstd), weight, bias)
+    mean, squares = two_pass_moments(x, dims)
+    rstd = reciprocal_deviation(squares, term_count(x, dims), eps)
+    y = affine(multiplied(centered(x, mean), rstd), weight, bias)
     return finished(y, x.dtype, x.shape), converted(mean, saved), converted(rstd, saved)
 
 

@@ -62,9 +62,9 @@ def most_keys(is_backward: bool) -> int:
     return _MOST_KEYS_BACKWARD if is_backward else MOST_KEYS
 
 
-def panel_columns(terms: int, rows: int, itemsize: int) -> int:
+def panel_columns(terms: int, itemsize: int) -> int:
     """How many columns of a weight a register tile takes: fewer if they would not stay cached."""
     from dynabackend_codegen.cpu.tiling import panel_vectors  # loads llvmlite
 
     host = _host()
-    return panel_vectors(terms, rows, host) * host.vector_bits // (8 * itemsize)
+    return panel_vectors(terms, host) * host.vector_bits // (8 * itemsize)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from dynabackend.graph.values import Tensor
 from dynabackend.ops import views
 from dynabackend.ops.build import define, elementwise, reduction, scalar, widen, with_strides
 from dynabackend.ops.promotion import Kind, require
-from dynabackend.ops.reductions import Dims, average, reduced_dims, term_count
+from dynabackend.ops.reductions import Dims, reduced_dims, term_count
 from dynabackend.ops.registry import Form, aten, lowers
 from dynabackend.shapes.layout import contiguous_strides
 from dynabackend_codegen import prims
@@ -19,30 +20,51 @@ from dynabackend_codegen.ir import Expr, Fold, apply, less, where
 
 
 def moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The mean over `dims` and the sum of squared deviations from it, in float64, dims kept.
+    """Return the mean over `dims` and the sum of squared deviations, in float64, with dims kept.
 
-    Both come from the sums of `x - pivot` and of its square. Narrower types are read once: the
-    pivot is the first element, and float64 sums absorb the cancellation. Float64 itself takes a
-    first pass that makes the pivot its mean.
+    Narrower types are read once: float64 sums absorb the cancellation around a first element.
+    Float64 itself takes a first pass that moves the pivot to its mean.
     """
-    two_passes = x.element is F64
-    pivot = average(x, dims, keepdim=True) if two_passes else _first_elements(x, dims)
-    count = scalar(term_count(x, dims), F64)
+    pivot = _first_elements(x, dims)
+    if x.element is F64:
+        pivot = _moments_around(pivot, x, dims)[0]
+    return _moments_around(pivot, x, dims)
+
+
+def two_pass_moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Return the mean and the sum of squared deviations, in the type in which `x` is summed.
+
+    The second pass corrects the first one's rounding, so a constant row is exactly its own mean.
+    """
+    pivot = reduction(Fold.DOT, dims, x, term=lambda v: _share(widen(v), x, dims), keepdim=True)
+    return _moments_around(pivot, x, dims)
+
+
+def _share(term: Expr, x: Tensor, dims: Sequence[int]) -> tuple[Expr, Expr]:
+    """Return the factors of a term of a mean. Dividing afterwards would let the sum overflow."""
+    return term, 1 / scalar(term_count(x, dims), term.dtype)
+
+
+def _moments_around(pivot: Tensor, x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+    wide = pivot.element
 
     def deviation(v: Expr, p: Expr) -> Expr:
-        return widen(v).to(F64) - p
+        return widen(v).to(wide) - p
 
-    total = reduction(Fold.SUM, dims, x, pivot, term=deviation, keepdim=True)
+    shift = reduction(
+        Fold.DOT, dims, x, pivot, term=lambda v, p: _share(deviation(v, p), x, dims), keepdim=True
+    )
     squares = reduction(
         Fold.DOT, dims, x, pivot, term=lambda v, p: (deviation(v, p),) * 2, keepdim=True
     )
 
-    def centered(s2: Expr, s1: Expr) -> Expr:
-        spread = apply(prims.MAX, s2 - s1 * (s1 / count), 0)
-        return where(s2.eq(F64.highest), s2, spread) if two_passes else spread  # it overflowed
+    def centered(total: Expr, mean: Expr) -> Expr:
+        spread = apply(prims.MAX, total - mean * (mean * scalar(term_count(x, dims), wide)), 0)
+        has_overflowed = total.eq(wide.highest) & (abs(mean) < wide.highest)
+        return where(has_overflowed, total, spread)
 
-    mean = pivot if two_passes else elementwise(lambda p, s1: p + s1 / count, pivot, total)
-    return mean, elementwise(centered, squares, total)
+    mean = elementwise(lambda p, s: p + s, pivot, shift)
+    return mean, elementwise(centered, squares, shift)
 
 
 def _first_elements(x: Tensor, dims: Sequence[int]) -> Tensor:
@@ -50,7 +72,7 @@ def _first_elements(x: Tensor, dims: Sequence[int]) -> Tensor:
 
     def formula(at: list[Index]) -> Expr:
         first = x.at([0 if dim in dims else index for dim, index in enumerate(at)], exists)
-        return where(exists, widen(first).to(F64), 0)
+        return where(exists, widen(first).to(F64), math.nan)
 
     shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
     return define(x.env, x.device, shape, formula)

@@ -25,7 +25,7 @@ from dynabackend.shapes.layout import (
     wrap_dims,
 )
 from dynabackend.shapes.types import Shape
-from dynabackend_codegen.index import Index, as_index, dot, flatten, unflatten
+from dynabackend_codegen.index import LONGEST_INDEX, Index, as_index, dot, flatten, unflatten
 from dynabackend_codegen.sizes import Size, normal, product
 
 END = torch.iinfo(torch.int64).max
@@ -42,7 +42,10 @@ def view_of(
     over = variables(shape)
     layout = replace(x.type, shape=tuple(map(normal, shape)), strides=tuple(map(normal, strides)))
     indices = [as_index(index) for index in locate(indices_of(over))]
-    return View(x, layout, normal(x.offset + shift), over, indices)
+    view = View(x, layout, normal(x.offset + shift), over, indices)
+    if view.index_length > LONGEST_INDEX:
+        raise Unsupported("its index arithmetic would be too long")
+    return view
 
 
 def replaced(items: Sequence[Size], dim: int, *new: Size) -> list[Size]:

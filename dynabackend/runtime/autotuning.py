@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from dynabackend_codegen.cache import DiskCache
+from dynabackend.runtime.caching import disk_cache
 from dynabackend_codegen.dtypes import DType
 from dynabackend_codegen.gpu.target import GpuKernel
 
@@ -48,7 +48,7 @@ class Autotuner:
             kernels = list(distinct.values())
             identity = repr((torch.cuda.get_device_name(self._device), list(distinct)))
             key = "autotune-" + hashlib.sha256(identity.encode()).hexdigest()
-            cache = DiskCache()
+            cache = disk_cache()
             choice = b"0" if len(kernels) == 1 else cache.get(key)
             if choice is None:
                 times = [_time(kernel, tensors, sizes, scalars, allocate) for kernel in kernels]

@@ -6,13 +6,14 @@ import ctypes
 import functools
 import struct
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
 from dynabackend.fusion.plan import Launch
 from dynabackend.options import Options
+from dynabackend.runtime.caching import disk_cache
 from dynabackend_codegen.cpu.host import Host, native_host
 from dynabackend_codegen.cpu.jit import register_symbols
 from dynabackend_codegen.cpu.native import OPENMP_SYMBOLS, CpuKernel, batch_runner
@@ -23,7 +24,9 @@ def settings(launch: Launch, options: Options) -> Host:
 
 
 def compile_kernel(launch: Launch, options: Options, fingerprint: str) -> NativeKernel:
-    return NativeKernel(CpuKernel(launch.kernel, fingerprint, native_host(), _has_openmp()))
+    return NativeKernel(
+        CpuKernel(launch.kernel, fingerprint, native_host(), _has_openmp(), disk_cache())
+    )
 
 
 class NativeKernel:
@@ -32,7 +35,7 @@ class NativeKernel:
     def __init__(self, kernel: CpuKernel) -> None:
         self.kernel = kernel
         self.address = kernel.address
-        self.run_batch = batch_runner(kernel.host)
+        self.run_batch = _batch_runner(kernel.host)
 
     @property
     def source(self) -> str:
@@ -48,6 +51,11 @@ class NativeKernel:
         header = (torch.get_num_threads(), 1, self.address, len(words) + len(scalars))
         layout = f"{len(header) + len(words)}q{len(scalars)}d"
         return self.run_batch(struct.pack(layout, *header, *words, *scalars))
+
+
+@functools.cache
+def _batch_runner(host: Host) -> Callable[[bytes], int]:
+    return batch_runner(host, disk_cache())
 
 
 @functools.cache

@@ -3,22 +3,39 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from dynabackend.fusion.plan import Launch, Plan
-from dynabackend.graph.graph import Graph, Node, Route, tensors_in
-from dynabackend.graph.values import Stored
-from dynabackend.runtime.program import Program, Run
-from dynabackend.shapes.env import SizeEnv
+from dynabackend.fusion.plan import Launch
+from dynabackend.graph.graph import Node, Route, tensors_in
+from dynabackend.graph.values import Stored, Tensor
+from dynabackend.runtime import memory
+from dynabackend.runtime.program import Program, raise_fault
+
+# Each shape has a graph of its own, and all of them share one copy of each frozen value.
+_shared: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.WeakValueDictionary()
+_SAMPLES = 64
+
+
+def _interned(tensor: torch.Tensor) -> torch.Tensor:
+    """Return an earlier frozen tensor with the same layout and bits, or else this one."""
+    if tensor.device.type != "cpu" and not tensor.is_cuda:
+        return tensor
+    bits = memory.span(tensor).view(torch.uint8)
+    sample = bits[:: len(bits) // _SAMPLES | 1].tolist()
+    key = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, *sample)
+    earlier = _shared.setdefault(key, tensor)
+    is_same = earlier is tensor or torch.equal(memory.span(earlier).view(torch.uint8), bits)
+    return earlier if is_same else tensor
 
 
 class _FrozenValues:
     """Dynamo shares one graph among modules of one class, so there may be many sets."""
 
-    def __init__(self, compute: Run) -> None:
+    def __init__(self, compute: Callable[..., Any]) -> None:
         self._compute = compute
         self._results: dict[tuple[int, ...], tuple[Any, list[Any]]] = {}
 
@@ -26,12 +43,8 @@ class _FrozenValues:
         key, results = tuple(map(id, parameters)), self._results
         if key not in results:
             watchers = [weakref.ref(p, lambda _: results.pop(key, None)) for p in parameters]
-            results[key] = self._compute(list(parameters)), watchers
+            results[key] = self._compute(*parameters), watchers
         return results[key][0]
-
-
-def _unguarded(args: list[Any]) -> NoReturn:
-    raise AssertionError("frozen values have static sizes")
 
 
 def with_frozen_values(program: Program) -> Program:
@@ -46,8 +59,22 @@ def with_frozen_values(program: Program) -> Program:
     operands = dict.fromkeys(tensor for launch in once for tensor in launch.tensors)
     parameters = [tensor for tensor in operands if isinstance(tensor, Stored)]
     results = [tensor for launch in once for tensor in launch.written if tensor in used]
-    graph = Graph(SizeEnv(), parameters, [""] * len(parameters), outputs=results)
-    prologue = Program(Plan(graph, list(once), {}, {}), program.kernels, {}, checks_inputs=False)
-    look_up = _FrozenValues(prologue.function(otherwise=_unguarded))
+    last_use = {tensor: launch for launch in once for tensor in launch.tensors}
+
+    def compute(*arguments: torch.Tensor) -> list[torch.Tensor]:
+        """Run one kernel at a time, so that a duplicate is freed before the next is made."""
+        values: dict[Tensor, torch.Tensor] = dict(zip(parameters, arguments, strict=True))
+        for launch in once:
+            values |= {tensor: memory.empty_like(tensor) for tensor in launch.written}
+            code = program.kernels[launch].run([values[t] for t in launch.tensors], (), ())
+            if code:
+                raise_fault([launch.kernel.faults], code)
+            values |= {t: _interned(values[t]) for t in launch.written if t in used}
+            for tensor in launch.tensors:
+                if last_use[tensor] is launch and tensor not in used:
+                    del values[tensor]
+        return [values[tensor] for tensor in results]
+
+    look_up = _FrozenValues(compute)
     call = Node("frozen", look_up, tuple(parameters), {}, Route.PYTHON, results)
     return replace(program, plan=replace(plan, steps=[call, *steps]))

@@ -18,6 +18,8 @@ empty_on_cpu = _guards._empty_strided_cpu
 # A strided window on a tensor, without the bookkeeping of a view.
 reinterpret = _guards._reinterpret_tensor
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
 HUGE_PAGE_BYTES = 2 << 20
 # From here on, faulting a fresh buffer in by small pages costs more than filling it.
 LARGE_BUFFER_BYTES = 2 * HUGE_PAGE_BYTES
@@ -38,6 +40,15 @@ def large_empty_on_cpu(
     return tensor
 
 
+def empty_like(tensor: Tensor) -> torch.Tensor:
+    """Allocate memory for a graph's tensor of static size."""
+    if tensor.device.type == "cpu":
+        return large_empty_on_cpu(tensor.shape, tensor.strides, tensor.dtype)
+    return torch.empty_strided(
+        tensor.shape, tensor.strides, dtype=tensor.dtype, device=tensor.device
+    )
+
+
 def view(
     base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
 ) -> torch.Tensor:
@@ -55,6 +66,7 @@ def conform(
     shape: Sequence[int],
     strides: Sequence[int],
     dtype: torch.dtype,
+    device: torch.device,
     origin: str,
 ) -> torch.Tensor:
     """`tensor` as plain memory with the strides that kernels were compiled for.
@@ -66,6 +78,11 @@ def conform(
             f"{origin} gave a {tensor.dtype} tensor of shape {tuple(tensor.shape)}, but tracing "
             f"promised {dtype} and {shape}. If it is a custom op, check its fake implementation."
         )
+    if tensor.device.type != device.type or _has_no_memory(tensor):
+        raise RuntimeError(
+            f"{origin} gave a {type(tensor).__name__} on {tensor.device}, but tracing promised "
+            f"an ordinary tensor on {device}. If it is a custom op, check its fake implementation."
+        )
     is_laid_out = all(
         size == 1 or actual == wanted
         for size, actual, wanted in zip(shape, tensor.stride(), strides, strict=True)
@@ -76,6 +93,10 @@ def conform(
     distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
     copy[distinct] = tensor[distinct]
     return copy
+
+
+def _has_no_memory(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def size_in_bytes(tensor: Tensor) -> Size:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import sympy
 import torch
 
+from dynabackend.errors import note_updated_inputs
 from dynabackend.frontend.signature import Source as SymbolSource
 from dynabackend.fusion.costs import nbytes
 from dynabackend.fusion.plan import Allocation, Launch, Plan, Step
@@ -54,10 +55,22 @@ class Program:
         flag = f"{source.bind(torch.autograd.profiler, 'profiler')}._is_profiler_enabled"
         source.add(f"if {flag}: return {source.bind(run_profiled)}(args)")
         source.bind(list(self.kernels.values()), "kernels")  # their code must outlive the function
-        return writer.write(otherwise).build()
+        run = writer.write(otherwise).build()
+        return _noting_updates(run) if self.plan.fails_after_updating else run
 
 
-def _raise_fault(faults: Sequence[Sequence[Fault]], code: int) -> NoReturn:
+def _noting_updates(run: Run) -> Run:
+    def noting(args: list[Any]) -> Any:
+        try:
+            return run(args)
+        except Exception as error:
+            note_updated_inputs(error)
+            raise
+
+    return noting
+
+
+def raise_fault(faults: Sequence[Sequence[Fault]], code: int) -> NoReturn:
     kernel, number = divmod(code, 1 << FAULT_BITS)
     if number > len(faults[kernel]):
         raise torch.OutOfMemoryError("dynabackend: a kernel could not allocate its scratch memory")
@@ -164,12 +177,13 @@ class _Writer:
         if tensor in self.addressed:
             source, name = self.source, self.source.name(tensor)
             shape, strides, dtype = map(source.value, (tensor.shape, tensor.strides, tensor.dtype))
-            fix = source.call(
-                memory.conform, tensor, tensor.shape, tensor.strides, tensor.dtype, origin
-            )
+            layout = tensor.shape, tensor.strides, tensor.dtype, tensor.device
+            fix = source.call(memory.conform, tensor, *layout, origin)
             differs = f"{name}.stride() != {strides} or {name}.shape != {shape}"
             differs += f" or {name}.dtype is not {dtype}"
             differs += f" or {name}.is_neg() or {name}._is_zerotensor()"
+            differs += f" or not {name}.is_{tensor.device.type}"
+            differs += f" or type({name}) not in {source.bind(memory.PLAIN_TYPES, 'plain')}"
             source.add(f"if {differs}: {name} = {fix}")
 
     def _call(self, node: Node) -> None:
@@ -193,6 +207,9 @@ class _Writer:
         if isinstance(value, list | tuple):
             for position, item in enumerate(value):
                 self._unpack(item, f"{code}[{position}]", unbound)
+        elif isinstance(value, dict):
+            for key, item in value.items():
+                self._unpack(item, f"{code}[{key!r}]", unbound)
         elif isinstance(value, Tensor | Opaque):
             self.source.add(f"{self.source.name(value)} = {code}")
             self.defined.add(value)
@@ -249,7 +266,7 @@ class _Writer:
 
     def _check_faults(self, launches: Sequence[Launch]) -> None:
         faults = self.source.bind([launch.kernel.faults for launch in launches], "faults")
-        self.source.add(f"if code: {self.source.bind(_raise_fault)}({faults}, code)")
+        self.source.add(f"if code: {self.source.bind(raise_fault)}({faults}, code)")
 
     def _is_native(self, step: Step) -> bool:
         is_launch = isinstance(step, Launch) and not (self.profiles or self.program.verifier)

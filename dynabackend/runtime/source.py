@@ -55,6 +55,7 @@ class Source:
     def value(self, value: Any, make_view: Callable[..., Any] = memory.reinterpret) -> str:
         if isinstance(value, View):
             layout = map(self.value, (value.base, value.shape, value.strides, value.offset))
+            make_view = make_view if value.is_autograd_view else memory.reinterpret
             return f"{self.bind(make_view)}({', '.join(layout)})"
         if isinstance(value, Tensor | Opaque):
             return self.name(value)

@@ -55,6 +55,7 @@ class SizeEnv:
         # Conditions on data-dependent sizes, which raise an error when they fail.
         self.requirements: dict[Condition, None] = {}
         self.data_dependent: list[sympy.Symbol] = []
+        self.pins_sizes = True  # `constant` may guard on a symbol's exact value
         self._at_least_two: dict[sympy.Symbol, Size] = {}
         self._equals: dict[Size, Size] = {}
         self._proofs: dict[Size, bool] = {}
@@ -180,6 +181,8 @@ class SizeEnv:
         hint = self.hint(size)
         if hint is None:
             raise Unsupported(f"{size} depends on data")
+        if not (self.pins_sizes or type(size) is int):
+            raise Unsupported(f"it needs {size} as a constant, and that has taken many values")
         self.equal(size, hint)
         return hint
 

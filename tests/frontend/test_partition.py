@@ -25,10 +25,10 @@ def leaf(*shape, dtype=torch.float64):
 
 
 def saved_by(compiled, *args):
-    """The tensors that the compiled backward graph reads, less those that are arguments."""
+    """The tensors that the compiled backward graph reads, less arguments and their copies."""
     output = compiled(*args)
     saved = output.grad_fn.saved_tensors
-    return [t for t in saved if not any(t.data_ptr() == arg.data_ptr() for arg in args)]
+    return [t for t in saved if not any(t.equal(arg) for arg in args)]
 
 
 def distances(x, y):

@@ -238,13 +238,6 @@ class Cube(torch.autograd.Function):
         return 3 * ctx.saved_tensors[0] ** 2 * gradient
 
 
-def modified_later(f, x):
-    h = x * 1
-    output = f(h)
-    h.zero_()
-    return output
-
-
 def overlapping(f, x):
     h = x * 1
     return f(h[:3], h[1:4])
@@ -254,7 +247,6 @@ def overlapping(f, x):
     ("fn", "call", "reason"),
     [
         (lambda x: Cube.apply(x), lambda f, x: f(x), "custom autograd.Function"),
-        (torch.exp, modified_later, "modified in place"),
         (lambda a, b: a.mul_(2).exp() + b, overlapping, "shares memory"),
     ],
 )

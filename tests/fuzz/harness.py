@@ -106,7 +106,7 @@ def random_decisions(random, target_name="cpu"):
         (
             native,
             "cached_function",
-            lambda key, make, name, host: jit.load_function(make(), name, host),
+            lambda key, make, name, host, cache: jit.load_function(make(), name, host),
         ),
         (kernels, "_compiled", {}),
         (memory, "empty_on_cpu", lambda *layout: guarded_empty(*layout, at_end=at_end)),

@@ -45,7 +45,7 @@ def test_inference_programs_give_eagers_results(features, target, seeds):
         (set(), "cpu", range(300, 320)),
         (set(), "reference", range(320, 325)),
         ({"extremes"}, "cpu", range(400, 408)),
-        ({"updates"}, "cpu", range(501, 509)),
+        ({"updates"}, "cpu", range(500, 512)),
     ],
 )
 def test_training_programs_give_eagers_gradients(features, target, seeds):

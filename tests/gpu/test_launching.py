@@ -97,13 +97,12 @@ def test_sizes_of_one_and_of_zero(launches):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="fake tensors would reach the real device")
-def test_fake_cuda_tensors_reach_the_launch():
+def test_fake_cuda_tensors_get_kernels_but_reach_no_launch():
     compiled = compile_strict(scaled_softmax)
     with mock.patch.object(gpu.TritonKernel, "run", return_value=0) as run, FakeTensorMode():
         result = compiled(torch.empty(8, 100, device="cuda"), 0.5)
-    ((tensors, _, _),) = (call.args for call in run.call_args_list)
-    assert [tensor.device.type for tensor in tensors] == ["cuda", "cuda"]
-    assert tensors[-1] is result
+    assert [launch.device.type for launch in compiled.launches] == ["cuda"]
+    assert result.is_cuda and result.shape == (8, 100) and not run.called
 
 
 def test_meta_tensors_go_forward_and_backward():

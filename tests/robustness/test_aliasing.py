@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from tests.support import assert_same, compile_strict, twin
+from tests.support import assert_same, compare, compile_strict, twin
 
 
 def sharing(values):
@@ -236,3 +236,11 @@ def test_results_are_fresh_on_every_call():
     for result in compiled(torch.zeros(3)):
         result.fill_(9)
     assert_same(compiled(torch.zeros(3)), (torch.ones(3), torch.tensor([1.0, 2.0]), torch.ones(3)))
+
+
+@pytest.mark.parametrize("fn", [lambda x, w: x.sin() @ w, lambda x, w: (x * 2).mT.reshape(-1)])
+def test_a_result_that_is_no_view_in_eager_may_be_modified(fn):
+    args = torch.randn(3, 4, 12, requires_grad=True), torch.randn(12, 5, requires_grad=True)
+    compiled = compile_strict(fn)
+    assert compiled(*args)._base is None and compiled.launches
+    compare(lambda x, w: compiled(x, w).mul_(2), lambda x, w: fn(x, w).mul_(2), *args)

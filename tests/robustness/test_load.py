@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 import threading
 import weakref
@@ -15,6 +16,7 @@ import torch
 
 import dynabackend
 import dynabackend_codegen
+from dynabackend import pipeline
 from dynabackend.backend import backend
 from tests.robustness import endurance, graphs
 from tests.support import IS_OLD_TORCH, assert_same, compare, compile_strict
@@ -72,6 +74,21 @@ def test_a_forked_worker_calls_and_compiles(threads):
     )
     assert_same(list(loader), [Transformed(fn)[number] for number in range(2)])
     assert compiled.launches
+
+
+def test_ctrl_c_does_not_wait_for_the_code_generator(monkeypatch):
+    released, finished = threading.Event(), threading.Event()
+
+    def stuck(*args):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        released.wait(60)
+        finished.set()
+
+    monkeypatch.setattr(pipeline, "compile_kernel", stuck)
+    with pytest.raises(KeyboardInterrupt):
+        compile_strict(torch.sin)(torch.randn(5))
+    assert not finished.is_set()
+    released.set()
 
 
 def test_an_interrupted_compilation_leaves_the_process_usable():

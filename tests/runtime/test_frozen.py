@@ -6,7 +6,8 @@ import torch
 from torch import nn, randn
 
 from dynabackend.ops import contractions
-from tests.support import assert_same, check, compile_strict
+from dynabackend.runtime import frozen
+from tests.support import assert_same, check, compare, compile_strict
 
 
 class Net(nn.Module):
@@ -34,8 +35,8 @@ def inference(monkeypatch):
 def test_work_on_parameters_is_done_once(dynamic):
     net, x = Net(), randn(2, 8, 9, 9)
     compiled = check(net, x, freeze=True, dynamic=dynamic, rtol=1e-4, atol=1e-5)
-    frozen = [launch for launch in compiled.launches if launch.is_frozen]
-    assert {"_softmax", "addmm"} <= {op for launch in frozen for op in launch.ops}
+    once = [launch for launch in compiled.launches if launch.is_frozen]
+    assert {"_softmax", "addmm"} <= {op for launch in once for op in launch.ops}
     before = compiled(x)
     net.gain.neg_()
     assert_same(compiled(x), before, exact=True)
@@ -66,3 +67,24 @@ def test_a_constant_output_is_still_a_fresh_tensor():
     compiled = check(lambda x: (net.gain.exp(), x + net.gain.exp()), randn(128), freeze=True)
     compiled(randn(128))[0].zero_()
     assert_same(compiled(torch.zeros(128)), (net.gain.exp(),) * 2)
+
+
+def test_a_plain_attribute_is_not_frozen():
+    net = Net()
+    net.logits, net.pinned = randn(128), randn(128)
+    net.register_buffer("table", randn(128))
+    torch._dynamo.mark_static_address(net.pinned)
+    fn = lambda x: x * net.logits.softmax(0) + net.pinned.exp() + net.table.sin()
+    compiled = check(fn, randn(4, 128), freeze=True)
+    assert [launch.ops for launch in compiled.launches if launch.is_frozen] == [["sin"]]
+    net.logits.normal_(), net.pinned.normal_()
+    assert_same(compiled(x := randn(4, 128)), fn(x))
+
+
+def test_all_shapes_share_one_packed_copy():
+    layer = nn.Linear(512, 384)
+    compiled, before = compile_strict(layer, freeze=True), len(frozen._shared)
+    for rows in (16, 17, 18, 100):
+        compare(compiled, layer, randn(rows, 512), rtol=1e-4, atol=1e-5)
+    assert sum(launch.is_frozen for launch in compiled.launches) == 4
+    assert len(frozen._shared) <= before + 1

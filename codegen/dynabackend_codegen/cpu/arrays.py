@@ -11,7 +11,7 @@ from dynabackend_codegen.cpu.instructions import Instructions, memory_dtype
 from dynabackend_codegen.cpu.loops import Array
 from dynabackend_codegen.cpu.memory import Pointers
 from dynabackend_codegen.cpu.schedule import Schedule, lane_of
-from dynabackend_codegen.dtypes import F32, DType
+from dynabackend_codegen.dtypes import BF16, F32, DType
 from dynabackend_codegen.index import Var
 
 # No loop takes more vectors than this at a time, so padding to it spares all masks.
@@ -33,7 +33,7 @@ class LocalArray:
     ) -> None:
         self.dtype = dtype
         self.depth = array.depth
-        self._held = F32 if dtype.is_half else dtype
+        self._held = F32 if dtype is BF16 else dtype  # decoding float16 would change NaN bits
         self._stored = memory_dtype(self._held)
         self._builder, self._instructions = builder, instructions
         self._integers, self._axes = integers, axes

@@ -109,10 +109,15 @@ class Instructions:
 
     def _same_lanes(self, row: Sequence[Value]) -> Sequence[Value]:
         lanes = max(value.lanes for value in row)
-        return [
-            v if v.lanes == lanes else self._builder.splat(v, lanes)._replace(dtype=v.dtype)
-            for v in row
-        ]
+        return [self._splat(value, lanes) for value in row]
+
+    def _splat(self, value: Value, lanes: int) -> Value:
+        if value.lanes == lanes:
+            return value
+        vector = self._builder.splat(value, lanes)._replace(dtype=value.dtype)
+        if value in self._encodings:
+            self._encodings[vector] = self._builder.splat(self._encodings[value], lanes)
+        return vector
 
     def _expand(self, function: Callable[..., Expr], rows: Rows) -> list[Value]:
         """Inlines `function`, taking each of its steps in all rows before the next."""
@@ -145,6 +150,10 @@ class Instructions:
     def _emit(self, prim: Prim, dtype: DType, args: Sequence[Value]) -> Value:
         builder, first = self._builder, args[0]
         match prim:
+            case prims.SELECT if dtype is F16 and any(v in self._encodings for v in args[1:]):
+                # Decoding would change the bits of a signalling NaN.
+                raw = builder.select(first, *map(self.to_memory, args[1:]))
+                return self.from_memory(raw, F16)
             case prims.SELECT:
                 return builder.select(*args)
             case prims.CAST:

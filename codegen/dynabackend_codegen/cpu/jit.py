@@ -86,9 +86,11 @@ def load_function(ir_text: str, name: str, host: Host) -> Loaded:
     return _link(compile_object(ir_text, host), name)
 
 
-def cached_function(key: str, make_ir: Callable[[], str], name: str, host: Host) -> Loaded:
+def cached_function(
+    key: str, make_ir: Callable[[], str], name: str, host: Host, cache: DiskCache
+) -> Loaded:
     """`load_function` by way of the disk cache. `key` must determine what `make_ir` returns."""
-    cache, full_key = DiskCache(), repr((_COMPILER, host, name, key))
+    full_key = repr((_COMPILER, host, name, key))
     code = cache.get(full_key)
     if code is None:
         code = compile_object(make_ir(), host)

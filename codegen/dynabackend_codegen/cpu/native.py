@@ -7,9 +7,9 @@ arguments. It returns 0, the position of a fault plus one, or `OUT_OF_MEMORY`.
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Callable, Sequence
 
+from dynabackend_codegen.cache import DiskCache
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.jit import cached_function
 from dynabackend_codegen.kernel import FAULT_BITS, Kernel
@@ -20,11 +20,15 @@ OPENMP_SYMBOLS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 class CpuKernel:
     """`key` must differ for kernels that differ. With `threaded`, OPENMP_SYMBOLS must resolve."""
 
-    def __init__(self, kernel: Kernel, key: str, host: Host, threaded: bool) -> None:
+    def __init__(
+        self, kernel: Kernel, key: str, host: Host, threaded: bool, cache: DiskCache
+    ) -> None:
         self.kernel = kernel
         self.host = host
         self._threaded = threaded
-        self._loaded = cached_function(f"{threaded} {key}", lambda: self.source, "kernel", host)
+        self._loaded = cached_function(
+            f"{threaded} {key}", lambda: self.source, "kernel", host, cache
+        )
         self.address = self._loaded.address
 
     @property
@@ -73,14 +77,13 @@ done:
 """
 
 
-@functools.cache
-def batch_runner(host: Host) -> Callable[[bytes], int]:
+def batch_runner(host: Host, cache: DiskCache) -> Callable[[bytes], int]:
     """Runs several kernels in one native call, without the GIL.
 
     Its block holds the thread count, the kernel count, and for each kernel its address, its number
     of words and those words. It stops at a failure and returns `position << FAULT_BITS | status`.
     """
-    loaded = cached_function("batch", lambda: _BATCH_RUNNER, "run_batch", host)
+    loaded = cached_function("batch", lambda: _BATCH_RUNNER, "run_batch", host, cache)
     function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(loaded.address)
     function.code = loaded  # type: ignore[attr-defined]
     return function

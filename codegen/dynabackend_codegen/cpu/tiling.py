@@ -24,7 +24,6 @@ _MOST_WORK_IN_A_STEP = 160
 _MOST_VECTORS = 8
 _MOST_ROWS = 14
 _MOST_DOT_ROWS = 4
-_FEW_ROWS = 60
 _MINOR_SHARE = 4
 _MOST_ADDRESSES = 8
 _STATE_REGISTERS = {Fold.ARGMAX: 3, Fold.ARGMIN: 3}
@@ -34,12 +33,12 @@ def copies(unrolled: Iterable[Var], loops: Collection[Var]) -> int:
     return math.prod(var.extent for var in unrolled if var in loops)
 
 
-def panel_vectors(terms: int, rows: int, host: Host) -> int:
-    """The widest tile, in vectors, that a plain product with so many terms and rows will want."""
-    # Sixteen registers hold 2 x 6 results, or 4 x 3 if no taller tile fits a few rows as well.
-    suits_three = rows <= _FEW_ROWS and -rows % 3 < -rows % 6 and -rows % 3 <= -rows % 5
-    is_wide = host.vector_registers >= 32 or suits_three
-    return 4 if is_wide and _panel_stays_cached(terms, 4, host) else 2
+def panel_vectors(terms: int, host: Host) -> int:
+    """Return the width, in vectors, of the panels in which a frozen weight is packed.
+
+    It does not depend on the other operand, so that one copy serves every batch size.
+    """
+    return 4 if host.vector_registers >= 32 and _panel_stays_cached(terms, 4, host) else 2
 
 
 def _panel_stays_cached(terms: int, vectors: int, host: Host) -> bool:

@@ -103,20 +103,22 @@ class TestCachedFunction:
         monkeypatch.setenv("DYNABACKEND_CACHE_DIR", str(tmp_path / "cache"))
 
     def test_a_hit_neither_writes_nor_compiles_ir(self, monkeypatch):
-        jit.cached_function("key", lambda: adding(1), "f", HOST)
+        jit.cached_function("key", lambda: adding(1), "f", HOST, DiskCache())
         monkeypatch.setattr(jit, "compile_object", pytest.fail)
-        assert call(jit.cached_function("key", pytest.fail, "f", HOST), 1) == 2
+        assert call(jit.cached_function("key", pytest.fail, "f", HOST, DiskCache()), 1) == 2
 
     def test_the_key_the_host_and_the_compiler_all_count(self, monkeypatch):
         other_host = dataclasses.replace(HOST, l2_bytes=1)
-        assert call(jit.cached_function("a", lambda: adding(1), "f", HOST), 0) == 1
-        assert call(jit.cached_function("b", lambda: adding(2), "f", HOST), 0) == 2
-        assert call(jit.cached_function("a", lambda: adding(3), "f", other_host), 0) == 3
+        assert call(jit.cached_function("a", lambda: adding(1), "f", HOST, DiskCache()), 0) == 1
+        assert call(jit.cached_function("b", lambda: adding(2), "f", HOST, DiskCache()), 0) == 2
+        assert (
+            call(jit.cached_function("a", lambda: adding(3), "f", other_host, DiskCache()), 0) == 3
+        )
         monkeypatch.setattr(jit, "_COMPILER", "another")
-        assert call(jit.cached_function("a", lambda: adding(4), "f", HOST), 0) == 4
+        assert call(jit.cached_function("a", lambda: adding(4), "f", HOST, DiskCache()), 0) == 4
 
     def test_damaged_code_is_compiled_again(self):
-        jit.cached_function("key", lambda: adding(1), "f", HOST)
+        jit.cached_function("key", lambda: adding(1), "f", HOST, DiskCache())
         (entry,) = DiskCache().directory().rglob("*.entry")
         entry.write_bytes(entry.read_bytes()[:-100])
-        assert call(jit.cached_function("key", lambda: adding(2), "f", HOST), 0) == 2
+        assert call(jit.cached_function("key", lambda: adding(2), "f", HOST, DiskCache()), 0) == 2
