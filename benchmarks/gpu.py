@@ -21,8 +21,8 @@ from benchmarks.output import ABSENT, command_line, duration, progress, publish,
 from benchmarks.race import describe
 from benchmarks.step import Step, in_float64, modules_of
 from benchmarks.workloads import WORKLOADS, Program, Workload, select
-from dynabackend.runtime.autotuning import device_seconds
-from dynabackend.runtime.gpu import TritonKernel
+from dynabackend.targets.gpu import TritonKernel
+from dynabackend.targets.gpu_tuning import device_seconds
 
 RACED = ("eager", "inductor", "dynabackend")
 DEFAULT_SUITES = ("elementwise", "reduction", "outer", "training")

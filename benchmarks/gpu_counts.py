@@ -16,10 +16,10 @@ from benchmarks.output import ABSENT, command_line, progress, publish, ratio, ta
 from benchmarks.step import Step
 from benchmarks.workloads import SUITES, Workload, select
 from dynabackend.backend import backend
-from dynabackend.fusion.plan import Launch
 from dynabackend.graph.graph import tensors_in
 from dynabackend.pipeline import Compilation
-from dynabackend.runtime.gpu import TritonKernel
+from dynabackend.planning.plan import Launch
+from dynabackend.targets.gpu import TritonKernel
 from dynabackend_codegen.gpu.target import GpuKernel
 
 COUNTED_TARGET = "cuda:90"

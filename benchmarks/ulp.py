@@ -14,15 +14,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from mpmath import mp
 
-from dynabackend_codegen import prims
 from dynabackend_codegen.cpu import jit
-from dynabackend_codegen.cpu.builder import Builder, Module, Value, constant, llvm_type
+from dynabackend_codegen.cpu.emit.builder import Builder, Module, Value, constant, llvm_type
+from dynabackend_codegen.cpu.emit.instructions import Instructions, memory_dtype
+from dynabackend_codegen.cpu.emit.math import expansion
+from dynabackend_codegen.cpu.emit.math.portable import LARGEST_FAST_ANGLE
 from dynabackend_codegen.cpu.host import Host, named_host, native_host
-from dynabackend_codegen.cpu.instructions import Instructions, memory_dtype
-from dynabackend_codegen.cpu.math import expansion
-from dynabackend_codegen.cpu.math.portable import LARGEST_FAST_ANGLE
-from dynabackend_codegen.dtypes import BOOL, F32, F64, I64, DType
-from dynabackend_codegen.prims import Prim
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.dtypes import BOOL, F32, F64, I64, DType
+from dynabackend_codegen.ir.prims import Prim
 
 MATH_PRIMS = [prim for prim in prims.PRIMS.values() if prim.is_math]
 Body = Callable[..., Value]  # of the Instructions and a Value for each input

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
 
-from dynabackend.frontend.autograd import compile_with_autograd
 from dynabackend.options import parse_options
+from dynabackend.pipeline import Observer, Pipeline
 from dynabackend.runtime import recycling
-from dynabackend.variants import Observer, compile_aten_graph
 
 
 def backend(
@@ -22,10 +20,8 @@ def backend(
     options: Mapping[str, Any] | None = None,
     observer: Observer | None = None,
 ) -> Callable[..., Any]:
-    """`observer` is shown each compilation, which is how `explain` learns of them."""
-    settings = parse_options(mode, options)
-    compiler = functools.partial(compile_aten_graph, options=settings, observer=observer)
-    return compile_with_autograd(module, examples, compiler, eager_backward=observer is not None)
+    """Compile a Dynamo graph. `observer` is shown each compilation, as `explain` needs."""
+    return Pipeline(parse_options(mode, options), observer).compile_captured(module, examples)
 
 
 backend.reset = recycling.release  # type: ignore[attr-defined]  # `torch._dynamo.reset` calls it

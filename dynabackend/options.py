@@ -6,7 +6,7 @@ import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Any
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
 _GPU_TARGET = r"cuda:\d+|hip:gfx\w+"
@@ -25,11 +25,6 @@ class Options:
     @property
     def autotune(self) -> bool:
         return self.mode.startswith("max-autotune")
-
-    def generator_for(self, device_type: str) -> Literal["cpu", "gpu", "reference"]:
-        """Which of the code generators takes the tensors of a device."""
-        target = self.target or device_type
-        return "cpu" if target == "cpu" else "reference" if target == "reference" else "gpu"
 
 
 def parse_options(mode: str | None = None, options: Mapping[str, Any] | None = None) -> Options:

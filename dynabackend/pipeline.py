@@ -1,144 +1,170 @@
-"""One compilation of one ATen graph, top to bottom."""
+"""Every stage of the compiler, in order: from Dynamo's graph to a function that runs kernels."""
 
 from __future__ import annotations
 
-import contextvars
+import functools
 import logging
 import time
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import fx
 
-from dynabackend.errors import CompileError, FallbackWarning
-from dynabackend.frontend.importer import LoweringFailed, import_graph
-from dynabackend.frontend.signature import Inputs
-from dynabackend.fusion.costs import LARGEST_PAIRWISE_BYTES, nbytes
-from dynabackend.fusion.plan import Launch, Plan, fuse
-from dynabackend.graph.graph import tensors_in
+from dynabackend.autodiff.partition import partition
+from dynabackend.errors import CompileError
+from dynabackend.frontend.capture.autograd import compile_with_autograd
+from dynabackend.frontend.importing.importer import LoweringFailed, import_graph
+from dynabackend.frontend.importing.signature import Inputs
 from dynabackend.graph.verify import verify
 from dynabackend.ops.registry import Context
 from dynabackend.options import Options
-from dynabackend.runtime.kernels import CompiledKernel, compile_kernel
+from dynabackend.planning.fusion.planner import form_regions
+from dynabackend.planning.in_place import find_destinations
+from dynabackend.planning.plan import Launch, Plan, make_plan
+from dynabackend.runtime.determinism import unless_deterministic
+from dynabackend.runtime.fallback import through_aten, warn_of_declined, warn_of_graph
+from dynabackend.runtime.frozen import with_frozen_values
+from dynabackend.runtime.program import Program, Run
+from dynabackend.runtime.variants import Variants
+from dynabackend.runtime.verify import Verifier
+from dynabackend.shapes.env import SizeEnv
+from dynabackend.targets.building import compile_kernels
+from dynabackend.targets.selection import targets_for
+from dynabackend.targets.target import CompiledKernel, Target, Targets
+from dynabackend_codegen.choices import Policy, by_cost
+from dynabackend_codegen.cost.machine import Machine
 
 log = logging.getLogger(__name__)
-
-_MOST_COMPILING_THREADS = 8
 
 
 @dataclass
 class Compilation:
+    """One variant of one ATen graph, as reports and tests see it."""
+
     role: str  # "inference", "forward" or "backward"
     inputs: Inputs
     plan: Plan
+    targets: dict[Launch, Target]
     kernels: dict[Launch, CompiledKernel]
     seconds: dict[str, float] = field(default_factory=dict)  # for each stage
 
 
-def compile_module(
-    module: fx.GraphModule, role: str, make_inputs: Callable[[], Inputs], options: Options
-) -> Compilation:
-    """Whatever fails to compile is left to ATen in another attempt, unless `options.strict`."""
-    seconds: dict[str, float] = {}
-    declined: dict[str, str] = {}
+Observer = Callable[[Compilation], None]
 
-    @contextmanager
-    def stage(name: str) -> Iterator[None]:
-        start = time.perf_counter()
+
+@dataclass(frozen=True)
+class Pipeline:
+    """The compiler with its settings. Tests supply targets and a policy of their own."""
+
+    options: Options
+    observer: Observer | None = None  # it is shown each compilation
+    targets: Targets | None = None
+    policy: Policy = by_cost  # it makes the plan's decisions
+
+    def compile_captured(self, module: fx.GraphModule, examples: Sequence[Any]) -> Any:
+        """Trace Dynamo's graph to functional ATen graphs, partition them, and compile each."""
+        return compile_with_autograd(
+            module,
+            examples,
+            partitioner=partition,
+            compiler=self.compile_aten_graph,
+            eager_backward=self.observer is not None,
+        )
+
+    def compile_aten_graph(
+        self,
+        module: fx.GraphModule,
+        examples: Sequence[Any],
+        role: str = "inference",
+        parameters: Collection[int] = (),
+    ) -> Run:
+        """Return a boxed function for an ATen graph whose inputs have the types of `examples`.
+
+        `parameters` holds the positions of the inputs that the `freeze` option applies to.
+        """
+        frozen = parameters if self.options.freeze else ()
+        compiler = functools.partial(self._compile_variant, module, role)
+        return Variants(module, examples, frozen, compiler).first()
+
+    def _compile_variant(
+        self,
+        module: fx.GraphModule,
+        role: str,
+        make_inputs: Callable[[], Inputs],
+        next_variant: Callable[[], Run],
+    ) -> Run:
+        """Compile the graph for one class of sizes, and write the program that runs it."""
+        options = self.options
         try:
-            yield
-        finally:
-            seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start
-
-    def decline(names: list[str], failure: CompileError) -> None:
-        if options.strict or declined.keys() >= set(names):
-            raise failure
-        declined.update(dict.fromkeys(names, str(failure)))
-
-    while True:
-        inputs = make_inputs()
-        context = Context(inputs.env, options, is_training=role != "inference")
-        try:
-            with stage("import"):
-                graph = verify(import_graph(module, inputs, context, declined))
-        except LoweringFailed as failure:
-            decline([failure.node.name], failure)
-            continue
-        with stage("fusion"):
-            plan = fuse(graph, context)
-        with stage("code generation"):
-            kernels, failures = _compile_kernels(plan, options)
-        if not failures:
-            break
-        for launch, error in failures.items():
-            decline([node.name for node in launch.nodes], error)
-
-    if declined:
-        _warn_of_declined(plan, declined)
-    log.info("compiled a %s graph into %d kernels: %s", role, len(kernels), seconds)
-    return Compilation(role, inputs, plan, kernels, seconds)
-
-
-def _compile_kernels(
-    plan: Plan, options: Options
-) -> tuple[dict[Launch, CompiledKernel], dict[Launch, CompileError]]:
-    kernels, failures = {}, {}
-    on_cpu = [x for x in plan.launches if options.generator_for(x.device.type) == "cpu"]
-    distinct = list({launch.fingerprint: launch for launch in reversed(on_cpu)}.values())[::-1]
-    started = _compile_side_by_side(distinct, options)
-    for launch in plan.launches:
-        try:
-            job = started.get(launch)
-            kernels[launch] = job.result() if job else compile_kernel(launch, options)
+            done = self.compile_module(module, role, make_inputs)
+            if self.observer:
+                self.observer(done)
+            if options.dry_run:
+                return through_aten(module)
+            verifier = Verifier(done.plan, role, options) if options.verify else None
+            sources = done.inputs.sources
+            program = Program(done.plan, done.kernels, sources, role == "backward", verifier)
+            run = (program if verifier else with_frozen_values(program)).function(next_variant())
+            return unless_deterministic(run, done.targets, next_variant())
         except Exception as error:
-            failures[launch] = CompileError(
-                f"compiling the region of {', '.join(launch.ops)} failed with "
-                f"{type(error).__name__}: {error}"
-            )
-            failures[launch].__cause__ = error
-    return kernels, failures
+            if options.strict:
+                raise
+            warn_of_graph(module, f"compiling a graph failed with {type(error).__name__}: {error}")
+            return through_aten(module)
+
+    def compile_module(
+        self, module: fx.GraphModule, role: str, make_inputs: Callable[[], Inputs]
+    ) -> Compilation:
+        """Import, plan and generate code. An op that fails is left to ATen in another attempt."""
+        seconds: dict[str, float] = {}
+        declined: dict[str, str] = {}
+        targets = self.targets or targets_for(self.options)
+
+        def decline(names: list[str], failure: CompileError) -> None:
+            if self.options.strict or declined.keys() >= set(names):
+                raise failure
+            declined.update(dict.fromkeys(names, str(failure)))
+
+        while True:
+            inputs = make_inputs()
+            context = self._context(inputs.env, targets, is_training=role != "inference")
+            try:
+                with _timed(seconds, "import"):
+                    graph = verify(import_graph(module, inputs, context, declined))
+            except LoweringFailed as failure:
+                decline([failure.node.name], failure)
+                continue
+            with _timed(seconds, "fusion"):
+                layout = form_regions(graph, context)
+                plan = make_plan(graph, layout, find_destinations(graph, layout), context)
+            with _timed(seconds, "code generation"):
+                chosen = {x: target for x in plan.launches if (target := targets(x.device))}
+                kernels, failures = compile_kernels(chosen)
+            if not failures:
+                break
+            for launch, error in failures.items():
+                decline([node.name for node in launch.nodes], error)
+
+        if declined:
+            warn_of_declined(graph, declined)
+        log.info("compiled a %s graph into %d kernels: %s", role, len(kernels), seconds)
+        return Compilation(role, inputs, plan, chosen, kernels, seconds)
+
+    def _context(self, env: SizeEnv, targets: Targets, is_training: bool) -> Context:
+        def machine_for(device: torch.device) -> Machine | None:
+            target = targets(device)
+            return target.machine if target else None
+
+        return Context(env, self.options, machine_for, self.policy, is_training)
 
 
-def _compile_side_by_side(
-    launches: list[Launch], options: Options
-) -> dict[Launch, Future[CompiledKernel]]:
-    """Compile on other threads, so that this one hears Ctrl-C while LLVM works.
-
-    LLVM works without the GIL, so one more thread than cores keeps them all busy.
-    """
-    pool = ThreadPoolExecutor(min(torch.get_num_threads() + 1, _MOST_COMPILING_THREADS))
-
-    def start(launch: Launch) -> Future[CompiledKernel]:
-        # Torch keeps its settings in context variables.
-        return pool.submit(contextvars.copy_context().run, compile_kernel, launch, options)
-
+@contextmanager
+def _timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
+    start = time.perf_counter()
     try:
-        jobs = {launch: start(launch) for launch in launches[:1]}
-        wait(jobs.values())  # the first one loads the code generator
-        jobs |= {launch: start(launch) for launch in launches[1:]}
-        wait(jobs.values())
-        return jobs
+        yield
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
-def _warn_of_declined(plan: Plan, declined: dict[str, str]) -> None:
-    results = tensors_in([node.result for node in plan.graph.calls if node.name in declined])
-    temporaries = [(nbytes(tensor), str(tensor.type)) for tensor in results]
-    warn_of_fallback("; ".join(dict.fromkeys(declined.values())), temporaries)
-
-
-def warn_of_fallback(
-    cause: str, temporaries: Iterable[tuple[int, str]], is_failure: bool = True
-) -> None:
-    """`temporaries` holds the bytes and the type of each result that ATen will have to store."""
-    size, kind = max(temporaries, default=(0, ""))
-    message = f"dynabackend: {cause}. This runs through ATen"
-    if size > LARGEST_PAIRWISE_BYTES:
-        message += f", which needs temporaries of up to {size >> 20} MiB ({kind})"
-    message += ". The option strict=True raises instead." if is_failure else "."
-    warnings.warn(message, FallbackWarning, stacklevel=2)
+        seconds[stage] = seconds.get(stage, 0.0) + time.perf_counter() - start

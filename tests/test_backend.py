@@ -12,7 +12,8 @@ from dynabackend import pipeline
 from dynabackend.errors import CompileError, FallbackWarning
 from dynabackend.ops.registry import LOWERINGS
 from dynabackend.options import MODES, Options
-from tests.fusion.plans import kernel_ops
+from dynabackend.targets.target import Target
+from tests.planning.plans import kernel_ops
 from tests.support import assert_same, check, compare, compile_strict
 
 FRESH_PROCESS = """
@@ -80,12 +81,12 @@ def out_of_order(*args, **kwargs):
 
 
 def break_region(monkeypatch):
-    compile_kernel = pipeline.compile_kernel
+    compile_kernel = Target.compile
 
-    def compile_or_fail(launch, *args):
-        return (out_of_order if "tanh" in launch.ops else compile_kernel)(launch, *args)
+    def compile_or_fail(target, launch):
+        return (out_of_order if "tanh" in launch.ops else compile_kernel)(target, launch)
 
-    monkeypatch.setattr(pipeline, "compile_kernel", compile_or_fail)
+    monkeypatch.setattr(Target, "compile", compile_or_fail)
 
 
 def break_lowering(monkeypatch):
@@ -94,7 +95,7 @@ def break_lowering(monkeypatch):
 
 
 def break_graph(monkeypatch):
-    monkeypatch.setattr(pipeline, "fuse", out_of_order)
+    monkeypatch.setattr(pipeline, "form_regions", out_of_order)
 
 
 def two_regions(u, v, state):

@@ -7,8 +7,8 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch._guards import TracingContext
 
 from dynabackend.backend import backend
-from dynabackend.variants import SPECIALISED_VARIANTS
-from tests.fusion.plans import kernel_ops
+from dynabackend.runtime.variants import SPECIALISED_VARIANTS
+from tests.planning.plans import kernel_ops
 from tests.support import check, compare, compile_strict
 
 # Short and long, below and above a vector, the threshold for threads and the size of a tile.

@@ -11,7 +11,7 @@ import sympy
 
 from dynabackend.graph.values import Opaque, Stored, Tensor
 from dynabackend.shapes.env import Scalar, SizeEnv
-from dynabackend_codegen.interning import next_serial
+from dynabackend_codegen.ir.interning import next_serial
 
 
 class Route(enum.Enum):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dynabackend.graph.values import Assembled, Computed, Tensor
-from dynabackend_codegen.ir import Argument, Reduce
+from dynabackend_codegen.ir.expr import Argument, Reduce
 
 
 def unknowns_in(tensor: Tensor) -> list[str]:

@@ -20,13 +20,13 @@ import torch
 
 from dynabackend.shapes.env import SizeEnv
 from dynabackend.shapes.types import KERNEL_DTYPES, Shape, TensorType
-from dynabackend_codegen.dtypes import DType
-from dynabackend_codegen.index import Index, Var, as_index
-from dynabackend_codegen.interning import next_serial
-from dynabackend_codegen.ir import FALSE, TRUE, Expr, Mapper, Reduce, const
-from dynabackend_codegen.kernel import StoreMode
-from dynabackend_codegen.sizes import Size, is_static, normal, product
-from dynabackend_codegen.traversal import postorder
+from dynabackend_codegen.ir.dtypes import DType
+from dynabackend_codegen.ir.expr import FALSE, TRUE, Expr, Mapper, Reduce, const
+from dynabackend_codegen.ir.index import Index, Var, as_index
+from dynabackend_codegen.ir.interning import next_serial
+from dynabackend_codegen.ir.kernel import StoreMode
+from dynabackend_codegen.ir.sizes import Size, is_static, normal, product
+from dynabackend_codegen.ir.traversal import postorder
 
 # A value counts as pairwise if it is more than this many times the size of what it is made from.
 PAIRWISE_GROWTH = 8

@@ -22,10 +22,11 @@ from dynabackend.shapes.layout import (
     memory_order,
 )
 from dynabackend.shapes.types import KERNEL_DTYPES, TORCH_DTYPES, Shape, TensorType
-from dynabackend_codegen.dtypes import BOOL, F32, F64, I64, DType
-from dynabackend_codegen.index import Index, Var, as_index
-from dynabackend_codegen.ir import Argument, Expr, Fold, Reduce, const, position
-from dynabackend_codegen.sizes import Size, normal
+from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.dtypes import BOOL, F32, F64, I64, DType
+from dynabackend_codegen.ir.expr import Argument, Expr, Reduce, Reducer, const, position
+from dynabackend_codegen.ir.index import Index, Var, as_index
+from dynabackend_codegen.ir.sizes import Size, normal
 
 Formula = Callable[[list[Index]], Expr]
 
@@ -104,7 +105,7 @@ def widen(value: Expr) -> Expr:
 
 
 def reduction(
-    fold: Fold,
+    reducer: Reducer,
     dims: Sequence[int],
     *operands: Tensor,
     term: Callable[..., Expr | tuple[Expr, ...]] | None = None,
@@ -129,12 +130,12 @@ def reduction(
         elements = [broadcast_at(x, full) for x in operands]
         terms = term(*elements) if term else tuple(map(widen, elements))
         args = terms if isinstance(terms, tuple) else (terms,)
-        if fold in (Fold.ARGMAX, Fold.ARGMIN):
+        if reducer in (reducers.ARGMAX, reducers.ARGMIN):
             place = as_index(0)
             for dim in sorted(bound):
                 place = place * shape[dim] + full[dim]
             args += (position(place),)
-        return Reduce(fold, tuple(var for var in bound.values() if var.extent != 1), args, False)
+        return Reduce(reducer, tuple(var for var in bound.values() if var.extent != 1), args, False)
 
     sizes = [1 if dim in bound else n for dim, n in enumerate(shape) if keepdim or dim not in bound]
     return define(env, first.device, sizes, formula)

@@ -15,10 +15,10 @@ from dynabackend.shapes.layout import (
     suggested_format,
 )
 from dynabackend.shapes.types import Shape
-from dynabackend_codegen.dtypes import I64
-from dynabackend_codegen.index import Index
-from dynabackend_codegen.ir import TRUE, Expr, Fault, check, less, position, where
-from dynabackend_codegen.sizes import Size, normal
+from dynabackend_codegen.ir.dtypes import I64
+from dynabackend_codegen.ir.expr import TRUE, Expr, Fault, check, less, position, where
+from dynabackend_codegen.ir.index import Index
+from dynabackend_codegen.ir.sizes import Size, normal
 
 
 def require_shape(x: Tensor, shape: Sequence[Size]) -> None:

@@ -18,8 +18,8 @@ from dynabackend.ops.registry import Form, Function, lowers
 from dynabackend.shapes.env import Scalar, is_size
 from dynabackend.shapes.layout import broadcast_shapes, elementwise_strides, format_strides
 from dynabackend.shapes.types import Shape
-from dynabackend_codegen.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, DType
-from dynabackend_codegen.ir import FALSE, Expr, Fault, check
+from dynabackend_codegen.ir.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, DType
+from dynabackend_codegen.ir.expr import FALSE, Expr, Fault, check
 
 Number: TypeAlias = Any  # a Python number, a size or a run-time `Scalar`
 Operand: TypeAlias = Any  # a `Tensor` or a `Number`

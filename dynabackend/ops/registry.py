@@ -14,8 +14,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from dynabackend.errors import Unsupported
 from dynabackend.options import Options
 from dynabackend.shapes.env import SizeEnv
+from dynabackend_codegen.choices import Policy, by_cost
+from dynabackend_codegen.cost.machine import Machine
 
 aten = torch.ops.aten
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -27,11 +30,20 @@ class Context:
 
     env: SizeEnv
     options: Options
+    # Gives the record of the target for a device, or None if no kernels are generated for it.
+    machine_for: Callable[[torch.device], Machine | None]
+    policy: Policy = by_cost
     is_training: bool = False  # the graph is a forward or a backward one
     replicated: bool = False  # see `Node.replicated`
 
+    def machine(self, device: torch.device) -> Machine:
+        machine = self.machine_for(device)
+        if machine is None:
+            raise Unsupported(f"no kernels are generated for {device.type} tensors")
+        return machine
+
     def runs_on_gpu(self, device: torch.device) -> bool:
-        return self.options.generator_for(device.type) == "gpu"
+        return self.machine(device).writes_race
 
 
 class Form(enum.Enum):

@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dynabackend.fusion.plan import Launch
+import torch
+
 from dynabackend.graph.graph import Node, Route, leaves, tensors_in
 from dynabackend.graph.source_lines import source_lines
 from dynabackend.graph.values import Computed, Opaque, Tensor
 from dynabackend.options import Options
 from dynabackend.pipeline import Compilation
+from dynabackend.planning.plan import Launch
 from dynabackend.report import advice, traffic
 from dynabackend.report.findings import (
     ATEN,
@@ -25,9 +27,10 @@ from dynabackend.report.findings import (
     LibraryCall,
     Step,
 )
-from dynabackend.runtime.kernels import CompiledKernel, compile_kernel
 from dynabackend.shapes.env import Scalar
-from dynabackend_codegen.printing import fingerprint, format_kernel
+from dynabackend.targets.selection import targets_for
+from dynabackend.targets.target import CompiledKernel, Target
+from dynabackend_codegen.ir.printing import fingerprint, format_kernel
 
 _MOST_OPS_IN_A_NAME = 3
 _TARGET_OF_LANGUAGE = {"llvm": "cpu", "triton": "cuda:90"}
@@ -53,7 +56,7 @@ def describe(compilation: Compilation, origin: Origin, names: dict[Any, str]) ->
     results = {tensor.base for tensor in tensors_in(outputs)}
     saved = {tensor.base for tensor in tensors_in(graph.outputs)} - results
     reasons = {**plan.reasons, **dict.fromkeys(saved, "it is saved for backward")}
-    reasons |= dict.fromkeys(plan.homes.values(), "it is an input, updated in place")
+    reasons |= dict.fromkeys(plan.destinations.values(), "it is an input, updated in place")
 
     inputs = []
     writers: dict[Any, Step | Input] = {}
@@ -124,18 +127,19 @@ def _kernel(
         source_lines(launch.nodes),
         traffic.moved_by_kernel(launch, env),
         compiled.scratch_bytes([env.estimate(size) for size in launch.sizes]),
-        functools.partial(_generate, launch, compiled, options),
+        functools.partial(_generate, launch, compiled, compilation.targets[launch], options),
     )
 
 
 def _generate(
-    launch: Launch, compiled: CompiledKernel, options: Options, language: str | None
+    launch: Launch, compiled: CompiledKernel, target: Target, options: Options, language: str | None
 ) -> str:
-    own_language = {"cpu": "llvm", "gpu": "triton"}.get(options.generator_for(launch.device.type))
-    if language is None or language == own_language:
+    if language is None or language == target.language:
         return compiled.source
-    other = replace(options, target=_TARGET_OF_LANGUAGE[language], dry_run=True, mode="default")
-    return compile_kernel(launch, other).source
+    settings = replace(options, target=_TARGET_OF_LANGUAGE[language], dry_run=True, mode="default")
+    other = targets_for(settings)(torch.device("cpu"))
+    assert other is not None
+    return other.compile(launch).source
 
 
 def _call(node: Node) -> LibraryCall | Fallback:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from dynabackend.fusion.costs import nbytes, points
-from dynabackend.fusion.plan import Launch, Plan
 from dynabackend.graph.graph import Graph, Node, Route, may_alias, tensors_in
 from dynabackend.graph.values import Computed, Tensor
+from dynabackend.planning.costs import nbytes, points
+from dynabackend.planning.plan import Launch, Plan
 from dynabackend.shapes.env import SizeEnv
-from dynabackend_codegen.ir import Buffer, Load
-from dynabackend_codegen.sizes import estimate
+from dynabackend_codegen.ir.expr import Buffer, Load
+from dynabackend_codegen.ir.sizes import estimate
 
 
 def moved_by_kernel(launch: Launch, env: SizeEnv) -> int:
@@ -49,7 +49,7 @@ def moved_by_op(node: Node) -> int:
 
 def moved_by_plan(plan: Plan) -> int:
     graph = plan.graph
-    copies = [update.value for update in graph.mutations if update.value not in plan.homes]
+    copies = [update.value for update in graph.mutations if update.value not in plan.destinations]
     in_kernels = sum(moved_by_kernel(launch, graph.env) for launch in plan.launches)
     return in_kernels + sum(map(moved_by_op, graph.calls)) + 2 * sum(map(nbytes, copies))
 

@@ -5,20 +5,21 @@ Dynamo guards only forward passes on the setting, and `compile_graph` does not u
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from dynabackend.fusion.plan import Plan
-from dynabackend.ops.determinism import depends_on_order
-from dynabackend.options import Options
+from dynabackend.ops.movement.determinism import depends_on_order
+from dynabackend.planning.plan import Launch
 from dynabackend.runtime.program import Run
+from dynabackend.targets.target import Target
 
 
-def unless_deterministic(run: Run, plan: Plan, options: Options, otherwise: Run) -> Run:
-    """If `run` has writes that race, calls made under the setting go to `otherwise` instead."""
-    on_gpu = [x for x in plan.launches if options.generator_for(x.device.type) == "gpu"]
-    stores = (store for launch in on_gpu for nest in launch.kernel.nests for store in nest.stores)
+def unless_deterministic(run: Run, targets: Mapping[Launch, Target], otherwise: Run) -> Run:
+    """If `run` has writes that race, send the calls that are made under the setting elsewhere."""
+    racing = [launch for launch, target in targets.items() if target.machine.writes_race]
+    stores = (store for launch in racing for nest in launch.kernel.nests for store in nest.stores)
     if not any(map(depends_on_order, stores)):
         return run
 

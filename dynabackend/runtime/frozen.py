@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from dynabackend.fusion.plan import Launch
 from dynabackend.graph.graph import Node, Route, tensors_in
 from dynabackend.graph.values import Stored, Tensor
-from dynabackend.runtime import memory
+from dynabackend.planning.plan import Launch
 from dynabackend.runtime.program import Program, raise_fault
+from dynabackend.targets import memory
 
 # Each shape has a graph of its own, and all of them share one copy of each frozen value.
 _shared: weakref.WeakValueDictionary[Any, torch.Tensor] = weakref.WeakValueDictionary()

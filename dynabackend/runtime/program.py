@@ -11,19 +11,20 @@ import sympy
 import torch
 
 from dynabackend.errors import note_updated_inputs
-from dynabackend.frontend.signature import Source as SymbolSource
-from dynabackend.fusion.costs import nbytes
-from dynabackend.fusion.plan import Allocation, Launch, Plan, Step
+from dynabackend.frontend.importing.signature import Source as SymbolSource
 from dynabackend.graph.graph import Node, leaves, tensors_in
 from dynabackend.graph.values import Opaque, Stored, Tensor, View
-from dynabackend.runtime import memory, recycling
-from dynabackend.runtime.kernels import CompiledKernel
+from dynabackend.planning.costs import nbytes
+from dynabackend.planning.plan import Allocation, Launch, Plan, Step
+from dynabackend.runtime import recycling
 from dynabackend.runtime.source import Source
 from dynabackend.runtime.verify import Verifier
 from dynabackend.shapes.env import Scalar
-from dynabackend_codegen.ir import Fault
-from dynabackend_codegen.kernel import FAULT_BITS
-from dynabackend_codegen.sizes import is_static
+from dynabackend.targets import memory
+from dynabackend.targets.target import CompiledKernel
+from dynabackend_codegen.ir.expr import Fault
+from dynabackend_codegen.ir.kernel import FAULT_BITS
+from dynabackend_codegen.ir.sizes import is_static
 
 Run = Callable[[list[Any]], Any]  # it empties the list, so that inputs can be freed early
 
@@ -98,7 +99,7 @@ class _Writer:
         self.plan = program.plan
         self.graph = program.plan.graph
         self.profiles = profiles
-        self.source = Source(self.plan.homes)
+        self.source = Source(self.plan.destinations)
         self.last_use = {
             value: n for n, step in enumerate(self.plan.steps) for value in _operands(step)
         }
@@ -139,7 +140,7 @@ class _Writer:
             start = stop
         source = self.source
         for update in self.graph.mutations:
-            if update.value not in self.plan.homes:
+            if update.value not in self.plan.destinations:
                 source.add(source.call(torch.ops.aten.copy_.default, update.target, update.value))
         source.add(f"return {source.value(self.graph.outputs, memory.view)}")
         return source
@@ -270,7 +271,7 @@ class _Writer:
 
     def _is_native(self, step: Step) -> bool:
         is_launch = isinstance(step, Launch) and not (self.profiles or self.program.verifier)
-        return is_launch and hasattr(self.program.kernels[step], "run_batch")  # type: ignore[index]
+        return is_launch and self.program.kernels[step].address is not None  # type: ignore[index]
 
     def _end_of_batch(self, start: int) -> int:
         steps, stop, delayed = self.plan.steps, start, 0

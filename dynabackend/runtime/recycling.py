@@ -18,7 +18,7 @@ from collections.abc import Sequence
 
 import torch
 
-from dynabackend.runtime import memory
+from dynabackend.targets import memory
 
 SMALLEST_BYTES = 512 << 10
 MOST_BYTES = 256 << 20

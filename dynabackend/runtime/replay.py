@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from dynabackend.graph.graph import Node, map_leaves, may_alias
 from dynabackend.graph.values import Tensor, View
-from dynabackend.runtime import memory
 from dynabackend.shapes.env import Scalar
+from dynabackend.targets import memory
 
 PRELUDE = "from math import inf, nan\n\nimport torch\nfrom torch import device\n"
 

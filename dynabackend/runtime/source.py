@@ -11,14 +11,14 @@ import torch
 from torch.utils._sympy.printers import PythonPrinter
 
 from dynabackend.graph.values import Opaque, Tensor, View
-from dynabackend.runtime import memory
 from dynabackend.shapes.env import Scalar
+from dynabackend.targets import memory
 
 
 class Source:
-    def __init__(self, homes: Mapping[Any, Tensor]) -> None:
-        """`homes` gives the tensors that live in another's memory, with its layout."""
-        self._homes = homes
+    def __init__(self, destinations: Mapping[Any, Tensor]) -> None:
+        """`destinations` gives the tensors that live in another's memory, with its layout."""
+        self._destinations = destinations
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"math": math, "torch": torch}
         self._names: dict[Any, str] = {}
@@ -38,7 +38,7 @@ class Source:
 
     def name(self, value: Tensor | Opaque) -> str:
         """The local variable for a value of the graph."""
-        return self._names.setdefault(self._homes.get(value, value), f"t{len(self._names)}")
+        return self._names.setdefault(self._destinations.get(value, value), f"t{len(self._names)}")
 
     def formula(self, expr: Any) -> str:
         return str(expr) if type(expr) is int else self._printer.doprint(expr)

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from dynabackend.errors import VerificationError
-from dynabackend.fusion.plan import Launch, Plan
 from dynabackend.graph.graph import Node, Route, tensors_in
 from dynabackend.graph.source_lines import source_lines
 from dynabackend.graph.values import Tensor
 from dynabackend.options import Options
+from dynabackend.planning.plan import Launch, Plan
 from dynabackend.runtime.replay import PRELUDE, Replay, private_copy, run_jittered
 
 # A difference counts as rounding if, with this margin, some jittered run moves the element as far.
@@ -64,7 +64,9 @@ class Verifier:
                     self._producers.setdefault(tensor, (node, subscripts))
                 if tensor.base.origin is node:
                     self._results.setdefault(tensor.base, tensor)
-        self._new_values: dict[Tensor, Tensor] = {home: value for value, home in plan.homes.items()}
+        self._new_values: dict[Tensor, Tensor] = {
+            destination: value for value, destination in plan.destinations.items()
+        }
 
     def before(
         self, launch: Launch, name_of: Callable[[Tensor], str]

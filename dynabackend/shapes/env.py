@@ -15,7 +15,7 @@ import sympy
 from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 from dynabackend.errors import Unsupported
-from dynabackend_codegen.sizes import Size, estimate, exact_quotient, is_nonnegative, normal
+from dynabackend_codegen.ir.sizes import Size, estimate, exact_quotient, is_nonnegative, normal
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ import torch
 from dynabackend.errors import Unsupported
 from dynabackend.shapes.env import SizeEnv
 from dynabackend.shapes.types import Shape, TensorType
-from dynabackend_codegen.sizes import Size, normal
+from dynabackend_codegen.ir.sizes import Size, normal
 
 
 def wrap_dim(dim: int, rank: int) -> int:

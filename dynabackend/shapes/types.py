@@ -7,9 +7,9 @@ from functools import cached_property
 
 import torch
 
-from dynabackend_codegen import dtypes
-from dynabackend_codegen.dtypes import DType
-from dynabackend_codegen.sizes import Size, product
+from dynabackend_codegen.ir import dtypes
+from dynabackend_codegen.ir.dtypes import DType
+from dynabackend_codegen.ir.sizes import Size, product
 
 Shape = tuple[Size, ...]
 

@@ -15,13 +15,13 @@ from torch.utils._pytree import TreeSpec, tree_unflatten
 
 from dynabackend.errors import CompileError, FallbackWarning
 from dynabackend.options import parse_options
+from dynabackend.pipeline import Observer, Pipeline
 from dynabackend.standalone.calling import Convention
 from dynabackend.standalone.examples import Examples, is_supported, kind_of
 from dynabackend.standalone.guards import Guard, write_guard
 from dynabackend.standalone.state import State, outline, shallow_copy, torch_settings
 from dynabackend.standalone.tracing import trace
 from dynabackend.standalone.watching import Unwatchable
-from dynabackend.variants import Observer, compile_aten_graph
 from dynabackend_codegen.locks import fork_safe_lock
 
 log = logging.getLogger(__name__)
@@ -78,9 +78,7 @@ class CompiledGraph:
             )
         self._module = module
         self._options = parse_options(options=options)
-        self._compiler = functools.partial(
-            compile_aten_graph, options=self._options, observer=observer
-        )
+        self._compiler = Pipeline(self._options, observer).compile_aten_graph
         self._warned: set[str] = set()
         self._start()
 

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._pytree import TreeSpec
 
-from dynabackend.frontend.signature import is_plain
+from dynabackend.frontend.importing.signature import is_plain
 
 _IMMUTABLE = (
     *(type(None), type(...), int, float, complex, str),

@@ -14,9 +14,9 @@ from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, tracing
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from dynabackend.frontend.autograd import GraphCompiler
-from dynabackend.frontend.direct import call_directly, needs_no_wrapper
-from dynabackend.frontend.overlap import guard_overlaps
+from dynabackend.frontend.capture.autograd import GraphCompiler
+from dynabackend.frontend.capture.direct import call_directly, needs_no_wrapper
+from dynabackend.frontend.capture.overlap import guard_overlaps
 from dynabackend.ops.registry import DECOMPOSITIONS
 from dynabackend.standalone.examples import Examples, is_constant
 

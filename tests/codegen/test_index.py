@@ -4,8 +4,8 @@ import sympy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dynabackend_codegen.index import Var, flatten, linear, unflatten
-from dynabackend_codegen.ir import FALSE, TRUE, less
+from dynabackend_codegen.ir.expr import FALSE, TRUE, less
+from dynabackend_codegen.ir.index import Var, flatten, linear, unflatten
 
 
 def value_of(index, point):

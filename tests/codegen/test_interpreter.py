@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import sympy
 
-from dynabackend_codegen import ir, prims
-from dynabackend_codegen.dtypes import BF16, F32, F64, I32, I64
-from dynabackend_codegen.index import Var, as_index
-from dynabackend_codegen.interpreter import from_storage, interpret
-from dynabackend_codegen.ir import Buffer, Fold, Reduce, Scan, load
-from dynabackend_codegen.kernel import Kernel, Nest, Store, StoreMode
+from dynabackend_codegen.ir import expr as ir
+from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.dtypes import BF16, F32, F64, I32, I64
+from dynabackend_codegen.ir.expr import Buffer, Reduce, Scan, load
+from dynabackend_codegen.ir.index import Var, as_index
+from dynabackend_codegen.ir.interpreter import from_storage, interpret
+from dynabackend_codegen.ir.kernel import Kernel, Nest, Store, StoreMode
 
 X, OUT = Buffer("in0", F32), Buffer("out0", F32)
 POSITIONS = Buffer("in1", I64)
@@ -33,43 +34,43 @@ def test_a_variable_may_be_bound_and_free():
     i, j = Var(2), Var(n)
     index = i.index * n + j.index
     x = load(X, index)
-    value = x / Reduce(Fold.SUM, (j,), (x,), False)
+    value = x / Reduce(reducers.SUM, (j,), (x,), False)
     out = np.zeros(4, np.float32)
     run(Store(OUT, index, value, (i, j)), {X: floats(1, 3, 2, 2), OUT: out}, {n: 2})
     assert out.tolist() == [0.25, 0.75, 0.5, 0.5]
 
 
 @pytest.mark.parametrize(
-    ("fold", "terms", "expected"),
+    ("reducer", "terms", "expected"),
     [
-        (Fold.SUM, [1e8, 1, -1e8], 1),
-        (Fold.SUM, [], 0),
-        (Fold.PROD, [2, 3, 4], 24),
-        (Fold.DOT, [1, 2, 3], 14),
-        (Fold.MAX, [1, NAN, 3], NAN),
-        (Fold.MIN, [2, 1, 3], 1),
-        (Fold.ARGMAX, [1, 3, 3], 1),
-        (Fold.ARGMIN, [1, NAN, NAN], 1),
-        (Fold.PEAK, [1, NAN, 0], 1),
-        (Fold.PEAK, [-INF, -INF], -F32.largest_finite),
-        (Fold.EXPSUM, [1000, 1000, -1000], 2000),
+        (reducers.SUM, [1e8, 1, -1e8], 1),
+        (reducers.SUM, [], 0),
+        (reducers.PROD, [2, 3, 4], 24),
+        (reducers.DOT, [1, 2, 3], 14),
+        (reducers.MAX, [1, NAN, 3], NAN),
+        (reducers.MIN, [2, 1, 3], 1),
+        (reducers.ARGMAX, [1, 3, 3], 1),
+        (reducers.ARGMIN, [1, NAN, NAN], 1),
+        (reducers.RUNNING_MAX, [1, NAN, 0], 1),
+        (reducers.RUNNING_MAX, [-INF, -INF], -F32.largest_finite),
+        (reducers.EXP_SUM, [1000, 1000, -1000], 2000),
     ],
 )
-def test_folds(fold, terms, expected):
+def test_folds(reducer, terms, expected):
     j = Var(len(terms))
     x = load(X, j.index)
-    seconds = {Fold.DOT: x, Fold.EXPSUM: x}
-    seconds |= dict.fromkeys((Fold.ARGMAX, Fold.ARGMIN), ir.position(j.index))
-    args = (x, seconds[fold]) if fold in seconds else (x,)
+    seconds = {reducers.DOT: x, reducers.EXP_SUM: x}
+    seconds |= dict.fromkeys((reducers.ARGMAX, reducers.ARGMIN), ir.position(j.index))
+    args = (x, seconds[reducer]) if reducer in seconds else (x,)
     out = floats(-1)
-    value = Reduce(fold, (j,), args, False).to(F32)
+    value = Reduce(reducer, (j,), args, False).to(F32)
     run(Store(OUT, as_index(0), value, ()), {X: floats(*terms), OUT: out})
     np.testing.assert_equal(out[0], np.float32(expected))
 
 
 def test_scan():
     j, out = Var(3), floats(0, 0, 0)
-    store = Store(OUT, j.index, Scan(Fold.SUM, j, load(X, j.index)), (j,))
+    store = Store(OUT, j.index, Scan(reducers.SUM, j, load(X, j.index)), (j,))
     run(store, {X: floats(1, 2, 3), OUT: out})
     assert out.tolist() == [1, 3, 6]
 

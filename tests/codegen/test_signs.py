@@ -1,16 +1,16 @@
 import pytest
 
-from dynabackend_codegen import prims
-from dynabackend_codegen.dtypes import F32, I32
-from dynabackend_codegen.index import Var
-from dynabackend_codegen.ir import Buffer, Fold, Reduce, apply, load, where
-from dynabackend_codegen.signs import is_never_positive
+from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.dtypes import F32, I32
+from dynabackend_codegen.ir.expr import Buffer, Reduce, apply, load, where
+from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.passes.signs import is_never_positive
 
 K = Var(5)
 X, Y = (load(Buffer(name, F32), K.index) for name in "xy")
 WHOLE = load(Buffer("n", I32), K.index)
-DISTANCE = Reduce(Fold.SUM, (K,), ((X - Y) * (X - Y),), False)
-PEAK = Reduce(Fold.MAX, (K,), (X,), False)
+DISTANCE = Reduce(reducers.SUM, (K,), ((X - Y) * (X - Y),), False)
+PEAK = Reduce(reducers.MAX, (K,), (X,), False)
 
 
 @pytest.mark.parametrize(

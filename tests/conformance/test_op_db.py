@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from dynabackend.frontend import autograd
+from dynabackend.frontend.capture import autograd
 from dynabackend.ops.promotion import pointwise
 from dynabackend.ops.registry import LOWERINGS, Lowering
 from tests.conformance import op_db

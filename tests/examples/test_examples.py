@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from dynabackend import variants
+from dynabackend.pipeline import Pipeline
 from examples import kernel_ridge_regression, kmeans, sinkhorn, state_space_decode
-from tests.fusion.plans import is_in_place, largest_temporary
+from tests.planning.plans import is_in_place, largest_temporary
 from tests.support import Compiled
 
 pytestmark = pytest.mark.filterwarnings("error::dynabackend.errors.FallbackWarning")
@@ -18,14 +18,14 @@ pytestmark = pytest.mark.filterwarnings("error::dynabackend.errors.FallbackWarni
 @pytest.fixture
 def compiled(monkeypatch):
     """A record of all that the test compiles, which must be kernels alone."""
-    record, compile_module = Compiled(), variants.compile_module
+    record, compile_module = Compiled(), Pipeline.compile_module
 
     def recording(*args, **kwargs):
         record.compilations.append(compile_module(*args, **kwargs))
         return record.compilations[-1]
 
     torch._dynamo.reset()
-    monkeypatch.setattr(variants, "compile_module", recording)
+    monkeypatch.setattr(Pipeline, "compile_module", recording)
     yield record
     assert record.launches and record.library_calls + record.fallbacks == []
 

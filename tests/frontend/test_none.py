@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
-from dynabackend.runtime import cpu
-from dynabackend_codegen.ir import Apply
+from dynabackend.targets import cpu
+from dynabackend_codegen.ir.expr import Apply
 from tests.support import IS_OLD_TORCH, check, compare, compile_strict
 
 
@@ -99,13 +99,13 @@ def test_kernels_that_patterns_have_in_common_compile_once(monkeypatch):
         y = y if scale is None else y * scale
         return x.cos().softmax(-1), (y if shift is None else y + shift).atan()
 
-    built, compile_kernel = [], cpu.compile_kernel
+    built, compile_kernel = [], cpu.CpuTarget.build
 
-    def counting(launch, *args):
+    def counting(target, launch):
         built.append(launch)
-        return compile_kernel(launch, *args)
+        return compile_kernel(target, launch)
 
-    monkeypatch.setattr(cpu, "compile_kernel", counting)
+    monkeypatch.setattr(cpu.CpuTarget, "build", counting)
     compiled = compile_strict(fn)
     for optional in patterns(randn(53), randn(53)):
         compare(compiled, fn, randn(17, 47), randn(53), *optional)

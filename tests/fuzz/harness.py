@@ -3,30 +3,21 @@
 import contextlib
 import ctypes
 import dataclasses
-import functools
 import mmap
 from random import Random
 from unittest import mock
 
 import torch
 
-from dynabackend import pipeline
-from dynabackend.backend import backend
-from dynabackend.fusion import costs
-from dynabackend.ops import contractions
-from dynabackend.runtime import kernels, memory
-from dynabackend_codegen.cpu import (
-    jit,
-    lookahead,
-    native,
-    phases,
-    reducers,
-    schedule,
-    target,
-    tiling,
-)
-from dynabackend_codegen.gpu import staging
+from dynabackend.options import Options
+from dynabackend.pipeline import Pipeline
+from dynabackend.planning import costs
+from dynabackend.targets import memory
+from dynabackend.targets import target as targets
+from dynabackend.targets.cpu import CpuTarget
+from dynabackend.targets.selection import targets_for
 from dynabackend_codegen.gpu import target as gpu_target
+from dynabackend_codegen.gpu.schedule import staging
 from tests.fuzz.judge import faults
 from tests.fuzz.programs import Generator, random_features
 from tests.support import twin
@@ -52,7 +43,21 @@ def guarded_empty(shape, strides, dtype, at_end=True):
     return torch.empty(0, dtype=dtype).set_(storage, 0, shape, strides)  # autograd sees no view
 
 
-def gpu_decisions(random, machine):
+def random_policy(seed, boldness):
+    """Returns a policy that departs from the preferred value of about `boldness` of its choices."""
+
+    def policy(name, preferred, legal):
+        options = list(legal())
+        random = Random(f"{seed} {name} {preferred} {len(options)}")  # threads ask in any order
+        is_split = ".split." in name
+        if not options or random.random() >= boldness / (1 + 2 * is_split):
+            return preferred
+        return random.choice(options[:5] if ".tile." in name or is_split else options)
+
+    return policy
+
+
+def gpu_decisions(random):
     """Patches that give small programs several stages, several programs and loops."""
     hardware, scale = gpu_target.Hardware, random.choice([1 / 64, 1 / 8, 1])
     limits = {
@@ -63,64 +68,43 @@ def gpu_decisions(random, machine):
         "_READS_WORTH_A_COPY": 4,
     }
     return [
-        (costs, "GPU", random.choice([costs.GPU, machine])),
         (gpu_target, "Hardware", lambda arch, tf32, _: hardware(arch, tf32, scale)),
         *((staging, name, low) for name, low in limits.items() if random.random() < 0.7),
     ]
 
 
-@contextlib.contextmanager
-def random_decisions(random, target_name="cpu"):
-    """Makes small programs take the paths of large ones, and picks among valid schedules."""
-    real_tile, real_emit = tiling.Tiler.tile, target.emit_kernel
-    work = random.choice([1, 200, 5000, phases.PARALLEL_WORK])
-    l2_bytes = random.choice([256, 8192, 1 << 20])
-
-    def tile(tiler, reductions):
-        tiles = {var: random.randint(1, 3 if var in tiler.lanes else 5) for var in tiler.variables}
-        chosen = dict(random.sample(list(tiles.items()), min(2, len(tiles))))
-        return dataclasses.replace(real_tile(tiler, reductions), tiles=chosen)
-
-    def emit(kernel, host, threaded):
-        return real_emit(kernel, dataclasses.replace(host, l2_bytes=l2_bytes), threaded)
-
+def random_target(random, options, policy):
+    """Returns a target so small that small programs take the paths of large ones."""
+    target = targets_for(options)(torch.device("cpu"))
     machine = dataclasses.replace(
-        costs.CPU,
-        launch=random.choice([1, 1e3, 1e5]),
+        target.machine,
+        launch=target.machine.launch * random.choice([1e-5, 1e-2, 1]),
         cache_bytes=random.choice([64, 1 << 21]),
-        row_bytes=random.choice([1024, 1 << 19]),
-        serial_work=random.choice([1, 100, 1 << 15]),
+        local_bytes=random.choice([1024, 1 << 19]),
+        serial_points=random.choice([1, 100, 1 << 15]),
+        parallel_work=random.choice([1, 200, 5000, target.machine.parallel_work]),
     )
-    at_end = random.random() < 0.7
+    if not isinstance(target, CpuTarget):
+        return dataclasses.replace(target, machine=machine)
+    host = dataclasses.replace(target.host, l2_bytes=random.choice([256, 8192, 1 << 20]))
+    return CpuTarget(machine, host, policy)
+
+
+@contextlib.contextmanager
+def random_pipeline(random, options, observer):
+    """Yields a compiler with random plans and schedules, and where it places the guard pages."""
+    policy = random_policy(random.random(), random.choice([0, 0.1, 0.4]))
+    target, at_end = random_target(random, options, policy), random.random() < 0.7
     patches = [
-        (pipeline, "_MOST_COMPILING_THREADS", 1),  # so that the random choices repeat
-        (costs, "CPU", machine),
-        (costs, "LARGEST_PAIRWISE_BYTES", random.choice([64, 1 << 24])),
         (costs, "LARGEST_REGION", random.choice([10, 600, 600])),
-        (contractions, "tiles_beat_library", lambda context, x: x.dtype.itemsize > 2),
-        (lookahead, "_FEWEST_BYTES", 0),
-        (reducers, "_STEPS_FOR_A_STEADY_PEAK", 0 if at_end else 12),
-        (phases, "PARALLEL_WORK", work),
-        (target, "PARALLEL_WORK", work),
-        (target, "emit_kernel", emit),
-        (
-            native,
-            "cached_function",
-            lambda key, make, name, host, cache: jit.load_function(make(), name, host),
-        ),
-        (kernels, "_compiled", {}),
         (memory, "empty_on_cpu", lambda *layout: guarded_empty(*layout, at_end=at_end)),
     ]
-    if random.random() < 0.5:
-        patches += [(schedule._Scheduler, "_cost", lambda self, lanes: random.random())]
-    if random.random() < 0.5:
-        patches += [(tiling.Tiler, "tile", tile)]
-    if target_name not in ("cpu", "reference"):
-        patches += gpu_decisions(random, machine)
+    if target.language == "triton":
+        patches += [*gpu_decisions(random), (targets, "_compiled", {})]
     with contextlib.ExitStack() as stack:
         for owner, name, value in patches:
             stack.enter_context(mock.patch.object(owner, name, value))
-        yield at_end
+        yield Pipeline(options, observer, lambda _: target, policy).compile_captured, at_end
 
 
 @dataclasses.dataclass
@@ -152,9 +136,9 @@ def check(program, calls, target="cpu", decisions=0, reassociate=False, **settin
     `decisions` seeds the random plans and schedules. `settings` are the fields of `_Case`.
     """
     case, compilations, outcome = _Case(program, **settings), [], Outcome()
-    options = {"strict": True, "target": target, "reassociate": reassociate}
-    ours = case.compiled(functools.partial(backend, options=options, observer=compilations.append))
-    with random_decisions(Random(decisions), target) as at_end:
+    options = Options(strict=True, target=target, reassociate=reassociate)
+    with random_pipeline(Random(decisions), options, compilations.append) as (backend, at_end):
+        ours = case.compiled(backend)
 
         def guarded(x):
             return guarded_empty(x.shape, x.stride(), x.dtype, at_end).copy_(x)

@@ -93,7 +93,7 @@ def test_a_backward_pass_that_reads_an_unsaved_input_is_found(update, error, sta
         return lambda *inputs: checkpoint(module, *inputs, use_reentrant=False)
 
     calls = [[tensor([8], torch.float32, "normal", n, grad=n == 0) for n in range(2)]]
-    monkeypatch.setattr(harness, "backend", recomputing)
+    monkeypatch.setattr(harness.Pipeline, "compile_captured", staticmethod(recomputing))
     assert harness.check(program, calls, state=state).calls == 1
     with pytest.raises(error, match=r"gradient of x0|modified by an inplace"):
         harness.check(program, calls, update=update, state=state)

@@ -7,8 +7,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from dynabackend import compile_graph
 from dynabackend.backend import backend
-from dynabackend.runtime import gpu
-from dynabackend_codegen.kernel import StoreMode
+from dynabackend.targets import gpu
+from dynabackend_codegen.ir.kernel import StoreMode
 from tests.gpu.programs import deterministic
 from tests.support import check, compile_strict
 

@@ -19,8 +19,9 @@ RETARGETED = {
         *("pointwise_compiled", "random", "reductions", "softmax"),
     ),
     "robustness": ("aliasing", "nested", "profiler", "sizes", "unusual_ops"),
-    "fusion": ("in_place", "outer_products", "regions"),
+    "planning": ("in_place", "outer_products", "regions"),
     "training": ("gradients",),
+    "codegen": ("reducers",),
 }
 
 

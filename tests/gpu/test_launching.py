@@ -9,8 +9,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from dynabackend.errors import FallbackWarning
-from dynabackend.runtime import autotuning, gpu
 from dynabackend.shapes.types import TORCH_DTYPES
+from dynabackend.targets import gpu
+from dynabackend.targets import gpu_tuning as autotuning
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
 from tests.codegen.gpu import cases
 from tests.codegen.gpu.building import Builder

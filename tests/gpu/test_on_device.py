@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from dynabackend.runtime.autotuning import device_seconds
+from dynabackend.targets.gpu_tuning import device_seconds
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
 from tests.codegen.gpu.cases import CASES, build
 from tests.codegen.gpu.interpreted import MARGINS, compare

@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch import nn, randn
 
-from dynabackend.runtime import cpu
+from dynabackend.targets import cpu
 from tests.support import assert_same, check, compile_strict
 
 TOLERANCE = {"rtol": 1e-4, "atol": 2e-5}
@@ -93,13 +93,13 @@ def test_equal_layers_compile_once(monkeypatch):
     def layer():
         return nn.Sequential(nn.LayerNorm(22), nn.Linear(22, 38), nn.GELU(), nn.Linear(38, 22))
 
-    made, compile_kernel = [], cpu.compile_kernel
+    made, compile_kernel = [], cpu.CpuTarget.build
 
-    def counting(launch, *args):
+    def counting(target, launch):
         made.append(launch)
-        return compile_kernel(launch, *args)
+        return compile_kernel(target, launch)
 
-    monkeypatch.setattr(cpu, "compile_kernel", counting)
+    monkeypatch.setattr(cpu.CpuTarget, "build", counting)
     stack, x = nn.Sequential(*(layer() for _ in range(12))).requires_grad_(False), randn(19, 22)
     short, for_three_layers = check(stack[:3], x), len(made)
     assert len(check(stack, x).launches) > 3 * len(short.launches)

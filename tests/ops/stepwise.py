@@ -19,12 +19,14 @@ from dynabackend.ops.registry import LOWERINGS, Context
 from dynabackend.options import Options
 from dynabackend.shapes.env import SizeEnv
 from dynabackend.shapes.types import KERNEL_DTYPES, TensorType
-from dynabackend_codegen.index import dot
-from dynabackend_codegen.interpreter import interpret
-from dynabackend_codegen.ir import Buffer, load
-from dynabackend_codegen.kernel import Kernel, Nest, Store
-from dynabackend_codegen.sizes import estimate, normal
-from dynabackend_codegen.traversal import Rewriter
+from dynabackend_codegen.cpu.host import native_host
+from dynabackend_codegen.cpu.machine import machine_of
+from dynabackend_codegen.ir.expr import Buffer, load
+from dynabackend_codegen.ir.index import dot
+from dynabackend_codegen.ir.interpreter import interpret
+from dynabackend_codegen.ir.kernel import Kernel, Nest, Store
+from dynabackend_codegen.ir.sizes import estimate, normal
+from dynabackend_codegen.ir.traversal import Rewriter
 from tests.support import assert_same
 
 DTYPES = list(KERNEL_DTYPES)
@@ -47,7 +49,11 @@ class Stepwise:
     def __init__(self, op, args, kwargs, symbolic=False):
         self.env, self.inputs, self.symbolic = SizeEnv(), [], symbolic
         args, kwargs = tree_map(self._stored, (args, kwargs))
-        context = [Context(self.env, Options())] if LOWERINGS[op].takes_context else []
+        context = (
+            [Context(self.env, Options(), lambda _: machine_of(native_host()))]
+            if LOWERINGS[op].takes_context
+            else []
+        )
         self.result = LOWERINGS[op].function(*context, *args, **kwargs)
 
     def _size(self, value):

@@ -7,8 +7,8 @@ import torch
 from torch import randn
 from torch.nn.functional import scaled_dot_product_attention as attend
 
-from dynabackend.ops import attention, routes
-from tests.fusion.plans import assert_accurate, check_fused, largest_temporary
+from dynabackend.ops.products import attention, routes
+from tests.planning.plans import assert_accurate, check_fused, largest_temporary
 from tests.support import IS_OLD_TORCH, check, compile_strict
 
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
-from dynabackend.ops import contractions
-from tests.fusion.plans import assert_accurate, check_fused, temporaries
+from dynabackend.ops.products import contractions
+from tests.planning.plans import assert_accurate, check_fused, temporaries
 from tests.support import check, compile_strict
 
 # Rows, terms and columns: below, at and just past the sizes of vectors and tiles.

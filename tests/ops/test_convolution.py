@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 
-from dynabackend.ops import convolution
-from tests.fusion.plans import assert_accurate
+from dynabackend.ops.products import convolution
+from tests.planning.plans import assert_accurate
 from tests.support import check, compile_strict
 
 # Input channels, output channels, window, and the other settings.

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from dynabackend.ops.registry import aten
-from tests.fusion.plans import check_fused, largest_temporary
 from tests.ops.stepwise import assert_like_eager
+from tests.planning.plans import check_fused, largest_temporary
 from tests.support import check, compile_strict
 
 SUMS = {"rtol": 1e-4, "atol": 1e-4}

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from dynabackend.graph.values import Stored
-from dynabackend.ops.powers import pow_
+from dynabackend.ops.pointwise.powers import pow_
 from dynabackend.shapes.env import SizeEnv
 from dynabackend.shapes.types import TensorType
-from dynabackend_codegen import prims
-from dynabackend_codegen.ir import Apply
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.expr import Apply
 from tests.ops.stepwise import DTYPES, FLOATS, agrees, edge_values, lowered
 
 POW = torch.ops.aten.pow.Tensor_Scalar

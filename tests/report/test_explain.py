@@ -5,9 +5,10 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import dynabackend
-from dynabackend import explain, variants
-from dynabackend.ops import contractions
+from dynabackend import explain
+from dynabackend.ops.products import contractions
 from dynabackend.ops.registry import DECOMPOSITIONS
+from dynabackend.pipeline import Pipeline
 
 randn = torch.randn
 
@@ -95,7 +96,7 @@ def test_a_break_that_stops_all_compilation_is_shown():
 
 
 def test_a_graph_that_fails_to_compile_is_a_fallback(monkeypatch):
-    monkeypatch.setattr(variants, "compile_module", None)
+    monkeypatch.setattr(Pipeline, "compile_module", None)
     with pytest.warns(dynabackend.FallbackWarning):
         report = explain(gaussian)(randn(3), randn(4))
     assert [fallback.op for fallback in report.fallbacks] == ["the whole graph"]

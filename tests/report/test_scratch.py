@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from dynabackend import explain
-from dynabackend.ops import contractions
+from dynabackend.ops.products import contractions
 
 randn = torch.randn
 

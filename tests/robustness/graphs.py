@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from dynabackend.options import Options
-from dynabackend.variants import compile_aten_graph
+from dynabackend.pipeline import Pipeline
 
 aten = torch.ops.aten
 
@@ -70,7 +70,7 @@ FULL_SIZES = {
 def compile_and_check(module, inputs):
     """Returns the compilation, and the processor time that it took."""
     compilations, start = [], time.process_time()
-    run = compile_aten_graph(module, inputs, Options(strict=True), observer=compilations.append)
+    run = Pipeline(Options(strict=True), compilations.append).compile_aten_graph(module, inputs)
     seconds = time.process_time() - start
     torch.testing.assert_close(run([*inputs]), module(*inputs), rtol=0, atol=0)
     assert compilations[0].plan.launches and not compilations[0].plan.graph.calls

@@ -10,10 +10,10 @@ import warnings
 import pytest
 import torch
 
-from dynabackend.runtime import cpu
+from dynabackend.targets import cpu
+from dynabackend_codegen.cpu.emit.module import emit_kernel
 from dynabackend_codegen.cpu.host import named_host, native_host
 from dynabackend_codegen.cpu.jit import compile_object
-from dynabackend_codegen.cpu.target import emit_kernel
 from tests.fuzz.harness import check_random_program
 from tests.support import check
 
@@ -72,5 +72,5 @@ def test_a_cpu_graph_loads_none_of_the_gpu_target():
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     )
     loaded = run.stdout.split()
-    assert "dynabackend.runtime.cpu" in loaded
+    assert "dynabackend.targets.cpu" in loaded
     assert not [name for name in loaded if "gpu" in name or "autotuning" in name]

@@ -16,8 +16,8 @@ import torch
 
 import dynabackend
 import dynabackend_codegen
-from dynabackend import pipeline
 from dynabackend.backend import backend
+from dynabackend.targets.target import Target
 from tests.robustness import endurance, graphs
 from tests.support import IS_OLD_TORCH, assert_same, compare, compile_strict
 
@@ -84,7 +84,7 @@ def test_ctrl_c_does_not_wait_for_the_code_generator(monkeypatch):
         released.wait(60)
         finished.set()
 
-    monkeypatch.setattr(pipeline, "compile_kernel", stuck)
+    monkeypatch.setattr(Target, "compile", stuck)
     with pytest.raises(KeyboardInterrupt):
         compile_strict(torch.sin)(torch.randn(5))
     assert not finished.is_set()

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import randn
 from torch._subclasses import FakeTensor, FakeTensorMode
 
-from dynabackend import variants
 from dynabackend.errors import FallbackWarning
 from dynabackend.options import Options
+from dynabackend.pipeline import Pipeline
+from dynabackend.runtime import variants
 from dynabackend_codegen.cache import DiskCache
 from tests.support import check, compare, compile_strict
 
@@ -89,6 +90,6 @@ def test_no_work_moves_across_a_stream_op():
     graph.output((graph.call_function(torch.ops.aten.cos.default, (y,)), y))
     seen = []
     module = torch.fx.GraphModule({}, graph)
-    variants.compile_aten_graph(module, [randn(9)], Options(strict=True), observer=seen.append)
+    Pipeline(Options(strict=True), seen.append).compile_aten_graph(module, [randn(9)])
     steps = [getattr(step, "ops", "record") for step in seen[0].plan.steps]
     assert steps == ["record", ["sin"], "record", ["cos"]]

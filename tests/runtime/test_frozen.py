@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn, randn
 
-from dynabackend.ops import contractions
+from dynabackend.ops.products import contractions
 from dynabackend.runtime import frozen
 from tests.support import assert_same, check, compare, compile_strict
 

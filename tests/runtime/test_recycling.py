@@ -12,8 +12,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from dynabackend.backend import backend
 from dynabackend.options import Options
+from dynabackend.pipeline import Pipeline
 from dynabackend.runtime import recycling
-from dynabackend.variants import compile_aten_graph
 from tests.support import assert_same, compile_strict
 
 COUNT = recycling.SMALLEST_BYTES // 4
@@ -198,8 +198,8 @@ def test_a_call_from_within_a_call_shares_no_scratch():
     args = torch.randn(COUNT).double(), torch.tensor(3)
     current = lambda boxed: fn(*boxed)
     expected = fn(*args)
-    current = compile_aten_graph(
-        make_fx(fn, tracing_mode="fake")(*args), args, Options(strict=True)
+    current = Pipeline(Options(strict=True)).compile_aten_graph(
+        make_fx(fn, tracing_mode="fake")(*args), args
     )
     for _ in range(2):
         assert_same(current([*args]), expected)

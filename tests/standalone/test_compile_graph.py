@@ -11,9 +11,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import dynabackend
 from dynabackend.graph.graph import Route
 from dynabackend.options import Options
+from dynabackend.pipeline import Pipeline
 from dynabackend.standalone import compiled
-from dynabackend.variants import compile_aten_graph
-from dynabackend_codegen.printing import fingerprint
+from dynabackend_codegen.ir.printing import fingerprint
 from tests.standalone.support import Checked
 from tests.support import assert_same, compile_strict
 
@@ -303,7 +303,7 @@ def test_the_same_kernels_come_out_without_metadata(mode):
 
     def kernels():
         seen = []
-        run = compile_aten_graph(gm, examples, Options(strict=True), observer=seen.append)
+        run = Pipeline(Options(strict=True), seen.append).compile_aten_graph(gm, examples)
         assert_same(run(list(args)), program(*args))
         ((plan, sources),) = [(c.plan, c.inputs.sources) for c in seen]
         assert bool(sources) == (mode == "symbolic") and plan.graph.env.data_dependent

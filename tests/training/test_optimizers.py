@@ -44,6 +44,6 @@ def test_step(name, foreach):
     updates = [update for update in plan.graph.mutations if update.target.shape in SHAPES]
     assert updates
     if not (IS_OLD_TORCH and name == "adafactor"):
-        assert all(update.value in plan.homes for update in updates)
+        assert all(update.value in plan.destinations for update in updates)
     if name != "adafactor":
         assert sum(any(t.ndim for t in k.written) for k in plan.launches) <= len(SHAPES)

@@ -29,7 +29,7 @@ def _source_digest() -> str:
 
 
 # Read on import, since the files may be upgraded while a process goes on running the old ones.
-_COMPILER = (_source_digest(), llvmlite.__version__, llvm.llvm_version_info)
+COMPILER = (_source_digest(), llvmlite.__version__, llvm.llvm_version_info)
 _lock = fork_safe_lock()
 _per_thread = threading.local()
 _symbols: dict[str, int] = {}
@@ -90,7 +90,7 @@ def cached_function(
     key: str, make_ir: Callable[[], str], name: str, host: Host, cache: DiskCache
 ) -> Loaded:
     """`load_function` by way of the disk cache. `key` must determine what `make_ir` returns."""
-    full_key = repr((_COMPILER, host, name, key))
+    full_key = repr((COMPILER, host, name, key))
     code = cache.get(full_key)
     if code is None:
         code = compile_object(make_ir(), host)

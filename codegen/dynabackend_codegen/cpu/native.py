@@ -8,39 +8,61 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from dynabackend_codegen.cache import DiskCache
+from dynabackend_codegen.choices import Policy, Supplied, by_cost
+from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.cpu.host import Host
-from dynabackend_codegen.cpu.jit import cached_function
-from dynabackend_codegen.kernel import FAULT_BITS, Kernel
+from dynabackend_codegen.cpu.jit import Loaded, cached_function, load_function
+from dynabackend_codegen.ir.kernel import FAULT_BITS, Kernel
+
+if TYPE_CHECKING:
+    from dynabackend_codegen.cpu.schedule.schedule import Schedule
 
 OPENMP_SYMBOLS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 
+@dataclass(frozen=True)
 class CpuKernel:
-    """`key` must differ for kernels that differ. With `threaded`, OPENMP_SYMBOLS must resolve."""
+    """A kernel and how to schedule it. With `threaded`, OPENMP_SYMBOLS must resolve.
 
-    def __init__(
-        self, kernel: Kernel, key: str, host: Host, threaded: bool, cache: DiskCache
-    ) -> None:
-        self.kernel = kernel
-        self.host = host
-        self._threaded = threaded
-        self._loaded = cached_function(
-            f"{threaded} {key}", lambda: self.source, "kernel", host, cache
-        )
-        self.address = self._loaded.address
+    The scheduler and the emitter are imported late, since a warm cache needs neither.
+    """
+
+    kernel: Kernel
+    host: Host
+    machine: Machine
+    threaded: bool
+    policy: Policy = by_cost
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        from dynabackend_codegen.cpu.schedule.schedule import choose
+
+        return choose(self.kernel, self.host, self.machine, self.policy)
 
     @property
     def source(self) -> str:
-        from dynabackend_codegen.cpu.target import emit_kernel  # a warm cache needs none of it
+        from dynabackend_codegen.cpu.emit.module import emit_kernel
 
-        return emit_kernel(self.kernel, self.host, self._threaded)
+        return emit_kernel(self.kernel, self.schedule, self.host, self.threaded)
 
     def scratch_bytes(self, sizes: Sequence[int], threads: int) -> int:
-        from dynabackend_codegen.cpu.target import scratch_bytes
+        from dynabackend_codegen.cpu.emit.module import scratch_bytes
 
-        return scratch_bytes(self.kernel, self.host, sizes, threads if self._threaded else 1)
+        threads = threads if self.threaded else 1
+        return scratch_bytes(self.kernel, self.schedule, self.host, sizes, threads)
+
+    def load(self, fingerprint: str, cache: DiskCache) -> Loaded:
+        """Return its machine code. `fingerprint` must differ for kernels that differ."""
+        supplied = self.policy.values if isinstance(self.policy, Supplied) else None
+        if not (self.policy is by_cost or supplied is not None):
+            return load_function(self.source, "kernel", self.host)
+        key = f"{self.threaded} {self.machine} {supplied} {fingerprint}"
+        return cached_function(key, lambda: self.source, "kernel", self.host, cache)
 
 
 _BATCH_RUNNER = f"""

@@ -8,13 +8,13 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dynabackend_codegen.dtypes import BOOL, DType
 from dynabackend_codegen.gpu.arch import GpuArch
-from dynabackend_codegen.gpu.emitter import pointer_name
-from dynabackend_codegen.gpu.extents import SizeValues
+from dynabackend_codegen.gpu.emit.emitter import pointer_name
+from dynabackend_codegen.gpu.emit.module import Function, Module
+from dynabackend_codegen.gpu.emit.values import triton_type
 from dynabackend_codegen.gpu.loading import is_interpreting, load
-from dynabackend_codegen.gpu.module import Function, Module
-from dynabackend_codegen.gpu.values import triton_type
+from dynabackend_codegen.gpu.schedule.extents import SizeValues
+from dynabackend_codegen.ir.dtypes import BOOL, DType
 
 _ALIGNMENT = 16
 

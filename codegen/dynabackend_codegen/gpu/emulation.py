@@ -18,9 +18,9 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-from dynabackend_codegen import prims
-from dynabackend_codegen.dtypes import BF16, F32, F64
-from dynabackend_codegen.interpreter import apply_primitive, from_storage, to_storage
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.dtypes import BF16, F32, F64
+from dynabackend_codegen.ir.interpreter import apply_primitive, from_storage, to_storage
 
 _LIBDEVICE = {prim.name: prim for prim in prims.PRIMS.values() if prim.is_math}
 _LIBDEVICE |= {"rint": prims.ROUND, "trunc": prims.TRUNC, "copysign": prims.COPYSIGN}

@@ -7,18 +7,23 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from dynabackend_codegen.dtypes import DType
 from dynabackend_codegen.gpu.ahead_of_time import Binary, compile_module, warm_up
 from dynabackend_codegen.gpu.arch import GpuArch
-from dynabackend_codegen.gpu.emitter import fault_message
-from dynabackend_codegen.gpu.extents import SizeClass, SizeValues, evaluate, power_of_two_above
+from dynabackend_codegen.gpu.emit.emitter import fault_message
+from dynabackend_codegen.gpu.emit.module import Module, write_example, write_module
 from dynabackend_codegen.gpu.loading import is_interpreting, load
-from dynabackend_codegen.gpu.module import Module, write_example, write_module
-from dynabackend_codegen.gpu.schedule import Schedule
-from dynabackend_codegen.gpu.staging import choose_schedule
-from dynabackend_codegen.gpu.tiling import Hardware
-from dynabackend_codegen.kernel import Kernel
-from dynabackend_codegen.sizes import estimate, is_static
+from dynabackend_codegen.gpu.schedule.extents import (
+    SizeClass,
+    SizeValues,
+    evaluate,
+    power_of_two_above,
+)
+from dynabackend_codegen.gpu.schedule.stages import Schedule
+from dynabackend_codegen.gpu.schedule.staging import choose_schedule
+from dynabackend_codegen.gpu.schedule.tiling import Hardware
+from dynabackend_codegen.ir.dtypes import DType
+from dynabackend_codegen.ir.kernel import Kernel
+from dynabackend_codegen.ir.sizes import estimate, is_static
 
 __all__ = ["Binary", "GpuArch", "GpuKernel"]
 

@@ -3,11 +3,11 @@ import dataclasses
 import pytest
 
 from benchmarks.ulp import elementwise_ir
-from dynabackend_codegen import prims
 from dynabackend_codegen.cpu import host as hosts
 from dynabackend_codegen.cpu import jit
 from dynabackend_codegen.cpu.host import named_host, native_host
-from dynabackend_codegen.dtypes import F32
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.dtypes import F32
 
 
 @pytest.fixture

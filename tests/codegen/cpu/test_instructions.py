@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from benchmarks.ulp import elementwise, elementwise_ir, runnable_hosts, special_values, storage_type
-from dynabackend_codegen import prims
 from dynabackend_codegen.cpu import jit
-from dynabackend_codegen.cpu.builder import constant
+from dynabackend_codegen.cpu.emit.builder import constant
 from dynabackend_codegen.cpu.host import named_host, native_host
-from dynabackend_codegen.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, DType
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, DType
 
 HOSTS = runnable_hosts()
 # Every lane count, with the extremes on this machine; wide vectors compile slowly for narrow ones.

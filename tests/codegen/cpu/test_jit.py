@@ -114,7 +114,7 @@ class TestCachedFunction:
         assert (
             call(jit.cached_function("a", lambda: adding(3), "f", other_host, DiskCache()), 0) == 3
         )
-        monkeypatch.setattr(jit, "_COMPILER", "another")
+        monkeypatch.setattr(jit, "COMPILER", "another")
         assert call(jit.cached_function("a", lambda: adding(4), "f", HOST, DiskCache()), 0) == 4
 
     def test_damaged_code_is_compiled_again(self):

@@ -3,16 +3,15 @@
 import torch.nn.functional as F
 from torch import randn
 
-from dynabackend.ops import contractions
-from dynabackend_codegen.cpu.lookahead import Block, choose_prefetches
-from dynabackend_codegen.cpu.work import Estimator
-from tests.codegen.cpu.test_schedule import HOST, phases_of
+from dynabackend.ops.products import contractions
+from dynabackend_codegen.cpu.schedule.lookahead import Block
+from dynabackend_codegen.cpu.schedule.schedule import choose
+from tests.codegen.cpu.test_schedule import HOST, MACHINE, kernel_of
 
 
 def prefetched(fn, *args):
-    ((_, schedule, tree),) = phases_of(fn, *args)
-    prefetches = choose_prefetches(tree, Estimator({}), HOST)
-    return schedule, {each.buffer.name: each.block for each in prefetches}
+    (stage,) = choose(kernel_of(fn, *args), HOST, MACHINE).stages
+    return stage.mapping, {each.buffer.name: each.block for each in stage.prefetches}
 
 
 def test_a_softmax_fetches_its_next_rows_while_it_takes_exponentials():

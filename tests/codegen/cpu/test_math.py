@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from benchmarks import ulp
-from dynabackend_codegen import prims
 from dynabackend_codegen.cpu import jit
-from dynabackend_codegen.cpu.builder import constant
+from dynabackend_codegen.cpu.emit.builder import constant
+from dynabackend_codegen.cpu.emit.math import EXP_OF_GAP, EXP_OF_NONPOSITIVE, expansion
 from dynabackend_codegen.cpu.host import named_host, native_host
-from dynabackend_codegen.cpu.math import EXP_OF_GAP, EXP_OF_NONPOSITIVE, expansion
-from dynabackend_codegen.dtypes import F32, F64
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.dtypes import F32, F64
 
 HOSTS = ulp.runnable_hosts()
 every_function = pytest.mark.parametrize("prim", ulp.MATH_PRIMS, ids=str)

@@ -5,24 +5,31 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
-from dynabackend_codegen.cpu.host import named_host
-from dynabackend_codegen.cpu.loops import build_loops
-from dynabackend_codegen.cpu.phases import Splitter
-from dynabackend_codegen.cpu.schedule import choose_schedule
-from dynabackend_codegen.cpu.target import emit_kernel
-from dynabackend_codegen.cpu.work import Estimator
+from dynabackend.options import Options
+from dynabackend.pipeline import Pipeline
+from dynabackend.targets import cpu_tuning
+from dynabackend.targets.cpu import CpuTarget
+from dynabackend_codegen.choices import IllegalChoice, Supplied
+from dynabackend_codegen.cpu.host import named_host, native_host
+from dynabackend_codegen.cpu.machine import machine_of
+from dynabackend_codegen.cpu.native import CpuKernel
+from dynabackend_codegen.cpu.schedule.loops import Tail
+from dynabackend_codegen.cpu.schedule.schedule import choose, supply
 from tests.fuzz.harness import guarded_empty
-from tests.support import check
+from tests.support import check, compare
 
 HOST = named_host("avx512")
+MACHINE = machine_of(HOST)
 
 
-def phases_of(fn, *args, **options):
+def kernel_of(fn, *args, **options):
     (launch,) = check(fn, *args, rtol=1e-3, atol=1e-3, **options).launches
-    sizes = Estimator(launch.kernel.hints)
-    for phase in Splitter(sizes, HOST).phases(launch.kernel.nests[0]):
-        schedule = choose_schedule(phase, sizes, HOST)
-        yield phase, schedule, build_loops(phase, schedule, sizes, HOST)
+    return launch.kernel
+
+
+def stages_of(fn, *args, **options):
+    for each in choose(kernel_of(fn, *args, **options), HOST, MACHINE).stages:
+        yield each.stage, each.mapping, each.tree
 
 
 def extents(variables):
@@ -33,26 +40,26 @@ def test_pairwise_sums_have_lanes_on_points_and_coordinates_in_registers():
     def fn(x, y, b):
         return (-(x[:, None] - y).square().sum(-1)).exp() @ b
 
-    ((_, schedule, tree),) = phases_of(fn, randn(512, 3), randn(400, 3), randn(400, 4))
-    assert extents(schedule.lanes) == extents(schedule.rows) == [512]
+    ((_, schedule, tree),) = stages_of(fn, randn(512, 3), randn(400, 3), randn(400, 4))
+    assert extents(schedule.lanes) == extents(schedule.parallel) == [512]
     assert extents(schedule.unrolled) == [3, 4]
     assert not tree.arrays
 
 
 def test_softmax_keeps_its_exponentials_for_the_last_pass():
-    ((_, schedule, tree),) = phases_of(lambda x: x.softmax(-1), randn(100, 1000))
-    assert (extents(schedule.rows), extents(schedule.lanes)) == ([100], [1000])
+    ((_, schedule, tree),) = stages_of(lambda x: x.softmax(-1), randn(100, 1000))
+    assert (extents(schedule.parallel), extents(schedule.lanes)) == ([100], [1000])
     assert [extents(array.dims) for array in tree.arrays.values()] == [[1000]]
 
 
-def test_one_long_sum_is_shared_among_threads_in_chunks():
-    first, last = phases_of(lambda x: x.sin().sum(), randn(100_000))
-    assert first[1].rows == (first[0].chunk,) and first[0].chunk.extent >= 8
-    assert not last[1].rows
+def test_one_long_sum_is_shared_among_threads_in_parts():
+    first, last = stages_of(lambda x: x.sin().sum(), randn(100_000))
+    assert first[1].parallel == (first[0].part,) and first[0].part.extent >= 8
+    assert not last[1].parallel
 
 
 def test_a_transposed_operand_is_read_in_square_tiles():
-    ((_, schedule, _),) = phases_of(lambda a, b: a + b.t(), randn(200, 300), randn(300, 200))
+    ((_, schedule, _),) = stages_of(lambda a, b: a + b.t(), randn(200, 300), randn(300, 200))
     assert list(schedule.tiles.values()) == [schedule.width]
 
 
@@ -61,14 +68,14 @@ def test_two_passes_over_a_pairwise_matrix_do_not_keep_it():
         distances = (x[:, :, None] - y[:, None]).square().sum(-1)
         return (distances - distances.amax((1, 2), keepdim=True)).abs().sum((1, 2))
 
-    for _, _, tree in phases_of(fn, randn(8, 400, 20) / 8, randn(8, 410, 20) / 8):
+    for _, _, tree in stages_of(fn, randn(8, 400, 20) / 8, randn(8, 410, 20) / 8):
         assert [400, 410] not in [extents(array.dims) for array in tree.arrays.values()]
 
 
 @pytest.mark.parametrize(("name", "vector"), [("avx512", 16), ("avx2", 8), ("neon", 4)])
 def test_vectors_have_the_width_of_the_host(name, vector):
     (launch,) = check(lambda x: F.silu(x), randn(1001)).launches
-    source = emit_kernel(launch.kernel, named_host(name), threaded=True)
+    source = CpuKernel(launch.kernel, named_host(name), MACHINE, threaded=True).source
     assert f"fdiv <{vector} x float>" in source and "llvm.masked.store" in source
 
 
@@ -98,8 +105,8 @@ def test_a_last_tile_overlaps_only_where_nothing_is_updated():
         state += (x[:, None] - y).square().sum(-1).sqrt().sum(1)
 
     for fn in (fresh, updated):
-        ((_, _, tree),) = phases_of(fn, randn(333), randn(333, 3), randn(400, 3))
-        assert [row.may_repeat for row in tree.rows] == [fn is fresh]
+        ((_, _, tree),) = stages_of(fn, randn(333), randn(333, 3), randn(400, 3))
+        assert [loop.tail is Tail.OVERLAPPED for loop in tree.parallel] == [fn is fresh]
 
 
 def test_a_small_store_does_not_unroll_the_heads_of_attention():
@@ -108,7 +115,7 @@ def test_a_small_store_does_not_unroll_the_heads_of_attention():
         total = scores.exp().sum(-1)
         return torch.einsum("hij,jhd->ihd", scores.exp(), v), total.t().contiguous()
 
-    for _, schedule, _ in phases_of(fn, *(randn(256, 4, 32) / 4 for _ in "qkv")):
+    for _, schedule, _ in stages_of(fn, *(randn(256, 4, 32) / 4 for _ in "qkv")):
         assert not schedule.unrolled
 
 
@@ -126,3 +133,51 @@ def test_a_long_online_sum_follows_its_peak(order):
     x = torch.linspace(-300, 300, 40_000)
     x = {"rising": x, "falling": -x, "shuffled": x[torch.randperm(len(x))]}[order]
     check(lambda x, y: (x * y[:, None]).logsumexp(1), x, torch.rand(40))
+
+
+def weighted_mean(q, k, v):
+    return (q @ k.T).softmax(-1) @ v
+
+
+def test_a_schedule_prints_and_is_made_again_from_its_choices():
+    kernel = kernel_of(weighted_mean, randn(200, 5), randn(300, 5), randn(300, 3))
+    usual = choose(kernel, HOST, MACHINE)
+    other = supply(kernel, HOST, MACHINE, {"stage0.tile.i": "3", "stage0.split.l": "64"})
+    assert "3 at a time" in str(other) and "for lo < 5" in str(other) and "lo <" not in str(usual)
+    for schedule in (usual, other):
+        assert str(supply(kernel, HOST, MACHINE, schedule.choices.printed)) == str(schedule)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [({"stage0.tile.i": "99"}, "cannot be 99; it can be"), ({"tile": "2"}, "has no choice tile")],
+)
+def test_an_illegal_schedule_is_refused(values, message):
+    with pytest.raises(IllegalChoice, match=message):
+        supply(kernel_of(torch.sin, randn(1000)), HOST, MACHINE, values)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("splits", [{"i": 48}, {"l": 64}, {"i": 48, "l": 96, "li": 32, "ii": 16}])
+def test_loops_split_at_any_depth(splits, dynamic):
+    values = {f"stage0.split.{var}": str(block) for var, block in splits.items()}
+    host, seen = native_host(), []
+    target = CpuTarget(machine_of(host), host, Supplied(values))
+    pipeline = Pipeline(Options(strict=True), seen.append, lambda _: target)
+    torch._dynamo.reset()
+    compiled = torch.compile(weighted_mean, backend=pipeline.compile_captured, dynamic=dynamic)
+    compare(compiled, weighted_mean, randn(205, 5), randn(300, 5), randn(300, 3))
+    (kernel,) = seen[0].kernels.values()
+    assert values.items() <= kernel.schedule.choices.printed.items()
+
+
+def test_max_autotune_times_schedules_once_and_remembers_the_best(monkeypatch, tmp_path):
+    monkeypatch.setenv("DYNABACKEND_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cpu_tuning, "_SHORTEST_TUNED", 0)
+    monkeypatch.setattr(cpu_tuning, "_LEAST_GAIN", 0)  # so that every trial wins
+    args = randn(200, 5), randn(300, 5), randn(300, 3)
+    (compilation,) = check(weighted_mean, *args, mode="max-autotune").compilations
+    ((launch, tuned),) = compilation.kernels.items()
+    assert tuned.kernel.policy.values
+    monkeypatch.setattr(cpu_tuning, "_made_up", pytest.fail)
+    assert compilation.targets[launch].build(launch).source == tuned.source

@@ -5,12 +5,13 @@ import math
 import numpy as np
 import sympy
 
-from dynabackend_codegen import ir
-from dynabackend_codegen.dtypes import BOOL, F32, F64
-from dynabackend_codegen.index import Var, flatten
-from dynabackend_codegen.interpreter import to_storage
-from dynabackend_codegen.ir import Buffer, Fold, Reduce
-from dynabackend_codegen.kernel import Kernel, Nest, Store, StoreMode
+from dynabackend_codegen.ir import expr as ir
+from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.dtypes import BOOL, F32, F64
+from dynabackend_codegen.ir.expr import Buffer, Reduce
+from dynabackend_codegen.ir.index import Var, flatten
+from dynabackend_codegen.ir.interpreter import to_storage
+from dynabackend_codegen.ir.kernel import Kernel, Nest, Store, StoreMode
 
 
 class Builder:
@@ -93,9 +94,11 @@ def dense(over):
     return flatten([var.index for var in over], [var.extent for var in over])
 
 
-def fold(kind, over, *args, ordered=False):
-    return Reduce(kind, tuple(over) if isinstance(over, list | tuple) else (over,), args, ordered)
+def fold(kind, over, *args, fixed_order=False):
+    return Reduce(
+        kind, tuple(over) if isinstance(over, list | tuple) else (over,), args, fixed_order
+    )
 
 
-def total(over, value, ordered=False):
-    return fold(Fold.SUM, over, value, ordered=ordered)
+def total(over, value, fixed_order=False):
+    return fold(reducers.SUM, over, value, fixed_order=fixed_order)

@@ -13,11 +13,12 @@ from unittest import mock
 
 import numpy as np
 
-from dynabackend_codegen.dtypes import BF16
-from dynabackend_codegen.gpu import schedule, staging
+from dynabackend_codegen.gpu.emit.values import TYPE_NAMES
+from dynabackend_codegen.gpu.schedule import stages as schedule
+from dynabackend_codegen.gpu.schedule import staging
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
-from dynabackend_codegen.gpu.values import TYPE_NAMES
-from dynabackend_codegen.interpreter import from_storage, interpret
+from dynabackend_codegen.ir.dtypes import BF16
+from dynabackend_codegen.ir.interpreter import from_storage, interpret
 from tests.codegen.gpu.building import Builder
 from tests.codegen.gpu.cases import CASES, build, random_case
 

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from dynabackend_codegen.dtypes import BF16, F32
-from dynabackend_codegen.gpu.schedule import Pace
+from dynabackend_codegen.gpu.schedule.stages import Pace
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
-from dynabackend_codegen.ir import Fold
+from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.dtypes import BF16, F32
 from tests.codegen.gpu import cases
 from tests.codegen.gpu.building import Builder, fold
 
@@ -36,7 +36,7 @@ def compiled(kernel):
 def kernel_product(b, points, features):
     i, j, d, c = b.loops(points, points, features, 4)
     distance, _ = cases.squared_distance(b, i, j, d)
-    b.output(fold(Fold.DOT, j, cases.exp(-distance), b.input(j, c)), i, c)
+    b.output(fold(reducers.DOT, j, cases.exp(-distance), b.input(j, c)), i, c)
     b.nest(i)
 
 

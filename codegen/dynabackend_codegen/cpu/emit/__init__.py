@@ -1,0 +1,1 @@
+"""Translates a CPU mapping into LLVM text."""

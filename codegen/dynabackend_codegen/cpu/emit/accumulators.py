@@ -1,0 +1,321 @@
+"""Accumulates reductions in registers: any row of the table, and faster ways for some rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant
+from dynabackend_codegen.cpu.emit.instructions import Instructions
+from dynabackend_codegen.cpu.emit.math import EXP_OF_GAP
+from dynabackend_codegen.cpu.host import Host
+from dynabackend_codegen.cpu.schedule.summation import Summation
+from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.dtypes import I64
+from dynabackend_codegen.ir.expr import Apply, Const, Expr, Position, Reduce, Reducer, combiner
+
+State = tuple[Value, ...]
+Item = TypeVar("Item")
+
+
+class Term(NamedTuple):
+    args: tuple[Value, ...]
+    valid: Value | None  # None if it counts in every lane
+
+
+class Tools(NamedTuple):
+    builder: Builder
+    instructions: Instructions
+    host: Host
+
+
+def accumulator_for(node: Reduce, lanes: int, summation: Summation, tools: Tools) -> Accumulator:
+    if node.reducer in (reducers.ARGMAX, reducers.ARGMIN):
+        return _Position(node, lanes, tools)
+    if node.reducer is reducers.RUNNING_MAX:
+        return _RunningMax(node, lanes, tools)
+    if node.reducer is reducers.EXP_SUM:
+        return _ExpSum(node, lanes, tools, summation)
+    if summation.block:
+        return _BlockedSum(node, lanes, tools, summation)
+    return (Accumulator if node.reducer.prim else TableAccumulator)(node, lanes, tools)
+
+
+def _pairwise(combine: Callable[[Item, Item], Item], items: Sequence[Item]) -> Item:
+    if len(items) == 1:
+        return items[0]
+    middle = len(items) // 2
+    return combine(_pairwise(combine, items[:middle]), _pairwise(combine, items[middle:]))
+
+
+class Accumulator:
+    """Accumulates a reducer whose state is one value, which a primitive combines."""
+
+    follows_maximum = False  # the state starts with the running maximum of the first argument
+
+    def __init__(self, node: Reduce, lanes: int, tools: Tools) -> None:
+        self.node = node
+        self.lanes = lanes
+        self.dtype = node.args[0].dtype
+        self.builder = tools.builder
+        self.instructions = tools.instructions
+        self.op = tools.instructions.one
+        self.has_fma = tools.host.has_fma
+        self.initial = tuple(
+            constant(x.value, x.dtype, lanes) for x in node.initial if isinstance(x, Const)
+        )
+        self.neutral = self.initial[0]
+
+    def start(self) -> State:
+        return self.initial
+
+    def update(self, state: State, terms: Sequence[Term]) -> State:
+        total = state[0]
+        if len(terms) == 1 or self.node.fixed_order:
+            for term in terms:
+                total = self._only_where(term, self.absorb(total, term.args), total)
+        else:
+            total = self.combine(total, self.total(terms))
+        return (total, *state[1:])
+
+    def unrolled(self, terms: Sequence[Term]) -> Value:
+        """The whole result, from all terms at once, in their order."""
+        if type(self) is not Accumulator:
+            return self.result(self.flush(self.update(self.start(), terms)), across_lanes=False)
+        total = self.neutral
+        if (
+            not self.dtype.is_float
+            or self.node.reducer not in (reducers.SUM, reducers.DOT)
+            or _is_never_minus_zero(self.node)
+        ):
+            total, terms = self._single(terms[0].args), terms[1:]
+        return functools.reduce(lambda so_far, term: self.absorb(so_far, term.args), terms, total)
+
+    def total(self, terms: Sequence[Term]) -> Value:
+        """The reduction of the terms alone, with short chains of dependent instructions."""
+        if self.node.reducer is reducers.DOT:
+            first = self._only_where(terms[0], self._single(terms[0].args), self.neutral)
+            return functools.reduce(
+                lambda so_far, term: self._only_where(term, self.absorb(so_far, term.args), so_far),
+                terms[1:],
+                first,
+            )
+        return _pairwise(
+            self.combine, [self._only_where(t, t.args[0], self.neutral) for t in terms]
+        )
+
+    def combine(self, a: Value, b: Value) -> Value:
+        return self.op(combiner(self.node.reducer), a, b)
+
+    def _single(self, args: tuple[Value, ...]) -> Value:
+        return self.op(prims.MUL, *args) if len(args) == 2 else args[0]
+
+    def absorb(self, total: Value, args: tuple[Value, ...]) -> Value:
+        if len(args) == 2 and self.has_fma and self.dtype.is_float:
+            return self.op(prims.FMA, *args, total)
+        return self.combine(total, self._single(args))
+
+    def _only_where(self, term: Term, value: Value, otherwise: Value) -> Value:
+        return value if term.valid is None else self.op(prims.SELECT, term.valid, value, otherwise)
+
+    def flush(self, state: State) -> State:
+        return state
+
+    def merge(self, a: State, b: State) -> State:
+        return (self.combine(a[0], b[0]),)
+
+    def settle(self, state: State) -> State:
+        """The state as `merge` takes it, with the result last."""
+        return state
+
+    def result(self, state: State, across_lanes: bool) -> Value:
+        state = self.settle(state)
+        while across_lanes and state[0].lanes > 1:
+            half = state[0].lanes // 2
+            low, high = (
+                tuple(self.builder.shuffle(v, v, range(first, first + half)) for v in state)
+                for first in (0, half)
+            )
+            state = self.merge(low, high)
+        return self.finish(state)
+
+    def finish(self, state: State) -> Value:
+        return state[-1]._replace(dtype=self.node.dtype)
+
+
+class TableAccumulator(Accumulator):
+    """Accumulates any reducer by its row of the table alone."""
+
+    def update(self, state: State, terms: Sequence[Term]) -> State:
+        for term in terms:
+            lifted = self.instructions.evaluate(self.node.reducer.lift, term.args)
+            merged = self.merge(state, lifted)
+            state = tuple(self._only_where(term, *pair) for pair in zip(merged, state, strict=True))
+        return state
+
+    def merge(self, a: State, b: State) -> State:
+        return self.instructions.evaluate(_flat(self.node.reducer)[0], (*a, *b))
+
+    def finish(self, state: State) -> Value:
+        return self.instructions.evaluate(_flat(self.node.reducer)[1], state)[0]
+
+
+@functools.cache
+def _flat(reducer: Reducer) -> tuple[Callable[..., Sequence[Expr]], ...]:
+    """Return the reducer's `combine` and `finish` as functions from values to values."""
+    return (
+        lambda *both: reducer.combine(both[: len(both) // 2], both[len(both) // 2 :]),
+        lambda *state: (reducer.finish(state),),
+    )
+
+
+def _is_never_minus_zero(node: Reduce) -> bool:
+    """A sum starts from +0, which changes nothing but a first term of -0."""
+
+    def is_square(args: tuple[Expr, ...]) -> bool:
+        return len(args) == 2 and args[0] is args[1]
+
+    term = node.args[0]
+    if node.reducer is reducers.DOT or not isinstance(term, Apply):
+        return is_square(node.args)
+    return term.prim in (prims.ABS, prims.EXP) or (term.prim is prims.MUL and is_square(term.args))
+
+
+class _BlockedSum(Accumulator):
+    """State: the current block, the total of earlier ones, and what that total lost."""
+
+    def __init__(self, node: Reduce, lanes: int, tools: Tools, summation: Summation) -> None:
+        super().__init__(node, lanes, tools)
+        self._compensates = summation.compensates
+
+    def start(self) -> State:
+        return (self.neutral,) * (3 if self._compensates else 2)
+
+    def flush(self, state: State) -> State:
+        block, total, *lost = state
+        grown = self.op(prims.ADD, total, block)
+        if lost:
+            taken = self.op(prims.SUB, grown, total)
+            kept = self.op(prims.SUB, total, self.op(prims.SUB, grown, taken))
+            error = self.op(prims.ADD, kept, self.op(prims.SUB, block, taken))
+            lost = [self.op(prims.ADD, lost[0], error)]
+        return (self.neutral, grown, *lost)
+
+    def settle(self, state: State) -> State:
+        _, total, *lost = state
+        if not lost:
+            return (total,)
+        # An infinite total leaves NaN in what was lost.
+        is_number = self.op(prims.EQ, lost[0], lost[0])
+        return (self.op(prims.SELECT, is_number, self.op(prims.ADD, total, lost[0]), total),)
+
+
+class _Position(Accumulator):
+    """State: the best value so far and its position."""
+
+    def __init__(self, node: Reduce, lanes: int, tools: Tools) -> None:
+        super().__init__(node, lanes, tools)
+        place = node.args[1]
+        self._rises = (
+            len(node.over) == 1
+            and isinstance(place, Position)
+            and place.index is node.over[0].index
+        )
+
+    def start(self) -> State:
+        return self.neutral, constant(0 if self._rises else I64.highest, I64, self.lanes)
+
+    def _beats(self, value: Value, best: Value) -> Value:
+        op = self.op
+        ordered = (value, best) if self.node.reducer is reducers.ARGMAX else (best, value)
+        return op(prims.AND, op(prims.NOT, op(prims.LE, *ordered)), op(prims.EQ, best, best))
+
+    def _wins(self, new: State, old: State) -> Value:
+        op = self.op
+        ties = op(
+            prims.AND, op(prims.NOT, self._beats(old[0], new[0])), op(prims.LT, new[1], old[1])
+        )
+        return op(prims.OR, self._beats(new[0], old[0]), ties)
+
+    def _take(self, wins: Value, new: State, old: State) -> State:
+        return tuple(self.op(prims.SELECT, wins, a, b) for a, b in zip(new, old, strict=True))
+
+    def update(self, state: State, terms: Sequence[Term]) -> State:
+        for args, valid in terms:
+            wins = self._beats(args[0], state[0]) if self._rises else self._wins(args, state)
+            state = self._take(
+                wins if valid is None else self.op(prims.AND, wins, valid), args, state
+            )
+        return state
+
+    def merge(self, a: State, b: State) -> State:
+        return self._take(self._wins(b, a), b, a)
+
+
+class _RunningMax(Accumulator):
+    follows_maximum = True
+
+    def combine(self, a: Value, b: Value) -> Value:
+        """The larger, or `a` if `b` is NaN."""
+        return self.op(prims.SELECT, self.op(prims.LT, a, b), b, a)
+
+    def update(self, state: State, terms: Sequence[Term]) -> State:
+        maximum = state[0]
+        for term in terms:
+            maximum = self._only_where(term, self.combine(maximum, term.args[0]), maximum)
+        limit = constant(self.dtype.largest_finite, self.dtype)
+        return (self.op(prims.SELECT, self.op(prims.LT, maximum, limit), maximum, limit),)
+
+
+class _ExpSum(_RunningMax):
+    """The state is the maximum, the block's sum under it, the last flush's maximum, and a total."""
+
+    def __init__(self, node: Reduce, lanes: int, tools: Tools, summation: Summation) -> None:
+        super().__init__(node, lanes, tools)
+        self._seldom_rises = summation.skips_rescaling
+        self._zero = self.initial[1]
+        plain = Reduce(reducers.SUM, node.over, node.args[:1], True)
+        self._sum = _BlockedSum(plain, lanes, tools, summation)
+
+    def start(self) -> State:
+        block, *totals = self._sum.start()
+        return self.neutral, block, self.neutral, *totals
+
+    def _shrink(self, logits: Sequence[Value], maximum: Value) -> list[Value]:
+        gaps = self.instructions.apply(
+            prims.SUB, self.dtype, [(logit, maximum) for logit in logits]
+        )
+        return self.instructions.apply(EXP_OF_GAP, self.dtype, [(gap,) for gap in gaps])
+
+    def update(self, state: State, terms: Sequence[Term]) -> State:
+        (maximum,) = super().update(state, terms)
+        logits = [term.args[0] for term in terms]
+        if self._seldom_rises:
+            scale = self.builder.patched(
+                constant(1, self.dtype, maximum.lanes),
+                self.builder.any_lane(self.op(prims.LT, state[0], maximum)),
+                lambda: self._shrink([state[0]], maximum)[0],
+                "shrinking",
+            )
+            weights = self._shrink(logits, maximum)
+        else:
+            scale, *weights = self._shrink([state[0], *logits], maximum)
+        total = self.op(prims.MUL, state[1], scale)
+        for term, weight in zip(terms, weights, strict=True):
+            args = (weight,) if term.args[1].known == 1 else (weight, term.args[1])
+            total = self._only_where(term, self._sum.absorb(total, args), total)
+        return (maximum, total, *state[2:])
+
+    def flush(self, state: State) -> State:
+        maximum, block, earlier, *totals = state
+        (scale,) = self._shrink([earlier], maximum)
+        _, *totals = self._sum.flush((block, *(self.op(prims.MUL, v, scale) for v in totals)))
+        return (maximum, self._zero, maximum, *totals)
+
+    def result(self, state: State, across_lanes: bool) -> Value:
+        maximum, (total,) = state[0], self._sum.settle(state[2:])
+        if across_lanes:
+            overall = super().result((maximum,), across_lanes)
+            total = self.op(prims.MUL, total, self._shrink([maximum], overall)[0])
+        return self._sum.result((total, total), across_lanes)

@@ -1,0 +1,91 @@
+"""A thread's own arrays, in which values wait for a later loop."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from dynabackend_codegen.cpu.emit.axes import Axes, Integers, Point, integer
+from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant
+from dynabackend_codegen.cpu.emit.instructions import Instructions, memory_dtype
+from dynabackend_codegen.cpu.emit.memory import Pointers
+from dynabackend_codegen.cpu.schedule.loops import Array
+from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, lane_of
+from dynabackend_codegen.ir.dtypes import BF16, F32, DType
+from dynabackend_codegen.ir.index import Var
+
+# No loop takes more vectors than this at a time, so padding to it spares all masks.
+_MOST_VECTORS = 8
+
+
+class LocalArray:
+    """Lanes are innermost in it, whatever the order of the loops."""
+
+    def __init__(
+        self,
+        array: Array,
+        dtype: DType,
+        mapping: LoopMapping,
+        builder: Builder,
+        instructions: Instructions,
+        integers: Integers,
+        axes: Axes,
+    ) -> None:
+        self.dtype = dtype
+        self.depth = array.depth
+        self._held = F32 if dtype is BF16 else dtype  # decoding float16 would change NaN bits
+        self._stored = memory_dtype(self._held)
+        self._builder, self._instructions = builder, instructions
+        self._integers, self._axes = integers, axes
+        self._pointers = Pointers(builder)
+        self._tiled = sorted(array.tiled, key=lambda tile: tile[0] in mapping.lanes)
+        lane = lane_of([*array.dims, *dict(array.tiled)], mapping.lanes)
+        self._lanes = mapping.width if lane else 1
+        stride = integer(self._lanes)
+        self._strides: dict[Var, Value] = {}
+        if lane in array.dims:
+            self._strides[lane] = integer(1)
+            padding = integer(self._lanes * _MOST_VECTORS)
+            stride = integers.add(integers.size(lane.extent), padding)
+            stride = integers.mul(
+                integers.divide_up(stride, integer(self._lanes)), integer(self._lanes)
+            )
+        self._copy_stride = stride
+        stride = integers.mul(stride, integer(math.prod(copies for _, copies in array.tiled)))
+        for var in reversed(array.dims):
+            if var is not lane:
+                self._strides[var] = stride
+                stride = integers.mul(stride, integers.size(var.extent))
+        self._length = stride
+        self.bytes = integers.mul(stride, integer(self._stored.itemsize))
+        self.pointer = Value("null", None)
+
+    def _address(self, point: Point) -> Value:
+        integers = self._integers
+        copy = functools.reduce(lambda n, tile: n * tile[1] + point.get(tile[0], 0), self._tiled, 0)
+        starts, shift = [], integers.mul(integer(copy), self._copy_stride)
+        for var, stride in self._strides.items():
+            start, steps = self._axes.position(var, point)
+            starts.append(integers.mul(start, stride))
+            shift = integers.add(shift, integers.mul(steps, stride))
+        places = (self._axes.open[var].place_in_tile for var, _ in self._tiled)
+        starts += [place for place in places if place is not None]
+        parts = [*sorted(starts, key=lambda part: part.depth), shift]
+        return self._pointers.locate(self.pointer, self._stored, parts)
+
+    def read(self, point: Point, floor: int) -> Value:
+        raw = self._pointers.read(self._address(point), self._stored, self._lanes, floor=floor)
+        return self._instructions.from_memory(raw, self._held)._replace(dtype=self.dtype)
+
+    def write(self, point: Point, value: Value) -> None:
+        raw = self._instructions.to_memory(value._replace(dtype=self._held))
+        scalar_dims = [var for var in self._strides if self._axes.open[var].lanes == 1]
+        valid = self._axes.validity(scalar_dims, point)
+        self._pointers.write(self._address(point), self._builder.splat(raw, self._lanes), valid)
+
+    def fill(self, value: float) -> None:
+        raw = self._instructions.to_memory(constant(value, self._held, self._lanes))
+        with self._builder.loop(integer(0), self._length, self._lanes, "fill") as position:
+            self._pointers.write(
+                self._pointers.advance(self.pointer, self._stored, [position]), raw
+            )

@@ -1,0 +1,290 @@
+"""Writes one LLVM function as text.
+
+A pure instruction goes to the outermost open scope in which its operands exist, and is written
+once there. So emitters get loop-invariant code motion and common subexpressions for nothing, and
+LLVM needs almost no optimisation passes, which is where its compile time would go.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dynabackend_codegen.ir.dtypes import BF16, BOOL, F16, F32, F64, I64, DType, Number
+
+_REGISTER_TYPES = {BOOL: "i1", F16: "float", BF16: "float", F32: "float", F64: "double"}
+
+
+def llvm_type(dtype: DType | None, lanes: int = 1) -> str:
+    """The type in registers. Half values are held there as the float32 that they equal."""
+    element = "ptr" if dtype is None else _REGISTER_TYPES.get(dtype) or f"i{dtype.bits}"
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+class Value(NamedTuple):
+    """An SSA value. A `dtype` of None is a pointer. `depth` is that of the scope defining it."""
+
+    ref: str
+    dtype: DType | None
+    lanes: int = 1
+    depth: int = 0
+    known: Number | None = None  # the value of every lane, if it is a constant
+
+    @property
+    def type(self) -> str:
+        return llvm_type(self.dtype, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.ref}"
+
+
+def constant(value: Number, dtype: DType, lanes: int = 1) -> Value:
+    value = dtype.convert(value)
+    text = f"0x{struct.pack('>d', value).hex().upper()}" if dtype.is_float else str(value).lower()
+    ref = text if lanes == 1 else f"splat ({llvm_type(dtype)} {text})"
+    return Value(ref, dtype, lanes, 0, value)
+
+
+def constant_vector(values: Sequence[Number], dtype: DType) -> Value:
+    return Value(f"<{', '.join(str(constant(v, dtype)) for v in values)}>", dtype, len(values))
+
+
+@dataclass
+class Module:
+    """The functions of one kernel, and the declarations that they need."""
+
+    declarations: dict[str, str] = field(default_factory=dict)
+    functions: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return "\n".join([*self.functions, *self.declarations.values(), ""])
+
+
+@dataclass
+class _Scope:
+    label: str  # of the block that is open at the end of `lines`
+    floor: int  # nothing inside is hoisted above this depth
+    lines: list[str] = field(default_factory=list)
+    written: dict[str, Value] = field(default_factory=dict)
+
+
+class Builder:
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self._scopes = [_Scope("entry", 0)]
+        self._allocations: list[str] = []
+        self._count = 0
+
+    @property
+    def depth(self) -> int:
+        return len(self._scopes) - 1
+
+    def finish(self, signature: str, result: str = "void") -> None:
+        """Adds the function to the module."""
+        body = [*self._allocations, *self._scopes[0].lines, f"ret {result}"]
+        text = "\n".join(line if line.endswith(":") else f"  {line}" for line in body)
+        self.module.functions.append(f"define {signature} nounwind {{\nentry:\n{text}\n}}\n")
+
+    def _fresh(self, stem: str) -> str:
+        self._count += 1
+        return f"{stem}{self._count}"
+
+    def pure(
+        self, text: str, dtype: DType | None, lanes: int, operands: Sequence[Value], floor: int = 0
+    ) -> Value:
+        """An instruction that is safe to hoist, as far out as depth `floor`, and to share."""
+        depth = max(self._scopes[-1].floor, floor, *[operand.depth for operand in operands])
+        scope = self._scopes[depth]
+        value = scope.written.get(text)
+        if value is None:
+            value = scope.written[text] = Value(self._fresh("%v"), dtype, lanes, depth)
+            scope.lines.append(f"{value.ref} = {text}")
+        # Types that LLVM does not tell apart, as I8 and U8, share their instructions.
+        return value if value.dtype is dtype else value._replace(dtype=dtype)
+
+    def here(self, text: str, dtype: DType | None, lanes: int = 1) -> Value:
+        """An instruction with a result that stays where it is written."""
+        value = Value(self._fresh("%v"), dtype, lanes, self.depth)
+        self._scopes[-1].lines.append(f"{value.ref} = {text}")
+        return value
+
+    def effect(self, text: str) -> None:
+        self._scopes[-1].lines.append(text)
+
+    def forget_loads(self) -> None:
+        """What was loaded in this scope is loaded again, and takes no register until then."""
+        scope = self._scopes[-1]
+        scope.written = {k: v for k, v in scope.written.items() if not k.startswith("load")}
+        self.effect('fence syncscope("singlethread") seq_cst')
+
+    def call_text(self, name: str, result: str, args: Sequence[Value]) -> str:
+        """Declares an external function or intrinsic, and returns the text of a call to it."""
+        if name not in self.module.declarations:
+            types = ", ".join(arg.type for arg in args)
+            self.module.declarations[name] = f"declare {result} @{name}({types})"
+        return f"call {result} @{name}({', '.join(map(str, args))})"
+
+    def call(self, name: str, dtype: DType | None, lanes: int, *args: Value) -> Value:
+        """A call to a function without side effects."""
+        return self.pure(self.call_text(name, llvm_type(dtype, lanes), args), dtype, lanes, args)
+
+    def binary(self, opcode: str, left: Value, right: Value) -> Value:
+        left, right = self.same_lanes(left, right)
+        return self.pure(f"{opcode} {left}, {right.ref}", left.dtype, left.lanes, (left, right))
+
+    def compare(self, predicate: str, left: Value, right: Value) -> Value:
+        """`predicate` includes the opcode, as in "icmp slt"."""
+        left, right = self.same_lanes(left, right)
+        return self.pure(f"{predicate} {left}, {right.ref}", BOOL, left.lanes, (left, right))
+
+    def convert(self, opcode: str, value: Value, dtype: DType | None) -> Value:
+        text = f"{opcode} {value} to {llvm_type(dtype, value.lanes)}"
+        return self.pure(text, dtype, value.lanes, (value,))
+
+    def select(self, condition: Value, if_true: Value, if_false: Value) -> Value:
+        if condition.known is not None:
+            return self.same_lanes(condition, if_true, if_false)[1 if condition.known else 2]
+        args = self.same_lanes(condition, if_true, if_false)
+        return self.pure("select {}, {}, {}".format(*args), if_true.dtype, args[0].lanes, args)
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        if value.lanes == lanes:
+            return value
+        if value.known is not None and value.dtype is not None:
+            return constant(value.known, value.dtype, lanes)
+        vector = llvm_type(value.dtype, lanes)
+        first = self.pure(
+            f"insertelement {vector} poison, {value}, i32 0", value.dtype, lanes, (value,)
+        )
+        return self.shuffle(first, first, [0] * lanes)
+
+    def same_lanes(self, *values: Value) -> Sequence[Value]:
+        lanes = max(value.lanes for value in values)
+        return [self.splat(value, lanes) for value in values]
+
+    def shuffle(self, low: Value, high: Value, picks: Sequence[int]) -> Value:
+        """Lanes `picks` of the concatenation of two vectors of one type."""
+        if len(picks) == 1:
+            return self.lane((low, high)[picks[0] // low.lanes], picks[0] % low.lanes)
+        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+        return self.pure(f"shufflevector {low}, {high}, {mask}", low.dtype, len(picks), (low, high))
+
+    def lane(self, vector: Value, lane: int) -> Value:
+        if vector.lanes == 1:
+            return vector
+        return self.pure(f"extractelement {vector}, i32 {lane}", vector.dtype, 1, (vector,))
+
+    def any_lane(self, mask: Value) -> Value:
+        if mask.lanes == 1:
+            return mask
+        return self.call(f"llvm.vector.reduce.or.v{mask.lanes}i1", BOOL, 1, mask)
+
+    def fetched(self, value: Value, users: Sequence[Value]) -> Value:
+        """A constant that is loaded anew beside `users`, and so holds no register in between."""
+        line = f"internal constant {value}"
+        name = f"@constant{hashlib.sha1(line.encode()).hexdigest()[:12]}"
+        self.module.declarations[name] = f"{name} = {line}"
+        text = f"load volatile {value.type}, ptr {name} ; for {users[0].ref}"
+        return self.pure(text, value.dtype, value.lanes, users)._replace(known=value.known)
+
+    def stack_bytes(self, count: int) -> Value:
+        pointer = Value(self._fresh("%stack"), None)
+        self._allocations.append(f"{pointer.ref} = alloca i8, i64 {count}, align 64")
+        return pointer
+
+    def variable(self, initial: Value) -> Variable:
+        name = self._fresh("%var")
+        self._allocations.append(f"{name} = alloca {initial.type}")
+        variable = Variable(self, name, initial.dtype, initial.lanes)
+        variable.set(initial)
+        return variable
+
+    @contextmanager
+    def loop(self, start: Value, stop: Value, step: int, name: str = "i") -> Iterator[Value]:
+        """`for counter in range(start, stop, step)`."""
+        is_known = start.known is not None and stop.known is not None
+        length = stop.known - start.known if is_known else 0  # type: ignore[operator]
+        if 0 < length <= step:
+            yield start
+            return
+        outer, label = self._scopes[-1], self._fresh(f"{name}.")
+        body = _Scope(f"{label}.body", outer.floor)
+        self._scopes.append(body)
+        yield Value(f"%{label}", I64, 1, self.depth)
+        self._scopes.pop()
+        guard = [
+            f"%{label}.runs = icmp slt {start}, {stop.ref}",
+            f"br i1 %{label}.runs, label %{label}.body, label %{label}.done",
+        ]
+        outer.lines += [
+            *([f"br label %{label}.body"] if length > 0 else guard),
+            f"{label}.body:",
+            f"%{label} = phi i64 [{start.ref}, %{outer.label}], [%{label}.next, %{body.label}]",
+            *body.lines,
+            f"%{label}.next = add nsw i64 %{label}, {step}",
+            f"%{label}.again = icmp slt i64 %{label}.next, {stop.ref}",
+            f"br i1 %{label}.again, label %{label}.body, label %{label}.done",
+            f"{label}.done:",
+        ]
+        outer.label = f"{label}.done"
+
+    @contextmanager
+    def when(self, condition: Value, rarely: bool = False) -> Iterator[None]:
+        """`if condition:`. Nothing is hoisted out of it."""
+        outer, label = self._scopes[-1], self._fresh("if.")
+        body = _Scope(f"{label}.then", self.depth + 1)
+        self._scopes.append(body)
+        yield
+        self._scopes.pop()
+        weights = ", !prof !0" if rarely else ""
+        if rarely:
+            self.module.declarations["!0"] = '!0 = !{!"branch_weights", i32 1, i32 2000}'
+        outer.lines += [
+            f"br {condition}, label %{label}.then, label %{label}.done{weights}",
+            f"{label}.then:",
+            *body.lines,
+            f"br label %{label}.done",
+            f"{label}.done:",
+        ]
+        outer.label = f"{label}.done"
+
+    def patched(
+        self, usual: Value, condition: Value, rare: Callable[[], Value], name: str
+    ) -> Value:
+        """`rare()` if the scalar `condition` holds, else `usual`: a slow path behind a branch.
+
+        Like a pure instruction it is hoisted, so `rare` may use only values that are no deeper
+        than `usual` or `condition`. With those two, `name` identifies it, so that it is shared.
+        """
+        depth = max(self._scopes[-1].floor, usual.depth, condition.depth)
+        written, key = self._scopes[depth].written, f"{name} {usual} {condition}"
+        if key not in written:
+            inner = self._scopes[depth + 1 :]
+            del self._scopes[depth + 1 :]
+            result = self.variable(usual)
+            with self.when(condition, rarely=True):
+                result.set(rare())
+            written[key] = result.get()
+            self._scopes += inner
+        return written[key]
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A mutable value, which LLVM turns into registers."""
+
+    builder: Builder
+    name: str
+    dtype: DType | None
+    lanes: int
+
+    def get(self) -> Value:
+        text = f"load {llvm_type(self.dtype, self.lanes)}, ptr {self.name}"
+        return self.builder.here(text, self.dtype, self.lanes)
+
+    def set(self, value: Value) -> None:
+        self.builder.effect(f"store {self.builder.splat(value, self.lanes)}, ptr {self.name}")

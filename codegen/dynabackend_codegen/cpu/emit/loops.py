@@ -1,0 +1,328 @@
+"""Translates a loop tree into the LLVM instructions that one thread runs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+from dynabackend_codegen.cpu.emit.accumulators import (
+    Accumulator,
+    State,
+    TableAccumulator,
+    Tools,
+    accumulator_for,
+)
+from dynabackend_codegen.cpu.emit.arrays import LocalArray
+from dynabackend_codegen.cpu.emit.axes import Axis, Integers, Point, integer
+from dynabackend_codegen.cpu.emit.builder import Value, Variable, constant
+from dynabackend_codegen.cpu.emit.prefetcher import Prefetcher
+from dynabackend_codegen.cpu.emit.ranges import Ranges, Share
+from dynabackend_codegen.cpu.emit.values import Values
+from dynabackend_codegen.cpu.schedule.loops import Loop, Tail, loops_in
+from dynabackend_codegen.cpu.schedule.mapping import lane_of
+from dynabackend_codegen.cpu.schedule.schedule import StageSchedule
+from dynabackend_codegen.cpu.schedule.tasks import Task
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.dtypes import F32, DType
+from dynabackend_codegen.ir.expr import Expr, Reduce, Scan, combiner, family_of, identity
+from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.kernel import Store, StoreMode
+
+
+@dataclass
+class _Running:
+    """A reduction in registers: the variables of its state, for each copy of its result."""
+
+    accumulator: Accumulator
+    states: Sequence[tuple[Point, list[Variable]]]
+    is_shared: bool = False  # another reduction of its family advances the same variables
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """A part of a loop's range whose iterations all have the same code."""
+
+    start: Value
+    stop: Value
+    copies: int
+    is_whole: bool  # nothing needs a mask
+    steps_back: bool = False  # the last iteration overlaps the one before it, so as to be whole
+
+
+class Emitter:
+    def __init__(
+        self,
+        schedule: StageSchedule,
+        tools: Tools,
+        integers: Integers,
+        values: Values,
+        prefetcher: Prefetcher,
+    ) -> None:
+        self.prefetcher = prefetcher
+        self.mapping = mapping = schedule.mapping
+        self.tree = tree = schedule.tree
+        self.ranges = Ranges(schedule.stage, tree, integers, values.axes)
+        self.tools = tools
+        self.builder = tools.builder
+        self.op = tools.instructions.one
+        self.integers = integers
+        self.values = values
+        self.axes = values.axes
+        self.arrays = {
+            task: [
+                LocalArray(
+                    array, dtype, mapping, tools.builder, tools.instructions, integers, self.axes
+                )
+                for dtype in array.dtypes
+            ]
+            for task, array in tree.arrays.items()
+        }
+        self.running: dict[Task, _Running] = {}
+        self.scans: dict[Task, list[tuple[Point, Variable]]] = {}
+        self.depth = 0  # how many loops of the tree are open
+
+    def run(self, share: Share) -> None:
+        for var in self.mapping.unrolled:
+            self.axes.open[var] = Axis(integer(0), var.extent)
+        self._body(self.tree.body, share)
+
+    def _body(self, body: Sequence[Loop | Task], share: Share) -> None:
+        for is_loop, items in itertools.groupby(body, lambda item: isinstance(item, Loop)):
+            if is_loop:
+                for loop in items:
+                    assert isinstance(loop, Loop)
+                    self._loop(loop, share)
+            else:
+                self._tasks([task for task in items if isinstance(task, Task)])
+
+    def _loop(self, loop: Loop, share: Share) -> None:
+        math = self.integers
+        start, stop = self.ranges.of(loop, share)
+        self._open(loop)
+        if length := loop.block:
+            blocked = [self.running[task] for task in loop.flushes]
+            with self.builder.loop(start, stop, length, f"{loop.var.name}.block") as first:
+                last = math.minimum(math.add(first, integer(length)), stop)
+                self._iterate(loop, first, last, share)
+                self._advance(
+                    blocked, lambda running, point, state: running.accumulator.flush(state)
+                )
+        else:
+            self._iterate(loop, start, stop, share)
+        self._close(loop)
+
+    def _iterate(self, loop: Loop, start: Value, stop: Value, share: Share) -> None:
+        rounds = loop.rounds if loop.block % loop.rounds == 0 else 1
+        for stretch in self._stretches(loop, start, stop):
+            copies, end = stretch.copies, stretch.stop
+            advance = rounds * copies * loop.lanes
+            with self.builder.loop(stretch.start, end, advance, loop.var.name) as position:
+                self.depth += 1
+                first = position
+                if stretch.steps_back:
+                    first = self.integers.minimum(position, integer(loop.var.extent - loop.step))
+                limit = None if stretch.is_whole else end
+                for skipped in range(rounds):
+                    axis = Axis(first, copies, loop.lanes, limit, skipped=skipped)
+                    with self.values.inside(loop.var, axis), self._rolled(loop.rolls):
+                        if skipped:
+                            self.builder.forget_loads()
+                        else:
+                            self.prefetcher.step(loop, copies == loop.copies)
+                        self._body(loop.body, self.ranges.inside(loop, position, share))
+                self.depth -= 1
+
+    def _stretches(self, loop: Loop, start: Value, stop: Value) -> list[_Stretch]:
+        """Return the whole iterations of a loop, and then its tail."""
+        math, step, left = self.integers, loop.step, loop.leftover
+        if step == 1 or left == 0:
+            return [_Stretch(start, stop, loop.copies, is_whole=True)]
+        if loop.tail is not Tail.PEELED:
+            steps_back = loop.tail is Tail.OVERLAPPED
+            return [_Stretch(start, stop, loop.copies, is_whole=steps_back, steps_back=steps_back)]
+        count = math.divide(math.sub(stop, start), integer(step))
+        middle = math.add(start, math.mul(count, integer(step)))
+        if loop.lanes == 1 and left:
+            rest = _Stretch(middle, stop, left, is_whole=True)
+        else:
+            rest = _Stretch(middle, stop, 1, is_whole=(left or 1) % loop.lanes == 0)
+        both = _Stretch(start, middle, loop.copies, is_whole=True), rest
+        return [x for x in both if x.start.known is None or x.start.known != x.stop.known]
+
+    @contextmanager
+    def _rolled(self, lane: Var | None) -> Iterator[None]:
+        """Run the body once for each vector in the tile of `lane`."""
+        if lane is None or self.axes.open[lane].copies == 1:
+            yield
+            return
+        tile, math = self.axes.open[lane], self.integers
+        with self.builder.loop(
+            integer(0), integer(tile.copies * tile.lanes), tile.lanes, "vector"
+        ) as offset:
+            single = Axis(math.add(tile.start, offset), 1, tile.lanes, tile.stop, offset)
+            with self.values.inside(lane, single):
+                yield
+
+    def _open(self, loop: Loop) -> None:
+        maxima: dict[tuple[Expr, tuple[int, ...]], Variable] = {}
+        families: dict[Reduce, _Running] = {}
+        for task in loop.opens:
+            node = task.subject
+            assert isinstance(node, Reduce | Scan)
+            lanes = self.mapping.width if lane_of(task.loops, self.mapping.lanes) else 1
+            if isinstance(node, Scan):
+                neutral = constant(identity(node.reducer, node.dtype).value, node.dtype, lanes)
+                self.scans[task] = [
+                    (p, self.builder.variable(neutral)) for p in self.axes.points(node.free)
+                ]
+                continue
+            if task.is_streamed:
+                for array, value in zip(self.arrays[task], node.initial, strict=True):
+                    array.fill(value.value)  # type: ignore[attr-defined]
+                continue
+            accumulator = accumulator_for(node, lanes, self.tree.sums[task], self.tools)
+            states: list[tuple[Point, list[Variable]]] = []
+            first = families.setdefault(family_of(node), _Running(accumulator, states))
+            self.running[task] = _Running(
+                accumulator, first.states, is_shared=first.states is not states
+            )
+            for point in self.axes.points(node.free) if first.states is states else ():
+                variables = [self.builder.variable(value) for value in accumulator.start()]
+                if accumulator.follows_maximum:  # siblings then share their exponentials too
+                    copy = tuple(n for var, n in point.items() if var in node.args[0].free)
+                    variables[0] = maxima.setdefault((node.args[0], (lanes, *copy)), variables[0])
+                states.append((point, variables))
+
+    def _close(self, loop: Loop) -> None:
+        for task in loop.opens:
+            node = task.subject
+            if task in self.running:
+                assert isinstance(node, Reduce)
+                running = self.running.pop(task)
+                across_lanes = not self.mapping.lanes.isdisjoint(node.over)
+                for point, variables in running.states:
+                    state = tuple(variable.get() for variable in variables)
+                    self.values.define(node, point, running.accumulator.result(state, across_lanes))
+                self._keep(task)
+        for task, array in self.tree.arrays.items():
+            is_complete = array.depth <= self.depth <= task.result_depth
+            if is_complete and any(task in inner.body for inner in loops_in([loop])):
+                assert isinstance(task.subject, Expr)
+                self.values.kept[task.subject] = functools.partial(
+                    self._read, task, self.builder.depth
+                )
+
+    def _read(self, task: Task, floor: int, point: Point) -> Value:
+        node, held = task.subject, tuple(array.read(point, floor) for array in self.arrays[task])
+        assert isinstance(node, Expr)
+        if isinstance(node, Reduce) and task.is_streamed and not node.reducer.prim:
+            return TableAccumulator(node, 1, self.tools).result(held, across_lanes=False)
+        return self._converted(held[0], node.dtype)
+
+    def _converted(self, value: Value, dtype: DType) -> Value:
+        return value if value.dtype is dtype else self.op(prims.CAST, value, dtype=dtype)
+
+    def _keep(self, task: Task) -> None:
+        if task in self.arrays:
+            assert isinstance(task.subject, Expr)
+            for point in self.axes.points(task.subject.free):
+                self.arrays[task][0].write(point, self.values.at(task.subject, point))
+
+    def _advance(
+        self, reductions: Sequence[_Running], change: Callable[[_Running, Point, State], State]
+    ) -> None:
+        """All read their states before any writes, since some share a variable."""
+        reductions = [running for running in reductions if not running.is_shared]
+        distinct = dict.fromkeys(
+            v for r in reductions for _, variables in r.states for v in variables
+        )
+        old = {variable: variable.get() for variable in distinct}
+        for running in reductions:
+            for point, variables in running.states:
+                state = change(running, point, tuple(old[variable] for variable in variables))
+                for variable, value in zip(variables, state, strict=True):
+                    if value is not old[variable]:
+                        variable.set(value)
+
+    def _tasks(self, tasks: Sequence[Task]) -> None:
+        values = self.values
+        for task in tasks:
+            node = task.subject
+            if isinstance(node, Store | Scan) or task in self.running or task.is_streamed:
+                values.evaluate(node.operands)
+            else:
+                values.evaluate([node])
+                for point in self.axes.points(node.free):
+                    values.at(node, point)
+                self._keep(task)
+            if isinstance(node, Scan):
+                self._scan(task, node)
+            elif task.is_streamed:
+                self._stream(task)
+        self._advance(
+            [self.running[task] for task in tasks if task in self.running],
+            lambda r, point, state: r.accumulator.update(
+                state, values.terms(r.accumulator.node, point)
+            ),
+        )
+        stores = [task.subject for task in tasks if isinstance(task.subject, Store)]
+        for store in stores:  # every load comes before every store
+            for point in self.axes.points(store.over):
+                values.at(store.value, point)
+        for store in stores:
+            # A bad index has been replaced by a harmless one, whose element must not be lost.
+            with values.status.unless_faulty() if store.index.values else nullcontext():
+                self._store(store)
+
+    def _scan(self, task: Task, node: Scan) -> None:
+        for kept, variable in self.scans[task]:
+            total = variable.get()
+            for point in ({**kept, **step} for step in self.axes.points([node.along])):
+                total = self.op(combiner(node.reducer), total, self.values.at(node.arg, point))
+                self.values.define(node, point, total)
+            variable.set(total)
+        self._keep(task)
+
+    def _stream(self, task: Task) -> None:
+        node, arrays = task.subject, self.arrays[task]
+        assert isinstance(node, Reduce)
+        if not node.reducer.prim:
+            by_table = TableAccumulator(node, 1, self.tools)
+            for point in self.axes.points(node.free):
+                state = tuple(array.read(point, self.builder.depth) for array in arrays)
+                state = by_table.update(state, self.values.terms(node, point))
+                for array, value in zip(arrays, state, strict=True):
+                    array.write(point, value)
+            return
+        (array,) = arrays
+        accumulator = Accumulator(node, 1, self.tools)
+        for point in self.axes.points(node.free):
+            addition = self._converted(
+                accumulator.total(self.values.terms(node, point)), array.dtype
+            )
+            array.write(point, accumulator.combine(array.read(point, self.builder.depth), addition))
+
+    def _store(self, store: Store) -> None:
+        memory, value = self.values.memory, functools.partial(self.values.at, store.value)
+        across = memory.transposable(store.index) if store.mode is StoreMode.ONCE else None
+        for point in self.axes.points(set(store.over) - {across}):
+            if across:
+                memory.store_transposed(store.buffer, store.index, store.over, point, across, value)
+                continue
+            new = value(point)
+            if store.mode is StoreMode.ADD:
+                new = self._added(
+                    memory.load(store.buffer, store.index, point, None, self.builder.depth), new
+                )
+            memory.store(store.buffer, store.index, store.over, point, new)
+
+    def _added(self, old: Value, new: Value) -> Value:
+        assert old.dtype is not None
+        wide = F32 if old.dtype.is_half else old.dtype
+        prim = prims.ADD if wide.is_float or wide.is_int else prims.OR
+        return self._converted(
+            self.op(prim, self._converted(old, wide), self._converted(new, wide)), old.dtype
+        )

@@ -1,0 +1,75 @@
+"""Operations that take several instructions, written as expressions over placeholder operands.
+
+Every step works on each lane alone, so a result depends neither on the number of lanes nor on
+what the others hold. docs/math-accuracy.md has the measured errors.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from dynabackend_codegen.cpu.emit.math import avx512, portable, widened
+from dynabackend_codegen.cpu.host import Host
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.dtypes import F32, F64, DType
+from dynabackend_codegen.ir.expr import Expr
+from dynabackend_codegen.ir.prims import Prim
+
+Expansion = Callable[..., Expr]
+
+# Cheaper on some hosts, and equal to `exp` where they apply.
+EXP_OF_NONPOSITIVE = dataclasses.replace(prims.EXP)
+EXP_OF_GAP = dataclasses.replace(prims.EXP)  # the argument may also be +inf
+
+_AVX512: dict[tuple[Prim, DType], Expansion] = {
+    **{
+        (prim, dtype): avx512.exp
+        for prim in (prims.EXP, EXP_OF_NONPOSITIVE, EXP_OF_GAP)
+        for dtype in (F32, F64)
+    },
+    (prims.EXP2, F32): avx512.exp2,
+    (prims.EXP2, F64): avx512.exp2,
+    (prims.LOG, F32): avx512.log,
+    (prims.LOG2, F32): avx512.log2,
+    (prims.TANH, F32): avx512.tanh,
+    (prims.ERF, F32): avx512.erf,
+}
+_PORTABLE: dict[Prim, Expansion] = {
+    prims.EXP: portable.exp,
+    EXP_OF_NONPOSITIVE: portable.exp_of_nonpositive,
+    EXP_OF_GAP: portable.exp_of_gap,
+    prims.EXP2: portable.exp2,
+    prims.EXPM1: portable.expm1,
+    prims.LOG: portable.log,
+    prims.LOG2: portable.log2,
+    prims.LOG10: portable.log10,
+    prims.LOG1P: portable.log1p,
+    prims.SIN: portable.sin,
+    prims.COS: portable.cos,
+    prims.TANH: portable.tanh,
+    prims.ERF: portable.erf,
+}
+_WIDENED: dict[Prim, Expansion] = {
+    prims.POW: widened.power,
+    prims.HYPOT: widened.hypot,
+    prims.TAN: widened.tan,
+    prims.ASIN: widened.asin,
+    prims.ACOS: widened.acos,
+    prims.ATAN: widened.atan,
+    prims.ATAN2: widened.atan2,
+    prims.SINH: widened.sinh,
+    prims.COSH: widened.cosh,
+    prims.ASINH: widened.asinh,
+    prims.ACOSH: widened.acosh,
+    prims.ATANH: widened.atanh,
+}
+
+
+def expansion(prim: Prim, dtype: DType, host: Host) -> Expansion | None:
+    """The inline form of a math primitive, or None if it is left to the C library."""
+    if host.is_x86 and host.vector_bits == 512 and (prim, dtype) in _AVX512:
+        return _AVX512[prim, dtype]
+    if dtype is F32:
+        return _PORTABLE.get(prim) or _WIDENED.get(prim)
+    return _PORTABLE.get(prim) if host.has_fma else None

@@ -1,0 +1,47 @@
+"""Calls to the C library, one lane at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant, llvm_type
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.dtypes import F32, F64, I64
+from dynabackend_codegen.ir.prims import Prim
+
+
+def call_per_lane(builder: Builder, prim: Prim, args: Sequence[Value]) -> Value:
+    """A call to a function of this module that loops over the lanes, to keep callers small."""
+    dtype, lanes = args[0].dtype, args[0].lanes
+    name = f"{prim.name}.{lanes}x{dtype}"
+    if name not in builder.module.declarations:
+        builder.module.declarations[name] = ""  # it is defined, so it needs no declaration
+        params = [Value(f"%arg{n}", dtype, lanes) for n in range(len(args))]
+        callee = Builder(builder.module)
+        result = _call(callee, prim, params) if lanes == 1 else _loop(callee, prim, params)
+        signature = f"internal {result.type} @{name}({', '.join(map(str, params))}) memory(none)"
+        callee.finish(signature, str(result))
+    return builder.call(name, dtype, lanes, *args)
+
+
+def _loop(builder: Builder, prim: Prim, args: Sequence[Value]) -> Value:
+    dtype, lanes = args[0].dtype, args[0].lanes
+    arrays = [builder.stack_bytes(8 * lanes) for _ in args]
+    for arg, array in zip(args, arrays, strict=True):
+        builder.effect(f"store {arg}, {array}, align 8")
+    with builder.loop(constant(0, I64), constant(lanes, I64), 1) as lane:
+        element = llvm_type(dtype)
+        places = [builder.here(f"getelementptr {element}, {a}, {lane}", None) for a in arrays]
+        scalars = [builder.here(f"load {element}, {place}", dtype) for place in places]
+        builder.effect(f"store {_call(builder, prim, scalars)}, {places[0]}")
+    return builder.here(f"load {args[0].type}, {arrays[0]}, align 8", dtype, lanes)
+
+
+def _call(builder: Builder, prim: Prim, args: Sequence[Value]) -> Value:
+    if args[0].dtype is F64:
+        return builder.call(prim.name, F64, 1, *args)
+    if prim is prims.NEXTAFTER:
+        return builder.call("nextafterf", F32, 1, *args)
+    # The float32 functions of some C libraries are off by more than 2 ULP.
+    wide = [builder.convert("fpext", arg, F64) for arg in args]
+    return builder.convert("fptrunc", _call(builder, prim, wide), F32)

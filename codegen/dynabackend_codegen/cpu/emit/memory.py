@@ -1,0 +1,278 @@
+"""Vector loads and stores: contiguous, shuffled, transposed in registers, or gathered."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from dynabackend_codegen.cpu.emit.accumulators import Tools
+from dynabackend_codegen.cpu.emit.axes import Axes, Integers, Point, integer
+from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant, llvm_type
+from dynabackend_codegen.cpu.emit.instructions import memory_dtype
+from dynabackend_codegen.cpu.schedule.mapping import contiguous_variable, is_near
+from dynabackend_codegen.ir.dtypes import BOOL, DType
+from dynabackend_codegen.ir.expr import Buffer
+from dynabackend_codegen.ir.index import Index, Var
+from dynabackend_codegen.ir.sizes import is_static
+
+_FEWEST_TRANSPOSED = 3
+
+
+def _mangled(dtype: DType, lanes: int) -> str:
+    return f"v{lanes}{'f' if dtype.is_float else 'i'}{dtype.bits}"
+
+
+class Pointers:
+    """Loads and stores of values as they lie in memory."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+
+    def advance(self, pointer: Value, dtype: DType, steps: Sequence[Value]) -> Value:
+        for step in steps:
+            if step.known != 0:
+                text = f"getelementptr {llvm_type(dtype)}, {pointer}, {step}"
+                pointer = self._builder.pure(
+                    text, None, max(pointer.lanes, step.lanes), (pointer, step)
+                )
+        return pointer
+
+    def locate(self, base: Value, dtype: DType, parts: Sequence[Value]) -> Value:
+        """`advance`, for parts of which only the last differs between the copies in a tile.
+
+        The freeze hides the common part from LLVM's strength reduction, which would otherwise give
+        each copy a register of its own.
+        """
+        common = self.advance(base, dtype, parts[:-1])
+        if common is not base:
+            common = self._builder.pure(f"freeze {common}", None, common.lanes, (common,))
+        return self.advance(common, dtype, parts[-1:])
+
+    def read(
+        self, pointer: Value, dtype: DType, lanes: int, mask: Value | None = None, floor: int = 0
+    ) -> Value:
+        """Nothing at depth `floor` or deeper may write there before the value is used."""
+        builder, kind = self._builder, llvm_type(dtype, lanes)
+        if mask is not None and lanes == 1:
+            builder.module.declarations["@zero"] = "@zero = internal constant i64 0"
+            pointer, mask = builder.select(mask, pointer, Value("@zero", None)), None
+        if mask is None and pointer.lanes == 1:
+            text = f"load {kind}, {pointer}, align {dtype.itemsize}"
+            return builder.pure(text, dtype, lanes, (pointer,), floor)
+        args = (pointer, self._mask(mask, lanes), constant(0, dtype, lanes))
+        text = builder.call_text(
+            self._intrinsic("load", "gather", pointer, dtype, lanes), kind, args
+        )
+        return builder.pure(text, dtype, lanes, args, floor)
+
+    def write(self, pointer: Value, value: Value, mask: Value | None = None) -> None:
+        builder, dtype = self._builder, value.dtype
+        assert dtype is not None
+        if mask is not None and mask.lanes == 1:
+            with builder.when(mask):
+                self.write(pointer, value)
+        elif mask is None and pointer.lanes == 1:
+            builder.effect(f"store {value}, {pointer}, align {dtype.itemsize}")
+        else:
+            name = self._intrinsic("store", "scatter", pointer, dtype, value.lanes)
+            builder.effect(
+                builder.call_text(name, "void", (value, pointer, self._mask(mask, value.lanes)))
+            )
+
+    def _mask(self, mask: Value | None, lanes: int) -> Value:
+        """A mask that LLVM cannot see through.
+
+        Where it knows some lanes, LLVM 22 may write too many bytes for a truncating store, and with
+        AVX2 may load a whole vector.
+        """
+        builder = self._builder
+        if mask is None:
+            return constant(True, BOOL, lanes)
+        builder.module.declarations["@no"] = "@no = internal global i1 false"
+        no = builder.pure("load volatile i1, ptr @no", BOOL, 1, ())
+        return builder.binary("xor", builder.splat(mask, lanes), no)
+
+    @staticmethod
+    def _intrinsic(plain: str, scattered: str, pointer: Value, dtype: DType, lanes: int) -> str:
+        if pointer.lanes == 1:
+            return f"llvm.masked.{plain}.{_mangled(dtype, lanes)}.p0"
+        return f"llvm.masked.{scattered}.{_mangled(dtype, lanes)}.v{lanes}p0"
+
+
+class Memory:
+    """Accesses to a kernel's buffers at the current point of its loops."""
+
+    def __init__(
+        self,
+        tools: Tools,
+        integers: Integers,
+        axes: Axes,
+        buffers: Mapping[Buffer, Value],
+    ) -> None:
+        self._builder = builder = tools.builder
+        self._instructions = tools.instructions
+        self._masks_stores = tools.host.has_masked_memory
+        self._integers = integers
+        self._axes = axes
+        self._buffers = buffers
+        self._pointers = Pointers(builder)
+
+    def load(
+        self, buffer: Buffer, index: Index, point: Point, mask: Value | None, floor: int = 0
+    ) -> Value:
+        axes, builder, stored = self._axes, self._builder, memory_dtype(buffer.dtype)
+        lane = axes.lane(index.free)
+        if lane is None:
+            wanted = None if mask is None else builder.any_lane(mask)
+            raw = self._pointers.read(self._address(buffer, index, point), stored, 1, wanted, floor)
+        else:
+            lanes, mask = axes.open[lane].lanes, axes.both(mask, axes.validity([lane], point))
+            pointer, picks = self._window(buffer, index, point, lane)
+            if picks is None:
+                raw = self._pointers.read(pointer, stored, lanes, mask, floor)
+            else:
+                spread = self._spread(builder.splat(mask or constant(True, BOOL), lanes), picks)
+                window = self._pointers.read(pointer, stored, spread.lanes, spread, floor)
+                raw = builder.shuffle(window, window, picks)
+        return self._instructions.from_memory(raw._replace(dtype=stored), buffer.dtype)
+
+    def store(
+        self, buffer: Buffer, index: Index, loops: Sequence[Var], point: Point, value: Value
+    ) -> None:
+        axes, builder = self._axes, self._builder
+        raw, lane = self._instructions.to_memory(value), axes.lane(loops)
+        mask = axes.validity(loops, point)
+        if lane is None:
+            self._pointers.write(self._address(buffer, index, point), raw, mask)
+            return
+        raw = builder.splat(raw, axes.open[lane].lanes)
+        pointer, picks = self._window(buffer, index, point, lane)
+        if picks is not None:
+            mask = self._spread(builder.splat(mask or constant(True, BOOL), raw.lanes), picks)
+            raw = self._spread(raw, picks)
+        elif mask is not None and not self._masks_stores and not is_static(lane.extent):
+            self._write_whole_if_possible(pointer, raw, builder.splat(mask, raw.lanes))
+            return
+        self._pointers.write(pointer, raw, mask)
+
+    def _write_whole_if_possible(self, pointer: Value, raw: Value, mask: Value) -> None:
+        """Before AVX-512, a masked store can take as long as a dozen plain ones."""
+        builder, true = self._builder, constant(True, BOOL)
+        is_partial = builder.any_lane(builder.binary("xor", mask, true))
+        with builder.when(builder.binary("xor", is_partial, true)):
+            self._pointers.write(pointer, raw)
+        with builder.when(is_partial, rarely=True):
+            self._pointers.write(pointer, raw, mask)
+
+    def _address(
+        self, buffer: Buffer, index: Index, point: Point, first_lane: bool = True
+    ) -> Value:
+        parts = self._axes.parts(index, point, first_lane)
+        return self._pointers.locate(self._buffers[buffer], memory_dtype(buffer.dtype), parts)
+
+    def _window(
+        self, buffer: Buffer, index: Index, point: Point, lane: Var
+    ) -> tuple[Value, list[int] | None]:
+        """A pointer, or a vector of them; and the lanes' places if they lie apart in one window."""
+        stride, lanes = index.stride(lane), self._axes.open[lane].lanes
+        if stride == 0 or not is_near(stride):
+            return self._address(buffer, index, point, first_lane=False), None
+        lowest = min(0, stride * (lanes - 1))
+        picks = None if stride == 1 else [step * stride - lowest for step in range(lanes)]
+        return self._address(buffer, index + lowest, point), picks
+
+    def _spread(self, vector: Value, picks: Sequence[int]) -> Value:
+        """A window with the vector's lanes at `picks` and zeros between them."""
+        assert vector.dtype is not None
+        lanes, places = vector.lanes, {place: lane for lane, place in enumerate(picks)}
+        window = range(-(-(max(picks) + 1) // lanes) * lanes)
+        zeros = constant(0, vector.dtype, lanes)
+        return self._builder.shuffle(vector, zeros, [places.get(place, lanes) for place in window])
+
+    def transposable(self, index: Index) -> Var | None:
+        """The variable whose copies lie side by side in memory while the lanes lie far apart."""
+        lane, var = self._axes.lane(index.free), contiguous_variable(index)
+        if lane is None or var is None or var is lane or index.stride(lane) is None:
+            return None
+        fits = _FEWEST_TRANSPOSED <= self._axes.open[var].copies <= self._axes.open[lane].lanes
+        return var if fits and not is_near(index.stride(lane)) else None
+
+    def load_transposed(self, buffer: Buffer, index: Index, point: Point, var: Var) -> list[Value]:
+        """The vector for each copy of `var`."""
+        builder, stored = self._builder, memory_dtype(buffer.dtype)
+        pointers, side, columns = self._block(buffer, index, point, var)
+        rows = [self._pointers.read(pointer, stored, side, columns) for pointer in pointers]
+        while len(rows) > side:  # each vector takes rows `side` apart, side by side
+            pairs = [
+                (first + n, first + side + n)
+                for first in range(0, len(rows), 2 * side)
+                for n in range(side)
+            ]
+            rows = [builder.shuffle(rows[a], rows[b], range(2 * rows[a].lanes)) for a, b in pairs]
+        vectors = self._transpose(rows)[: self._axes.open[var].copies]
+        return [
+            self._instructions.from_memory(v._replace(dtype=stored), buffer.dtype) for v in vectors
+        ]
+
+    def store_transposed(
+        self,
+        buffer: Buffer,
+        index: Index,
+        loops: Sequence[Var],
+        point: Point,
+        var: Var,
+        value: Callable[[Point], Value],
+    ) -> None:
+        axes, builder = self._axes, self._builder
+        pointers, side, columns = self._block(buffer, index, point, var)
+        last = axes.open[var].copies - 1
+        values = [
+            self._instructions.to_memory(value({**point, var: min(n, last)})) for n in range(side)
+        ]
+        vectors = self._transpose([builder.splat(raw, len(pointers)) for raw in values])
+        valid = axes.validity([other for other in loops if other is not var], point)
+        for lane, pointer in enumerate(pointers):
+            vector, first = vectors[lane % side], lane - lane % side
+            row = builder.shuffle(vector, vector, range(first, first + side))
+            self._pointers.write(
+                pointer, row, axes.both(columns, valid and builder.lane(valid, lane))
+            )
+
+    def _block(
+        self, buffer: Buffer, index: Index, point: Point, var: Var
+    ) -> tuple[list[Value], int, Value | None]:
+        """A pointer for each lane, the length of the runs there, and which of a run is valid."""
+        axes, math = self._axes, self._integers
+        lane = axes.lane(index.free)
+        assert lane is not None
+        lanes, copies = axes.open[lane].lanes, axes.open[var].copies
+        side = 1 << (copies - 1).bit_length()
+        corner = self._address(buffer, index, {**point, var: 0, lane: 0})
+        count, stride = axes.remaining(lane), math.size(index.stride(lane))
+        pointers = []
+        for step in range(point.get(lane, 0) * lanes, (point.get(lane, 0) + 1) * lanes):
+            row = (
+                integer(step)
+                if count is None
+                else math.minimum(integer(step), math.sub(count, integer(1)))
+            )
+            pointers.append(
+                self._pointers.advance(corner, memory_dtype(buffer.dtype), [math.mul(row, stride)])
+            )
+        length = math.minimum(axes.remaining(var) or integer(copies), integer(copies))
+        return pointers, side, None if length.known == side else axes.first_lanes(length, side)
+
+    def _transpose(self, rows: list[Value]) -> list[Value]:
+        """Transposes each square block, by swapping ever smaller off-diagonal blocks."""
+        rows, lanes = list(rows), rows[0].lanes
+        gap = len(rows) // 2
+        while gap:
+            low = [lanes + n - gap if n & gap else n for n in range(lanes)]
+            high = [lanes + n if n & gap else n + gap for n in range(lanes)]
+            for first in (n for n in range(len(rows)) if not n & gap):
+                a, b = rows[first], rows[first + gap]
+                rows[first], rows[first + gap] = (
+                    self._builder.shuffle(a, b, low),
+                    self._builder.shuffle(a, b, high),
+                )
+            gap //= 2
+        return rows

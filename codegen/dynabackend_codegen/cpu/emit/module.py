@@ -1,0 +1,222 @@
+"""The LLVM module of a kernel: its entry point, scratch memory and threads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from dynabackend_codegen.cpu.emit.accumulators import Tools
+from dynabackend_codegen.cpu.emit.axes import Integers, integer
+from dynabackend_codegen.cpu.emit.builder import Builder, Module, Value, constant
+from dynabackend_codegen.cpu.emit.instructions import Instructions
+from dynabackend_codegen.cpu.emit.loops import Emitter
+from dynabackend_codegen.cpu.emit.memory import Pointers
+from dynabackend_codegen.cpu.emit.prefetcher import Prefetcher
+from dynabackend_codegen.cpu.emit.ranges import Share, iterations
+from dynabackend_codegen.cpu.emit.values import Status, Values
+from dynabackend_codegen.cpu.host import Host
+from dynabackend_codegen.cpu.schedule.schedule import Schedule, StageSchedule
+from dynabackend_codegen.ir.dtypes import BOOL, F64, I32, I64, U8, DType
+from dynabackend_codegen.ir.expr import Argument, Load
+from dynabackend_codegen.ir.kernel import OUT_OF_MEMORY, Kernel
+from dynabackend_codegen.ir.sizes import Size, estimate
+
+_ALIGNMENT = 64
+_MOST_STACK_BYTES = 32 << 10
+# What a kernel shares with its threads, in words. Pointers to its temporaries follow.
+_WORDS, _STATUS, _IS_TEAM, _TEMPORARIES = range(4)
+
+
+def emit_kernel(kernel: Kernel, schedule: Schedule, host: Host, threaded: bool) -> str:
+    return _KernelEmitter(kernel, schedule, host, threaded).run()
+
+
+def scratch_bytes(
+    kernel: Kernel, schedule: Schedule, host: Host, sizes: Sequence[int], threads: int
+) -> int:
+    """Return the most that a call allocates at once: partial results, and each thread's arrays."""
+    return _KernelEmitter(kernel, schedule, host, threads > 1).scratch_bytes(sizes, threads)
+
+
+class _KernelEmitter:
+    def __init__(self, kernel: Kernel, schedule: Schedule, host: Host, threaded: bool) -> None:
+        self.kernel = kernel
+        self.schedule = schedule
+        self.host = host
+        self.threaded = threaded
+        self.module = Module()
+        self.temporaries = schedule.temporaries
+        parameters = (*kernel.buffers, *kernel.sizes, *kernel.arguments)
+        self.positions = {parameter: n for n, parameter in enumerate(parameters)}
+        self.positions |= {buffer: n for n, buffer in enumerate(self.temporaries, _TEMPORARIES)}
+
+    def run(self) -> str:
+        entry = _Function(self.module, self.kernel, Value("%words", None))
+        builder = entry.builder
+        shared = builder.stack_bytes(8 * (_TEMPORARIES + len(self.temporaries)))
+        entry.set_word(shared, _WORDS, entry.words)
+        entry.set_word(shared, _STATUS, integer(0))
+        lengths = [entry.integers.size(n * b.dtype.itemsize) for b, n in self.temporaries.items()]
+        with entry.scratch(lengths, shared) as pointers:
+            for position, pointer in enumerate(pointers, _TEMPORARIES):
+                entry.set_word(shared, position, pointer)
+            for number, stage in enumerate(self.schedule.stages):
+                name = f"stage{number}"
+                is_parallel = self._worker(name, stage)
+                entry.run_stage(name, shared, stage.work if is_parallel else 0, stage.parallel_work)
+        status = builder.convert("trunc", entry.word(shared, _STATUS, I64), I32)
+        builder.finish("i32 @kernel(ptr %words, i64 %threads)", str(status))
+        return "".join(f"; {line}\n" for line in str(self.schedule).splitlines()) + str(self.module)
+
+    def scratch_bytes(self, sizes: Sequence[int], threads: int) -> int:
+        shared, values = Value("%shared", None), dict(zip(self.kernel.sizes, sizes, strict=True))
+        function = _Function(self.module, self.kernel, shared, indirect=True)
+        # With constants for the sizes, the arithmetic that a kernel would do folds to numbers.
+        math = Integers(function.builder, {symbol: integer(n) for symbol, n in values.items()})
+        function.integers = math
+        most = 0
+        for stage in self.schedule.stages:
+            emitter = self._emitter(function, shared, stage)
+            team = threads if estimate(stage.work, values) >= stage.parallel_work else 1
+            busy = min(team, _folded(iterations(stage.tree.parallel, math)))
+            arrays = [array for each in emitter.arrays.values() for array in each]
+            most = max(most, busy * _allocated([array.bytes for array in arrays]))
+        partials = [math.size(n * b.dtype.itemsize) for b, n in self.temporaries.items()]
+        return most + _allocated(partials)
+
+    def _worker(self, name: str, stage: StageSchedule) -> bool:
+        """Emits what each thread runs for a stage. Returns whether threads can share it."""
+        shared = Value("%shared", None)
+        function = _Function(self.module, self.kernel, shared, indirect=True)
+        emitter = self._emitter(function, shared, stage)
+        builder, loops = function.builder, emitter.tree.parallel
+        total = iterations(loops, function.integers)
+        is_parallel = self.threaded and bool(loops)
+        share = function.share_of(total, shared) if is_parallel else Share(integer(0), total)
+        arrays = [array for each in emitter.arrays.values() for array in each]
+        with (
+            builder.when(builder.compare("icmp slt", share.first, share.stop)),
+            function.scratch([array.bytes for array in arrays], shared) as pointers,
+        ):
+            for array, pointer in zip(arrays, pointers, strict=True):
+                array.pointer = pointer
+            emitter.run(share)
+        builder.finish(f"internal void @{name}(ptr %shared) noinline")
+        return is_parallel
+
+    def _emitter(self, function: _Function, shared: Value, stage: StageSchedule) -> Emitter:
+        builder, math, nest = function.builder, function.integers, stage.stage.nest
+        loads = [node for node in nest.nodes if isinstance(node, Load)]
+        buffers = {
+            buffer: function.word(
+                shared if buffer in self.temporaries else function.words,
+                self.positions[buffer],
+                None,
+            )
+            for buffer in dict.fromkeys(x.buffer for group in (loads, nest.stores) for x in group)
+        }
+        arguments = {
+            node: function.word(function.words, self.positions[node], F64)
+            for node in nest.nodes
+            if isinstance(node, Argument)
+        }
+        tools = Tools(builder, Instructions(builder, self.host), self.host)
+        status = Status(builder, function.word_address(shared, _STATUS), self.kernel.faults)
+        values = Values(tools, math, buffers, arguments, status)
+        prefetcher = Prefetcher(stage.prefetches, builder, math, values.axes, buffers)
+        return Emitter(stage, tools, math, values, prefetcher)
+
+
+def _folded(value: Value) -> int:
+    assert value.known is not None
+    return int(value.known)
+
+
+def _allocated(lengths: Sequence[Value]) -> int:
+    """The bytes of a block of scratch, unless it is small enough for the stack."""
+    total = sum(map(_folded, lengths))
+    return total if total > _MOST_STACK_BYTES else 0
+
+
+class _Function:
+    """What the kernel and its workers have in common."""
+
+    def __init__(
+        self, module: Module, kernel: Kernel, argument: Value, indirect: bool = False
+    ) -> None:
+        self.builder = Builder(module)
+        self._pointers = Pointers(self.builder)
+        self.words = self.word(argument, _WORDS, None) if indirect else argument
+        positions = enumerate(kernel.sizes, len(kernel.buffers))
+        self.integers = Integers(
+            self.builder, {s: self.word(self.words, n, I64) for n, s in positions}
+        )
+
+    def word_address(self, block: Value, position: int) -> Value:
+        return self._pointers.advance(block, I64, [integer(position)])
+
+    def word(self, block: Value, position: int, dtype: DType | None) -> Value:
+        kind = Value("", dtype).type
+        return self.builder.here(f"load {kind}, {self.word_address(block, position)}", dtype)
+
+    def set_word(self, block: Value, position: int, value: Value) -> None:
+        self.builder.effect(f"store {value}, {self.word_address(block, position)}")
+
+    @contextmanager
+    def scratch(self, lengths: Sequence[Value], shared: Value) -> Iterator[list[Value]]:
+        """Aligned pointers to so many bytes each. Without memory for them, the body is skipped."""
+        builder, math, alignment = self.builder, self.integers, integer(_ALIGNMENT)
+        offsets = [integer(0)]
+        for length in lengths:
+            offsets.append(
+                math.add(offsets[-1], math.mul(math.divide_up(length, alignment), alignment))
+            )
+        total = offsets.pop()
+        if total.known is not None and total.known <= _MOST_STACK_BYTES:
+            base = builder.stack_bytes(int(total.known))
+            yield [self._pointers.advance(base, U8, [offset]) for offset in offsets]
+            return
+        block = builder.here(builder.call_text("malloc", "ptr", [math.add(total, alignment)]), None)
+        address = builder.convert("ptrtoint", block, I64)
+        with builder.when(builder.compare("icmp eq", address, integer(0)), rarely=True):
+            self.set_word(shared, _STATUS, integer(OUT_OF_MEMORY))
+        padding = builder.binary("and", math.sub(integer(0), address), integer(_ALIGNMENT - 1))
+        with builder.when(builder.compare("icmp ne", address, integer(0))):
+            yield [self._pointers.advance(block, U8, [padding, offset]) for offset in offsets]
+            builder.effect(builder.call_text("free", "void", [block]))
+
+    def share_of(self, total: Value, shared: Value) -> Share:
+        """Outside a team of our own, OpenMP would answer for some caller's team."""
+        builder, math = self.builder, self.integers
+        member, members = builder.variable(integer(0)), builder.variable(integer(1))
+        with builder.when(builder.compare("icmp ne", self.word(shared, _IS_TEAM, I64), integer(0))):
+            member.set(self._ask("omp_get_thread_num"))
+            members.set(self._ask("omp_get_num_threads"))
+        own, count = member.get(), members.get()
+        first, stop = (math.mul(total, n) for n in (own, math.add(own, integer(1))))
+        return Share(math.divide(first, count), math.divide(stop, count))
+
+    def _ask(self, query: str) -> Value:
+        answer = self.builder.here(self.builder.call_text(query, "i32", ()), I32)
+        return self.builder.convert("sext", answer, I64)
+
+    def run_stage(self, name: str, shared: Value, work: Size, least: int) -> None:
+        builder, threads = self.builder, Value("%threads", I64)
+        if type(work) is int and work < least:
+            self.set_word(shared, _IS_TEAM, integer(0))
+            builder.effect(f"call void @{name}({shared})")
+            return
+        is_large = builder.compare("icmp sge", self.integers.size(work), integer(least))
+        is_team = builder.binary("and", is_large, builder.compare("icmp sgt", threads, integer(1)))
+        self.set_word(shared, _IS_TEAM, builder.convert("zext", is_team, I64))
+        # Always the whole team: OpenMP would otherwise stop and start the threads left out.
+        team = (
+            Value(f"@{name}", None),
+            shared,
+            builder.convert("trunc", threads, I32),
+            constant(0, I32),
+        )
+        with builder.when(is_team):
+            builder.effect(builder.call_text("GOMP_parallel", "void", team))
+        with builder.when(builder.compare("icmp eq", is_team, constant(False, BOOL))):
+            builder.effect(f"call void @{name}({shared})")

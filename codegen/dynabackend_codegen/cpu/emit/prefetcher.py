@@ -1,0 +1,78 @@
+"""Emits the prefetches that `lookahead` chose. They cannot fault, so no address is checked."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from dynabackend_codegen.cpu.emit.axes import Axes, Integers, integer
+from dynabackend_codegen.cpu.emit.builder import Builder, Value, Variable, constant
+from dynabackend_codegen.cpu.emit.memory import Pointers
+from dynabackend_codegen.cpu.schedule.lookahead import LINE_BYTES, Prefetch
+from dynabackend_codegen.cpu.schedule.loops import Loop
+from dynabackend_codegen.ir.dtypes import I32, U8
+from dynabackend_codegen.ir.expr import Buffer
+from dynabackend_codegen.ir.index import Var
+
+_FRACTION_BITS = 16  # of a position in rows
+# The arguments of `llvm.prefetch`: for reading, into the second level, of data.
+_HINTS = [constant(n, I32) for n in (0, 2, 1)]
+
+
+class Prefetcher:
+    def __init__(
+        self,
+        prefetches: Sequence[Prefetch],
+        builder: Builder,
+        integers: Integers,
+        axes: Axes,
+        buffers: Mapping[Buffer, Value],
+    ) -> None:
+        self._prefetches = prefetches
+        self._builder, self._math, self._axes = builder, integers, axes
+        self._buffers = buffers
+        self._pointers = Pointers(builder)
+        self._cursors: dict[Prefetch, tuple[Value, Variable]] = {}  # a block, and a place in it
+
+    def step(self, loop: Loop, is_whole: bool) -> None:
+        """At the top of an iteration of `loop`."""
+        for prefetch in self._prefetches:
+            if loop is prefetch.loops[0]:
+                start = self._next_block(prefetch)
+                self._cursors[prefetch] = start, self._builder.variable(integer(0))
+            elif loop is prefetch.loops[-1] and is_whole:
+                self._fetch(prefetch)
+
+    def _next_block(self, prefetch: Prefetch) -> Value:
+        math, index, outer = self._math, prefetch.index, prefetch.loops[0]
+        parts = [math.size(index.offset + outer.step * index.stride(outer.var))]
+        for var, stride in index.terms:
+            if isinstance(var, Var) and var in self._axes.open:
+                parts.append(math.mul(self._axes.open[var].start, math.size(stride)))
+        offset = math.mul(math.total(parts), integer(prefetch.buffer.dtype.itemsize))
+        return self._pointers.advance(self._buffers[prefetch.buffer], U8, [offset])
+
+    def _fetch(self, prefetch: Prefetch) -> None:
+        builder, math, block = self._builder, self._math, prefetch.block
+        itemsize = prefetch.buffer.dtype.itemsize
+        counts = (
+            math.maximum(
+                math.divide(math.size(loop.var.extent), integer(loop.advance)),
+                integer(1),
+            )
+            for loop in prefetch.loops[1:]
+        )
+        steps = functools.reduce(math.mul, counts)
+        start, cursor = self._cursors[prefetch]
+        place, stride = cursor.get(), math.size(block.stride * itemsize)
+        if block.rows == 1:
+            offset, end = place, math.size(block.length * itemsize)
+        else:
+            offset = math.mul(builder.binary("lshr", place, integer(_FRACTION_BITS)), stride)
+            end = math.size(block.rows * (1 << _FRACTION_BITS))
+        cursor.set(math.add(place, math.divide_up(end, steps)))
+        for row in range(prefetch.rows):
+            for line in range(prefetch.lines):
+                shift = math.add(math.mul(integer(row), stride), integer(line * LINE_BYTES))
+                pointer = self._pointers.locate(start, U8, [offset, shift])
+                builder.effect(builder.call_text("llvm.prefetch.p0", "void", [pointer, *_HINTS]))

@@ -1,0 +1,179 @@
+"""Evaluates expressions for all copies of the open loops, one operation at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from dynabackend_codegen.cpu.emit.accumulators import Term, Tools, accumulator_for
+from dynabackend_codegen.cpu.emit.axes import Axes, Axis, Integers, Point, integer
+from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant
+from dynabackend_codegen.cpu.emit.math import EXP_OF_NONPOSITIVE
+from dynabackend_codegen.cpu.emit.memory import Memory
+from dynabackend_codegen.cpu.schedule.summation import Summation
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.dtypes import I32, I64
+from dynabackend_codegen.ir.expr import (
+    TRUE,
+    Apply,
+    Argument,
+    Buffer,
+    Check,
+    Const,
+    Expr,
+    Fault,
+    IsNegative,
+    Load,
+    Position,
+    Reduce,
+)
+from dynabackend_codegen.ir.index import Index, Var
+from dynabackend_codegen.ir.sizes import is_static
+from dynabackend_codegen.ir.traversal import postorder
+from dynabackend_codegen.passes.signs import is_never_positive
+
+
+@dataclass(frozen=True)
+class Status:
+    """The word in which a kernel's threads report a fault."""
+
+    builder: Builder
+    address: Value
+    faults: Sequence[Fault]
+
+    def report(self, fault: Fault) -> None:
+        self.builder.effect(f"store i64 {self.faults.index(fault) + 1}, {self.address}")
+
+    @contextmanager
+    def unless_faulty(self) -> Iterator[None]:
+        code = self.builder.here(f"load i64, {self.address}", I64)
+        with self.builder.when(self.builder.compare("icmp eq", code, integer(0))):
+            yield
+
+
+class Values:
+    def __init__(
+        self,
+        tools: Tools,
+        integers: Integers,
+        buffers: Mapping[Buffer, Value],
+        arguments: Mapping[Argument, Value],
+        status: Status,
+    ) -> None:
+        self._tools = tools
+        self._arguments = arguments
+        self.status = status
+        self.axes = Axes(tools.builder, integers, self.at)
+        self.memory = Memory(tools, integers, self.axes, buffers)
+        # For each node, the tiled variables that it depends on and its value at their copies.
+        self._known: dict[Expr, tuple[list[Var], dict[tuple[int, ...], Value]]] = {}
+        self.kept: dict[Expr, Callable[[Point], Value]] = {}  # readers of finished arrays
+
+    @contextmanager
+    def inside(self, var: Var, axis: Axis) -> Iterator[None]:
+        known, kept, outer = self._known, self.kept, dict(self.axes.open)
+        self.kept = dict(kept)
+        self._known = {
+            node: (tiled, dict(found))
+            for node, (tiled, found) in known.items()
+            if var not in node.free
+        }
+        self.axes.open[var] = axis
+        yield
+        self._known, self.kept, self.axes.open = known, kept, outer
+
+    def define(self, node: Expr, point: Point, value: Value) -> None:
+        if node not in self._known:
+            self._known[node] = self.axes.tiled(node.free), {}
+        tiled, found = self._known[node]
+        found[tuple(point[var] for var in tiled)] = value
+
+    def at(self, node: Expr, point: Point) -> Value:
+        """Loads happen here, on first use, which keeps few of them in registers at once."""
+        if node in self._known:
+            tiled, found = self._known[node]
+            value = found.get(tuple(point[var] for var in tiled))
+            if value is not None:
+                return value
+        value = self.kept[node](point) if node in self.kept else self._leaf(node, point)
+        self.define(node, point, value)
+        return value
+
+    def evaluate(self, roots: Iterable[Expr]) -> None:
+        for node in postorder(roots, lambda node: node in self._known or node in self.kept):
+            if isinstance(node, Apply | Check | Reduce):
+                points = self.axes.points(node.free)
+                for point, value in zip(points, self._compute(node, points), strict=True):
+                    self.define(node, point, value)
+
+    def terms(self, node: Reduce, point: Point) -> list[Term]:
+        """What the open loops add to one copy of a reduction."""
+        steps = sorted(self.axes.points(node.over), key=lambda s: [s.get(v, 0) for v in node.over])
+        points = [{**point, **step} for step in steps]
+        return [
+            Term(
+                tuple(self.at(arg, full) for arg in node.args), self.axes.validity(node.over, full)
+            )
+            for full in points
+        ]
+
+    def _compute(self, node: Apply | Check | Reduce, points: list[dict[Var, int]]) -> list[Value]:
+        tools = self._tools
+        if isinstance(node, Apply):
+            index = _short_index(node.args[0]) if node.prim is prims.CAST else None
+            if index is not None and node.dtype.is_float:
+                rows = [[self.axes.short_index(index, point)] for point in points]
+                return tools.instructions.apply(prims.CAST, node.dtype, rows)
+            rows = [[self.at(arg, point) for arg in node.args] for point in points]
+            is_decay = node.prim is prims.EXP and is_never_positive(node.args[0])
+            prim = EXP_OF_NONPOSITIVE if is_decay else node.prim
+            return tools.instructions.apply(prim, node.dtype, rows)
+        if isinstance(node, Reduce):
+            accumulator = accumulator_for(node, 1, Summation(), tools)
+            return [accumulator.unrolled(self.terms(node, point)) for point in points]
+        for point in points:
+            failed = tools.instructions.one(prims.NOT, self.at(node.ok, point))
+            failed = self.axes.both(failed, self.axes.validity(node.free, point)) or failed
+            with tools.builder.when(tools.builder.any_lane(failed), rarely=True):
+                self.status.report(node.fault)
+        return [self.at(node.value, point) for point in points]
+
+    def _leaf(self, node: Expr, point: Point) -> Value:
+        match node:
+            case Const():
+                return constant(node.value, node.dtype)
+            case Argument():
+                return self._arguments[node]
+            case Position(index):
+                return self.axes.index(index, point)
+            case IsNegative(index):
+                return self.axes.is_negative(index, point)
+            case Load(buffer, index, mask):
+                var = self.memory.transposable(index) if mask is TRUE else None
+                if var is None:
+                    wanted = None if mask is TRUE else self.at(mask, point)
+                    if wanted is not None:
+                        wanted = self.axes.both(wanted, self.axes.validity(mask.free, point))
+                    return self.memory.load(buffer, index, point, wanted)
+                vectors = self.memory.load_transposed(buffer, index, point, var)
+                for copy, vector in enumerate(vectors):
+                    self.define(node, {**point, var: copy}, vector)
+                return vectors[point[var]]
+        raise AssertionError(f"{type(node).__name__} is used outside the loops that compute it")
+
+
+def _short_index(node: Expr) -> Index | None:
+    """A position, or a sum or difference of two, if it is sure to fit in int32."""
+    match node:
+        case Position(index):
+            pass
+        case Apply(prims.ADD, (Position(a), Position(b))):
+            index = a + b
+        case Apply(prims.SUB, (Position(a), Position(b))):
+            index = a - b
+        case _:
+            return None
+    bounds = index.bounds()
+    fits = bounds is not None and all(is_static(end) and abs(end) <= I32.highest for end in bounds)
+    return index if fits and not index.values else None

@@ -1,0 +1,1 @@
+"""Chooses how a kernel runs on a CPU."""

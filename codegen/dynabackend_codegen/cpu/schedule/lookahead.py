@@ -1,0 +1,161 @@
+"""Chooses what to prefetch, so that waiting for memory overlaps with arithmetic.
+
+The hardware runs ahead of a loop only while that loop is reading. So the busiest loop of a stage
+fetches, a little at each step, what the next iteration of a loop around it will touch: the next row
+of a softmax, or the next panel of a weight.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from dynabackend_codegen.cost.work import Estimator, operation_cost
+from dynabackend_codegen.cpu.host import Host
+from dynabackend_codegen.cpu.schedule.loops import Loop, LoopTree
+from dynabackend_codegen.cpu.schedule.mapping import is_near
+from dynabackend_codegen.cpu.schedule.setting import Setting
+from dynabackend_codegen.cpu.schedule.tasks import Task
+from dynabackend_codegen.ir.expr import Buffer, Load, loops_of
+from dynabackend_codegen.ir.index import Index, Var
+from dynabackend_codegen.ir.kernel import Store
+from dynabackend_codegen.ir.sizes import Size, normal
+
+LINE_BYTES = 64
+
+_SMALL_SHARE = 8  # a tensor this much smaller than the second cache is in it already
+_MOST_LINES_IN_A_STEP = 16
+_MOST_STEPS_FOR_A_LINE = 16
+
+
+@dataclass(frozen=True)
+class Block:
+    """`rows` runs of `length` adjacent elements, `stride` apart."""
+
+    length: Size
+    rows: Size = 1
+    stride: Size = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch:
+    """Each iteration of `loops[0]` fetches the `block` at which `index` starts in the next one.
+
+    The work is spread over the steps of the other `loops`, each inside the one before. A step
+    fetches `lines` lines from each of `rows` rows.
+    """
+
+    buffer: Buffer
+    index: Index
+    block: Block
+    loops: tuple[Loop, ...]
+    lines: int
+    rows: int
+
+
+def choose_prefetches(tree: LoopTree, setting: Setting) -> list[Prefetch]:
+    sizes, host = setting.sizes, setting.host
+    work: dict[tuple[Loop, ...], float] = {}
+    for task, path in tree.paths.items():
+        if path and path[-1].is_innermost:
+            own = (node for node in task.nodes if path[-1].var in loops_of(node))
+            cost = sum(operation_cost(node) * sizes.points(loops_of(node)) for node in own)
+            work[path] = work.get(path, 0) + cost
+    if not work:
+        return []
+    busiest = max(work, key=work.__getitem__)
+    if _reads_far_apart(busiest[-1]):
+        return []
+    chooser = _Chooser(busiest, sizes, host)
+    found: dict[tuple[Buffer, Index], Prefetch] = {}
+    for task, path in tree.paths.items():
+        accesses: list[Load | Store] = [node for node in task.nodes if isinstance(node, Load)]
+        accesses += [task.subject] if isinstance(task.subject, Store) else []
+        for access in accesses:
+            key = access.buffer, access.index
+            if key not in found and (prefetch := chooser.choose(access, path)):
+                found[key] = prefetch
+    return list(found.values()) if found and setting.choices.flag("prefetch", True) else []
+
+
+def _reads_far_apart(loop: Loop) -> bool:
+    """Its own misses then take all the line buffers that prefetches would need."""
+    nodes = (node for task in loop.body if isinstance(task, Task) for node in task.nodes)
+    strides = (node.index.stride(loop.var) for node in nodes if isinstance(node, Load))
+    return loop.lanes > 1 and not all(map(is_near, strides))
+
+
+@dataclass(frozen=True)
+class _Chooser:
+    busiest: tuple[Loop, ...]  # an innermost loop, after those around it
+    sizes: Estimator
+    host: Host
+
+    def choose(self, access: Load | Store, path: tuple[Loop, ...]) -> Prefetch | None:
+        index, itemsize, size = access.index, access.buffer.dtype.itemsize, self.sizes.size
+        if not all(isinstance(atom, Var) for atom, _ in index.terms):
+            return None
+        total = self.sizes.points(index.free) * itemsize
+        if total < min(64 << 10, self.host.l2_bytes // _SMALL_SHARE):
+            return None
+        depth = self._depth(index, path)
+        block = None if depth is None else self._block(index, path[: depth + 1])
+        if block is None:
+            return None
+        if path == self.busiest and block.rows != 1:
+            return None
+        is_reread = any(loop.var not in index.free for loop in path[:depth])
+        if is_reread and total <= self.host.l2_bytes / 2:
+            return None
+        loops = self.busiest[depth:]
+        steps = math.prod(-(-self.sizes.extent(loop.var) // loop.advance) for loop in loops[1:])
+        length, rows = size(block.length) * itemsize / LINE_BYTES, size(block.rows)
+        if length * rows * LINE_BYTES > self.host.l2_bytes / 2:
+            return None
+        if length * rows * _MOST_STEPS_FOR_A_LINE < steps:
+            return None
+        if block.rows == 1:
+            lines, rows = math.ceil(length / steps), 1
+        else:
+            lines, rows = math.ceil(length), math.ceil(rows / steps)
+        if lines * rows > _MOST_LINES_IN_A_STEP:
+            return None
+        return Prefetch(access.buffer, index, block, loops, lines, rows)
+
+    def _depth(self, index: Index, path: tuple[Loop, ...]) -> int | None:
+        """Of the innermost loop that moves the access, and repeats the busiest loop in full."""
+        tasks = [task for task in self.busiest[-1].body if isinstance(task, Task)]
+        found = None
+        for depth, (ours, theirs) in enumerate(zip(path, self.busiest[:-1], strict=False)):
+            if ours is not theirs:
+                break
+            is_reduced = all(t.binds(ours.var) and not t.is_streamed for t in tasks)
+            if (
+                ours.var in index.free
+                and not is_reduced
+                and self.sizes.extent(ours.var) > ours.step
+            ):
+                found = depth
+        return found
+
+    def _block(self, index: Index, open_loops: tuple[Loop, ...]) -> Block | None:
+        """What one iteration of the last of `open_loops` touches, if that is a block."""
+        steps = {loop.var: loop.step for loop in open_loops}
+        block: Block | None = Block(1)
+        for var, stride in sorted(index.terms, key=lambda term: self.sizes.size(term[1])):
+            assert isinstance(var, Var)
+            if block is None or self.sizes.size(stride) < 0:
+                return None
+            block = self._repeated(block, steps.get(var, var.extent), stride)
+        return block
+
+    def _repeated(self, block: Block, count: Size, stride: Size) -> Block | None:
+        size = self.sizes.size
+        if size(count) <= 1:
+            return block
+        if block.rows != 1:
+            continues = normal(block.rows * block.stride) == stride
+            return replace(block, rows=normal(block.rows * count)) if continues else None
+        if size(stride) <= size(block.length):  # the runs touch or overlap
+            return Block(normal(block.length + (count - 1) * stride))
+        return Block(block.length, count, stride)

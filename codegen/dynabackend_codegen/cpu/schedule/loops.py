@@ -1,0 +1,364 @@
+"""Arranges tasks in a tree of loops, sharing a loop wherever their order allows."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from dynabackend_codegen.cost.work import operation_cost
+from dynabackend_codegen.cpu.schedule.mapping import (
+    LoopMapping,
+    access_cost,
+    contiguous_variable,
+    lane_of,
+)
+from dynabackend_codegen.cpu.schedule.setting import Setting
+from dynabackend_codegen.cpu.schedule.staging import Stage
+from dynabackend_codegen.cpu.schedule.summation import Summation, summation_for
+from dynabackend_codegen.cpu.schedule.tasks import Task, find_tasks
+from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.dtypes import F32, F64, DType
+from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, loops_of
+from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.kernel import Store, StoreMode
+from dynabackend_codegen.ir.sizes import is_static
+
+_MOST_UNROLLED_WORK = 256
+_LONG_CHAIN = 8  # the cost of an operation whose steps wait for each other, as a polynomial's do
+_MOST_TAPS = 7
+_ROUNDS = 4
+
+
+class Tail(enum.StrEnum):
+    """What a loop does with the steps that do not fill an iteration."""
+
+    PEELED = enum.auto()  # a loop of their own follows
+    MASKED = enum.auto()  # every iteration is masked, which is slower but takes half the code
+    OVERLAPPED = enum.auto()  # the last iteration steps back, and repeats some steps
+
+
+@dataclass(eq=False)
+class Loop:
+    var: Var
+    copies: int  # steps, or vectors, in each iteration
+    lanes: int
+    is_parallel: bool  # threads share it out
+    body: list[Loop | Task] = field(default_factory=list)
+    opens: list[Task] = field(default_factory=list)  # reductions and scans that start with it
+    tail: Tail = Tail.MASKED
+    block: int = 0  # if not 0, the sums of `flushes` go to their totals after so many steps
+    flushes: list[Task] = field(default_factory=list)
+    rolls: Var | None = None  # its body takes the tile of this variable one vector at a time
+    rounds: int = 1  # how often its body is written out; it divides the extent
+
+    @property
+    def step(self) -> int:
+        return self.copies * self.lanes
+
+    @property
+    def leftover(self) -> int | None:
+        """The steps after the last whole iteration, or None if their number is not fixed."""
+        var = self.var
+        if not is_static(var.extent) or self.block % self.step:
+            return None
+        if var.limit is None:
+            return var.extent % self.step
+        ends = [var.extent, var.limit.offset, *(step for _, step in var.limit.terms)]
+        return 0 if all(is_static(end) and not end % self.step for end in ends) else None
+
+    @property
+    def advance(self) -> int:
+        return self.step * self.rounds
+
+    @property
+    def is_innermost(self) -> bool:
+        return all(isinstance(item, Task) for item in self.body)
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    """Where a value waits for users in other loops.
+
+    It has an element for each point of `dims`, for each copy of `tiled` in the enclosing loops.
+    """
+
+    dims: tuple[Var, ...]
+    tiled: tuple[tuple[Var, int], ...]
+    dtypes: tuple[DType, ...]  # of the value, or of the state of a reduction that accumulates here
+    depth: int  # the number of loops that its task shares with all of its users
+
+
+@dataclass(frozen=True)
+class LoopTree:
+    body: list[Loop | Task]
+    parallel: list[Loop]
+    arrays: dict[Task, Array]
+    paths: dict[Task, tuple[Loop, ...]]  # the loops around each task
+    sums: dict[Task, Summation]  # for each reduction that accumulates in registers
+
+
+def loops_in(body: Sequence[Loop | Task]) -> list[Loop]:
+    return [x for item in body if isinstance(item, Loop) for x in (item, *loops_in(item.body))]
+
+
+def build_loops(stage: Stage, mapping: LoopMapping, setting: Setting) -> LoopTree:
+    """A matrix that would have to wait for a second pass is computed again instead."""
+    sizes, host = setting.sizes, setting.host
+
+    def is_quadratic(array: Array) -> bool:
+        is_fixed = all(is_static(var.extent) for var in array.dims)
+        is_small = is_fixed and sizes.points(array.dims) * 8 <= host.l2_bytes
+        return len(array.dims) > 1 and not is_small
+
+    unshared: set[Expr] = set()
+    while True:
+        tasks = find_tasks(stage, mapping, setting, unshared)
+        tree = _TreeBuilder(stage, mapping, setting).run(tasks)
+        matrices = {
+            task.subject
+            for task, array in tree.arrays.items()
+            if isinstance(task.subject, Reduce) and is_quadratic(array) and not task.is_streamed
+        }
+        if matrices <= unshared:
+            return tree
+        unshared |= matrices
+
+
+class _TreeBuilder:
+    def __init__(self, stage: Stage, mapping: LoopMapping, setting: Setting) -> None:
+        self.host = setting.host
+        self.choices = setting.choices
+        self.blocks = stage.blocks
+        self.count = 0
+        self.registers = setting.host.vector_registers
+        self.mapping = mapping
+        self.outer_axis = stage.outer_axis
+        self.in_place = stage.nest.updated_in_place
+        self.paths: dict[Task, tuple[Loop, ...]] = {}
+        self.parallel: list[Loop] = []
+
+    def run(self, tasks: list[Task]) -> LoopTree:
+        body = self._arrange(tasks, ())
+        depths = {task: task.result_depth for task in tasks}
+        for user in tasks:
+            for task in user.needs:
+                pairs = zip(self.paths[task], self.paths[user], strict=False)
+                depths[task] = min(depths[task], sum(ours is theirs for ours, theirs in pairs))
+        arrays = {}
+        for task, depth in depths.items():
+            if isinstance(task.subject, Expr) and (depth < task.result_depth or task.is_streamed):
+                free = task.subject.free
+                tiled = [(var, var.extent) for var in self.mapping.unrolled if var in free]
+                tiled += [
+                    (loop.var, loop.copies) for loop in self.paths[task][:depth] if loop.var in free
+                ]
+                dims = tuple(var for var in task.loops[depth:] if var in free)
+                arrays[task] = Array(dims, tuple(tiled), self._held_dtypes(task), depth)
+        sums = {
+            task: self._summation(task)
+            for task in tasks
+            if isinstance(task.subject, Reduce)
+            and task.result_depth < len(task.loops)
+            and not task.is_streamed
+        }
+        for loop in loops_in(body):
+            inside = (task for task in sums if loop in self.paths[task][task.result_depth :])
+            lengths = {task: _block_length(task, sums[task], loop) for task in inside}
+            loop.flushes = [task for task, length in lengths.items() if length]
+            loop.block = min((lengths[task] for task in loop.flushes), default=0)
+            loop.rolls = self._rolled_lane(loop, arrays)
+        return LoopTree(body, self.parallel, arrays, self.paths, sums)
+
+    def _held_dtypes(self, task: Task) -> tuple[DType, ...]:
+        node = task.subject
+        assert isinstance(node, Expr)
+        if not (task.is_streamed and isinstance(node, Reduce)):
+            return (node.dtype,)
+        # A sum that takes single terms in memory has no blocks to keep it accurate.
+        is_sum = node.reducer.prim is prims.ADD and self.outer_axis not in self.blocks
+        return (F64,) if is_sum and node.dtype is F32 else tuple(x.dtype for x in node.initial)
+
+    def _summation(self, task: Task) -> Summation:
+        node, path, mapping = task.subject, self.paths[task], self.mapping
+        assert isinstance(node, Reduce)
+        lanes = mapping.width if lane_of(task.loops, mapping.lanes) else 1
+        tile = [loop.copies for loop in path[: task.result_depth] if loop.var in node.free]
+        tile += [var.extent for var in mapping.unrolled if var in node.free]
+        return summation_for(node, lanes, path[task.result_depth].step, math.prod(tile))
+
+    def _rolled_lane(self, loop: Loop, arrays: dict[Task, Array]) -> Var | None:
+        """A tile's vectors are packed in a loop, or the transposes would be most of the code."""
+        first = loop.body[0]
+        lane = lane_of(first.loops, self.mapping.lanes) if isinstance(first, Task) else None
+        packs = all(
+            isinstance(task, Task)
+            and task in arrays
+            and not task.needs
+            and lane in task.loops[:-1]
+            and isinstance(task.subject, Load | Apply)
+            for task in loop.body
+        )
+        return lane if packs else None
+
+    def _tail(self, loop: Loop, tasks: list[Task], name: str) -> Tail:
+        var, legal = loop.var, [Tail.MASKED]
+        is_fixed = is_static(var.extent) and not var.limit
+        if is_fixed and var.extent > loop.step and all(self._is_repeatable(t, var) for t in tasks):
+            legal.append(Tail.OVERLAPPED)
+        if loop.is_innermost:
+            is_brief = is_static(var.extent) and var.extent < 8 * self.mapping.width
+            is_one_vector = var in self.mapping.lanes and loop.copies == 1
+            legal.insert(
+                0 if is_brief and is_one_vector and self.host.has_masked_memory else 2, Tail.PEELED
+            )
+        elif all(isinstance(task.subject, Store) and not task.needs for task in tasks):
+            legal.append(Tail.PEELED)
+        return self.choices.take(f"{name}.tail", legal[-1], lambda: legal)
+
+    def _arrange(self, tasks: list[Task], path: tuple[Loop, ...]) -> list[Loop | Task]:
+        depth, parallel = len(path), self.mapping.parallel
+        following = {task: task.loops[depth] if depth < len(task.loops) else None for task in tasks}
+        is_shared = depth < len(parallel) and all(loop.is_parallel for loop in path)
+        shared = [task for task in tasks if is_shared and following[task] is parallel[depth]]
+        groups = self._group([task for task in tasks if task not in shared], following)
+        body: list[Loop | Task] = []
+        for group in [*groups, shared] if shared else groups:
+            var = following[group[0]]
+            if var is None:
+                body += group
+                self.paths.update(dict.fromkeys(group, path))
+                continue
+            lanes = self.mapping.width if var in self.mapping.lanes else 1
+            name, self.count = f"loop{self.count}", self.count + 1
+            copies = self._copies(var, group, path, name)
+            loop = Loop(var, copies, lanes, is_parallel=group is shared)
+            self.parallel += [loop] if loop.is_parallel else []
+            for task in group:
+                is_scan = isinstance(task.subject, Scan) and task.subject.along is var
+                loop.opens += [task] if is_scan or task.result_depth == depth else []
+            loop.body = self._arrange(group, (*path, loop))
+            if loop.step > 1:
+                loop.tail = self._tail(loop, group, name)
+            loop.rounds = self._rounds(loop)
+            body.append(loop)
+        return body
+
+    def _is_repeatable(self, task: Task, var: Var) -> bool:
+        subject = task.subject
+        if isinstance(subject, Store):
+            return subject.mode is StoreMode.ONCE and subject.buffer not in self.in_place
+        accumulates = isinstance(subject, Scan) or task.binds(var) or task.is_streamed
+        return not accumulates and var is not self.outer_axis
+
+    def _rounds(self, loop: Loop) -> int:
+        """A tile of products takes a few cycles, beside which a loop's own instructions count."""
+        var = loop.var
+
+        def is_product(task: Loop | Task) -> bool:
+            return (
+                isinstance(task, Task)
+                and isinstance(task.subject, Reduce)
+                and task.subject.reducer is reducers.DOT
+                and task.binds(var)
+                and all(isinstance(node, Load) or node is task.subject for node in task.nodes)
+            )
+
+        is_plain = loop.step == 1 and var is not self.outer_axis and all(map(is_product, loop.body))
+        if not is_plain or not is_static(var.extent) or var.limit:
+            return 1
+        return var.extent if 0 < var.extent <= _MOST_TAPS else math.gcd(var.extent, _ROUNDS)
+
+    def _group(self, tasks: list[Task], following: dict[Task, Var | None]) -> list[list[Task]]:
+        """Tasks that share their next loop, or have none, in the order in which they run."""
+
+        def delay(earlier: Task, later: Task) -> int:
+            var = following[earlier]
+            if var is not following[later]:
+                return 1
+            # A transposing task wants a tile of its own shape.
+            is_alone = (
+                var and self._transposes(later, var) and len(earlier.loops) > len(later.loops)
+            )
+            return int(bool(var and (earlier.binds(var) or is_alone)))
+
+        turns: dict[Task, int] = {}
+        for task in tasks:
+            needed = (turns[other] + delay(other, task) for other in task.needs if other in turns)
+            turns[task] = max(needed, default=0)
+        # An old value is overwritten only when nothing else is left to read it.
+        updates = [
+            t for t in tasks if isinstance(t.subject, Store) and t.subject.buffer in self.in_place
+        ]
+        if updates:
+            var = following[updates[0]]
+            last = max(turns[task] + (following[task] is not var) for task in tasks)
+            turns.update(dict.fromkeys(updates, last))
+        # A value is made as late as it can be, if it then need not be kept.
+        for task in reversed(tasks):
+            users = [user for user in tasks if task in user.needs]
+            if users:
+                latest = min(turns[user] - delay(task, user) for user in users)
+                if any(turns[user] == latest for user in users):
+                    turns[task] = latest
+        groups: dict[tuple[int, Var | None], list[Task]] = {}
+        for task in sorted(tasks, key=turns.__getitem__):
+            groups.setdefault((turns[task], following[task]), []).append(task)
+        return list(groups.values())
+
+    def _transposes(self, task: Task, var: Var) -> bool:
+        """Whether `var`, its innermost loop, walks along memory that lies across the lanes."""
+        lane = lane_of(task.loops, self.mapping.lanes)
+        indices = [node.index for node in task.nodes if isinstance(node, Load)]
+        indices += [task.subject.index] if isinstance(task.subject, Store) else []
+        return task.loops[-1] is var and any(
+            contiguous_variable(index) is var and access_cost(index, lane) > 1 for index in indices
+        )
+
+    def _copies(self, var: Var, tasks: list[Task], path: tuple[Loop, ...], name: str) -> int:
+        mapping = self.mapping
+        if any(task.loops[-1] is not var for task in tasks):
+            return mapping.tiles.get(var, 1)
+        subjects = [task.subject for task in tasks]
+        if var in self.blocks or any(isinstance(s, Store) and s.colliding for s in subjects):
+            return 1
+        tiled = {v: v.extent for v in mapping.unrolled} | {loop.var: loop.copies for loop in path}
+
+        def copies_of(node: Expr) -> int:
+            return math.prod(tiled.get(other, 1) for other in loops_of(node))
+
+        nodes = {node for task in tasks for node in task.nodes if var in loops_of(node)}
+        work = sum(operation_cost(node) * copies_of(node) for node in nodes) + 1
+        # The costliest operation is the one whose copies must keep the units busy.
+        cost, parallel = max(((operation_cost(n), copies_of(n)) for n in nodes), default=(0, 1))
+        reductions = [subject for subject in subjects if isinstance(subject, Reduce)]
+        if any(self._transposes(task, var) for task in tasks):
+            wanted = mapping.width if work < _MOST_UNROLLED_WORK / 2 else mapping.width // 2
+        elif any(node.reducer is reducers.EXP_SUM for node in reductions):
+            # Each iteration rescales what it has so far.
+            wanted = max(4, self.registers // 4 // parallel)
+        else:
+            is_brief = is_static(var.extent) and var.extent < 8 * mapping.width
+            chains = 4 if reductions else 1 if is_brief else 4 if cost >= _LONG_CHAIN else 2
+            is_vector = (
+                lane_of((v for task in tasks for v in task.loops), mapping.lanes) is not None
+            )
+            wanted = min(chains // parallel, int(_MOST_UNROLLED_WORK // work)) if is_vector else 1
+        if is_static(var.extent):
+            wanted = min(wanted, var.extent // (mapping.width if var in mapping.lanes else 1))
+        return self.choices.take(f"{name}.copies", max(1, wanted), lambda: (1, 2, 3, 4))
+
+
+def _block_length(task: Task, summation: Summation, loop: Loop) -> int:
+    """Return how much of `loop` a partial sum covers, or 0 if another loop flushes that sum."""
+    block = summation.block
+    inner = [var.extent for var in task.loops[task.loops.index(loop.var) + 1 :]]
+    if not block or not all(map(is_static, inner)) or math.prod(inner) > block:
+        return 0
+    is_outermost = loop.var is task.loops[task.result_depth]
+    extent, steps = loop.var.extent, block // max(1, math.prod(inner))
+    if not is_outermost and is_static(extent) and math.prod(inner) * extent <= block:
+        return 0
+    assert isinstance(task.subject, Reduce)
+    return steps if task.subject.fixed_order else steps * loop.step

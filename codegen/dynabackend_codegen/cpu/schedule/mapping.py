@@ -1,0 +1,259 @@
+"""Maps the loops of a stage to threads, vector lanes and registers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+
+from dynabackend_codegen.cost.work import operation_cost
+from dynabackend_codegen.cpu.schedule.setting import Setting
+from dynabackend_codegen.cpu.schedule.staging import Stage
+from dynabackend_codegen.cpu.schedule.tiling import Tiler, Tiling, copies, tile_sizes
+from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.dtypes import F64
+from dynabackend_codegen.ir.expr import Apply, Load, Reduce, Scan, loops_of
+from dynabackend_codegen.ir.index import Index, Var, in_order
+from dynabackend_codegen.ir.sizes import Size, is_static
+
+SHORT_EXTENT = 8
+
+_LONGEST_SHUFFLED_STRIDE = 4
+_MOST_COPIES = 32
+_MOST_UNROLLED_NODES = 2000
+_ACROSS_LANES_COST = 12
+# A tile of products that broadcasts neither factor loads whole vectors on both of its sides.
+_LANES_ON_TERMS_COST = 0.15
+_LANES_ON_BATCH_COST = 0.5
+_HIDDEN_LOAD_COST = 0.9  # plain loads run beside the arithmetic
+_TRANSPOSE_COST = 6
+_GATHER_COST = 24
+_STREAMED_ROWS = 4
+_MINOR_STORE = 16  # a store this many times smaller than all of them has no say in the mapping
+
+
+@dataclass(frozen=True)
+class LoopMapping:
+    """Threads share out `parallel`, outermost first. No value depends on two of `lanes`.
+
+    An `unrolled` variable has no loop: values that depend on it exist once for each of its steps.
+    `tiles` does the same for several steps (or vectors) at a time of a loop that holds others.
+    """
+
+    parallel: tuple[Var, ...]
+    lanes: frozenset[Var]
+    width: int
+    unrolled: tuple[Var, ...]
+    tiles: dict[Var, int]
+
+
+def is_near(stride: Size) -> bool:
+    """Whether lanes this far apart are picked out of neighbouring vectors, and not gathered."""
+    return is_static(stride) and abs(stride) <= _LONGEST_SHUFFLED_STRIDE
+
+
+def access_cost(index: Index, lane: Var | None) -> float:
+    """Of one vector of elements at `index`."""
+    stride = 0 if lane is None else index.stride(lane)
+    if stride in (0, 1):
+        return 1
+    if is_near(stride):
+        return 2 * abs(stride)
+    return _TRANSPOSE_COST if stride is not None and contiguous_variable(index) else _GATHER_COST
+
+
+def contiguous_variable(index: Index) -> Var | None:
+    return next((v for v, _ in index.terms if isinstance(v, Var) and index.stride(v) == 1), None)
+
+
+def lane_of(variables: Iterable[Var], lanes: frozenset[Var]) -> Var | None:
+    return next(iter(lanes.intersection(variables)), None)
+
+
+def choose_mapping(stage: Stage, setting: Setting) -> LoopMapping:
+    return _Mapper(stage, setting).run()
+
+
+class _Mapper:
+    def __init__(self, stage: Stage, setting: Setting) -> None:
+        self.stage = stage
+        self.nest = nest = stage.nest
+        self.sizes = sizes = setting.sizes
+        self.host = host = setting.host
+        self.choices = setting.choices
+        floats = {
+            node.dtype for node in nest.nodes if isinstance(node, Load) and node.dtype.is_float
+        }
+        self.width = host.vector_bits // (64 if floats == {F64} else 32)
+        self.reductions = [node for node in nest.nodes if isinstance(node, Reduce)]
+        domains = [frozenset(store.over) for store in nest.stores] + [
+            *map(loops_of, self.reductions)
+        ]
+        self.domains = sorted(dict.fromkeys(domains), key=lambda loops: -sizes.points(loops))
+        # Loops whose steps must run one at a time, in order.
+        self.stepwise = {node.along for node in nest.nodes if isinstance(node, Scan)}
+        self.stepwise.update(var for store in nest.stores for var in store.colliding)
+        self.stepwise.update(
+            v for n in self.reductions if n.fixed_order and n.over[1:] for v in n.over
+        )
+        self.stepwise.update([stage.part] if stage.part else [], stage.blocks)
+
+    def run(self) -> LoopMapping:
+        take = self.choices.take
+        lanes = self._choose_lanes()
+        unrolled = take("unrolled", self._choose_unrolled(lanes), lambda: [()])
+        parallel = [var for var in self.nest.parallel if var not in unrolled]
+        tiling = self._tile_reductions(parallel, lanes, unrolled)
+        if all(node.free.issuperset(parallel) for node in self.reductions):
+            # An operand is packed, or at least cached, once for all the tasks that reuse it.
+            parallel.sort(key=tiling.reusing.__contains__)
+        keeps_order = bool(self.stage.part or self.stage.blocks)
+        order = take(
+            "order",
+            tuple(parallel),
+            lambda: [tuple(parallel)] if keeps_order else itertools.permutations(parallel),
+        )
+        preferred = self._tile_transposes(lanes, unrolled)
+        preferred |= {var: tile for var, tile in tiling.tiles.items() if tile > 1}
+        tiles = {
+            var: take(f"tile.{var}", preferred.get(var, 1), partial(tile_sizes, var in lanes))
+            for var in self.nest.variables
+            if var not in (*unrolled, *self.stepwise)
+        }
+        tiles = {var: tile for var, tile in (preferred | tiles).items() if tile > 1}
+        return LoopMapping(order, lanes, self.width, unrolled, tiles)
+
+    def _choose_lanes(self) -> frozenset[Var]:
+        barred = self.stepwise | {var for n in self.reductions if n.fixed_order for var in n.over}
+        for node in self.reductions:
+            columns = node.free.difference(self.nest.parallel)
+            if self.stage.outer_axis in node.over and any(not _is_short(var) for var in columns):
+                barred.update(node.over)
+        allowed = [var for var in self.nest.variables if var not in barred]
+
+        def fits(var: Var, lanes: frozenset[Var]) -> bool:
+            return all(lanes.isdisjoint(loops) for loops in self.domains if var in loops)
+
+        def completed(lanes: frozenset[Var]) -> frozenset[Var]:
+            for loops in self.domains:
+                choices = [lanes | {var} for var in allowed if var in loops and fits(var, lanes)]
+                lanes = min([lanes, *choices], key=self._cost) if choices else lanes
+            return lanes
+
+        starts = [frozenset([var]) for var in reversed(allowed)]
+        found = sorted([*dict.fromkeys(map(completed, starts)), frozenset()], key=self._cost)
+        options = [tuple(in_order(lanes)) for lanes in found]
+        return frozenset(self.choices.take("lanes", options[0], lambda: options))
+
+    def _steps(self, loops: Iterable[Var], lanes: frozenset[Var]) -> int:
+        extent, width = self.sizes.extent, self.width
+        return math.prod(-(-extent(var) // width) if var in lanes else extent(var) for var in loops)
+
+    def _cost(self, lanes: frozenset[Var]) -> float:
+        total = 0.0
+        for node in self.nest.nodes:
+            if isinstance(node, Load):
+                cost = access_cost(node.index, lane_of(node.free, lanes)) - _HIDDEN_LOAD_COST
+            else:
+                cost = operation_cost(node)
+            total += cost * self._steps(loops_of(node), lanes)
+            if isinstance(node, Reduce) and not lanes.isdisjoint(node.over):
+                total += _ACROSS_LANES_COST * self._steps(node.free, lanes)
+            if isinstance(node, Reduce) and len(node.args) > 1 and len(node.free) > 1:
+                is_unshared = all(not lanes.isdisjoint(arg.free) for arg in node.args)
+                weight = (
+                    _LANES_ON_BATCH_COST if lanes.isdisjoint(node.over) else _LANES_ON_TERMS_COST
+                )
+                waste = is_unshared * weight + self._ragged_share(node.free & lanes)
+                total += waste * self._steps(loops_of(node), lanes)
+        for store in self.nest.stores:
+            total += access_cost(store.index, lane_of(store.over, lanes)) * self._steps(
+                store.over, lanes
+            )
+        return (
+            total * max(1, 2 / self._steps(self.nest.parallel, lanes))
+            if self.nest.parallel
+            else total
+        )
+
+    def _ragged_share(self, lane: frozenset[Var]) -> float:
+        """The work that is added when a product's vectors do not make whole tiles."""
+        vectors = self._steps(lane, lane)
+        widest = self.host.vector_registers // 5
+        return min(-vectors % tile for tile in range(2, widest + 1)) / vectors if vectors > 1 else 0
+
+    def _choose_unrolled(self, lanes: frozenset[Var]) -> tuple[Var, ...]:
+        nest, chosen = self.nest, list[Var]()
+        barred = lanes | self.stepwise | {self.stage.outer_axis}
+        # A reduction loses all of its loops or none, since it would take too many loads at once.
+        groups = [node.over for node in self.reductions]
+        barred |= {v for over in groups if not all(map(_is_short, over)) for v in over}
+        groups += [(var,) for var in nest.variables if self._gains_by_unrolling(var, lanes)]
+        for group in groups:
+            trial = list(dict.fromkeys([*chosen, *group]))
+            if all(_is_short(var) and var not in barred for var in group):
+                counts = [copies(trial, loops_of(node)) for node in nest.nodes]
+                if max(counts, default=1) <= _MOST_COPIES and sum(counts) <= _MOST_UNROLLED_NODES:
+                    chosen = trial
+        return tuple(chosen)
+
+    def _gains_by_unrolling(self, var: Var, lanes: frozenset[Var]) -> bool:
+        """Whether its steps share most of their work, or lie side by side in memory."""
+        nest = self.nest
+        others = [axis for axis in nest.parallel if axis is not var]
+        if not _is_short(var) or (
+            var in nest.parallel and self._steps(others, lanes) < SHORT_EXTENT
+        ):
+            return False
+        largest = next(loops for loops in self.domains if var in loops)
+        if any(isinstance(node, Apply) and node.free == largest - {var} for node in nest.nodes):
+            return True
+        is_accumulated = any(var in n.free and n.reducer is reducers.DOT for n in self.reductions)
+        if is_accumulated and 2 * var.extent + 3 > self.host.vector_registers:
+            return False  # it would leave no room for a tile of two vectors
+        stored = sum(self.sizes.points(store.over) for store in nest.stores)
+        return any(
+            contiguous_variable(store.index) is var
+            and self.sizes.points(store.over) * _MINOR_STORE > stored
+            for store in nest.stores
+        )
+
+    def _tile_reductions(
+        self, parallel: list[Var], lanes: frozenset[Var], unrolled: tuple[Var, ...]
+    ) -> Tiling:
+        looped = [node for node in self.reductions if not set(node.over) <= set(unrolled)]
+        outer_axis = self.stage.outer_axis
+        if outer_axis not in self.stage.blocks and any(
+            outer_axis in node.over and node.free - {*parallel, *unrolled} for node in looped
+        ):
+            assert outer_axis is not None
+            return Tiling({outer_axis: _STREAMED_ROWS}, [])
+        if not looped:
+            return Tiling({}, [])
+        free = [var for var in self.nest.variables if var not in (*unrolled, *self.stepwise)]
+        return Tiler(free, parallel, lanes, self.width, unrolled, self.sizes, self.host).tile(
+            looped
+        )
+
+    def _tile_transposes(self, lanes: frozenset[Var], unrolled: tuple[Var, ...]) -> dict[Var, int]:
+        """Whole cache lines of an operand that lies across the lanes are read at once."""
+        accesses = [(node.index, node.free) for node in self.nest.nodes if isinstance(node, Load)]
+        accesses += [(store.index, frozenset(store.over)) for store in self.nest.stores]
+        for index, loops in accesses:
+            var = contiguous_variable(index)
+            is_across = access_cost(index, lane_of(loops, lanes)) == _TRANSPOSE_COST
+            if (
+                var
+                and var not in (*unrolled, *self.stepwise)
+                and is_across
+                and loops >= self.domains[0]
+            ):
+                most = max(1, _MOST_UNROLLED_NODES // len(self.nest.nodes))
+                return {var: max(1, min(self.width, self.sizes.extent(var), most))}
+        return {}
+
+
+def _is_short(var: Var) -> bool:
+    return is_static(var.extent) and not var.limit and 0 < var.extent <= SHORT_EXTENT

@@ -1,0 +1,121 @@
+"""The complete schedule of a kernel on a CPU, and the steps that choose one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from dynabackend_codegen.choices import Choices, IllegalChoice, Policy, Supplied, by_cost
+from dynabackend_codegen.cost.machine import Machine
+from dynabackend_codegen.cost.work import MEMORY_ACCESS_COST, Estimator, element_cost
+from dynabackend_codegen.cpu.host import Host
+from dynabackend_codegen.cpu.schedule.lookahead import Prefetch, choose_prefetches
+from dynabackend_codegen.cpu.schedule.loops import Loop, LoopTree, build_loops
+from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, choose_mapping
+from dynabackend_codegen.cpu.schedule.setting import Setting
+from dynabackend_codegen.cpu.schedule.splitting import with_splits
+from dynabackend_codegen.cpu.schedule.staging import Stage, Stager
+from dynabackend_codegen.cpu.schedule.tasks import Task
+from dynabackend_codegen.ir.expr import Apply, Buffer, Load, Reduce, Scan, loops_of
+from dynabackend_codegen.ir.kernel import Kernel, Store
+from dynabackend_codegen.ir.sizes import Size, product
+
+
+@dataclass(frozen=True)
+class StageSchedule:
+    stage: Stage
+    mapping: LoopMapping
+    tree: LoopTree
+    prefetches: list[Prefetch]
+    work: Size  # in operations on single elements
+    parallel_work: int  # with less work than this, it runs on one thread
+
+    def lines(self) -> Iterator[str]:
+        if self.mapping.unrolled:
+            yield f"unrolled: {', '.join(f'{v} < {v.extent}' for v in self.mapping.unrolled)}"
+        yield from self._lines(self.tree.body)
+
+    def _lines(self, body: Sequence[Loop | Task]) -> Iterator[str]:
+        for item in body:
+            if isinstance(item, Task):
+                yield self._task_line(item)
+                continue
+            fetched = [each.buffer.name for each in self.prefetches if each.loops[0] is item]
+            notes = {
+                "parallel": item.is_parallel,
+                f"{item.lanes} lanes": item.lanes > 1,
+                f"{item.copies} at a time": item.copies > 1,
+                f"written out {item.rounds} times": item.rounds > 1,
+                f"{item.tail} tail": item.step > 1 and item.leftover != 0,
+                f"prefetches {', '.join(fetched)}": fetched,
+            }
+            listed = ", ".join(note for note, applies in notes.items() if applies)
+            yield f"for {item.var} < {item.var.extent}:{f'  # {listed}' if listed else ''}"
+            yield from (f"  {line}" for line in self._lines(item.body))
+
+    def _task_line(self, task: Task) -> str:
+        match task.subject:
+            case Store(buffer):
+                return f"store {buffer.name}"
+            case Reduce(reducer) | Scan(reducer):
+                text = f"{reducer} {self.tree.sums.get(task, '')}".rstrip()
+            case Load(buffer):
+                text = f"pack {buffer.name}"
+            case other:
+                text = str(other.prim) if isinstance(other, Apply) else "value"
+        array = self.tree.arrays.get(task)
+        return f"{text} -> scratch[{', '.join(map(str, array.dims))}]" if array else text
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Stages run one after another, and hand partial results on through `temporaries`."""
+
+    stages: tuple[StageSchedule, ...]
+    temporaries: dict[Buffer, Size]  # with their lengths
+    choices: Choices  # `supply` makes the same schedule of `choices.printed`
+
+    def __str__(self) -> str:
+        return "\n".join(
+            line
+            for number, stage in enumerate(self.stages)
+            for line in (f"stage{number}:", *(f"  {text}" for text in stage.lines()))
+        )
+
+
+def choose(kernel: Kernel, host: Host, machine: Machine, policy: Policy = by_cost) -> Schedule:
+    """Return the schedule whose choices `policy` makes."""
+    setting = Setting(Estimator(kernel.hints), host, machine, Choices(policy))
+    stager = Stager(setting)
+    stages = [stage for nest in kernel.nests for stage in stager.stages(nest)]
+    scheduled = (_schedule(stage, setting.within(f"stage{n}")) for n, stage in enumerate(stages))
+    return Schedule(tuple(scheduled), stager.temporaries, setting.choices)
+
+
+def supply(kernel: Kernel, host: Host, machine: Machine, values: Mapping[str, str]) -> Schedule:
+    """Return the schedule with these choices, or raise `IllegalChoice` if there is none."""
+    schedule = choose(kernel, host, machine, Supplied(values))
+    if unknown := values.keys() - schedule.choices.made.keys():
+        raise IllegalChoice(
+            f"the schedule has no choice {min(unknown)}; it has {', '.join(schedule.choices.made)}"
+        )
+    return schedule
+
+
+def _schedule(stage: Stage, setting: Setting) -> StageSchedule:
+    work = _work(stage)
+    stage = with_splits(stage, {}, setting)
+    mapping = choose_mapping(stage, setting)
+    tree = build_loops(stage, mapping, setting)
+    prefetches = choose_prefetches(tree, setting)
+    return StageSchedule(stage, mapping, tree, prefetches, work, int(setting.machine.parallel_work))
+
+
+def _work(stage: Stage) -> Size:
+    costs = [(loops_of(node), element_cost(node)) for node in stage.nest.nodes]
+    costs += [(frozenset(store.over), MEMORY_ACCESS_COST) for store in stage.nest.stores]
+    totals: dict[Size, float] = {}
+    for loops, cost in costs:
+        points = product(var.extent for var in loops)
+        totals[points] = totals.get(points, 0) + cost
+    return sum(points * round(cost) for points, cost in totals.items())

@@ -1,0 +1,70 @@
+"""Splits loops into blocks, so that what one block touches stays in a cache."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from dynabackend_codegen.cpu.schedule.setting import Setting
+from dynabackend_codegen.cpu.schedule.staging import Stage
+from dynabackend_codegen.ir.expr import Expr, Reduce, Scan
+from dynabackend_codegen.ir.index import Var, as_index
+from dynabackend_codegen.ir.kernel import Nest
+from dynabackend_codegen.ir.sizes import block_count, is_static
+from dynabackend_codegen.ir.traversal import Rewriter
+from dynabackend_codegen.passes.split_reduction import merged_from_parts
+
+_BLOCKS = (0, *(factor << shift for shift in range(1, 13) for factor in (2, 3)))
+
+
+def with_splits(stage: Stage, preferred: Mapping[str, int], setting: Setting) -> Stage:
+    """Split each loop that the policy gives a block size. A block can itself be split again."""
+    pending = splittable(stage)
+    while pending:
+        var = pending.pop(0)
+
+        def legal(var: Var = var) -> list[int]:
+            blocks = [n for n in _BLOCKS if not is_static(var.extent) or n < var.extent]
+            return [n for n in blocks if not (n and var.limit and var.extent % n)]
+
+        if block := setting.choices.take(f"split.{var}", preferred.get(var.name, 0), legal):
+            stage, inner = _split(stage, var, block)
+            pending.append(inner)
+    return stage
+
+
+def splittable(stage: Stage) -> list[Var]:
+    """Return the variables whose steps may be regrouped."""
+    nest = stage.nest
+    if any(s.colliding for s in nest.stores) or any(isinstance(n, Scan) for n in nest.nodes):
+        return []
+    reductions = (node for node in nest.nodes if isinstance(node, Reduce))
+    fixed = {var for node in reductions if node.fixed_order for var in node.over}
+    return [var for var in nest.variables if var not in (*fixed, stage.outer_axis, stage.part)]
+
+
+def _split(stage: Stage, var: Var, block: int) -> tuple[Stage, Var]:
+    """Return the stage with `var` in blocks, and the variable that runs within a block."""
+    limit = var.limit or (None if is_static(var.extent) and not var.extent % block else var.extent)
+    outer_limit = var.limit and (var.limit + (block - 1)) // block
+    outer = Var(block_count(var.extent, block), f"{var}o", outer_limit)
+    inner = Var(block, f"{var}i", limit and as_index(limit) - outer.index * block)
+    is_reduced = False
+
+    def nested(node: Expr) -> Expr:
+        nonlocal is_reduced
+        if not (isinstance(node, Reduce) and outer in node.over):
+            return node
+        is_reduced = True
+        within = Reduce(
+            node.reducer, tuple(v for v in node.over if v is not outer), node.args, False
+        )
+        return merged_from_parts(within, [outer], lambda partial: partial)
+
+    nest = stage.nest.rewritten(Rewriter({var: outer.index * block + inner.index}, nested))
+    parallel = tuple(axis for axis in nest.parallel if axis is not inner)
+    outer_axis = stage.outer_axis or (outer if is_reduced else None)
+    blocks = stage.blocks | {outer}
+    return replace(
+        stage, nest=Nest(nest.stores, parallel), outer_axis=outer_axis, blocks=blocks
+    ), inner

@@ -1,0 +1,270 @@
+"""Divides a nest into stages, in each of which threads can work without meeting.
+
+Most nests are one stage. A reduction that runs across the parallel axes is done in a fixed number
+of parts, and a later stage merges them. That number depends on sizes alone, so results do not
+depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+from dynabackend_codegen.cost.work import MEMORY_ACCESS_COST
+from dynabackend_codegen.cpu.schedule.setting import Setting
+from dynabackend_codegen.ir.expr import Buffer, Expr, Load, Reduce, Scan, load, loops_of
+from dynabackend_codegen.ir.index import Var, flatten, in_order
+from dynabackend_codegen.ir.kernel import Nest, Store
+from dynabackend_codegen.ir.sizes import Size, is_static, product
+from dynabackend_codegen.ir.traversal import Rewriter, postorder
+from dynabackend_codegen.passes.split_reduction import merged_from_parts
+
+_FEWEST_TASKS = 8
+_MOST_PARTS = 64
+_MOST_PARTIAL_RESULTS = 1 << 21
+# Accumulators for this many columns fit in registers.
+_REGISTER_COLUMNS = 128
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Threads share out `nest.parallel`, which all of the stores have and no reduction binds."""
+
+    nest: Nest
+    # A reduced variable whose loop comes right after the parallel ones, outside all others.
+    outer_axis: Var | None = None
+    part: Var | None = None  # the last parallel axis, if that stands for a range of `outer_axis`
+    blocks: frozenset[Var] = frozenset()  # the variables that count the blocks of split loops
+
+
+class Stager:
+    def __init__(self, setting: Setting) -> None:
+        self._sizes = setting.sizes
+        self._host = setting.host
+        self._choices = setting.choices
+        self._parallel_work = setting.machine.parallel_work
+        self._parts: set[Var] = set()
+        self.temporaries: dict[Buffer, Size] = {}  # with their lengths
+
+    def stages(self, nest: Nest) -> list[Stage]:
+        return _with_repeats_ordered(self._split(nest))
+
+    def _split(self, nest: Nest) -> list[Stage]:
+        sizes = self._sizes
+        stored = sum(sizes.points(store.over) for store in nest.stores) * MEMORY_ACCESS_COST
+        is_fixed = all(is_static(var.extent) for var in nest.variables)
+        if is_fixed and sizes.work(nest.nodes) + stored < self._parallel_work:
+            return [Stage(replace(nest, parallel=()))]
+        if any(s.colliding for s in nest.stores) or any(isinstance(n, Scan) for n in nest.nodes):
+            (store,) = nest.stores
+            bound = {var for node in nest.nodes if isinstance(node, Reduce) for var in node.over}
+            apart = set(nest.parallel) - bound - set(store.colliding)
+            return [Stage(replace(nest, parallel=tuple(takewhile(apart.__contains__, store.over))))]
+        parallel, outer_axis = self._choose_parallel(nest)
+        if outer_axis is None or sizes.points(parallel) >= _FEWEST_TASKS:
+            return self._peel(nest, parallel, outer_axis, in_parts=False)
+        return self._peel(nest, parallel, outer_axis, in_parts=True)
+
+    def _choose_parallel(self, nest: Nest) -> tuple[tuple[Var, ...], Var | None]:
+        sizes, parallel = self._sizes, nest.parallel
+        reductions = [
+            node
+            for node in nest.nodes
+            if isinstance(node, Reduce)
+            and node.over
+            and not node.fixed_order
+            and self._parts.isdisjoint(node.over)
+        ]
+        crossing = [node for node in reductions if not set(parallel).isdisjoint(node.over)]
+        if crossing:
+            kept = tuple(
+                takewhile(lambda var: all(var in node.free for node in crossing), parallel)
+            )
+            return kept, self._outer_axis(
+                [var for var in parallel if any(var in n.over for n in crossing)]
+            )
+        outermost = [node for node in reductions if node.free <= set(parallel)]
+        if not outermost:
+            widest = max((store.over for store in nest.stores), key=sizes.points)
+            return (
+                widest if sizes.points(parallel) < _FEWEST_TASKS and not reductions else parallel
+            ), None
+        main = max(outermost, key=lambda node: sizes.work(postorder([node])))
+        outer_axis = self._outer_axis(main.over)
+        for node in postorder([main]):
+            if isinstance(node, Load) and node.free >= loops_of(main):
+                step = abs(sizes.size(node.index.stride(outer_axis) or 0))
+                columns = [
+                    v for v in parallel if 0 < abs(sizes.size(node.index.stride(v) or 0)) < step
+                ]
+                batch = tuple(takewhile(lambda var: var not in columns, parallel))
+                is_wide = sizes.points(columns) > _REGISTER_COLUMNS
+                is_tall = (
+                    sizes.points([outer_axis, *columns]) * node.dtype.itemsize
+                    > self._host.l2_bytes // 2
+                )
+                if (
+                    columns
+                    and is_tall
+                    and sizes.extent(outer_axis) > 2 * _FEWEST_TASKS
+                    and (is_wide or sizes.points(batch) < _FEWEST_TASKS)
+                ):
+                    return batch, outer_axis
+        is_long = sizes.extent(outer_axis) >= _FEWEST_TASKS or not is_static(outer_axis.extent)
+        if sizes.points(parallel) < _FEWEST_TASKS and is_long:
+            return (), outer_axis
+        return parallel, None
+
+    def _outer_axis(self, variables: Sequence[Var]) -> Var:
+        long = [var for var in variables if self._sizes.extent(var) >= _MOST_PARTS]
+        return long[0] if long else max(variables, key=self._sizes.extent)
+
+    def _peel(
+        self, nest: Nest, parallel: tuple[Var, ...], outer_axis: Var | None, in_parts: bool
+    ) -> list[Stage]:
+        """Takes out, innermost first, the reductions that no single task can finish."""
+        split = {*parallel, outer_axis} if in_parts and outer_axis else set(parallel)
+        in_place = nest.updated_in_place
+        stores, stages = list(nest.stores), []
+        while True:
+            ready, blocked = self._first_foreign(stores, split)
+            if not ready:
+                break
+            replaced: dict[Expr, Expr] = {}
+            across = [
+                node
+                for node in ready
+                if in_parts
+                and outer_axis in node.over
+                and not node.fixed_order
+                and node.free.issuperset(parallel)
+            ]
+            if across:
+                assert outer_axis is not None
+                along = [
+                    store
+                    for store in stores
+                    if split.issubset(store.over)
+                    and blocked.isdisjoint(store.operands)
+                    and store.buffer not in in_place
+                ]
+                stores = [store for store in stores if store not in along]
+                stage, replaced = self._stage_in_parts(across, along, stores, parallel, outer_axis)
+                stages.append(stage)
+            apart: list[Store] = []
+            replaced |= {
+                n: self._stored(n, in_order(n.free), apart) for n in ready if n not in across
+            }
+            stages += self._by_loops(apart)
+            rewriter = Rewriter(replaced=replaced)
+            stores = [store.rewritten(rewriter) for store in stores]
+
+        whole = tuple(store for store in stores if split.issubset(store.over))
+        rest = self._by_loops([store for store in stores if store not in whole])
+        last_parallel, last_outer = (
+            ((*parallel, outer_axis), None) if in_parts and outer_axis else (parallel, outer_axis)
+        )
+        last = [Stage(Nest(whole, last_parallel), last_outer)] if whole else []
+        updates_first = any(store.buffer in in_place for store in whole)
+        tail = rest + last if updates_first else last + rest
+        return stages + sorted(tail, key=lambda p: any(s.buffer in in_place for s in p.nest.stores))
+
+    def _first_foreign(
+        self, stores: Sequence[Store], split: set[Var]
+    ) -> tuple[list[Reduce], set[Expr]]:
+        """The innermost reductions that no task can finish, and all that waits for them."""
+
+        def is_foreign(node: Reduce) -> bool:
+            return not node.free >= split and (
+                not split.isdisjoint(node.over)
+                or self._sizes.work(postorder([node])) > self._parallel_work
+            )
+
+        ready: list[Reduce] = []
+        blocked: set[Expr] = set()
+        for node in Nest(tuple(stores), ()).nodes:
+            if not blocked.isdisjoint(node.operands):
+                blocked.add(node)
+            elif isinstance(node, Reduce) and is_foreign(node):
+                ready.append(node)
+                blocked.add(node)
+        return ready, blocked
+
+    def _stage_in_parts(
+        self,
+        reductions: list[Reduce],
+        along: list[Store],
+        later: list[Store],
+        parallel: tuple[Var, ...],
+        outer_axis: Var,
+    ) -> tuple[Stage, dict[Expr, Expr]]:
+        """For `along` and parts of the reductions; and what stands for its results in `later`."""
+        part = self._part(outer_axis, reductions)
+        partials: list[Store] = []
+        replaced: dict[Expr, Expr] = {n: self._in_parts(n, part, partials) for n in reductions}
+        # A task's own reductions are kept for later stages rather than done again.
+        done = set(postorder(reductions))
+        for node in postorder((x for s in later for x in s.operands), replaced.__contains__):
+            if node in done and isinstance(node, Reduce) and node.free == {*parallel, outer_axis}:
+                replaced[node] = self._stored(node, [*parallel, outer_axis], along)
+        nest = Nest((*along, *dict.fromkeys(partials)), (*parallel, part))
+        return Stage(nest, outer_axis, part), replaced
+
+    def _by_loops(self, stores: Sequence[Store]) -> list[Stage]:
+        groups: dict[frozenset[Var], list[Store]] = {}
+        for store in stores:
+            groups.setdefault(frozenset(store.over), []).append(store)
+        return [
+            p for group in groups.values() for p in self._split(Nest(tuple(group), group[0].over))
+        ]
+
+    def _part(self, outer_axis: Var, reductions: Sequence[Reduce]) -> Var:
+        extent = self._sizes.extent(outer_axis)
+        results = sum(self._sizes.points(node.free) for node in reductions)
+        most = max(_FEWEST_TASKS, _MOST_PARTIAL_RESULTS // max(results, 1))
+        count = min(_MOST_PARTS, most, max(extent // 128, min(extent, _FEWEST_TASKS), 2))
+        powers = lambda: (2, 4, 8, 16, 32, 64, 128)
+        name = f"parts{len(self._parts)}"
+        part = Var(self._choices.take(name, 1 << count.bit_length() - 1, powers), "part")
+        self._parts.add(part)
+        return part
+
+    def _in_parts(self, node: Reduce, part: Var, partials: list[Store]) -> Reduce:
+        """The same value from the results of parts. Adds the stores of those to `partials`."""
+        loops = [part, *in_order(node.free)]
+        return merged_from_parts(node, [part], lambda state: self._stored(state, loops, partials))
+
+    def _stored(self, value: Expr, loops: Sequence[Var], stores: list[Store]) -> Expr:
+        """A load of `value` from a new temporary, unless one of `stores` holds it already."""
+        for store in stores:
+            if store.value is value and store.over == tuple(loops):
+                return load(store.buffer, store.index)
+        buffer = Buffer(f"partial{len(self.temporaries)}", value.dtype)
+        extents = [var.extent for var in loops]
+        self.temporaries[buffer] = product(extents)
+        index = flatten([var.index for var in loops], extents)
+        stores.append(Store(buffer, index, value, tuple(loops)))
+        return load(buffer, index)
+
+
+def _with_repeats_ordered(stages: list[Stage]) -> list[Stage]:
+    """A reduction that several stages compute must have the same bits in each."""
+    counts = Counter(n for stage in stages for n in stage.nest.nodes if isinstance(n, Reduce))
+    repeated = {(node.reducer, node.over) for node, count in counts.items() if count > 1}
+    repeated -= {
+        (n.reducer, n.over)
+        for p in stages
+        for n in p.nest.nodes
+        if isinstance(n, Reduce) and p.outer_axis in n.over
+    }
+    if not repeated:
+        return stages
+
+    def order(node: Expr) -> Expr:
+        is_repeated = isinstance(node, Reduce) and (node.reducer, node.over) in repeated
+        return Reduce(node.reducer, node.over, node.args, True) if is_repeated else node  # type: ignore[attr-defined]
+
+    rewriter = Rewriter(after=order)
+    return [replace(stage, nest=stage.nest.rewritten(rewriter)) for stage in stages]

@@ -1,0 +1,196 @@
+"""Tasks: the stores, reductions and kept values of a stage, each with the loops that it runs in.
+
+Everything else is recomputed by each task that needs it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from dynabackend_codegen.cost.work import operation_cost
+from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, access_cost, lane_of
+from dynabackend_codegen.cpu.schedule.setting import Setting
+from dynabackend_codegen.cpu.schedule.staging import Stage
+from dynabackend_codegen.ir.expr import Expr, Load, Reduce, Scan, loops_of
+from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.kernel import Store
+from dynabackend_codegen.ir.sizes import is_static
+
+# Keeping a value costs a store, and a load for each use.
+_KEEPING_COST = 2.5
+_FEWEST_REUSES = 3
+
+
+@dataclass(eq=False)
+class Task:
+    subject: Store | Expr
+    loops: tuple[Var, ...]  # outermost first
+    needs: dict[Task, None] = field(default_factory=dict)
+    nodes: list[Expr] = field(default_factory=list)  # what it evaluates itself
+
+    def binds(self, var: Var) -> bool:
+        return isinstance(self.subject, Reduce) and var in self.subject.over
+
+    @property
+    def result_depth(self) -> int:
+        """How many of its loops are still open when a result is complete."""
+        return next((n for n, var in enumerate(self.loops) if self.binds(var)), len(self.loops))
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether it is a reduction with a kept loop inside a reduced one."""
+        return not all(map(self.binds, self.loops[self.result_depth :]))
+
+
+def find_tasks(
+    stage: Stage, mapping: LoopMapping, setting: Setting, unshared: Collection[Expr]
+) -> list[Task]:
+    """Each task comes after those that it needs. Each user of an `unshared` value computes it."""
+    return _TaskFinder(stage, mapping, setting).run(unshared)
+
+
+class _TaskFinder:
+    def __init__(self, stage: Stage, mapping: LoopMapping, setting: Setting) -> None:
+        self.stage = stage
+        self.mapping = mapping
+        self.sizes = sizes = setting.sizes
+        self.host = setting.host
+        self.choices = setting.choices
+        self.costs: dict[Expr, float] = {}  # of one evaluation, given the reductions' results
+        for node in stage.nest.nodes:
+            if self._needs_loops(node):
+                self.costs[node] = 1
+                continue
+            own = operation_cost(node)
+            if isinstance(node, Load):
+                own = access_cost(node.index, lane_of(node.free, mapping.lanes))
+            repeats = sizes.points(node.over) if isinstance(node, Reduce) else 1
+            varying = (
+                x for x in set(node.operands) if self._looped(x.free) == self._looped(node.free)
+            )
+            self.costs[node] = min(repeats * (own + sum(self.costs[x] for x in varying)), 1e6)
+
+    def _looped(self, variables: frozenset[Var]) -> frozenset[Var]:
+        return variables.difference(self.mapping.unrolled)
+
+    def _needs_loops(self, node: Expr) -> bool:
+        return isinstance(node, Scan) or (
+            isinstance(node, Reduce) and bool(self._looped(frozenset(node.over)))
+        )
+
+    def run(self, unshared: Collection[Expr]) -> list[Task]:
+        nest = self.stage.nest
+        updated = [store for store in nest.stores if store.buffer in nest.updated_in_place]
+        stores = [
+            Task(s, self._store_loops(updated[0] if s in updated else s)) for s in nest.stores
+        ]
+        users: dict[Expr, dict[Task, None]] = {}
+        for task in stores:
+            for operand in task.subject.operands:
+                users.setdefault(operand, {})[task] = None
+        tasks = []
+        for number, node in reversed(list(enumerate(nest.nodes))):
+            owners = users[node]
+            verdict = None if node in unshared else self._is_worth_keeping(node, list(owners))
+            is_kept = verdict is not None and self.choices.flag(f"keep.{number}", verdict)
+            if is_kept or self._needs_loops(node):
+                groups = [[owner] for owner in owners] if node in unshared else [list(owners)]
+                owners = {}
+                for group in groups:
+                    tasks.append(
+                        Task(node, self._loops(node, max(group, key=lambda t: len(t.loops))))
+                    )
+                    owners[tasks[-1]] = None
+                    for owner in group:
+                        owner.needs[tasks[-1]] = None
+            for owner in owners:
+                owner.nodes.append(node)
+            for operand in node.operands:
+                users.setdefault(operand, {}).update(owners)
+        return [*reversed(tasks), *stores]
+
+    def _store_loops(self, store: Store) -> tuple[Var, ...]:
+        mapping, outer_axis = self.mapping, self.stage.outer_axis
+        inner = [var for var in store.over if var not in (*mapping.parallel, *mapping.unrolled)]
+        # Lanes that are tiled for a reduction's sake go outside the rows that reuse them.
+        scanned = [node.along for node in self.stage.nest.nodes if isinstance(node, Scan)]
+        if scanned:
+            inner.sort(key=scanned.__contains__)  # running totals are held in registers
+        elif not store.colliding:
+            inner.sort(
+                key=lambda var: (
+                    var is not outer_axis,
+                    var not in self.stage.blocks,
+                    not (var in mapping.lanes and var in mapping.tiles),
+                )
+            )
+        return (*mapping.parallel, *inner)
+
+    def _loops(self, node: Expr, user: Task) -> tuple[Var, ...]:
+        """In the user's order, so that the two can share loops."""
+        outer_axis, part = self.stage.outer_axis, self.stage.part
+        wanted = node.free | {part} if part and outer_axis in loops_of(node) else node.free
+        kept = [var for var in user.loops if var in wanted]
+        if not isinstance(node, Reduce):
+            return tuple(kept)
+        bound = [var for var in node.over if var not in self.mapping.unrolled]
+        if node.fixed_order or outer_axis not in bound:
+            return (*kept, *bound)
+        bound.sort(key=lambda var: var is not outer_axis)
+        can_stream = node.reducer.prim or outer_axis in self.stage.blocks
+        if not can_stream or not self.mapping.lanes.isdisjoint(bound):
+            return (*kept, *bound)
+        parallel = [var for var in kept if var in self.mapping.parallel]
+        return (*parallel, *bound, *(var for var in kept if var not in parallel))
+
+    def _is_worth_keeping(self, node: Expr, users: list[Task]) -> bool | None:
+        """Return whether to keep a value in an array, or None if it is never computed twice."""
+        free = self._looped(node.free)
+        if not free or not (node.operands or node.indices):
+            return None
+        cost = self.costs[node]
+        for user in users:
+            order = user.loops[: max(map(user.loops.index, free)) + 1]
+            skipped = [var for var in order if var not in free and var is not self.stage.part]
+            if skipped and self._trips(skipped) >= _FEWEST_REUSES:
+                # A loop that it does not depend on would compute it again at every step.
+                stored = order[order.index(skipped[0]) :]
+                is_costly = cost > _KEEPING_COST or self._is_scattered(node, order[-1])
+                return is_costly and self._fits(
+                    node, stored, 16 * self.host.l2_bytes, isinstance(node, Load)
+                )
+        if len(users) < 2:
+            return None
+        if cost <= _KEEPING_COST:
+            return False
+        shared = {*self.mapping.parallel, self.stage.outer_axis}
+        inner = tuple(var for var in users[0].loops if var not in shared)
+        return self._fits(node, inner, self.host.l2_bytes * max(1, cost / 30) / 2, False)
+
+    def _trips(self, loops: list[Var]) -> float:
+        trips = 1.0
+        for var in loops:
+            step = self.mapping.tiles.get(var, 1) * (
+                self.mapping.width if var in self.mapping.lanes else 1
+            )
+            trips *= max(1, self.sizes.extent(var) / step)
+        return trips
+
+    def _is_scattered(self, node: Expr, innermost: Var) -> bool:
+        """Whether it is a vector load that lands on another page at each step of its loop."""
+        lane = lane_of(node.free, self.mapping.lanes)
+        if not isinstance(node, Load) or lane in (None, innermost):
+            return False
+        step = self.sizes.size(node.index.stride(innermost) or 0)
+        return step > self.mapping.width * self.mapping.tiles.get(lane, 1)  # type: ignore[arg-type]
+
+    def _fits(self, node: Expr, stored: tuple[Var, ...], limit: float, is_copy: bool) -> bool:
+        dims = [var for var in stored if var in node.free]
+        if not is_copy and sum(not is_static(var.extent) for var in dims) > 1:
+            return False  # it might be quadratic in sizes that we have not seen
+        count = self.sizes.points(dims)
+        for var in node.free.difference(dims):
+            count *= var.extent if var in self.mapping.unrolled else self.mapping.tiles.get(var, 1)
+            count *= self.mapping.width if var in self.mapping.lanes else 1
+        return count * max(node.dtype.itemsize, 4) <= limit

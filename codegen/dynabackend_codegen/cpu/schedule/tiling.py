@@ -1,0 +1,169 @@
+"""Register tiles: several results of a reduction at once, which share loads and hide latency."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from dynabackend_codegen.cost.work import Estimator, operation_cost
+from dynabackend_codegen.cpu.host import Host
+from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.dtypes import I64
+from dynabackend_codegen.ir.expr import Expr, Load, Reduce, loops_of
+from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.sizes import is_static
+from dynabackend_codegen.ir.traversal import postorder
+
+# Two units, four cycles each, and some slack: fewer operations in a step leave them waiting.
+_LATENCY = 10
+_LOOP_COST = 1.0
+_SCALAR_LOAD_COST = 0.25
+_VECTOR_LOAD_COST = 0.5
+_UNCACHED_PANEL_COST = 1.2
+_MOST_WORK_IN_A_STEP = 160
+_MOST_VECTORS = 8
+_MOST_ROWS = 14
+_MOST_DOT_ROWS = 4
+_MINOR_SHARE = 4
+_MOST_ADDRESSES = 8
+
+
+def copies(unrolled: Iterable[Var], loops: Collection[Var]) -> int:
+    return math.prod(var.extent for var in unrolled if var in loops)
+
+
+def tile_sizes(is_vector: bool) -> range:
+    """Return the numbers of steps, or of vectors, that a register tile can have along one loop."""
+    return range(1, 1 + (_MOST_VECTORS if is_vector else _MOST_ROWS))
+
+
+def panel_vectors(terms: int, host: Host) -> int:
+    """Return the width, in vectors, of the panels in which a frozen weight is packed.
+
+    It does not depend on the other operand, so that one copy serves every batch size.
+    """
+    return 4 if host.vector_registers >= 32 and _panel_stays_cached(terms, 4, host) else 2
+
+
+def _panel_stays_cached(terms: int, vectors: int, host: Host) -> bool:
+    return terms * vectors * host.vector_bits // 8 <= host.l2_bytes * 0.6
+
+
+@dataclass(frozen=True)
+class Tiling:
+    tiles: dict[Var, int]
+    reusing: list[Var]  # kept variables along which the bulkiest operand stays the same
+
+
+@dataclass(frozen=True)
+class _Step:
+    """One step of the loop that some sibling reductions share."""
+
+    reductions: list[Reduce]
+    operations: list[Expr]  # the reductions included
+    inputs: list[Expr]  # loaded from a buffer or from a thread's own array
+
+
+@dataclass(frozen=True)
+class Tiler:
+    variables: Sequence[Var]  # those that may be tiled, outermost first
+    parallel: Sequence[Var]
+    lanes: frozenset[Var]
+    width: int
+    unrolled: Sequence[Var]
+    sizes: Estimator
+    host: Host
+
+    def tile(self, reductions: Sequence[Reduce]) -> Tiling:
+        """The costliest reduction chooses first; others that matter tile what it leaves."""
+        bodies = {node: _own_nodes(node, reductions) for node in reductions}
+        work = {node: self.sizes.work(body) for node, body in bodies.items()}
+        main, *others = sorted(reductions, key=lambda node: -work[node])
+        tiling = self._tile_step(self._step(main, bodies), {})
+        for node in others:
+            if work[node] * _MINOR_SHARE >= work[main]:
+                tiling.tiles.update(self._tile_step(self._step(node, bodies), tiling.tiles).tiles)
+        return tiling
+
+    def _step(self, reduction: Reduce, bodies: dict[Reduce, list[Expr]]) -> _Step:
+        loops = self._looped(reduction)
+        siblings = [n for n in bodies if n.over == reduction.over and self._looped(n) == loops]
+        body = dict.fromkeys(node for sibling in siblings for node in bodies[sibling])
+        # What lacks one of the loops is computed elsewhere, and only loaded here.
+        operations = [n for n in body if self._looped(n) == loops and not isinstance(n, Load)]
+        operands = dict.fromkeys(x for node in operations for x in node.operands)
+        varying = (node for node in operands if not node.free.isdisjoint(reduction.over))
+        return _Step(siblings, operations, [node for node in varying if node not in operations])
+
+    def _tile_step(self, step: _Step, fixed: dict[Var, int]) -> Tiling:
+        main, inputs = step.reductions[0], step.inputs
+        kept = [var for var in self.variables if var in main.free]
+        lane = next((var for var in kept if var in self.lanes), None)
+        loads = [node for node in inputs if isinstance(node, Load)]
+        streams = [node for node in loads if self._looped(node) == self._looped(main)]
+        if lane and any(node.index.stride(lane) not in (0, 1) for node in streams):
+            return Tiling({}, [])  # transposing it takes all the registers
+
+        def sharing(nodes: Sequence[Expr]) -> list[Var]:
+            return [var for var in kept if any(var not in node.free for node in nodes)]
+
+        bulkiest = max(inputs, key=lambda node: self.sizes.points(node.free), default=main)
+        anchors = [node for node in inputs if lane in node.free] or [bulkiest]
+        reusing = [var for var in sharing(anchors) if var is not lane]
+        others = [var for var in sharing(inputs) if var not in reusing]
+        limits = {lane: _MOST_VECTORS} if lane else dict.fromkeys(others[-1:], _MOST_DOT_ROWS)
+        for var in reusing[-1:]:
+            # With a symbolic stride each copy needs a register for its address.
+            is_fixed = all(is_static(node.index.stride(var)) for node in loads)
+            limits[var] = _MOST_ROWS if is_fixed else _MOST_ADDRESSES
+        choices = [[fixed[var]] if var in fixed else range(1, n + 1) for var, n in limits.items()]
+        tilings = [dict(zip(limits, sizes, strict=True)) for sizes in itertools.product(*choices)]
+        return Tiling(min(tilings, key=lambda tiles: self._time(step, tiles, lane)), reusing)
+
+    def _time(self, step: _Step, tiles: dict[Var, int], lane: Var | None) -> float:
+        def count(node: Expr) -> int:
+            tiled = math.prod(n for var, n in tiles.items() if var in node.free)
+            return tiled * copies(self.unrolled, loops_of(node))
+
+        main = step.reductions[0]
+        arithmetic = sum(operation_cost(node) * count(node) for node in step.operations)
+        intermediate = len(step.operations) - len(step.reductions)
+        registers = sum(count(n) * _state_registers(n) for n in step.reductions)
+        registers += min(map(count, step.inputs), default=0) + 1
+        registers += min(count(main), intermediate) * 2 + 3 * bool(intermediate)
+        if registers > self.host.vector_registers or arithmetic > _MOST_WORK_IN_A_STEP:
+            return math.inf
+        chain = 1 + arithmetic / count(main) / 3 if intermediate else 1
+        time = max(arithmetic, _LATENCY * chain if lane else 0, sum(map(count, step.inputs)))
+        time += _LOOP_COST + sum(
+            count(node)
+            * (_SCALAR_LOAD_COST if self.lanes.isdisjoint(node.free) else _VECTOR_LOAD_COST)
+            for node in step.inputs
+        )
+        time *= math.prod(self._steps(var, n) for var, n in tiles.items())
+        if lane and len(tiles) > 1:
+            is_cached = _panel_stays_cached(self.sizes.points(main.over), tiles[lane], self.host)
+            time *= 1 if is_cached else _UNCACHED_PANEL_COST
+        # With few tiles in all, some thread is left waiting for the last one.
+        shares = math.prod(self._steps(var, tiles.get(var, 1)) for var in self.parallel)
+        return time * (1 + 1 / shares)
+
+    def _looped(self, node: Expr) -> frozenset[Var]:
+        return loops_of(node).difference(self.unrolled)
+
+    def _steps(self, var: Var, tile: int) -> int:
+        step = tile * (self.width if var in self.lanes else 1)
+        return max(1, math.ceil(self.sizes.extent(var) / step))
+
+
+def _own_nodes(reduction: Reduce, others: Sequence[Reduce]) -> list[Expr]:
+    """What its loops compute, without the reductions that are nested in them."""
+    return postorder([reduction], lambda node: node is not reduction and node in others)
+
+
+def _state_registers(node: Reduce) -> int:
+    """Siblings share a running maximum, and a vector of positions takes two registers."""
+    state = node.initial[1:] if node.reducer is reducers.EXP_SUM else node.initial
+    return sum(2 if len(state) > 1 and value.dtype is I64 else 1 for value in state)

@@ -1,0 +1,1 @@
+"""Translates a GPU schedule into Triton source."""

@@ -1,0 +1,305 @@
+"""A stage as the body of a Triton function.
+
+Every value is computed in the outermost scope that has its variables. Reductions and stores that
+need the same loop, and do not wait for each other, share one pass through it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from dynabackend_codegen.gpu.emit import accumulators as folds
+from dynabackend_codegen.gpu.emit import values
+from dynabackend_codegen.gpu.emit.accumulators import Accumulator
+from dynabackend_codegen.gpu.emit.values import Value, call, infix
+from dynabackend_codegen.gpu.emit.writer import Writer
+from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.dtypes import I64
+from dynabackend_codegen.ir.expr import (
+    TRUE,
+    Apply,
+    Argument,
+    Buffer,
+    Check,
+    Const,
+    Expr,
+    Fault,
+    IsNegative,
+    Load,
+    Position,
+    Reduce,
+    Scan,
+    loops_of,
+)
+from dynabackend_codegen.ir.index import Index, Var
+from dynabackend_codegen.ir.kernel import Store, StoreMode
+from dynabackend_codegen.ir.traversal import postorder
+
+_LONGEST_INLINE = 48
+_RESULT_NAMES = {
+    prims.ADD: "total",
+    prims.SUB: "difference",
+    prims.MUL: "product",
+    prims.DIV: "ratio",
+    prims.NEG: "negated",
+    prims.ABS: "magnitude",
+    prims.MIN: "lesser",
+    prims.MAX: "greater",
+    prims.FMA: "total",
+    prims.SELECT: "chosen",
+    prims.AND: "both",
+    prims.OR: "either",
+    prims.NOT: "opposite",
+    prims.LT: "is_less",
+    prims.LE: "is_at_most",
+    prims.EQ: "is_equal",
+    prims.NE: "differs",
+    prims.POW: "power",
+    prims.ROUND: "rounded",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class _Task:
+    """A store to make or terms to fold, and the loops that are still to be entered for it."""
+
+    goal: Store | Accumulator
+    loops: tuple[Var, ...]
+
+
+def pointer_name(buffer: Buffer) -> str:
+    return f"{buffer.name}_ptr"
+
+
+def fault_message(fault: Fault) -> str:
+    return f"{fault.error.__name__}: {fault.message}"
+
+
+def emit_body(writer: Writer, dot_precision: str) -> None:
+    writer.open_program()
+    stage = writer.stage
+    tasks = [_Task(store, stage.loops(store.over)) for store in stage.nest.stores]
+    _Emitter(writer, dot_precision).run(tasks)
+
+
+class _Emitter:
+    def __init__(self, writer: Writer, dot_precision: str) -> None:
+        self._writer = writer
+        self._stage = writer.stage
+        self._dot_precision = dot_precision
+        self._carries: dict[Expr, Value] = {}
+        self._users: dict[Expr, list[Expr | Store]] = defaultdict(list)
+        for node in self._stage.nest.nodes:
+            for operand in node.operands:
+                self._users[operand].append(node)
+        for store in self._stage.nest.stores:
+            for operand in store.operands:
+                self._users[operand].append(store)
+
+    def run(self, tasks: Sequence[_Task]) -> None:
+        """Completes `tasks` from the current scope."""
+        pending = list(tasks)
+        while pending:
+            waiting, reductions = self._compute_available(pending)
+            ready = [task for task in pending if waiting.isdisjoint(task.goal.operands)]
+            group = self._safe_together([task for task in ready if not task.loops], pending, [])
+            if group:
+                self._perform(group)
+            else:
+                group = self._make_pass(reductions, ready, pending)
+            pending = [task for task in pending if task not in group]
+
+    def _missing(self, tasks: Iterable[_Task], known: Sequence[Expr] = ()) -> list[Expr]:
+        roots = (operand for task in tasks for operand in task.goal.operands)
+        return postorder(roots, lambda node: node in self._writer.values or node in known)
+
+    def _compute_available(self, tasks: Sequence[_Task]) -> tuple[set[Expr], list[Reduce]]:
+        """Computes what `tasks` need and this scope can give without a loop.
+
+        Returns the nodes that wait for a looped reduction, and those reductions that can start.
+        """
+        waiting: set[Expr] = set()
+        reductions = []
+        for node in self._missing(tasks):
+            if not waiting.isdisjoint(node.operands):
+                waiting.add(node)
+            elif node.free <= self._writer.variables.keys() and node not in self._writer.values:
+                if isinstance(node, Reduce) and self._stage.loops(node.over):
+                    waiting.add(node)
+                    reductions.append(node)
+                elif not self._is_read_as_index(node):
+                    self._compute(node)
+        return waiting, reductions
+
+    def _is_read_as_index(self, node: Expr) -> bool:
+        """Whether `node` is only the position of arg-reductions, which use its index itself."""
+        return isinstance(node, Position) and all(
+            isinstance(user, Reduce)
+            and user.reducer in (reducers.ARGMAX, reducers.ARGMIN)
+            and user.args[0] is not node
+            for user in self._users[node]
+        )
+
+    def _make_pass(
+        self, reductions: list[Reduce], ready: list[_Task], pending: list[_Task]
+    ) -> list[_Task]:
+        """Writes one loop, with all that can go in it. Returns the tasks that it completed."""
+        started = folds.accumulators(self._writer, reductions, self._dot_precision)
+        candidates = [*(_Task(each, each.loops) for each in started), *ready]
+        for var in dict.fromkeys(task.loops[0] for task in candidates if task.loops):
+            folded = [each for each in started if each.loops[0] is var]
+            results = [node for each in folded for node in each.nodes]
+            joining = [task for task in ready if task.loops[:1] == (var,)]
+            group = self._safe_together(joining, pending, results)
+            if folded or group:
+                break
+        else:
+            raise AssertionError("in-place stores wait for each other")
+
+        inside = [_Task(each, each.loops[1:]) for each in folded]
+        inside += [_Task(task.goal, task.loops[1:]) for task in group]
+        for each in folded:
+            each.start()
+        outer_carries = dict(self._carries)
+        roots = (operand for task in inside for operand in task.goal.operands)
+        is_known = lambda node: node in self._writer.values and var not in node.free
+        for node in postorder(roots, is_known):
+            if isinstance(node, Scan) and node.along is var:
+                self._carries[node] = folds.start_scan(self._writer, node)
+        with self._writer.loop(var):
+            self.run(inside)
+        self._carries = outer_carries
+        for each in folded:
+            each.finish()
+        return group
+
+    def _safe_together(
+        self, group: list[_Task], pending: list[_Task], results: Sequence[Expr]
+    ) -> list[_Task]:
+        """`group` without the stores that would overwrite what other tasks have yet to load."""
+        while self._stage.nest.updated_in_place:
+            outside = self._missing((task for task in pending if task not in group), results)
+            unread = {node.buffer for node in outside if isinstance(node, Load)}
+            safe = [t for t in group if not (isinstance(t.goal, Store) and t.goal.buffer in unread)]
+            if len(safe) == len(group):
+                break
+            group = safe
+        return group
+
+    def _perform(self, tasks: list[_Task]) -> None:
+        stores = [task.goal for task in tasks if isinstance(task.goal, Store)]
+        for task in tasks:
+            if isinstance(task.goal, Accumulator):
+                task.goal.add()
+        if any(store.buffer in self._stage.nest.updated_in_place for store in stores):
+            self._writer.line("tl.debug_barrier()  # other threads may still need the old values")
+        for store in stores:
+            self._store(store)
+
+    def _store(self, store: Store) -> None:
+        writer, axes = self._writer, self._stage.axes(store.over)
+        mask = writer.all_of([writer.mask(store.over), writer.is_first_program(store.over)])
+        value = writer.values[store.value].along(axes)
+        args = [self._address(store.buffer, store.index, axes), value.text]
+        if mask is not None:
+            args.append(f"mask={mask.along(axes)}")
+        if store.mode is StoreMode.ADD:
+            writer.line(f'tl.atomic_add({", ".join(args)}, sem="relaxed")')
+        else:
+            writer.line(f"tl.store({', '.join(args)})")
+
+    def _address(self, buffer: Buffer, index: Index, axes: tuple[Var, ...]) -> str:
+        """A tile of pointers that has every one of `axes` at its full length."""
+        address = Value(pointer_name(buffer))
+        if index.terms or index.offset != 0:
+            address = infix(address, "+", self._writer.index(index, axes))
+        known = [self._writer.values[value].axes for value in index.values]
+        is_full = self._stage.axes(index.free) == axes and all(
+            held == self._stage.axes(v.free) for held, v in zip(known, index.values, strict=True)
+        )
+        return (
+            address.text if is_full else f"tl.broadcast_to({address}, {self._writer.shape(axes)})"
+        )
+
+    def _compute(self, node: Expr) -> None:
+        writer = self._writer
+        if isinstance(node, Reduce):
+            (accumulator,) = folds.accumulators(writer, [node], self._dot_precision)
+            accumulator.start()
+            accumulator.add()
+            accumulator.finish()
+        else:
+            writer.values[node] = self._value(node)
+
+    def _value(self, node: Expr) -> Value:
+        writer = self._writer
+        match node:
+            case Const():
+                return values.constant(node.value, node.dtype)
+            case Argument(name):
+                return Value(f"tl.full([], {name}, {values.triton_type(node.dtype)})")
+            case Position(index):
+                place = writer.index(index)
+                wide = values.convert(place, I64, I64) if place.axes else None
+                return self._named(node, "position", wide or call("tl.cast", place, "tl.int64"))
+            case IsNegative(index):
+                # A scalar may be a Python bool, which becomes a tensor by being assigned.
+                condition = writer.is_negative(index)
+                if not condition.axes:
+                    return writer.assign("in_range", condition)
+                return self._named(node, "in_range", condition)
+            case Load():
+                return writer.assign(node.buffer.name, self._load(node))
+            case Apply():
+                return self._apply(node)
+            case Check():
+                return self._check(node)
+            case Scan():
+                return folds.scan(writer, node, self._carries.get(node))
+        raise TypeError(f"not a kernel expression: {type(node).__name__}")
+
+    def _load(self, node: Load) -> Value:
+        writer, axes = self._writer, self._stage.axes(node.free)
+        wanted = None if node.mask is TRUE else writer.values[node.mask]
+        mask = writer.all_of([writer.mask(node.free), wanted])
+        masking = "" if mask is None else f", mask={mask.along(axes)}"
+        return Value(f"tl.load({self._address(node.buffer, node.index, axes)}{masking})", axes)
+
+    def _apply(self, node: Apply) -> Value:
+        args = self._writer.aligned(*(self._writer.values[arg] for arg in node.args))
+        source = node.args[-1].dtype
+        if node.prim is prims.CAST:
+            stem = f"{args[0]}_{node.dtype}" if args[0].text.isidentifier() else f"as_{node.dtype}"
+            return self._named(node, stem, values.convert(args[0], source, node.dtype))
+        if node.prim is prims.BITCAST:
+            value = values.reinterpret(values.typed(args[0], source), node.dtype)
+        else:
+            value = values.primitive(node.prim, args, source)
+        return self._named(node, _RESULT_NAMES.get(node.prim, node.prim.name), value)
+
+    def _check(self, node: Check) -> Value:
+        writer = self._writer
+        ok, mask = writer.values[node.ok], writer.mask(node.ok.free)
+        if mask is not None:
+            ok = writer.infix(ok, "|", Value(f"~{mask}", mask.axes, values.UNARY))
+        writer.line(f"tl.device_assert({ok}, {fault_message(node.fault)!r})")
+        value = writer.values[node.value]
+        is_plain = value.text.isidentifier() or value.is_literal
+        return value if is_plain else writer.assign("checked", value)
+
+    def _named(self, node: Expr, stem: str, value: Value) -> Value:
+        """`value` under a name, unless it is short and has one use, in the same scope and shape."""
+        users = self._users[node]
+        if len(users) == 1 and len(value.text) <= _LONGEST_INLINE:
+            (user,) = users
+            scope = frozenset(user.over) if isinstance(user, Store) else loops_of(user)
+            if isinstance(user, Store) and len(scope) > 1:
+                return self._writer.assign("result" if user.value is node else stem, value)
+            is_elementwise = isinstance(user, Apply | Store | Load) or (
+                isinstance(user, Reduce) and user.reducer is reducers.SUM
+            )
+            if is_elementwise and scope == node.free:
+                return value
+        return self._writer.assign(stem, value)

@@ -1,0 +1,214 @@
+"""A schedule as the text of a Python module: its Triton functions, a launcher and an example."""
+
+from __future__ import annotations
+
+import ast
+import textwrap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dynabackend_codegen.gpu.emit.emitter import emit_body, pointer_name
+from dynabackend_codegen.gpu.emit.helpers import helpers_used_by
+from dynabackend_codegen.gpu.emit.values import PRODUCT, TYPE_NAMES
+from dynabackend_codegen.gpu.emit.writer import Writer, size
+from dynabackend_codegen.gpu.schedule.extents import SizeValues, evaluate, value_range
+from dynabackend_codegen.gpu.schedule.stages import Pace, Schedule, Stage
+from dynabackend_codegen.gpu.schedule.tiling import Hardware
+from dynabackend_codegen.ir.expr import Argument, Buffer
+from dynabackend_codegen.ir.index import Index, Quotient
+from dynabackend_codegen.ir.kernel import Kernel
+from dynabackend_codegen.ir.printing import format_kernel
+from dynabackend_codegen.ir.sizes import Size, is_static
+
+_LINE_LENGTH = 100
+
+
+@dataclass(frozen=True)
+class Function:
+    """The Triton function of one stage. Its parameters are in the order of these fields."""
+
+    name: str
+    buffers: tuple[Buffer, ...]
+    sizes: tuple[str, ...]
+    arguments: tuple[str, ...]
+    blocks: dict[str, int]
+    options: dict[str, Any]
+    grid: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Module:
+    """`text` defines `launch(*buffers, *scratch, *sizes, *arguments)`."""
+
+    text: str
+    functions: tuple[Function, ...]
+
+
+def write_module(
+    kernel: Kernel, schedule: Schedule, name: str, header: str, gpu: Hardware, wide: Sequence[bool]
+) -> Module:
+    count = len(schedule.stages)
+    names = [name] if count == 1 else [f"{name}_stage{n + 1}" for n in range(count)]
+    functions = tuple(
+        _function(kernel, stage, stage_name, gpu, is_wide)
+        for stage, stage_name, is_wide in zip(schedule.stages, names, wide, strict=True)
+    )
+    code = "\n".join(function.text for function in functions)
+    imports = ["import triton", "import triton.language as tl"]
+    if "libdevice." in code:
+        imports.append("from triton.language.extra import libdevice")
+    comment = [*header.splitlines(), "", *format_kernel(kernel).splitlines()]
+    opening = "\n".join(f"# {line}".rstrip() for line in comment) + "\n\n" + "\n".join(imports)
+    parts = [opening, *helpers_used_by(code), *(function.text for function in functions)]
+    parts.append(_launcher(kernel, schedule, functions, all(wide)))
+    return Module("\n\n\n".join(parts) + "\n", functions)
+
+
+def write_example(kernel: Kernel, schedule: Schedule, values: SizeValues) -> str:
+    """A main program that launches the module's kernels on made-up data."""
+    lengths = dict.fromkeys(kernel.buffers, 0)
+    for stage in schedule.stages:
+        for buffer, index in stage.accesses:
+            lengths[buffer] = max(lengths.get(buffer, 0), value_range(index, values)[1] + 1)
+    lengths |= {buffer: evaluate(count, values) for buffer, count in schedule.scratch.items()}
+    lines = [
+        "import torch",
+        "",
+        'device = "cpu" if triton.knobs.runtime.interpret else "cuda"',
+    ]
+    for buffer, length in lengths.items():
+        is_input = buffer in kernel.buffers and buffer not in kernel.written
+        fill = "rand" if is_input and buffer.dtype.is_float else "zeros"
+        dtype = f"torch.{TYPE_NAMES[buffer.dtype]}"
+        lines.append(f"{buffer.name} = torch.{fill}({length}, dtype={dtype}, device=device)")
+    args = [buffer.name for buffer in (*kernel.buffers, *schedule.scratch)]
+    args += [*map(str, values.values()), *("1.0" for _ in kernel.arguments)]
+    lines += [
+        'if device == "cpu":  # the interpreter lacks libdevice, among other things',
+        "    from dynabackend_codegen.gpu.emulation import emulated",
+        "",
+        "    launch = emulated(launch)",
+        _call("launch", args, indent=4),
+        *(f'print("{b.name}", {b.name})' for b in kernel.buffers if b in kernel.written),
+    ]
+    return '\n\nif __name__ == "__main__":\n' + _indented(lines) + "\n"
+
+
+def _function(kernel: Kernel, stage: Stage, name: str, gpu: Hardware, is_wide: bool) -> Function:
+    accessed = dict.fromkeys(buffer for buffer, _ in stage.accesses)
+    buffers = [buffer for buffer in kernel.buffers if buffer in accessed]
+    buffers += [buffer for buffer in accessed if buffer not in buffers]
+    symbols = {s for term in _sizes(stage) if not is_static(term) for s in term.free_symbols}
+    sizes = [symbol.name for symbol in kernel.sizes if symbol in symbols]
+    arguments = [node.name for node in stage.nest.nodes if isinstance(node, Argument)]
+
+    parameters = [*map(pointer_name, buffers), *sizes]
+    writer = Writer(stage, [name, *parameters, *arguments], is_wide)
+    if is_wide:
+        for symbol in sizes:
+            writer.line(f"{symbol} = tl.cast({symbol}, tl.int64)")
+    emit_body(writer, "tf32" if gpu.uses_tf32 else "ieee")
+    parameters += [f"{argument}: tl.float64" for argument in arguments]
+    parameters += [f"{block}: tl.constexpr" for block in writer.block_names.values()]
+    body = _indented(map(_wrapped, writer.lines))
+    definition = f"@triton.jit\n{_call(f'def {name}', parameters)}:\n{body}"
+    text = "\n\n\n".join([*writer.helpers.values(), definition])
+
+    blocks = {block: stage.walks[var].block for var, block in writer.block_names.items()}
+    options = _options(stage, gpu)
+    return Function(
+        name, tuple(buffers), tuple(sizes), tuple(arguments), blocks, options, _grid(stage), text
+    )
+
+
+def _options(stage: Stage, gpu: Hardware) -> dict[str, Any]:
+    # Eager rounds every product, and keeps subnormal numbers.
+    options: dict[str, Any] = {"num_warps": stage.warps, "enable_fp_fusion": False}
+    if gpu.arch.backend == "cuda":
+        options["enable_reflect_ftz"] = False
+    if stage.has_checks:  # assertions need debug mode, which also traps integers that wrap
+        options |= {"debug": True, "sanitize_overflow": False}
+    return options
+
+
+def _sizes(stage: Stage) -> Iterable[Size]:
+    def of_index(index: Index) -> Iterable[Size]:
+        yield index.offset
+        for atom, coefficient in index.terms:
+            yield coefficient
+            if isinstance(atom, Quotient):
+                yield atom.divisor
+                yield from of_index(atom.dividend)
+
+    yield from (var.extent for var in stage.walks)
+    for node in stage.nest.nodes:
+        for index in node.indices:
+            yield from of_index(index)
+    for store in stage.nest.stores:
+        yield from of_index(store.index)
+
+
+def _grid(stage: Stage) -> str:
+    known, factors = 1, []
+    for var in stage.grid:
+        extent, block = size(var.extent), stage.walks[var].block
+        if is_static(var.extent):
+            known *= -(-var.extent // block)
+        else:
+            factors.append(
+                f"triton.cdiv({extent}, {block})" if block > 1 else extent.binding(PRODUCT)
+            )
+    return " * ".join([str(known)] * (known > 1 or not factors) + factors)
+
+
+def _launcher(
+    kernel: Kernel, schedule: Schedule, functions: Sequence[Function], is_wide: bool
+) -> str:
+    parameters = [buffer.name for buffer in (*kernel.buffers, *schedule.scratch)]
+    parameters += [*map(str, kernel.sizes), *(argument.name for argument in kernel.arguments)]
+    lines = []
+    limits: dict[Size, int] = {}
+    for stage in schedule.stages:
+        for var, walk in stage.walks.items():
+            if walk.pace is Pace.WHOLE and not is_static(var.extent):
+                limits[var.extent] = min(walk.block, limits.get(var.extent, walk.block))
+    if kernel.sizes and not is_wide:
+        lines.append('"""For tensors that are not empty, and that 32-bit indices can reach."""')
+    lines += [f"assert {size(extent)} <= {limit}" for extent, limit in limits.items()]
+    for function in functions:
+        args = [*(b.name for b in function.buffers), *function.sizes, *function.arguments]
+        args += [f"{key}={value}" for key, value in (function.blocks | function.options).items()]
+        lines.append(_call(f"{function.name}[({function.grid},)]", args, indent=4))
+    return f"{_call('def launch', parameters)}:\n{_indented(lines or ['pass'])}"
+
+
+def _call(head: str, args: Sequence[str], indent: int = 0) -> str:
+    line = f"{head}({', '.join(args)})"
+    if indent + len(line) < _LINE_LENGTH:
+        return line
+    rows = [""]
+    for arg in args:
+        if rows[-1] and indent + 4 + len(rows[-1]) + len(arg) + 2 > _LINE_LENGTH:
+            rows.append("")
+        rows[-1] += f" {arg},"
+    return f"{head}(\n{_indented(row.strip() for row in rows)}\n)"
+
+
+def _wrapped(line: str) -> str:
+    """A statement of a function's body, with the arguments of a long call on lines below it."""
+    statement = line.lstrip()
+    if len(line) + 4 <= _LINE_LENGTH or statement.endswith(":"):
+        return line
+    call = getattr(ast.parse(statement).body[0], "value", None)
+    if not isinstance(call, ast.Call) or not statement.isascii():
+        return line
+    args = [ast.get_source_segment(statement, arg) or "" for arg in (*call.args, *call.keywords)]
+    margin = line.removesuffix(statement)
+    head = statement[: call.func.end_col_offset]
+    return textwrap.indent(_call(head, args, len(margin) + 4), margin)
+
+
+def _indented(lines: Iterable[str]) -> str:
+    return textwrap.indent("\n".join(lines), "    ")

@@ -1,0 +1,234 @@
+"""The body of a Triton function as it is written: lines, names, loops, indices and masks."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import keyword
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from dynabackend_codegen.gpu.emit.helpers import HELPERS
+from dynabackend_codegen.gpu.emit.values import ATOM, PRODUCT, SUM, UNARY, Value, call, infix
+from dynabackend_codegen.gpu.schedule.stages import Pace, Stage
+from dynabackend_codegen.ir.expr import Expr
+from dynabackend_codegen.ir.index import Atom, Index, Quotient, Var
+from dynabackend_codegen.ir.sizes import Size, is_nonnegative, is_static, normal
+
+_RESERVED = {*keyword.kwlist, *HELPERS, "tl", "triton", "libdevice", "range", "float"}
+
+
+class Writer:
+    """Knows what is in scope: the variables that have a value, and the values computed so far."""
+
+    def __init__(self, stage: Stage, parameters: Iterable[str], is_wide: bool) -> None:
+        self.stage = stage
+        self.lines: list[str] = []
+        self.helpers: dict[str, str] = {}
+        self.values: dict[Expr | Quotient, Value] = {}
+        self.variables: dict[Var, Value] = {}
+        self.is_wide = is_wide
+        self._masks: dict[frozenset[Var], Value] = {}
+        self._block_numbers: dict[Var, Value] = {}
+        self._depth = 0
+        self._taken = {*_RESERVED, *parameters}
+        self.block_names = {
+            var: self.name(f"BLOCK_{var.name.upper()}") for var in stage.axes(stage.walks)
+        }
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self._depth + text)
+
+    def name(self, stem: str) -> str:
+        names = itertools.chain([stem], (f"{stem}_{count}" for count in itertools.count(1)))
+        name = next(name for name in names if name not in self._taken)
+        self._taken.add(name)
+        return name
+
+    def assign(self, stem: str, value: Value) -> Value:
+        name = self.name(stem)
+        self.line(f"{name} = {value}")
+        return Value(name, value.axes)
+
+    def helper(self, stem: str, parameters: Sequence[str], body: Sequence[str]) -> str:
+        """Add a Triton function to the module, and return its name."""
+        text = f"({', '.join(parameters)}):" + "".join(f"\n    {line}" for line in body)
+        name = f"{stem}_{zlib.crc32(text.encode()):08x}"
+        self.helpers[name] = f"@triton.jit\ndef {name}{text}"
+        return name
+
+    def update(self, target: Value, value: Value) -> None:
+        prefix = f"{target} + "
+        is_sum = value.precedence == SUM and value.text.startswith(prefix)
+        self.line(f"{target} += {value.text[len(prefix) :]}" if is_sum else f"{target} = {value}")
+
+    def shape(self, axes: Sequence[Var]) -> str:
+        return f"[{', '.join(self.block_names[var] for var in axes)}]"
+
+    def aligned(self, *values: Value) -> list[Value]:
+        axes = self.stage.axes(var for value in values for var in value.axes)
+        return [value.along(axes) for value in values]
+
+    def infix(self, left: Value, operator: str, right: Value) -> Value:
+        left, right = self.aligned(left, right)
+        return infix(left, operator, right)
+
+    def where(self, condition: Value | None, value: Value, otherwise: Value) -> Value:
+        if condition is None:
+            return value
+        return call("tl.where", *self.aligned(condition, value, otherwise))
+
+    def spread(self, value: Value, axes: tuple[Var, ...]) -> Value:
+        """`value` as a tile that has all of `axes` at their full length."""
+        if value.axes == axes:
+            return value
+        return Value(f"tl.broadcast_to({value.along(axes)}, {self.shape(axes)})", axes)
+
+    def open_program(self) -> None:
+        """Gives values to the variables that are not looped over."""
+        grid = self.stage.grid
+        program = Value("tl.program_id(0)" + ".to(tl.int64)" * self.is_wide)
+        if len(grid) > 1:
+            program = self.assign("program", program)
+        # One grid dimension serves all, since the other two end at 65535.
+        for var in reversed(grid):
+            number, block = program, self.stage.walks[var].block
+            if var is not grid[0]:
+                count = self._block_count(var)
+                number, program = infix(program, "%", count), infix(program, "//", count)
+            if len(grid) > 1 and block > 1:
+                number = self.assign(f"{var.name}_block", number)
+            start = infix(number, "*", Value(self.block_names[var])) if block > 1 else number
+            self._open(var, start)
+            self._block_numbers[var] = number if block > 1 else self.variables[var]
+        for var, walk in self.stage.walks.items():
+            if walk.pace is Pace.WHOLE:
+                self._open(var, None)
+
+    @contextmanager
+    def loop(self, var: Var) -> Iterator[None]:
+        saved = self.values, self.variables, self._masks, self._taken
+        self.values = {node: v for node, v in self.values.items() if var not in node.free}
+        self._masks = {key: mask for key, mask in self._masks.items() if var not in key}
+        self.variables, self._taken = dict(self.variables), set(self._taken)
+
+        walk, end = self.stage.walks[var], size(var.extent)
+        counter = Value(self.name(f"{var.name}_start" if walk.block > 1 else var.name))
+        first, step = Value("0"), Value(self.block_names.get(var, "1"))
+        if walk.part is not None:
+            first, count = self.variables[walk.part], size(walk.part.extent)
+            if walk.block > 1:
+                first, count = infix(first, "*", step), infix(count, "*", step)
+            step = count
+        if self.is_wide:
+            end = call("tl.cast", end, "tl.int64")
+        bounds = str(end) if (first.text, step.text) == ("0", "1") else f"{first}, {end}, {step}"
+        self.line(f"for {counter} in range({bounds}):")
+        self._depth += 1
+        if walk.block > 1:
+            self._open(var, counter)
+        else:
+            self.variables[var] = counter
+        yield
+        self._depth -= 1
+        self.values, self.variables, self._masks, self._taken = saved
+
+    def mask(self, variables: Iterable[Var]) -> Value | None:
+        """Where all of `variables` are within their extents; None if they always are."""
+        ragged = [var for var in self.stage.axes(variables) if frozenset([var]) in self._masks]
+        key = frozenset(ragged)
+        if len(ragged) > 1 and key not in self._masks:
+            both = self.all_of(self._masks[frozenset([var])] for var in ragged)
+            assert both is not None
+            self._masks[key] = self.assign("".join(var.name for var in ragged) + "_mask", both)
+        return self._masks.get(key)
+
+    def all_of(self, conditions: Iterable[Value | None]) -> Value | None:
+        present = self.aligned(*filter(None, conditions))
+        return functools.reduce(lambda a, b: infix(a, "&", b), present) if present else None
+
+    def is_first_program(self, variables: Iterable[Var]) -> Value | None:
+        """Whether this is the first of the programs that agree on `variables`."""
+        known = {*variables, *(self.stage.walks[var].part for var in variables)}
+        others = [var for var in self.stage.grid if var not in known]
+        return self.all_of(infix(self._block_numbers[var], "==", Value("0")) for var in others)
+
+    def index(self, index: Index, axes: tuple[Var, ...] | None = None) -> Value:
+        """The integer value of `index`, in a form that broadcasts against `axes`."""
+        atoms = [self._atom(atom) for atom, _ in index.terms]
+        if axes is None:
+            axes = self.stage.axes(var for atom in atoms for var in atom.axes)
+        terms: list[tuple[Value | None, Size]] = [
+            (atom.along(axes), step) for atom, (_, step) in zip(atoms, index.terms, strict=True)
+        ]
+        if index.offset != 0 or not terms:
+            terms.append((None, index.offset))
+        total = None
+        for atom, step in sorted(terms, key=lambda term: _is_negative(term[1])):
+            subtracts = total is not None and _is_negative(step)
+            term = size(normal(-step) if subtracts else step)
+            if atom is not None:
+                term = atom if term.text == "1" else infix(atom, "*", term)
+            total = term if total is None else infix(total, "-" if subtracts else "+", term)
+        assert total is not None
+        return total
+
+    def is_negative(self, index: Index) -> Value:
+        """`index < 0`, in the forms from which Triton sees that whole vectors agree."""
+        variable = index - index.offset
+        if not variable.terms:
+            return infix(size(index.offset), "<", Value("0"))
+        if all(_is_negative(step) for _, step in index.terms):
+            return infix(self.index(variable * -1), ">=", size(normal(index.offset + 1)))
+        return infix(self.index(variable), "<", size(normal(-index.offset)))
+
+    def _atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Var):
+            return self.variables[atom]
+        if not isinstance(atom, Quotient):
+            return self.values[atom.value]
+        if atom not in self.values:
+            dividend, divisor = self.index(atom.dividend), size(atom.divisor)
+            bounds = atom.dividend.bounds()
+            if bounds and is_nonnegative(bounds[0]):
+                quotient = infix(dividend, "//", divisor)
+            else:
+                quotient = call("floor_divide", dividend, divisor)
+            self.values[atom] = self.assign("quotient", quotient)
+        return self.values[atom]
+
+    def _block_count(self, var: Var) -> Value:
+        if var not in self.block_names:
+            return size(var.extent)
+        return call("tl.cdiv", size(var.extent), self.block_names[var])
+
+    def _open(self, var: Var, start: Value | None) -> None:
+        block = self.stage.walks[var].block
+        if block == 1:
+            self.variables[var] = self.assign(var.name, start or Value("0"))
+            return
+        steps = f"tl.arange(0, {self.block_names[var]})" + ".to(tl.int64)" * self.is_wide
+        lanes = Value(steps, (var,))
+        value = self.assign(var.name, infix(start, "+", lanes) if start else lanes)
+        self.variables[var] = value
+        if not is_static(var.extent) or var.extent % block:
+            inside = infix(value, "<", size(var.extent))
+            self._masks[frozenset([var])] = self.assign(f"{value}_mask", inside)
+
+
+def size(polynomial: Size) -> Value:
+    if is_static(polynomial) or polynomial.is_Integer:
+        return Value(str(polynomial), (), UNARY if polynomial < 0 else ATOM)
+    if polynomial.is_Symbol:
+        return Value(polynomial.name)
+    if polynomial.is_Pow:
+        return Value(" * ".join([size(polynomial.base).text] * polynomial.exp), (), PRODUCT)
+    if polynomial.is_Mul:
+        return Value(" * ".join(size(arg).binding(PRODUCT) for arg in polynomial.args), (), PRODUCT)
+    terms = " + ".join(size(term).text for term in polynomial.as_ordered_terms())
+    return Value(terms.replace("+ -", "- "), (), SUM)
+
+
+def _is_negative(step: Size) -> bool:
+    return step < 0 if is_static(step) else step.could_extract_minus_sign()

@@ -1,0 +1,85 @@
+"""What a schedule knows of sizes, and the numbers that they come to at a launch.
+
+A schedule is made for a size class: every symbolic extent is known to be zero, or to lie below a
+power of two. So rows of symbolic length stay in registers too, and no stage is ever empty.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType
+
+from dynabackend_codegen.ir.expr import Expr, Reduce, loops_of
+from dynabackend_codegen.ir.index import Index, Indirect, Var
+from dynabackend_codegen.ir.sizes import Size, is_static
+
+SizeValues = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class SizeClass:
+    ceilings: Mapping[Size, int]
+
+    def ceiling(self, var: Var) -> int:
+        """An upper bound on the extent of `var`, less than twice too large."""
+        return var.extent if is_static(var.extent) else self.ceilings[var.extent]
+
+    def points(self, variables: Iterable[Var]) -> int:
+        return math.prod(self.ceiling(var) for var in variables)
+
+    def work(self, nodes: Iterable[Expr]) -> int:
+        """How many terms the reductions among `nodes` have, in all."""
+        return sum(self.points(loops_of(node)) for node in nodes if isinstance(node, Reduce))
+
+
+def power_of_two_above(count: int) -> int:
+    return 1 << (count - 1).bit_length() if count > 0 else 0
+
+
+def power_of_two_below(count: int) -> int:
+    return 1 << (max(count, 1).bit_length() - 1)
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def evaluate(size: Size, values: SizeValues) -> int:
+    return size if is_static(size) else eval(_compiled(size), {}, values)
+
+
+@lru_cache(maxsize=1 << 12)
+def _compiled(size: Size) -> CodeType:
+    return compile(str(size), "<size>", "eval")  # a polynomial prints as Python
+
+
+def value_range(index: Index, values: SizeValues) -> tuple[int, int]:
+    """Inclusive bounds on `index`."""
+    low = high = evaluate(index.offset, values)
+    for first, last in _term_ranges(index, values):
+        low, high = low + min(first, last), high + max(first, last)
+    return low, high
+
+
+def magnitude(index: Index, values: SizeValues) -> int:
+    """A bound on every partial sum that is met in computing `index`."""
+    return max(
+        abs(evaluate(part.offset, values))
+        + sum(max(abs(first), abs(last)) for first, last in _term_ranges(part, values))
+        for part in (index, *(quotient.dividend for quotient in index.quotients()))
+    )
+
+
+def _term_ranges(index: Index, values: SizeValues) -> Iterable[tuple[int, int]]:
+    for atom, coefficient in index.terms:
+        if isinstance(atom, Var | Indirect):
+            limit = atom.extent if isinstance(atom, Var) else atom.limit
+            first, last = 0, max(evaluate(limit, values) - 1, 0)
+        else:
+            divisor = max(evaluate(atom.divisor, values), 1)
+            first, last = (end // divisor for end in value_range(atom.dividend, values))
+        factor = evaluate(coefficient, values)
+        yield first * factor, last * factor

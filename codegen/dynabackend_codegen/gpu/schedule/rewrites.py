@@ -1,0 +1,183 @@
+"""Rewrites that put a nest in the form that GPU schedules are made from."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+from dynabackend_codegen.gpu.schedule.extents import SizeClass
+from dynabackend_codegen.gpu.schedule.stages import has_fixed_order
+from dynabackend_codegen.gpu.schedule.tiling import adjacent_variable, is_taken_singly
+from dynabackend_codegen.ir import expr as ir
+from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.dtypes import I32
+from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, combiner, loops_of
+from dynabackend_codegen.ir.index import Var, as_index, unflatten
+from dynabackend_codegen.ir.kernel import Nest, Store
+from dynabackend_codegen.ir.sizes import is_static, product
+from dynabackend_codegen.ir.traversal import Rewriter, postorder
+
+_LONGEST_UNROLLED = 8
+_MOST_UNROLLED_NODES = 600
+_VECTOR_ELEMENTS = 8
+
+
+def prepare(nest: Nest, sizes: SizeClass) -> Nest:
+    nest = _drop_empty_loops(nest, sizes)
+    nest = nest.rewritten(Rewriter(after=_widen_narrow_fold))
+    nest = _unroll_short_variables(nest, sizes)
+    # A variable has one block size, and those that are taken singly must not impose theirs.
+    singly = rebinder(lambda node: node.over if is_taken_singly(node, sizes) else ())
+    return _merge_ragged_rows(nest.rewritten(singly), sizes)
+
+
+def rebinder(chosen: Callable[[Reduce], Collection[Var]]) -> Rewriter:
+    """Gives each reduction variables of its own in place of the `chosen` ones that it binds."""
+    twin = functools.cache(lambda var: Var(var.extent, var.name * 2))
+
+    def rebind(node: Expr) -> Expr:
+        if not isinstance(node, Reduce):
+            return node
+        renamed = {var: twin(var).index for var in chosen(node) if var in node.over}
+        return Rewriter(renamed).expr(node) if renamed else node
+
+    return Rewriter(after=rebind)
+
+
+def peak_of(node: Reduce) -> Reduce:
+    return Reduce(reducers.RUNNING_MAX, node.over, node.args[:1], node.fixed_order)
+
+
+def expand_expsum(node: Reduce) -> Reduce:
+    """An EXPSUM in two passes, which is the cheaper way once its terms are in registers."""
+    exponent, weight = node.args
+    power = ir.apply(prims.EXP, exponent - peak_of(node))
+    if weight is ir.const(1, weight.dtype):
+        return Reduce(reducers.SUM, node.over, (power,), node.fixed_order)
+    return Reduce(reducers.DOT, node.over, (power, weight), node.fixed_order)
+
+
+def _drop_empty_loops(nest: Nest, sizes: SizeClass) -> Nest:
+    def fold_empty(node: Expr) -> Expr:
+        if isinstance(node, Reduce) and not sizes.points(node.over):
+            is_position = node.reducer in (reducers.ARGMAX, reducers.ARGMIN)
+            return ir.const(0, node.dtype) if is_position else node.reducer.finish(node.initial)
+        return node
+
+    stores = tuple(store for store in nest.stores if sizes.points(store.over))
+    return Nest(stores, nest.parallel).rewritten(Rewriter(after=fold_empty))
+
+
+def _widen_narrow_fold(node: Expr) -> Expr:
+    """Triton folds nothing narrower than 32 bits. Wrapping afterwards gives the same result."""
+
+    def widened(arg: Expr) -> Expr:
+        return arg.to(I32) if arg.dtype.itemsize < 4 and not arg.dtype.is_float else arg
+
+    if isinstance(node, Reduce):
+        args = tuple(widened(arg) for arg in node.args)
+        return Reduce(node.reducer, node.over, args, node.fixed_order).to(node.dtype)
+    if isinstance(node, Scan):
+        return Scan(node.reducer, node.along, widened(node.arg)).to(node.dtype)
+    return node
+
+
+def _unroll_short_variables(nest: Nest, sizes: SizeClass) -> Nest:
+    """Turns coordinates and channels into separate values, so that tiles keep two axes."""
+    for var in reversed(nest.variables):
+        if is_static(var.extent) and var.extent <= _LONGEST_UNROLLED:
+            copied = sum(var in node.free for node in nest.nodes) * var.extent
+            if copied + len(nest.nodes) <= _MOST_UNROLLED_NODES and _pays(var, nest, sizes):
+                nest = _unroll(var, nest)
+    return nest
+
+
+def _pays(var: Var, nest: Nest, sizes: SizeClass) -> bool:
+    """Whether `var` can be unrolled, and is best not left to be an axis of the tiles."""
+    if any(isinstance(node, Scan) and node.along is var for node in nest.nodes):
+        return False
+    reductions = [node for node in nest.nodes if isinstance(node, Reduce)]
+    binders = [node for node in reductions if var in node.over]
+    if binders:
+        return all(node.reducer.prim and node.over == (var,) for node in binders)
+    # Channels share all of a term but its last factor. Batch entries share nothing.
+    return any(
+        var in node.free
+        and sizes.points(node.over) > _LONGEST_UNROLLED
+        and len(node.free) > 1
+        and any(part.free == loops_of(node) - {var} for part in postorder(node.args))
+        for node in reductions
+    )
+
+
+def _unroll(var: Var, nest: Nest) -> Nest:
+    copies = [Rewriter({var: as_index(step)}) for step in range(var.extent)]
+
+    def unrolled(node: Expr) -> Expr:
+        if not (isinstance(node, Reduce) and var in node.over):
+            return node
+        return _chain(node, [[copy.expr(arg) for arg in node.args] for copy in copies])
+
+    nest = nest.rewritten(Rewriter(after=unrolled))
+    stores = itertools.chain.from_iterable(
+        [store.rewritten(copy) for copy in copies] if var in store.over else [store]
+        for store in nest.stores
+    )
+    return Nest(tuple(stores), tuple(row for row in nest.parallel if row is not var))
+
+
+def _chain(node: Reduce, terms: Sequence[Sequence[Expr]]) -> Expr:
+    """The terms folded from left to right, exactly as a loop would fold them."""
+    total: Expr | None = ir.identity(node.reducer, node.dtype) if has_fixed_order(node) else None
+    for term in terms:
+        if total is not None and node.reducer is reducers.DOT and node.dtype.is_float:
+            total = ir.fma(term[0], term[1], total)
+        else:
+            value = term[0] * term[1] if node.reducer is reducers.DOT else term[0]
+            total = value if total is None else ir.apply(combiner(node.reducer), total, value)
+    assert total is not None
+    return total
+
+
+def _merge_ragged_rows(nest: Nest, sizes: SizeClass) -> Nest:
+    """Walks dense rows of an odd length as one run, which keeps vectors whole and aligned."""
+    if not nest.stores or any(isinstance(node, Reduce | Scan) for node in nest.nodes):
+        return nest
+    over = nest.stores[0].over
+    if any(store.over != over for store in nest.stores):
+        return nest
+    if not all(is_static(var.extent) for var in over):
+        return nest
+    run = _dense_run(nest.stores[0])
+    if len(run) < 2:
+        return nest
+    is_costly = lambda node: isinstance(node, Apply) and node.prim.is_math
+    for node in nest.nodes:
+        covers_run = node.free.issuperset(run)
+        if is_costly(node) and not covers_run and not node.free.isdisjoint(run):
+            return nest  # a tile would share this value among its rows or columns
+        if isinstance(node, Load) and covers_run and adjacent_variable(node.index) is not run[-1]:
+            return nest
+    shape = [var.extent for var in run]
+    merged = Var(product(shape), "".join(var.name for var in run))
+    new = Rewriter(dict(zip(run, unflatten(merged.index, shape), strict=True)))
+    over = (*(var for var in over if var not in run), merged)
+    stores = (
+        replace(store, index=new.index(store.index), value=new.expr(store.value), over=over)
+        for store in nest.stores
+    )
+    return Nest(tuple(stores), ())
+
+
+def _dense_run(store: Store) -> list[Var]:
+    """The innermost variables that count through memory, up to a whole number of vectors."""
+    index = store.index
+    run: list[Var] = []
+    while (length := product(var.extent for var in run)) % _VECTOR_ELEMENTS:
+        following = [var for var in store.over if index.stride(var) == length]
+        if not following:
+            break
+        run.insert(0, following[0])
+    return run

@@ -1,0 +1,392 @@
+"""The rules that cut a kernel into launches, and choose the variables that programs divide.
+
+Programs cannot talk to each other, so a reduction across them takes one of three ways: each
+program repeats it, an earlier stage computes it, or each program stores a partial result for a
+later stage to finish. No result depends on the order in which programs run.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+from dynabackend_codegen.gpu.schedule import rewrites
+from dynabackend_codegen.gpu.schedule.extents import SizeClass, ceil_div, power_of_two_below
+from dynabackend_codegen.gpu.schedule.scratch import Scratch
+from dynabackend_codegen.gpu.schedule.stages import Pace, Schedule, Stage, Walk, has_fixed_order
+from dynabackend_codegen.gpu.schedule.tiling import (
+    Hardware,
+    Tiling,
+    adjacent_variable,
+    choose_tiling,
+)
+from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.expr import Buffer, Expr, Load, Reduce, Scan, loops_of
+from dynabackend_codegen.ir.index import Var, as_index
+from dynabackend_codegen.ir.kernel import Kernel, Nest, Store, StoreMode
+from dynabackend_codegen.ir.traversal import Rewriter, postorder
+
+# In terms of reductions and stored elements:
+_ONE_PROGRAM_WORK = 1 << 13  # one program does this much sooner than a second launch starts
+_PASSENGER_WORK = 1 << 11  # every program may do this much for a store that only one makes
+_LONG_PROGRAM_WORK = 1 << 16  # a program with more is split if processors are idle
+_FREE_REPEATED_WORK = 1 << 18  # all programs together repeat this much in the time of a launch
+
+_PROGRAMS_PER_PROCESSOR = 4
+_LANES = 32  # the least that a program takes of a contiguous variable
+_MOST_FEATURES_IN_PLACE = 8
+_READS_WORTH_A_COPY = 128
+
+
+def choose_schedule(kernel: Kernel, sizes: SizeClass, gpu: Hardware) -> Schedule:
+    planner = _Planner(sizes, gpu)
+    stages = [
+        stage
+        for nest in kernel.nests
+        for part in planner.scratch.widen_additions(rewrites.prepare(nest, sizes))
+        for stage in planner.plan_in_place(part)
+    ]
+    used = {buffer for stage in stages for buffer, _ in stage.accesses}
+    scratch = {buffer: n for buffer, n in planner.scratch.lengths.items() if buffer in used}
+    return Schedule(tuple(stages), scratch)
+
+
+class _Planner:
+    def __init__(self, sizes: SizeClass, gpu: Hardware) -> None:
+        self._sizes, self._gpu = sizes, gpu
+        self.scratch = Scratch()
+
+    def plan_in_place(self, nest: Nest) -> list[Stage]:
+        """Stages for `nest` that copy first whatever they would overwrite too early."""
+        stages = self._plan(nest)
+        unsafe = {b for b in nest.updated_in_place if _may_load_after_store(b, stages)}
+        if not unsafe:
+            return stages
+        loads = [n for n in nest.nodes if isinstance(n, Load) and n.buffer in nest.updated_in_place]
+        return self._plan_first(loads, nest)
+
+    def _plan(self, nest: Nest, takes_passengers: bool = True) -> list[Stage]:
+        if not nest.stores:
+            return []
+        grid = self._choose_grid(nest)
+        own, later = _divide_stores(nest, grid)
+        if later and self._is_small(nest.stores, _ONE_PROGRAM_WORK):
+            grid, own, later = [], list(nest.stores), []
+        riders = self._find_riders(own, later, grid)
+        if riders:
+            shared = [var for var in grid if var in riders[0].over]
+            if stages := self._plan_partials(riders, own, later, grid, shared, nest.parallel):
+                return stages
+
+        passengers = [s for s in later if takes_passengers and self._is_small([s], _PASSENGER_WORK)]
+        later = [store for store in later if store not in passengers]
+        own, later = _rebind_crossing(own + passengers, later, grid)
+        body = _nest_of(own)
+        tiling = choose_tiling(body, grid, (), self._sizes, self._gpu)
+        walks = self._walks(tiling, grid, {})
+        whole = Nest((*own, *later), nest.parallel)
+        if early := self._find_early(body, walks, ()):
+            return self._plan(nest, False) if passengers else self._plan_first(early, whole)
+        if strided := self._find_strided_features(body, walks):
+            return self._plan_first(strided, whole, [var for var in walks if walks[var].block == 1])
+        if stages := self._split_long_reductions(body, whole, walks):
+            return stages
+        return [_stage(own, walks, tiling), *self._plan(Nest(tuple(later), nest.parallel))]
+
+    def _work(self, stores: Sequence[Store]) -> int:
+        stored = sum(self._sizes.points(store.over) for store in stores)
+        return stored + self._sizes.work(_nodes(stores))
+
+    def _is_small(self, stores: Sequence[Store], work: int) -> bool:
+        has_scan = any(isinstance(node, Scan) for node in _nodes(stores))
+        return not has_scan and self._work(stores) <= work
+
+    def _choose_grid(self, nest: Nest) -> list[Var]:
+        """The variables of the main store along which little work would be repeated."""
+
+        def weight(store: Store) -> tuple[int, int, int]:
+            rows = self._sizes.points(var for var in nest.parallel if var in store.over)
+            return rows, self._sizes.points(store.over), self._work([store])
+
+        main = max(nest.stores, key=weight)
+        nodes, work = _nodes([main]), self._work([main])
+        if isinstance(main.value, Scan):
+            return [var for var in main.over if var is not main.value.along]
+        scanned = {node.along for node in nodes if isinstance(node, Scan)}
+
+        def is_cheap(var: Var) -> bool:
+            return self._sizes.work(node for node in nodes if var not in node.free) * 8 <= work
+
+        is_advised = lambda var: var in nest.parallel and self._sizes.ceiling(var) > 1
+        grid = [v for v in main.over if v not in scanned and (is_advised(v) or is_cheap(v))]
+        adjacent = adjacent_variable(main.index)
+        for var in sorted(grid, key=lambda var: var is not adjacent):
+            others = [other for other in grid if other is not var]
+            is_reduced = any(_crosses(x, [var]) and x.free.issuperset(others) for x in nest.nodes)
+            if others and is_reduced and not is_advised(var):
+                # Another store's reduction needs no second stage if one program takes it whole.
+                programs = self._sizes.points(others) // (_LANES if adjacent in others else 1)
+                is_short = self._work(nest.stores) <= programs * _LONG_PROGRAM_WORK
+                if is_short or programs >= self._gpu.arch.processors:
+                    grid = others
+        return grid
+
+    def _find_riders(self, own: list[Store], later: list[Store], grid: list[Var]) -> list[Reduce]:
+        """Reductions across programs whose terms lie where `own` walks in any case."""
+        needed = set(_nodes(own))
+        spans = {loops_of(node) for node in needed} | {node.free for node in needed}
+        riders: list[Reduce] = []
+        for node in _nodes(later):
+            if not _crosses(node, grid) or node in needed or has_fixed_order(node):
+                continue
+            assert isinstance(node, Reduce)
+            inside = postorder(node.args)
+            if (
+                loops_of(node).issuperset(grid)
+                and loops_of(node) in spans
+                and not any(_crosses(x, grid) or isinstance(x, Scan) for x in inside)
+                and (not riders or node.free & set(grid) == riders[0].free & set(grid))
+            ):
+                riders.append(node)
+        return riders
+
+    def _plan_partials(
+        self,
+        nodes: list[Reduce],
+        own: list[Store],
+        later: list[Store],
+        grid: list[Var],
+        shared: list[Var],
+        rows: tuple[Var, ...],
+    ) -> list[Stage] | None:
+        """A stage for `own` and parts of `nodes`, then those that finish `later`."""
+        divided = [*grid, *(var for var in shared if var not in grid)]
+        whole = Nest((*own, *later), rows)
+        inside = [x for node in nodes for x in postorder(node.args)] + _nodes(own)
+        if crossing := [x for x in inside if _crosses(x, divided)]:
+            return self._plan_first(crossing, whole)
+
+        body = _nest_of([*own, *(_as_store(node, whole.variables) for node in nodes)])
+        tiling = choose_tiling(body, grid, shared, self._sizes, self._gpu)
+        parts = self._choose_parts(tiling, grid, shared)
+        walks = self._walks(tiling, grid, parts)
+        if own and any(walks[var].is_looped for node in nodes for var in node.free):
+            return None  # the partial results do not fit in registers beside the rows
+        if early := self._find_early(body, walks, nodes):
+            return self._plan_first(early, whole)
+
+        stores, finished = self.scratch.keep_partials(nodes, [*parts.values()], [*walks])
+        rest = Nest(tuple(later), rows).rewritten(Rewriter(replaced=finished))
+        return [_stage([*own, *stores], walks, tiling), *self._plan(rest)]
+
+    def _choose_parts(self, tiling: Tiling, grid: list[Var], shared: list[Var]) -> dict[Var, Var]:
+        tiles = {v: ceil_div(self._sizes.ceiling(v), b) for v, b in tiling.blocks.items()}
+        programs = math.prod(tiles[var] for var in grid if var not in shared)
+        wanted = ceil_div(_PROGRAMS_PER_PROCESSOR * self._gpu.arch.processors, programs)
+        parts = {}
+        for var in sorted(shared, key=lambda var: -tiles[var]):
+            # With several terms to each part, what is left to finish always shrinks.
+            count = power_of_two_below(min(wanted, tiles[var], self._sizes.ceiling(var) // 8))
+            parts[var] = Var(count, f"{var.name}_part")
+            wanted //= count
+        return parts
+
+    def _split_long_reductions(
+        self, body: Nest, whole: Nest, walks: dict[Var, Walk]
+    ) -> list[Stage] | None:
+        """If a few programs would do all the work, stages that share out the first reductions."""
+        programs = self._programs(walks, walks)
+        is_long = self._work(body.stores) > programs * _LONG_PROGRAM_WORK
+        if programs * 2 > self._gpu.arch.processors or not is_long:
+            return None
+        stored = {var for store in body.stores for var in store.over}
+        scanned = {node.along for node in body.nodes if isinstance(node, Scan)}
+
+        def steps(var: Var) -> int:
+            is_divisible = walks[var].is_looped and var not in scanned
+            return ceil_div(self._sizes.ceiling(var), walks[var].block) if is_divisible else 1
+
+        def streams(node: Reduce) -> bool:
+            loads = (x for x in postorder(node.args) if isinstance(x, Load))
+            return any(load.free == loops_of(node) for load in loads)
+
+        long = [
+            node
+            for node in body.nodes
+            if isinstance(node, Reduce)
+            and not has_fixed_order(node)
+            and self._sizes.points(node.free) <= _LONG_PROGRAM_WORK
+            and self._sizes.work(postorder([node])) * 2 > programs * _LONG_PROGRAM_WORK // 4
+            and (any(steps(v) >= 4 for v in node.over) if node.free <= stored else streams(node))
+        ]
+        first = [node for node in long if set(long).isdisjoint(postorder(node.args))]
+        if not first:
+            return None
+        if inner := [node for node in first if not node.free <= stored]:
+            return self._plan_first(inner, whole)  # such as the rows' losses, before their mean
+        shared = max(first[0].over, key=steps)
+        grid = [v for v, walk in walks.items() if walk.pace is Pace.GRID and v in first[0].free]
+        nodes = [node for node in first if shared in node.over and node.free.issuperset(grid)]
+        return self._plan_partials(nodes, [], list(whole.stores), grid, [shared], whole.parallel)
+
+    def _programs(self, walks: dict[Var, Walk], along: Iterable[Var]) -> int:
+        divided = [var for var in along if walks[var].pace is Pace.GRID]
+        return math.prod(ceil_div(self._sizes.ceiling(v), walks[v].block) for v in divided)
+
+    def _find_early(
+        self, body: Nest, walks: dict[Var, Walk], partials: Collection[Expr]
+    ) -> list[Expr]:
+        """The values that an earlier stage must compute, or had better."""
+        allowance = max(self._work(body.stores) // 4, _FREE_REPEATED_WORK)
+        early: list[Expr] = []
+
+        def is_early(node: Expr) -> bool:
+            if isinstance(node, Scan):
+                # A running total is carried by the one loop around it, within one program.
+                pace = walks[node.along].pace
+                loops = [var for var in node.free if walks[var].is_looped]
+                found = pace in (Pace.GRID, Pace.SHARED) or (pace is Pace.LOOP and len(loops) > 1)
+            elif isinstance(node, Reduce) and node not in partials:
+                covered = node.free.union(filter(None, (walks[var].part for var in node.free)))
+                repeats = self._programs(walks, set(walks) - covered) - 1
+                found = repeats > 0 and self._sizes.work(postorder([node])) * repeats > allowance
+            else:
+                found = False
+            if found:
+                early.append(node)
+            return found
+
+        postorder((x for store in body.stores for x in store.operands), is_early)
+        return early
+
+    def _find_strided_features(self, body: Nest, walks: dict[Var, Walk]) -> list[Expr]:
+        """Points that are read one feature at a time, so often that a transposed copy pays."""
+
+        def is_strided(load: Load) -> bool:
+            feature = adjacent_variable(load.index)
+            return (
+                feature is not None
+                and walks[feature] == Walk(Pace.LOOP, 1)
+                and self._sizes.ceiling(feature) > _MOST_FEATURES_IN_PLACE
+                and any(walks[var].block > 1 for var in load.free)
+                and self._sizes.points(load.free) * _READS_WORTH_A_COPY <= work
+            )
+
+        work = self._work(body.stores)
+        is_long = work > _FREE_REPEATED_WORK * _READS_WORTH_A_COPY
+        loads = [node for node in body.nodes if isinstance(node, Load) and is_long]
+        return [
+            load for load in loads if load.buffer not in self.scratch.lengths and is_strided(load)
+        ]
+
+    def _plan_first(
+        self, nodes: Sequence[Expr], nest: Nest, outermost: Collection[Var] = ()
+    ) -> list[Stage]:
+        """Stages that save `nodes`, then those of `nest` with loads in their place."""
+        order = sorted(nest.variables, key=lambda var: var not in outermost)
+        kept = {
+            node: self.scratch.keep(node, [var for var in order if var in node.free])
+            for node in dict.fromkeys(nodes)
+        }
+        first = Nest(tuple(store for store, _ in kept.values()), nest.parallel)
+        rest = nest.rewritten(Rewriter(replaced={node: load for node, (_, load) in kept.items()}))
+        return self._plan(first) + self._plan(rest)
+
+    def _walks(self, tiling: Tiling, grid: list[Var], parts: dict[Var, Var]) -> dict[Var, Walk]:
+        walks = {part: Walk(Pace.GRID, 1) for part in parts.values()}
+        for var, block in tiling.blocks.items():
+            if var in parts:
+                pace = Pace.SHARED
+            elif block >= self._sizes.ceiling(var):
+                pace = Pace.WHOLE
+            else:
+                pace = Pace.GRID if var in grid else Pace.LOOP
+            walks[var] = Walk(pace, block, parts.get(var))
+        return walks
+
+
+def _nodes(stores: Iterable[Store]) -> list[Expr]:
+    return postorder(operand for store in stores for operand in store.operands)
+
+
+def _nest_of(stores: Iterable[Store]) -> Nest:
+    return Nest(tuple(stores), ())
+
+
+def _as_store(node: Expr, order: Sequence[Var]) -> Store:
+    """A stand-in for the store of a partial result, whose shape is not known yet."""
+    over = tuple(var for var in order if var in node.free)
+    return Store(Buffer("partial", node.dtype), as_index(0), node, over)
+
+
+def _crosses(node: Expr, grid: Collection[Var]) -> bool:
+    return isinstance(node, Reduce) and any(var in grid for var in node.over)
+
+
+def _divide_stores(nest: Nest, grid: list[Var]) -> tuple[list[Store], list[Store]]:
+    """The stores that this grid serves, and those that are left for a later stage.
+
+    A store that lacks a grid variable is made by the first program along it.
+    """
+    full = [store for store in nest.stores if set(store.over).issuperset(grid)]
+    computed = set(_nodes(full))
+
+    def fits(store: Store) -> bool:
+        folds = (node for node in _nodes([store]) if isinstance(node, Reduce | Scan))
+        return any(set(store.over) <= set(x.over) for x in full) and computed.issuperset(folds)
+
+    return [s for s in nest.stores if fits(s)], [s for s in nest.stores if not fits(s)]
+
+
+def _rebind_crossing(
+    own: list[Store], later: list[Store], grid: list[Var]
+) -> tuple[list[Store], list[Store]]:
+    """Has each program compute in full the reductions that `own` takes across programs."""
+    rebinder = rewrites.rebinder(lambda node: grid)
+    same = Rewriter(replaced={node: rebinder.expr(node) for node in _nodes(own)})
+    return [store.rewritten(same) for store in own], [store.rewritten(same) for store in later]
+
+
+def _stage(stores: Sequence[Store], walks: dict[Var, Walk], tiling: Tiling) -> Stage:
+    def expand_if_held(node: Expr) -> Expr:
+        if not (isinstance(node, Reduce) and node.reducer is reducers.EXP_SUM):
+            return node
+        is_looped = any(walks[var].is_looped for var in node.over)
+        return node if is_looped else rewrites.expand_expsum(node)
+
+    new = Rewriter(after=expand_if_held)
+    stores = [replace(s, index=new.index(s.index), value=new.expr(s.value)) for s in stores]
+    return Stage(_nest_of(stores), walks, tiling.warps)
+
+
+def _may_load_after_store(buffer: Buffer, stages: Sequence[Stage]) -> bool:
+    """Whether an element of `buffer` might be loaded after its new value has been stored."""
+
+    def loads(nodes: Iterable[Expr]) -> list[Load]:
+        return [node for node in nodes if isinstance(node, Load) and node.buffer == buffer]
+
+    is_written = False
+    for stage in stages:
+        loaded = loads(stage.nest.nodes)
+        if loaded and is_written:
+            return True
+        stores = [store for store in stage.nest.stores if store.buffer == buffer]
+        is_written = is_written or bool(stores)
+        if not (loaded and stores):
+            continue
+        parts = {walk.part for walk in stage.walks.values()}
+        divided = {v for v, w in stage.walks.items() if w.pace in (Pace.GRID, Pace.SHARED)} - parts
+        if any(s.mode is not StoreMode.ONCE or not divided.issubset(s.over) for s in stores):
+            return True
+        if not {load.index for load in loaded} <= {store.index for store in stores}:
+            return True
+        for node in stage.nest.nodes:
+            if (  # a pass over the elements that a loop may repeat after some have been stored
+                isinstance(node, Reduce)
+                and any(stage.walks[var].pace is Pace.LOOP for var in node.free)
+                and any(var in store.over for var in stage.loops(node.over) for store in stores)
+                and loads(postorder(node.args))
+            ):
+                return True
+    return False

@@ -1,0 +1,282 @@
+"""The rules for block sizes. Blocks double, in order of what they gain, until tiles are full."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from dynabackend_codegen.gpu.arch import GpuArch
+from dynabackend_codegen.gpu.schedule.extents import (
+    SizeClass,
+    ceil_div,
+    power_of_two_above,
+    power_of_two_below,
+)
+from dynabackend_codegen.gpu.schedule.stages import (
+    SMALLEST_DOT_BLOCK,
+    has_fixed_order,
+    may_be_matrix_product,
+)
+from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, loops_of
+from dynabackend_codegen.ir.index import Index, Quotient, Var, in_order
+from dynabackend_codegen.ir.kernel import Nest
+from dynabackend_codegen.ir.sizes import is_static
+from dynabackend_codegen.ir.traversal import postorder
+
+_THREADS = 128
+_MOST_THREADS = 512
+_REGISTERS_FOR_TILES = 64  # of a thread's 128 or more; the rest go on addresses and temporaries
+_CACHE_LINE_BYTES = 128
+_VECTOR_BYTES = 16
+_LONGEST_ADJACENT_STRIDE = 8
+_SMALLEST_SPREAD_WORK = 1 << 14  # a program with less to do than this is not worth dividing
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What the rules go by. `tile_scale` departs from them, for timing alternatives."""
+
+    arch: GpuArch
+    allow_tf32: bool = False
+    tile_scale: float = 1.0
+
+    @property
+    def uses_tf32(self) -> bool:
+        return self.allow_tf32 and self.arch.has_tf32
+
+
+@dataclass(frozen=True)
+class Tiling:
+    blocks: dict[Var, int]  # outermost first
+    warps: int
+
+
+def adjacent_variable(index: Index) -> Var | None:
+    """The variable along which neighbouring threads would touch neighbouring elements."""
+    near = [
+        (abs(step), atom)
+        for atom, step in index.terms
+        if is_static(step) and abs(step) <= _LONGEST_ADJACENT_STRIDE
+    ]
+    for _, atom in sorted(near, key=lambda term: term[0]):
+        var = adjacent_variable(atom.dividend) if isinstance(atom, Quotient) else atom
+        if isinstance(var, Var):
+            return var
+    return None
+
+
+def matrix_axes(node: Expr, sizes: SizeClass) -> tuple[Var, Var, Var] | None:
+    """The row, column and summed variable of `node`, if it is a product of sizeable matrices."""
+    if not (isinstance(node, Reduce) and may_be_matrix_product(node)):
+        return None
+    left, right = (arg.free for arg in node.args)
+    if node.over[0] not in left & right or left <= right or right <= left:
+        return None
+    row, column = (max(in_order(own), key=sizes.ceiling) for own in (left - right, right - left))
+    axes = row, column, node.over[0]
+    return axes if all(sizes.ceiling(var) > SMALLEST_DOT_BLOCK // 2 for var in axes) else None
+
+
+def is_taken_singly(node: Reduce, sizes: SizeClass) -> bool:
+    """Whether `node` adds one term at a time to a tile of results.
+
+    That is how an order is fixed. It also suits a sum over the features of pairs of points, whose
+    tile is large without them.
+    """
+    if has_fixed_order(node):
+        return True
+    if node.reducer not in (reducers.SUM, reducers.DOT) or matrix_axes(node, sizes):
+        return False
+    terms = sizes.points(node.over)
+    points = {var for var in node.free if sizes.ceiling(var) > max(terms // 4, SMALLEST_DOT_BLOCK)}
+    loads = [load for load in postorder(node.args) if isinstance(load, Load)]
+    return len(points) > 1 and not any(load.free >= points for load in loads)
+
+
+def choose_tiling(
+    nest: Nest, grid: Collection[Var], shared: Collection[Var], sizes: SizeClass, gpu: Hardware
+) -> Tiling:
+    return _Tiler(nest, grid, shared, sizes, gpu).choose()
+
+
+class _Tiler:
+    def __init__(
+        self,
+        nest: Nest,
+        grid: Collection[Var],
+        shared: Collection[Var],
+        sizes: SizeClass,
+        gpu: Hardware,
+    ) -> None:
+        self._nest, self._sizes, self._gpu = nest, sizes, gpu
+        self._grid = [var for var in grid if var not in shared]
+        self._shared = list(shared)
+        self._inner = [v for v in nest.variables if v not in grid and v not in shared]
+        self._blocks = dict.fromkeys([*self._grid, *self._shared, *self._inner], 1)
+        self._reductions = [node for node in nest.nodes if isinstance(node, Reduce)]
+        self._single = {
+            var for node in self._reductions if is_taken_singly(node, sizes) for var in node.over
+        }.difference(grid, shared)
+        self._products = self._find_matrix_products()
+        # The sets of variables that some tile spans. A matrix product never forms its terms.
+        self._spaces = {n.free if n in self._products else loops_of(n) for n in nest.nodes}
+        self._spaces.update(frozenset(store.over) for store in nest.stores)
+        self._largest = max(map(sizes.points, self._spaces))
+        self._streams = self._find_streams()
+        self._lanes = self._find_lanes()
+
+    def choose(self) -> Tiling:
+        per_thread = self._tile_matrices() if self._products else self._tile_elements()
+        threads = min(max(self._tile() // per_thread, 1), _MOST_THREADS)
+        if self._tile() >= _THREADS:
+            threads = max(threads, _THREADS)
+        order = sorted(self._blocks, key=lambda var: var in self._lanes[:1])
+        order.sort(key=lambda var: var not in self._shared and var not in self._grid)
+        warps = ceil_div(threads, self._gpu.arch.warp_size)
+        return Tiling({var: self._blocks[var] for var in order}, warps)
+
+    def _find_matrix_products(self) -> dict[Expr, tuple[Var, Var, Var]]:
+        products: dict[Expr, tuple[Var, Var, Var]] = {}
+        for node in self._reductions:
+            axes = matrix_axes(node, self._sizes)
+            if axes and self._single.isdisjoint(axes):
+                batch = loops_of(node).difference(axes)
+                if all(batch.isdisjoint(other) for other in products.values()):
+                    products[node] = axes
+                    self._single |= batch
+        return products
+
+    def _find_streams(self) -> list[tuple[Index, int]]:
+        """The accesses that touch new memory at nearly every point, with their element sizes."""
+        accesses = [(n.index, n.dtype.itemsize) for n in self._nest.nodes if isinstance(n, Load)]
+        accesses += [(store.index, store.buffer.dtype.itemsize) for store in self._nest.stores]
+        return [a for a in accesses if self._sizes.points(a[0].free) * 8 > self._largest]
+
+    def _find_lanes(self) -> list[Var]:
+        """The variables along which streams are contiguous, those with most traffic first."""
+        traffic: Counter[Var] = Counter()
+        for index, itemsize in self._streams:
+            var = adjacent_variable(index)
+            if var is not None and var not in self._single:
+                traffic[var] += itemsize * self._sizes.points(index.free)
+        return [var for var, _ in traffic.most_common()]
+
+    def _tile_matrices(self) -> int:
+        """Sets blocks around `tl.dot`, and returns the elements per thread."""
+        axes = list(dict.fromkeys(var for axes in self._products.values() for var in axes))
+        summed = {axes[2] for axes in self._products.values()}
+        self._blocks.update(dict.fromkeys(axes, SMALLEST_DOT_BLOCK))
+        # Without tensor cores, a thread holds whole rows and columns of the factors.
+        side, depth, limit = (64, 64, 8192) if self._gpu.uses_tf32 else (64, 16, 2048)
+        for var in axes:
+            if var in self._inner and var not in summed:
+                self._grow(var, 256, limit)  # another block would compute the factors again
+        for var in axes:
+            self._grow(var, depth if var in summed else side, limit)
+        for var in reversed(self._blocks):
+            if var not in axes:
+                self._grow(var, limit, limit // 2)
+        self._spread(self._grid, SMALLEST_DOT_BLOCK)
+        return limit // (2 * _THREADS)
+
+    def _tile_elements(self) -> int:
+        """Sets blocks for elementwise work and reductions, and returns the elements per thread."""
+        most_per_thread = power_of_two_below(_REGISTERS_FOR_TILES // self._live_tiles())
+        narrowest = min((itemsize for _, itemsize in self._streams), default=4)
+        usual = 16 if self._reductions and self._streams else 8
+        per_thread = max(min(usual, most_per_thread), _VECTOR_BYTES // max(narrowest, 2))
+        limit = power_of_two_below(int(per_thread * _THREADS * self._gpu.tile_scale))
+        line = _CACHE_LINE_BYTES // narrowest
+        longest_row = max(most_per_thread, 4) * _MOST_THREADS
+
+        for var in self._lanes:
+            self._grow(var, line, max(limit, line * 32))
+        inner = self._lanes_first(self._inner)
+        for var in inner:
+            if self._streams:
+                self._hold_whole(var, int(longest_row * min(self._gpu.tile_scale, 1)))
+            elif all(var not in node.over for node in self._reductions):
+                self._grow(var, 64, limit)  # channels, which share the values of each pair
+        if not inner and not self._shared:
+            for var in self._lanes[:1]:
+                self._grow(var, 4 * line, limit)
+        reusing = self._find_reusing()
+        for var in reusing:
+            self._grow(var, 8 if self._streams else 32, limit)
+        fill = [*inner, *self._shared]
+        for var in [*fill, *self._lanes_first(self._grid)]:
+            self._grow(var, limit, limit)
+
+        spreadable = [var for var in (*self._grid, *self._shared) if var not in self._lanes]
+        if self._spread(spreadable, 1 if self._streams else 8):
+            for var in inner:
+                self._grow(var, limit, limit)
+        if self._programs() < 4 * self._gpu.arch.processors and self._streams:
+            for var in fill:  # few programs need more loads in flight each
+                if self._tiles(var) > 8 and (var in self._lanes or var in self._inner):
+                    self._grow(var, 2 * limit, 2 * limit)
+        return per_thread
+
+    def _live_tiles(self) -> int:
+        """A guess at how many 32-bit tiles are in registers at once."""
+        held = [node for node in self._nest.nodes if isinstance(node, Load | Reduce)]
+        large = [n for n in held if self._sizes.points(loops_of(n)) * 8 > self._largest]
+        # Elements that are not neighbours need an address each.
+        scattered = [x for x, _ in self._streams if all(step != 1 for _, step in x.terms)]
+        return 1 + sum(ceil_div(node.dtype.itemsize, 4) for node in large) + 2 * len(scattered)
+
+    def _find_reusing(self) -> list[Var]:
+        """The variables along which a tile would share loads or costly values, best first."""
+        saved: Counter[Var] = Counter()
+        for node in self._nest.nodes:
+            cost = node.prim.cost if isinstance(node, Apply) else 4 * isinstance(node, Load)
+            if node.free and (not self._lanes or self._lanes[0] in node.free):
+                for var in self._blocks:
+                    if cost >= 4 and any(node.free < s and var in s for s in self._spaces):
+                        saved[var] += int(cost) * (var not in node.free)
+        ranked = [var for var, gain in saved.most_common() if gain]
+        return sorted(ranked, key=lambda var: var in self._inner)
+
+    def _lanes_first(self, variables: list[Var]) -> list[Var]:
+        return sorted(reversed(variables), key=lambda var: var not in self._lanes)
+
+    def _tile(self, spaces: Iterable[frozenset[Var]] | None = None) -> int:
+        spaces = self._spaces if spaces is None else spaces
+        return max(math.prod(self._blocks[var] for var in space) for space in spaces)
+
+    def _room(self, var: Var, limit: int) -> int:
+        """The largest block of `var` that keeps its tiles within `limit` elements."""
+        if var in self._single:
+            return 1
+        return limit * self._blocks[var] // self._tile(s for s in self._spaces if var in s)
+
+    def _grow(self, var: Var, most: int, limit: int) -> None:
+        extent = self._sizes.ceiling(var)
+        block = min(most, self._room(var, limit), power_of_two_above(extent))
+        while 32 < block < extent and -extent % block > extent // 8:
+            block //= 2  # too much of the last block would be idle
+        self._blocks[var] = max(self._blocks[var], block)
+
+    def _hold_whole(self, var: Var, limit: int) -> None:
+        block = power_of_two_above(self._sizes.ceiling(var))
+        if block <= self._room(var, limit):
+            self._blocks[var] = block
+
+    def _tiles(self, var: Var) -> int:
+        return ceil_div(self._sizes.ceiling(var), self._blocks[var])
+
+    def _programs(self) -> int:
+        return math.prod(self._tiles(var) for var in (*self._grid, *self._shared))
+
+    def _spread(self, variables: list[Var], least: int) -> bool:
+        """Halves blocks until there are programs for every processor. True if any was halved."""
+        work = max(self._largest, self._sizes.work(self._reductions))
+        wanted = min(2 * self._gpu.arch.processors, work // _SMALLEST_SPREAD_WORK)
+        before = self._programs()
+        for var in variables:
+            while self._programs() < wanted and self._blocks[var] > least:
+                self._blocks[var] //= 2
+        return self._programs() > before

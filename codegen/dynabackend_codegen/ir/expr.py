@@ -1,0 +1,443 @@
+"""Kernel expressions: an immutable, hash-consed DAG of scalar values over loop variables.
+
+An expression says what a value is, not where it is computed. Its `free` variables tell a
+scheduler which loops it belongs in. Reductions are expressions too, so they nest.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.dtypes import BOOL, F32, I64, DType, Number
+from dynabackend_codegen.ir.index import Index, Indirect, Var, as_index
+from dynabackend_codegen.ir.interning import Interned
+from dynabackend_codegen.ir.prims import Prim
+from dynabackend_codegen.ir.sizes import Size, is_nonnegative
+
+Operand: TypeAlias = "Expr | Number"
+
+
+class Mapper(Protocol):
+    """What `Expr.rebuild` asks for the new form of each of a node's parts."""
+
+    def expr(self, expr: Expr) -> Expr: ...
+    def index(self, index: Index) -> Index: ...
+    def bound(self, variables: tuple[Var, ...]) -> tuple[Var, ...]: ...
+
+
+class Expr(metaclass=Interned):
+    """Equal expressions are the same object, so `==` is identity; compare values with `eq`."""
+
+    def _describe(self, dtype: DType, operands: tuple[Expr, ...], *indices: Index) -> None:
+        self.dtype: DType = dtype
+        self.indices: tuple[Index, ...] = indices
+        self.operands: tuple[Expr, ...] = operands + tuple(v for i in indices for v in i.values)
+        self.free: frozenset[Var] = frozenset().union(
+            *(operand.free for operand in operands), *(index.free for index in indices)
+        )
+
+    def rebuild(self, new: Mapper) -> Expr:
+        return self
+
+    def as_index(self, limit: Size) -> Index:
+        """This int64 value as an index that is known to lie in `range(limit)`."""
+        return Index(((Indirect(self, limit), 1),), 0)
+
+    def to(self, dtype: DType) -> Expr:
+        return cast(self, dtype)
+
+    def eq(self, other: Operand) -> Expr:
+        return apply(prims.EQ, self, other)
+
+    def ne(self, other: Operand) -> Expr:
+        return apply(prims.NE, self, other)
+
+    def __add__(self, other: Operand) -> Expr:
+        return apply(prims.ADD, self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return apply(prims.ADD, other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return apply(prims.SUB, self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return apply(prims.SUB, other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return apply(prims.MUL, self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return apply(prims.MUL, other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return apply(prims.DIV, self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return apply(prims.DIV, other, self)
+
+    def __neg__(self) -> Expr:
+        return apply(prims.NEG, self)
+
+    def __abs__(self) -> Expr:
+        return apply(prims.ABS, self)
+
+    def __and__(self, other: Operand) -> Expr:
+        return apply(prims.AND, self, other)
+
+    def __or__(self, other: Operand) -> Expr:
+        return apply(prims.OR, self, other)
+
+    def __xor__(self, other: Operand) -> Expr:
+        return apply(prims.XOR, self, other)
+
+    def __invert__(self) -> Expr:
+        return apply(prims.NOT, self)
+
+    def __lshift__(self, other: Operand) -> Expr:
+        return apply(prims.SHL, self, other)
+
+    def __rshift__(self, other: Operand) -> Expr:
+        return apply(prims.SHR, self, other)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return apply(prims.LT, self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return apply(prims.LE, self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return apply(prims.LT, other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return apply(prims.LE, other, self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel expression has no truth value; use where() or `is None`")
+
+
+class Const(Expr):
+    """Build one with `const`. The text is the key, since 0.0 == -0.0 and NaN != NaN."""
+
+    text: str
+    dtype: DType
+
+    def _derive(self) -> None:
+        self._describe(self.dtype, ())
+        number = float(self.text) if self.dtype.is_float else int(self.text)
+        self.value: Number = bool(number) if self.dtype is BOOL else number
+
+    def as_index(self, limit: Size) -> Index:
+        return as_index(int(self.value))
+
+
+class Argument(Expr):
+    """A float64 scalar that is passed at launch. Integer scalars are sizes."""
+
+    name: str
+    dtype: DType
+
+    def _derive(self) -> None:
+        self._describe(self.dtype, ())
+
+
+class Position(Expr):
+    """The int64 value of an index."""
+
+    index: Index
+
+    def _derive(self) -> None:
+        self._describe(I64, (), self.index)
+
+    def rebuild(self, new: Mapper) -> Expr:
+        return position(new.index(self.index))
+
+    def as_index(self, limit: Size) -> Index:
+        return self.index
+
+
+class IsNegative(Expr):
+    """`index < 0`: the one form of a condition on positions. Build one with `less`."""
+
+    index: Index
+
+    def _derive(self) -> None:
+        self._describe(BOOL, (), self.index)
+
+    def rebuild(self, new: Mapper) -> Expr:
+        return less(new.index(self.index), 0)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory that is addressed in elements from a pointer."""
+
+    name: str
+    dtype: DType
+
+
+class Load(Expr):
+    """`buffer[index]`. Where `mask` is false nothing is read and the value is unspecified."""
+
+    buffer: Buffer
+    index: Index
+    mask: Expr
+
+    def _derive(self) -> None:
+        self._describe(self.buffer.dtype, () if self.mask is TRUE else (self.mask,), self.index)
+
+    def rebuild(self, new: Mapper) -> Expr:
+        return load(self.buffer, new.index(self.index), new.expr(self.mask))
+
+
+class Apply(Expr):
+    """A primitive of some values. Build one with `apply`, `cast`, `where` or an operator."""
+
+    prim: Prim
+    args: tuple[Expr, ...]
+    dtype: DType
+
+    def _derive(self) -> None:
+        self._describe(self.dtype, self.args)
+
+    def rebuild(self, new: Mapper) -> Expr:
+        args = tuple(new.expr(arg) for arg in self.args)
+        if self.prim is prims.CAST:
+            return cast(args[0], self.dtype)
+        if self.prim is prims.BITCAST:
+            return bitcast(args[0], self.dtype)
+        return where(*args) if self.prim is prims.SELECT else apply(self.prim, *args)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What the caller raises when a `Check` fails."""
+
+    error: type[Exception]
+    message: str
+
+
+class Check(Expr):
+    """`value`, reporting `fault` wherever `ok` is false. The value must be harmless even then."""
+
+    value: Expr
+    ok: Expr
+    fault: Fault
+
+    def _derive(self) -> None:
+        self._describe(self.value.dtype, (self.value, self.ok))
+
+    def rebuild(self, new: Mapper) -> Expr:
+        return check(new.expr(self.value), new.expr(self.ok), self.fault)
+
+
+State: TypeAlias = tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Reducer:
+    """One way to reduce terms to a value. `ir/reducers.py` is the table of them.
+
+    The state is a tuple of scalars. Lanes, threads and GPU blocks each keep one and merge them with
+    `combine`, so that must be associative and commutative, up to rounding.
+    """
+
+    name: str
+    init: Callable[..., State]  # the state of no terms, given the dtypes of a term's arguments
+    combine: Callable[[State, State], State]
+    reference: Callable[..., Any]  # the result in numpy, over the last axis of each argument
+    lift: Callable[..., State] = lambda *args: args  # the state of one term
+    finish: Callable[[State], Expr] = lambda state: state[-1]
+    rounds: bool = False  # the order of the terms changes the bits of a float result
+    cost: float = 3  # of one term, in vector additions
+    prim: Prim | None = None  # the primitive that `combine` is, if the state is one value
+    # A reduction is split by way of its state. If results serve as terms, as partial sums do, it
+    # is split by way of those instead: the results of `state_before` and its own, as `merged_by`.
+    merges_its_results: bool = False
+    state_before: tuple[Reducer, ...] = ()
+    merged_by: Reducer | None = None
+    family: Reducer | None = None  # reducers of one family differ only in `finish`
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Reduce(Expr):
+    """The reduction of `args` over all values of `over`, which it binds.
+
+    A variable may be bound here and free elsewhere in the kernel; that is how the passes of a
+    softmax come to share their loads. A reduction with `fixed_order` is computed in several
+    places, so a target must add its terms in an order that depends on nothing but their number.
+    """
+
+    reducer: Reducer
+    over: tuple[Var, ...]
+    args: tuple[Expr, ...]
+    fixed_order: bool
+
+    def _derive(self) -> None:
+        self.initial = _initial_state(self.reducer, tuple(arg.dtype for arg in self.args))
+        self._describe(self.reducer.finish(self.initial).dtype, self.args)
+        self.free = self.free.union(*(var.free for var in self.over)).difference(self.over)
+
+    def rebuild(self, new: Mapper) -> Expr:
+        args = tuple(new.expr(arg) for arg in self.args)
+        return Reduce(self.reducer, new.bound(self.over), args, self.fixed_order)
+
+
+class Scan(Expr):
+    """The reduction of `arg` over `0..along`, inclusive, in that order. Its state is one value."""
+
+    reducer: Reducer
+    along: Var
+    arg: Expr
+
+    def _derive(self) -> None:
+        self._describe(self.arg.dtype, (self.arg,))
+        self.free = self.free | {self.along}
+
+    def rebuild(self, new: Mapper) -> Expr:
+        (along,) = new.bound((self.along,))
+        return Scan(self.reducer, along, new.expr(self.arg))
+
+
+@functools.cache
+def _initial_state(reducer: Reducer, dtypes: tuple[DType, ...]) -> State:
+    return reducer.init(*dtypes)
+
+
+def loops_of(node: Expr) -> frozenset[Var]:
+    """The loops in which the node's own work is done."""
+    return node.free.union(node.over) if isinstance(node, Reduce) else node.free
+
+
+def const(value: Number, dtype: DType) -> Const:
+    held = dtype.convert(value)
+    return Const(repr(held if dtype.is_float else int(held)), dtype)
+
+
+TRUE = const(True, BOOL)
+FALSE = const(False, BOOL)
+
+
+def family_of(node: Reduce) -> Reduce:
+    """Return the same node for all reductions that can share one state."""
+    return Reduce(node.reducer.family or node.reducer, node.over, node.args, node.fixed_order)
+
+
+def combiner(reducer: Reducer) -> Prim:
+    """Return the primitive that merges two results of a reducer whose state is one value."""
+    assert reducer.prim is not None
+    return reducer.prim
+
+
+def identity(reducer: Reducer, dtype: DType) -> Const:
+    """Return the first value of the state of no terms, for a first argument of type `dtype`."""
+    first = _initial_state(reducer, (dtype,))[0]
+    assert isinstance(first, Const)
+    return first
+
+
+def position(index: Index | Size) -> Expr:
+    index = as_index(index)
+    is_known = not index.terms and type(index.offset) is int
+    return const(index.offset, I64) if is_known else Position(index)
+
+
+def less(left: Index | Size, right: Index | Size) -> Expr:
+    difference = as_index(left) - right
+    bounds = difference.bounds()
+    if bounds and is_nonnegative(bounds[0]):
+        return FALSE
+    if bounds and is_nonnegative(-bounds[1] - 1):
+        return TRUE
+    return IsNegative(difference)
+
+
+def load(buffer: Buffer, index: Index, mask: Expr = TRUE) -> Expr:
+    return const(0, buffer.dtype) if mask is FALSE else Load(buffer, index, mask)
+
+
+def check(value: Expr, ok: Expr, fault: Fault) -> Expr:
+    return value if ok is TRUE else Check(value, ok, fault)
+
+
+def _unify(operands: tuple[Operand, ...]) -> tuple[Expr, ...]:
+    dtype = next(x.dtype for x in operands if isinstance(x, Expr))
+    args = tuple(x if isinstance(x, Expr) else const(x, dtype) for x in operands)
+    if any(arg.dtype is not dtype for arg in args):
+        raise TypeError(f"operands have different types: {[arg.dtype for arg in args]}")
+    return args
+
+
+def apply(prim: Prim, *operands: Operand) -> Expr:
+    """`prim` of the operands. Python numbers take the type of the expressions beside them."""
+    args = _unify(operands)
+    dtype = args[0].dtype
+    if dtype.is_half or len(args) != prim.arity:
+        raise TypeError(f"{prim} does not take {[arg.dtype for arg in args]}")
+    if dtype is BOOL and prim in (prims.AND, prims.OR):
+        neutral, decisive = (TRUE, FALSE) if prim is prims.AND else (FALSE, TRUE)
+        if args[0] is neutral or args[1] is decisive or args[0] is args[1]:
+            return args[1]
+        if args[1] is neutral or args[0] is decisive:
+            return args[0]
+    if prim in _EXACT_FOLDS and all(isinstance(arg, Const) for arg in args):
+        value = _EXACT_FOLDS[prim](*(a.value for a in args))  # type: ignore[attr-defined]
+        return const(value, BOOL if prim.compares else dtype)
+    return Apply(prim, args, BOOL if prim.compares else dtype)
+
+
+# Rounding these to float32 after Python has rounded them to float64 gives the right bits.
+_EXACT_FOLDS: dict[Prim, Callable[..., Number]] = {
+    prims.ADD: lambda a, b: a + b,
+    prims.SUB: lambda a, b: a - b,
+    prims.MUL: lambda a, b: a * b,
+    prims.ABS: abs,
+    prims.NEG: lambda a: -a,
+    prims.NOT: lambda a: not a if isinstance(a, bool) else ~a,
+    prims.LT: lambda a, b: a < b,
+    prims.LE: lambda a, b: a <= b,
+    prims.EQ: lambda a, b: a == b,
+    prims.NE: lambda a, b: a != b,
+}
+
+
+def where(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
+    chosen, other = _unify((if_true, if_false))
+    if condition is TRUE or chosen is other:
+        return chosen
+    if condition is FALSE:
+        return other
+    return Apply(prims.SELECT, (condition, chosen, other), chosen.dtype)
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    if value.dtype is dtype:
+        return value
+    if isinstance(value, Const) and _converts_like_python(value, dtype):
+        return const(value.value, dtype)
+    if isinstance(value, Apply) and value.prim is prims.CAST:
+        source = value.args[0]
+        if source.dtype.is_half and value.dtype is F32:  # widening lost nothing
+            return cast(source, dtype)
+    return Apply(prims.CAST, (value,), dtype)
+
+
+def _converts_like_python(value: Const, dtype: DType) -> bool:
+    if value.dtype.is_float and dtype.is_int:
+        return dtype.lowest <= value.value <= dtype.highest
+    # A long integer would be rounded twice on its way through a Python float.
+    return not (value.dtype.is_int and dtype.is_float and abs(value.value) > 1 << 53)
+
+
+def bitcast(value: Expr, dtype: DType) -> Expr:
+    return Apply(prims.BITCAST, (value,), dtype)
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Expr:
+    return apply(prims.FMA, a, b, c)

@@ -1,0 +1,111 @@
+"""Kernels: what is stored where. How the loops run is a schedule's business."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import sympy
+
+from dynabackend_codegen.ir.expr import Argument, Buffer, Check, Expr, Fault, Load, Reduce
+from dynabackend_codegen.ir.index import Index, Var
+from dynabackend_codegen.ir.traversal import Rewriter, postorder
+
+# A status is below `1 << FAULT_BITS`.
+FAULT_BITS = 16
+OUT_OF_MEMORY = (1 << FAULT_BITS) - 1
+
+
+class StoreMode(enum.Enum):
+    ONCE = "="  # every point of the loops writes an element of its own
+    LAST_WINS = ":="  # points may collide; on a CPU the last in the order of `over` wins
+    ADD = "+="  # points may collide, and each adds to what is there
+
+
+@dataclass(frozen=True)
+class Store:
+    """`buffer[index] = value` for all values of `over`, which is listed outermost first."""
+
+    buffer: Buffer
+    index: Index
+    value: Expr
+    over: tuple[Var, ...]
+    mode: StoreMode = StoreMode.ONCE
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.value, *self.index.values)
+
+    @property
+    def colliding(self) -> tuple[Var, ...]:
+        """The variables along which two points may write the same element."""
+        if self.mode is StoreMode.ONCE:
+            return ()
+        direct = {atom for atom, _ in self.index.terms}
+        return tuple(
+            var for var in self.over if var not in direct or self.index.stride(var) is None
+        )
+
+    def rewritten(self, new: Rewriter) -> Store:
+        index, value, over = new.index(self.index), new.expr(self.value), new.bound(self.over)
+        return replace(self, index=index, value=value, over=over)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Stores that share loops and values. All loads see memory as it was before the nest.
+
+    A buffer that is both loaded and stored is loaded only at the store's own index, and all such
+    stores have the same variables. So writing an element after its last load is enough.
+
+    `parallel` is advice from fusion: variables, outermost first, on which nearly all costly values
+    depend, so that splitting work along them repeats little. A store may lack them, and a
+    reduction may bind them, as column sums beside row sums do.
+    """
+
+    stores: tuple[Store, ...]
+    parallel: tuple[Var, ...]
+
+    @cached_property
+    def nodes(self) -> list[Expr]:
+        return postorder(operand for store in self.stores for operand in store.operands)
+
+    @cached_property
+    def variables(self) -> list[Var]:
+        bound = [var for node in self.nodes if isinstance(node, Reduce) for var in node.over]
+        stored = [var for store in self.stores for var in store.over]
+        return list(dict.fromkeys([*self.parallel, *stored, *bound]))
+
+    @cached_property
+    def updated_in_place(self) -> set[Buffer]:
+        loaded = {node.buffer for node in self.nodes if isinstance(node, Load)}
+        return loaded.intersection(store.buffer for store in self.stores)
+
+    def rewritten(self, new: Rewriter) -> Nest:
+        return Nest(tuple(store.rewritten(new) for store in self.stores), new.bound(self.parallel))
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Nests that run one after another. It is launched with `buffers`, `sizes`, `arguments`.
+
+    Every size in it is a polynomial in `sizes`. Any extent may be zero at run time, unless its
+    symbols are positive. `hints` holds likely values of the sizes, for schedules to go by.
+    """
+
+    nests: tuple[Nest, ...]
+    buffers: tuple[Buffer, ...]
+    sizes: tuple[sympy.Symbol, ...] = ()
+    arguments: tuple[Argument, ...] = ()
+    hints: dict[sympy.Symbol, int] = field(default_factory=dict)
+
+    @cached_property
+    def faults(self) -> list[Fault]:
+        """What can go wrong. A CPU kernel returns 0, or the position here of a fault plus one."""
+        checks = (node for nest in self.nests for node in nest.nodes if isinstance(node, Check))
+        return list(dict.fromkeys(node.fault for node in checks))
+
+    @cached_property
+    def written(self) -> set[Buffer]:
+        return {store.buffer for nest in self.nests for store in nest.stores}

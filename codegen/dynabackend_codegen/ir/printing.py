@@ -1,0 +1,116 @@
+"""Kernels as formulas. The text of a canonical kernel is also its cache key."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.expr import (
+    TRUE,
+    Apply,
+    Argument,
+    Check,
+    Const,
+    Expr,
+    IsNegative,
+    Load,
+    Position,
+    Reduce,
+    Scan,
+)
+from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.kernel import Kernel, Nest
+
+_INFIX = {
+    prims.ADD: "+",
+    prims.SUB: "-",
+    prims.MUL: "*",
+    prims.DIV: "/",
+    prims.AND: "&",
+    prims.OR: "|",
+    prims.XOR: "^",
+    prims.LT: "<",
+    prims.LE: "<=",
+    prims.EQ: "==",
+    prims.NE: "!=",
+}
+_LONGEST_INLINE = 60
+
+
+def format_kernel(kernel: Kernel) -> str:
+    return "\n".join(line for nest in kernel.nests for line in _nest_lines(nest))
+
+
+def fingerprint(kernel: Kernel) -> str:
+    """Text that is equal for two canonical kernels only if they compile to the same code."""
+    buffers = [(buffer.name, buffer.dtype) for buffer in kernel.buffers]
+    sizes = [(s, s.is_positive, s.is_nonnegative, kernel.hints.get(s)) for s in kernel.sizes]
+    nests = [(nest.parallel, [node.dtype for node in nest.nodes]) for nest in kernel.nests]
+    faults = [
+        kernel.faults.index(node.fault)
+        for nest in kernel.nests
+        for node in nest.nodes
+        if isinstance(node, Check)
+    ]
+    return f"{buffers} {sizes} {len(kernel.arguments)} {nests} {faults}\n{format_kernel(kernel)}"
+
+
+def _nest_lines(nest: Nest) -> list[str]:
+    uses = Counter(
+        x for group in (nest.nodes, nest.stores) for node in group for x in node.operands
+    )
+    texts: dict[Expr, str] = {}
+    lines: list[str] = []
+    for node in nest.nodes:
+        text = _format(node, texts.__getitem__)
+        is_shared = uses[node] > 1 and node.operands
+        if is_shared or len(text) > _LONGEST_INLINE:
+            free = ", ".join(var.name for var in nest.variables if var in node.free)
+            name = f"t{len(lines)}({free})" if free else f"t{len(lines)}"
+            lines.append(f"{name} = {_bare(node, text)}")
+            text = name
+        texts[node] = text
+    for store in nest.stores:
+        target = f"{store.buffer.name}[{store.index.format(texts.__getitem__)}]"
+        loops = f"  for {_ranges(store.over)}" if store.over else ""
+        lines.append(f"{target} {store.mode.value} {_bare(store.value, texts[store.value])}{loops}")
+    return lines
+
+
+def _ranges(variables: tuple[Var, ...]) -> str:
+    return ", ".join(f"{var.name} < {var.extent}" for var in variables)
+
+
+def _bare(node: Expr, text: str) -> str:
+    is_infix = isinstance(node, Apply) and node.prim in _INFIX
+    return text[1:-1] if is_infix and text.startswith("(") else text
+
+
+def _format(node: Expr, text: Callable[[Expr], str]) -> str:
+    def listed(args: tuple[Expr, ...]) -> str:
+        return ", ".join(_bare(arg, text(arg)) for arg in args)
+
+    match node:
+        case Const():
+            return str(node.value)
+        case Argument(name):
+            return name
+        case Position(index):
+            return f"({index.format(text)})"
+        case IsNegative(index):
+            return f"({index.format(text)} < 0)"
+        case Load(buffer, index, mask):
+            condition = "" if mask is TRUE else f" if {text(mask)}"
+            return f"{buffer.name}[{index.format(text)}{condition}]"
+        case Apply(prim, args) if prim in _INFIX:
+            return f"({text(args[0])} {_INFIX[prim]} {text(args[1])})"
+        case Apply(prim, args, dtype):
+            return f"{dtype if prim is prims.CAST else prim}({listed(args)})"
+        case Check(value, ok):
+            return f"check({listed((value, ok))})"
+        case Reduce(fold, over, args, fixed_order):
+            return f"{'fixed-order ' * fixed_order}{fold}[{_ranges(over)}]({listed(args)})"
+        case Scan(fold, along, arg):
+            return f"running {fold}[{along.name}]({listed((arg,))})"
+    raise TypeError(f"not a kernel expression: {type(node).__name__}")

@@ -1,0 +1,139 @@
+"""The table of reducers. A new row here works on every target and in the interpreter.
+
+A target may have a faster or more accurate way to accumulate a row, as the CPU has for long sums.
+Each `reference` is written apart from its row's algebra, so that tests can catch a wrong row.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.dtypes import I64, DType, Number
+from dynabackend_codegen.ir.expr import Expr, Reducer, State, apply, const, where
+
+
+def wide(values: Any) -> Any:
+    """Return a numpy array of floats as float64, in which a reference accumulates."""
+    return values.astype(np.float64) if values.dtype.kind == "f" else values
+
+
+def _of_one_value(
+    name: str, prim: prims.Prim, neutral: Callable[[DType], Number], ufunc: Any, **traits: Any
+) -> Reducer:
+    return Reducer(
+        name,
+        init=lambda dtype, *_: (const(neutral(dtype), dtype),),
+        combine=lambda a, b: (apply(prim, a[0], b[0]),),
+        reference=lambda x: ufunc.reduce(wide(x), -1),
+        prim=prim,
+        merges_its_results=True,
+        **traits,
+    )
+
+
+SUM = _of_one_value("sum", prims.ADD, lambda _: 0, np.add, rounds=True, cost=1)
+PROD = _of_one_value("prod", prims.MUL, lambda _: 1, np.multiply, rounds=True)
+# NaN wins in these two. For bools they are `any` and `all`.
+MAX = _of_one_value("max", prims.MAX, lambda dtype: dtype.lowest, np.maximum)
+MIN = _of_one_value("min", prims.MIN, lambda dtype: dtype.highest, np.minimum)
+# The sum of `a * b`, where the products need not be rounded.
+DOT = replace(
+    SUM,
+    name="dot",
+    lift=lambda a, b: (a * b,),
+    reference=lambda a, b: np.add.reduce(wide(a) * b, -1),
+    merged_by=SUM,
+)
+
+
+def _position_of(extremum: Reducer) -> Reducer:
+    """Its terms are `(x, position)`. NaN wins, and of equal values the least position does."""
+
+    def beats(x: Expr, y: Expr) -> Expr:
+        return ~(x <= y if extremum is MAX else y <= x) & y.eq(y)
+
+    def combine(a: State, b: State) -> State:
+        wins = beats(b[0], a[0]) | (~beats(a[0], b[0]) & (b[1] < a[1]))
+        return where(wins, b[0], a[0]), where(wins, b[1], a[1])
+
+    def reference(x: Any, position: Any) -> Any:
+        wins = (x == extremum.reference(x)[..., None]) | (x != x)
+        return np.where(wins, position, I64.highest).min(-1)
+
+    return Reducer(
+        f"arg{extremum}",
+        init=lambda dtype, *_: (*extremum.init(dtype), const(I64.highest, I64)),
+        combine=combine,
+        reference=reference,
+        merges_its_results=True,
+        state_before=(extremum,),
+    )
+
+
+ARGMAX = _position_of(MAX)
+ARGMIN = _position_of(MIN)
+
+
+def _finite(t: Expr) -> Expr:
+    limit = t.dtype.largest_finite
+    return where(t > -limit, where(t < limit, t, limit), -limit)
+
+
+def _finite_maximum(t: Any) -> Any:
+    limit = np.finfo(t.dtype).max
+    return np.where(np.isnan(t), -np.inf, t).max(-1).clip(-limit, limit)
+
+
+def _combine_powers(a: State, b: State) -> State:
+    top = where(a[0] < b[0], b[0], a[0])
+    return top, a[1] * apply(prims.EXP, a[0] - top) + b[1] * apply(prims.EXP, b[0] - top)
+
+
+# The largest term that is not NaN, clamped to the finite range.
+RUNNING_MAX = Reducer(
+    "running_max",
+    init=lambda dtype: (const(-dtype.largest_finite, dtype),),
+    lift=lambda t: (_finite(t),),
+    combine=lambda a, b: (where(a[0] < b[0], b[0], a[0]),),
+    reference=_finite_maximum,
+    merges_its_results=True,
+)
+# The sum of `w * exp(t - RUNNING_MAX(t))` over terms `(t, w)`, in one pass: the online softmax.
+EXP_SUM = Reducer(
+    "exp_sum",
+    init=lambda dtype, *_: (*RUNNING_MAX.init(dtype), const(0, dtype)),
+    lift=lambda t, w: (_finite(t), w * apply(prims.EXP, t - _finite(t))),
+    combine=_combine_powers,
+    reference=lambda t, w: (w * np.exp(wide(t) - _finite_maximum(t)[..., None])).sum(-1),
+    rounds=True,
+    cost=3 + prims.EXP.cost,
+    merges_its_results=True,
+    state_before=(RUNNING_MAX,),
+)
+
+
+@functools.cache
+def part_of(reducer: Reducer, position: int) -> Reducer:
+    """Return the reducer whose result is one value of the state of `reducer`."""
+    family = reducer.family or reducer
+    return replace(
+        family, name=f"{family}.{position}", finish=lambda state: state[position], family=family
+    )
+
+
+@functools.cache
+def merging(reducer: Reducer, dtypes: tuple[DType, ...]) -> Reducer:
+    """Return the reducer whose terms are states of `reducer`, for arguments of types `dtypes`."""
+    return replace(
+        reducer,
+        name=f"merged_{reducer}",
+        init=lambda *_: reducer.init(*dtypes),
+        lift=lambda *state: state,
+        family=reducer.family and merging(reducer.family, dtypes),
+    )

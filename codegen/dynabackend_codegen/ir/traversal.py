@@ -1,0 +1,81 @@
+"""Walking and rewriting expression DAGs, without recursion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+
+from dynabackend_codegen.ir.expr import Expr
+from dynabackend_codegen.ir.index import Index, Var
+from dynabackend_codegen.ir.sizes import Size
+
+
+def postorder(
+    roots: Iterable[Expr],
+    stop: Callable[[Expr], bool] | None = None,
+    definitions: Mapping[Expr, Expr] | None = None,
+) -> list[Expr]:
+    """Every node once, operands first. Nodes for which `stop` holds are left out, unopened.
+
+    A node in `definitions` is taken to have its definition as its only operand.
+    """
+    order: list[Expr] = []
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, is_finished = stack.pop()
+        if is_finished:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            if stop is None or not stop(node):
+                stack.append((node, True))
+                if definitions and node in definitions:
+                    stack.append((definitions[node], False))
+                else:
+                    stack += [(operand, False) for operand in reversed(node.operands)]
+    return order
+
+
+class Rewriter:
+    """Rebuilds expressions from the leaves up, remembering what it has done.
+
+    `variables` replaces loop variables, bound ones too: a reduction over `k` with `k` replaced by
+    `4*a + b` becomes one over `a` and `b`. `after` may replace each rebuilt node. `replaced`
+    gives the results for some nodes outright, and `definitions` what to rewrite in their place.
+    """
+
+    def __init__(
+        self,
+        variables: Mapping[Var, Index] | None = None,
+        after: Callable[[Expr], Expr] | None = None,
+        size: Callable[[Size], Size] | None = None,
+        replaced: Mapping[Expr, Expr] | None = None,
+        definitions: Mapping[Expr, Expr] | None = None,
+    ) -> None:
+        self._definitions = definitions or {}
+        self._variables = variables or {}
+        self._after = after
+        self._size = size
+        self._done: dict[Expr, Expr] = dict(replaced or {})
+
+    def expr(self, expr: Expr) -> Expr:
+        done = self._done
+        if expr not in done:
+            for node in postorder([expr], done.__contains__, self._definitions):
+                if node in self._definitions:
+                    done[node] = done[self._definitions[node]]
+                    continue
+                rebuilt = node.rebuild(self) if node.operands or node.indices else node
+                done[node] = self._after(rebuilt) if self._after else rebuilt
+        return done[expr]
+
+    def index(self, index: Index) -> Index:
+        return index.substitute(self._variables, self.expr, self._size)
+
+    def bound(self, variables: tuple[Var, ...]) -> tuple[Var, ...]:
+        indices = (self._variables.get(var) for var in variables)
+        loops = (
+            [var] if i is None else i.digits() or []
+            for var, i in zip(variables, indices, strict=True)
+        )
+        return tuple(var for digits in loops for var in digits)

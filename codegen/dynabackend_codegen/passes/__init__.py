@@ -1,0 +1,1 @@
+"""Rewrites and analyses of kernels that all targets share."""

@@ -1,0 +1,167 @@
+"""Algebraic rewrites of a nest: of its sums, and of the squares in them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import TypeGuard
+
+from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.expr import Apply, Expr, Reduce, const, position
+from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.kernel import Nest
+from dynabackend_codegen.ir.sizes import is_static, product
+from dynabackend_codegen.ir.traversal import Rewriter
+
+# An online sum takes new exponentials for each tile of its weights, so they must fit in one.
+_MOST_ONLINE_WEIGHTS = 8
+_MOST_FACTORS = 16
+
+
+def _is(node: Expr, prim: prims.Prim) -> bool:
+    return isinstance(node, Apply) and node.prim is prim
+
+
+def _is_sum(node: Expr) -> TypeGuard[Reduce]:
+    return (
+        isinstance(node, Reduce)
+        and node.reducer in (reducers.SUM, reducers.DOT)
+        and node.dtype.is_float
+    )
+
+
+def _factors(terms: Iterable[Expr]) -> list[Expr]:
+    factors, pending = list[Expr](), list(terms)[::-1]
+    while pending:
+        node = pending.pop()
+        if _is(node, prims.MUL) and len(factors) + len(pending) < _MOST_FACTORS:
+            pending += reversed(node.operands)
+        else:
+            factors.append(node)
+    return factors
+
+
+def _product(factors: Sequence[Expr], like: Expr) -> Expr:
+    return functools.reduce(operator.mul, factors) if factors else const(1, like.dtype)
+
+
+def with_shared_squares(nest: Nest) -> Nest:
+    """`(b - a)**2` has the bits of `(a - b)**2`, so a pair and its mirror image share their work.
+
+    The gradient of a set of points that interacts with itself has both.
+    """
+    differences = {node.operands: node for node in nest.nodes if _is(node, prims.SUB)}
+    if not any(a is not b and (b, a) in differences for a, b in differences):
+        return nest
+    squares: dict[frozenset[Expr], Expr] = {}
+
+    def rewrite(node: Expr) -> Expr:
+        if not _is(node, prims.MUL) or node.operands[0] is not node.operands[1]:
+            return node
+        base = node.operands[0]
+        return squares.setdefault(frozenset(base.operands), node) if _is(base, prims.SUB) else node
+
+    return nest.rewritten(Rewriter(after=rewrite))
+
+
+def with_online_softmax(nest: Nest) -> Nest:
+    """Turns each softmax-weighted sum into the quotient of two sums that take one pass."""
+    if not any(isinstance(node, Reduce) and node.reducer is reducers.MAX for node in nest.nodes):
+        return nest
+
+    def rewrite(node: Expr) -> Expr:
+        if not _is_sum(node) or any(set(node.over) <= set(s.over) for s in nest.stores):
+            return node
+        # Further factors are not regrouped, since their product alone might overflow.
+        pair = node.args[0].operands if _is(node.args[0], prims.MUL) else ()
+        for probability, weight in itertools.permutations(node.args if node.args[1:] else pair, 2):
+            logit = _softmax_logit(probability, node)
+            if logit is None:
+                continue
+            columns = product(var.extent for var in node.free - logit.free)
+            if is_static(columns) and columns <= _MOST_ONLINE_WEIGHTS:
+                # Exponentials add up to as much as their count, where probabilities add up to 1.
+                share = _share_of_one_term(node)
+                weighted, plain = (
+                    Reduce(reducers.EXP_SUM, node.over, (logit, factor), node.fixed_order)
+                    for factor in (weight * share, const(1, node.dtype))
+                )
+                return weighted / (plain * share)
+        return node
+
+    return nest.rewritten(Rewriter(after=rewrite))
+
+
+def _share_of_one_term(node: Reduce) -> Expr:
+    """Return a factor of at most one over the number of terms, which is exact if that is known."""
+    count = product(var.extent for var in node.over)
+    if is_static(count):
+        return const(2.0 ** -count.bit_length(), node.dtype)
+    return 0.5 / position(count).to(node.dtype)
+
+
+def _softmax_logit(probability: Expr, total: Reduce) -> Expr | None:
+    """Return `t`, if `probability` is the softmax of `t` along the variables that `total` binds."""
+    if not _is(probability, prims.MUL):
+        return None
+    power, scale = probability.operands
+    if not (_is(power, prims.EXP) and _is(power.operands[0], prims.SUB)):
+        return None
+    logit, peak = power.operands[0].operands
+    is_shifted = isinstance(peak, Reduce) and (peak.reducer, peak.over) == (
+        reducers.MAX,
+        total.over,
+    )
+    inverse = 1 / Reduce(reducers.SUM, total.over, (power,), total.fixed_order)
+    return logit if is_shifted and scale is inverse and peak.operands == (logit,) else None
+
+
+def reassociated(nest: Nest) -> Nest:
+    """Sums products of separate factors separately: `sum(u[i] * v[j])` is `sum(u) * sum(v)`."""
+
+    def rewrite(node: Expr) -> Expr:
+        if not _is_sum(node):
+            return node
+        separated = _separated(_factors(node.args), node, depth=4)
+        return node if separated is None else separated
+
+    return nest.rewritten(Rewriter(after=rewrite))
+
+
+def _separated(factors: list[Expr], node: Reduce, depth: int) -> Expr | None:
+    """The sum of the product of `factors` with fewer nested loops; None if there is no way."""
+    loops = node.free.union(node.over)
+    groups: list[tuple[set[Var], list[Expr]]] = [({var}, []) for var in node.over]
+    outside = [factor for factor in factors if factor.free.isdisjoint(node.over)]
+    for factor in (factor for factor in factors if factor not in outside):
+        touched = [group for group in groups if not factor.free.isdisjoint(group[0])]
+        groups = [group for group in groups if group not in touched]
+        members = [member for group in touched for member in group[1]]
+        groups.append((set().union(*(group[0] for group in touched)), [*members, factor]))
+    if all(bound.union(*(factor.free for factor in members)) != loops for bound, members in groups):
+        return _product(
+            [*outside, *(_summed(members, bound, node) for bound, members in groups)], node
+        )
+    for place, factor in enumerate(factors):
+        if depth and factor.free == loops and (_is(factor, prims.ADD) or _is(factor, prims.SUB)):
+            others = factors[:place] + factors[place + 1 :]
+            sides = [[*_factors([side]), *others] for side in factor.operands]
+            separate = [_separated(side, node, depth - 1) for side in sides]
+            if separate != [None, None]:
+                left, right = (
+                    _summed(side, set(node.over), node) if found is None else found
+                    for side, found in zip(sides, separate, strict=True)
+                )
+                return left + right if _is(factor, prims.ADD) else left - right
+    return None
+
+
+def _summed(factors: list[Expr], bound: set[Var], like: Reduce) -> Expr:
+    over = tuple(var for var in like.over if var in bound)
+    if not factors:
+        return position(product(var.extent for var in over)).to(like.dtype)
+    if len(factors) == 1:
+        return Reduce(reducers.SUM, over, (factors[0],), like.fixed_order)
+    return Reduce(reducers.DOT, over, (_product(factors[:-1], like), factors[-1]), like.fixed_order)

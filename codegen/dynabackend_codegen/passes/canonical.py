@@ -1,0 +1,124 @@
+"""Puts nests in a normal form, so that equal regions give equal kernels and compile once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import sympy
+
+from dynabackend_codegen.ir.expr import Argument, Buffer, Expr, Load, Reduce, Scan
+from dynabackend_codegen.ir.index import Index, Var, as_index
+from dynabackend_codegen.ir.kernel import Kernel, Nest
+from dynabackend_codegen.ir.sizes import Hints, Size, atoms, estimate, normal, product
+from dynabackend_codegen.ir.traversal import Rewriter
+
+_VARIABLE_NAMES = "ijklmpqr"
+_EXACT_HINTS = 64  # a tile that does not divide an extent this short wastes much of its work
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """A canonical kernel, and what each of its parameters stands for."""
+
+    kernel: Kernel
+    buffers: list[Buffer]
+    sizes: list[Size]
+    arguments: list[Argument]
+
+
+def canonicalize(nests: Sequence[Nest], hints: Hints) -> Invocation:
+    nests = [merge_variables(nest) for nest in nests]
+    nodes = [node for nest in nests for node in nest.nodes]
+    written = list(dict.fromkeys(store.buffer for nest in nests for store in nest.stores))
+    loaded = dict.fromkeys(node.buffer for node in nodes if isinstance(node, Load))
+    read = [buffer for buffer in loaded if buffer not in written]
+    buffers = {buffer: replace(buffer, name=f"in{n}") for n, buffer in enumerate(read)}
+    buffers |= {buffer: replace(buffer, name=f"out{n}") for n, buffer in enumerate(written)}
+    floats = dict.fromkeys(node for node in nodes if isinstance(node, Argument))
+    arguments = {node: Argument(f"a{n}", node.dtype) for n, node in enumerate(floats)}
+    symbols: dict[sympy.Expr, sympy.Symbol] = {}
+
+    def rename_size(size: Size) -> Size:
+        if type(size) is int:
+            return size
+        for atom in atoms(size):
+            if atom not in symbols:
+                symbols[atom] = _symbol_like(atom, f"n{len(symbols)}")
+        return normal(size.xreplace(symbols))
+
+    def rename_leaf(node: Expr) -> Expr:
+        if isinstance(node, Load):
+            return Load(buffers[node.buffer], node.index, node.mask)
+        return arguments[node] if isinstance(node, Argument) else node
+
+    renamed = []
+    for nest in nests:
+        variables = {
+            var: Var(rename_size(var.extent), name).index
+            for var, name in zip(nest.variables, _variable_names(), strict=False)
+        }
+        nest = nest.rewritten(Rewriter(variables, rename_leaf, rename_size))
+        stores = (replace(store, buffer=buffers[store.buffer]) for store in nest.stores)
+        renamed.append(Nest(tuple(stores), nest.parallel))
+    likely = {symbol: _bucket(estimate(atom, hints)) for atom, symbol in symbols.items()}
+    kernel = Kernel(
+        tuple(renamed), tuple(buffers.values()), tuple(likely), tuple(arguments.values()), likely
+    )
+    return Invocation(kernel, list(buffers), list(symbols), list(arguments))
+
+
+def _symbol_like(atom: sympy.Expr, name: str) -> sympy.Symbol:
+    sign = "positive" if atom.is_positive else "nonnegative" if atom.is_nonnegative else "real"
+    return sympy.Symbol(name, integer=True, **{sign: True})
+
+
+def _variable_names() -> Iterator[str]:
+    yield from _VARIABLE_NAMES
+    yield from (f"i{n}" for n in itertools.count(len(_VARIABLE_NAMES)))
+
+
+def _bucket(size: int) -> int:
+    """Past `_EXACT_HINTS`, the power of two at or above `size`, so that sizes share a kernel."""
+    return size if size <= _EXACT_HINTS else 1 << (size - 1).bit_length()
+
+
+def merge_variables(nest: Nest) -> Nest:
+    """Joins neighbouring loops that every index walks as if they were one."""
+    loop_lists = [store.over for store in nest.stores]
+    loop_lists += [node.over for node in nest.nodes if isinstance(node, Reduce)]
+    if all(len(loops) < 2 for loops in loop_lists):
+        return nest
+    outer = {index for node in nest.nodes for index in node.indices}
+    outer.update(store.index for store in nest.stores)
+    indices = outer | {quotient.dividend for index in outer for quotient in index.quotients()}
+    fixed = {node.along for node in nest.nodes if isinstance(node, Scan)}
+    fixed.update(
+        var
+        for node in nest.nodes
+        if isinstance(node, Reduce) and node.fixed_order
+        for var in node.over
+    )
+
+    def walk_as_one(a: Var, b: Var) -> bool:
+        if a in fixed or b in fixed or (a in nest.parallel) != (b in nest.parallel):
+            return False
+        return all(
+            (a, b) in itertools.pairwise(loops) for loops in loop_lists if a in loops or b in loops
+        ) and all(_coefficient(i, a) == normal(_coefficient(i, b) * b.extent) for i in indices)
+
+    pairs = dict.fromkeys(pair for loops in loop_lists for pair in itertools.pairwise(loops))
+    inner_of = {a: b for a, b in pairs if walk_as_one(a, b)}
+    renames: dict[Var, Index] = {}
+    for first in [var for var in inner_of if var not in inner_of.values()]:
+        run = [first]
+        while run[-1] in inner_of:
+            run.append(inner_of[run[-1]])
+        renames |= dict.fromkeys(run[:-1], as_index(0))
+        renames[run[-1]] = Var(product(var.extent for var in run)).index
+    return nest.rewritten(Rewriter(renames)) if renames else nest
+
+
+def _coefficient(index: Index, var: Var) -> Size:
+    return next((coefficient for atom, coefficient in index.terms if atom is var), 0)

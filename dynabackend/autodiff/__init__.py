@@ -1,0 +1,1 @@
+"""Training: what the backward pass saves or recomputes, and second derivatives."""

@@ -1,0 +1,98 @@
+"""Recomputes more of the forward pass when torch's `activation_memory_budget` asks for that."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import fx
+
+from dynabackend.autodiff.forms import estimate, estimated_numel, form_of, tensors_of
+from dynabackend.autodiff.joint import Joint, ancestors, has_effect, is_random
+from dynabackend.autodiff.min_cut import NEVER, Choice, cheapest_cut
+from dynabackend.ops.registry import LIBRARY_OPS, Form, aten
+
+_REGION_BUDGET = "_region_activation_memory_budget"
+
+
+def memory_budget_of(module: fx.GraphModule) -> float:
+    """Return the budget that a region of the graph asks for, or else the global one."""
+    notes = [node.meta for node in module.graph.nodes]
+    asked = [
+        note.get("custom", {}).get(_REGION_BUDGET, note.get("memory_budget")) for note in notes
+    ]
+    default = torch._functorch.config.activation_memory_budget
+    budget = min((budget for budget in asked if budget is not None), default=default)
+    if not 0 <= budget <= 1:
+        raise ValueError(f"activation_memory_budget must lie between 0 and 1, not {budget}")
+    return budget
+
+
+def cut_within_budget(
+    joint: Joint,
+    choices: Mapping[fx.Node, Choice[fx.Node]],
+    fastest: set[fx.Node],
+    copied: set[fx.Node],
+    budget: float,
+) -> tuple[set[fx.Node], set[fx.Node]]:
+    """Return the values to save and those to recompute.
+
+    A budget of 0 saves as few bytes as possible, and one of 1 saves as many as `fastest` does.
+    Between them, the values that take the most work for their size are saved first.
+    """
+
+    def nbytes(node: fx.Node) -> int:
+        if node.op == "placeholder" and node not in copied:
+            return 0
+        return sum(estimated_numel(tensor) * tensor.dtype.itemsize for tensor in tensors_of(node))
+
+    lean = {}
+    for node, choice in choices.items():
+        saving = NEVER if choice.saving == NEVER else nbytes(node)
+        can_repeat = choice.recomputing != NEVER or _can_repeat(node)
+        lean[node] = Choice(
+            saving, 0 if can_repeat else NEVER, (*node.all_input_nodes,) * can_repeat
+        )
+    least, _ = cheapest_cut(joint.needed, lean)
+    room = budget * (sum(map(nbytes, fastest)) - sum(map(nbytes, least)))
+
+    def work_for_a_byte(node: fx.Node) -> float:
+        behind = ancestors([node], lambda each: each is node or each not in fastest)
+        return sum(map(_work, behind - (fastest - {node}))) / max(nbytes(node), 1)
+
+    optional = [node for node in joint.nodes if node in fastest and node not in least]
+    for node in sorted(optional, key=work_for_a_byte, reverse=True):
+        if nbytes(node) <= room:
+            room -= nbytes(node)
+            lean[node] = replace(lean[node], saving=0)
+    return cheapest_cut(joint.needed, lean)
+
+
+def _can_repeat(node: fx.Node) -> bool:
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or not tensors_of(node):
+        return False
+    is_pinned = "SAVE" in getattr(node.meta.get("recompute"), "name", "")
+    has_data_size = torch.Tag.dynamic_output_shape in op.tags
+    return not (
+        is_pinned
+        or has_data_size
+        or op is aten.copy_.default
+        or is_random(node)
+        or has_effect(node)
+    )
+
+
+def _work(node: fx.Node) -> int:
+    """Estimate the arithmetic of one node, in operations."""
+    if node.target is operator.getitem or form_of(node) is Form.VIEW:
+        return 0
+    operands = [tensor for each in node.all_input_nodes for tensor in tensors_of(each)]
+    results = sum(map(estimated_numel, tensors_of(node)))
+    if form_of(node) is Form.PRODUCT:
+        return results * estimate(node.args[-2].meta["val"].shape[-1])  # type: ignore[union-attr]
+    largest = max([results, *map(estimated_numel, operands)])
+    return largest * (math.isqrt(largest) if node.target in LIBRARY_OPS else 1)

@@ -1,0 +1,141 @@
+"""The graph of a forward and a backward pass together, as AOTAutograd traces it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch import partitioners
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from dynabackend.autodiff.forms import form_of, tensors_of
+from dynabackend.graph.graph import leaves
+from dynabackend.ops.registry import Form, aten
+
+
+def ancestors(
+    roots: Iterable[Any], follows: Callable[[fx.Node], bool] = lambda node: True
+) -> set[fx.Node]:
+    """The nodes among `roots`, and the operands of each node found that `follows` accepts."""
+    pending = [root for root in roots if isinstance(root, fx.Node)]
+    found = set(pending)
+    while pending:
+        node = pending.pop()
+        if follows(node):
+            fresh = [operand for operand in node.all_input_nodes if operand not in found]
+            found.update(fresh)
+            pending += fresh
+    return found
+
+
+def with_bases(nodes: Iterable[Any]) -> set[fx.Node]:
+    """Return the nodes, and the nodes that they are views of."""
+    return ancestors(nodes, lambda node: form_of(node) is Form.VIEW)
+
+
+def is_random(node: fx.Node) -> bool:
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return True  # its body may be
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def has_effect(node: fx.Node) -> bool:
+    """Return whether running the node twice could be noticed, other than by its random draws."""
+    if getattr(node.target, "__name__", "") == "with_effects":
+        return node.args[1] is not aten._linalg_check_errors.default
+    if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+        return node.target is not aten.copy_.default
+    return "c10d" in getattr(node.target, "namespace", "")
+
+
+def is_size(node: fx.Node) -> bool:
+    """Whether it is an integer that follows from the inputs' types."""
+    value = node.meta.get("val")
+    return isinstance(value, torch.SymInt) and value.node.hint is not None
+
+
+class Joint:
+    def __init__(self, module: fx.GraphModule, forward_output_count: int) -> None:
+        self.output = module.graph.output_node()
+        self.nodes = [node for node in module.graph.nodes if node is not self.output]
+        self.primals = [node for node in self.nodes if partitioners._is_primal(node)]
+        self.tangents = [node for node in self.nodes if partitioners._is_tangent(node)]
+        outputs = list(leaves(self.output.args))
+        self.results = outputs[:forward_output_count]
+        self.gradients = outputs[forward_output_count:]
+        # For each node, a bit for each tangent that it depends on.
+        self.tangents_behind = {tangent: 1 << n for n, tangent in enumerate(self.tangents)}
+        for node in self.nodes:
+            bits = self.tangents_behind.get(node, 0)
+            for operand in node.all_input_nodes:
+                bits |= self.tangents_behind[operand]
+            self.tangents_behind[node] = bits
+        self.forward = ancestors(
+            [*self.results, *self.primals, *filter(self._is_forward, self.nodes)]
+        )
+        # A size that only the backward pass asks for must not keep its tensor alive.
+        for node in filter(is_size, self.nodes):
+            if self.forward.issuperset(node.all_input_nodes):
+                self.forward.add(node)
+        self.backward = [node for node in self.nodes if node not in self.forward]
+
+    def _is_forward(self, node: fx.Node) -> bool:
+        is_tagged = node.meta.get("partitioner_tag") in ("is_forward", "must_be_in_forward")
+        return is_tagged and not self.tangents_behind[node]
+
+    @property
+    def needed(self) -> list[fx.Node]:
+        """The forward values that the backward pass reads, in order."""
+        read = {operand for node in self.backward for operand in node.all_input_nodes}
+        read.update(gradient for gradient in self.gradients if isinstance(gradient, fx.Node))
+        return [node for node in self.nodes if node in read and node in self.forward]
+
+    @property
+    def overwritten(self) -> set[fx.Node]:
+        """The inputs that the forward pass mutates, in the graph or after it."""
+        descriptions = map(_whole, leaves(self.output.meta.get("desc")))
+        after = [d.mutated_input for d in descriptions if isinstance(d, InputMutationAOTOutput)]
+        return {
+            primal
+            for primal in self.primals
+            if _whole(primal.meta.get("desc")) in after
+            or any(user in self.forward for user in _writers(primal))
+        }
+
+    @cached_property
+    def saved_by_eager(self) -> set[fx.Node]:
+        """The values that autograd keeps in eager mode, which callers therefore leave unchanged."""
+        checkpointed = filter(partitioners.must_recompute, self.forward)
+        return with_bases(
+            [*self.needed, *(each for node in checkpointed for each in node.all_input_nodes)]
+        )
+
+    @cached_property
+    def exposed(self) -> set[fx.Node]:
+        """The values that share memory with an input or a result, where callers can write."""
+        visible = [node for node in (*self.primals, *self.results) if isinstance(node, fx.Node)]
+        storages = set().union(*map(_storages, visible))
+        return {*visible, *(node for node in self.forward if _storages(node) & storages)}
+
+    def is_written_in_backward(self, node: fx.Node) -> bool:
+        return any(user not in self.forward for user in _writers(node))
+
+
+def _storages(node: fx.Node) -> set[StorageWeakRef]:
+    tensors = (tensor for tensor in tensors_of(node) if tensor.layout == torch.strided)
+    return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}
+
+
+def _writers(node: fx.Node) -> list[fx.Node]:
+    return [u for u in node.users if u.target is aten.copy_.default and u.args[0] is node]
+
+
+def _whole(description: Any) -> Any:
+    """For a part of a tensor subclass, the description of the subclass."""
+    while type(description).__name__.startswith("SubclassGetAttr"):
+        description = description.base
+    return description

@@ -1,0 +1,195 @@
+"""Repeats a forward call eagerly, so that autograd can differentiate it any number of times."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
+from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
+
+from dynabackend.autodiff.forms import estimated_numel, tensors_of
+from dynabackend.autodiff.held import Held
+from dynabackend.autodiff.joint import Joint, ancestors, has_effect, is_random, is_size
+from dynabackend.frontend.eager import run_eagerly
+
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+# Most calls are never repeated, so the copies that they make are limited to a share of the bytes
+# that the forward pass touches. The first call shows whether the program takes second derivatives.
+_COPIED_SHARE = 64
+_LEAST_COPIED = 64 << 10
+_MOST_COPIED = 16 << 20
+_COPIED_IN_THE_FIRST_CALL = 64 << 20
+
+
+class Call(NamedTuple):
+    """What is kept of one forward call."""
+
+    args: list[Any]
+    versions: list[int]  # of the parameters
+    generators: list[Tensor]
+    # False if an input that the caller is free to change was too large to copy.
+    is_private: bool
+
+
+class Replay:
+    """Made while tracing, since Dynamo's guards keep the modes of that moment in force."""
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        examples: Sequence[Any],
+        metadata: ViewAndMutationMeta,
+        joint: Joint,
+    ) -> None:
+        self.module = module
+        self.metadata = metadata
+        self.obstacle = _obstacle(module, len(examples), metadata, joint)
+        inputs = metadata.input_info
+        self.mutated = {n for n, info in enumerate(inputs) if info.mutates_data}
+        draws = [node for node in joint.forward if is_random(node)]
+        self.random_devices = list({t.device for node in draws for t in tensors_of(node)})
+        read = ancestors([*joint.needed, *draws], lambda node: not is_size(node))
+        primals = joint.primals if len(joint.primals) == len(inputs) else ()
+        self.immaterial = {n for n, primal in enumerate(primals) if primal not in read}
+        saved = {n for n, primal in enumerate(primals) if primal in joint.saved_by_eager}
+        tensors = {n: x for n, x in enumerate(examples) if isinstance(x, Tensor)}
+        tensors = tensors if len(examples) == len(inputs) else {}
+        # Eager does not save these, so the caller may change them before the backward pass.
+        self.changeable = sorted(
+            tensors.keys() - saved - self.immaterial - self.mutated,
+            key=lambda n: estimated_numel(tensors[n]),
+        )
+        self.parameters = [
+            n
+            for n, example in tensors.items()
+            if isinstance(example, torch.nn.Parameter)
+            and not (n in self.mutated or n in self.changeable or example.is_inference())
+        ]
+        self.others = sorted(set(range(len(inputs))).difference(self.parameters))
+        values = (tensor for node in joint.forward for tensor in tensors_of(node))
+        touched = sum(estimated_numel(tensor) * tensor.dtype.itemsize for tensor in values)
+        self.usual_allowance = min(max(touched // _COPIED_SHARE, _LEAST_COPIED), _MOST_COPIED)
+        self.allowance: float = _COPIED_IN_THE_FIRST_CALL
+        devices = {"cpu", *(t.device.type for node in joint.primals for t in tensors_of(node))}
+        self.autocast = [
+            (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+            for device in devices
+            if torch.amp.is_autocast_available(device)
+        ]
+        self.attention_kernels = _cur_sdpa_kernel_backends()
+
+    def record(self, args: Sequence[Any]) -> Call:
+        """Keep what is needed to repeat the call, with copies of inputs where those are cheap."""
+        copied, room = set(self.mutated), self.allowance
+        for n in self.changeable:
+            room -= args[n].numel() * args[n].element_size()
+            if room >= 0:
+                copied.add(n)
+        if self.allowance < math.inf:
+            self.allowance = self.usual_allowance
+        held, hooks = list(args), _saved_tensor_hooks(False)
+        for n in self.others:
+            if isinstance(args[n], Tensor):
+                held[n] = Held(args[n], n not in self.immaterial, n in copied, hooks)
+        versions = [args[n]._version for n in self.parameters]
+        return Call(held, versions, [*map(_generator_state, self.random_devices)], room >= 0)
+
+    def refusal(self, call: Call) -> str | None:
+        """Return why the call cannot be repeated, if it cannot."""
+        if not self.obstacle:
+            self.allowance = math.inf  # beside a replay, no copy is dear
+        is_intact = call.versions == [call.args[n]._version for n in self.parameters] and all(
+            arg.is_intact for arg in call.args if isinstance(arg, Held)
+        )
+        return self.obstacle if is_intact else "an input was modified in place after the call"
+
+    def gradients(self, call: Call, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """One for each input. `tangents` has one for each output of AOTAutograd's function."""
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            inputs = list(map(_restored, call.args))
+            outputs = self._outputs(inputs, call)
+        pairs = [
+            (output, tangent)
+            for output, tangent in zip(outputs, tangents, strict=True)
+            if tangent is not None and output.requires_grad
+        ]
+        wanted = {n: x for n, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad}
+        found = {}
+        if pairs:
+            roots, seeds = zip(*pairs, strict=True)
+            gradients = torch.autograd.grad(
+                roots, [*wanted.values()], seeds, create_graph=create_graph, allow_unused=True
+            )
+            found = dict(zip(wanted, gradients, strict=True))
+        return [found.get(n) for n in range(len(inputs))]
+
+    def _outputs(self, inputs: list[Any], call: Call) -> list[Any]:
+        """In AOTAutograd's order: new values of inputs, results, and the bases of results."""
+        args = [x.clone() if n in self.mutated else x for n, x in enumerate(inputs)]
+        with contextlib.ExitStack() as modes:
+            for kind, dtype, enabled in self.autocast:
+                modes.enter_context(torch.autocast(kind, dtype if enabled else None, enabled))
+            modes.enter_context(sdpa_kernel(self.attention_kernels))
+            for device, state in zip(self.random_devices, call.generators, strict=True):
+                modes.enter_context(_drawing_from(device, state))
+            modes.enter_context(torch.enable_grad())  # the graph may leave it off
+            results = run_eagerly(self.module, *args)
+        bases = [
+            result._base
+            for result, info in zip(results, self.metadata.output_info, strict=True)
+            if info.output_type is OutputType.alias_of_intermediate_save_as_output
+        ]
+        return [*(args[n] for n in self.metadata.mutated_inp_runtime_indices), *results, *bases]
+
+
+def _restored(arg: Any) -> Any:
+    if isinstance(arg, Held):
+        return arg.restore()
+    # With a node of its own, an input takes no gradient from other inputs that were made from it.
+    return arg.view_as(arg) if isinstance(arg, Tensor) and arg.requires_grad else arg
+
+
+def _obstacle(
+    module: fx.GraphModule, input_count: int, metadata: ViewAndMutationMeta, joint: Joint
+) -> str | None:
+    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
+    targets = {getattr(node.target, "__name__", "") for graph in graphs for node in graph.nodes}
+    if "autograd_function_apply" in targets:
+        return "Dynamo traces the backward of a custom autograd.Function with gradients off"
+    if any(map(has_effect, joint.forward)):
+        return "it communicates or has other side effects, which must not happen twice"
+    if len(metadata.input_info) != input_count:
+        return "it mutates an input that shares memory with another"
+    if any(info.mutates_metadata for info in metadata.input_info):
+        return "it changes the shape or strides of an input in place"
+    return None
+
+
+def _generator_state(device: torch.device) -> Tensor:
+    if device.type in ("cpu", "meta"):
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_generator_state(device: torch.device, state: Tensor) -> None:
+    if device.type in ("cpu", "meta"):
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextlib.contextmanager
+def _drawing_from(device: torch.device, state: Tensor) -> Iterator[None]:
+    current = _generator_state(device)
+    _set_generator_state(device, state)
+    try:
+        yield
+    finally:
+        _set_generator_state(device, current)

@@ -1,0 +1,1 @@
+"""From Dynamo's graph to functional ATen graphs, and the wrappers around their calls."""

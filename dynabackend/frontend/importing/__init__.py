@@ -1,0 +1,1 @@
+"""From a functional ATen graph to the typed graph."""

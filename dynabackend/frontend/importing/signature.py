@@ -1,0 +1,147 @@
+"""The types of a graph's inputs, which are all that the compiler reads from tracing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sympy
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from dynabackend.graph.values import Opaque, Stored
+from dynabackend.shapes.env import SizeEnv
+from dynabackend.shapes.types import TensorType
+from dynabackend_codegen.ir.sizes import Size, normal
+
+# A last dim this short (3 coordinates, say) is worth a variant in which it is a constant.
+SHORT_EXTENT = 16
+LARGE_EXTENT = 256
+LARGEST_GROWTH = 16
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a symbol's value is found in a call: an int input, or a size or stride of a tensor."""
+
+    position: int
+    method: str | None = None
+    dim: int = 0
+
+    def read(self, args: Sequence[Any]) -> int:
+        value = args[self.position]
+        return value if self.method is None else getattr(value, self.method)(self.dim)
+
+    def code(self, args: str) -> str:
+        return f"{args}[{self.position}]" + (f".{self.method}({self.dim})" if self.method else "")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A signature made ready for one compilation."""
+
+    env: SizeEnv
+    values: list[Any]
+    sources: dict[sympy.Symbol, Source]
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether sizes, strides and a pointer say all there is to say about its elements."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_neg() or tensor.is_conj())
+        and not tensor._is_zerotensor()
+    )
+
+
+def expression(value: int | torch.SymInt) -> Size:
+    """Reads a symbolic int without adding a guard to it."""
+    return value if isinstance(value, int) else normal(value.node.expr)
+
+
+class Signature:
+    def __init__(self, examples: Sequence[Any]) -> None:
+        self._sources: dict[sympy.Expr, Source] = {}
+        self._traced_values: dict[sympy.Expr, Any] = {}
+        self._types = [self._type_of(example) for example in examples]
+        slots = [slot for item in enumerate(examples) for slot in self._integers(*item)]
+        slots.sort(key=lambda slot: (not expression(slot[0]).is_Symbol, slot[1].method is not None))
+        for value, source in slots:
+            size = expression(value)
+            # An expression whose symbols appear nowhere on their own is itself the unknown.
+            if size not in self._sources and not size.free_symbols <= self._sources.keys():
+                self._sources[size] = source
+                self._traced_values[size] = value.node.hint
+        tensors = [kind for kind in self._types if isinstance(kind, TensorType)]
+        self._dims = {size for kind in tensors for size in kind.shape}
+        self._strides = {size for kind in tensors for size in kind.strides}
+        self._feature_dims = {
+            kind.shape[-1]
+            for kind in tensors
+            if len(kind.shape) > 1 and kind.dtype.is_floating_point
+        }
+
+    @staticmethod
+    def _type_of(example: Any) -> Any:
+        if isinstance(example, torch.Tensor) and is_plain(example):
+            shape, strides = map(expression, example.shape), map(expression, example.stride())
+            return TensorType(tuple(shape), tuple(strides), example.dtype, example.device)
+        if isinstance(example, torch.SymInt) and not example.node.is_nested_int():
+            return expression(example)
+        if isinstance(example, torch.SymFloat | torch.SymBool):
+            return float if isinstance(example, torch.SymFloat) else bool
+        return example if example is None or isinstance(example, int | float) else Opaque
+
+    def _integers(self, position: int, example: Any) -> list[tuple[torch.SymInt, Source]]:
+        found = []
+        if isinstance(self._types[position], TensorType):
+            for method in ("size", "stride"):
+                values = enumerate(getattr(example, method)())
+                found += [(value, Source(position, method, dim)) for dim, value in values]
+        elif isinstance(self._types[position], sympy.Expr):
+            found.append((example, Source(position)))
+        return [slot for slot in found if type(expression(slot[0])) is not int]
+
+    @property
+    def traced_values(self) -> list[int] | None:
+        """The unknowns' values while tracing; None if some depended on data."""
+        values = list(self._traced_values.values())
+        return None if None in values else [int(value) for value in values]  # type: ignore[arg-type]
+
+    def values_in(self, args: Sequence[Any]) -> list[int]:
+        return [source.read(args) for source in self._sources.values()]
+
+    def instantiate(self, values: Sequence[int], fix_short_extents: bool) -> Inputs:
+        """Typed inputs for calls that are like the one in which the unknowns have `values`."""
+        env = SizeEnv()
+        sources, meanings = {}, {}
+        for (unknown, source), value in zip(self._sources.items(), values, strict=True):
+            is_layout = unknown in self._dims or unknown in self._strides
+            is_short = fix_short_extents and unknown in self._feature_dims and value <= SHORT_EXTENT
+            is_fixed = is_short or (is_layout and value < 2)
+            symbol = env.input_symbol(value, is_layout)
+            if is_fixed:
+                env.assume(symbol - value, "==")
+            elif unknown in self._dims and value < LARGE_EXTENT:
+                # A plan that is made for a small size is not used for a far larger one.
+                if fix_short_extents:
+                    env.assume(max(LARGEST_GROWTH * value, LARGE_EXTENT // 2) - symbol, ">=")
+                else:
+                    env.estimates[symbol] = LARGE_EXTENT
+            sources[symbol] = source
+            meanings[unknown] = sympy.Integer(value) if is_fixed else symbol
+
+        def translate(size: Size) -> Size:
+            return size if type(size) is int else normal(size.xreplace(meanings))
+
+        def value_of(kind: Any) -> Any:
+            if isinstance(kind, TensorType):
+                shape, strides = map(translate, kind.shape), map(translate, kind.strides)
+                return Stored(env, replace(kind, shape=tuple(shape), strides=tuple(strides)))
+            if isinstance(kind, type):
+                return Opaque() if kind is Opaque else env.scalar(kind)
+            return translate(kind) if isinstance(kind, sympy.Expr) else kind
+
+        return Inputs(env, [value_of(kind) for kind in self._types], sources)

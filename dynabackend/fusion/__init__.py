@@ -1,1 +1,0 @@
-"""Which values are stored, which are recomputed, and which share a kernel."""

@@ -1,0 +1,1 @@
+"""Ops that move elements: views, gathers, scatters and joins."""

@@ -1,0 +1,186 @@
+"""Tensors pieced together from others: cat and stack, and writes into a view of a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import accumulate
+
+import torch
+
+from dynabackend.errors import Unsupported
+from dynabackend.graph.values import Assembled, Computed, Tensor, Write
+from dynabackend.ops.build import define, kernel_dtype, whole_write
+from dynabackend.ops.movement import views
+from dynabackend.ops.movement.overlays import overlaid
+from dynabackend.ops.operands import between, image_order, require_shape
+from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.shapes.layout import strides_in_order, wrap_dim
+from dynabackend.shapes.types import TensorType
+from dynabackend_codegen.ir.expr import Expr, const, less, where
+from dynabackend_codegen.ir.index import Index
+from dynabackend_codegen.ir.sizes import Size, normal
+
+# A formula tries every piece for every element, but it fuses with its readers.
+MOST_PIECES_IN_A_FORMULA = 4
+
+
+def _common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
+    return reduce(torch.promote_types, (x.dtype for x in tensors))
+
+
+def joined(pieces: Sequence[Tensor], dim: int, dtype: torch.dtype, order: Sequence[int]) -> Tensor:
+    """The pieces side by side along `dim`, with dims in memory in the given `order`."""
+    first = pieces[0]
+    env, element = first.env, kernel_dtype(dtype)
+    for piece in pieces:
+        if piece.ndim != first.ndim:
+            raise Unsupported("the tensors have different ranks")
+        require_shape(piece, views.replaced(first.shape, dim, piece.shape[dim]))
+    pieces = [piece for piece in pieces if piece.shape[dim] != 0] or [first]
+    edges = [normal(edge) for edge in accumulate((x.shape[dim] for x in pieces), initial=0)]
+    spans = list(zip(pieces, edges, edges[1:], strict=False))
+    shape = tuple(views.replaced(first.shape, dim, edges[-1]))
+    strides = strides_in_order(shape, order)
+
+    def formula(at: list[Index]) -> Expr:
+        value: Expr = const(0, element)
+        for piece, start, end in reversed(spans):
+            own = views.replaced(at, dim, at[dim] - start)
+            read = piece.at(own, between(at[dim], start, end)).to(element)
+            value = where(less(at[dim], end), read, value)
+        return value
+
+    def write(piece: Tensor, start: Size) -> Write:
+        window = TensorType(piece.shape, strides, dtype, first.device)
+        own = whole_write(window, env, lambda at: piece.at(at).to(element))
+        return Write(own.over, tuple(views.replaced(own.at, dim, own.at[dim] + start)), own.value)
+
+    if len(pieces) <= MOST_PIECES_IN_A_FORMULA or 0 in shape:
+        return define(env, first.device, shape, formula, strides)
+    layout = TensorType(shape, strides, dtype, first.device)
+    return Assembled(env, layout, [write(piece, start) for piece, start, _ in spans])
+
+
+@lowers(aten.cat, form=Form.ELEMENTWISE)
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    if not tensors or any(x.ndim == 0 for x in tensors):
+        raise Unsupported("it takes tensors of at least one dim")
+    # A tensor of shape [0] may stand beside tensors of any shape.
+    pieces = [x for x in tensors if x.shape != (0,)]
+    if not pieces:
+        return joined(tensors, 0, _common_dtype(tensors), [0])
+    rank = pieces[0].ndim
+    order = image_order(*pieces) if len(pieces) == len(tensors) else range(rank)
+    return joined(pieces, wrap_dim(dim, rank), _common_dtype(tensors), order)
+
+
+@lowers(aten.stack, form=Form.ELEMENTWISE)
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    if not tensors:
+        raise Unsupported("there is nothing to stack")
+    rank = tensors[0].ndim
+    dim = wrap_dim(dim, rank + 1)
+    pieces = [views.unsqueeze(x, dim) for x in tensors]
+    if dim == rank:
+        return joined(pieces, dim, _common_dtype(tensors), image_order(*pieces))
+    # Eager joins along an existing dim where it can, and then splits that dim.
+    order = [d + (d >= dim) for d in image_order(*tensors)]
+    order.insert(order.index(dim + 1), dim)
+    return joined(pieces, dim, _common_dtype(tensors), order)
+
+
+@lowers(aten.slice_scatter, form=Form.ELEMENTWISE)
+def slice_scatter(
+    x: Tensor,
+    source: Tensor,
+    dim: int = 0,
+    start: Size | None = None,
+    end: Size | None = None,
+    step: Size = 1,
+) -> Tensor:
+    window = views.slice_(x, dim, start, end, step)
+    dim = wrap_dim(dim, x.ndim)
+    first, length = views.slice_range(x, dim, start, end, step)
+
+    def locate(at: list[Index]) -> tuple[list[Index], Expr]:
+        shifted = at[dim] - first
+        inside = between(shifted, 0, length * step) & less(shifted % step, 1)
+        return views.replaced(at, dim, shifted // step), inside
+
+    return overlaid(x, window, source, locate)
+
+
+@lowers(aten.select_scatter, form=Form.ELEMENTWISE)
+def select_scatter(x: Tensor, source: Tensor, dim: int, index: Size) -> Tensor:
+    window = views.select(x, dim, index)
+    dim = wrap_dim(dim, x.ndim)
+    index = views.wrap_position(x, dim, index)
+    return overlaid(
+        x, window, source, lambda at: (views.replaced(at, dim), between(at[dim], index, index + 1))
+    )
+
+
+@lowers(aten.diagonal_scatter, form=Form.ELEMENTWISE)
+def diagonal_scatter(
+    x: Tensor, source: Tensor, offset: Size = 0, dim1: int = 0, dim2: int = 1
+) -> Tensor:
+    window = views.diagonal(x, offset, dim1, dim2)
+    row, column = wrap_dim(dim1, x.ndim), wrap_dim(dim2, x.ndim)
+    along = row if x.env.at_most(0, offset) else column
+
+    def locate(at: list[Index]) -> tuple[list[Index], Expr]:
+        rest = [index for dim, index in enumerate(at) if dim not in (row, column)]
+        return [*rest, at[along]], between(at[column] - at[row], offset, offset + 1)
+
+    return overlaid(x, window, source, locate)
+
+
+@lowers(aten.as_strided_scatter)
+def as_strided_scatter(
+    x: Tensor,
+    source: Tensor,
+    size: Sequence[Size],
+    stride: Sequence[Size],
+    offset: Size | None = None,
+) -> Tensor:
+    """`fill_diagonal_` arrives as this."""
+    if x.ndim == 2 and isinstance(x, Computed | Assembled) and not offset:
+        diagonal = views.diagonal(x)
+        if (tuple(size), tuple(stride)) == (diagonal.shape, diagonal.strides):
+            return diagonal_scatter(x, source)
+    raise Unsupported("its window is not the diagonal of a computed matrix")
+
+
+def zeros(like: Tensor, shape: Sequence[Size]) -> Tensor:
+    return define(like.env, like.device, shape, lambda at: const(0, like.element))
+
+
+@lowers(aten.slice_backward)
+def slice_backward(
+    grad: Tensor, shape: Sequence[Size], dim: int, start: Size, end: Size, step: Size
+) -> Tensor:
+    return slice_scatter(zeros(grad, shape), grad, dim, start, end, step)
+
+
+@lowers(aten.select_backward)
+def select_backward(grad: Tensor, shape: Sequence[Size], dim: int, index: Size) -> Tensor:
+    return select_scatter(zeros(grad, shape), grad, dim, index)
+
+
+@lowers(aten.diagonal_backward)
+def diagonal_backward(
+    grad: Tensor, shape: Sequence[Size], offset: Size, dim1: int, dim2: int
+) -> Tensor:
+    return diagonal_scatter(zeros(grad, shape), grad, offset, dim1, dim2)
+
+
+@lowers(aten.diag_embed, form=Form.ELEMENTWISE)
+def diag_embed(x: Tensor, offset: Size = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    if x.ndim == 0:
+        raise Unsupported("a 0-D tensor is no diagonal")
+    side = x.shape[-1] + (offset if x.env.at_most(0, offset) else -offset)
+    shape = list(x.shape[:-1])
+    for dim in sorted(wrap_dim(dim, x.ndim + 1) for dim in (dim1, dim2)):
+        shape.insert(dim, side)
+    return diagonal_scatter(zeros(x, shape), x, offset, dim1, dim2)

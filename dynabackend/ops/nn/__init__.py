@@ -1,0 +1,1 @@
+"""Norms, losses and pooling."""

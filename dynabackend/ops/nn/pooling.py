@@ -1,0 +1,230 @@
+"""Pooling over the last two dims, forward and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dynabackend.errors import Unsupported
+from dynabackend.graph.values import Tensor
+from dynabackend.ops.build import Formula, define, elementwise, widen
+from dynabackend.ops.movement.joining import zeros
+from dynabackend.ops.movement.scatters import scattered
+from dynabackend.ops.nn.windows import Adaptive, Axis, Reach, Sliding, fold_over
+from dynabackend.ops.operands import guarded, image_order, image_strides, require_shape
+from dynabackend.ops.promotion import Kind, require, same_dtype
+from dynabackend.ops.registry import aten, lowers
+from dynabackend.shapes.env import SizeEnv, ceil_divide, floor_divide
+from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.dtypes import I32, I64
+from dynabackend_codegen.ir.expr import Expr, const, position, where
+from dynabackend_codegen.ir.index import Index, flatten, unflatten
+from dynabackend_codegen.ir.sizes import Size, exact_quotient, normal
+
+
+def _pair(values: Sequence[Size]) -> Sequence[Size]:
+    if len(values) not in (1, 2):
+        raise Unsupported("a window takes one or two numbers")
+    return values if len(values) == 2 else [values[0], values[0]]
+
+
+def _require_image(x: Tensor) -> None:
+    if x.ndim not in (3, 4) or not all(x.env.at_most(1, size) for size in x.shape[-3:]):
+        raise Unsupported("it takes an image or a batch of images")
+
+
+def _sliding_axes(
+    x: Tensor,
+    kernel_size: Sequence[Size],
+    stride: Sequence[Size],
+    padding: Sequence[Size],
+    dilation: Sequence[Size],
+    ceil_mode: bool,
+    counts_padding: bool = True,
+) -> list[Sliding]:
+    _require_image(x)
+    env, axes = x.env, []
+    settings = map(_pair, (kernel_size, stride or kernel_size, padding, dilation))
+    for size, *setting in zip(x.shape[-2:], *settings, strict=True):
+        kernel, step, pad, gap = map(env.constant, setting)
+        if min(kernel, step, gap) < 1 or not 0 <= pad <= kernel // 2:
+            raise Unsupported("the window is invalid")
+        room = normal(size + 2 * pad - gap * (kernel - 1) - 1)
+        last = (ceil_divide if ceil_mode else floor_divide)(room, step)
+        if ceil_mode and env.at_most(size + pad, last * step):
+            last -= 1
+        if env.less(last, 0):
+            raise Unsupported("the window is larger than the input")
+        axes.append(Sliding(size, normal(last + 1), kernel, step, pad, gap, counts_padding))
+    return axes
+
+
+def _pooled_shape(x: Tensor, axes: Sequence[Axis]) -> list[Size]:
+    return [*x.shape[:-2], *(axis.windows for axis in axes)]
+
+
+def _pooled(x: Tensor, axes: Sequence[Axis], formula: Formula) -> Tensor:
+    shape = _pooled_shape(x, axes)
+    return define(x.env, x.device, shape, formula, image_strides(x, shape))
+
+
+def _members(axes: Sequence[Axis], at: Sequence[Index]) -> list[Reach]:
+    return [axis.members(window) for axis, window in zip(axes, at[-2:], strict=True)]
+
+
+@lowers(aten.max_pool2d_with_indices)
+def max_pool(
+    x: Tensor,
+    kernel_size: Sequence[Size],
+    stride: Sequence[Size] = (),
+    padding: Sequence[Size] = (0,),
+    dilation: Sequence[Size] = (1,),
+    ceil_mode: bool = False,
+) -> tuple[Tensor, Tensor]:
+    require(Kind.NUMERIC if x.device.type == "cpu" else Kind.FLOAT, x.dtype)
+    axes = _sliding_axes(x, kernel_size, stride, padding, dilation, ceil_mode)
+    plane = x.shape[-2:]
+    width = I32 if x.env.less(plane[0] * plane[1], I32.highest, if_unknown=False) else I64
+
+    def largest(at: list[Index]) -> Expr:
+        def term(member: list[Index], mask: Expr) -> Expr:
+            return widen(x.at([*at[:-2], *member], mask))
+
+        return fold_over(reducers.MAX, _members(axes, at), term).to(x.element)
+
+    values = _pooled(x, axes, largest)
+
+    def place_of_largest(at: list[Index]) -> Expr:
+        # The last NaN wins, and else the first maximum: the largest of `place` and `~place`.
+        def rank(member: list[Index], mask: Expr) -> Expr:
+            value = widen(x.at([*at[:-2], *member], mask))
+            place = position(flatten(member, plane)).to(width)
+            key = where(value.eq(widen(values.at(at))), ~place, width.lowest)
+            return where(value.ne(value), place, key)
+
+        best = fold_over(reducers.MAX, _members(axes, at), rank)
+        return where(best < 0, ~best, best).to(I64)
+
+    return values, _pooled(x, axes, place_of_largest)
+
+
+@lowers(aten.max_pool2d_with_indices_backward)
+def max_pool_backward(
+    grad: Tensor,
+    x: Tensor,
+    kernel_size: Sequence[Size],
+    stride: Sequence[Size],
+    padding: Sequence[Size],
+    dilation: Sequence[Size],
+    ceil_mode: bool,
+    indices: Tensor,
+) -> Tensor:
+    require(Kind.FLOAT, same_dtype(grad, x))
+    shape = _pooled_shape(x, _sliding_axes(x, kernel_size, stride, padding, dilation, ceil_mode))
+    require_shape(grad, shape)
+    require_shape(indices, shape)
+    plane = x.shape[-2:]
+
+    def update(at: list[Index]) -> tuple[list[Index], Expr]:
+        place, exists = guarded(indices.at(at).to(I64), normal(plane[0] * plane[1]))
+        return [*at[:-2], *unflatten(place, plane)], where(exists, grad.at(at), 0)
+
+    strides, order = image_strides(x, x.shape), image_order(x)
+    return scattered(
+        zeros(x, x.shape), shape, update, accumulate=True, strides=strides, order=order
+    )
+
+
+def _divisors(x: Tensor, axes: Sequence[Axis], override: Size | None) -> Tensor:
+    require(Kind.FLOAT, x.dtype)
+    if override is not None and x.env.equal(override, 0):
+        raise Unsupported("the divisor is zero")
+    element = widen(const(0, x.element)).dtype
+
+    def formula(at: list[Index]) -> Expr:
+        if override is not None:
+            return position(override).to(element)
+        return axes[0].divisor(at[0]).to(element) * axes[1].divisor(at[1]).to(element)
+
+    return define(x.env, x.device, [axis.windows for axis in axes], formula)
+
+
+def _averaged(x: Tensor, axes: Sequence[Axis], override: Size | None = None) -> Tensor:
+    divisors = _divisors(x, axes, override)
+
+    def formula(at: list[Index]) -> Expr:
+        def term(member: list[Index], mask: Expr) -> Expr:
+            return widen(x.at([*at[:-2], *member], mask))
+
+        return (fold_over(reducers.SUM, _members(axes, at), term) / divisors.at(at[-2:])).to(
+            x.element
+        )
+
+    return _pooled(x, axes, formula)
+
+
+def _spread(grad: Tensor, x: Tensor, axes: Sequence[Axis], override: Size | None = None) -> Tensor:
+    """The gradient of an average: each element collects its share from the windows around it."""
+    same_dtype(grad, x)
+    require_shape(grad, _pooled_shape(x, axes))
+    shares = elementwise(lambda g, n: widen(g) / n, grad, _divisors(x, axes, override))
+
+    def formula(at: list[Index]) -> Expr:
+        reaches = [axis.windows_around(i) for axis, i in zip(axes, at[-2:], strict=True)]
+        total = fold_over(
+            reducers.SUM, reaches, lambda window, mask: shares.at([*at[:-2], *window], mask)
+        )
+        return total.to(x.element)
+
+    return define(x.env, x.device, x.shape, formula, image_strides(x, x.shape))
+
+
+@lowers(aten.avg_pool2d)
+def avg_pool(
+    x: Tensor,
+    kernel_size: Sequence[Size],
+    stride: Sequence[Size] = (),
+    padding: Sequence[Size] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: Size | None = None,
+) -> Tensor:
+    axes = _sliding_axes(x, kernel_size, stride, padding, [1], ceil_mode, count_include_pad)
+    return _averaged(x, axes, divisor_override)
+
+
+@lowers(aten.avg_pool2d_backward)
+def avg_pool_backward(
+    grad: Tensor,
+    x: Tensor,
+    kernel_size: Sequence[Size],
+    stride: Sequence[Size],
+    padding: Sequence[Size],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: Size | None,
+) -> Tensor:
+    axes = _sliding_axes(x, kernel_size, stride, padding, [1], ceil_mode, count_include_pad)
+    return _spread(grad, x, axes, divisor_override)
+
+
+def _adaptive_axis(env: SizeEnv, size: Size, windows: Size) -> Axis:
+    if not env.at_most(1, windows):
+        raise Unsupported("the result is empty")
+    kernel = exact_quotient(size, windows)
+    return Adaptive(size, windows) if kernel is None else Sliding(size, windows, kernel, kernel)
+
+
+def _adaptive_axes(x: Tensor, output_size: Sequence[Size]) -> list[Axis]:
+    _require_image(x)
+    pairs = zip(x.shape[-2:], _pair(output_size), strict=True)
+    return [_adaptive_axis(x.env, size, windows) for size, windows in pairs]
+
+
+@lowers(aten._adaptive_avg_pool2d)
+def adaptive_avg_pool(x: Tensor, output_size: Sequence[Size]) -> Tensor:
+    return _averaged(x, _adaptive_axes(x, output_size))
+
+
+@lowers(aten._adaptive_avg_pool2d_backward)
+def adaptive_avg_pool_backward(grad: Tensor, x: Tensor) -> Tensor:
+    return _spread(grad, x, _adaptive_axes(x, grad.shape[-2:]))

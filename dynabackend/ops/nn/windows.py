@@ -1,0 +1,166 @@
+"""How windows cover a dim, and folds over the elements of a window."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+from typing import Protocol
+
+from dynabackend.errors import Unsupported
+from dynabackend.graph.values import Tensor
+from dynabackend.ops.build import define, indices_of, variables, widen
+from dynabackend.ops.movement import views
+from dynabackend.ops.movement.joining import zeros
+from dynabackend.ops.operands import between, require_shape
+from dynabackend.ops.promotion import Kind, require
+from dynabackend.ops.registry import aten, lowers
+from dynabackend.shapes.env import ceil_divide
+from dynabackend.shapes.layout import wrap_dim
+from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.expr import (
+    FALSE,
+    TRUE,
+    Expr,
+    Reduce,
+    Reducer,
+    apply,
+    identity,
+    less,
+    position,
+    where,
+)
+from dynabackend_codegen.ir.index import Index, as_index
+from dynabackend_codegen.ir.sizes import Size, is_static, normal
+
+LARGEST_UNROLLED_WINDOW = 16
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Along one dim, the elements that a result draws on: at most `count`, each with a mask."""
+
+    count: Size
+    element: Callable[[Index], tuple[Index, Expr]]
+
+
+class Axis(Protocol):
+    """How the windows along one dim cover the input."""
+
+    @property
+    def windows(self) -> Size: ...
+    def members(self, window: Index) -> Reach: ...
+    def windows_around(self, member: Index) -> Reach: ...
+    def divisor(self, window: Index) -> Expr: ...
+
+
+@dataclass(frozen=True)
+class Sliding:
+    size: Size
+    windows: Size
+    kernel: Size
+    stride: Size
+    padding: Size = 0
+    dilation: Size = 1
+    counts_padding: bool = True
+
+    def members(self, window: Index) -> Reach:
+        def element(step: Index) -> tuple[Index, Expr]:
+            member = window * self.stride - self.padding + step * self.dilation
+            return member, between(member, 0, self.size)
+
+        return Reach(self.kernel, element)
+
+    def windows_around(self, member: Index) -> Reach:
+        """Only for windows that are not dilated."""
+        padded = member + self.padding
+
+        def element(step: Index) -> tuple[Index, Expr]:
+            window = padded // self.stride - step
+            covers = less(padded - window * self.stride, self.kernel)
+            if less(step * self.stride + self.stride - 1, self.kernel) is TRUE:
+                covers = TRUE  # whatever the remainder, whose bounds an index does not know
+            return window, between(window, 0, self.windows) & covers
+
+        return Reach(ceil_divide(self.kernel, self.stride), element)
+
+    def divisor(self, window: Index) -> Expr:
+        margin = self.padding if self.counts_padding else 0
+        start = window * self.stride - self.padding
+        low, high = as_index(-margin), as_index(self.size + margin)
+        end = start + self.kernel
+        if less(start, low) is FALSE and less(high, end) is FALSE:
+            return position(self.kernel)
+        first = apply(prims.MAX, position(start), position(low))
+        return apply(prims.MIN, position(end), position(high)) - first
+
+
+@dataclass(frozen=True)
+class Adaptive:
+    """Window `i` is what overlaps the `i`th of equal parts of the input. That is symmetric."""
+
+    size: Size
+    windows: Size
+
+    @staticmethod
+    def _span(part: Index, parts: Size, size: Size) -> tuple[Index, Index]:
+        return part * size // parts, (part * size + size + parts - 1) // parts
+
+    def _overlapping(self, part: Index, parts: Size, size: Size) -> Reach:
+        start, end = self._span(part, parts, size)
+        longest = normal(ceil_divide(size, parts) + 1)
+        return Reach(longest, lambda step: (start + step, less(start + step, end)))
+
+    def members(self, window: Index) -> Reach:
+        return self._overlapping(window, self.windows, self.size)
+
+    def windows_around(self, member: Index) -> Reach:
+        return self._overlapping(member, self.size, self.windows)
+
+    def divisor(self, window: Index) -> Expr:
+        start, end = self._span(window, self.windows, self.size)
+        return position(end - start)
+
+
+def fold_over(
+    fold: Reducer, reaches: Sequence[Reach], term: Callable[[list[Index], Expr], Expr]
+) -> Expr:
+    """The SUM or MAX of `term(indices, mask)` over the elements in reach."""
+
+    def masked(steps: Sequence[Index]) -> Expr:
+        elements = [reach.element(step) for reach, step in zip(reaches, steps, strict=True)]
+        mask = reduce(lambda a, b: a & b, (inside for _, inside in elements))
+        value = term([index for index, _ in elements], mask)
+        return where(mask, value, identity(fold, value.dtype))
+
+    counts = [reach.count for reach in reaches]
+    if all(map(is_static, counts)) and 0 < math.prod(counts) <= LARGEST_UNROLLED_WINDOW:
+        prim = prims.ADD if fold is reducers.SUM else prims.MAX
+        terms = (masked([as_index(n) for n in steps]) for steps in product(*map(range, counts)))
+        return reduce(lambda a, b: apply(prim, a, b), terms)
+    over = variables(counts)
+    loops = tuple(var for var in over if var.extent != 1)
+    return Reduce(fold, loops, (masked(indices_of(over)),), False)
+
+
+@lowers(aten.unfold_backward)
+def unfold_backward(
+    grad: Tensor, shape: Sequence[Size], dim: int, size: Size, step: Size
+) -> Tensor:
+    require(Kind.FLOAT, grad.dtype)
+    require_shape(grad, views.unfold(zeros(grad, shape), dim, size, step).shape)
+    if not shape:
+        raise Unsupported("a 0-D tensor has no windows")
+    dim = wrap_dim(dim, len(shape))
+    axis = Sliding(shape[dim], grad.shape[dim], size, step)
+
+    def formula(at: list[Index]) -> Expr:
+        def term(window: list[Index], mask: Expr) -> Expr:
+            place = at[dim] - window[0] * step
+            return widen(grad.at([*views.replaced(at, dim, *window), place], mask))
+
+        return fold_over(reducers.SUM, [axis.windows_around(at[dim])], term).to(grad.element)
+
+    return define(grad.env, grad.device, shape, formula)

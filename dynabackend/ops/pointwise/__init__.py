@@ -1,0 +1,1 @@
+"""Ops whose elements each depend on one element of each operand."""

@@ -1,0 +1,247 @@
+"""Sums, products, signs and rounding."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+from torch._inductor import inductor_prims
+from torch.utils._python_dispatch import _disable_current_modes
+
+from dynabackend.errors import Unsupported
+from dynabackend.graph.values import Computed, Tensor
+from dynabackend.ops.build import broadcast_at, define, kernel_dtype, scalar, widen
+from dynabackend.ops.movement import views
+from dynabackend.ops.promotion import (
+    Kind,
+    Number,
+    Operand,
+    dtype_of,
+    formula_of,
+    kind_of,
+    parameter,
+    pointwise,
+    require,
+    result_dtype,
+    same_dtype,
+)
+from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.shapes.layout import broadcast_shapes, wrap_dim
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.dtypes import BOOL
+from dynabackend_codegen.ir.expr import Expr, apply, const, fma, where
+from dynabackend_codegen.ir.index import Index
+
+
+def times(a: Expr, b: Expr) -> Expr:
+    return a & b if a.dtype is BOOL else a * b
+
+
+def multiply_add(a: Expr, b: Expr, c: Expr) -> Expr:
+    if a.dtype is BOOL:
+        return (a & b) | c
+    return fma(a, b, c) if a.dtype.is_float else a * b + c
+
+
+def scaled(x: Expr, factor: Number) -> Expr:
+    return x if factor == 1 else times(x, parameter(factor, x.dtype))
+
+
+def host_scalars(*operands: Operand) -> list[int]:
+    """The positions of the operands that a GPU kernel of eager's takes by value, unrounded."""
+    if on_cpu(*operands):
+        return []
+    # The importer turns a 0-D CPU tensor into a formula that reads no memory.
+    is_value = lambda x: on_cpu(x) or (isinstance(x, Computed) and not x.ndim and not x.reads)
+    return [place for place, x in enumerate(operands) if is_value(x)]
+
+
+def on_cpu(*operands: Operand) -> bool:
+    return all(x.device.type == "cpu" for x in operands if isinstance(x, Tensor))
+
+
+def unrounded_factors(a: Operand, b: Operand) -> list[int]:
+    """The operands that a product or quotient in half precision keeps in float32."""
+    if not on_cpu(a, b):
+        return host_scalars(a, b)
+    return [1] if not isinstance(b, Tensor) or b.type.numel == 1 else []
+
+
+def _require_factor(factor: Number, dtype: torch.dtype) -> None:
+    allowed = {Kind.BOOL: Kind.INTEGRAL, Kind.INT: Kind.INT, Kind.FLOAT: Kind.NUMERIC}
+    if kind_of(dtype_of(factor)) not in allowed[kind_of(dtype)]:
+        raise Unsupported(f"{factor} cannot scale a tensor of {dtype}")
+
+
+def _sum(a: Operand, b: Operand, alpha: Number, subtracts: bool) -> Tensor:
+    dtype = result_dtype(a, b)
+    _require_factor(alpha, dtype)
+
+    def formula(x: Expr, y: Expr) -> Expr:
+        if alpha == 1:
+            return x - y if subtracts else x | y if x.dtype is BOOL else x + y
+        factor = widen(parameter(alpha, kernel_dtype(dtype) if on_cpu(a, b) else x.dtype))
+        return multiply_add(y, -factor if subtracts else factor, x)
+
+    return pointwise(formula, a, b, unrounded=host_scalars(a, b))
+
+
+@lowers(aten.add)
+def add(a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
+    return _sum(a, b, alpha, subtracts=False)
+
+
+@lowers(aten.sub)
+def sub(a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
+    if torch.bool in (dtype_of(a), dtype_of(b)):
+        raise Unsupported("bools cannot be subtracted")
+    return _sum(a, b, alpha, subtracts=True)
+
+
+@lowers(aten.rsub, form=Form.ELEMENTWISE)
+def rsub(a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
+    return sub(b, a, alpha)
+
+
+@lowers(aten.mul)
+def mul(a: Operand, b: Operand) -> Tensor:
+    return pointwise(times, a, b, unrounded=unrounded_factors(a, b))
+
+
+@formula_of(aten.addcmul, takes=Kind.NUMERIC)
+def addcmul(x: Expr, a: Expr, b: Expr, /, value: Number = 1) -> Expr:
+    return multiply_add(scaled(a, value), b, x)
+
+
+@lowers(aten.addcdiv)
+def addcdiv(x: Tensor, tensor1: Tensor, tensor2: Tensor, value: Number = 1) -> Tensor:
+    if not (tensor1.dtype.is_floating_point or tensor2.dtype.is_floating_point):
+        raise Unsupported("addcdiv does not divide integers")
+    return pointwise(lambda base, a, b: base + scaled(a, value) / b, x, tensor1, tensor2)
+
+
+@lowers(aten.addr, form=Form.ELEMENTWISE)
+def addr(x: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+    if vec1.ndim != 1 or vec2.ndim != 1:
+        raise Unsupported("addr takes two vectors")
+    operands = views.expand(x, vec1.shape + vec2.shape), views.unsqueeze(vec1, 1), vec2
+    for factor in (alpha, beta):
+        _require_factor(factor, result_dtype(*operands))
+
+    def formula(base: Expr, u: Expr, v: Expr) -> Expr:
+        u = scaled(u, alpha)
+        if beta == 0:
+            return times(u, v)
+        total = multiply_add(u, v, scaled(base, beta))
+        is_known = isinstance(beta, int | float)
+        return total if is_known else where(scalar(beta, u.dtype).eq(0), times(u, v), total)
+
+    return pointwise(formula, *operands)
+
+
+@lowers(aten.lerp)
+def lerp(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    def formula(a: Expr, b: Expr, w: Expr) -> Expr:
+        # Stepping from the nearer end makes weights 0 and 1 exact.
+        near_start = abs(w) < 0.5
+        return fma(where(near_start, w, w - 1), b - a, where(near_start, a, b))
+
+    same_dtype(start, end)
+    if not isinstance(weight, Tensor):
+        return pointwise(
+            lambda a, b: formula(a, b, parameter(weight, a.dtype)), start, end, takes=Kind.FLOAT
+        )
+    if weight.ndim:
+        same_dtype(start, weight)
+    return pointwise(
+        formula, start, end, weight, takes=Kind.FLOAT, unrounded=host_scalars(start, end, weight)
+    )
+
+
+@formula_of(aten.neg, takes=Kind.NUMERIC)
+def neg(x: Expr, /) -> Expr:
+    return -x
+
+
+@formula_of(aten.abs, takes=Kind.NUMERIC)
+def abs_(x: Expr, /) -> Expr:
+    return abs(x) if x.dtype.is_float or x.dtype.is_signed_int else x
+
+
+@formula_of(aten.sign, aten.sgn)
+def sign(x: Expr, /) -> Expr:
+    return x if x.dtype is BOOL else where(x < 0, -1, where(x > 0, const(1, x.dtype), 0))
+
+
+@formula_of(aten.signbit)
+def signbit(x: Expr, /) -> Expr:
+    return (apply(prims.COPYSIGN, 1, x) if x.dtype.is_float else x) < 0
+
+
+@formula_of(aten.copysign, to_float=True)
+def copysign(magnitude: Expr, signed: Expr, /) -> Expr:
+    return apply(prims.COPYSIGN, magnitude, signed)
+
+
+@formula_of(aten.angle, to_float=True)
+def angle(x: Expr, /) -> Expr:
+    is_negative = signbit(x) if _turns_negative_zero() else x < 0
+    return where(x.eq(x), where(is_negative, const(math.pi, x.dtype), 0), x)
+
+
+@functools.cache
+def _turns_negative_zero() -> bool:
+    """Whether the angle of -0.0 is pi, as it is in the newer versions of torch."""
+    with _disable_current_modes():
+        return bool(torch.tensor(-0.0, device="cpu").angle())
+
+
+def _rounds_with(prim: prims.Prim) -> None:
+    @formula_of(getattr(aten, prim.name).default, takes=Kind.NUMERIC)
+    def formula(x: Expr, /) -> Expr:
+        return apply(prim, x) if x.dtype.is_float else x
+
+
+for _prim in (prims.FLOOR, prims.CEIL, prims.TRUNC, prims.ROUND):
+    _rounds_with(_prim)
+
+
+@formula_of(aten.round.decimals, takes=Kind.FLOAT)
+def round_decimals(x: Expr, /, *, decimals: int) -> Expr:
+    if type(decimals) is not int or abs(decimals) > 308:
+        raise Unsupported("the power of ten is not a finite constant")
+    unit = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return apply(prims.ROUND, x / unit) * unit
+    return apply(prims.ROUND, x * unit) / unit
+
+
+@formula_of(aten.frac, takes=Kind.FLOAT)
+def frac(x: Expr, /) -> Expr:
+    return x - apply(prims.TRUNC, x)
+
+
+# Dynamo writes `add_(alpha=)`, `addcmul_` and `addcdiv_` in terms of this op.
+@formula_of(inductor_prims.fma, takes=Kind.NUMERIC)
+def fused_multiply_add(a: Expr, b: Expr, c: Expr, /) -> Expr:
+    return multiply_add(a, b, c)
+
+
+@lowers(aten.linalg_cross)
+def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
+    require(Kind.NUMERIC, same_dtype(a, b))
+    dim = wrap_dim(dim, a.ndim)
+    if a.ndim != b.ndim or not a.ndim or not all(a.env.equal(x.shape[dim], 3) for x in (a, b)):
+        raise Unsupported("it takes vectors of length 3 in tensors of equal rank")
+    shape = views.replaced(broadcast_shapes(a.env, a.shape, b.shape), dim, 3)
+
+    def formula(at: list[Index]) -> Expr:
+        a1, a2, b1, b2 = (
+            widen(broadcast_at(x, views.replaced(at, dim, (at[dim] + turn) % 3)))
+            for x in (a, b)
+            for turn in (1, 2)
+        )
+        return (a1 * b2 - a2 * b1).to(a.element)
+
+    return define(a.env, a.device, shape, formula)

@@ -1,0 +1,110 @@
+"""Quotients and remainders."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from dynabackend.errors import Unsupported
+from dynabackend.graph.values import Tensor
+from dynabackend.ops.build import kernel_dtype, widen
+from dynabackend.ops.pointwise.arithmetic import host_scalars, on_cpu, unrounded_factors
+from dynabackend.ops.promotion import (
+    Kind,
+    Operand,
+    float_dtype,
+    formula_of,
+    pointwise,
+    result_dtype,
+)
+from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.expr import FALSE, Expr, Fault, apply, check, where
+
+ZERO_DIVISION = Fault(RuntimeError, "ZeroDivisionError")
+
+Rounding = Callable[[Expr], Expr]
+
+
+@formula_of(aten.reciprocal, to_float=True)
+def reciprocal(x: Expr, /) -> Expr:
+    return 1 / x
+
+
+@lowers(aten.div, aten.true_divide)
+def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is None:
+        # On a GPU, eager multiplies by the reciprocal of a divisor that the host holds.
+        inverts = 1 in host_scalars(a, b)
+        return pointwise(
+            lambda x, y: x * (1 / y) if inverts else x / y,
+            a,
+            b,
+            dtype=float_dtype(result_dtype(a, b)),
+            unrounded=unrounded_factors(a, b),
+        )
+    if rounding_mode not in ("floor", "trunc"):
+        raise Unsupported(f"there is no rounding mode {rounding_mode!r}")
+    floors = rounding_mode == "floor"
+    dtype = kernel_dtype(result_dtype(a, b))
+    unrounded = unrounded_factors(a, b)
+
+    def rounded(step: Expr) -> Expr:
+        """Eager rounds each step in half precision, which can decide the whole number."""
+        return step if unrounded else widen(step.to(dtype))
+
+    def formula(x: Expr, y: Expr) -> Expr:
+        if dtype.is_float:
+            return _floor_quotient(x, y, rounded) if floors else apply(prims.TRUNC, rounded(x / y))
+        quotient, rest = _integer_division(x, y, raises=on_cpu(a, b))
+        return quotient - _has_wrong_sign(rest, y).to(dtype) if floors else quotient
+
+    return pointwise(formula, a, b, takes=Kind.NUMERIC, unrounded=unrounded)
+
+
+@lowers(aten.floor_divide, form=Form.ELEMENTWISE)
+def floor_divide(a: Operand, b: Operand) -> Tensor:
+    return div(a, b, rounding_mode="floor")
+
+
+@lowers(aten.fmod)
+def fmod(a: Operand, b: Operand) -> Tensor:
+    return pointwise(lambda x, y: _rest(x, y, on_cpu(a, b)), a, b, takes=Kind.NUMERIC)
+
+
+@lowers(aten.remainder)
+def remainder(a: Operand, b: Operand) -> Tensor:
+    def formula(x: Expr, y: Expr) -> Expr:
+        rest = _rest(x, y, on_cpu(a, b))
+        return where(_has_wrong_sign(rest, y), rest + y, rest)
+
+    return pointwise(formula, a, b, takes=Kind.NUMERIC)
+
+
+def _rest(x: Expr, y: Expr, raises: bool) -> Expr:
+    return apply(prims.FMOD, x, y) if x.dtype.is_float else _integer_division(x, y, raises)[1]
+
+
+def _has_wrong_sign(rest: Expr, divisor: Expr) -> Expr:
+    """Whether truncating and flooring differ."""
+    return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
+
+
+def _integer_division(x: Expr, y: Expr, raises: bool) -> tuple[Expr, Expr]:
+    """The truncated quotient and its remainder. The two divisors that can trap are never used."""
+    negates = y.eq(-1) if y.dtype.is_signed_int else FALSE
+    divisor = where(y.eq(0) | negates, 1, y)
+    if raises:
+        divisor = check(divisor, y.ne(0), ZERO_DIVISION)
+    quotient = apply(prims.TRUNCDIV, x, divisor)
+    return where(negates, -x, quotient), x - quotient * divisor
+
+
+def _floor_quotient(x: Expr, y: Expr, rounded: Rounding) -> Expr:
+    """Python's algorithm. `floor(x / y)` is one too high where the quotient rounds upwards."""
+    rest = apply(prims.FMOD, x, y)
+    near = rounded(rounded(x - rest) / y)
+    near = where(_has_wrong_sign(rest, y), rounded(near - 1), near)
+    whole = apply(prims.FLOOR, near)
+    whole = where(near - whole > 0.5, whole + 1, whole)
+    plain = x / y
+    return where(y.eq(0), plain, where(near.eq(0), apply(prims.COPYSIGN, 0, plain), whole))

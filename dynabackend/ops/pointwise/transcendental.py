@@ -1,0 +1,121 @@
+"""Math functions, and the special functions that are short compositions of them."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from dynabackend.errors import Unsupported
+from dynabackend.graph.values import Tensor
+from dynabackend.ops.build import scalar
+from dynabackend.ops.pointwise.logic import isinf, isnan
+from dynabackend.ops.promotion import Kind, Number, float_dtype, formula_of, pointwise, result_dtype
+from dynabackend.ops.registry import aten, lowers
+from dynabackend.shapes.layout import contiguous_strides
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.expr import Expr, apply, where
+
+
+def _is_primitive(prim: prims.Prim) -> None:
+    formula_of(getattr(aten, prim.name), to_float=True)(lambda x, /: apply(prim, x))
+
+
+for _prim in prims.PRIMS.values():
+    if _prim.is_math and _prim.arity == 1:
+        _is_primitive(_prim)
+
+
+@formula_of(aten.atan2, to_float=True)
+def atan2(y: Expr, x: Expr, /) -> Expr:
+    return apply(prims.ATAN2, y, x)
+
+
+@formula_of(aten.hypot, takes=Kind.FLOAT)
+def hypot(a: Expr, b: Expr, /) -> Expr:
+    return apply(prims.HYPOT, a, b)
+
+
+@lowers(aten.nextafter)
+def nextafter(x: Tensor, towards: Tensor) -> Tensor:
+    if result_dtype(x, towards).itemsize < 4:
+        raise Unsupported("a step in half precision cannot be taken in float32")
+    return pointwise(lambda a, b: apply(prims.NEXTAFTER, a, b), x, towards, takes=Kind.FLOAT)
+
+
+@formula_of(aten.deg2rad, to_float=True)
+def deg2rad(x: Expr, /) -> Expr:
+    return x * (math.pi / 180)
+
+
+@formula_of(aten.rad2deg, to_float=True)
+def rad2deg(x: Expr, /) -> Expr:
+    return x * (180 / math.pi)
+
+
+@formula_of(aten.sinc, to_float=True)
+def sinc(x: Expr, /) -> Expr:
+    angle = x * math.pi
+    return where(x.eq(0), 1, apply(prims.SIN, angle) / angle)
+
+
+@formula_of(aten.xlogy, to_float=True)
+def xlogy(x: Expr, y: Expr, /) -> Expr:
+    return where(x.eq(0) & ~isnan(y), 0, x * apply(prims.LOG, y))
+
+
+@formula_of(aten.special_xlog1py, to_float=True)
+def xlog1py(x: Expr, y: Expr, /) -> Expr:
+    return where(x.eq(0) & ~isnan(y), 0, x * apply(prims.LOG1P, y))
+
+
+@formula_of(aten.special_entr, to_float=True)
+def entr(x: Expr, /) -> Expr:
+    return where(x < 0, -math.inf, where(x.eq(0), 0, -x * apply(prims.LOG, x)))
+
+
+@lowers(aten.mvlgamma)
+def mvlgamma(x: Tensor, p: int) -> Tensor:
+    if x.dtype == torch.bool or x.env.constant(p) < 1:
+        raise Unsupported("mvlgamma takes numbers and a positive dimension")
+    count = x.env.constant(p)
+
+    def formula(v: Expr) -> Expr:
+        terms = [apply(prims.LGAMMA, v - half / 2) for half in range(count)]
+        return sum(terms[1:], terms[0]) + count * (count - 1) / 4 * math.log(math.pi)
+
+    return pointwise(formula, x, dtype=float_dtype(x.dtype), strides=contiguous_strides(x.shape))
+
+
+@formula_of(aten.logaddexp, takes=Kind.FLOAT)
+def logaddexp(a: Expr, b: Expr, /) -> Expr:
+    return _above_larger(a, b, apply(prims.LOG1P, apply(prims.EXP, -abs(a - b))))
+
+
+@formula_of(aten.logaddexp2, takes=Kind.FLOAT)
+def logaddexp2(a: Expr, b: Expr, /) -> Expr:
+    excess = apply(prims.LOG1P, apply(prims.EXP2, -abs(a - b)))
+    return _above_larger(a, b, excess * math.log2(math.e))
+
+
+def _above_larger(a: Expr, b: Expr, excess: Expr) -> Expr:
+    # A NaN operand arrives through `excess`, which is NaN for equal infinities too.
+    return where(isinf(a) & a.eq(b), a, where(a < b, b, a) + excess)
+
+
+@formula_of(aten.logit, to_float=True)
+def logit(x: Expr, /, eps: Number = None) -> Expr:
+    if eps is not None:
+        low = scalar(eps, x.dtype)
+        x = where(low < 0, x, where(x < low, low, where(x > 1 - low, 1 - low, x)))
+    return apply(prims.LOG, x / (1 - x))
+
+
+@formula_of(aten.logit_backward, takes=Kind.FLOAT)
+def logit_backward(grad: Expr, x: Expr, /, eps: Number = None) -> Expr:
+    slope = grad / (x * (1 - x))
+    unclamped = where((x < 0) | (x > 1), math.nan, slope)
+    if eps is None:
+        return unclamped
+    low = scalar(eps, x.dtype)
+    return where(low < 0, unclamped, where((x >= low) & (x <= 1 - low), slope, 0))

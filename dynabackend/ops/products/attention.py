@@ -1,0 +1,152 @@
+"""Torch's fused CPU attention as reductions, for lengths at which a block of scores fits in cache.
+
+Fusion makes one kernel of it, as it does of attention that is written out by hand.
+"""
+
+from __future__ import annotations
+
+import math
+
+from dynabackend.errors import Unsupported
+from dynabackend.graph.values import Tensor
+from dynabackend.ops.build import define, elementwise, reduction, scalar, with_strides
+from dynabackend.ops.movement import views
+from dynabackend.ops.products.contractions import joined_product
+from dynabackend.ops.products.routes import most_keys, tiles_beat_library
+from dynabackend.ops.promotion import Number, same_dtype
+from dynabackend.ops.registry import Context, aten, library, lowers
+from dynabackend.shapes.layout import format_strides, strides_in_order
+from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.dtypes import F64
+from dynabackend_codegen.ir.expr import Expr, apply, less, where
+from dynabackend_codegen.ir.index import Index
+from dynabackend_codegen.ir.sizes import exact_quotient, is_static
+
+_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu
+_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
+_POSITION_MAJOR = (0, 2, 1, 3)
+
+library(_FORWARD, _BACKWARD, aten._native_multi_head_attention, aten._transformer_encoder_layer_fwd)
+for _kind in ("flash", "efficient", "cudnn"):
+    library(
+        *(getattr(aten, f"_scaled_dot_product_{_kind}_attention{end}") for end in ("", "_backward"))
+    )
+
+
+def _check_route(
+    context: Context, query: Tensor, key: Tensor, value: Tensor, dropout_p: float, is_backward: bool
+) -> None:
+    env = context.env
+    same_dtype(query, key, value)
+    is_plain = dropout_p == 0 and query.ndim == key.ndim == value.ndim == 4
+    if not (
+        is_plain
+        and tiles_beat_library(context, query)
+        and env.at_most(key.shape[2], most_keys(is_backward), False)
+    ):
+        raise Unsupported("the library is the fastest route for it")
+    if 0 in (*query.shape, *key.shape):
+        raise Unsupported("it is empty")
+
+
+def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
+    """Keys or values, repeated for the query heads that share them."""
+    if x.env.equal(x.shape[1], query.shape[1]):
+        return x
+    group = exact_quotient(query.shape[1], x.env.constant(x.shape[1]))
+    if group is None:
+        raise Unsupported("the heads do not form groups")
+    shape = views.replaced(x.shape, 1, query.shape[1])
+    return define(x.env, x.device, shape, lambda at: x.at(views.replaced(at, 1, at[1] // group)))
+
+
+def _scale(query: Tensor, scale: Number | None) -> Expr:
+    features = query.shape[-1]
+    if scale is None and not is_static(features):
+        return (1 / apply(prims.SQRT, scalar(features, F64))).to(query.element)
+    return scalar(1 / math.sqrt(features) if scale is None else scale, query.element)
+
+
+def _scores(
+    context: Context, query: Tensor, key: Tensor, is_causal: bool, mask: Tensor | None, scale: Expr
+) -> Tensor:
+    # The backward pass subtracts the forward's log-sums from scores of its own making.
+    keys = views.transpose(_for_each_head(key, query), -1, -2)
+    products = joined_product(query, keys, fixed_order=context.is_training)
+    if mask is not None:
+        same_dtype(query, mask)
+        mask = views.expand(mask, products.shape)
+
+    def formula(at: list[Index]) -> Expr:
+        score = products.at(at) * scale
+        score = where(less(at[2], at[3]), -math.inf, score) if is_causal else score
+        return score if mask is None else score + mask.at(at)
+
+    return define(query.env, query.device, products.shape, formula)
+
+
+@lowers(_FORWARD, context=True)
+def attention(
+    context: Context,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: Number | None = None,
+) -> tuple[Tensor, Tensor]:
+    _check_route(context, query, key, value, dropout_p, is_backward=False)
+    scores = _scores(context, query, key, is_causal, attn_mask, _scale(query, scale))
+    # A row that is masked throughout gives zeros.
+    peak = elementwise(
+        lambda m: where(m.eq(-math.inf), 0, m), reduction(reducers.MAX, [3], scores, keepdim=True)
+    )
+    powers = elementwise(lambda s, m: apply(prims.EXP, s - m), scores, peak)
+    total = elementwise(
+        lambda s: where(s.eq(0), 1, s), reduction(reducers.SUM, [3], powers, keepdim=True)
+    )
+    weighted = joined_product(powers, _for_each_head(value, query))
+    context.env.unify(value.shape[3], query.shape[3])
+    layout = format_strides(context.env, query.type, None)
+    output = elementwise(
+        lambda x, r: x * r, weighted, elementwise(lambda s: 1 / s, total), strides=layout
+    )
+    log_total = views.select(elementwise(lambda m, s: m + apply(prims.LOG, s), peak, total), 3, 0)
+    return output, with_strides(log_total, strides_in_order(log_total.shape, _POSITION_MAJOR[:3]))
+
+
+@lowers(_BACKWARD, context=True)
+def attention_backward(
+    context: Context,
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    log_total: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: Number | None = None,
+) -> tuple[Tensor, ...]:
+    _check_route(context, query, key, value, dropout_p, is_backward=True)
+    if not context.env.equal(key.shape[1], query.shape[1]):
+        raise Unsupported("the library is the fastest route for grouped heads")
+    same_dtype(query, log_total)  # torch 2.11 traces it as float32, whatever it is
+    factor = _scale(query, scale)
+    scores = _scores(context, query, key, is_causal, attn_mask, factor)
+    weights = elementwise(
+        lambda s, log: apply(prims.EXP, s - log), scores, views.unsqueeze(log_total, 3)
+    )
+    grad_weights = joined_product(grad, views.transpose(value, -1, -2))
+    mean = reduction(reducers.DOT, [3], grad, output, keepdim=True)
+    grad_products = elementwise(lambda w, g, m: w * (g - m) * factor, weights, grad_weights, mean)
+    gradients = (
+        joined_product(grad_products, key),
+        joined_product(views.transpose(grad_products, -1, -2), query),
+        joined_product(views.transpose(weights, -1, -2), grad),
+    )
+    return tuple(with_strides(x, strides_in_order(x.shape, _POSITION_MAJOR)) for x in gradients)

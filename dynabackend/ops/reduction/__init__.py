@@ -1,0 +1,1 @@
+"""Reductions, and ops that are built around one."""

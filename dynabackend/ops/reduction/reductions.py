@@ -1,0 +1,290 @@
+"""Sums, products, extrema, vector norms and scans."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dynabackend.errors import Unsupported
+from dynabackend.graph.values import Assembled, Tensor, Write
+from dynabackend.ops.build import (
+    contiguous,
+    converted,
+    elementwise,
+    indices_of,
+    kernel_dtype,
+    reduction,
+    scalar,
+    variables,
+    widen,
+)
+from dynabackend.ops.movement import views
+from dynabackend.ops.promotion import Kind, float_dtype, require
+from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.shapes.env import is_size
+from dynabackend.shapes.layout import contiguous_strides, wrap_dims
+from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.dtypes import BOOL, F32, F64, I32, I64, DType
+from dynabackend_codegen.ir.expr import Expr, Reducer, Scan, apply, const, where
+from dynabackend_codegen.ir.sizes import Size, product
+
+Dims = int | Sequence[int] | None
+
+
+def reduced_dims(x: Tensor, dim: Dims) -> list[int]:
+    """The dims that a `dim` argument names. None and an empty list name them all."""
+    if dim is None or (isinstance(dim, Sequence) and not dim):
+        return list(range(x.ndim))
+    return wrap_dims(dim, x.ndim)
+
+
+def term_count(x: Tensor, dims: Sequence[int]) -> Size:
+    return product(x.shape[dim] for dim in dims)
+
+
+def average(x: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
+    """The mean, still in the type in which it was summed."""
+    total = reduction(reducers.SUM, dims, x, keepdim=keepdim)
+    return elementwise(lambda s: s / scalar(term_count(x, dims), s.dtype), total)
+
+
+def sum_of_squares(x: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
+    return reduction(reducers.DOT, dims, x, term=lambda v: (widen(v), widen(v)), keepdim=keepdim)
+
+
+def exponential_sum(x: Tensor, dims: Sequence[int], keepdim: bool) -> tuple[Tensor, Tensor]:
+    """A finite `peak` and the sum of `exp(x - peak)`, which targets find in one pass."""
+
+    def term(v: Expr) -> tuple[Expr, Expr]:
+        return widen(v), const(1, widen(v).dtype)
+
+    return (
+        reduction(reducers.RUNNING_MAX, dims, x, keepdim=keepdim),
+        reduction(reducers.EXP_SUM, dims, x, term=term, keepdim=keepdim),
+    )
+
+
+def _total_dtype(x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    return dtype or (x.dtype if x.element.is_float else torch.int64)
+
+
+def _accumulator(element: DType) -> DType:
+    return F32 if element.is_half else I64 if element.is_int else element
+
+
+_LOGICAL = {reducers.SUM: reducers.MAX, reducers.PROD: reducers.MIN}
+
+
+def _total(fold: Reducer, x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+    dtype = _total_dtype(x, dtype)
+    element = kernel_dtype(dtype)
+    total = reduction(
+        _LOGICAL[fold] if element is BOOL else fold,
+        reduced_dims(x, dim),
+        x,
+        term=lambda v: v.to(element).to(_accumulator(element)),
+        keepdim=keepdim,
+    )
+    return converted(total, dtype)
+
+
+@lowers(aten.sum, form=Form.REDUCTION)
+def sum_(
+    x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    return _total(reducers.SUM, x, dim, keepdim, dtype)
+
+
+@lowers(aten.prod, form=Form.REDUCTION)
+def prod(
+    x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    return _total(reducers.PROD, x, dim, keepdim, dtype)
+
+
+@lowers(aten.nansum, form=Form.REDUCTION)
+def nansum(
+    x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    if x.element.is_float:
+        x = elementwise(lambda v: where(widen(v).eq(widen(v)), v, 0), x)
+    return _total(reducers.SUM, x, dim, keepdim, dtype)
+
+
+@lowers(aten.mean, form=Form.REDUCTION)
+def mean(
+    x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    dtype = dtype or x.dtype
+    require(Kind.FLOAT, dtype)
+    # On CPUs the terms of a half-precision mean are not rounded to half precision first.
+    stays_wide = kernel_dtype(dtype).is_half and x.device.type == "cpu" and x.dtype != dtype
+    terms = converted(x, torch.float32 if stays_wide else dtype)
+    return converted(average(terms, reduced_dims(x, dim), keepdim), dtype)
+
+
+@lowers(aten.trace)
+def trace(x: Tensor) -> Tensor:
+    if x.ndim != 2 or x.element is BOOL or x.element.is_half:
+        raise Unsupported("it takes a matrix of integers, float32 or float64")
+    return sum_(views.diagonal(x))
+
+
+@lowers(aten.count_nonzero, form=Form.REDUCTION)
+def count_nonzero(x: Tensor, dim: Dims = None) -> Tensor:
+    return reduction(reducers.SUM, reduced_dims(x, dim), x, term=lambda v: v.to(BOOL).to(I64))
+
+
+def _logical(fold: Reducer, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    dims = range(x.ndim) if dim is None else wrap_dims(dim, x.ndim)
+    verdict = reduction(fold, dims, x, term=lambda v: v.to(BOOL), keepdim=keepdim)
+    return converted(verdict, torch.uint8) if x.dtype == torch.uint8 else verdict
+
+
+@lowers(aten.any, form=Form.REDUCTION)
+def any_(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _logical(reducers.MAX, x, dim, keepdim)
+
+
+@lowers(aten.all, form=Form.REDUCTION)
+def all_(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _logical(reducers.MIN, x, dim, keepdim)
+
+
+def _nonempty_dims(x: Tensor, dim: Dims) -> list[int]:
+    dims = reduced_dims(x, dim)
+    if not all(x.env.at_most(1, x.shape[d]) for d in dims):
+        raise Unsupported("an empty dim has no extremum")
+    return dims
+
+
+def _extremum(fold: Reducer, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    return converted(reduction(fold, _nonempty_dims(x, dim), x, keepdim=keepdim), x.dtype)
+
+
+def _position(fold: Reducer, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    def term(v: Expr) -> Expr:
+        return v.to(I32) if v.dtype is BOOL else widen(v)
+
+    return reduction(fold, _nonempty_dims(x, dim), x, term=term, keepdim=keepdim)
+
+
+@lowers(aten.amax, aten.max.default, form=Form.REDUCTION)
+def amax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _extremum(reducers.MAX, x, dim, keepdim)
+
+
+@lowers(aten.amin, aten.min.default, form=Form.REDUCTION)
+def amin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _extremum(reducers.MIN, x, dim, keepdim)
+
+
+@lowers(aten.aminmax, form=Form.REDUCTION)
+def aminmax(x: Tensor, *, dim: Dims = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return amin(x, dim, keepdim), amax(x, dim, keepdim)
+
+
+@lowers(aten.max.dim, form=Form.REDUCTION)
+def max_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return amax(x, dim, keepdim), _position(reducers.ARGMAX, x, dim, keepdim)
+
+
+@lowers(aten.min.dim, form=Form.REDUCTION)
+def min_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return amin(x, dim, keepdim), _position(reducers.ARGMIN, x, dim, keepdim)
+
+
+@lowers(aten.argmax, form=Form.REDUCTION)
+def argmax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    require(Kind.NUMERIC, x.dtype)
+    return _position(reducers.ARGMAX, x, dim, keepdim)
+
+
+@lowers(aten.argmin, form=Form.REDUCTION)
+def argmin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    require(Kind.NUMERIC, x.dtype)
+    return _position(reducers.ARGMIN, x, dim, keepdim)
+
+
+@lowers(aten.logsumexp, form=Form.REDUCTION)
+def logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+    if x.ndim and not dim:
+        raise Unsupported("no dim is given")
+    x = converted(x, float_dtype(x.dtype))
+    peak, total = exponential_sum(x, reduced_dims(x, dim), keepdim)
+    return elementwise(lambda s, m: (apply(prims.LOG, s) + m).to(x.element), total, peak)
+
+
+def norm_order(x: Tensor, order: Any) -> float:
+    """The order of a norm, which selects its formula and so must be known when compiling."""
+    if isinstance(order, int | float):
+        return order
+    if not is_size(order):
+        raise Unsupported("the order is known only at run time")
+    return x.env.constant(order)
+
+
+def p_norm(x: Tensor, order: float, dims: Sequence[int], keepdim: bool = False) -> Tensor:
+    """The vector norm, still in the type in which it was accumulated."""
+
+    def fold(kind: Reducer, term: Any) -> Tensor:
+        return reduction(kind, dims, x, term=lambda v: term(widen(v)), keepdim=keepdim)
+
+    if order == 0:
+        return fold(reducers.SUM, lambda v: v.ne(0).to(v.dtype))
+    if order == 1 or term_count(x, dims) == 1:
+        return fold(reducers.SUM, abs)
+    if order == 2:
+        return elementwise(lambda s: apply(prims.SQRT, s), sum_of_squares(x, dims, keepdim))
+    if math.isinf(order):
+        return fold(reducers.MAX if order > 0 else reducers.MIN, abs)
+    powers = fold(reducers.SUM, lambda v: apply(prims.POW, abs(v), order))
+    return elementwise(lambda s: apply(prims.POW, s, 1 / order), powers)
+
+
+@lowers(aten.linalg_vector_norm, aten.norm, form=Form.REDUCTION)
+def vector_norm(
+    x: Tensor,
+    ord: Any = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    require(Kind.FLOAT, x.dtype)
+    dtype = dtype or x.dtype
+    if torch.promote_types(x.dtype, dtype) != dtype:
+        raise Unsupported(f"{x.dtype} does not widen to {dtype}")
+    order = 2 if ord is None else norm_order(x, ord)
+    dims = _nonempty_dims(x, dim) if order < 0 or order == math.inf else reduced_dims(x, dim)
+    return converted(p_norm(converted(x, dtype), order, dims, keepdim), dtype)
+
+
+def _scan(fold: Reducer, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+    dtype = _total_dtype(x, dtype)
+    element = kernel_dtype(dtype)
+    require(Kind.NUMERIC, dtype)
+    dims = wrap_dims(dim, x.ndim)
+    if term_count(x, dims) == 1 or 0 in x.shape:
+        return contiguous(converted(x, dtype))
+    running = F64 if element is F32 and x.device.type == "cpu" else _accumulator(element)
+    over = variables(x.shape)
+    at = indices_of(over)
+    along = over.pop(dims[0])  # it goes innermost, so that one running total is enough
+    value = Scan(fold, along, x.at(at).to(element).to(running)).to(element)
+    layout = replace(x.type, strides=contiguous_strides(x.shape), dtype=dtype)
+    return Assembled(x.env, layout, [Write((*over, along), tuple(at), value)])
+
+
+@lowers(aten.cumsum)
+def cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    return _scan(reducers.SUM, x, dim, dtype)
+
+
+@lowers(aten.cumprod)
+def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    return _scan(reducers.PROD, x, dim, dtype)

@@ -1,0 +1,94 @@
+"""Merges regions that read the same tensor, so that they share a pass over it."""
+
+from __future__ import annotations
+
+from dynabackend.graph.values import Read
+from dynabackend.planning.costs import LARGEST_REGION, is_short, points
+from dynabackend.planning.fusion.parallel_axes import can_narrow
+from dynabackend.planning.fusion.region import Region
+from dynabackend.shapes.env import SizeEnv
+from dynabackend.shapes.layout import memory_order
+from dynabackend_codegen.cost.machine import Machine
+from dynabackend_codegen.ir.index import Index, Var, flatten
+from dynabackend_codegen.ir.traversal import Rewriter
+
+# Sharing a tensor that is this much smaller than both regions' loops saves nothing worth having.
+_NEGLIGIBLE = 64
+
+
+def try_merge(a: Region, read_a: Read, b: Region, read_b: Read, machine: Machine) -> bool:
+    """Merges `b` into `a` such that the two reads become one."""
+    tensor = read_a.tensor
+    smaller = min(a.points, b.points)
+    if (
+        a.is_closed
+        or b.is_closed
+        or a.unit.epoch != b.unit.epoch
+        or a.size + b.size > LARGEST_REGION
+        or smaller > max(tensor.estimated_numel * _NEGLIGIBLE, machine.serial_points)
+    ):
+        return False
+    dims_a, dims_b = a.covering_loops(read_a), b.covering_loops(read_b)
+    if dims_a is None or dims_b is None:
+        return False
+    unified = _unify(a.env, dims_a, dims_b, a.unsplittable | b.unsplittable)
+    if unified is None:
+        return False
+
+    def after(variables: list[Var]) -> list[Var]:
+        return list(Rewriter(unified).bound(tuple(variables)))
+
+    shared = after([var for dim in memory_order(a.env, tensor.type) for var in dims_a[dim]])
+    rows = _merged_rows(a, after(a.rows), b, after(b.rows), shared, machine)
+    if rows is None or a.unit.may_reach(b.unit) or b.unit.may_reach(a.unit):
+        return False
+    a.absorb(b, unified, rows)
+    return True
+
+
+def _unify(
+    env: SizeEnv, dims_a: list[list[Var]], dims_b: list[list[Var]], unsplittable: set[Var]
+) -> dict[Var, Index] | None:
+    unified: dict[Var, Index] = {}
+    for ours, theirs in zip(dims_a, dims_b, strict=True):
+        extents = [[env.representative(var.extent) for var in loops] for loops in (ours, theirs)]
+        if extents[0] == extents[1]:
+            unified.update((old, new.index) for old, new in zip(theirs, ours, strict=True))
+            continue
+        whole, parts = sorted((ours, theirs), key=len)
+        if len(whole) != 1 or whole[0] in unsplittable:
+            return None
+        unified[whole[0]] = flatten([var.index for var in parts], [var.extent for var in parts])
+    return unified
+
+
+def _merged_rows(
+    a: Region, rows_a: list[Var], b: Region, rows_b: list[Var], shared: list[Var], machine: Machine
+) -> list[Var] | None:
+    """`shared` holds the variables of the common tensor, outermost first."""
+    common = [var for var in rows_a if var in rows_b]
+    work = max(a.points, b.points)
+    if all(can_narrow(a.env, rows, common, work, machine) for rows in (rows_a, rows_b)):
+        return common
+
+    # Row results beside column results: one side's reductions run across the other's rows.
+    def outermost(rows: list[Var]) -> int:
+        return min(
+            (shared.index(v) for v in rows if v in shared and v not in common), default=len(shared)
+        )
+
+    sides = sorted([(rows_a, b, rows_b), (rows_b, a, rows_a)], key=lambda side: outermost(side[0]))
+    for rows, crossing, its_rows in sides:
+        stores_are_small = all(
+            points(a.env, write.over) <= points(a.env, its_rows)
+            for write in crossing.stores.values()
+        )
+        folds = [reduction.reducer for reduction in crossing.reductions]
+        if (
+            outermost(rows) < len(shared)
+            and stores_are_small
+            and is_short(var for var in its_rows if var not in shared)
+            and all(reducer.prim for reducer in folds)
+        ):
+            return rows
+    return None

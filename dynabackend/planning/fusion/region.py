@@ -1,0 +1,213 @@
+"""A region under construction: some stores, and the formulas inlined into them so far.
+
+Loop variables get split (to undo a reshape) and unified (when regions merge) while it grows.
+Expressions already recorded are left as they are; `renames` is applied to them all at the end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from dynabackend.graph.graph import Node
+from dynabackend.graph.values import Computed, Read, Tensor, Write
+from dynabackend.planning.costs import is_short, points
+from dynabackend.planning.ordering import Unit
+from dynabackend.shapes.env import SizeEnv
+from dynabackend_codegen.ir.expr import TRUE, Check, Expr, Reduce, check
+from dynabackend_codegen.ir.index import Index, Var, flatten, unflatten
+from dynabackend_codegen.ir.sizes import Size, exact_quotient, is_nonnegative, product
+from dynabackend_codegen.ir.traversal import Rewriter
+
+
+class Region:
+    def __init__(self, env: SizeEnv, unit: Unit, tensor: Tensor, loops: Sequence[Var]) -> None:
+        self.env = env
+        self.unit = unit
+        self.device = tensor.device
+        self.rows = list(loops)
+        self.stores: dict[Tensor, Write] = {}
+        self.definitions: dict[Expr, Expr] = {}
+        self.renames: dict[Var, Index] = {}
+        self.variables = list(loops)
+        self.unsplittable: set[Var] = set()
+        # The variables of tensors that are in memory anyway; nothing as small is worth avoiding.
+        self.footprints = [frozenset(loops)]
+        self.loads: dict[Tensor, list[Read]] = {}
+        self.reductions: list[Reduce] = []
+        self.nodes: dict[Node, None] = {}
+        self.size = 0
+        self.can_fail = False  # an inlined formula checks an index or a divisor
+        self.points = points(env, loops)  # in its largest loop nest
+        # Its rows are settled and it takes no reductions: a scatter, a scan or a matrix product.
+        self.is_closed = False
+        # Where results are few, the loops of a long reduction serve as rows. The reads that are
+        # not inside any reduction then belong to a short epilogue, which has none of those rows.
+        self.reduced_rows: list[Var] = []
+        self.inside_reductions: set[Read] = set()
+        self.merged_into: Region | None = None
+
+    def current(self) -> Region:
+        region = self
+        while region.merged_into:
+            region = region.merged_into
+        return region
+
+    def live(self, variables: Iterable[Var]) -> list[Var]:
+        """What the variables have become."""
+        return list(dict.fromkeys(Rewriter(self.renames).bound(tuple(variables))))
+
+    def rename(self, renames: Mapping[Var, Index]) -> None:
+        self.renames = {var: index.substitute(renames) for var, index in self.renames.items()}
+        self.renames.update(renames)
+        self.rows = self.live(self.rows)
+
+    def updated(self, read: Read) -> Read:
+        """The same element in terms of the live variables, with its divisions removed."""
+        at = tuple(index.substitute(self.renames) for index in read.at)
+        while any(self._split_for(index) for index in at):
+            at = tuple(index.substitute(self.renames) for index in at)
+        if at == read.at:
+            return read
+        self.definitions[read] = fresh = Read(read.tensor, at, read.mask)
+        if read in self.inside_reductions:
+            self.inside_reductions.add(fresh)
+        return fresh
+
+    def _split_for(self, index: Index) -> bool:
+        for quotient in index.quotients():
+            for var, step in quotient.dividend.terms:
+                if isinstance(var, Var) and var not in self.unsplittable and is_nonnegative(step):
+                    inner = exact_quotient(quotient.divisor, step)
+                    outer = None if inner in (None, 1) else exact_quotient(var.extent, inner)
+                    if outer not in (None, 1):
+                        parts = [Var(outer), Var(inner)]
+                        self.variables += parts
+                        self.rename({var: flatten([v.index for v in parts], [outer, inner])})
+                        return True
+        return False
+
+    def covering_loops(self, read: Read) -> list[list[Var]] | None:
+        """For each dim its variables, if the read visits every element of its tensor once."""
+        dims, same = [], self.env.representative
+        for index, size in zip(read.at, read.tensor.shape, strict=True):
+            loops = index.digits()
+            if loops is None or same(product(var.extent for var in loops)) != same(size):
+                return None
+            dims.append(loops)
+        return dims if read.mask is TRUE and sum(map(len, dims)) == len(read.free) else None
+
+    def is_epilogue(self, read: Read) -> bool:
+        reduced = self.live(self.reduced_rows)
+        is_outside = read not in self.inside_reductions
+        return bool(reduced) and is_outside and set(reduced).isdisjoint(self.live(read.free))
+
+    def rows_around(self, read: Read) -> list[Var]:
+        reduced = self.live(self.reduced_rows) if self.is_epilogue(read) else []
+        return [var for var in self.rows if var not in reduced]
+
+    def take_rows_from(self, read: Read, fewest: int) -> None:
+        """Adds the loops of a reduction that has just been inlined to rows that are too few."""
+        added = [var for var in self.live(read.free) if var not in self.rows]
+        if points(self.env, [*self.rows, *added]) < fewest:
+            added += self.live(self.reductions[-1].over)
+        self.reduced_rows = sorted(added, key=self.live(self.variables).index)
+        self.rows = [*self.rows, *self.reduced_rows]
+
+    def has_footprint_of(self, variables: set[Var]) -> bool:
+        return any(variables.issubset(self.live(footprint)) for footprint in self.footprints)
+
+    def inline(self, read: Read, fixed_order: bool) -> list[Read]:
+        """Defines `read` by its tensor's formula, and returns the reads that this brings in."""
+        tensor = read.tensor
+        assert isinstance(tensor, Computed)
+        variables = dict(zip(tensor.over, read.at, strict=True))
+        used = self.live(read.free)
+        taken = {*used, *self.rows_around(read)}
+        bound: dict[tuple[Var, ...], tuple[Var, ...]] = {}
+        for reduction in tensor.reductions:
+            extents = [var.extent for var in reduction.over]
+            if (fixed_order or reduction.fixed_order) and extents:
+                # One flat loop that stays whole adds its terms in the same order in every kernel.
+                loops = [self._loop(product(extents), taken, whole=True)]
+                indices = unflatten(loops[0].index, extents)
+            else:
+                loops = [self._loop(extent, taken) for extent in extents]
+                indices = [var.index for var in loops]
+            variables.update(zip(reduction.over, indices, strict=True))
+            bound[reduction.over] = tuple(loops)
+            self.points = max(self.points, points(self.env, [*used, *loops]))
+
+        def restrict(node: Expr) -> Expr:
+            if isinstance(node, Read):
+                return node.tensor.at(node.at, node.mask & read.mask)
+            if isinstance(node, Check):
+                self.can_fail = True
+                return check(node.value, node.ok | ~read.mask, node.fault)
+            if isinstance(node, Reduce):
+                node = Reduce(node.reducer, node.over, node.args, fixed_order or node.fixed_order)
+                if not is_short(node.over):
+                    self.reductions.append(node)
+            return node
+
+        instance = _Instantiator(variables, restrict, bound)
+        self.definitions[read] = instance.expr(tensor.body)
+        self.size += len(tensor.nodes)
+        self.nodes[tensor.origin] = None
+        if not tensor.is_pairwise and frozenset(used) not in self.footprints:
+            self.footprints.append(frozenset(used))
+        found = (instance.expr(source) for source in tensor.reads)
+        sources = [source for source in found if isinstance(source, Read)]
+        if tensor.reductions or read in self.inside_reductions:
+            self.inside_reductions.update(sources)
+        return sources
+
+    def _loop(self, extent: Size, taken: set[Var], whole: bool = False) -> Var:
+        """A variable to reduce over: one that another pass uses if possible, to share values."""
+        for var in self.variables:
+            parts = self.live([var])
+            if var.extent == extent and taken.isdisjoint(parts) and (parts == [var] or not whole):
+                break
+        else:
+            var = Var(extent)
+            self.variables.append(var)
+        taken.update(self.live([var]))
+        if whole:
+            self.unsplittable.add(var)
+        return var
+
+    def absorb(self, other: Region, unified: Mapping[Var, Index], rows: Sequence[Var]) -> None:
+        other.merged_into = self
+        self.unit.absorb(other.unit)
+        self.stores |= other.stores
+        self.definitions |= other.definitions
+        self.renames |= other.renames
+        self.variables += other.variables
+        self.footprints += other.footprints
+        self.reductions += other.reductions
+        self.reduced_rows += other.reduced_rows
+        self.inside_reductions |= other.inside_reductions
+        self.nodes |= other.nodes
+        for tensor, reads in other.loads.items():
+            self.loads.setdefault(tensor, []).extend(reads)
+        self.size += other.size
+        self.can_fail |= other.can_fail
+        self.points = max(self.points, other.points)
+        self.rows = list(rows)
+        self.rename(unified)
+        self.unsplittable = set(self.live(self.unsplittable | other.unsplittable))
+
+
+class _Instantiator(Rewriter):
+    """A rewriter that is told outright which variables each reduction binds afterwards."""
+
+    def __init__(
+        self,
+        variables: Mapping[Var, Index],
+        after: Callable[[Expr], Expr],
+        bound: Mapping[tuple[Var, ...], tuple[Var, ...]],
+    ) -> None:
+        super().__init__(variables, after)
+        self._bound = bound
+
+    def bound(self, variables: tuple[Var, ...]) -> tuple[Var, ...]:
+        return self._bound[variables]

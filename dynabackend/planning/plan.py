@@ -1,0 +1,152 @@
+"""The result of fusion: kernels and calls in the order in which they run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from dynabackend.graph.graph import Graph, Node
+from dynabackend.graph.values import Read, Stored, Tensor
+from dynabackend.ops.registry import Context
+from dynabackend.planning.freezing import FROZEN_EPOCH
+from dynabackend.planning.fusion.planner import Layout
+from dynabackend.planning.fusion.region import Region
+from dynabackend.planning.in_place import can_fail
+from dynabackend.planning.ordering import Unit, in_running_order
+from dynabackend_codegen.ir.expr import Buffer, Expr, load
+from dynabackend_codegen.ir.index import dot
+from dynabackend_codegen.ir.kernel import Kernel, Nest, Store, StoreMode
+from dynabackend_codegen.ir.printing import fingerprint
+from dynabackend_codegen.ir.sizes import Size
+from dynabackend_codegen.ir.traversal import Rewriter
+from dynabackend_codegen.passes.algebra import (
+    reassociated,
+    with_online_softmax,
+    with_shared_squares,
+)
+from dynabackend_codegen.passes.canonical import canonicalize
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """One run of a kernel. `tensors`, `sizes` and `scalars` match its parameters."""
+
+    kernel: Kernel
+    tensors: list[Tensor]
+    sizes: list[Size]
+    scalars: list[str]
+    nodes: list[Node]  # the ops whose work it does
+    device: torch.device
+    is_frozen: bool = False  # it need run only once
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.kernel)
+
+    @property
+    def written(self) -> list[Tensor]:
+        pairs = zip(self.kernel.buffers, self.tensors, strict=True)
+        return [tensor for buffer, tensor in pairs if buffer in self.kernel.written]
+
+    @property
+    def ops(self) -> list[str]:
+        """The ops' names without namespace or overload, each once."""
+        names = (node.op_name.split(".") for node in self.nodes)
+        return list(dict.fromkeys(parts[min(1, len(parts) - 1)] for parts in names))
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """A tensor that needs memory and nothing else, since it has no elements."""
+
+    tensor: Tensor
+
+
+Step = Launch | Allocation | Node
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph
+    steps: list[Step]
+    destinations: dict[Tensor, Stored]  # new values of inputs that are written in place
+    reasons: dict[Tensor, str]  # why each tensor that a kernel writes is stored
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+    @property
+    def fails_after_updating(self) -> bool:
+        """Return whether a step that can fail may run once an input has been written."""
+        updated, has_written = set(self.destinations.values()), False
+        for step in self.steps:
+            if isinstance(step, Launch):
+                has_written |= not updated.isdisjoint(step.written)
+                if has_written and step.kernel.faults:
+                    return True
+            elif isinstance(step, Node):
+                has_written |= step.epoch > 0
+                if has_written and can_fail(step):
+                    return True
+        return False
+
+
+def make_plan(
+    graph: Graph, layout: Layout, destinations: dict[Tensor, Stored], context: Context
+) -> Plan:
+    """Turn each region into a kernel, and put kernels and calls in order."""
+    regions: dict[Unit, list[Region]] = {}
+    for region in layout.regions:
+        regions.setdefault(region.unit, []).append(region)
+    steps: list[Step] = []
+    for unit in in_running_order([*layout.calls.values(), *regions]):
+        steps += [unit.call] if unit.call else _kernel_steps(context, regions[unit], destinations)
+    return Plan(graph, steps, destinations, layout.reasons)
+
+
+def _kernel_steps(
+    context: Context, regions: list[Region], destinations: dict[Tensor, Stored]
+) -> list[Step]:
+    tensors: dict[Buffer, Tensor] = {}
+
+    def locate(tensor: Tensor) -> tuple[Buffer, Tensor]:
+        destination = destinations.get(tensor, tensor)
+        buffer = Buffer(f"t{destination.serial}", destination.element)
+        tensors[buffer] = destination
+        return buffer, destination
+
+    def to_load(node: Expr) -> Expr:
+        if not isinstance(node, Read):
+            return node
+        buffer, destination = locate(node.tensor)
+        return load(buffer, dot(node.at, destination.strides), node.mask)
+
+    nests = []
+    for region in regions:
+        resolve = Rewriter(region.renames, to_load, definitions=region.definitions)
+        stores = []
+        for tensor, write in sorted(region.stores.items(), key=lambda item: item[0].serial):
+            if 0 in tensor.shape or any(var.extent == 0 for var in write.over):
+                continue
+            buffer, destination = locate(tensor)
+            index = dot([resolve.index(index) for index in write.at], destination.strides)
+            value = resolve.expr(write.value)
+            if write.mode is StoreMode.ADD or value is not load(buffer, index):
+                stores.append(Store(buffer, index, value, resolve.bound(write.over), write.mode))
+        if stores:
+            nest = with_shared_squares(Nest(tuple(stores), tuple(region.rows)))
+            nest = with_online_softmax(nest)
+            nests.append(reassociated(nest) if context.options.reassociate else nest)
+    stored = dict.fromkeys(tensor for region in regions for tensor in region.stores)
+    steps: list[Step] = [Allocation(t) for t in stored if 0 in t.shape and t not in destinations]
+    if nests:
+        call = canonicalize(nests, context.env.estimates)
+        nodes = sorted({n for region in regions for n in region.nodes}, key=lambda n: n.serial)
+        operands = [tensors[buffer] for buffer in call.buffers]
+        scalars = [argument.name for argument in call.arguments]
+        device, is_frozen = regions[0].device, regions[0].unit.epoch == FROZEN_EPOCH
+        steps.append(Launch(call.kernel, operands, call.sizes, scalars, nodes, device, is_frozen))
+    return steps

@@ -1,0 +1,1 @@
+"""The CPU, GPU and reference targets, behind one interface."""

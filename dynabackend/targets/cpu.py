@@ -1,0 +1,113 @@
+"""Runs kernels as machine code, on torch's own threads."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from dynabackend.options import Options
+from dynabackend.planning.plan import Launch
+from dynabackend.targets.caching import disk_cache
+from dynabackend.targets.cpu_tuning import fastest
+from dynabackend.targets.target import CompiledKernel, Target
+from dynabackend_codegen.choices import Policy, by_cost
+from dynabackend_codegen.cost.machine import Machine
+from dynabackend_codegen.cpu.host import Host, native_host
+from dynabackend_codegen.cpu.jit import register_symbols
+from dynabackend_codegen.cpu.machine import machine_of
+from dynabackend_codegen.cpu.native import OPENMP_SYMBOLS, CpuKernel, batch_runner
+
+
+@dataclass(frozen=True)
+class CpuTarget(Target):
+    language = "llvm"
+
+    machine: Machine
+    host: Host
+    policy: Policy = by_cost  # it makes the choices of each schedule
+    autotunes: bool = False
+
+    @staticmethod
+    def of(options: Options) -> CpuTarget:
+        host = native_host()
+        return CpuTarget(machine_of(host), host, autotunes=options.autotune)
+
+    @property
+    def compiles_on_any_thread(self) -> bool:
+        return not self.autotunes  # timings need the cores to themselves
+
+    def build(self, launch: Launch) -> NativeKernel:
+        usual = CpuKernel(launch.kernel, self.host, self.machine, _has_openmp(), self.policy)
+
+        def load(policy: Policy) -> NativeKernel:
+            return NativeKernel(replace(usual, policy=policy), launch.fingerprint)
+
+        if not self.autotunes:
+            return load(self.policy)
+        with _disable_current_modes():  # tracing may be under way, with its fake tensors
+            return fastest(launch, load, repr((self.host, self.machine)))
+
+
+class NativeKernel(CompiledKernel):
+    """Programs pack the addresses and arguments of several kernels for one `run_batch`."""
+
+    run_batch: Callable[[bytes], int]
+
+    def __init__(self, kernel: CpuKernel, fingerprint: str) -> None:
+        self.kernel = kernel
+        self._code = kernel.load(fingerprint, disk_cache())
+        self.address = self._code.address
+        self.run_batch = _batch_runner(kernel.host)
+
+    @property
+    def source(self) -> str:
+        return self.kernel.source
+
+    @property
+    def schedule(self) -> object:
+        return self.kernel.schedule
+
+    def scratch_bytes(self, sizes: Sequence[int]) -> int:
+        return self.kernel.scratch_bytes(sizes, torch.get_num_threads())
+
+    def run(
+        self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
+    ) -> int:
+        words = [*(tensor.data_ptr() for tensor in tensors), *sizes]
+        header = (torch.get_num_threads(), 1, self.address, len(words) + len(scalars))
+        layout = f"{len(header) + len(words)}q{len(scalars)}d"
+        return self.run_batch(struct.pack(layout, *header, *words, *scalars))
+
+
+@functools.cache
+def _batch_runner(host: Host) -> Callable[[bytes], int]:
+    return batch_runner(host, disk_cache())
+
+
+@functools.cache
+def _has_openmp() -> bool:
+    """Shares the OpenMP runtime that torch has loaded. A second pool would fight its threads."""
+    if torch.backends.openmp.is_available():
+        for path in Path(torch.__file__).parent.glob("lib/*torch_cpu.*"):
+            try:
+                library = ctypes.CDLL(str(path))  # a look-up searches its dependencies too
+                functions = {name: getattr(library, name) for name in OPENMP_SYMBOLS}
+            except (OSError, AttributeError):
+                continue
+            register_symbols(
+                {n: ctypes.cast(f, ctypes.c_void_p).value or 0 for n, f in functions.items()}
+            )
+            return True
+    warnings.warn(
+        "dynabackend cannot find torch's OpenMP runtime, so its CPU kernels run on one thread.",
+        stacklevel=2,
+    )
+    return False

@@ -1,0 +1,145 @@
+"""Runs kernels through Triton, on the tensors' device and its current stream."""
+
+from __future__ import annotations
+
+import functools
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from dynabackend.options import Options
+from dynabackend.planning.plan import Launch
+from dynabackend.shapes.types import TORCH_DTYPES
+from dynabackend.targets.gpu_tuning import TILE_SCALES, Autotuner
+from dynabackend.targets.target import CompiledKernel, Target
+from dynabackend_codegen.cost.machine import Machine
+from dynabackend_codegen.gpu.loading import is_interpreting
+from dynabackend_codegen.gpu.machine import machine_of
+from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
+from dynabackend_codegen.ir.dtypes import DType
+
+_MOST_OPS_IN_A_NAME = 5
+# Fake and meta tensors have no device to ask.
+_DEFAULT_ARCHITECTURE = "cuda:90"
+
+
+@dataclass(frozen=True)
+class GpuTarget(Target):
+    language = "triton"
+
+    machine: Machine
+    arch: GpuArch
+    device: torch.device
+    allow_tf32: bool = False
+    autotunes: bool = False
+    dry_run: bool = False
+
+    @staticmethod
+    def of(device: torch.device, options: Options) -> GpuTarget:
+        if options.mode == "reduce-overhead":
+            _warn_of_no_cuda_graphs()
+        arch = GpuArch.parse(options.target or _architecture(device))
+        tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return GpuTarget(machine_of(arch), arch, device, tf32, options.autotune, options.dry_run)
+
+    def build(self, launch: Launch) -> TritonKernel:
+        device, names = self.device, (_name(launch), _header(launch))
+        build = functools.partial(GpuKernel, launch.kernel, *names, self.arch, self.allow_tf32)
+        kernel = build()
+        if self.dry_run or not _is_real(device):
+            return TritonKernel(kernel, device)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                kernel.warm_up()
+            if self.autotunes:
+                others = [build(scale) for scale in TILE_SCALES]
+                return TritonKernel(kernel, device, Autotuner([kernel, *others], device))
+        elif device.type != "cpu":
+            raise RuntimeError(f"there is no code generator for {device.type} tensors")
+        elif not is_interpreting():
+            raise RuntimeError(
+                f"kernels for {self.arch} can run on CPU tensors only in Triton's interpreter; "
+                "set TRITON_INTERPRET=1 before Python starts"
+            )
+        return TritonKernel(kernel, device)
+
+
+class TritonKernel(CompiledKernel):
+    def __init__(
+        self, kernel: GpuKernel, device: torch.device, autotuner: Autotuner | None = None
+    ) -> None:
+        self.kernel = kernel
+        self._device = device
+        self._autotuner = autotuner
+        self._is_real = _is_real(device)
+
+    @property
+    def source(self) -> str:
+        return self.kernel.source
+
+    @property
+    def schedule(self) -> object:
+        return self.kernel.schedule
+
+    def scratch_bytes(self, sizes: Sequence[int]) -> int:
+        return self.kernel.scratch_bytes(sizes)
+
+    def run(
+        self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
+    ) -> int:
+        device = self._device
+        if not self._is_real:
+            return 0
+        if device.type == "cuda" and torch.cuda.current_device() != device.index:
+            with torch.cuda.device(device):
+                return self._launch(tensors, sizes, scalars)
+        return self._launch(tensors, sizes, scalars)
+
+    def _launch(
+        self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
+    ) -> int:
+        kernel = self.kernel
+        if self._autotuner:
+            kernel = self._autotuner.fastest(tensors, sizes, scalars, self._allocate)
+        return kernel.launch(tensors, sizes, scalars, self._allocate)
+
+    def _allocate(self, count: int, dtype: DType) -> torch.Tensor:
+        return torch.empty(count, dtype=TORCH_DTYPES[dtype], device=self._device)
+
+
+def _is_real(device: torch.device) -> bool:
+    """Whether tensors on `device` have memory, unlike meta tensors and fake CUDA tensors."""
+    return torch.cuda.is_available() if device.type == "cuda" else device.type != "meta"
+
+
+def _architecture(device: torch.device) -> str:
+    if device.type != "cuda" or not _is_real(device):
+        return _DEFAULT_ARCHITECTURE
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return f"hip:{properties.gcnArchName.split(':')[0]}"
+    return f"cuda:{properties.major}{properties.minor}"
+
+
+def _name(launch: Launch) -> str:
+    words = [re.sub(r"\W", "_", op).strip("_") for op in launch.ops[:_MOST_OPS_IN_A_NAME]]
+    return "_".join([*words, "kernel"]) if words else "copy_kernel"
+
+
+def _header(launch: Launch) -> str:
+    pairs = zip(launch.kernel.buffers, launch.tensors, strict=True)
+    types = [f"{buffer.name}: {tensor.type}" for buffer, tensor in pairs]
+    sizes = [f"{n} = {size}" for n, size in zip(launch.kernel.sizes, launch.sizes, strict=True)]
+    return "\n".join([f"Ops: {', '.join(launch.ops) or 'a copy'}", *types, *sizes])
+
+
+@functools.cache
+def _warn_of_no_cuda_graphs() -> None:
+    warnings.warn(
+        "dynabackend does not replay CUDA graphs, so mode='reduce-overhead' runs as the default "
+        "mode does. Its kernels never wait for the host: torch.cuda.graph can capture them.",
+        stacklevel=2,
+    )

@@ -1,0 +1,70 @@
+"""What the rest of the compiler knows of a target, and of a kernel that one has compiled."""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from dynabackend.planning.plan import Launch
+from dynabackend_codegen.cost.machine import Machine
+
+
+class CompiledKernel(ABC):
+    # A native kernel has an address, and a function that runs several such kernels in one call.
+    address: int | None = None
+    run_batch: Callable[[bytes], int] | None = None
+
+    @property
+    @abstractmethod
+    def source(self) -> str:
+        """The generated code."""
+
+    @property
+    @abstractmethod
+    def schedule(self) -> object:
+        """The schedule that the code was generated from. It prints as text."""
+
+    @abstractmethod
+    def scratch_bytes(self, sizes: Sequence[int]) -> int:
+        """Return the most memory that a run with `sizes` holds for itself, beside its tensors."""
+
+    @abstractmethod
+    def run(
+        self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
+    ) -> int:
+        """Return 0, or the position of a fault in `Kernel.faults` plus one."""
+
+
+# A kernel lives as long as some program that uses it.
+_compiled: weakref.WeakValueDictionary[Any, CompiledKernel] = weakref.WeakValueDictionary()
+
+
+class Target(ABC):
+    """A code generator with its settings. Equal targets generate equal code."""
+
+    language: ClassVar[str | None] = None
+    machine: Machine
+
+    @property
+    def compiles_on_any_thread(self) -> bool:
+        return False
+
+    def compile(self, launch: Launch) -> CompiledKernel:
+        """Return the kernel of `launch`, which is built only once for all equal launches."""
+        key = (self, launch.fingerprint)
+        kernel = _compiled.get(key)
+        if kernel is None:
+            kernel = _compiled[key] = self.build(launch)
+        return kernel
+
+    @abstractmethod
+    def build(self, launch: Launch) -> CompiledKernel:
+        """Schedule the kernel of `launch`, generate its code and load that."""
+
+
+# Gives the target for the tensors of a device, or None if no kernels are generated for them.
+Targets = Callable[[torch.device], Target | None]
