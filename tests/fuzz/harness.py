@@ -62,7 +62,7 @@ def gpu_decisions(random):
     hardware, scale = gpu_target.Hardware, random.choice([1 / 64, 1 / 8, 1])
     limits = {
         "_ONE_PROGRAM_WORK": 32,
-        "_PASSENGER_WORK": 16,
+        "_SIDE_OUTPUT_WORK": 16,
         "_LONG_PROGRAM_WORK": 256,
         "_FREE_REPEATED_WORK": 256,
         "_READS_WORTH_A_COPY": 4,

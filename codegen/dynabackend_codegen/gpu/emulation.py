@@ -133,25 +133,27 @@ def _load_with_garbage(builder: Any, pointers: Any, mask: Any, other: Any, *rest
     return loaded
 
 
-def _combine(fold: Any, left: list[Any], right: list[Any], dtypes: list[Any]) -> list[Any]:
+def _combine(operation: Any, left: list[Any], right: list[Any], dtypes: list[Any]) -> list[Any]:
     operands = zip(left + right, dtypes * 2, strict=True)
-    results = fold.combine_fn.fn(*(_tensor(np.array(data), dtype) for data, dtype in operands))
+    results = operation.combine_fn.fn(*(_tensor(np.array(data), dtype) for data, dtype in operands))
     return [r.handle.data for r in (results if isinstance(results, tuple) else (results,))]
 
 
-def _reduce_by_halves(fold: Any, tensors: Any) -> list[Any]:
+def _reduce_by_halves(operation: Any, tensors: Any) -> list[Any]:
     """The interpreter would call the combining function once per element."""
     dtypes = [tensor.dtype for tensor in tensors]
-    arrays = [np.moveaxis(tensor.handle.data, fold.axis, 0) for tensor in tensors]
+    arrays = [np.moveaxis(tensor.handle.data, operation.axis, 0) for tensor in tensors]
     while half := len(arrays[0]) // 2:
-        arrays = _combine(fold, [a[:half] for a in arrays], [a[half:] for a in arrays], dtypes)
-    return [fold.to_tensor(array[0], dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
+        arrays = _combine(operation, [a[:half] for a in arrays], [a[half:] for a in arrays], dtypes)
+    return [
+        operation.to_tensor(array[0], dtype) for array, dtype in zip(arrays, dtypes, strict=True)
+    ]
 
 
-def _scan_by_doubling(fold: Any, tensors: Any) -> list[Any]:
+def _scan_by_doubling(operation: Any, tensors: Any) -> list[Any]:
     (tensor,) = tensors
-    array, step = np.moveaxis(tensor.handle.data, fold.axis, 0), 1
+    array, step = np.moveaxis(tensor.handle.data, operation.axis, 0), 1
     while step < len(array):
-        (combined,) = _combine(fold, [np.roll(array, step, 0)], [array], [tensor.dtype])
+        (combined,) = _combine(operation, [np.roll(array, step, 0)], [array], [tensor.dtype])
         array, step = np.concatenate([array[:step], combined[step:]]), 2 * step
-    return [fold.to_tensor(np.moveaxis(array, 0, fold.axis), tensor.dtype)]
+    return [operation.to_tensor(np.moveaxis(array, 0, operation.axis), tensor.dtype)]

@@ -76,8 +76,8 @@ class Builder:
     def store(self, buffer, index, value, over, mode=StoreMode.ONCE):
         self.stores.append(Store(buffer, index, value, tuple(over), mode))
 
-    def nest(self, *rows):
-        self.nests.append(Nest(tuple(self.stores), rows))
+    def nest(self, *parallel):
+        self.nests.append(Nest(tuple(self.stores), parallel))
         self.stores = []
 
     def kernel(self):
@@ -94,11 +94,11 @@ def dense(over):
     return flatten([var.index for var in over], [var.extent for var in over])
 
 
-def fold(kind, over, *args, fixed_order=False):
+def reduce(kind, over, *args, fixed_order=False):
     return Reduce(
         kind, tuple(over) if isinstance(over, list | tuple) else (over,), args, fixed_order
     )
 
 
 def total(over, value, fixed_order=False):
-    return fold(reducers.SUM, over, value, fixed_order=fixed_order)
+    return reduce(reducers.SUM, over, value, fixed_order=fixed_order)

@@ -11,7 +11,7 @@ from dynabackend_codegen.ir.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I6
 from dynabackend_codegen.ir.expr import Reducer, Scan
 from dynabackend_codegen.ir.index import as_index
 from dynabackend_codegen.ir.kernel import StoreMode
-from tests.codegen.gpu.building import Builder, dense, fold, total
+from tests.codegen.gpu.building import Builder, dense, reduce, total
 
 CASES = {}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.5, 1e-40, 3e38, math.inf, -math.inf, math.nan]
@@ -159,7 +159,7 @@ def casts(b):
 def softmax(b, rows, columns):
     i, j = b.loops(rows, columns)
     x = b.input(i, j)
-    power = exp(x - fold(reducers.MAX, j, x))
+    power = exp(x - reduce(reducers.MAX, j, x))
     b.output(power / total(j, power), i, j)
     b.nest(i)
 
@@ -175,8 +175,8 @@ def logsumexp(b, rows, columns):
 
     i, j = b.loops(rows, columns)
     x = b.input(i, j, values=logits)
-    powers = fold(reducers.EXP_SUM, j, x, ir.const(1, F32))
-    b.output(ir.apply(prims.LOG, powers) + fold(reducers.RUNNING_MAX, j, x), i)
+    powers = reduce(reducers.EXP_SUM, j, x, ir.const(1, F32))
+    b.output(ir.apply(prims.LOG, powers) + reduce(reducers.RUNNING_MAX, j, x), i)
     b.nest(i)
 
 
@@ -187,7 +187,7 @@ def layer_norm(b, dtype, columns):
     x, residual, weight = (b.input(*v, dtype=dtype).to(wide) for v in ((i, j), (i, j), (j,)))
     x = x + residual
     mean = total(j, x) / columns
-    deviation = ir.apply(prims.SQRT, fold(reducers.DOT, j, x - mean, x - mean) / columns)
+    deviation = ir.apply(prims.SQRT, reduce(reducers.DOT, j, x - mean, x - mean) / columns)
     b.output(((x - mean) / deviation * weight).to(dtype), i, j)
     b.output(x, i, j)
     b.output(mean, i)
@@ -219,25 +219,25 @@ def column_variance(b, rows, columns):
 def double_centring(b, rows, columns):
     i, j = b.loops(rows, columns)
     x = b.input(i, j)
-    b.update(x, x - total(j, x) - total(i, x) + fold(reducers.MAX, (i, j), x), i, j)
+    b.update(x, x - total(j, x) - total(i, x) + reduce(reducers.MAX, (i, j), x), i, j)
     b.nest(i)
 
 
 @case((70,), (12000,), (40000,))
-def every_fold(b, length):
+def every_reducer(b, length):
     i, j = b.loops(2, length)
     x = b.input(i, j, values=lambda n: b.random.integers(-50, 50, n))
     with_nan = ir.where(x.eq(7) & ir.less(0, i.index), math.nan, x)
     small, flag = b.input(i, j, dtype=I8), b.input(i, j, dtype=BOOL)
     for kind in (reducers.MAX, reducers.MIN):
         for value in (with_nan, small, flag):
-            b.output(fold(kind, j, value), i)
+            b.output(reduce(kind, j, value), i)
     for kind in (reducers.ARGMAX, reducers.ARGMIN):
-        b.output(fold(kind, j, with_nan, ir.position(j.index)), i)
-        b.output(fold(kind, j, flag, ir.position(j.index) * 3), i)
-    b.output(fold(reducers.PROD, j, small | 1), i)
-    b.output(fold(reducers.DOT, j, small.to(I64), x.to(I64)), i)
-    b.output(fold(reducers.RUNNING_MAX, j, with_nan), i)
+        b.output(reduce(kind, j, with_nan, ir.position(j.index)), i)
+        b.output(reduce(kind, j, flag, ir.position(j.index) * 3), i)
+    b.output(reduce(reducers.PROD, j, small | 1), i)
+    b.output(reduce(reducers.DOT, j, small.to(I64), x.to(I64)), i)
+    b.output(reduce(reducers.RUNNING_MAX, j, with_nan), i)
     b.output(total(j, ir.const(2, F32)) + total((), b.input(i)), i)
     b.nest(i)
     b.tolerance = 0
@@ -248,27 +248,27 @@ def full_reduction(b, rows, columns):
     i, j = b.loops(rows, columns)
     x = b.input(j, i)
     b.output(total((i, j), abs(x) * abs(b.input(i))))
-    b.output(fold(reducers.ARGMAX, (i, j), x, ir.position(dense((i, j)))))
+    b.output(reduce(reducers.ARGMAX, (i, j), x, ir.position(dense((i, j)))))
 
 
 @case()
 def mean_of_row_results(b):
     i, j = b.loops(40, 3000)
-    b.output(total(i, fold(reducers.RUNNING_MAX, j, b.input(i, j))))
+    b.output(total(i, reduce(reducers.RUNNING_MAX, j, b.input(i, j))))
 
 
 @case((3, 4), (5, 3), (20, 32))
 def gaussian_product(b, features, channels):
     i, j, d, c = b.loops(70, 90, features, channels)
     distance, _ = squared_distance(b, i, j, d)
-    b.output(fold(reducers.DOT, j, exp(-distance / features), b.input(j, c)), i, c)
+    b.output(reduce(reducers.DOT, j, exp(-distance / features), b.input(j, c)), i, c)
     b.nest(i)
 
 
 @case()
 def many_features(b):
     i, j, d = b.loops(70, 300, 12)
-    b.output(fold(reducers.MIN, j, squared_distance(b, i, j, d)[0]), i)
+    b.output(reduce(reducers.MIN, j, squared_distance(b, i, j, d)[0]), i)
     b.nest(i)
 
 
@@ -290,8 +290,8 @@ def pairwise_mean(b):
 def nearest_neighbours(b):
     i, j, d = b.loops(130, 150, 3)
     distance, _ = squared_distance(b, i, j, d, fixed_order=True)
-    b.output(fold(reducers.ARGMIN, j, distance, ir.position(j.index)), i)
-    b.output(fold(reducers.MIN, i, distance), j)
+    b.output(reduce(reducers.ARGMIN, j, distance, ir.position(j.index)), i)
+    b.output(reduce(reducers.MIN, i, distance), j)
     b.nest(i)
 
 
@@ -299,8 +299,8 @@ def nearest_neighbours(b):
 def attention(b, dtype, allow_tf32):
     h, i, j, d, c = b.loops(2, 40, 100, 64, 24)
     q, k, v = (b.input(h, *over, dtype=dtype).to(F32) for over in ((i, d), (j, d), (j, c)))
-    score = fold(reducers.DOT, d, q, k) * 0.125
-    weighted, weights = (fold(reducers.EXP_SUM, j, score, w) for w in (v, ir.const(1, F32)))
+    score = reduce(reducers.DOT, d, q, k) * 0.125
+    weighted, weights = (reduce(reducers.EXP_SUM, j, score, w) for w in (v, ir.const(1, F32)))
     b.output(weighted / weights, h, i, c)
     b.nest(h, i)
     b.options["allow_tf32"] = allow_tf32
@@ -311,9 +311,9 @@ def delta_rule(b):
     h, k, v = b.loops(3, 128, 128)
     state, key = b.input(h, k, v), b.input(h, k)
     decayed = state * b.input(h)
-    updated = decayed + key * (b.input(h, v) - fold(reducers.DOT, k, decayed, key))
+    updated = decayed + key * (b.input(h, v) - reduce(reducers.DOT, k, decayed, key))
     b.update(state, updated, h, k, v)
-    b.output(fold(reducers.DOT, k, updated, b.input(h, k)), h, v)
+    b.output(reduce(reducers.DOT, k, updated, b.input(h, k)), h, v)
     b.nest(h, v)
 
 
@@ -366,23 +366,23 @@ def scans(b, rows, columns):
     b.output(Scan(reducers.MAX, j, x) - Scan(reducers.MIN, j, x), i, j)
     b.output(Scan(reducers.PROD, j, b.input(i, j, dtype=I8) | 1), i, j)
     b.output(Scan(reducers.SUM, i, Scan(reducers.SUM, j, x)), i, j)
-    b.output(fold(reducers.MAX, j, Scan(reducers.SUM, j, x)), i)
+    b.output(reduce(reducers.MAX, j, Scan(reducers.SUM, j, x)), i)
     b.nest(i)
 
 
 @case((3,), (40,))
-def ordered_sums_agree(b, features):
+def fixed_order_sums_agree(b, features):
     """The same sum in nests that are tiled differently. The last output counts disagreements."""
     i, j, d = b.loops(20, 70, features)
     distance, _ = squared_distance(b, i, j, d, fixed_order=True)
-    nearest = b.output(fold(reducers.MIN, j, distance), i)
+    nearest = b.output(reduce(reducers.MIN, j, distance), i)
     b.nest(i)
     hits = distance.eq(ir.load(nearest, i.index)).to(I64)
     b.output(total((j, i), hits))
 
 
 def random_case(b):
-    """A random nest: folds inside folds, shadowed variables, stores over any of them."""
+    """A random nest: nested reductions, shadowed variables, stores over any of them."""
     random = b.random
     pick = lambda options: options[random.integers(len(options))]
     variables = b.loops(
@@ -402,7 +402,7 @@ def random_case(b):
             value = Scan(pick([reducers.SUM, reducers.MIN]), pick(variables), x)
         else:
             second = {reducers.DOT: [y], reducers.ARGMIN: [ir.position(dense(over))]}.get(kind, [])
-            value = fold(kind, over, x, *second, fixed_order=bool(random.random() < 0.1)).to(F64)
+            value = reduce(kind, over, x, *second, fixed_order=bool(random.random() < 0.1)).to(F64)
         pool.append(ir.apply(prims.FMOD, value, 11.0) if random.random() < 0.7 else value)
     for value in (pool[-1], *subset(pool[4:-1], 0.4)):
         b.output(

@@ -22,7 +22,7 @@ from dynabackend_codegen.ir.interpreter import from_storage, interpret
 from tests.codegen.gpu.building import Builder
 from tests.codegen.gpu.cases import CASES, build, random_case
 
-WIDE = ["concatenation", "index_arithmetic", "every_fold-12000", "rows_and_columns-100-256"]
+WIDE = ["concatenation", "index_arithmetic", "every_reducer-12000", "rows_and_columns-100-256"]
 NAMES = [
     *(f"{kind}/{name}" for name in CASES for kind in ("static", "symbolic")),
     *(f"wide/{name}" for name in WIDE),
@@ -116,7 +116,7 @@ def run(name):
             compare(builder, target)
     elif kind == "random":  # with thresholds that small nests reach
         limits = {"_ONE_PROGRAM_WORK": 32, "_LONG_PROGRAM_WORK": 256, "_FREE_REPEATED_WORK": 256}
-        with mock.patch.multiple(staging, _PASSENGER_WORK=16, **limits):
+        with mock.patch.multiple(staging, _SIDE_OUTPUT_WORK=16, **limits):
             compare(builder, target_of(builder))
     elif kind == "copied":
         with mock.patch.multiple(staging, _READS_WORTH_A_COPY=16, _FREE_REPEATED_WORK=256):

@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
-from dynabackend_codegen.gpu.schedule.stages import Pace
+from dynabackend_codegen.gpu.schedule.stages import MappingKind
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.dtypes import BF16, F32
 from tests.codegen.gpu import cases
-from tests.codegen.gpu.building import Builder, fold
+from tests.codegen.gpu.building import Builder, reduce
 
 
 def target(case, *args, symbolic=False, arch="cuda:90"):
@@ -20,12 +20,12 @@ def target(case, *args, symbolic=False, arch="cuda:90"):
     return GpuKernel(builder.kernel(), "kernel", "A test.", GpuArch.parse(arch), **builder.options)
 
 
-def paces(stage):
-    return {var.name: walk.pace for var, walk in stage.walks.items()}
+def kinds(stage):
+    return {var.name: mapping.kind for var, mapping in stage.mappings.items()}
 
 
 def blocks(stage):
-    return {var.name: walk.block for var, walk in stage.walks.items()}
+    return {var.name: mapping.block for var, mapping in stage.mappings.items()}
 
 
 def compiled(kernel):
@@ -36,7 +36,7 @@ def compiled(kernel):
 def kernel_product(b, points, features):
     i, j, d, c = b.loops(points, points, features, 4)
     distance, _ = cases.squared_distance(b, i, j, d)
-    b.output(fold(reducers.DOT, j, cases.exp(-distance), b.input(j, c)), i, c)
+    b.output(reduce(reducers.DOT, j, cases.exp(-distance), b.input(j, c)), i, c)
     b.nest(i)
 
 
@@ -49,13 +49,17 @@ def test_unknown_targets_are_refused(text):
 @pytest.mark.parametrize("symbolic", [False, True])
 def test_a_row_that_fits_is_loaded_once(symbolic):
     kernel = target(cases.softmax, 4096, 1000, symbolic=symbolic)
-    assert [paces(stage) for stage in kernel.schedule.stages] == [{"i": Pace.GRID, "j": Pace.WHOLE}]
+    assert [kinds(stage) for stage in kernel.schedule.stages] == [
+        {"i": MappingKind.GRID, "j": MappingKind.WHOLE}
+    ]
     assert kernel.source.count("tl.load") == 1
 
 
 def test_logsumexp_of_long_rows_takes_one_pass():
     kernel = target(cases.logsumexp, 256, 50257)
-    assert [paces(stage) for stage in kernel.schedule.stages] == [{"i": Pace.GRID, "j": Pace.LOOP}]
+    assert [kinds(stage) for stage in kernel.schedule.stages] == [
+        {"i": MappingKind.GRID, "j": MappingKind.LOOP}
+    ]
     assert kernel.source.count("tl.load") == 1
 
 
@@ -68,13 +72,13 @@ def test_few_outputs_take_two_stages_without_atomics():
 
 def test_column_sums_share_the_pass_over_the_rows():
     first, second = target(cases.rows_and_columns, 4096, 1024).schedule.stages
-    assert (paces(first)["i"], paces(first)["j"]) == (Pace.SHARED, Pace.WHOLE)
+    assert (kinds(first)["i"], kinds(first)["j"]) == (MappingKind.SPLIT, MappingKind.WHOLE)
     assert not any(buffer.name.startswith("in") for buffer, _ in second.accesses)
 
 
 def test_a_mean_of_row_results_is_not_left_to_one_program():
     first, _ = target(cases.mean_of_row_results).schedule.stages
-    assert paces(first)["i"] is Pace.GRID
+    assert kinds(first)["i"] is MappingKind.GRID
 
 
 def test_transposed_operands_are_read_by_whole_cache_lines():

@@ -20,7 +20,7 @@ from dynabackend_codegen.gpu.emit.values import (
     typed,
 )
 from dynabackend_codegen.gpu.emit.writer import Writer
-from dynabackend_codegen.gpu.schedule.rewrites import peak_of
+from dynabackend_codegen.gpu.schedule.rewrites import running_max_of
 from dynabackend_codegen.gpu.schedule.stages import has_fixed_order
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import prims, reducers
@@ -49,7 +49,7 @@ _NAMES = {
     reducers.MIN: "smallest",
     reducers.ARGMAX: "largest",
     reducers.ARGMIN: "smallest",
-    reducers.RUNNING_MAX: "peak",
+    reducers.RUNNING_MAX: "running_max",
     reducers.EXP_SUM: "exp_total",
 }
 _COMBINING_HELPERS = {reducers.PROD: "multiply", reducers.MAX: "maximum", reducers.MIN: "minimum"}
@@ -99,7 +99,7 @@ class Accumulator:
 
     def _across_lanes(self, reducer: Reducer, value: Value) -> Value:
         axes = self._writer.stage.axes({*value.axes, *self._node.over})
-        value = self._writer.spread(value, axes)
+        value = self._writer.broadcast(value, axes)
         for var in reversed(self._writer.stage.axes(self._node.over)):
             value = _reduce_axis(reducer, value, var, self._dtype)
         return value
@@ -183,7 +183,7 @@ class _MatrixProduct(Accumulator):
 
     def _factor(self, arg: Expr) -> Value:
         value = self._term(self._writer.values[arg], arg.dtype, 0)
-        return self._writer.spread(value, self._writer.stage.axes(arg.free))
+        return self._writer.broadcast(value, self._writer.stage.axes(arg.free))
 
 
 class _Position(Accumulator):
@@ -214,7 +214,10 @@ class _Position(Accumulator):
             pair = call(self._helper, *writer.aligned(self._best, self._at, best, at))
             writer.line(f"{self._best}, {self._at} = {pair}")
         else:
-            self._best, self._at = writer.spread(best, self._axes), writer.spread(at, self._axes)
+            self._best, self._at = (
+                writer.broadcast(best, self._axes),
+                writer.broadcast(at, self._axes),
+            )
 
     def finish(self) -> None:
         writer, best, at = self._writer, self._best, self._at
@@ -232,14 +235,14 @@ class _Position(Accumulator):
 
 
 class _Online(Accumulator):
-    """The peak of some exponents, and sums of their powers that are rescaled as it rises."""
+    """The new_max of some exponents, and sums of their powers that are rescaled as it rises."""
 
     def start(self) -> None:
         stage, dtype = self._writer.stage, self._dtype
         self._sums: dict[Reduce, Value] = {}
         if self.loops:
-            axes = stage.axes(peak_of(self._node).free)
-            self._peak = self._filled("peak", axes, -dtype.largest_finite, dtype)
+            axes = stage.axes(running_max_of(self._node).free)
+            self._max = self._filled("running_max", axes, -dtype.largest_finite, dtype)
         for node in self.nodes:
             if node.reducer is reducers.EXP_SUM:
                 axes = stage.axes(node.free if stage.is_matrix_product(node) else loops_of(node))
@@ -251,22 +254,22 @@ class _Online(Accumulator):
         lowest, highest = (constant(s * dtype.largest_finite, dtype) for s in (-1, 1))
         counts = writer.all_of([writer.mask(self._node.over), writer.infix(exponent, ">", lowest)])
         finite = writer.assign("candidate", writer.where(counts, exponent, lowest))
-        peak = call("tl.minimum", self._across_lanes(reducers.RUNNING_MAX, finite), highest)
+        new_max = call("tl.minimum", self._across_lanes(reducers.RUNNING_MAX, finite), highest)
         if not self.loops:
-            self._peak = writer.assign("peak", peak)
+            self._max = writer.assign("running_max", new_max)
             return
-        peak = writer.assign("new_peak", call("tl.maximum", self._peak, peak))
+        new_max = writer.assign("new_max", call("tl.maximum", self._max, new_max))
         if self._sums:
-            exp = lambda x: call("libdevice.exp", writer.infix(x, "-", peak))
-            rescale = writer.assign("rescale", exp(self._peak))
+            exp = lambda x: call("libdevice.exp", writer.infix(x, "-", new_max))
+            rescale = writer.assign("rescale", exp(self._max))
             power = writer.assign("power", exp(exponent))
             for node, total in self._sums.items():
                 self._add_powers(node, total, power, rescale)
-        writer.update(self._peak, peak)
+        writer.update(self._max, new_max)
 
     def finish(self) -> None:
         writer = self._writer
-        writer.values[peak_of(self._node)] = self._peak
+        writer.values[running_max_of(self._node)] = self._max
         for node, total in self._sums.items():
             if not writer.stage.is_matrix_product(node):
                 total = writer.assign("exp_total", self._across_lanes(reducers.SUM, total))
@@ -277,7 +280,7 @@ class _Online(Accumulator):
         weight = writer.values[node.args[1]]
         if writer.stage.is_matrix_product(node):
             left, right = (
-                writer.spread(self._term(factor, dtype, 0), writer.stage.axes(arg.free))
+                writer.broadcast(self._term(factor, dtype, 0), writer.stage.axes(arg.free))
                 for factor, arg in zip((power, weight), node.args, strict=True)
             )
             writer.update(
@@ -305,7 +308,7 @@ class _ByTable(Accumulator):
             lambda *term: node.reducer.lift(*term), args, writer.aligned, writer.assign
         )
         terms = [
-            writer.spread(typed(self._term(value, dtype, neutral), dtype), self._axes)
+            writer.broadcast(typed(self._term(value, dtype, neutral), dtype), self._axes)
             for value, (neutral, dtype) in zip(lifted, self._initial, strict=True)
         ]
         if not self.loops:
@@ -375,7 +378,7 @@ def accumulators(writer: Writer, nodes: Sequence[Reduce], dot_precision: str) ->
     groups: dict[Expr, list[Reduce]] = {}
     for node in nodes:
         is_online = node.reducer in (reducers.RUNNING_MAX, reducers.EXP_SUM)
-        groups.setdefault(peak_of(node) if is_online else family_of(node), []).append(node)
+        groups.setdefault(running_max_of(node) if is_online else family_of(node), []).append(node)
 
     def kind(node: Reduce) -> type[Accumulator]:
         if node.reducer in (reducers.RUNNING_MAX, reducers.EXP_SUM):
@@ -400,7 +403,7 @@ def start_scan(writer: Writer, node: Scan) -> Value:
 def scan(writer: Writer, node: Scan, carry: Value | None) -> Value:
     """Lanes past the end come last, so they need no padding."""
     reducer, dtype, axes = node.reducer, node.dtype, writer.stage.axes(node.free)
-    running = block = writer.spread(typed(writer.values[node.arg], dtype), axes)
+    running = block = writer.broadcast(typed(writer.values[node.arg], dtype), axes)
     if node.along in axes:
         axis = axes.index(node.along)
         if reducer is reducers.SUM:

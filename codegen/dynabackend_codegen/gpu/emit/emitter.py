@@ -10,9 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from dynabackend_codegen.gpu.emit import accumulators as folds
 from dynabackend_codegen.gpu.emit import values
-from dynabackend_codegen.gpu.emit.accumulators import Accumulator
+from dynabackend_codegen.gpu.emit.accumulators import Accumulator, accumulators, scan, start_scan
 from dynabackend_codegen.gpu.emit.values import Value, call, infix
 from dynabackend_codegen.gpu.emit.writer import Writer
 from dynabackend_codegen.ir import prims, reducers
@@ -146,32 +145,32 @@ class _Emitter:
         self, reductions: list[Reduce], ready: list[_Task], pending: list[_Task]
     ) -> list[_Task]:
         """Writes one loop, with all that can go in it. Returns the tasks that it completed."""
-        started = folds.accumulators(self._writer, reductions, self._dot_precision)
+        started = accumulators(self._writer, reductions, self._dot_precision)
         candidates = [*(_Task(each, each.loops) for each in started), *ready]
         for var in dict.fromkeys(task.loops[0] for task in candidates if task.loops):
-            folded = [each for each in started if each.loops[0] is var]
-            results = [node for each in folded for node in each.nodes]
+            accumulating = [each for each in started if each.loops[0] is var]
+            results = [node for each in accumulating for node in each.nodes]
             joining = [task for task in ready if task.loops[:1] == (var,)]
             group = self._safe_together(joining, pending, results)
-            if folded or group:
+            if accumulating or group:
                 break
         else:
             raise AssertionError("in-place stores wait for each other")
 
-        inside = [_Task(each, each.loops[1:]) for each in folded]
+        inside = [_Task(each, each.loops[1:]) for each in accumulating]
         inside += [_Task(task.goal, task.loops[1:]) for task in group]
-        for each in folded:
+        for each in accumulating:
             each.start()
         outer_carries = dict(self._carries)
         roots = (operand for task in inside for operand in task.goal.operands)
         is_known = lambda node: node in self._writer.values and var not in node.free
         for node in postorder(roots, is_known):
             if isinstance(node, Scan) and node.along is var:
-                self._carries[node] = folds.start_scan(self._writer, node)
+                self._carries[node] = start_scan(self._writer, node)
         with self._writer.loop(var):
             self.run(inside)
         self._carries = outer_carries
-        for each in folded:
+        for each in accumulating:
             each.finish()
         return group
 
@@ -226,7 +225,7 @@ class _Emitter:
     def _compute(self, node: Expr) -> None:
         writer = self._writer
         if isinstance(node, Reduce):
-            (accumulator,) = folds.accumulators(writer, [node], self._dot_precision)
+            (accumulator,) = accumulators(writer, [node], self._dot_precision)
             accumulator.start()
             accumulator.add()
             accumulator.finish()
@@ -257,7 +256,7 @@ class _Emitter:
             case Check():
                 return self._check(node)
             case Scan():
-                return folds.scan(writer, node, self._carries.get(node))
+                return scan(writer, node, self._carries.get(node))
         raise TypeError(f"not a kernel expression: {type(node).__name__}")
 
     def _load(self, node: Load) -> Value:

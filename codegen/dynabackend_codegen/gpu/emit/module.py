@@ -13,7 +13,7 @@ from dynabackend_codegen.gpu.emit.helpers import helpers_used_by
 from dynabackend_codegen.gpu.emit.values import PRODUCT, TYPE_NAMES
 from dynabackend_codegen.gpu.emit.writer import Writer, size
 from dynabackend_codegen.gpu.schedule.extents import SizeValues, evaluate, value_range
-from dynabackend_codegen.gpu.schedule.stages import Pace, Schedule, Stage
+from dynabackend_codegen.gpu.schedule.stages import MappingKind, Schedule, Stage
 from dynabackend_codegen.gpu.schedule.tiling import Hardware
 from dynabackend_codegen.ir.expr import Argument, Buffer
 from dynabackend_codegen.ir.index import Index, Quotient
@@ -116,7 +116,7 @@ def _function(kernel: Kernel, stage: Stage, name: str, gpu: Hardware, is_wide: b
     definition = f"@triton.jit\n{_call(f'def {name}', parameters)}:\n{body}"
     text = "\n\n\n".join([*writer.helpers.values(), definition])
 
-    blocks = {block: stage.walks[var].block for var, block in writer.block_names.items()}
+    blocks = {block: stage.mappings[var].block for var, block in writer.block_names.items()}
     options = _options(stage, gpu)
     return Function(
         name, tuple(buffers), tuple(sizes), tuple(arguments), blocks, options, _grid(stage), text
@@ -142,7 +142,7 @@ def _sizes(stage: Stage) -> Iterable[Size]:
                 yield atom.divisor
                 yield from of_index(atom.dividend)
 
-    yield from (var.extent for var in stage.walks)
+    yield from (var.extent for var in stage.mappings)
     for node in stage.nest.nodes:
         for index in node.indices:
             yield from of_index(index)
@@ -153,7 +153,7 @@ def _sizes(stage: Stage) -> Iterable[Size]:
 def _grid(stage: Stage) -> str:
     known, factors = 1, []
     for var in stage.grid:
-        extent, block = size(var.extent), stage.walks[var].block
+        extent, block = size(var.extent), stage.mappings[var].block
         if is_static(var.extent):
             known *= -(-var.extent // block)
         else:
@@ -171,9 +171,9 @@ def _launcher(
     lines = []
     limits: dict[Size, int] = {}
     for stage in schedule.stages:
-        for var, walk in stage.walks.items():
-            if walk.pace is Pace.WHOLE and not is_static(var.extent):
-                limits[var.extent] = min(walk.block, limits.get(var.extent, walk.block))
+        for var, mapping in stage.mappings.items():
+            if mapping.kind is MappingKind.WHOLE and not is_static(var.extent):
+                limits[var.extent] = min(mapping.block, limits.get(var.extent, mapping.block))
     if kernel.sizes and not is_wide:
         lines.append('"""For tensors that are not empty, and that 32-bit indices can reach."""')
     lines += [f"assert {size(extent)} <= {limit}" for extent, limit in limits.items()]

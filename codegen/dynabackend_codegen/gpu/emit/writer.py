@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from dynabackend_codegen.gpu.emit.helpers import HELPERS
 from dynabackend_codegen.gpu.emit.values import ATOM, PRODUCT, SUM, UNARY, Value, call, infix
-from dynabackend_codegen.gpu.schedule.stages import Pace, Stage
+from dynabackend_codegen.gpu.schedule.stages import MappingKind, Stage
 from dynabackend_codegen.ir.expr import Expr
 from dynabackend_codegen.ir.index import Atom, Index, Quotient, Var
 from dynabackend_codegen.ir.sizes import Size, is_nonnegative, is_static, normal
@@ -34,7 +34,7 @@ class Writer:
         self._depth = 0
         self._taken = {*_RESERVED, *parameters}
         self.block_names = {
-            var: self.name(f"BLOCK_{var.name.upper()}") for var in stage.axes(stage.walks)
+            var: self.name(f"BLOCK_{var.name.upper()}") for var in stage.axes(stage.mappings)
         }
 
     def line(self, text: str) -> None:
@@ -79,7 +79,7 @@ class Writer:
             return value
         return call("tl.where", *self.aligned(condition, value, otherwise))
 
-    def spread(self, value: Value, axes: tuple[Var, ...]) -> Value:
+    def broadcast(self, value: Value, axes: tuple[Var, ...]) -> Value:
         """`value` as a tile that has all of `axes` at their full length."""
         if value.axes == axes:
             return value
@@ -93,7 +93,7 @@ class Writer:
             program = self.assign("program", program)
         # One grid dimension serves all, since the other two end at 65535.
         for var in reversed(grid):
-            number, block = program, self.stage.walks[var].block
+            number, block = program, self.stage.mappings[var].block
             if var is not grid[0]:
                 count = self._block_count(var)
                 number, program = infix(program, "%", count), infix(program, "//", count)
@@ -102,8 +102,8 @@ class Writer:
             start = infix(number, "*", Value(self.block_names[var])) if block > 1 else number
             self._open(var, start)
             self._block_numbers[var] = number if block > 1 else self.variables[var]
-        for var, walk in self.stage.walks.items():
-            if walk.pace is Pace.WHOLE:
+        for var, mapping in self.stage.mappings.items():
+            if mapping.kind is MappingKind.WHOLE:
                 self._open(var, None)
 
     @contextmanager
@@ -113,12 +113,12 @@ class Writer:
         self._masks = {key: mask for key, mask in self._masks.items() if var not in key}
         self.variables, self._taken = dict(self.variables), set(self._taken)
 
-        walk, end = self.stage.walks[var], size(var.extent)
-        counter = Value(self.name(f"{var.name}_start" if walk.block > 1 else var.name))
+        mapping, end = self.stage.mappings[var], size(var.extent)
+        counter = Value(self.name(f"{var.name}_start" if mapping.block > 1 else var.name))
         first, step = Value("0"), Value(self.block_names.get(var, "1"))
-        if walk.part is not None:
-            first, count = self.variables[walk.part], size(walk.part.extent)
-            if walk.block > 1:
+        if mapping.part is not None:
+            first, count = self.variables[mapping.part], size(mapping.part.extent)
+            if mapping.block > 1:
                 first, count = infix(first, "*", step), infix(count, "*", step)
             step = count
         if self.is_wide:
@@ -126,7 +126,7 @@ class Writer:
         bounds = str(end) if (first.text, step.text) == ("0", "1") else f"{first}, {end}, {step}"
         self.line(f"for {counter} in range({bounds}):")
         self._depth += 1
-        if walk.block > 1:
+        if mapping.block > 1:
             self._open(var, counter)
         else:
             self.variables[var] = counter
@@ -150,7 +150,7 @@ class Writer:
 
     def is_first_program(self, variables: Iterable[Var]) -> Value | None:
         """Whether this is the first of the programs that agree on `variables`."""
-        known = {*variables, *(self.stage.walks[var].part for var in variables)}
+        known = {*variables, *(self.stage.mappings[var].part for var in variables)}
         others = [var for var in self.stage.grid if var not in known]
         return self.all_of(infix(self._block_numbers[var], "==", Value("0")) for var in others)
 
@@ -204,7 +204,7 @@ class Writer:
         return call("tl.cdiv", size(var.extent), self.block_names[var])
 
     def _open(self, var: Var, start: Value | None) -> None:
-        block = self.stage.walks[var].block
+        block = self.stage.mappings[var].block
         if block == 1:
             self.variables[var] = self.assign(var.name, start or Value("0"))
             return

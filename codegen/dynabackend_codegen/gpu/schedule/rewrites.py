@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from dynabackend_codegen.gpu.schedule.extents import SizeClass
 from dynabackend_codegen.gpu.schedule.stages import has_fixed_order
-from dynabackend_codegen.gpu.schedule.tiling import adjacent_variable, is_taken_singly
+from dynabackend_codegen.gpu.schedule.tiling import adjacent_variable, is_sequential
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import I32
@@ -26,11 +26,11 @@ _VECTOR_ELEMENTS = 8
 
 def prepare(nest: Nest, sizes: SizeClass) -> Nest:
     nest = _drop_empty_loops(nest, sizes)
-    nest = nest.rewritten(Rewriter(after=_widen_narrow_fold))
+    nest = nest.rewritten(Rewriter(after=_widen_narrow_reduction))
     nest = _unroll_short_variables(nest, sizes)
-    # A variable has one block size, and those that are taken singly must not impose theirs.
-    singly = rebinder(lambda node: node.over if is_taken_singly(node, sizes) else ())
-    return _merge_ragged_rows(nest.rewritten(singly), sizes)
+    # A variable has one block size, and sequential reductions must not impose theirs.
+    sequential = rebinder(lambda node: node.over if is_sequential(node, sizes) else ())
+    return _merge_ragged_rows(nest.rewritten(sequential), sizes)
 
 
 def rebinder(chosen: Callable[[Reduce], Collection[Var]]) -> Rewriter:
@@ -46,32 +46,32 @@ def rebinder(chosen: Callable[[Reduce], Collection[Var]]) -> Rewriter:
     return Rewriter(after=rebind)
 
 
-def peak_of(node: Reduce) -> Reduce:
+def running_max_of(node: Reduce) -> Reduce:
     return Reduce(reducers.RUNNING_MAX, node.over, node.args[:1], node.fixed_order)
 
 
-def expand_expsum(node: Reduce) -> Reduce:
+def expand_exp_sum(node: Reduce) -> Reduce:
     """An EXPSUM in two passes, which is the cheaper way once its terms are in registers."""
     exponent, weight = node.args
-    power = ir.apply(prims.EXP, exponent - peak_of(node))
+    power = ir.apply(prims.EXP, exponent - running_max_of(node))
     if weight is ir.const(1, weight.dtype):
         return Reduce(reducers.SUM, node.over, (power,), node.fixed_order)
     return Reduce(reducers.DOT, node.over, (power, weight), node.fixed_order)
 
 
 def _drop_empty_loops(nest: Nest, sizes: SizeClass) -> Nest:
-    def fold_empty(node: Expr) -> Expr:
+    def replace_empty(node: Expr) -> Expr:
         if isinstance(node, Reduce) and not sizes.points(node.over):
             is_position = node.reducer in (reducers.ARGMAX, reducers.ARGMIN)
             return ir.const(0, node.dtype) if is_position else node.reducer.finish(node.initial)
         return node
 
     stores = tuple(store for store in nest.stores if sizes.points(store.over))
-    return Nest(stores, nest.parallel).rewritten(Rewriter(after=fold_empty))
+    return Nest(stores, nest.parallel).rewritten(Rewriter(after=replace_empty))
 
 
-def _widen_narrow_fold(node: Expr) -> Expr:
-    """Triton folds nothing narrower than 32 bits. Wrapping afterwards gives the same result."""
+def _widen_narrow_reduction(node: Expr) -> Expr:
+    """Triton reduces nothing narrower than 32 bits. Wrapping afterwards gives the same result."""
 
     def widened(arg: Expr) -> Expr:
         return arg.to(I32) if arg.dtype.itemsize < 4 and not arg.dtype.is_float else arg
@@ -125,7 +125,7 @@ def _unroll(var: Var, nest: Nest) -> Nest:
         [store.rewritten(copy) for copy in copies] if var in store.over else [store]
         for store in nest.stores
     )
-    return Nest(tuple(stores), tuple(row for row in nest.parallel if row is not var))
+    return Nest(tuple(stores), tuple(axis for axis in nest.parallel if axis is not var))
 
 
 def _chain(node: Reduce, terms: Sequence[Sequence[Expr]]) -> Expr:

@@ -19,27 +19,27 @@ class Scratch:
     def __init__(self) -> None:
         self.lengths: dict[Buffer, Size] = {}
 
-    def keep(self, value: Expr, over: Sequence[Var], role: str = "saved") -> tuple[Store, Expr]:
+    def save(self, value: Expr, over: Sequence[Var], role: str = "saved") -> tuple[Store, Expr]:
         """A store of `value` at every point of `over`, and the load that gives it back."""
         shape = [var.extent for var in over]
         buffer = self._allot(role, value.dtype, product(shape))
         index = flatten([var.index for var in over], shape)
         return Store(buffer, index, value, tuple(over)), ir.load(buffer, index)
 
-    def keep_partials(
+    def save_partials(
         self, nodes: Sequence[Reduce], parts: Sequence[Var], order: Sequence[Var]
     ) -> tuple[list[Store], dict[Expr, Expr]]:
         """Stores of each part's results for `nodes`, and the reductions that finish them."""
-        kept: dict[Expr, tuple[Store, Expr]] = {}
+        saved: dict[Expr, tuple[Store, Expr]] = {}
 
         def partial(node: Reduce) -> Expr:
-            if node not in kept:
+            if node not in saved:
                 over = [*parts, *(var for var in order if var in node.free)]
-                kept[node] = self.keep(node, over, "partial")
-            return kept[node][1]
+                saved[node] = self.save(node, over, "partial")
+            return saved[node][1]
 
         finished: dict[Expr, Expr] = {n: merged_from_parts(n, parts, partial) for n in nodes}
-        return [store for store, _ in kept.values()], finished
+        return [store for store, _ in saved.values()], finished
 
     def widen_additions(self, nest: Nest) -> list[Nest]:
         """`nest`, with atomic additions to narrow elements made on 32-bit copies of them.

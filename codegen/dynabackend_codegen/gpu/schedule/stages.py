@@ -1,6 +1,6 @@
-"""GPU schedules: which launches a kernel takes, and how each walks its variables.
+"""A GPU schedule says which launches a kernel takes, and how each maps its loops to programs.
 
-`staging` and `tiling` make these values by rules; the emitter only translates them.
+`staging` and `tiling` make these values; the emitter only translates them.
 """
 
 from __future__ import annotations
@@ -26,43 +26,43 @@ SMALLEST_DOT_BLOCK = 16
 _LARGEST_NARROW_INDEX = (1 << 31) - (1 << 24)
 
 
-class Pace(enum.Enum):
+class MappingKind(enum.Enum):
     """Which blocks of a variable one program visits."""
 
     GRID = "one block per program"
     WHOLE = "held whole"
     LOOP = "looped"
-    SHARED = "looped, shared among programs"
+    SPLIT = "looped, split among programs"
 
 
 @dataclass(frozen=True)
-class Walk:
+class LoopMapping:
     """A variable is taken `block` values at a time. A block above 1 is an axis of the tiles.
 
-    Program `part` of a SHARED variable takes every `part.extent`-th block, and a reduction that
+    Program `part` of a SPLIT variable takes every `part.extent`-th block, and a reduction that
     binds the variable yields that program's partial result.
     """
 
-    pace: Pace
+    kind: MappingKind
     block: int
     part: Var | None = None
 
     @property
     def is_looped(self) -> bool:
-        return self.pace in (Pace.LOOP, Pace.SHARED)
+        return self.kind in (MappingKind.LOOP, MappingKind.SPLIT)
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """One launch. `walks` is in the order of loops and of tile axes, outermost first."""
+    """One launch. `mappings` is in the order of loops and of tile axes, outermost first."""
 
     nest: Nest
-    walks: Mapping[Var, Walk]
+    mappings: Mapping[Var, LoopMapping]
     warps: int
 
     @cached_property
     def grid(self) -> list[Var]:
-        return [var for var, walk in self.walks.items() if walk.pace is Pace.GRID]
+        return [var for var, mapping in self.mappings.items() if mapping.kind is MappingKind.GRID]
 
     @cached_property
     def accesses(self) -> list[tuple[Buffer, Index]]:
@@ -76,11 +76,15 @@ class Stage:
     def axes(self, variables: Iterable[Var]) -> tuple[Var, ...]:
         """The axes of a tile of values that depend on `variables`."""
         wanted = set(variables)
-        return tuple(var for var, walk in self.walks.items() if var in wanted and walk.block > 1)
+        return tuple(
+            var for var, mapping in self.mappings.items() if var in wanted and mapping.block > 1
+        )
 
     def loops(self, variables: Iterable[Var]) -> tuple[Var, ...]:
         wanted = set(variables)
-        return tuple(var for var, walk in self.walks.items() if var in wanted and walk.is_looped)
+        return tuple(
+            var for var, mapping in self.mappings.items() if var in wanted and mapping.is_looped
+        )
 
     def is_matrix_product(self, node: Reduce) -> bool:
         """Whether the tiles of `node`'s factors are matrices that `tl.dot` can multiply."""
@@ -90,14 +94,14 @@ class Stage:
         return (
             len(left) == len(right) == 2
             and left & right == set(node.over)
-            and all(self.walks[var].block >= SMALLEST_DOT_BLOCK for var in left | right)
+            and all(self.mappings[var].block >= SMALLEST_DOT_BLOCK for var in left | right)
         )
 
     def needs_wide_indices(self, values: SizeValues) -> bool:
         indices = {index for node in self.nest.nodes for index in node.indices}
         indices.update(store.index for store in self.nest.stores)
         largest = [magnitude(index, values) for index in indices]
-        largest += [evaluate(var.extent, values) for var in self.walks]
+        largest += [evaluate(var.extent, values) for var in self.mappings]
         largest += [abs(value) for value in values.values()]
         return max(largest, default=0) > _LARGEST_NARROW_INDEX
 
@@ -108,12 +112,14 @@ class Stage:
         return _footprint(loads, values, lengths) + _footprint(stores, values, lengths)
 
     def programs(self, values: SizeValues) -> int:
-        return math.prod(-(-evaluate(v.extent, values) // self.walks[v].block) for v in self.grid)
+        return math.prod(
+            -(-evaluate(v.extent, values) // self.mappings[v].block) for v in self.grid
+        )
 
     def __str__(self) -> str:
         lines = [
-            f"{var} < {var.extent}: blocks of {walk.block}, {walk.pace.value}"
-            for var, walk in self.walks.items()
+            f"{var} < {var.extent}: blocks of {mapping.block}, {mapping.kind.value}"
+            for var, mapping in self.mappings.items()
         ]
         return "\n".join([format_kernel(Kernel((self.nest,), ())), *lines, f"{self.warps} warps"])
 

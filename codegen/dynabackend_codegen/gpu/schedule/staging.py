@@ -14,7 +14,13 @@ from dataclasses import replace
 from dynabackend_codegen.gpu.schedule import rewrites
 from dynabackend_codegen.gpu.schedule.extents import SizeClass, ceil_div, power_of_two_below
 from dynabackend_codegen.gpu.schedule.scratch import Scratch
-from dynabackend_codegen.gpu.schedule.stages import Pace, Schedule, Stage, Walk, has_fixed_order
+from dynabackend_codegen.gpu.schedule.stages import (
+    LoopMapping,
+    MappingKind,
+    Schedule,
+    Stage,
+    has_fixed_order,
+)
 from dynabackend_codegen.gpu.schedule.tiling import (
     Hardware,
     Tiling,
@@ -29,7 +35,7 @@ from dynabackend_codegen.ir.traversal import Rewriter, postorder
 
 # In terms of reductions and stored elements:
 _ONE_PROGRAM_WORK = 1 << 13  # one program does this much sooner than a second launch starts
-_PASSENGER_WORK = 1 << 11  # every program may do this much for a store that only one makes
+_SIDE_OUTPUT_WORK = 1 << 11  # every program may do this much for a store that only one makes
 _LONG_PROGRAM_WORK = 1 << 16  # a program with more is split if processors are idle
 _FREE_REPEATED_WORK = 1 << 18  # all programs together repeat this much in the time of a launch
 
@@ -66,33 +72,37 @@ class _Planner:
         loads = [n for n in nest.nodes if isinstance(n, Load) and n.buffer in nest.updated_in_place]
         return self._plan_first(loads, nest)
 
-    def _plan(self, nest: Nest, takes_passengers: bool = True) -> list[Stage]:
+    def _plan(self, nest: Nest, takes_side_outputs: bool = True) -> list[Stage]:
         if not nest.stores:
             return []
         grid = self._choose_grid(nest)
         own, later = _divide_stores(nest, grid)
         if later and self._is_small(nest.stores, _ONE_PROGRAM_WORK):
             grid, own, later = [], list(nest.stores), []
-        riders = self._find_riders(own, later, grid)
-        if riders:
-            shared = [var for var in grid if var in riders[0].over]
-            if stages := self._plan_partials(riders, own, later, grid, shared, nest.parallel):
+        fused = self._find_fusible_partials(own, later, grid)
+        if fused:
+            split = [var for var in grid if var in fused[0].over]
+            if stages := self._plan_partials(fused, own, later, grid, split, nest.parallel):
                 return stages
 
-        passengers = [s for s in later if takes_passengers and self._is_small([s], _PASSENGER_WORK)]
-        later = [store for store in later if store not in passengers]
-        own, later = _rebind_crossing(own + passengers, later, grid)
+        side_outputs = [
+            s for s in later if takes_side_outputs and self._is_small([s], _SIDE_OUTPUT_WORK)
+        ]
+        later = [store for store in later if store not in side_outputs]
+        own, later = _rebind_crossing(own + side_outputs, later, grid)
         body = _nest_of(own)
         tiling = choose_tiling(body, grid, (), self._sizes, self._gpu)
-        walks = self._walks(tiling, grid, {})
+        mappings = self._mappings(tiling, grid, {})
         whole = Nest((*own, *later), nest.parallel)
-        if early := self._find_early(body, walks, ()):
-            return self._plan(nest, False) if passengers else self._plan_first(early, whole)
-        if strided := self._find_strided_features(body, walks):
-            return self._plan_first(strided, whole, [var for var in walks if walks[var].block == 1])
-        if stages := self._split_long_reductions(body, whole, walks):
+        if early := self._find_early(body, mappings, ()):
+            return self._plan(nest, False) if side_outputs else self._plan_first(early, whole)
+        if strided := self._find_strided_features(body, mappings):
+            return self._plan_first(
+                strided, whole, [var for var in mappings if mappings[var].block == 1]
+            )
+        if stages := self._split_long_reductions(body, whole, mappings):
             return stages
-        return [_stage(own, walks, tiling), *self._plan(Nest(tuple(later), nest.parallel))]
+        return [_stage(own, mappings, tiling), *self._plan(Nest(tuple(later), nest.parallel))]
 
     def _work(self, stores: Sequence[Store]) -> int:
         stored = sum(self._sizes.points(store.over) for store in stores)
@@ -106,8 +116,8 @@ class _Planner:
         """The variables of the main store along which little work would be repeated."""
 
         def weight(store: Store) -> tuple[int, int, int]:
-            rows = self._sizes.points(var for var in nest.parallel if var in store.over)
-            return rows, self._sizes.points(store.over), self._work([store])
+            parallel = self._sizes.points(var for var in nest.parallel if var in store.over)
+            return parallel, self._sizes.points(store.over), self._work([store])
 
         main = max(nest.stores, key=weight)
         nodes, work = _nodes([main]), self._work([main])
@@ -132,11 +142,13 @@ class _Planner:
                     grid = others
         return grid
 
-    def _find_riders(self, own: list[Store], later: list[Store], grid: list[Var]) -> list[Reduce]:
-        """Reductions across programs whose terms lie where `own` walks in any case."""
+    def _find_fusible_partials(
+        self, own: list[Store], later: list[Store], grid: list[Var]
+    ) -> list[Reduce]:
+        """Reductions across programs whose terms lie where `own` mappings in any case."""
         needed = set(_nodes(own))
         spans = {loops_of(node) for node in needed} | {node.free for node in needed}
-        riders: list[Reduce] = []
+        fused: list[Reduce] = []
         for node in _nodes(later):
             if not _crosses(node, grid) or node in needed or has_fixed_order(node):
                 continue
@@ -146,10 +158,10 @@ class _Planner:
                 loops_of(node).issuperset(grid)
                 and loops_of(node) in spans
                 and not any(_crosses(x, grid) or isinstance(x, Scan) for x in inside)
-                and (not riders or node.free & set(grid) == riders[0].free & set(grid))
+                and (not fused or node.free & set(grid) == fused[0].free & set(grid))
             ):
-                riders.append(node)
-        return riders
+                fused.append(node)
+        return fused
 
     def _plan_partials(
         self,
@@ -157,35 +169,35 @@ class _Planner:
         own: list[Store],
         later: list[Store],
         grid: list[Var],
-        shared: list[Var],
-        rows: tuple[Var, ...],
+        split: list[Var],
+        parallel: tuple[Var, ...],
     ) -> list[Stage] | None:
         """A stage for `own` and parts of `nodes`, then those that finish `later`."""
-        divided = [*grid, *(var for var in shared if var not in grid)]
-        whole = Nest((*own, *later), rows)
+        divided = [*grid, *(var for var in split if var not in grid)]
+        whole = Nest((*own, *later), parallel)
         inside = [x for node in nodes for x in postorder(node.args)] + _nodes(own)
         if crossing := [x for x in inside if _crosses(x, divided)]:
             return self._plan_first(crossing, whole)
 
         body = _nest_of([*own, *(_as_store(node, whole.variables) for node in nodes)])
-        tiling = choose_tiling(body, grid, shared, self._sizes, self._gpu)
-        parts = self._choose_parts(tiling, grid, shared)
-        walks = self._walks(tiling, grid, parts)
-        if own and any(walks[var].is_looped for node in nodes for var in node.free):
-            return None  # the partial results do not fit in registers beside the rows
-        if early := self._find_early(body, walks, nodes):
+        tiling = choose_tiling(body, grid, split, self._sizes, self._gpu)
+        parts = self._choose_parts(tiling, grid, split)
+        mappings = self._mappings(tiling, grid, parts)
+        if own and any(mappings[var].is_looped for node in nodes for var in node.free):
+            return None  # the partial results do not fit in registers beside the other values
+        if early := self._find_early(body, mappings, nodes):
             return self._plan_first(early, whole)
 
-        stores, finished = self.scratch.keep_partials(nodes, [*parts.values()], [*walks])
-        rest = Nest(tuple(later), rows).rewritten(Rewriter(replaced=finished))
-        return [_stage([*own, *stores], walks, tiling), *self._plan(rest)]
+        stores, finished = self.scratch.save_partials(nodes, [*parts.values()], [*mappings])
+        rest = Nest(tuple(later), parallel).rewritten(Rewriter(replaced=finished))
+        return [_stage([*own, *stores], mappings, tiling), *self._plan(rest)]
 
-    def _choose_parts(self, tiling: Tiling, grid: list[Var], shared: list[Var]) -> dict[Var, Var]:
+    def _choose_parts(self, tiling: Tiling, grid: list[Var], split: list[Var]) -> dict[Var, Var]:
         tiles = {v: ceil_div(self._sizes.ceiling(v), b) for v, b in tiling.blocks.items()}
-        programs = math.prod(tiles[var] for var in grid if var not in shared)
+        programs = math.prod(tiles[var] for var in grid if var not in split)
         wanted = ceil_div(_PROGRAMS_PER_PROCESSOR * self._gpu.arch.processors, programs)
         parts = {}
-        for var in sorted(shared, key=lambda var: -tiles[var]):
+        for var in sorted(split, key=lambda var: -tiles[var]):
             # With several terms to each part, what is left to finish always shrinks.
             count = power_of_two_below(min(wanted, tiles[var], self._sizes.ceiling(var) // 8))
             parts[var] = Var(count, f"{var.name}_part")
@@ -193,10 +205,10 @@ class _Planner:
         return parts
 
     def _split_long_reductions(
-        self, body: Nest, whole: Nest, walks: dict[Var, Walk]
+        self, body: Nest, whole: Nest, mappings: dict[Var, LoopMapping]
     ) -> list[Stage] | None:
         """If a few programs would do all the work, stages that share out the first reductions."""
-        programs = self._programs(walks, walks)
+        programs = self._programs(mappings, mappings)
         is_long = self._work(body.stores) > programs * _LONG_PROGRAM_WORK
         if programs * 2 > self._gpu.arch.processors or not is_long:
             return None
@@ -204,8 +216,8 @@ class _Planner:
         scanned = {node.along for node in body.nodes if isinstance(node, Scan)}
 
         def steps(var: Var) -> int:
-            is_divisible = walks[var].is_looped and var not in scanned
-            return ceil_div(self._sizes.ceiling(var), walks[var].block) if is_divisible else 1
+            is_divisible = mappings[var].is_looped and var not in scanned
+            return ceil_div(self._sizes.ceiling(var), mappings[var].block) if is_divisible else 1
 
         def streams(node: Reduce) -> bool:
             loads = (x for x in postorder(node.args) if isinstance(x, Load))
@@ -225,17 +237,21 @@ class _Planner:
             return None
         if inner := [node for node in first if not node.free <= stored]:
             return self._plan_first(inner, whole)  # such as the rows' losses, before their mean
-        shared = max(first[0].over, key=steps)
-        grid = [v for v, walk in walks.items() if walk.pace is Pace.GRID and v in first[0].free]
-        nodes = [node for node in first if shared in node.over and node.free.issuperset(grid)]
-        return self._plan_partials(nodes, [], list(whole.stores), grid, [shared], whole.parallel)
+        split = max(first[0].over, key=steps)
+        grid = [
+            v
+            for v, mapping in mappings.items()
+            if mapping.kind is MappingKind.GRID and v in first[0].free
+        ]
+        nodes = [node for node in first if split in node.over and node.free.issuperset(grid)]
+        return self._plan_partials(nodes, [], list(whole.stores), grid, [split], whole.parallel)
 
-    def _programs(self, walks: dict[Var, Walk], along: Iterable[Var]) -> int:
-        divided = [var for var in along if walks[var].pace is Pace.GRID]
-        return math.prod(ceil_div(self._sizes.ceiling(v), walks[v].block) for v in divided)
+    def _programs(self, mappings: dict[Var, LoopMapping], along: Iterable[Var]) -> int:
+        divided = [var for var in along if mappings[var].kind is MappingKind.GRID]
+        return math.prod(ceil_div(self._sizes.ceiling(v), mappings[v].block) for v in divided)
 
     def _find_early(
-        self, body: Nest, walks: dict[Var, Walk], partials: Collection[Expr]
+        self, body: Nest, mappings: dict[Var, LoopMapping], partials: Collection[Expr]
     ) -> list[Expr]:
         """The values that an earlier stage must compute, or had better."""
         allowance = max(self._work(body.stores) // 4, _FREE_REPEATED_WORK)
@@ -244,12 +260,14 @@ class _Planner:
         def is_early(node: Expr) -> bool:
             if isinstance(node, Scan):
                 # A running total is carried by the one loop around it, within one program.
-                pace = walks[node.along].pace
-                loops = [var for var in node.free if walks[var].is_looped]
-                found = pace in (Pace.GRID, Pace.SHARED) or (pace is Pace.LOOP and len(loops) > 1)
+                kind = mappings[node.along].kind
+                loops = [var for var in node.free if mappings[var].is_looped]
+                found = kind in (MappingKind.GRID, MappingKind.SPLIT) or (
+                    kind is MappingKind.LOOP and len(loops) > 1
+                )
             elif isinstance(node, Reduce) and node not in partials:
-                covered = node.free.union(filter(None, (walks[var].part for var in node.free)))
-                repeats = self._programs(walks, set(walks) - covered) - 1
+                covered = node.free.union(filter(None, (mappings[var].part for var in node.free)))
+                repeats = self._programs(mappings, set(mappings) - covered) - 1
                 found = repeats > 0 and self._sizes.work(postorder([node])) * repeats > allowance
             else:
                 found = False
@@ -260,16 +278,16 @@ class _Planner:
         postorder((x for store in body.stores for x in store.operands), is_early)
         return early
 
-    def _find_strided_features(self, body: Nest, walks: dict[Var, Walk]) -> list[Expr]:
+    def _find_strided_features(self, body: Nest, mappings: dict[Var, LoopMapping]) -> list[Expr]:
         """Points that are read one feature at a time, so often that a transposed copy pays."""
 
         def is_strided(load: Load) -> bool:
             feature = adjacent_variable(load.index)
             return (
                 feature is not None
-                and walks[feature] == Walk(Pace.LOOP, 1)
+                and mappings[feature] == LoopMapping(MappingKind.LOOP, 1)
                 and self._sizes.ceiling(feature) > _MOST_FEATURES_IN_PLACE
-                and any(walks[var].block > 1 for var in load.free)
+                and any(mappings[var].block > 1 for var in load.free)
                 and self._sizes.points(load.free) * _READS_WORTH_A_COPY <= work
             )
 
@@ -285,25 +303,27 @@ class _Planner:
     ) -> list[Stage]:
         """Stages that save `nodes`, then those of `nest` with loads in their place."""
         order = sorted(nest.variables, key=lambda var: var not in outermost)
-        kept = {
-            node: self.scratch.keep(node, [var for var in order if var in node.free])
+        saved = {
+            node: self.scratch.save(node, [var for var in order if var in node.free])
             for node in dict.fromkeys(nodes)
         }
-        first = Nest(tuple(store for store, _ in kept.values()), nest.parallel)
-        rest = nest.rewritten(Rewriter(replaced={node: load for node, (_, load) in kept.items()}))
+        first = Nest(tuple(store for store, _ in saved.values()), nest.parallel)
+        rest = nest.rewritten(Rewriter(replaced={node: load for node, (_, load) in saved.items()}))
         return self._plan(first) + self._plan(rest)
 
-    def _walks(self, tiling: Tiling, grid: list[Var], parts: dict[Var, Var]) -> dict[Var, Walk]:
-        walks = {part: Walk(Pace.GRID, 1) for part in parts.values()}
+    def _mappings(
+        self, tiling: Tiling, grid: list[Var], parts: dict[Var, Var]
+    ) -> dict[Var, LoopMapping]:
+        mappings = {part: LoopMapping(MappingKind.GRID, 1) for part in parts.values()}
         for var, block in tiling.blocks.items():
             if var in parts:
-                pace = Pace.SHARED
+                kind = MappingKind.SPLIT
             elif block >= self._sizes.ceiling(var):
-                pace = Pace.WHOLE
+                kind = MappingKind.WHOLE
             else:
-                pace = Pace.GRID if var in grid else Pace.LOOP
-            walks[var] = Walk(pace, block, parts.get(var))
-        return walks
+                kind = MappingKind.GRID if var in grid else MappingKind.LOOP
+            mappings[var] = LoopMapping(kind, block, parts.get(var))
+        return mappings
 
 
 def _nodes(stores: Iterable[Store]) -> list[Expr]:
@@ -333,8 +353,8 @@ def _divide_stores(nest: Nest, grid: list[Var]) -> tuple[list[Store], list[Store
     computed = set(_nodes(full))
 
     def fits(store: Store) -> bool:
-        folds = (node for node in _nodes([store]) if isinstance(node, Reduce | Scan))
-        return any(set(store.over) <= set(x.over) for x in full) and computed.issuperset(folds)
+        reductions = (node for node in _nodes([store]) if isinstance(node, Reduce | Scan))
+        return any(set(store.over) <= set(x.over) for x in full) and computed.issuperset(reductions)
 
     return [s for s in nest.stores if fits(s)], [s for s in nest.stores if not fits(s)]
 
@@ -348,16 +368,16 @@ def _rebind_crossing(
     return [store.rewritten(same) for store in own], [store.rewritten(same) for store in later]
 
 
-def _stage(stores: Sequence[Store], walks: dict[Var, Walk], tiling: Tiling) -> Stage:
+def _stage(stores: Sequence[Store], mappings: dict[Var, LoopMapping], tiling: Tiling) -> Stage:
     def expand_if_held(node: Expr) -> Expr:
         if not (isinstance(node, Reduce) and node.reducer is reducers.EXP_SUM):
             return node
-        is_looped = any(walks[var].is_looped for var in node.over)
-        return node if is_looped else rewrites.expand_expsum(node)
+        is_looped = any(mappings[var].is_looped for var in node.over)
+        return node if is_looped else rewrites.expand_exp_sum(node)
 
     new = Rewriter(after=expand_if_held)
     stores = [replace(s, index=new.index(s.index), value=new.expr(s.value)) for s in stores]
-    return Stage(_nest_of(stores), walks, tiling.warps)
+    return Stage(_nest_of(stores), mappings, tiling.warps)
 
 
 def _may_load_after_store(buffer: Buffer, stages: Sequence[Stage]) -> bool:
@@ -375,8 +395,10 @@ def _may_load_after_store(buffer: Buffer, stages: Sequence[Stage]) -> bool:
         is_written = is_written or bool(stores)
         if not (loaded and stores):
             continue
-        parts = {walk.part for walk in stage.walks.values()}
-        divided = {v for v, w in stage.walks.items() if w.pace in (Pace.GRID, Pace.SHARED)} - parts
+        parts = {mapping.part for mapping in stage.mappings.values()}
+        divided = {
+            v for v, w in stage.mappings.items() if w.kind in (MappingKind.GRID, MappingKind.SPLIT)
+        } - parts
         if any(s.mode is not StoreMode.ONCE or not divided.issubset(s.over) for s in stores):
             return True
         if not {load.index for load in loaded} <= {store.index for store in stores}:
@@ -384,7 +406,7 @@ def _may_load_after_store(buffer: Buffer, stages: Sequence[Stage]) -> bool:
         for node in stage.nest.nodes:
             if (  # a pass over the elements that a loop may repeat after some have been stored
                 isinstance(node, Reduce)
-                and any(stage.walks[var].pace is Pace.LOOP for var in node.free)
+                and any(stage.mappings[var].kind is MappingKind.LOOP for var in node.free)
                 and any(var in store.over for var in stage.loops(node.over) for store in stores)
                 and loads(postorder(node.args))
             ):

@@ -80,7 +80,7 @@ def matrix_axes(node: Expr, sizes: SizeClass) -> tuple[Var, Var, Var] | None:
     return axes if all(sizes.ceiling(var) > SMALLEST_DOT_BLOCK // 2 for var in axes) else None
 
 
-def is_taken_singly(node: Reduce, sizes: SizeClass) -> bool:
+def is_sequential(node: Reduce, sizes: SizeClass) -> bool:
     """Whether `node` adds one term at a time to a tile of results.
 
     That is how an order is fixed. It also suits a sum over the features of pairs of points, whose
@@ -97,9 +97,9 @@ def is_taken_singly(node: Reduce, sizes: SizeClass) -> bool:
 
 
 def choose_tiling(
-    nest: Nest, grid: Collection[Var], shared: Collection[Var], sizes: SizeClass, gpu: Hardware
+    nest: Nest, grid: Collection[Var], split: Collection[Var], sizes: SizeClass, gpu: Hardware
 ) -> Tiling:
-    return _Tiler(nest, grid, shared, sizes, gpu).choose()
+    return _Tiler(nest, grid, split, sizes, gpu).choose()
 
 
 class _Tiler:
@@ -107,19 +107,19 @@ class _Tiler:
         self,
         nest: Nest,
         grid: Collection[Var],
-        shared: Collection[Var],
+        split: Collection[Var],
         sizes: SizeClass,
         gpu: Hardware,
     ) -> None:
         self._nest, self._sizes, self._gpu = nest, sizes, gpu
-        self._grid = [var for var in grid if var not in shared]
-        self._shared = list(shared)
-        self._inner = [v for v in nest.variables if v not in grid and v not in shared]
-        self._blocks = dict.fromkeys([*self._grid, *self._shared, *self._inner], 1)
+        self._grid = [var for var in grid if var not in split]
+        self._split = list(split)
+        self._inner = [v for v in nest.variables if v not in grid and v not in split]
+        self._blocks = dict.fromkeys([*self._grid, *self._split, *self._inner], 1)
         self._reductions = [node for node in nest.nodes if isinstance(node, Reduce)]
-        self._single = {
-            var for node in self._reductions if is_taken_singly(node, sizes) for var in node.over
-        }.difference(grid, shared)
+        self._sequential = {
+            var for node in self._reductions if is_sequential(node, sizes) for var in node.over
+        }.difference(grid, split)
         self._products = self._find_matrix_products()
         # The sets of variables that some tile spans. A matrix product never forms its terms.
         self._spaces = {n.free if n in self._products else loops_of(n) for n in nest.nodes}
@@ -134,7 +134,7 @@ class _Tiler:
         if self._tile() >= _THREADS:
             threads = max(threads, _THREADS)
         order = sorted(self._blocks, key=lambda var: var in self._lanes[:1])
-        order.sort(key=lambda var: var not in self._shared and var not in self._grid)
+        order.sort(key=lambda var: var not in self._split and var not in self._grid)
         warps = ceil_div(threads, self._gpu.arch.warp_size)
         return Tiling({var: self._blocks[var] for var in order}, warps)
 
@@ -142,11 +142,11 @@ class _Tiler:
         products: dict[Expr, tuple[Var, Var, Var]] = {}
         for node in self._reductions:
             axes = matrix_axes(node, self._sizes)
-            if axes and self._single.isdisjoint(axes):
+            if axes and self._sequential.isdisjoint(axes):
                 batch = loops_of(node).difference(axes)
                 if all(batch.isdisjoint(other) for other in products.values()):
                     products[node] = axes
-                    self._single |= batch
+                    self._sequential |= batch
         return products
 
     def _find_streams(self) -> list[tuple[Index, int]]:
@@ -160,7 +160,7 @@ class _Tiler:
         traffic: Counter[Var] = Counter()
         for index, itemsize in self._streams:
             var = adjacent_variable(index)
-            if var is not None and var not in self._single:
+            if var is not None and var not in self._sequential:
                 traffic[var] += itemsize * self._sizes.points(index.free)
         return [var for var, _ in traffic.most_common()]
 
@@ -200,17 +200,17 @@ class _Tiler:
                 self._hold_whole(var, int(longest_row * min(self._gpu.tile_scale, 1)))
             elif all(var not in node.over for node in self._reductions):
                 self._grow(var, 64, limit)  # channels, which share the values of each pair
-        if not inner and not self._shared:
+        if not inner and not self._split:
             for var in self._lanes[:1]:
                 self._grow(var, 4 * line, limit)
         reusing = self._find_reusing()
         for var in reusing:
             self._grow(var, 8 if self._streams else 32, limit)
-        fill = [*inner, *self._shared]
+        fill = [*inner, *self._split]
         for var in [*fill, *self._lanes_first(self._grid)]:
             self._grow(var, limit, limit)
 
-        spreadable = [var for var in (*self._grid, *self._shared) if var not in self._lanes]
+        spreadable = [var for var in (*self._grid, *self._split) if var not in self._lanes]
         if self._spread(spreadable, 1 if self._streams else 8):
             for var in inner:
                 self._grow(var, limit, limit)
@@ -249,7 +249,7 @@ class _Tiler:
 
     def _room(self, var: Var, limit: int) -> int:
         """The largest block of `var` that keeps its tiles within `limit` elements."""
-        if var in self._single:
+        if var in self._sequential:
             return 1
         return limit * self._blocks[var] // self._tile(s for s in self._spaces if var in s)
 
@@ -269,7 +269,7 @@ class _Tiler:
         return ceil_div(self._sizes.ceiling(var), self._blocks[var])
 
     def _programs(self) -> int:
-        return math.prod(self._tiles(var) for var in (*self._grid, *self._shared))
+        return math.prod(self._tiles(var) for var in (*self._grid, *self._split))
 
     def _spread(self, variables: list[Var], least: int) -> bool:
         """Halves blocks until there are programs for every processor. True if any was halved."""
