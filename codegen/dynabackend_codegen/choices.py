@@ -58,6 +58,13 @@ class Choices:
     def flag(self, name: str, preferred: bool) -> bool:
         return self.take(name, preferred, lambda: (False, True))
 
+    def require(self, names: Iterable[str]) -> None:
+        """Raise `IllegalChoice` unless each of `names` is a choice that was made."""
+        if unknown := set(names) - self.made.keys():
+            raise IllegalChoice(
+                f"the schedule has no choice {min(unknown)}; it has {', '.join(self.made)}"
+            )
+
     def within(self, scope: str) -> Choices:
         return Choices(self.policy, f"{self.prefix}{scope}.", self.made, self.legal)
 

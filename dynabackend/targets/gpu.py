@@ -15,6 +15,7 @@ from dynabackend.planning.plan import Launch
 from dynabackend.shapes.types import TORCH_DTYPES
 from dynabackend.targets.gpu_tuning import TILE_SCALES, Autotuner
 from dynabackend.targets.target import CompiledKernel, Target
+from dynabackend_codegen.choices import Policy, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.gpu.loading import is_interpreting
 from dynabackend_codegen.gpu.machine import machine_of
@@ -36,6 +37,7 @@ class GpuTarget(Target):
     allow_tf32: bool = False
     autotunes: bool = False
     dry_run: bool = False
+    policy: Policy = by_cost  # it makes the choices of each schedule
 
     @staticmethod
     def of(device: torch.device, options: Options) -> GpuTarget:
@@ -46,8 +48,10 @@ class GpuTarget(Target):
         return GpuTarget(machine_of(arch), arch, device, tf32, options.autotune, options.dry_run)
 
     def build(self, launch: Launch) -> TritonKernel:
-        device, names = self.device, (_name(launch), _header(launch))
-        build = functools.partial(GpuKernel, launch.kernel, *names, self.arch, self.allow_tf32)
+        device, given = self.device, (launch.kernel, _name(launch), _header(launch), self.arch)
+        build = functools.partial(
+            GpuKernel, *given, self.allow_tf32, machine=self.machine, policy=self.policy
+        )
         kernel = build()
         if self.dry_run or not _is_real(device):
             return TritonKernel(kernel, device)

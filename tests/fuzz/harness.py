@@ -13,11 +13,8 @@ from dynabackend.options import Options
 from dynabackend.pipeline import Pipeline
 from dynabackend.planning import costs
 from dynabackend.targets import memory
-from dynabackend.targets import target as targets
 from dynabackend.targets.cpu import CpuTarget
 from dynabackend.targets.selection import targets_for
-from dynabackend_codegen.gpu import target as gpu_target
-from dynabackend_codegen.gpu.schedule import staging
 from tests.fuzz.judge import faults
 from tests.fuzz.programs import Generator, random_features
 from tests.support import twin
@@ -57,22 +54,6 @@ def random_policy(seed, boldness):
     return policy
 
 
-def gpu_decisions(random):
-    """Patches that give small programs several stages, several programs and loops."""
-    hardware, scale = gpu_target.Hardware, random.choice([1 / 64, 1 / 8, 1])
-    limits = {
-        "_ONE_PROGRAM_WORK": 32,
-        "_SIDE_OUTPUT_WORK": 16,
-        "_LONG_PROGRAM_WORK": 256,
-        "_FREE_REPEATED_WORK": 256,
-        "_READS_WORTH_A_COPY": 4,
-    }
-    return [
-        (gpu_target, "Hardware", lambda arch, tf32, _: hardware(arch, tf32, scale)),
-        *((staging, name, low) for name, low in limits.items() if random.random() < 0.7),
-    ]
-
-
 def random_target(random, options, policy):
     """Returns a target so small that small programs take the paths of large ones."""
     target = targets_for(options)(torch.device("cpu"))
@@ -85,7 +66,7 @@ def random_target(random, options, policy):
         parallel_work=random.choice([1, 200, 5000, target.machine.parallel_work]),
     )
     if not isinstance(target, CpuTarget):
-        return dataclasses.replace(target, machine=machine)
+        return dataclasses.replace(target, machine=machine, policy=policy)
     host = dataclasses.replace(target.host, l2_bytes=random.choice([256, 8192, 1 << 20]))
     return CpuTarget(machine, host, policy)
 
@@ -99,8 +80,6 @@ def random_pipeline(random, options, observer):
         (costs, "LARGEST_REGION", random.choice([10, 600, 600])),
         (memory, "empty_on_cpu", lambda *layout: guarded_empty(*layout, at_end=at_end)),
     ]
-    if target.language == "triton":
-        patches += [*gpu_decisions(random), (targets, "_compiled", {})]
     with contextlib.ExitStack() as stack:
         for owner, name, value in patches:
             stack.enter_context(mock.patch.object(owner, name, value))

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from dynabackend_codegen.choices import Policy, by_cost
+from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.gpu.ahead_of_time import Binary, compile_module, warm_up
 from dynabackend_codegen.gpu.arch import GpuArch
 from dynabackend_codegen.gpu.emit.emitter import fault_message
 from dynabackend_codegen.gpu.emit.module import Module, write_example, write_module
 from dynabackend_codegen.gpu.loading import is_interpreting, load
+from dynabackend_codegen.gpu.machine import machine_of
 from dynabackend_codegen.gpu.schedule.extents import (
     SizeClass,
     SizeValues,
@@ -19,7 +22,7 @@ from dynabackend_codegen.gpu.schedule.extents import (
     power_of_two_above,
 )
 from dynabackend_codegen.gpu.schedule.stages import Schedule
-from dynabackend_codegen.gpu.schedule.staging import choose_schedule
+from dynabackend_codegen.gpu.schedule.staging import choose
 from dynabackend_codegen.gpu.schedule.tiling import Hardware
 from dynabackend_codegen.ir.dtypes import DType
 from dynabackend_codegen.ir.kernel import Kernel
@@ -63,9 +66,12 @@ class GpuKernel:
         arch: GpuArch,
         allow_tf32: bool = False,
         tile_scale: float = 1.0,
+        machine: Machine | None = None,
+        policy: Policy = by_cost,
     ) -> None:
         self.kernel, self.name, self.header = kernel, name, header
-        self._gpu = Hardware(arch, allow_tf32, tile_scale)
+        self._gpu = Hardware(arch, machine or machine_of(arch), allow_tf32, tile_scale)
+        self._policy = policy
         extents = (var.extent for nest in kernel.nests for var in nest.variables)
         self._extents = [extent for extent in dict.fromkeys(extents) if not is_static(extent)]
         self._schedules: dict[tuple[int, ...], Schedule] = {}
@@ -146,7 +152,7 @@ class GpuKernel:
         ceilings = tuple(power_of_two_above(evaluate(extent, values)) for extent in self._extents)
         if ceilings not in self._schedules:
             sizes = SizeClass(dict(zip(self._extents, ceilings, strict=True)))
-            self._schedules[ceilings] = choose_schedule(self.kernel, sizes, self._gpu)
+            self._schedules[ceilings] = choose(self.kernel, sizes, self._gpu, self._policy)
         schedule = self._schedules[ceilings]
         wide = tuple(stage.needs_wide_indices(values) for stage in schedule.stages)
         if (schedule, wide) not in self._variants:

@@ -3,19 +3,22 @@
 Usage: TRITON_INTERPRET=1 python -m tests.codegen.gpu.interpreted [NAME ...]
 """
 
+import dataclasses
 import json
 import runpy
 import sys
 import tempfile
 import traceback
 from pathlib import Path
+from random import Random
 from unittest import mock
 
 import numpy as np
 
+from dynabackend_codegen.choices import Supplied
 from dynabackend_codegen.gpu.emit.values import TYPE_NAMES
+from dynabackend_codegen.gpu.machine import machine_of
 from dynabackend_codegen.gpu.schedule import stages as schedule
-from dynabackend_codegen.gpu.schedule import staging
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
 from dynabackend_codegen.ir.dtypes import BF16
 from dynabackend_codegen.ir.interpreter import from_storage, interpret
@@ -27,6 +30,7 @@ NAMES = [
     *(f"{kind}/{name}" for name in CASES for kind in ("static", "symbolic")),
     *(f"wide/{name}" for name in WIDE),
     *(f"random/{seed}" for seed in range(30)),
+    *(f"drawn/{seed}" for seed in range(30, 50)),
     "copied/many_features",
     "resized/softmax-12-1000",
     "saved/layer_norm-bf16-1024",
@@ -38,6 +42,14 @@ MARGINS = {"aligned": 16, "unaligned": 3}
 def target_of(builder, kernel=None):
     kernel = kernel or builder.kernel()
     return GpuKernel(kernel, "kernel", "A test.", GpuArch.parse("cuda:90"), **builder.options)
+
+
+def drawn_policy(seed):
+    """Returns a policy that draws a legal value for about a third of the choices."""
+    random = Random(seed)
+    return lambda name, preferred, legal: (
+        random.choice([preferred, *legal()]) if random.random() < 0.35 else preferred
+    )
 
 
 def compare(builder, target, sizes=None, device="cpu", margin=MARGINS["unaligned"]):
@@ -104,7 +116,7 @@ def accesses_within(tensors):
 
 def run(name):
     kind, name = name.split("/")
-    if kind == "random":
+    if kind in ("random", "drawn"):
         builder = Builder(symbolic=int(name) % 2 == 1, seed=int(name))
         random_case(builder)
     else:
@@ -115,12 +127,15 @@ def run(name):
             assert "n0 = tl.cast(n0, tl.int64)" in target.source
             compare(builder, target)
     elif kind == "random":  # with thresholds that small nests reach
-        limits = {"_ONE_PROGRAM_WORK": 32, "_LONG_PROGRAM_WORK": 256, "_FREE_REPEATED_WORK": 256}
-        with mock.patch.multiple(staging, _SIDE_OUTPUT_WORK=16, **limits):
-            compare(builder, target_of(builder))
+        machine = machine_of(GpuArch.parse("cuda:90"))
+        builder.options["machine"] = dataclasses.replace(machine, serial_points=128)
+        compare(builder, target_of(builder))
+    elif kind == "drawn":
+        builder.options["policy"] = drawn_policy(int(name))
+        compare(builder, target_of(builder))
     elif kind == "copied":
-        with mock.patch.multiple(staging, _READS_WORTH_A_COPY=16, _FREE_REPEATED_WORK=256):
-            target = target_of(builder)
+        builder.options["policy"] = Supplied({f"step0.transpose.{n}": "True" for n in (0, 1)})
+        target = target_of(builder)
         assert len(target.schedule.scratch) >= 2
         compare(builder, target)
     elif kind == "resized":

@@ -1,23 +1,35 @@
 """Common shapes get the schedules, and the machine code, that a person would write for them."""
 
+import dataclasses
 import re
 import subprocess
 import sys
 
 import pytest
 
+from dynabackend_codegen.choices import IllegalChoice
+from dynabackend_codegen.gpu.machine import machine_of
+from dynabackend_codegen.gpu.schedule.extents import SizeClass
 from dynabackend_codegen.gpu.schedule.stages import MappingKind
+from dynabackend_codegen.gpu.schedule.staging import choose, supply
+from dynabackend_codegen.gpu.schedule.tiling import Hardware
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
 from dynabackend_codegen.ir import reducers
-from dynabackend_codegen.ir.dtypes import BF16, F32
+from dynabackend_codegen.ir.dtypes import BF16, F32, I64
 from tests.codegen.gpu import cases
 from tests.codegen.gpu.building import Builder, reduce
+from tests.codegen.gpu.interpreted import drawn_policy
 
 
 def target(case, *args, symbolic=False, arch="cuda:90"):
     builder = Builder(symbolic)
     case(builder, *args)
     return GpuKernel(builder.kernel(), "kernel", "A test.", GpuArch.parse(arch), **builder.options)
+
+
+def setting(name):
+    arch = GpuArch.parse("cuda:90")
+    return cases.build(name).kernel(), SizeClass({}), Hardware(arch, machine_of(arch))
 
 
 def kinds(stage):
@@ -102,6 +114,35 @@ def test_empty_work_launches_nothing():
     assert target(cases.pointwise, 0, symbolic=True).launch_count == 0
 
 
+def test_blocks_warps_and_parts_can_be_supplied():
+    values = {"block.i": "2", "warps": "2", "parts.i": "4"}
+    values = {f"step0.fused.{name}": value for name, value in values.items()}
+    first = supply(*setting("rows_and_columns-100-256"), values).stages[0]
+    assert (blocks(first)["i"], first.warps, first.programs({})) == (2, 2, 4)
+    assert "step0.fused.*" in str(first)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "message"),
+    [
+        ("transposed", {"step0.block.i": "3"}, "cannot be 3"),
+        ("transposed", {"step0.block.z": "4"}, "no choice step0.block.z"),
+        ("fixed_order_sums_agree-40", {"step0.block.kk": "8"}, "cannot be 8; it can be 1$"),
+    ],
+)
+def test_illegal_schedules_are_refused(name, values, message):
+    with pytest.raises(IllegalChoice, match=message):
+        supply(*setting(name), values)
+
+
+@pytest.mark.parametrize("name", ["rows_and_columns-100-256", "forces", "scans-5-100"])
+def test_a_schedule_is_rebuilt_from_its_printed_choices(name):
+    given = setting(name)
+    for seed in range(5):
+        drawn = choose(*given, drawn_policy(seed))
+        assert str(supply(*given, drawn.choices.printed)) == str(drawn)
+
+
 def test_writing_source_imports_neither_triton_torch_nor_llvmlite(pytestconfig):
     program = (
         "import sys; from tests.codegen.gpu.interpreted import build, target_of;"
@@ -138,6 +179,22 @@ def test_matrix_products_use_tf32_only_if_allowed(allow_tf32):
     kernel = target(cases.attention, F32, allow_tf32)
     assert kernel.source.split("def kernel")[1].count("tl.dot") == 2  # scores are never stored
     assert any(".tf32" in binary.assembly for binary in compiled(kernel)) == allow_tf32
+
+
+@pytest.mark.parametrize("columns", [100, 1 << 20])
+def test_a_reducer_compiles_from_its_row_alone(columns):
+    def case(b):
+        i, j = b.loops(2, columns)
+        x = b.input(i, j)
+        # Copies are other reducers to the emitter, so it has no faster way for them.
+        b.output(reduce(dataclasses.replace(reducers.EXP_SUM), j, x, x), i)
+        b.output(reduce(dataclasses.replace(reducers.ARGMIN), j, x, x.to(I64)), i)
+        b.output(reduce(dataclasses.replace(reducers.RUNNING_MAX), j, x), i)
+        b.nest(i)
+
+    kernel = target(case)
+    assert "def combine_" in kernel.source
+    assert all(binary.binary.startswith(b"\x7fELF") for binary in compiled(kernel))
 
 
 def test_checks_are_compiled_in():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dynabackend_codegen.choices import Choices, IllegalChoice, Policy, Supplied, by_cost
+from dynabackend_codegen.choices import Choices, Policy, Supplied, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.cost.work import MEMORY_ACCESS_COST, Estimator, element_cost
 from dynabackend_codegen.cpu.host import Host
@@ -95,10 +95,7 @@ def choose(kernel: Kernel, host: Host, machine: Machine, policy: Policy = by_cos
 def supply(kernel: Kernel, host: Host, machine: Machine, values: Mapping[str, str]) -> Schedule:
     """Return the schedule with these choices, or raise `IllegalChoice` if there is none."""
     schedule = choose(kernel, host, machine, Supplied(values))
-    if unknown := values.keys() - schedule.choices.made.keys():
-        raise IllegalChoice(
-            f"the schedule has no choice {min(unknown)}; it has {', '.join(schedule.choices.made)}"
-        )
+    schedule.choices.require(values)
     return schedule
 
 

@@ -43,6 +43,10 @@ def power_of_two_below(count: int) -> int:
     return 1 << (max(count, 1).bit_length() - 1)
 
 
+def powers_of_two(least: int, most: int) -> list[int]:
+    return [1 << n for n in range(most.bit_length()) if 1 << n >= least]
+
+
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 

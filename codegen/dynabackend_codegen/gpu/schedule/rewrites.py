@@ -7,8 +7,9 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
+from dynabackend_codegen.choices import Choices
 from dynabackend_codegen.gpu.schedule.extents import SizeClass
-from dynabackend_codegen.gpu.schedule.stages import has_fixed_order
+from dynabackend_codegen.gpu.schedule.stages import has_fixed_order, labels
 from dynabackend_codegen.gpu.schedule.tiling import adjacent_variable, is_sequential
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import prims, reducers
@@ -24,13 +25,13 @@ _MOST_UNROLLED_NODES = 600
 _VECTOR_ELEMENTS = 8
 
 
-def prepare(nest: Nest, sizes: SizeClass) -> Nest:
+def prepare(nest: Nest, sizes: SizeClass, choices: Choices) -> Nest:
     nest = _drop_empty_loops(nest, sizes)
     nest = nest.rewritten(Rewriter(after=_widen_narrow_reduction))
-    nest = _unroll_short_variables(nest, sizes)
+    nest = _unroll_short_variables(nest, sizes, choices)
     # A variable has one block size, and sequential reductions must not impose theirs.
     sequential = rebinder(lambda node: node.over if is_sequential(node, sizes) else ())
-    return _merge_ragged_rows(nest.rewritten(sequential), sizes)
+    return _merge_ragged_rows(nest.rewritten(sequential), choices)
 
 
 def rebinder(chosen: Callable[[Reduce], Collection[Var]]) -> Rewriter:
@@ -84,24 +85,31 @@ def _widen_narrow_reduction(node: Expr) -> Expr:
     return node
 
 
-def _unroll_short_variables(nest: Nest, sizes: SizeClass) -> Nest:
-    """Turns coordinates and channels into separate values, so that tiles keep two axes."""
-    for var in reversed(nest.variables):
-        if is_static(var.extent) and var.extent <= _LONGEST_UNROLLED:
-            copied = sum(var in node.free for node in nest.nodes) * var.extent
-            if copied + len(nest.nodes) <= _MOST_UNROLLED_NODES and _pays(var, nest, sizes):
-                nest = _unroll(var, nest)
+def _unroll_short_variables(nest: Nest, sizes: SizeClass, choices: Choices) -> Nest:
+    """Unroll loops over coordinates and channels, so that tiles keep two axes."""
+    for var, label in reversed(labels(nest.variables).items()):
+        if _can_unroll(var, nest) and choices.flag(f"unroll.{label}", _pays(var, nest, sizes)):
+            nest = _unroll(var, nest)
     return nest
 
 
-def _pays(var: Var, nest: Nest, sizes: SizeClass) -> bool:
-    """Whether `var` can be unrolled, and is best not left to be an axis of the tiles."""
-    if any(isinstance(node, Scan) and node.along is var for node in nest.nodes):
+def _can_unroll(var: Var, nest: Nest) -> bool:
+    if not is_static(var.extent) or var.extent > _LONGEST_UNROLLED:
         return False
+    copied = sum(var in node.free for node in nest.nodes) * var.extent
+    binders = [node for node in nest.nodes if isinstance(node, Reduce) and var in node.over]
+    return (
+        copied + len(nest.nodes) <= _MOST_UNROLLED_NODES
+        and not any(isinstance(node, Scan) and node.along is var for node in nest.nodes)
+        and all(node.reducer.prim and node.over == (var,) for node in binders)
+    )
+
+
+def _pays(var: Var, nest: Nest, sizes: SizeClass) -> bool:
+    """Return whether `var` is better unrolled than left as an axis of the tiles."""
     reductions = [node for node in nest.nodes if isinstance(node, Reduce)]
-    binders = [node for node in reductions if var in node.over]
-    if binders:
-        return all(node.reducer.prim and node.over == (var,) for node in binders)
+    if any(var in node.over for node in reductions):
+        return True
     # Channels share all of a term but its last factor. Batch entries share nothing.
     return any(
         var in node.free
@@ -141,7 +149,7 @@ def _chain(node: Reduce, terms: Sequence[Sequence[Expr]]) -> Expr:
     return total
 
 
-def _merge_ragged_rows(nest: Nest, sizes: SizeClass) -> Nest:
+def _merge_ragged_rows(nest: Nest, choices: Choices) -> Nest:
     """Walks dense rows of an odd length as one run, which keeps vectors whole and aligned."""
     if not nest.stores or any(isinstance(node, Reduce | Scan) for node in nest.nodes):
         return nest
@@ -153,13 +161,15 @@ def _merge_ragged_rows(nest: Nest, sizes: SizeClass) -> Nest:
     run = _dense_run(nest.stores[0])
     if len(run) < 2:
         return nest
-    is_costly = lambda node: isinstance(node, Apply) and node.prim.is_math
-    for node in nest.nodes:
-        covers_run = node.free.issuperset(run)
-        if is_costly(node) and not covers_run and not node.free.isdisjoint(run):
-            return nest  # a tile would share this value among its rows or columns
-        if isinstance(node, Load) and covers_run and adjacent_variable(node.index) is not run[-1]:
-            return nest
+
+    def needs_tiles(node: Expr) -> bool:
+        if node.free.issuperset(run):
+            return isinstance(node, Load) and adjacent_variable(node.index) is not run[-1]
+        # A tile would share this value among its rows or columns.
+        return isinstance(node, Apply) and node.prim.is_math and not node.free.isdisjoint(run)
+
+    if not choices.flag("merge_rows", not any(map(needs_tiles, nest.nodes))):
+        return nest
     shape = [var.extent for var in run]
     merged = Var(product(shape), "".join(var.name for var in run))
     new = Rewriter(dict(zip(run, unflatten(merged.index, shape), strict=True)))

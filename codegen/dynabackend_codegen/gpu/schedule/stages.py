@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import enum
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from dynabackend_codegen.choices import Choices
 from dynabackend_codegen.gpu.schedule.extents import SizeValues, evaluate, magnitude, value_range
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.dtypes import F32
@@ -59,6 +61,7 @@ class Stage:
     nest: Nest
     mappings: Mapping[Var, LoopMapping]
     warps: int
+    scope: str  # what the names of the choices of its blocks, warps and parts start with
 
     @cached_property
     def grid(self) -> list[Var]:
@@ -121,7 +124,8 @@ class Stage:
             f"{var} < {var.extent}: blocks of {mapping.block}, {mapping.kind.value}"
             for var, mapping in self.mappings.items()
         ]
-        return "\n".join([format_kernel(Kernel((self.nest,), ())), *lines, f"{self.warps} warps"])
+        lines.append(f"{self.warps} warps; chosen by {self.scope}*")
+        return "\n".join([format_kernel(Kernel((self.nest,), ())), *lines])
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,10 +134,21 @@ class Schedule:
 
     stages: tuple[Stage, ...]
     scratch: Mapping[Buffer, Size]
+    choices: Choices  # `supply` makes the same schedule of `choices.printed`
 
     def __str__(self) -> str:
         scratch = [f"scratch {b.name}: {b.dtype}[{count}]" for b, count in self.scratch.items()]
         return "\n\n".join([*scratch, *map(str, self.stages)])
+
+
+def labels(variables: Iterable[Var]) -> dict[Var, str]:
+    """Give each variable a distinct name for use in choices, by adding primes to repeats."""
+    seen: Counter[str] = Counter()
+    found = {}
+    for var in variables:
+        found[var] = var.name + "'" * seen[var.name]
+        seen[var.name] += 1
+    return found
 
 
 def _footprint(

@@ -7,12 +7,20 @@ later stage to finish. No result depends on the order in which programs run.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from dynabackend_codegen.choices import Choices, Policy, Supplied, by_cost
 from dynabackend_codegen.gpu.schedule import rewrites
-from dynabackend_codegen.gpu.schedule.extents import SizeClass, ceil_div, power_of_two_below
+from dynabackend_codegen.gpu.schedule.extents import (
+    SizeClass,
+    ceil_div,
+    power_of_two_below,
+    powers_of_two,
+)
 from dynabackend_codegen.gpu.schedule.scratch import Scratch
 from dynabackend_codegen.gpu.schedule.stages import (
     LoopMapping,
@@ -20,6 +28,7 @@ from dynabackend_codegen.gpu.schedule.stages import (
     Schedule,
     Stage,
     has_fixed_order,
+    labels,
 )
 from dynabackend_codegen.gpu.schedule.tiling import (
     Hardware,
@@ -33,35 +42,46 @@ from dynabackend_codegen.ir.index import Var, as_index
 from dynabackend_codegen.ir.kernel import Kernel, Nest, Store, StoreMode
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 
-# In terms of reductions and stored elements:
-_ONE_PROGRAM_WORK = 1 << 13  # one program does this much sooner than a second launch starts
-_SIDE_OUTPUT_WORK = 1 << 11  # every program may do this much for a store that only one makes
-_LONG_PROGRAM_WORK = 1 << 16  # a program with more is split if processors are idle
-_FREE_REPEATED_WORK = 1 << 18  # all programs together repeat this much in the time of a launch
-
 _PROGRAMS_PER_PROCESSOR = 4
 _LANES = 32  # the least that a program takes of a contiguous variable
 _MOST_FEATURES_IN_PLACE = 8
 _READS_WORTH_A_COPY = 128
 
 
-def choose_schedule(kernel: Kernel, sizes: SizeClass, gpu: Hardware) -> Schedule:
-    planner = _Planner(sizes, gpu)
-    stages = [
-        stage
-        for nest in kernel.nests
-        for part in planner.scratch.widen_additions(rewrites.prepare(nest, sizes))
-        for stage in planner.plan_in_place(part)
-    ]
+def choose(kernel: Kernel, sizes: SizeClass, gpu: Hardware, policy: Policy = by_cost) -> Schedule:
+    """Return the schedule whose choices `policy` makes."""
+    choices = Choices(policy)
+    planner = _Planner(sizes, gpu, choices)
+    stages: list[Stage] = []
+    for number, nest in enumerate(kernel.nests):
+        prepared = rewrites.prepare(nest, sizes, choices.within(f"nest{number}"))
+        for part in planner.scratch.widen_additions(prepared):
+            stages += planner.plan_in_place(part)
     used = {buffer for stage in stages for buffer, _ in stage.accesses}
     scratch = {buffer: n for buffer, n in planner.scratch.lengths.items() if buffer in used}
-    return Schedule(tuple(stages), scratch)
+    return Schedule(tuple(stages), scratch, choices)
+
+
+def supply(kernel: Kernel, sizes: SizeClass, gpu: Hardware, values: Mapping[str, str]) -> Schedule:
+    """Return the schedule with these choices, or raise `IllegalChoice` if there is none."""
+    schedule = choose(kernel, sizes, gpu, Supplied(values))
+    schedule.choices.require(values)
+    return schedule
 
 
 class _Planner:
-    def __init__(self, sizes: SizeClass, gpu: Hardware) -> None:
+    """Plans in numbered steps. Each makes a stage of some stores, or divides them among steps."""
+
+    def __init__(self, sizes: SizeClass, gpu: Hardware, choices: Choices) -> None:
         self._sizes, self._gpu = sizes, gpu
+        self._steps = (choices.within(f"step{number}") for number in itertools.count())
         self.scratch = Scratch()
+        # Work is counted in terms of reductions and in stored elements.
+        serial = gpu.machine.serial_points
+        self._one_program_work = serial // 4  # one program does this before another launch starts
+        self._side_output_work = serial // 16  # every program may do this for a store of one
+        self._long_program_work = serial * 2  # a program with more is split if processors are idle
+        self._free_repeated_work = serial * 8  # all programs repeat this in the time of a launch
 
     def plan_in_place(self, nest: Nest) -> list[Stage]:
         """Stages for `nest` that copy first whatever they would overwrite too early."""
@@ -75,32 +95,36 @@ class _Planner:
     def _plan(self, nest: Nest, takes_side_outputs: bool = True) -> list[Stage]:
         if not nest.stores:
             return []
-        grid = self._choose_grid(nest)
+        choices = next(self._steps)
+        grid = self._choose_grid(nest, choices)
         own, later = _divide_stores(nest, grid)
-        if later and self._is_small(nest.stores, _ONE_PROGRAM_WORK):
+        if later and self._is_undivided(
+            nest.stores, self._one_program_work, "one_program", choices
+        ):
             grid, own, later = [], list(nest.stores), []
         fused = self._find_fusible_partials(own, later, grid)
-        if fused:
-            split = [var for var in grid if var in fused[0].over]
-            if stages := self._plan_partials(fused, own, later, grid, split, nest.parallel):
+        if fused and choices.flag("fuse_partials", True):
+            split, scope = [var for var in grid if var in fused[0].over], choices.within("fused")
+            if stages := self._plan_partials(fused, own, later, grid, split, nest.parallel, scope):
                 return stages
 
         side_outputs = [
-            s for s in later if takes_side_outputs and self._is_small([s], _SIDE_OUTPUT_WORK)
+            store
+            for n, store in enumerate(later if takes_side_outputs else ())
+            if self._is_undivided([store], self._side_output_work, f"side_output.{n}", choices)
         ]
         later = [store for store in later if store not in side_outputs]
         own, later = _rebind_crossing(own + side_outputs, later, grid)
         body = _nest_of(own)
-        tiling = choose_tiling(body, grid, (), self._sizes, self._gpu)
+        tiling = choose_tiling(body, grid, (), self._sizes, self._gpu, choices)
         mappings = self._mappings(tiling, grid, {})
         whole = Nest((*own, *later), nest.parallel)
-        if early := self._find_early(body, mappings, ()):
+        if early := self._find_early(body, mappings, (), choices):
             return self._plan(nest, False) if side_outputs else self._plan_first(early, whole)
-        if strided := self._find_strided_features(body, mappings):
-            return self._plan_first(
-                strided, whole, [var for var in mappings if mappings[var].block == 1]
-            )
-        if stages := self._split_long_reductions(body, whole, mappings):
+        if strided := self._find_strided_features(body, mappings, choices):
+            untiled = [var for var in mappings if mappings[var].block == 1]
+            return self._plan_first(strided, whole, untiled)
+        if stages := self._split_long_reductions(body, whole, mappings, choices):
             return stages
         return [_stage(own, mappings, tiling), *self._plan(Nest(tuple(later), nest.parallel))]
 
@@ -108,12 +132,15 @@ class _Planner:
         stored = sum(self._sizes.points(store.over) for store in stores)
         return stored + self._sizes.work(_nodes(stores))
 
-    def _is_small(self, stores: Sequence[Store], work: int) -> bool:
+    def _is_undivided(
+        self, stores: Sequence[Store], work: int, name: str, choices: Choices
+    ) -> bool:
+        """Choose whether one program computes all of `stores`. Up to `work`, that is preferred."""
         has_scan = any(isinstance(node, Scan) for node in _nodes(stores))
-        return not has_scan and self._work(stores) <= work
+        return not has_scan and choices.flag(name, self._work(stores) <= work)
 
-    def _choose_grid(self, nest: Nest) -> list[Var]:
-        """The variables of the main store along which little work would be repeated."""
+    def _choose_grid(self, nest: Nest, choices: Choices) -> list[Var]:
+        """Choose the main store's variables that programs divide, so that little is repeated."""
 
         def weight(store: Store) -> tuple[int, int, int]:
             parallel = self._sizes.points(var for var in nest.parallel if var in store.over)
@@ -137,10 +164,11 @@ class _Planner:
             if others and is_reduced and not is_advised(var):
                 # Another store's reduction needs no second stage if one program takes it whole.
                 programs = self._sizes.points(others) // (_LANES if adjacent in others else 1)
-                is_short = self._work(nest.stores) <= programs * _LONG_PROGRAM_WORK
+                is_short = self._work(nest.stores) <= programs * self._long_program_work
                 if is_short or programs >= self._gpu.arch.processors:
                     grid = others
-        return grid
+        divisible = labels(var for var in main.over if var not in scanned)
+        return [v for v, label in divisible.items() if choices.flag(f"grid.{label}", v in grid)]
 
     def _find_fusible_partials(
         self, own: list[Store], later: list[Store], grid: list[Var]
@@ -171,6 +199,7 @@ class _Planner:
         grid: list[Var],
         split: list[Var],
         parallel: tuple[Var, ...],
+        choices: Choices,
     ) -> list[Stage] | None:
         """A stage for `own` and parts of `nodes`, then those that finish `later`."""
         divided = [*grid, *(var for var in split if var not in grid)]
@@ -180,38 +209,41 @@ class _Planner:
             return self._plan_first(crossing, whole)
 
         body = _nest_of([*own, *(_as_store(node, whole.variables) for node in nodes)])
-        tiling = choose_tiling(body, grid, split, self._sizes, self._gpu)
-        parts = self._choose_parts(tiling, grid, split)
+        tiling = choose_tiling(body, grid, split, self._sizes, self._gpu, choices)
+        parts = self._choose_parts(tiling, grid, split, choices)
         mappings = self._mappings(tiling, grid, parts)
         if own and any(mappings[var].is_looped for node in nodes for var in node.free):
             return None  # the partial results do not fit in registers beside the other values
-        if early := self._find_early(body, mappings, nodes):
+        if early := self._find_early(body, mappings, nodes, choices):
             return self._plan_first(early, whole)
 
         stores, finished = self.scratch.save_partials(nodes, [*parts.values()], [*mappings])
         rest = Nest(tuple(later), parallel).rewritten(Rewriter(replaced=finished))
         return [_stage([*own, *stores], mappings, tiling), *self._plan(rest)]
 
-    def _choose_parts(self, tiling: Tiling, grid: list[Var], split: list[Var]) -> dict[Var, Var]:
+    def _choose_parts(
+        self, tiling: Tiling, grid: list[Var], split: list[Var], choices: Choices
+    ) -> dict[Var, Var]:
         tiles = {v: ceil_div(self._sizes.ceiling(v), b) for v, b in tiling.blocks.items()}
         programs = math.prod(tiles[var] for var in grid if var not in split)
         wanted = ceil_div(_PROGRAMS_PER_PROCESSOR * self._gpu.arch.processors, programs)
         parts = {}
-        for var in sorted(split, key=lambda var: -tiles[var]):
+        for var, label in sorted(labels(split).items(), key=lambda item: -tiles[item[0]]):
             # With several terms to each part, what is left to finish always shrinks.
-            count = power_of_two_below(min(wanted, tiles[var], self._sizes.ceiling(var) // 8))
+            most = power_of_two_below(min(tiles[var], self._sizes.ceiling(var) // 8))
+            legal = functools.partial(powers_of_two, 1, most)
+            count = choices.take(f"parts.{label}", min(power_of_two_below(wanted), most), legal)
             parts[var] = Var(count, f"{var.name}_part")
             wanted //= count
         return parts
 
     def _split_long_reductions(
-        self, body: Nest, whole: Nest, mappings: dict[Var, LoopMapping]
+        self, body: Nest, whole: Nest, mappings: dict[Var, LoopMapping], choices: Choices
     ) -> list[Stage] | None:
         """If a few programs would do all the work, stages that share out the first reductions."""
         programs = self._programs(mappings, mappings)
-        is_long = self._work(body.stores) > programs * _LONG_PROGRAM_WORK
-        if programs * 2 > self._gpu.arch.processors or not is_long:
-            return None
+        long_work = programs * self._long_program_work
+        is_idle = programs * 2 <= self._gpu.arch.processors and self._work(body.stores) > long_work
         stored = {var for store in body.stores for var in store.over}
         scanned = {node.along for node in body.nodes if isinstance(node, Scan)}
 
@@ -223,38 +255,48 @@ class _Planner:
             loads = (x for x in postorder(node.args) if isinstance(x, Load))
             return any(load.free == loops_of(node) for load in loads)
 
-        long = [
-            node
-            for node in body.nodes
-            if isinstance(node, Reduce)
-            and not has_fixed_order(node)
-            and self._sizes.points(node.free) <= _LONG_PROGRAM_WORK
-            and self._sizes.work(postorder([node])) * 2 > programs * _LONG_PROGRAM_WORK // 4
-            and (any(steps(v) >= 4 for v in node.over) if node.free <= stored else streams(node))
-        ]
+        def can_split(node: Reduce) -> bool:
+            if has_fixed_order(node):
+                return False
+            return any(steps(v) >= 4 for v in node.over) if node.free <= stored else streams(node)
+
+        def is_split(number: int, node: Reduce) -> bool:
+            pays = (
+                is_idle
+                and self._sizes.points(node.free) <= self._long_program_work
+                and self._sizes.work(postorder([node])) * 2 > long_work // 4
+                and can_split(node)
+            )
+            legal = lambda: (False, True) if can_split(node) else (False,)
+            return choices.take(f"split_reduction.{number}", pays, legal)
+
+        reductions = [node for node in body.nodes if isinstance(node, Reduce)]
+        long = [node for number, node in enumerate(reductions) if is_split(number, node)]
         first = [node for node in long if set(long).isdisjoint(postorder(node.args))]
         if not first:
             return None
         if inner := [node for node in first if not node.free <= stored]:
             return self._plan_first(inner, whole)  # such as the rows' losses, before their mean
         split = max(first[0].over, key=steps)
-        grid = [
-            v
-            for v, mapping in mappings.items()
-            if mapping.kind is MappingKind.GRID and v in first[0].free
-        ]
+        grid = [v for v in mappings if mappings[v].kind is MappingKind.GRID and v in first[0].free]
         nodes = [node for node in first if split in node.over and node.free.issuperset(grid)]
-        return self._plan_partials(nodes, [], list(whole.stores), grid, [split], whole.parallel)
+        later, scope = list(whole.stores), choices.within("split")
+        return self._plan_partials(nodes, [], later, grid, [split], whole.parallel, scope)
 
     def _programs(self, mappings: dict[Var, LoopMapping], along: Iterable[Var]) -> int:
         divided = [var for var in along if mappings[var].kind is MappingKind.GRID]
         return math.prod(ceil_div(self._sizes.ceiling(v), mappings[v].block) for v in divided)
 
     def _find_early(
-        self, body: Nest, mappings: dict[Var, LoopMapping], partials: Collection[Expr]
+        self,
+        body: Nest,
+        mappings: dict[Var, LoopMapping],
+        partials: Collection[Expr],
+        choices: Choices,
     ) -> list[Expr]:
         """The values that an earlier stage must compute, or had better."""
-        allowance = max(self._work(body.stores) // 4, _FREE_REPEATED_WORK)
+        allowance = max(self._work(body.stores) // 4, self._free_repeated_work)
+        numbers = itertools.count()
         early: list[Expr] = []
 
         def is_early(node: Expr) -> bool:
@@ -268,7 +310,10 @@ class _Planner:
             elif isinstance(node, Reduce) and node not in partials:
                 covered = node.free.union(filter(None, (mappings[var].part for var in node.free)))
                 repeats = self._programs(mappings, set(mappings) - covered) - 1
-                found = repeats > 0 and self._sizes.work(postorder([node])) * repeats > allowance
+                found = repeats > 0 and choices.flag(
+                    f"hoist.{next(numbers)}",
+                    self._sizes.work(postorder([node])) * repeats > allowance,
+                )
             else:
                 found = False
             if found:
@@ -278,7 +323,9 @@ class _Planner:
         postorder((x for store in body.stores for x in store.operands), is_early)
         return early
 
-    def _find_strided_features(self, body: Nest, mappings: dict[Var, LoopMapping]) -> list[Expr]:
+    def _find_strided_features(
+        self, body: Nest, mappings: dict[Var, LoopMapping], choices: Choices
+    ) -> list[Expr]:
         """Points that are read one feature at a time, so often that a transposed copy pays."""
 
         def is_strided(load: Load) -> bool:
@@ -286,17 +333,22 @@ class _Planner:
             return (
                 feature is not None
                 and mappings[feature] == LoopMapping(MappingKind.LOOP, 1)
-                and self._sizes.ceiling(feature) > _MOST_FEATURES_IN_PLACE
                 and any(mappings[var].block > 1 for var in load.free)
+                and load.buffer not in self.scratch.lengths
+            )
+
+        def pays(load: Load) -> bool:
+            feature = adjacent_variable(load.index)
+            return (
+                feature is not None
+                and self._sizes.ceiling(feature) > _MOST_FEATURES_IN_PLACE
                 and self._sizes.points(load.free) * _READS_WORTH_A_COPY <= work
+                and self._free_repeated_work * _READS_WORTH_A_COPY < work
             )
 
         work = self._work(body.stores)
-        is_long = work > _FREE_REPEATED_WORK * _READS_WORTH_A_COPY
-        loads = [node for node in body.nodes if isinstance(node, Load) and is_long]
-        return [
-            load for load in loads if load.buffer not in self.scratch.lengths and is_strided(load)
-        ]
+        loads = [node for node in body.nodes if isinstance(node, Load) and is_strided(node)]
+        return [load for n, load in enumerate(loads) if choices.flag(f"transpose.{n}", pays(load))]
 
     def _plan_first(
         self, nodes: Sequence[Expr], nest: Nest, outermost: Collection[Var] = ()
@@ -377,7 +429,7 @@ def _stage(stores: Sequence[Store], mappings: dict[Var, LoopMapping], tiling: Ti
 
     new = Rewriter(after=expand_if_held)
     stores = [replace(s, index=new.index(s.index), value=new.expr(s.value)) for s in stores]
-    return Stage(_nest_of(stores), mappings, tiling.warps)
+    return Stage(_nest_of(stores), mappings, tiling.warps, tiling.scope)
 
 
 def _may_load_after_store(buffer: Buffer, stages: Sequence[Stage]) -> bool:

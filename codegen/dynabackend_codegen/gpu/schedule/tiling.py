@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
+from dynabackend_codegen.choices import Choices
+from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.gpu.arch import GpuArch
 from dynabackend_codegen.gpu.schedule.extents import (
     SizeClass,
     ceil_div,
     power_of_two_above,
     power_of_two_below,
+    powers_of_two,
 )
 from dynabackend_codegen.gpu.schedule.stages import (
     SMALLEST_DOT_BLOCK,
     has_fixed_order,
+    labels,
     may_be_matrix_product,
 )
 from dynabackend_codegen.ir import reducers
@@ -32,7 +37,7 @@ _REGISTERS_FOR_TILES = 64  # of a thread's 128 or more; the rest go on addresses
 _CACHE_LINE_BYTES = 128
 _VECTOR_BYTES = 16
 _LONGEST_ADJACENT_STRIDE = 8
-_SMALLEST_SPREAD_WORK = 1 << 14  # a program with less to do than this is not worth dividing
+_LARGEST_TILE = 1 << 15  # elements; a larger one would not fit in a program's registers
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Hardware:
     """What the rules go by. `tile_scale` departs from them, for timing alternatives."""
 
     arch: GpuArch
+    machine: Machine
     allow_tf32: bool = False
     tile_scale: float = 1.0
 
@@ -52,6 +58,7 @@ class Hardware:
 class Tiling:
     blocks: dict[Var, int]  # outermost first
     warps: int
+    scope: str
 
 
 def adjacent_variable(index: Index) -> Var | None:
@@ -97,9 +104,14 @@ def is_sequential(node: Reduce, sizes: SizeClass) -> bool:
 
 
 def choose_tiling(
-    nest: Nest, grid: Collection[Var], split: Collection[Var], sizes: SizeClass, gpu: Hardware
+    nest: Nest,
+    grid: Collection[Var],
+    split: Collection[Var],
+    sizes: SizeClass,
+    gpu: Hardware,
+    choices: Choices,
 ) -> Tiling:
-    return _Tiler(nest, grid, split, sizes, gpu).choose()
+    return _Tiler(nest, grid, split, sizes, gpu).choose(choices)
 
 
 class _Tiler:
@@ -120,6 +132,10 @@ class _Tiler:
         self._sequential = {
             var for node in self._reductions if is_sequential(node, sizes) for var in node.over
         }.difference(grid, split)
+        # These take one value at a time, whatever a policy says.
+        self._untiled = {
+            var for node in self._reductions if has_fixed_order(node) for var in node.over
+        } & self._sequential
         self._products = self._find_matrix_products()
         # The sets of variables that some tile spans. A matrix product never forms its terms.
         self._spaces = {n.free if n in self._products else loops_of(n) for n in nest.nodes}
@@ -128,15 +144,28 @@ class _Tiler:
         self._streams = self._find_streams()
         self._lanes = self._find_lanes()
 
-    def choose(self) -> Tiling:
+    def choose(self, choices: Choices) -> Tiling:
         per_thread = self._tile_matrices() if self._products else self._tile_elements()
+        for var, label in labels(self._blocks).items():
+            self._blocks[var] = choices.take(f"block.{label}", self._blocks[var], self._legal(var))
         threads = min(max(self._tile() // per_thread, 1), _MOST_THREADS)
         if self._tile() >= _THREADS:
             threads = max(threads, _THREADS)
         order = sorted(self._blocks, key=lambda var: var in self._lanes[:1])
         order.sort(key=lambda var: var not in self._split and var not in self._grid)
-        warps = ceil_div(threads, self._gpu.arch.warp_size)
-        return Tiling({var: self._blocks[var] for var in order}, warps)
+        warp = self._gpu.arch.warp_size
+        legal = functools.partial(powers_of_two, 1, _MOST_THREADS // warp)
+        warps = choices.take("warps", ceil_div(threads, warp), legal)
+        return Tiling({var: self._blocks[var] for var in order}, warps, choices.prefix)
+
+    def _legal(self, var: Var) -> Callable[[], list[int]]:
+        """Return a function that lists the legal blocks of `var`, given the others as they are."""
+        is_factor_axis = any(var in axes for axes in self._products.values())
+        room = self._fitting(var, _LARGEST_TILE)
+        most = (
+            1 if var in self._untiled else min(room, power_of_two_above(self._sizes.ceiling(var)))
+        )
+        return functools.partial(powers_of_two, SMALLEST_DOT_BLOCK if is_factor_axis else 1, most)
 
     def _find_matrix_products(self) -> dict[Expr, tuple[Var, Var, Var]]:
         products: dict[Expr, tuple[Var, Var, Var]] = {}
@@ -147,6 +176,7 @@ class _Tiler:
                 if all(batch.isdisjoint(other) for other in products.values()):
                     products[node] = axes
                     self._sequential |= batch
+                    self._untiled |= batch
         return products
 
     def _find_streams(self) -> list[tuple[Index, int]]:
@@ -248,9 +278,10 @@ class _Tiler:
         return max(math.prod(self._blocks[var] for var in space) for space in spaces)
 
     def _room(self, var: Var, limit: int) -> int:
-        """The largest block of `var` that keeps its tiles within `limit` elements."""
-        if var in self._sequential:
-            return 1
+        return 1 if var in self._sequential else self._fitting(var, limit)
+
+    def _fitting(self, var: Var, limit: int) -> int:
+        """Return the largest block of `var` that keeps its tiles within `limit` elements."""
         return limit * self._blocks[var] // self._tile(s for s in self._spaces if var in s)
 
     def _grow(self, var: Var, most: int, limit: int) -> None:
@@ -274,7 +305,8 @@ class _Tiler:
     def _spread(self, variables: list[Var], least: int) -> bool:
         """Halves blocks until there are programs for every processor. True if any was halved."""
         work = max(self._largest, self._sizes.work(self._reductions))
-        wanted = min(2 * self._gpu.arch.processors, work // _SMALLEST_SPREAD_WORK)
+        # A program with less than half of the serial work is not worth dividing.
+        wanted = min(2 * self._gpu.arch.processors, 2 * work // self._gpu.machine.serial_points)
         before = self._programs()
         for var in variables:
             while self._programs() < wanted and self._blocks[var] > least:
