@@ -48,7 +48,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Mutation:
-    """When the graph ends, the input `target` holds `value`."""
+    """Records that the input `target` must hold `value` when the graph ends."""
 
     target: Stored
     value: Tensor
@@ -73,7 +73,7 @@ _UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_s
 
 
 def may_alias(op: Any) -> bool:
-    """Whether a result of `op` can share memory with an argument."""
+    """Return whether a result of `op` can share memory with an argument."""
     schema = getattr(op, "_schema", None)
     return (
         not schema or schema.name in _UNDECLARED_VIEWS or any(r.alias_info for r in schema.returns)
@@ -81,7 +81,7 @@ def may_alias(op: Any) -> bool:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """The values in nested lists, tuples and dicts."""
+    """Flatten nested lists, tuples and dicts to the values in them."""
     if isinstance(value, list | tuple):
         for item in value:
             yield from leaves(item)

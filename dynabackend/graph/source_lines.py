@@ -26,14 +26,14 @@ class SourceLine(NamedTuple):
 
 
 def users_line(stack: Iterable[SourceLine]) -> SourceLine | None:
-    """The innermost frame outside torch or, if the model is torch's own, the innermost of all."""
+    """Find the innermost frame outside torch, or the innermost of all if there is none."""
     frames = list(stack)
     own = [frame for frame in frames if not frame.file.startswith(_TORCH_DIRECTORY)]
     return (own or frames)[-1] if frames else None
 
 
 def source_lines(nodes: Iterable[Node]) -> list[SourceLine]:
-    """Each line once, in the nodes' order."""
+    """Return the distinct source lines of the nodes, in the nodes' order."""
     stacks = (_FRAME.findall(trace) for trace in dict.fromkeys(n.stack_trace or "" for n in nodes))
     lines = (
         users_line(SourceLine(file, int(number), text.strip()) for file, number, text in stack)

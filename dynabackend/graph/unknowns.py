@@ -7,7 +7,7 @@ from dynabackend_codegen.ir.expr import Argument, Reduce
 
 
 def unknowns_in(tensor: Tensor) -> list[str]:
-    """Their names."""
+    """Return the names of the run-time sizes and scalars that the tensor's definition uses."""
     assert isinstance(tensor, Computed | Assembled)
     sizes = [*tensor.shape]
     indices = [index for node in tensor.nodes for index in node.indices]

@@ -8,7 +8,7 @@ from dynabackend.graph.values import Computed
 
 
 def verify(graph: Graph) -> Graph:
-    """Above all: the type of a lowered op's result follows from what was known before it."""
+    """Check that no lowered op has a data-dependent type or an unbound variable."""
     known = set(graph.env.hints)
     for node in graph.nodes:
         if node.route is not Route.LOWERED:

@@ -1,4 +1,4 @@
-"""What lowerings are made of: tensors from formulas, elementwise maps and reductions.
+"""Lowerings are built from these helpers for formulas, elementwise maps and reductions.
 
 Nothing here promotes types or rounds; `ops.promotion` does that. Each tensor made here is a point
 at which fusion may store, so make one for each value that is shared or broadcast.
@@ -52,7 +52,7 @@ def define(
     formula: Formula,
     strides: Shape | None = None,
 ) -> Computed:
-    """The tensor with elements `formula(indices)`; contiguous unless dense `strides` are given."""
+    """Build the tensor of `formula(indices)`. It is contiguous unless `strides` are given."""
     over = variables(shape)
     body = formula(indices_of(over))
     sizes = tuple(normal(size) for size in shape)
@@ -61,7 +61,7 @@ def define(
 
 
 def with_strides(x: Tensor, strides: Shape) -> Computed:
-    """A copy of `x` with other dense strides. Fusion makes it free."""
+    """Return a copy of `x` with other dense strides. Fusion makes it free."""
     return define(x.env, x.device, x.shape, x.at, strides)
 
 
@@ -71,7 +71,7 @@ def contiguous(x: Tensor) -> Tensor:
 
 
 def broadcast_at(x: Tensor, indices: Sequence[Index]) -> Expr:
-    """The element of `x` at `indices` of a shape that it broadcasts to."""
+    """Return the element of `x` at `indices` of a shape that it broadcasts to."""
     own = indices[len(indices) - x.ndim :]
     return x.at([as_index(0) if x.env.is_one(n) else i for i, n in zip(own, x.shape, strict=True)])
 
@@ -79,7 +79,7 @@ def broadcast_at(x: Tensor, indices: Sequence[Index]) -> Expr:
 def elementwise(
     formula: Callable[..., Expr], *operands: Tensor, strides: Shape | None = None
 ) -> Computed:
-    """`formula` of the operands' elements, broadcast, laid out as TensorIterator would."""
+    """Map `formula` over the broadcast operands, laying the result out as TensorIterator does."""
     env = operands[0].env
     shape = broadcast_shapes(env, *(x.shape for x in operands))
     if strides is None:
@@ -100,7 +100,7 @@ def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def widen(value: Expr) -> Expr:
-    """Half types as the float32 in which they are computed; anything else as it is."""
+    """Convert a half-precision value to float32, and leave any other as it is."""
     return value.to(F32) if value.dtype.is_half else value
 
 
@@ -111,9 +111,9 @@ def reduction(
     term: Callable[..., Expr | tuple[Expr, ...]] | None = None,
     keepdim: bool = False,
 ) -> Computed:
-    """The contiguous fold over `dims` (counted from the front) of the broadcast operands.
+    """Reduce the broadcast operands over the non-negative `dims`, to a contiguous result.
 
-    `term` maps the operands' elements to the fold's arguments; by default they are the elements,
+    `term` maps the operands' elements to the reducer's arguments, by default the elements,
     widened. An arg-reduction gets its positions added, in row-major order of the sorted `dims`.
     """
     first = operands[0]
@@ -142,7 +142,7 @@ def reduction(
 
 
 def whole_write(like: TensorType, env: SizeEnv, formula: Formula) -> Write:
-    """The write that sets every element of a tensor, in memory order."""
+    """Return the write that sets every element of a tensor, in memory order."""
     over = variables(like.shape)
     indices = indices_of(over)
     return Write(
@@ -151,7 +151,7 @@ def whole_write(like: TensorType, env: SizeEnv, formula: Formula) -> Write:
 
 
 def scalar(value: Any, dtype: DType) -> Expr:
-    """A Python number, a size or a run-time `Scalar`, converted to `dtype` as C++ would."""
+    """Convert a Python number, a size or a run-time `Scalar` to `dtype`, as C++ would."""
     if isinstance(value, Scalar):
         return Argument(value.name, F64).to(dtype)
     if isinstance(value, bool):

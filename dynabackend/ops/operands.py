@@ -1,4 +1,4 @@
-"""What several families of ops ask of their operands: shapes, layouts and valid indices."""
+"""Helps lowerings with their operands' shapes, layouts and index bounds."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ def require_shape(x: Tensor, shape: Sequence[Size]) -> None:
 
 
 def like_strides(x: Tensor) -> Shape:
-    """The strides of `empty_like(x)`."""
+    """Return the strides of `empty_like(x)`."""
     return format_strides(x.env, x.type, None)
 
 
 def image_order(*images: Tensor) -> Sequence[int]:
-    """Dims from outermost to innermost: channels last if all the images are, else in order."""
+    """Return the dims outermost first: channels last if all the images are, else in order."""
     for x in images:
         if suggested_format(x.env, x.type) == torch.contiguous_format or any(
             map(x.env.is_empty, x.shape)
@@ -44,7 +44,7 @@ def image_order(*images: Tensor) -> Sequence[int]:
 
 
 def image_strides(x: Tensor, shape: Sequence[Size]) -> Shape:
-    """Strides for a result of `shape` that keeps the memory format of `x`."""
+    """Return strides for a result of `shape` that keeps the memory format of `x`."""
     return strides_in_order(tuple(map(normal, shape)), image_order(x))
 
 
@@ -53,7 +53,7 @@ def between(index: Index, start: Size, end: Size) -> Expr:
 
 
 def guarded(value: Expr, size: Size) -> tuple[Index, Expr]:
-    """An int64 as an index that is 0 where it would leave `range(size)`, and whether it stays."""
+    """Return an int64 as an index that is 0 outside `range(size)`, and whether it is inside."""
     inside = (value >= 0) & (value < position(size))
     return where(inside, value, 0).as_index(size), inside
 
@@ -64,10 +64,10 @@ def require_indexable(x: Tensor, size: Size) -> None:
 
 
 class BoundsCheck:
-    """Makes indices of values, and a fault of any that is out of range.
+    """Turns values into indices, and reports a fault for any that is out of range.
 
-    The fault rides on the value that is read or written, because an index can be simplified away,
-    as it is along a dim of size 1.
+    The check is attached to the value that is read or written, because an index can be
+    simplified away, as it is along a dim of size 1.
     """
 
     def __init__(self, error: type[Exception], op: str, wraps: bool = False) -> None:

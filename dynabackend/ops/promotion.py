@@ -1,4 +1,4 @@
-"""Type promotion and rounding: what surrounds the formula of every elementwise op."""
+"""Applies type promotion and rounding around the formula of every elementwise op."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def require(kinds: Kind, dtype: torch.dtype) -> None:
 
 
 def dtype_of(operand: Operand) -> torch.dtype:
-    """The dtype of a tensor, or that which `torch.tensor` gives to a number."""
+    """Return the dtype of a tensor, or that which `torch.tensor` gives to a number."""
     if isinstance(operand, Tensor):
         return operand.dtype
     kind = operand.kind if isinstance(operand, Scalar) else type(operand)
@@ -63,7 +63,7 @@ def dtype_of(operand: Operand) -> torch.dtype:
 
 
 def result_dtype(*operands: Operand) -> torch.dtype:
-    """`torch.result_type`: 0-D tensors, then numbers, count only if they are of a higher kind."""
+    """Follow `torch.result_type`: 0-D tensors, then numbers, count only if of a higher kind."""
     tiers: dict[int, list[torch.dtype]] = {}
     for operand in operands:
         if operand is not None:
@@ -78,14 +78,14 @@ def float_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def same_dtype(*tensors: Tensor) -> torch.dtype:
-    """The dtype of the operands of an op that does not promote."""
+    """Return the one dtype that the operands of an op without promotion must share."""
     if len({x.dtype for x in tensors}) > 1:
         raise Unsupported("the operands have different dtypes")
     return tensors[0].dtype
 
 
 def parameter(value: Operand, dtype: DType) -> Expr:
-    """A setting of an op, such as `alpha`. It takes no part in promotion and must be in range."""
+    """Convert a setting such as `alpha` to `dtype`, without promotion, and check its range."""
     if isinstance(value, Tensor):
         if value.ndim:
             raise Unsupported("the value must be 0-D")
@@ -111,7 +111,7 @@ def _fits(value: Number, dtype: DType) -> Expr:
 
 
 def result_strides(operands: Sequence[Operand], dtype: torch.dtype | None = None) -> Shape:
-    """Eager's layout. On a CPU, operands are first copied if they are not of `dtype`."""
+    """Return eager's result strides. On a CPU, it first copies operands of another dtype."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
     env = tensors[0].env
     types = [
@@ -132,7 +132,7 @@ def pointwise(
     unrounded: Collection[int] = (),
     strides: Shape | None = None,
 ) -> Computed:
-    """`formula` of the operands, promoted to `dtype` and with half types widened to float32.
+    """Map `formula` over the operands, promoted to `dtype` and with halves widened to float32.
 
     Its value is rounded to `dtype`, unless it is a bool. The operands at the positions in
     `unrounded` go straight to float32, without being rounded to a half type first.
@@ -162,7 +162,7 @@ def pointwise(
 def formula_of(
     *ops: Any, takes: Kind = Kind.ANY, to_float: bool = False
 ) -> Callable[[Function], Function]:
-    """Registers a formula of elements as the lowering of `ops`, and leaves it a formula.
+    """Register a formula of elements as the lowering of `ops`, and return it unchanged.
 
     Its positional-only parameters are the operands, which `pointwise` promotes. Other arguments
     of the op reach it as they are. With `to_float`, integers promote to the default dtype.

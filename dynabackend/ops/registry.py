@@ -26,7 +26,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Context:
-    """What a lowering cannot learn from its tensors."""
+    """Holds the settings that a lowering cannot learn from its tensors."""
 
     env: SizeEnv
     options: Options
@@ -47,7 +47,7 @@ class Context:
 
 
 class Form(enum.Enum):
-    """What fusion makes of an op. By this, the backward pass saves or recomputes its result."""
+    """Says how an op fuses, which decides whether backward saves or recomputes its result."""
 
     VIEW = enum.auto()
     ELEMENTWISE = enum.auto()  # each element is a formula of a few elements of the operands
@@ -70,7 +70,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 
 
 def overloads(*ops: Any) -> list[Any]:
-    """A packet such as `aten.add` stands for its overloads that return new tensors or views."""
+    """Expand a packet such as `aten.add` to its overloads that return new tensors or views."""
     found = []
     for op in ops:
         if not hasattr(op, "overloads"):

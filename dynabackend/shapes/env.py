@@ -62,7 +62,7 @@ class SizeEnv:
         self._scalar_count = 0
 
     def input_symbol(self, hint: int, is_size: bool) -> Size:
-        """An integer known at entry. Sizes 0 and 1 are left to the caller to make constants."""
+        """Create a symbol for an integer input. The caller makes sizes 0 and 1 constants."""
         name = f"s{len(self.hints)}"
         if is_size and hint >= 2:
             symbol = sympy.Symbol(name, integer=True, positive=True)
@@ -77,7 +77,7 @@ class SizeEnv:
         return symbol
 
     def data_symbol(self, is_size: bool) -> Size:
-        """An integer that an op's result determines."""
+        """Create a symbol for an integer that an op's result determines."""
         sign = {"nonnegative": True} if is_size else {}
         self.data_dependent.append(
             sympy.Symbol(f"u{len(self.data_dependent)}", integer=True, **sign)
@@ -89,7 +89,7 @@ class SizeEnv:
         return Scalar(f"f{self._scalar_count - 1}", kind, hint)
 
     def assume(self, size: Size, relation: str) -> None:
-        """Guards on `size <relation> 0`."""
+        """Add the guard `size <relation> 0`."""
         self.assume_true(_compare_with_zero(size, relation))
 
     def assume_true(self, condition: Condition) -> None:
@@ -99,7 +99,7 @@ class SizeEnv:
         self.requirements[_compare_with_zero(size, relation)] = None
 
     def hint(self, size: Size) -> int | None:
-        """The value in the current call; None if it depends on data."""
+        """Return the value of `size` in the current call, or None if it depends on data."""
         if type(size) is int:
             return size
         return estimate(size, self.hints) if size.free_symbols <= self.hints.keys() else None
@@ -117,7 +117,7 @@ class SizeEnv:
         return self._proofs[size]
 
     def at_most(self, a: Size, b: Size, if_unknown: bool | None = None) -> bool:
-        """`a <= b`. If that depends on data: `if_unknown`, or else the op is declined."""
+        """Decide `a <= b`. If that depends on data, return `if_unknown` or decline the op."""
         slack = normal(b - a)
         if self.proves_nonnegative(slack):
             return True
@@ -152,22 +152,22 @@ class SizeEnv:
             self._equals[a] = b
 
     def representative(self, size: Size) -> Size:
-        """The same for all sizes that the guards so far make equal. It adds no guard."""
+        """Return one size for all that the guards so far make equal, without adding a guard."""
         size = normal(size)
         while size in self._equals:
             size = self._equals[size]
         return size
 
     def is_one(self, size: Size) -> bool:
-        """Whether a dimension broadcasts. A data-dependent one never does."""
+        """Return whether a dimension broadcasts. A data-dependent one never does."""
         return self.equal(size, 1, if_unknown=False)
 
     def is_empty(self, size: Size) -> bool:
-        """Whether a size is known to be 0. A data-dependent one may still be."""
+        """Return whether a size is known to be 0. A data-dependent one may still be 0."""
         return self.equal(size, 0, if_unknown=False)
 
     def unify(self, a: Size, b: Size) -> Size:
-        """The simpler of two sizes that the op needs to be equal."""
+        """Require two sizes to be equal, and return the simpler one."""
         gap = normal(a - b)
         if self.hint(gap) is None:
             self.require(gap, "==")
@@ -177,7 +177,7 @@ class SizeEnv:
         return b if type(b) is int else a
 
     def constant(self, size: Size) -> int:
-        """The value of an integer that must be known when compiling, such as a `dim`."""
+        """Return the value of an integer that must be known when compiling, such as a `dim`."""
         hint = self.hint(size)
         if hint is None:
             raise Unsupported(f"{size} depends on data")

@@ -1,4 +1,4 @@
-"""Shapes and strides as eager works them out."""
+"""Computes shapes and strides by the same rules as eager."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dynabackend_codegen.ir.sizes import Size, normal
 
 
 def wrap_dim(dim: int, rank: int) -> int:
-    """`dim` counted from the front. A 0-D tensor takes 0 and -1."""
+    """Return `dim` counted from the front. A 0-D tensor accepts 0 and -1."""
     rank = max(rank, 1)
     if type(dim) is not int or not -rank <= dim < rank:
         raise Unsupported(f"dim {dim} is out of range")
@@ -37,7 +37,7 @@ def broadcast_shapes(env: SizeEnv, *shapes: Shape) -> Shape:
 
 
 def strides_in_order(shape: Shape, order: Iterable[int]) -> Shape:
-    """Dense strides, given the dims from outermost to innermost."""
+    """Return dense strides, given the dims from outermost to innermost."""
     strides: list[Size] = [0] * len(shape)
     step = 1
     for dim in reversed(list(order)):
@@ -55,7 +55,7 @@ def channels_last_order(rank: int) -> list[int]:
 
 
 def memory_order(env: SizeEnv, tensor: TensorType) -> list[int]:
-    """Dims from outermost to innermost, by estimate: for choosing loops, not for types."""
+    """Estimate the order of dims in memory, outermost first. It suits loops but not types."""
     return sorted(range(len(tensor.shape)), key=lambda dim: -env.estimate(tensor.strides[dim]))
 
 
@@ -79,12 +79,12 @@ def is_channels_last(env: SizeEnv, tensor: TensorType) -> bool:
 
 
 def is_dense(env: SizeEnv, tensor: TensorType) -> bool:
-    """Whether the elements fill a range of memory, each in a place of its own."""
+    """Return whether the elements fill a range of memory without gaps or overlap."""
     return 0 in tensor.shape or is_dense_in_order(env, tensor, memory_order(env, tensor))
 
 
 def suggested_format(env: SizeEnv, tensor: TensorType) -> torch.memory_format:
-    """`Tensor.suggest_memory_format`, by which image ops choose their result's layout."""
+    """Follow `Tensor.suggest_memory_format`, by which image ops choose their result's layout."""
     shape, strides, rank = tensor.shape, tensor.strides, len(tensor.shape)
     if rank not in (4, 5) or strides[1] == 0 or 0 in shape:
         return torch.contiguous_format
@@ -99,7 +99,7 @@ def suggested_format(env: SizeEnv, tensor: TensorType) -> torch.memory_format:
 
 
 def format_strides(env: SizeEnv, like: TensorType, format: torch.memory_format | None) -> Shape:
-    """The strides of `clone` and the `*_like` ops. None means `preserve_format`."""
+    """Return the strides of `clone` and the `*_like` ops. None means `preserve_format`."""
     rank = len(like.shape)
     if format is None or format == torch.preserve_format:
         if is_dense(env, like):
@@ -115,7 +115,7 @@ def format_strides(env: SizeEnv, like: TensorType, format: torch.memory_format |
 def elementwise_strides(
     env: SizeEnv, shape: Shape, operands: Sequence[TensorType], has_scalar: bool = False
 ) -> Shape:
-    """The strides that TensorIterator gives to the result of an elementwise op."""
+    """Return the strides that TensorIterator gives to the result of an elementwise op."""
     if not has_scalar and all(operand.shape == shape for operand in operands):
         if all(is_contiguous(env, operand) for operand in operands):
             return contiguous_strides(shape)
@@ -136,7 +136,7 @@ def broadcast_strides(env: SizeEnv, tensor: TensorType, shape: Shape) -> Shape:
 
 
 def _iteration_order(env: SizeEnv, shape: Shape, operands: Sequence[Shape]) -> list[int]:
-    """Dims from outermost to innermost. The first operand that tells two dims apart decides."""
+    """Sort dims outermost first. The first operand that tells two dims apart decides."""
 
     def exceeds(a: Size, b: Size) -> bool:
         return a != b and env.less(b, a, if_unknown=env.estimate(a) > env.estimate(b))

@@ -49,7 +49,7 @@ class Host:
 
 
 def native_host() -> Host:
-    """This machine, or the lower level of it that DYNABACKEND_CPU names."""
+    """Describe this processor, or the lower instruction set that DYNABACKEND_CPU names."""
     return _native_host(os.environ.get("DYNABACKEND_CPU", ""))
 
 
@@ -68,7 +68,7 @@ def _native_host(level: str) -> Host:
 
 @functools.cache
 def named_host(name: str) -> Host:
-    """A generic "avx512", "avx2", "baseline" or "neon" processor, which this may not be."""
+    """Describe a generic "avx512", "avx2", "baseline" or "neon" processor."""
     if name == "neon":
         return _describe("aarch64-unknown-linux-gnu", "generic", "+neon")
     if name not in _X86_LEVELS:
@@ -105,7 +105,7 @@ def _native_features() -> str:
 
 @functools.cache
 def _l2_bytes() -> int:
-    """The size of the second level of data cache that one core sees."""
+    """Return the size of the L2 data cache that one core sees."""
     try:
         found = _sysctl_l2_bytes() if sys.platform == "darwin" else _sysfs_l2_bytes()
     except (OSError, ValueError):

@@ -55,13 +55,13 @@ def register_symbols(addresses: Mapping[str, int]) -> None:
 
 
 def compile_object(ir_text: str, host: Host) -> bytes:
-    """Threads may do this side by side, each with a context and a target machine of its own."""
+    """Compile LLVM text to object code. Several threads may do so at once."""
     with _optimized(ir_text, host) as module:
         return _emit_unlocked(_machine(host), module)
 
 
 def _emit_unlocked(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
-    """`machine.emit_object(module)`, without the lock that llvmlite takes around every call."""
+    """Call `machine.emit_object(module)` without llvmlite's global lock."""
     emit = getattr(ffi.lib.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
     if emit is None:
         return machine.emit_object(module)
@@ -89,7 +89,7 @@ def load_function(ir_text: str, name: str, host: Host) -> Loaded:
 def cached_function(
     key: str, make_ir: Callable[[], str], name: str, host: Host, cache: DiskCache
 ) -> Loaded:
-    """`load_function` by way of the disk cache. `key` must determine what `make_ir` returns."""
+    """Load a function through the disk cache. `key` must determine what `make_ir` returns."""
     full_key = repr((COMPILER, host, name, key))
     code = cache.get(full_key)
     if code is None:

@@ -1,4 +1,4 @@
-"""Compiling before any launch: for the current device, or for a GPU that need not be there."""
+"""Compiles kernels before any launch, for the current device or for a GPU that is absent."""
 
 from __future__ import annotations
 
@@ -31,14 +31,14 @@ class Binary:
 
 
 def compile_module(module: Module, arch: GpuArch, values: SizeValues) -> list[Binary]:
-    """Compiles what a launch with aligned tensors and sizes `values` would."""
+    """Compile the code that a launch with aligned tensors and sizes `values` would use."""
     if is_interpreting():
         raise RuntimeError("Triton cannot compile while TRITON_INTERPRET is set")
     return [_compile(module, function, arch, values) for function in module.functions]
 
 
 def warm_up(module: Module, values: SizeValues) -> None:
-    """Fills Triton's cache for the current device with what such a launch will ask for."""
+    """Fill Triton's cache for the current device, for aligned tensors and sizes `values`."""
     import triton
     import triton.language as tl
 
@@ -82,7 +82,7 @@ def _compile(module: Module, function: Function, arch: GpuArch, values: SizeValu
 
 
 def _cuda_usage(ptx: str, arch: GpuArch, function: Function) -> tuple[int, int]:
-    """Registers and spilled bytes, from the assembler's own report.
+    """Return the registers and spilled bytes that the assembler reports.
 
     A cubin states only the size of its stack, which sine and cosine use without spilling.
     """

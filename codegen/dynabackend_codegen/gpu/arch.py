@@ -12,7 +12,7 @@ _OTHER_PROCESSORS = 80
 
 @dataclass(frozen=True)
 class GpuArch:
-    """An instruction set. Schedules depend on nothing else, so neither do results."""
+    """A GPU's instruction set. It decides the default schedules, and so the bits of results."""
 
     backend: str  # "cuda" or "hip"
     name: str  # a compute capability such as "90", or an AMD name such as "gfx942"

@@ -32,7 +32,7 @@ _patched_modules: set[str] = set()
 
 
 def emulated(launch: Callable[..., None]) -> Callable[..., list[str]]:
-    """`launch` under the corrections. It returns the messages of the assertions that failed."""
+    """Wrap `launch` so that it runs as on a GPU and returns its failed assertions' messages."""
 
     def run(*args: Any) -> list[str]:
         failures: list[str] = []
@@ -69,13 +69,13 @@ def _corrections(failures: list[str]) -> Iterator[None]:
 
 
 def _patch_tensor_methods(tensor: Any, scope: Any) -> None:
-    """Triton 3.6 cannot loop to a run-time bound under numpy 2.4."""
+    """Let tensors be loop bounds, which Triton 3.6 cannot do under numpy 2.4."""
     _patch_lang_tensor(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
 def _call_device_function(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """The interpreter patches the language anew at every call, which is most of its time."""
+    """Call a device function without patching the language again, which is slow."""
     module = function.fn.__module__
     if module.startswith("triton.") and module not in _patched_modules:
         interpreter._patch_lang(function.fn)
@@ -118,7 +118,7 @@ def _fused_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def _splat_keeping_bools(builder: Any, shape: Any, scalar: Any) -> Any:
-    """The interpreter labels a comparison with the type of its operands."""
+    """Broadcast a scalar, mending the type that the interpreter gives to a comparison."""
     is_bool = scalar.data.dtype == np.bool_
     return _splat(builder, shape, TensorHandle(scalar.data, tl.int1) if is_bool else scalar)
 
@@ -140,7 +140,7 @@ def _combine(operation: Any, left: list[Any], right: list[Any], dtypes: list[Any
 
 
 def _reduce_by_halves(operation: Any, tensors: Any) -> list[Any]:
-    """The interpreter would call the combining function once per element."""
+    """Reduce as a tree, since the interpreter would make one call for each element."""
     dtypes = [tensor.dtype for tensor in tensors]
     arrays = [np.moveaxis(tensor.handle.data, operation.axis, 0) for tensor in tensors]
     while half := len(arrays[0]) // 2:

@@ -1,4 +1,4 @@
-"""Turning module text into Triton functions."""
+"""Turns module text into Triton functions."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from types import ModuleType
 
 @cache
 def load(text: str) -> ModuleType:
-    """Equal texts give one module, so Triton compiles their functions once."""
+    """Execute `text` as a module. Equal texts share one, so Triton compiles them once."""
     name = "dynabackend_" + hashlib.sha256(text.encode()).hexdigest()[:16]
     path = f"<{name}>"
     # Triton reads a function's source back through `inspect`.
@@ -21,7 +21,7 @@ def load(text: str) -> ModuleType:
 
 
 def is_interpreting() -> bool:
-    """Whether Triton runs kernels in its interpreter, on CPU tensors."""
+    """Return whether Triton runs kernels in its interpreter, on CPU tensors."""
     import triton
 
     return bool(triton.knobs.runtime.interpret)

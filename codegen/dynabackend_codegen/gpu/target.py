@@ -1,4 +1,4 @@
-"""A kernel on a GPU: scheduled, written as Triton, and launched."""
+"""Schedules a kernel for a GPU, writes it as Triton, and launches it."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class _Variant:
 
 
 class GpuKernel:
-    """Triton is imported only to launch or compile.
+    """A kernel with its Triton code. Triton itself is imported only to launch or compile.
 
     Symbolic sizes get a variant for each power of two that changes the schedule, and one for
     64-bit indices; Triton adds its own for alignment. `source`, `schedule`, `launch_count` and
@@ -90,14 +90,14 @@ class GpuKernel:
 
     @cached_property
     def source(self) -> str:
-        """A module that can be saved and run."""
+        """The generated code, as a module that can be saved and run."""
         return self._usual.module.text + write_example(self.kernel, self.schedule, self._likely)
 
     def scratch_bytes(self, sizes: Sequence[int]) -> int:
         return sum(count * dtype.itemsize for count, dtype in self._prepare(tuple(sizes))[1])
 
     def bytes_moved(self, sizes: Sequence[int], lengths: Sequence[int] = ()) -> int:
-        """A static count: for each launch, the memory that it reads and the memory it writes.
+        """Count the bytes that all launches read and write, without running them.
 
         `lengths` of the buffers, in elements, tighten the count for masked loads.
         """
@@ -108,7 +108,7 @@ class GpuKernel:
         )
 
     def code_for(self, sizes: Sequence[int]) -> str:
-        """The text of the variant that a launch with `sizes` runs."""
+        """Return the text of the variant that a launch with `sizes` runs."""
         key = tuple(sizes)
         return (self._launches.get(key) or self._prepare(key))[0].module.text
 

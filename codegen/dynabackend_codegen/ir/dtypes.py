@@ -44,14 +44,14 @@ class DType(enum.Enum):
 
     @property
     def lowest(self) -> Number:
-        """The identity of max."""
+        """The least value of the type, which is the identity of max."""
         if self.is_float:
             return -math.inf
         return self.convert(-(1 << (self.bits - 1)) if self.is_signed_int else 0)
 
     @property
     def highest(self) -> Number:
-        """The identity of min."""
+        """The greatest value of the type, which is the identity of min."""
         if self.is_float:
             return math.inf
         return self.convert((1 << (self.bits - self.is_signed_int)) - 1)
@@ -61,7 +61,7 @@ class DType(enum.Enum):
         return _LARGEST_FINITE[self]
 
     def convert(self, value: Number) -> Number:
-        """`value` as this type holds it: integers wrap, floats round to nearest even."""
+        """Return `value` as this type holds it: integers wrap, floats round to nearest even."""
         if self is DType.BOOL:
             return bool(value)
         if self.is_int:

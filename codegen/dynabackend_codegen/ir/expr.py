@@ -22,7 +22,7 @@ Operand: TypeAlias = "Expr | Number"
 
 
 class Mapper(Protocol):
-    """What `Expr.rebuild` asks for the new form of each of a node's parts."""
+    """Gives `Expr.rebuild` the replacement for each part of a node."""
 
     def expr(self, expr: Expr) -> Expr: ...
     def index(self, index: Index) -> Index: ...
@@ -44,7 +44,7 @@ class Expr(metaclass=Interned):
         return self
 
     def as_index(self, limit: Size) -> Index:
-        """This int64 value as an index that is known to lie in `range(limit)`."""
+        """Return this int64 value as an index that is known to lie in `range(limit)`."""
         return Index(((Indirect(self, limit), 1),), 0)
 
     def to(self, dtype: DType) -> Expr:
@@ -121,7 +121,7 @@ class Expr(metaclass=Interned):
 
 
 class Const(Expr):
-    """Build one with `const`. The text is the key, since 0.0 == -0.0 and NaN != NaN."""
+    """A constant, built by `const`. It is keyed by its text, as 0.0 == -0.0 and NaN != NaN."""
 
     text: str
     dtype: DType
@@ -161,7 +161,7 @@ class Position(Expr):
 
 
 class IsNegative(Expr):
-    """`index < 0`: the one form of a condition on positions. Build one with `less`."""
+    """The test `index < 0`, to which `less` reduces every comparison of indices."""
 
     index: Index
 
@@ -181,7 +181,7 @@ class Buffer:
 
 
 class Load(Expr):
-    """`buffer[index]`. Where `mask` is false nothing is read and the value is unspecified."""
+    """A read of `buffer[index]`. Where `mask` is false, it reads nothing and is unspecified."""
 
     buffer: Buffer
     index: Index
@@ -195,7 +195,7 @@ class Load(Expr):
 
 
 class Apply(Expr):
-    """A primitive of some values. Build one with `apply`, `cast`, `where` or an operator."""
+    """A primitive applied to operands. Build one with `apply`, `cast`, `where` or an operator."""
 
     prim: Prim
     args: tuple[Expr, ...]
@@ -215,14 +215,14 @@ class Apply(Expr):
 
 @dataclass(frozen=True)
 class Fault:
-    """What the caller raises when a `Check` fails."""
+    """The exception that the caller raises when a `Check` fails."""
 
     error: type[Exception]
     message: str
 
 
 class Check(Expr):
-    """`value`, reporting `fault` wherever `ok` is false. The value must be harmless even then."""
+    """Gives `value`, and reports `fault` where `ok` is false. The value must be safe even then."""
 
     value: Expr
     ok: Expr
@@ -311,7 +311,7 @@ def _initial_state(reducer: Reducer, dtypes: tuple[DType, ...]) -> State:
 
 
 def loops_of(node: Expr) -> frozenset[Var]:
-    """The loops in which the node's own work is done."""
+    """Return the variables of the loops in which the node's own work is done."""
     return node.free.union(node.over) if isinstance(node, Reduce) else node.free
 
 
@@ -375,7 +375,7 @@ def _unify(operands: tuple[Operand, ...]) -> tuple[Expr, ...]:
 
 
 def apply(prim: Prim, *operands: Operand) -> Expr:
-    """`prim` of the operands. Python numbers take the type of the expressions beside them."""
+    """Apply `prim` to the operands. Python numbers take the type of the other operands."""
     args = _unify(operands)
     dtype = args[0].dtype
     if dtype.is_half or len(args) != prim.arity:

@@ -25,7 +25,7 @@ class Var:
     """A loop variable over `range(extent)`. Two variables are equal only if they are the same."""
 
     def __init__(self, extent: Size, name: str | None = None, limit: Index | None = None) -> None:
-        """The inner variable of a split loop also stays below a `limit`, in the last block."""
+        """Only the inner variable of a split loop has a `limit`, which ends its last block."""
         self.extent = normal(extent)
         self.limit = limit
         self.serial = next_serial()
@@ -150,7 +150,7 @@ class Index(metaclass=Interned):
         return self - (self // divisor) * divisor
 
     def _split_multiples(self, divisor: Size) -> tuple[Index, Index]:
-        """`(whole, rest)` with `self == whole * divisor + rest`."""
+        """Return `(whole, rest)` such that `self == whole * divisor + rest`."""
         parts = [(atom, c, exact_quotient(c, divisor)) for atom, c in self.terms]
         if type(self.offset) is int and type(divisor) is int:
             carried = self.offset // divisor
@@ -161,7 +161,7 @@ class Index(metaclass=Interned):
         return whole, linear(rest, self.offset - carried * divisor)
 
     def bounds(self) -> Bounds:
-        """Inclusive bounds on the value, or None where a sign is unknown."""
+        """Return inclusive bounds on the value, or None if a coefficient's sign is unknown."""
         low = high = self.offset
         for atom, coefficient in self.terms:
             inner = atom.bounds()
@@ -175,12 +175,12 @@ class Index(metaclass=Interned):
         return normal(low), normal(high)
 
     def within(self, size: Size) -> bool:
-        """Whether the value provably lies in `range(size)`."""
+        """Return whether the value provably lies in `range(size)`."""
         bounds = self.bounds()
         return bool(bounds and is_nonnegative(bounds[0]) and is_nonnegative(size - 1 - bounds[1]))
 
     def stride(self, var: Var) -> Size:
-        """How far one step of `var` moves the index; None if that is not constant."""
+        """Return how far one step of `var` moves the index, or None if that is not constant."""
         stride = 0
         for atom, coefficient in self.terms:
             if atom is var:
@@ -190,12 +190,12 @@ class Index(metaclass=Interned):
         return stride
 
     def quotients(self) -> list[Quotient]:
-        """Every division in the index, innermost first."""
+        """Return every division in the index, innermost first."""
         outermost = [atom for atom, _ in self.terms if isinstance(atom, Quotient)]
         return [q for atom in outermost for q in (*atom.dividend.quotients(), atom)]
 
     def digits(self) -> list[Var] | None:
-        """If the index counts from 0 in steps of 1, its variables, most significant first."""
+        """Return the variables, outermost first, if the index counts from 0 in steps of 1."""
         remaining = {coefficient: atom for atom, coefficient in self.terms}
         if self.offset != 0 or len(remaining) != len(self.terms):
             return None
@@ -215,7 +215,7 @@ class Index(metaclass=Interned):
         value: Callable[[Expr], Expr] | None = None,
         size: Callable[[Size], Size] | None = None,
     ) -> Index:
-        """The index with variables, indirect values and sizes replaced, simplified again."""
+        """Replace variables, indirect values and sizes, and simplify the result."""
         if size is None and not self.values and self.free.isdisjoint(variables):
             return self
         size = size or _unchanged
@@ -262,14 +262,14 @@ def as_index(value: Index | Size) -> Index:
 
 
 def dot(indices: Sequence[Index], strides: Sequence[Size]) -> Index:
-    """The element offset of `indices` in a tensor with `strides`."""
+    """Return the element offset of `indices` in a tensor with `strides`."""
     pairs = list(zip(indices, strides, strict=True))
     terms = [(atom, c * stride) for index, stride in pairs for atom, c in index.terms]
     return linear(terms, sum(index.offset * stride for index, stride in pairs))
 
 
 def flatten(indices: Sequence[Index], shape: Sequence[Size]) -> Index:
-    """The row-major position of `indices` in `shape`."""
+    """Return the row-major position of `indices` in `shape`."""
     position = as_index(0)
     for index, size in zip(indices, shape, strict=True):
         position = position * size + index
@@ -277,7 +277,7 @@ def flatten(indices: Sequence[Index], shape: Sequence[Size]) -> Index:
 
 
 def unflatten(position: Index, shape: Sequence[Size]) -> list[Index]:
-    """The inverse of `flatten`."""
+    """Return the indices in `shape` of a row-major position."""
     indices = []
     for size in reversed(shape[1:]):
         indices.append(position % size)
@@ -286,7 +286,7 @@ def unflatten(position: Index, shape: Sequence[Size]) -> list[Index]:
 
 
 def in_order(variables: Iterable[Var]) -> list[Var]:
-    """A set of variables in an order that is the same in every run."""
+    """Sort variables into an order that is the same in every run."""
     return sorted(variables, key=lambda var: var.serial)
 
 

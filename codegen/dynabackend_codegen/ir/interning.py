@@ -14,13 +14,13 @@ _lock = fork_safe_lock()
 
 
 def next_serial() -> int:
-    """Creation order, which sorts nodes the same way in every run (addresses would not)."""
+    """Return the next creation number. Unlike addresses, these sort alike in every run."""
     return next(_serials)
 
 
 @dataclass_transform(eq_default=False)
 class Interned(type):
-    """The annotated names of a class are its fields, all passed by position."""
+    """A hash-consed node. A subclass's annotated names are its fields, passed by position."""
 
     def __call__(cls, *fields: Any) -> Any:
         key = (cls, *fields)

@@ -72,12 +72,12 @@ def interpret(
 
 
 def from_storage(stored: Array, dtype: DType) -> Array:
-    """The numbers in `stored`. Numpy has no bfloat16, so those come as float32."""
+    """Return the numbers in `stored`. Numpy has no bfloat16, so those come as float32."""
     return (stored.astype(np.uint32) << 16).view(np.float32) if dtype is BF16 else stored
 
 
 def to_storage(values: Array, dtype: DType) -> Array:
-    """`values` converted to `dtype`, as memory holds them."""
+    """Convert `values` to `dtype`, in the form in which memory holds them."""
     values = _convert(values, dtype)
     return (values.view(np.uint32) >> 16).astype(np.uint16) if dtype is BF16 else values
 
@@ -140,7 +140,7 @@ class _NestRun:
         return np.broadcast_to(values, np.broadcast_shapes(values.shape, self._shape(variables)))
 
     def _flat(self, values: Array, variables: Sequence[Var]) -> Array:
-        """The values at all points of `variables`, in loop order."""
+        """Return the values at all points of `variables`, in loop order."""
         axes = [self._axis[var] for var in variables]
         values = np.broadcast_to(values, self._shape(variables))
         return np.moveaxis(values, axes, range(len(axes))).reshape(-1)

@@ -1,4 +1,4 @@
-"""Kernels: what is stored where. How the loops run is a schedule's business."""
+"""A kernel says what is stored where. How its loops run is left to a schedule."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class StoreMode(enum.Enum):
 
 @dataclass(frozen=True)
 class Store:
-    """`buffer[index] = value` for all values of `over`, which is listed outermost first."""
+    """Sets `buffer[index] = value` for all values of `over`, which is listed outermost first."""
 
     buffer: Buffer
     index: Index
@@ -102,7 +102,7 @@ class Kernel:
 
     @cached_property
     def faults(self) -> list[Fault]:
-        """What can go wrong. A CPU kernel returns 0, or the position here of a fault plus one."""
+        """The faults of all checks. A CPU kernel returns 0, or a position here plus one."""
         checks = (node for nest in self.nests for node in nest.nodes if isinstance(node, Check))
         return list(dict.fromkeys(node.fault for node in checks))
 

@@ -1,4 +1,4 @@
-"""Kernels as formulas. The text of a canonical kernel is also its cache key."""
+"""Prints kernels as formulas. The text of a canonical kernel is also its cache key."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def format_kernel(kernel: Kernel) -> str:
 
 
 def fingerprint(kernel: Kernel) -> str:
-    """Text that is equal for two canonical kernels only if they compile to the same code."""
+    """Return text that is equal for two canonical kernels only if their code is the same."""
     buffers = [(buffer.name, buffer.dtype) for buffer in kernel.buffers]
     sizes = [(s, s.is_positive, s.is_nonnegative, kernel.hints.get(s)) for s in kernel.sizes]
     nests = [(nest.parallel, [node.dtype for node in nest.nodes]) for nest in kernel.nests]
@@ -109,8 +109,8 @@ def _format(node: Expr, text: Callable[[Expr], str]) -> str:
             return f"{dtype if prim is prims.CAST else prim}({listed(args)})"
         case Check(value, ok):
             return f"check({listed((value, ok))})"
-        case Reduce(fold, over, args, fixed_order):
-            return f"{'fixed-order ' * fixed_order}{fold}[{_ranges(over)}]({listed(args)})"
-        case Scan(fold, along, arg):
-            return f"running {fold}[{along.name}]({listed((arg,))})"
+        case Reduce(reducer, over, args, fixed_order):
+            return f"{'fixed-order ' * fixed_order}{reducer}[{_ranges(over)}]({listed(args)})"
+        case Scan(reducer, along, arg):
+            return f"running {reducer}[{along.name}]({listed((arg,))})"
     raise TypeError(f"not a kernel expression: {type(node).__name__}")

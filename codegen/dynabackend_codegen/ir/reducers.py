@@ -53,7 +53,7 @@ DOT = replace(
 
 
 def _position_of(extremum: Reducer) -> Reducer:
-    """Its terms are `(x, position)`. NaN wins, and of equal values the least position does."""
+    """Build argmax or argmin over terms `(x, position)`. NaN wins; ties go to the first."""
 
     def beats(x: Expr, y: Expr) -> Expr:
         return ~(x <= y if extremum is MAX else y <= x) & y.eq(y)

@@ -1,4 +1,4 @@
-"""Sizes: Python ints where they are known, expanded sympy polynomials where they are not."""
+"""Sizes are Python ints where they are known, and expanded sympy polynomials elsewhere."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ UNKNOWN_SIZE_ESTIMATE = 1024
 
 
 def normal(size: Size) -> Size:
-    """The form in which equal polynomials compare equal."""
+    """Return the canonical form of a size, in which equal polynomials compare equal."""
     return size if type(size) is int else _expanded(size)
 
 
@@ -55,7 +55,7 @@ def block_count(size: Size, block: int) -> Size:
 
 
 def atoms(size: Size) -> list[sympy.Expr]:
-    """The unknowns of the polynomial: symbols, and functions of them such as `n // 2`."""
+    """Return the polynomial's unknowns: symbols, and functions of them such as `n // 2`."""
     if type(size) is int or size.is_Number:
         return []
     if size.is_Add or size.is_Mul:
@@ -66,7 +66,7 @@ def atoms(size: Size) -> list[sympy.Expr]:
 
 
 def is_nonnegative(size: Size) -> bool:
-    """Whether `size >= 0` follows from the signs of its symbols. False means unproven."""
+    """Return whether `size >= 0` follows from the signs of its symbols. False means unproven."""
     return size >= 0 if type(size) is int else _proves_nonnegative(normal(size))
 
 
@@ -84,7 +84,7 @@ def _proves_nonnegative(size: Size) -> bool:
 
 
 def exact_quotient(size: Size, divisor: Size) -> Size | None:
-    """`size / divisor` if it is an integer for all values of the symbols, else None."""
+    """Return `size / divisor` if it is an integer for all values of the symbols, else None."""
     if type(size) is int and type(divisor) is int:
         return size // divisor if divisor and size % divisor == 0 else None
     if size == 0:
@@ -105,7 +105,7 @@ def _polynomial_quotient(size: Size, divisor: Size) -> Size | None:
 
 
 def estimate(size: Size, hints: Hints) -> int:
-    """A likely value of `size`, for cost models. Correctness never depends on it."""
+    """Return a likely value of `size`, for cost models. Correctness never depends on it."""
     if type(size) is int:
         return size
     if size in hints:

@@ -1,4 +1,4 @@
-"""Walking and rewriting expression DAGs, without recursion."""
+"""Traverses and rewrites expression DAGs without recursion."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def postorder(
     stop: Callable[[Expr], bool] | None = None,
     definitions: Mapping[Expr, Expr] | None = None,
 ) -> list[Expr]:
-    """Every node once, operands first. Nodes for which `stop` holds are left out, unopened.
+    """List every node once, operands first, skipping the subgraphs at which `stop` holds.
 
     A node in `definitions` is taken to have its definition as its only operand.
     """

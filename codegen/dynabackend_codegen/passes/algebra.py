@@ -48,7 +48,7 @@ def _product(factors: Sequence[Expr], like: Expr) -> Expr:
 
 
 def with_shared_squares(nest: Nest) -> Nest:
-    """`(b - a)**2` has the bits of `(a - b)**2`, so a pair and its mirror image share their work.
+    """Compute `(a - b)**2` and `(b - a)**2` only once, since they have the same bits.
 
     The gradient of a set of points that interacts with itself has both.
     """
@@ -109,13 +109,13 @@ def _softmax_logit(probability: Expr, total: Reduce) -> Expr | None:
     power, scale = probability.operands
     if not (_is(power, prims.EXP) and _is(power.operands[0], prims.SUB)):
         return None
-    logit, peak = power.operands[0].operands
-    is_shifted = isinstance(peak, Reduce) and (peak.reducer, peak.over) == (
+    logit, top = power.operands[0].operands
+    is_shifted = isinstance(top, Reduce) and (top.reducer, top.over) == (
         reducers.MAX,
         total.over,
     )
     inverse = 1 / Reduce(reducers.SUM, total.over, (power,), total.fixed_order)
-    return logit if is_shifted and scale is inverse and peak.operands == (logit,) else None
+    return logit if is_shifted and scale is inverse and top.operands == (logit,) else None
 
 
 def reassociated(nest: Nest) -> Nest:
@@ -131,7 +131,7 @@ def reassociated(nest: Nest) -> Nest:
 
 
 def _separated(factors: list[Expr], node: Reduce, depth: int) -> Expr | None:
-    """The sum of the product of `factors` with fewer nested loops; None if there is no way."""
+    """Rewrite a sum of products with fewer nested loops, or return None if there is no way."""
     loops = node.free.union(node.over)
     groups: list[tuple[set[Var], list[Expr]]] = [({var}, []) for var in node.over]
     outside = [factor for factor in factors if factor.free.isdisjoint(node.over)]

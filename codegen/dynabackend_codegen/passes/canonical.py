@@ -80,12 +80,12 @@ def _variable_names() -> Iterator[str]:
 
 
 def _bucket(size: int) -> int:
-    """Past `_EXACT_HINTS`, the power of two at or above `size`, so that sizes share a kernel."""
+    """Round a size past `_EXACT_HINTS` up to a power of two, so that sizes share a kernel."""
     return size if size <= _EXACT_HINTS else 1 << (size - 1).bit_length()
 
 
 def merge_variables(nest: Nest) -> Nest:
-    """Joins neighbouring loops that every index walks as if they were one."""
+    """Coalesce adjacent loops that every index uses as if they were one loop."""
     loop_lists = [store.over for store in nest.stores]
     loop_lists += [node.over for node in nest.nodes if isinstance(node, Reduce)]
     if all(len(loops) < 2 for loops in loop_lists):

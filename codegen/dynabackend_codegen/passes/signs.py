@@ -1,4 +1,4 @@
-"""What the form of a float expression proves about its sign. NaN is always possible."""
+"""Proves the sign of a float expression from its form. NaN always remains possible."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def is_never_positive(node: Expr) -> bool:
 
 
 def _sign(node: Expr, depth: int) -> int:
-    """1 if it is never below zero, and -1 if it is never above."""
+    """Return 1 if the expression is never below zero, and -1 if it is never above."""
     if not depth or not node.dtype.is_float:
         return _UNKNOWN
 

@@ -1,4 +1,4 @@
-"""`torch.use_deterministic_algorithms(True)`: writes whose order a GPU would decide go to ATen."""
+"""Under `torch.use_deterministic_algorithms(True)`, writes that race on a GPU are left to ATen."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from dynabackend_codegen.ir.kernel import Store, StoreMode
 
 
 def check_determinism(context: Context, node: Node, result: object) -> None:
-    """Under the setting, refuses a lowering whose `result` could differ from run to run."""
+    """Refuse a lowering whose `result` could vary between runs, if determinism is required."""
     if torch.are_deterministic_algorithms_enabled() and any(
         context.machine(tensor.device).writes_race and any(map(depends_on_order, tensor.writes))
         for tensor in _assembled_for(node, result)
@@ -23,14 +23,14 @@ def check_determinism(context: Context, node: Node, result: object) -> None:
 
 
 def depends_on_order(write: Write | Store) -> bool:
-    """Whether the outcome depends on the order in which the elements are written."""
+    """Return whether the result depends on the order in which the elements are written."""
     if write.mode is StoreMode.ADD:
         return write.value.dtype.is_float  # integers add up to the same in any order
     return write.mode is not StoreMode.ONCE
 
 
 def _assembled_for(node: Node, result: object) -> Iterator[Assembled]:
-    """Those that the node's lowering made. A scatter of half floats lies behind a cast."""
+    """Yield the `Assembled` tensors that the node's lowering made, even those behind a cast."""
     pending, seen = [tensor.base for tensor in tensors_in(result)], set()
     while pending:
         tensor = pending.pop()

@@ -1,4 +1,4 @@
-"""Reads at positions that a tensor gives. Each is bounds-checked, with eager's exception type."""
+"""Lowers reads at positions that a tensor gives. A bad position raises eager's exception type."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def at_least_1d(x: Tensor) -> Tensor:
 
 
 def require_within(index: Tensor, x: Tensor, except_dim: int | None = None) -> None:
-    """The indices of `index` are valid for `x` too, as gather and scatter need."""
+    """Require that `index` is no longer than `x` along any dim but `except_dim`."""
     if index.ndim != x.ndim or not all(
         dim == except_dim or x.env.at_most(index.shape[dim], x.shape[dim]) for dim in range(x.ndim)
     ):
@@ -105,7 +105,7 @@ def take(x: Tensor, index: Tensor) -> Tensor:
 
 
 class Selection:
-    """What `x[indices]` selects, where each index is an integer tensor or None.
+    """Describes the result of `x[indices]`, where each index is an integer tensor or None.
 
     The indices broadcast to one block of dims. It takes their place if they are neighbours, and
     otherwise goes first.
@@ -131,7 +131,7 @@ class Selection:
         return (*rest[: self._start], *block, *rest[self._start :])
 
     def locate(self, at: list[Index], bounds: BoundsCheck) -> list[Index]:
-        """The indices in `x` of the selected element at `at`."""
+        """Map indices `at` of the result to the indices of that element in `x`."""
         end = self._start + len(self._block)
         located = dict(zip(self._rest, at[: self._start] + at[end:], strict=True))
         for dim, index in self._indices.items():
@@ -140,7 +140,7 @@ class Selection:
         return [located[dim] for dim in range(self._x.ndim)]
 
     def strides(self) -> Shape:
-        """Eager iterates over `x`, standing still along the block, and over the indices."""
+        """Return the result's strides, which eager derives from both `x` and the indices."""
         x, ones = self._x, [1] * len(self._rest)
         still = self._around([x.strides[dim] for dim in self._rest], [0] * len(self._block))
         operands = [replace(x.type, shape=self.shape, strides=still)]

@@ -30,7 +30,7 @@ def _common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
 
 
 def joined(pieces: Sequence[Tensor], dim: int, dtype: torch.dtype, order: Sequence[int]) -> Tensor:
-    """The pieces side by side along `dim`, with dims in memory in the given `order`."""
+    """Concatenate the pieces along `dim`, with dims laid out in memory in the given `order`."""
     first = pieces[0]
     env, element = first.env, kernel_dtype(dtype)
     for piece in pieces:
@@ -144,7 +144,7 @@ def as_strided_scatter(
     stride: Sequence[Size],
     offset: Size | None = None,
 ) -> Tensor:
-    """`fill_diagonal_` arrives as this."""
+    """Write into a strided view of a copy, which is how `fill_diagonal_` is traced."""
     if x.ndim == 2 and isinstance(x, Computed | Assembled) and not offset:
         diagonal = views.diagonal(x)
         if (tuple(size), tuple(stride)) == (diagonal.shape, diagonal.strides):

@@ -1,4 +1,4 @@
-"""A copy of a tensor with other values in one view of it, which is how `x[...] = y` arrives.
+"""Lowers `x[...] = y`, which is traced as a copy of `x` with other values in one view of it.
 
 That is a formula, so that it fuses. But a small window on an input is a write instead: the copy
 vanishes when the input is updated in place, and a step of a KV cache touches only its own position.
@@ -24,7 +24,7 @@ Locate = Callable[[list[Index]], tuple[Sequence[Index], Expr]]
 
 
 class _Overlay(Computed):
-    """`under`, with `source` in `window`."""
+    """A formula that equals `source` inside `window` and `under` elsewhere."""
 
     def __init__(self, under: Tensor, window: View, source: Tensor, locate: Locate) -> None:
         over = variables(under.shape)
@@ -39,7 +39,7 @@ class _Patched(Assembled):
 
 
 def overlaid(x: Tensor, window: View, source: Tensor, locate: Locate) -> Tensor:
-    """`locate` maps indices of `x` to those of the window, and tells whether they fall in it."""
+    """Copy `x` with `source` in `window`. `locate` gives an index's place in it, and a mask."""
     require_shape(source, window.shape)
     is_input = isinstance(x, Stored) and x.origin is None
     if is_input or isinstance(x, _Patched):
@@ -51,7 +51,7 @@ def overlaid(x: Tensor, window: View, source: Tensor, locate: Locate) -> Tensor:
 
 
 def _innermost(window: View, source: Tensor) -> tuple[View, Tensor]:
-    """`x[:b, :, p] = y` arrives as an overlay of `x[:b]`, which is then laid over `x`.
+    """Collapse the nested overlays that trace `x[:b, :, p] = y` to one window and its values.
 
     A selection, as of one layer's part, stays a formula: each layer would read a copy of the whole.
     """

@@ -34,7 +34,7 @@ Margins = list[tuple[Size, Size]]
 
 
 def _margins(x: Tensor, pad: Sequence[Size]) -> tuple[Margins, Shape]:
-    """What is added before and after each dim, and the resulting shape."""
+    """Return the padding before and after each dim, and the resulting shape."""
     if len(pad) % 2 or len(pad) > 2 * x.ndim:
         raise Unsupported("the padding does not fit the input's rank")
     last_first = list(zip(pad[::2], pad[1::2], strict=True))
@@ -79,7 +79,7 @@ Border = Callable[[Expr, Expr], Expr]
 def _bordered(
     border: Border, rank: int, x: Tensor, pad: Sequence[Size]
 ) -> tuple[Shape, Callable[[list[Index]], list[Index]]]:
-    """The padded shape, and the map from its indices to those of `x`."""
+    """Return the padded shape, and the map from its indices to those of `x`."""
     env = x.env
     require(Kind.NUMERIC, x.dtype)
     if len(pad) != 2 * rank or x.ndim - rank not in (1, 2):
@@ -190,7 +190,7 @@ def repeat(x: Tensor, repeats: Sequence[Size]) -> Tensor:
 
 
 def _shuffled(x: Tensor, split: Sequence[Size], order: Sequence[int], merged: Shape) -> Tensor:
-    """`x` with its last three dims split, permuted and merged again."""
+    """Split the last three dims of `x`, permute the pieces, and merge them again."""
     batch = x.shape[:-3]
     parts = views.reshape(x, [*batch, *split])
     moved = views.permute(parts, [*range(len(batch)), *(len(batch) + dim for dim in order)])

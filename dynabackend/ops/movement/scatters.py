@@ -1,4 +1,4 @@
-"""Writes at positions that a tensor gives: a copy of the input, and then the writes in order."""
+"""Lowers writes at positions that a tensor gives, as a copy of the input and then the writes."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def scattered(
     strides: Shape | None = None,
     order: Sequence[int] | None = None,
 ) -> Tensor:
-    """A copy of `x`, updated once for each element of `shape`, whose dims nest in `order`.
+    """Copy `x`, and update it once for each element of `shape`, whose dims nest in `order`.
 
     `update` gives the place and the value. A 0-D `x` is indexed as a vector.
     """
@@ -107,7 +107,7 @@ def scatter(x: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None 
 
 
 def _one_in_each_row(x: Tensor, dim: int, update: Update, *, accumulate: bool) -> Tensor:
-    """No two updates collide, so it is a formula: the gradient of `min` stores no matrix."""
+    """Lower a scatter with one update in each row to a formula, which fusion need not store."""
 
     def formula(at: list[Index]) -> Expr:
         place, new = update(views.replaced(at, dim, as_index(0)))
@@ -139,7 +139,7 @@ def scatter_reduce(
 def _slices(
     x: Tensor, dim: int, index: Tensor, source: Tensor, bounds: BoundsCheck
 ) -> tuple[Shape, Update]:
-    """The updates that send slice `i` of `source` along `dim` to slice `index[i]` of `x`."""
+    """Build the updates that send slice `i` of `source` along `dim` to `x`'s slice `index[i]`."""
     target, index, source = at_least_1d(x), at_least_1d(index), at_least_1d(source)
     if index.ndim != 1:
         raise Unsupported("the index is not a vector")
@@ -226,7 +226,7 @@ def index_put(
 
 
 def _masked_put(x: Tensor, dim: int, mask: Tensor, values: Tensor, accumulate: bool) -> Tensor:
-    """`x[:, mask] = values` as a choice per element, if all selected slices get the same."""
+    """Lower `x[:, mask] = values` to a select, if all selected slices get the same values."""
     end = dim + mask.ndim
     require_shape(mask, x.shape[dim:end])
     try:

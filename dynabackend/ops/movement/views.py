@@ -1,4 +1,4 @@
-"""Views. Each is an index map for fusion, and sizes, strides and an offset for everyone else."""
+"""Lowers views. Each is an index map for fusion, and sizes, strides and an offset elsewhere."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def view_of(
     locate: Callable[[list[Index]], Sequence[Index | Size]],
     shift: Size = 0,
 ) -> View:
-    """The view whose element at `indices` is that of `x` at `locate(indices)`."""
+    """Build the view whose element at `indices` is that of `x` at `locate(indices)`."""
     over = variables(shape)
     layout = replace(x.type, shape=tuple(map(normal, shape)), strides=tuple(map(normal, strides)))
     indices = [as_index(index) for index in locate(indices_of(over))]
@@ -133,7 +133,7 @@ def squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> View:
 
 
 def narrow(x: Tensor, dim: int, start: Size, length: Size, step: Size = 1) -> View:
-    """`length` elements from `start`, which the caller knows to be in bounds."""
+    """View `length` elements from `start`, which the caller knows to be in bounds."""
     return view_of(
         x,
         replaced(x.shape, dim, length),
@@ -146,7 +146,7 @@ def narrow(x: Tensor, dim: int, start: Size, length: Size, step: Size = 1) -> Vi
 def slice_range(
     x: Tensor, dim: int, start: Size | None, end: Size | None, step: Size
 ) -> tuple[Size, Size]:
-    """The first position and the length of a Python slice of `x` along `dim`."""
+    """Return the first position and the length of a Python slice of `x` along `dim`."""
     env, size = x.env, x.shape[dim]
     if not env.less(0, step):
         raise Unsupported("the step of a slice must be positive")
@@ -173,7 +173,7 @@ def slice_(
 
 
 def wrap_position(x: Tensor, dim: int, index: Size) -> Size:
-    """A position along `dim`, counted from the front and known to be in bounds."""
+    """Check a position along `dim` against the bounds, and count it from the front."""
     if x.env.less(index, 0):
         index = normal(index + x.shape[dim])
     if x.env.less(index, 0) or x.env.at_most(x.shape[dim], index):
@@ -253,7 +253,7 @@ def unfold(x: Tensor, dimension: int, size: Size, step: Size) -> View:
 
 @lowers(aten.view.default, aten._unsafe_view, aten.reshape)
 def reshape(x: Tensor, size: Sequence[Size]) -> View:
-    """A view where the strides allow one, else a view of a contiguous copy."""
+    """Return a view of `x` if its strides allow one, else a view of a contiguous copy."""
     shape = _resolve_wildcard(x, size)
     if 0 in shape or 0 in x.shape:
         kept = x.strides if shape == x.shape else contiguous_strides(shape)
@@ -289,7 +289,7 @@ Groups = list[tuple[list[int], list[int]]]
 
 
 def _matching_groups(x: Tensor, shape: Shape) -> Groups:
-    """The shortest runs of old dims and of new dims with equal products, without dims of size 1."""
+    """Pair the shortest runs of old and new dims with equal products, ignoring dims of size 1."""
     env = x.env
     old = [dim for dim in range(x.ndim) if not env.is_one(x.shape[dim])]
     new = [dim for dim in range(len(shape)) if not env.is_one(shape[dim])]

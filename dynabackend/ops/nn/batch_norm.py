@@ -36,7 +36,7 @@ from dynabackend_codegen.ir.sizes import Size
 
 
 def _channel_layout(x: Tensor) -> tuple[Shape, list[int]]:
-    """The shape in which a vector over the channels broadcasts, and the other dims."""
+    """Return the shape in which a per-channel vector broadcasts, and the non-channel dims."""
     require_elements(x)
     if x.ndim < 2:
         raise Unsupported("the input has no channels")
@@ -52,7 +52,7 @@ def _batch_norm_strides(x: Tensor) -> Shape:
 
 
 def _in_eagers_range(squares: Tensor, x: Tensor) -> Tensor:
-    """Eager holds a dense batch's sum of squares in float32, where it can become infinite."""
+    """Round a dense batch's sum of squares to float32, so that it overflows as eager's does."""
     is_dense = is_contiguous(x.env, x.type) or is_channels_last(x.env, x.type)
     return converted(converted(squares, wide_dtype(x)), squares.dtype) if is_dense else squares
 
@@ -82,7 +82,7 @@ def batch_norm_with_update(
     momentum: Any,
     eps: Any,
 ) -> tuple[Any, ...]:
-    """The result, the saved mean and rstd, and the new running mean and variance."""
+    """Return the result, the saved mean and rstd, and the new running mean and variance."""
     per_channel, dims = _channel_layout(x)
     saved = statistics_dtype(x, weight, bias, running_mean, running_var)
     count = term_count(x, dims)
@@ -180,7 +180,7 @@ def batch_norm_backward(
 
 
 def _reserve(x: Tensor) -> Tensor:
-    """The workspace that cuDNN's forward leaves for its backward. A CPU's is empty."""
+    """Build the workspace that cuDNN's forward leaves for its backward. On a CPU it is empty."""
     if x.device.type != "cpu":
         raise Unsupported("its backward may need cuDNN's workspace")
     return define(x.env, x.device, [0], lambda at: const(0, U8))

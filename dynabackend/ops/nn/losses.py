@@ -58,7 +58,7 @@ class _Targets:
         self._ignored = position(ignore_index)
 
     def define(self, formula: Callable[[list[Index], Index], Expr], ignored: float) -> Tensor:
-        """`formula(indices, class)` for each target, or `ignored`. A bad target is a fault."""
+        """Build `formula(indices, class)` for each target, or `ignored`. A bad target faults."""
 
         def checked(at: list[Index]) -> Expr:
             target = self._target.at(at).to(I64)
@@ -135,7 +135,7 @@ def nll_loss_backward(
 def _loss(
     formula: Callable[..., Expr], operands: list[Tensor], mode: int, strides: Shape | None = None
 ) -> Tensor:
-    """The reduced loss of each element. It is rounded once, at the end."""
+    """Compute each element's loss and reduce them, rounding only once, at the end."""
     dtype = result_dtype(*operands)
     require(Kind.FLOAT, dtype)
     losses: Tensor = elementwise(
@@ -155,7 +155,7 @@ def _gradient(
     mode: int,
     strides: Shape | None = None,
 ) -> Tensor:
-    """The gradient for the first operand, given the derivative of one element's loss."""
+    """Build the gradient for the first operand from the derivative of one element's loss."""
     x = operands[0]
     require(Kind.FLOAT, same_dtype(grad, *operands))
     if mode == Reduction.MEAN:

@@ -32,7 +32,7 @@ def wide_dtype(x: Tensor) -> torch.dtype:
 
 
 def parameter_dtype(x: Tensor, *parameters: Tensor | None) -> torch.dtype:
-    """Parameters have the input's dtype, or float32 beside a half-precision input."""
+    """Return the parameters' dtype: the input's, or float32 beside a half-precision input."""
     require(Kind.FLOAT, x.dtype)
     dtype = same_dtype(*([p for p in parameters if p is not None] or [x]))
     if dtype not in (x.dtype, wide_dtype(x)):
@@ -96,14 +96,14 @@ class Backward:
         return multiplied(centered(self.x, self.mean), self.rstd)
 
     def sums(self, grad: Tensor, normalized: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The sums of `grad * normalized` and of `grad`: over a parameter's dims, its gradients."""
+        """Sum `grad * normalized` and `grad`, which gives the gradients of weight and bias."""
         return (
             reduction(reducers.DOT, dims, grad, normalized, keepdim=True),
             reduction(reducers.SUM, dims, grad, keepdim=True),
         )
 
     def projected(self, grad: Tensor, normalized: Tensor, along: Tensor, total: Tensor) -> Tensor:
-        """`grad` less the part of it that only moves the statistics, given its `sums`."""
+        """Subtract from `grad` the part that only moves the statistics, given its `sums`."""
         count = term_count(self.x, self.dims)
         slope = elementwise(lambda s: -s / scalar(count, s.dtype), along)
         if self.mean is not None:
@@ -111,7 +111,7 @@ class Backward:
         return elementwise(lambda g, n, k: fma(n, k, widen(g)), grad, normalized, slope)
 
     def gradients(self, weight: Tensor | None, shared: Sequence[int]) -> tuple[Tensor, ...]:
-        """For the input, and for a weight and a bias that are broadcast along `shared`."""
+        """Return the gradients of the input, and of a weight and bias broadcast on `shared`."""
         normalized = self.normalized()
         weighted = multiplied(self.grad, weight)
         sums = self.sums(weighted, normalized, self.dims)

@@ -116,7 +116,7 @@ def rms_norm_backward(
 
 
 def _grouped(x: Tensor, groups: int) -> tuple[Shape, Shape, list[int]]:
-    """With channels split into groups: the input's shape, a parameter's, and a group's dims."""
+    """Return the input's and a parameter's shape with channels in groups, and a group's dims."""
     require_elements(x)
     if x.ndim < 2 or groups < 1:
         raise Unsupported("the input has no channels to group")

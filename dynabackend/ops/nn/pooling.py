@@ -9,7 +9,7 @@ from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import Formula, define, elementwise, widen
 from dynabackend.ops.movement.joining import zeros
 from dynabackend.ops.movement.scatters import scattered
-from dynabackend.ops.nn.windows import Adaptive, Axis, Reach, Sliding, fold_over
+from dynabackend.ops.nn.windows import Adaptive, Axis, Reach, Sliding, reduce_window
 from dynabackend.ops.operands import guarded, image_order, image_strides, require_shape
 from dynabackend.ops.promotion import Kind, require, same_dtype
 from dynabackend.ops.registry import aten, lowers
@@ -89,7 +89,7 @@ def max_pool(
         def term(member: list[Index], mask: Expr) -> Expr:
             return widen(x.at([*at[:-2], *member], mask))
 
-        return fold_over(reducers.MAX, _members(axes, at), term).to(x.element)
+        return reduce_window(reducers.MAX, _members(axes, at), term).to(x.element)
 
     values = _pooled(x, axes, largest)
 
@@ -101,7 +101,7 @@ def max_pool(
             key = where(value.eq(widen(values.at(at))), ~place, width.lowest)
             return where(value.ne(value), place, key)
 
-        best = fold_over(reducers.MAX, _members(axes, at), rank)
+        best = reduce_window(reducers.MAX, _members(axes, at), rank)
         return where(best < 0, ~best, best).to(I64)
 
     return values, _pooled(x, axes, place_of_largest)
@@ -155,7 +155,7 @@ def _averaged(x: Tensor, axes: Sequence[Axis], override: Size | None = None) -> 
         def term(member: list[Index], mask: Expr) -> Expr:
             return widen(x.at([*at[:-2], *member], mask))
 
-        return (fold_over(reducers.SUM, _members(axes, at), term) / divisors.at(at[-2:])).to(
+        return (reduce_window(reducers.SUM, _members(axes, at), term) / divisors.at(at[-2:])).to(
             x.element
         )
 
@@ -163,14 +163,14 @@ def _averaged(x: Tensor, axes: Sequence[Axis], override: Size | None = None) -> 
 
 
 def _spread(grad: Tensor, x: Tensor, axes: Sequence[Axis], override: Size | None = None) -> Tensor:
-    """The gradient of an average: each element collects its share from the windows around it."""
+    """Build an average pool's gradient, in which each element sums its windows' shares."""
     same_dtype(grad, x)
     require_shape(grad, _pooled_shape(x, axes))
     shares = elementwise(lambda g, n: widen(g) / n, grad, _divisors(x, axes, override))
 
     def formula(at: list[Index]) -> Expr:
         reaches = [axis.windows_around(i) for axis, i in zip(axes, at[-2:], strict=True)]
-        total = fold_over(
+        total = reduce_window(
             reducers.SUM, reaches, lambda window, mask: shares.at([*at[:-2], *window], mask)
         )
         return total.to(x.element)

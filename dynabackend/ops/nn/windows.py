@@ -1,4 +1,4 @@
-"""How windows cover a dim, and folds over the elements of a window."""
+"""Describes how pooling windows cover a dim, and reduces over the elements of a window."""
 
 from __future__ import annotations
 
@@ -40,14 +40,14 @@ LARGEST_UNROLLED_WINDOW = 16
 
 @dataclass(frozen=True)
 class Reach:
-    """Along one dim, the elements that a result draws on: at most `count`, each with a mask."""
+    """The elements that one result reads along one dim: at most `count`, each with a mask."""
 
     count: Size
     element: Callable[[Index], tuple[Index, Expr]]
 
 
 class Axis(Protocol):
-    """How the windows along one dim cover the input."""
+    """Describes how the windows along one dim cover the input."""
 
     @property
     def windows(self) -> Size: ...
@@ -74,7 +74,7 @@ class Sliding:
         return Reach(self.kernel, element)
 
     def windows_around(self, member: Index) -> Reach:
-        """Only for windows that are not dilated."""
+        """Return the windows that contain the element `member`. They must not be dilated."""
         padded = member + self.padding
 
         def element(step: Index) -> tuple[Index, Expr]:
@@ -99,7 +99,7 @@ class Sliding:
 
 @dataclass(frozen=True)
 class Adaptive:
-    """Window `i` is what overlaps the `i`th of equal parts of the input. That is symmetric."""
+    """Window `i` holds the elements that overlap the `i`th of equal parts of the input."""
 
     size: Size
     windows: Size
@@ -124,25 +124,25 @@ class Adaptive:
         return position(end - start)
 
 
-def fold_over(
-    fold: Reducer, reaches: Sequence[Reach], term: Callable[[list[Index], Expr], Expr]
+def reduce_window(
+    reducer: Reducer, reaches: Sequence[Reach], term: Callable[[list[Index], Expr], Expr]
 ) -> Expr:
-    """The SUM or MAX of `term(indices, mask)` over the elements in reach."""
+    """Take the sum or maximum of `term(indices, mask)` over the elements of a window."""
 
     def masked(steps: Sequence[Index]) -> Expr:
         elements = [reach.element(step) for reach, step in zip(reaches, steps, strict=True)]
         mask = reduce(lambda a, b: a & b, (inside for _, inside in elements))
         value = term([index for index, _ in elements], mask)
-        return where(mask, value, identity(fold, value.dtype))
+        return where(mask, value, identity(reducer, value.dtype))
 
     counts = [reach.count for reach in reaches]
     if all(map(is_static, counts)) and 0 < math.prod(counts) <= LARGEST_UNROLLED_WINDOW:
-        prim = prims.ADD if fold is reducers.SUM else prims.MAX
+        prim = prims.ADD if reducer is reducers.SUM else prims.MAX
         terms = (masked([as_index(n) for n in steps]) for steps in product(*map(range, counts)))
         return reduce(lambda a, b: apply(prim, a, b), terms)
     over = variables(counts)
     loops = tuple(var for var in over if var.extent != 1)
-    return Reduce(fold, loops, (masked(indices_of(over)),), False)
+    return Reduce(reducer, loops, (masked(indices_of(over)),), False)
 
 
 @lowers(aten.unfold_backward)
@@ -161,6 +161,6 @@ def unfold_backward(
             place = at[dim] - window[0] * step
             return widen(grad.at([*views.replaced(at, dim, *window), place], mask))
 
-        return fold_over(reducers.SUM, [axis.windows_around(at[dim])], term).to(grad.element)
+        return reduce_window(reducers.SUM, [axis.windows_around(at[dim])], term).to(grad.element)
 
     return define(grad.env, grad.device, shape, formula)

@@ -38,7 +38,7 @@ def _exp(x: Expr) -> Expr:
 
 
 def _gradient(formula: Callable[[Expr, Expr], Expr], x: Tensor, grad: Tensor) -> Tensor:
-    """For the gradients that eager lays out like `x` rather than like `grad`."""
+    """Build a gradient that eager lays out like `x` rather than like `grad`."""
     return pointwise(formula, x, grad, takes=Kind.NUMERIC)
 
 
@@ -147,7 +147,7 @@ def gelu_backward(grad: Expr, x: Expr, /, *, approximate: str = "none") -> Expr:
 
 
 def _mish_gate(x: Expr) -> tuple[Expr, Expr]:
-    """`tanh(softplus(x))` and the exponential in it. From 20 on it is 1, even in float64."""
+    """Return `tanh(softplus(x))` and `exp(x)`, with `x` capped at 20, where the first is 1."""
     growth = _exp(at_most(x, 20))
     rise = fma(growth, growth, growth + growth)
     return rise / (rise + 2), growth
@@ -181,7 +181,7 @@ def softplus_backward(grad: Expr, x: Expr, /, beta: Number, threshold: Number) -
 
 @lowers(aten.log_sigmoid_forward, form=Form.ELEMENTWISE)
 def log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The result, and a buffer for the gradient that eager fills only on a CPU."""
+    """Return the result, and a buffer for the gradient that eager fills only on a CPU."""
     strides = contiguous_strides(x.shape)
     result = pointwise(
         lambda v: at_most(v, 0) - apply(prims.LOG1P, _exp(-abs(v))),

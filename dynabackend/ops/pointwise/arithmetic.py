@@ -49,7 +49,7 @@ def scaled(x: Expr, factor: Number) -> Expr:
 
 
 def host_scalars(*operands: Operand) -> list[int]:
-    """The positions of the operands that a GPU kernel of eager's takes by value, unrounded."""
+    """Return the positions of the operands that eager's GPU kernels take by value, unrounded."""
     if on_cpu(*operands):
         return []
     # The importer turns a 0-D CPU tensor into a formula that reads no memory.
@@ -62,7 +62,7 @@ def on_cpu(*operands: Operand) -> bool:
 
 
 def unrounded_factors(a: Operand, b: Operand) -> list[int]:
-    """The operands that a product or quotient in half precision keeps in float32."""
+    """Find the operands that a product or quotient in half precision keeps in float32."""
     if not on_cpu(a, b):
         return host_scalars(a, b)
     return [1] if not isinstance(b, Tensor) or b.type.numel == 1 else []
@@ -192,7 +192,7 @@ def angle(x: Expr, /) -> Expr:
 
 @functools.cache
 def _turns_negative_zero() -> bool:
-    """Whether the angle of -0.0 is pi, as it is in the newer versions of torch."""
+    """Return whether the angle of -0.0 is pi, as it is in the newer versions of torch."""
     with _disable_current_modes():
         return bool(torch.tensor(-0.0, device="cpu").angle())
 

@@ -48,7 +48,7 @@ def _type_like(
     pin_memory: bool | None = None,
     memory_format: torch.memory_format | None = None,
 ) -> TensorType:
-    """`like` with a factory's options applied."""
+    """Return the type `like` with a factory function's options applied."""
     if layout not in (None, torch.strided) or pin_memory:
         raise Unsupported("only plain strided memory is allocated")
     strides = format_strides(env, like, memory_format)
@@ -220,7 +220,7 @@ def _spaced(
     finish: Callable[[Expr], Expr] | None,
     **options: Any,
 ) -> Tensor:
-    """Even steps between the `ends`. With `finish`, that function of them, in float64."""
+    """Build evenly spaced values between the `ends`, and apply any `finish` in float64."""
     steps = env.constant(steps)
     type = _new_type(env, [steps], **options)
     require(Kind.FLOAT, type.dtype)

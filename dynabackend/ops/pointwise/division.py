@@ -49,7 +49,7 @@ def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
     unrounded = unrounded_factors(a, b)
 
     def rounded(step: Expr) -> Expr:
-        """Eager rounds each step in half precision, which can decide the whole number."""
+        """Round a step to half precision as eager does, which can change the quotient."""
         return step if unrounded else widen(step.to(dtype))
 
     def formula(x: Expr, y: Expr) -> Expr:
@@ -85,12 +85,12 @@ def _rest(x: Expr, y: Expr, raises: bool) -> Expr:
 
 
 def _has_wrong_sign(rest: Expr, divisor: Expr) -> Expr:
-    """Whether truncating and flooring differ."""
+    """Return whether truncating and flooring division give different results."""
     return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
 
 
 def _integer_division(x: Expr, y: Expr, raises: bool) -> tuple[Expr, Expr]:
-    """The truncated quotient and its remainder. The two divisors that can trap are never used."""
+    """Return the truncated quotient and its remainder, without ever dividing by 0 or -1."""
     negates = y.eq(-1) if y.dtype.is_signed_int else FALSE
     divisor = where(y.eq(0) | negates, 1, y)
     if raises:
@@ -100,7 +100,7 @@ def _integer_division(x: Expr, y: Expr, raises: bool) -> tuple[Expr, Expr]:
 
 
 def _floor_quotient(x: Expr, y: Expr, rounded: Rounding) -> Expr:
-    """Python's algorithm. `floor(x / y)` is one too high where the quotient rounds upwards."""
+    """Floor-divide floats as Python does, since `floor(x / y)` can be one too high."""
     rest = apply(prims.FMOD, x, y)
     near = rounded(rounded(x - rest) / y)
     near = where(_has_wrong_sign(rest, y), rounded(near - 1), near)

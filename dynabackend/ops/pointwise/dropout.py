@@ -17,7 +17,7 @@ from dynabackend_codegen.ir.expr import where
 
 @decomposes(aten.native_dropout)
 def native_dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
-    """On a GPU the draw cannot be had apart from the op, which therefore stays whole."""
+    """Split CPU dropout into a draw and a product. A GPU's draw cannot be made on its own."""
     if x.device.type != "cpu" or train is False or not x.is_floating_point():
         return NotImplemented
     dropped = torch.zeros_like(x, dtype=torch.bool)

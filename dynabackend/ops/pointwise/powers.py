@@ -91,7 +91,7 @@ def _constant_power(x: Expr, y: float, spare_digits: bool) -> Expr:
 
 
 def _chain(x: Expr, count: int) -> Expr:
-    """`x ** count` by repeated squaring."""
+    """Compute `x ** count` by repeated squaring."""
     if count < 2:
         return x if count else const(1, x.dtype)
     square = _chain(x * x, count // 2)
@@ -107,7 +107,7 @@ def _half_integer_power(x: Expr, y: float) -> Expr:
 
 
 def _inverse_cube_of_root(x: Expr) -> Expr:
-    """`x ** -1.5` within 1.5 ULP, from one root and one division.
+    """Compute `x ** -1.5` within 1.5 ULP, from one root and one division.
 
     Scaling by a power of two keeps the divisor normal wherever the result is finite and not zero.
     """

@@ -59,7 +59,7 @@ def _may_be_nan(bound: Expr | float) -> bool:
 
 
 def at_least(x: Expr, bound: Expr | float) -> Expr:
-    """The larger value, or NaN. Against a constant that is one instruction on most machines."""
+    """Return the larger value, or NaN. With a constant bound that is usually one instruction."""
     return apply(prims.MAX, x, bound) if _may_be_nan(bound) else where(x < bound, bound, x)
 
 
@@ -68,7 +68,7 @@ def at_most(x: Expr, bound: Expr | float) -> Expr:
 
 
 def _require_representable(env: SizeEnv, bound: Operand, dtype: DType) -> None:
-    """An integer bound beyond the dtype wraps, raises or is ignored, by the version of torch."""
+    """Decline an integer bound outside the dtype, on which versions of torch disagree."""
     if dtype.is_float or dtype is I64 or not is_size(bound):
         return
     if not (env.at_most(int(dtype.lowest), bound) and env.at_most(bound, int(dtype.highest))):

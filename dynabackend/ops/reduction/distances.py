@@ -27,7 +27,7 @@ MOST_SUBTRACTED_FEATURES = 32
 
 
 def _differences(x1: Tensor, x2: Tensor) -> Tensor:
-    """`x1[..., i, k] - x2[..., j, k]` at `[..., i, j, k]`."""
+    """Build the tensor that holds `x1[..., i, k] - x2[..., j, k]` at `[..., i, j, k]`."""
     require(Kind.FLOAT, same_dtype(x1, x2))
     if min(x1.ndim, x2.ndim) < 2:
         raise Unsupported("it takes matrices of points")
@@ -76,7 +76,7 @@ def euclidean_distances(context: Context, x1: Tensor, x2: Tensor) -> Tensor:
 
 @lowers(aten._cdist_backward)
 def cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: Any, distances: Tensor) -> Tensor:
-    """The derivative splits into a factor for each pair and one for each feature of a pair."""
+    """Build the gradient from one factor for each pair and one for each feature of a pair."""
     differences, order = _differences(x1, x2), _order(x1, p)
     same_dtype(grad, x1, distances)
     if grad.env.is_empty(grad.type.numel):

@@ -36,7 +36,7 @@ Dims = int | Sequence[int] | None
 
 
 def reduced_dims(x: Tensor, dim: Dims) -> list[int]:
-    """The dims that a `dim` argument names. None and an empty list name them all."""
+    """Return the dims that a `dim` argument names. None and an empty list name them all."""
     if dim is None or (isinstance(dim, Sequence) and not dim):
         return list(range(x.ndim))
     return wrap_dims(dim, x.ndim)
@@ -47,7 +47,7 @@ def term_count(x: Tensor, dims: Sequence[int]) -> Size:
 
 
 def average(x: Tensor, dims: Sequence[int], keepdim: bool = False) -> Tensor:
-    """The mean, still in the type in which it was summed."""
+    """Return the mean, still in the type in which it was summed."""
     total = reduction(reducers.SUM, dims, x, keepdim=keepdim)
     return elementwise(lambda s: s / scalar(term_count(x, dims), s.dtype), total)
 
@@ -57,7 +57,7 @@ def sum_of_squares(x: Tensor, dims: Sequence[int], keepdim: bool = False) -> Ten
 
 
 def exponential_sum(x: Tensor, dims: Sequence[int], keepdim: bool) -> tuple[Tensor, Tensor]:
-    """A finite `peak` and the sum of `exp(x - peak)`, which targets find in one pass."""
+    """Return a finite maximum `m` and the sum of `exp(x - m)`, which take one pass together."""
 
     def term(v: Expr) -> tuple[Expr, Expr]:
         return widen(v), const(1, widen(v).dtype)
@@ -79,11 +79,11 @@ def _accumulator(element: DType) -> DType:
 _LOGICAL = {reducers.SUM: reducers.MAX, reducers.PROD: reducers.MIN}
 
 
-def _total(fold: Reducer, x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+def _total(kind: Reducer, x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
     dtype = _total_dtype(x, dtype)
     element = kernel_dtype(dtype)
     total = reduction(
-        _LOGICAL[fold] if element is BOOL else fold,
+        _LOGICAL[kind] if element is BOOL else kind,
         reduced_dims(x, dim),
         x,
         term=lambda v: v.to(element).to(_accumulator(element)),
@@ -139,9 +139,9 @@ def count_nonzero(x: Tensor, dim: Dims = None) -> Tensor:
     return reduction(reducers.SUM, reduced_dims(x, dim), x, term=lambda v: v.to(BOOL).to(I64))
 
 
-def _logical(fold: Reducer, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+def _logical(reducer: Reducer, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     dims = range(x.ndim) if dim is None else wrap_dims(dim, x.ndim)
-    verdict = reduction(fold, dims, x, term=lambda v: v.to(BOOL), keepdim=keepdim)
+    verdict = reduction(reducer, dims, x, term=lambda v: v.to(BOOL), keepdim=keepdim)
     return converted(verdict, torch.uint8) if x.dtype == torch.uint8 else verdict
 
 
@@ -162,15 +162,15 @@ def _nonempty_dims(x: Tensor, dim: Dims) -> list[int]:
     return dims
 
 
-def _extremum(fold: Reducer, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    return converted(reduction(fold, _nonempty_dims(x, dim), x, keepdim=keepdim), x.dtype)
+def _extremum(reducer: Reducer, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    return converted(reduction(reducer, _nonempty_dims(x, dim), x, keepdim=keepdim), x.dtype)
 
 
-def _position(fold: Reducer, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+def _position(reducer: Reducer, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     def term(v: Expr) -> Expr:
         return v.to(I32) if v.dtype is BOOL else widen(v)
 
-    return reduction(fold, _nonempty_dims(x, dim), x, term=term, keepdim=keepdim)
+    return reduction(reducer, _nonempty_dims(x, dim), x, term=term, keepdim=keepdim)
 
 
 @lowers(aten.amax, aten.max.default, form=Form.REDUCTION)
@@ -215,12 +215,12 @@ def logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
     if x.ndim and not dim:
         raise Unsupported("no dim is given")
     x = converted(x, float_dtype(x.dtype))
-    peak, total = exponential_sum(x, reduced_dims(x, dim), keepdim)
-    return elementwise(lambda s, m: (apply(prims.LOG, s) + m).to(x.element), total, peak)
+    top, total = exponential_sum(x, reduced_dims(x, dim), keepdim)
+    return elementwise(lambda s, m: (apply(prims.LOG, s) + m).to(x.element), total, top)
 
 
 def norm_order(x: Tensor, order: Any) -> float:
-    """The order of a norm, which selects its formula and so must be known when compiling."""
+    """Return the order of a norm, which selects its formula and so must be a constant."""
     if isinstance(order, int | float):
         return order
     if not is_size(order):
@@ -229,20 +229,20 @@ def norm_order(x: Tensor, order: Any) -> float:
 
 
 def p_norm(x: Tensor, order: float, dims: Sequence[int], keepdim: bool = False) -> Tensor:
-    """The vector norm, still in the type in which it was accumulated."""
+    """Return the vector norm, still in the type in which it was accumulated."""
 
-    def fold(kind: Reducer, term: Any) -> Tensor:
+    def reduced(kind: Reducer, term: Any) -> Tensor:
         return reduction(kind, dims, x, term=lambda v: term(widen(v)), keepdim=keepdim)
 
     if order == 0:
-        return fold(reducers.SUM, lambda v: v.ne(0).to(v.dtype))
+        return reduced(reducers.SUM, lambda v: v.ne(0).to(v.dtype))
     if order == 1 or term_count(x, dims) == 1:
-        return fold(reducers.SUM, abs)
+        return reduced(reducers.SUM, abs)
     if order == 2:
         return elementwise(lambda s: apply(prims.SQRT, s), sum_of_squares(x, dims, keepdim))
     if math.isinf(order):
-        return fold(reducers.MAX if order > 0 else reducers.MIN, abs)
-    powers = fold(reducers.SUM, lambda v: apply(prims.POW, abs(v), order))
+        return reduced(reducers.MAX if order > 0 else reducers.MIN, abs)
+    powers = reduced(reducers.SUM, lambda v: apply(prims.POW, abs(v), order))
     return elementwise(lambda s: apply(prims.POW, s, 1 / order), powers)
 
 
@@ -264,7 +264,7 @@ def vector_norm(
     return converted(p_norm(converted(x, dtype), order, dims, keepdim), dtype)
 
 
-def _scan(fold: Reducer, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+def _scan(reducer: Reducer, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
     dtype = _total_dtype(x, dtype)
     element = kernel_dtype(dtype)
     require(Kind.NUMERIC, dtype)
@@ -275,7 +275,7 @@ def _scan(fold: Reducer, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tens
     over = variables(x.shape)
     at = indices_of(over)
     along = over.pop(dims[0])  # it goes innermost, so that one running total is enough
-    value = Scan(fold, along, x.at(at).to(element).to(running)).to(element)
+    value = Scan(reducer, along, x.at(at).to(element).to(running)).to(element)
     layout = replace(x.type, strides=contiguous_strides(x.shape), dtype=dtype)
     return Assembled(x.env, layout, [Write((*over, along), tuple(at), value)])
 

@@ -1,4 +1,4 @@
-"""Searches of a short list, which compare with all of it."""
+"""Lowers a search of a short sorted list to comparisons with all of its elements."""
 
 from __future__ import annotations
 

@@ -26,12 +26,12 @@ def _result_element(x: Tensor, half_to_float: bool) -> DType:
 
 
 def _normalized_exponentials(x: Tensor, dim: int, element: DType, masked_rows: bool) -> Tensor:
-    """With `masked_rows`, a row of nothing but -inf gives zeros instead of NaNs."""
+    """Build a softmax. With `masked_rows`, a row that is all -inf gives zeros, not NaNs."""
     dims = wrap_dims(dim, x.ndim)
-    peak = reduction(reducers.MAX, dims, x, keepdim=True)
+    top = reduction(reducers.MAX, dims, x, keepdim=True)
     if masked_rows:
-        peak = elementwise(lambda m: where(m.eq(-math.inf), 0, m), peak)
-    powers = elementwise(lambda v, m: apply(prims.EXP, widen(v) - m), x, peak)
+        top = elementwise(lambda m: where(m.eq(-math.inf), 0, m), top)
+    powers = elementwise(lambda v, m: apply(prims.EXP, widen(v) - m), x, top)
     total = reduction(reducers.SUM, dims, powers, keepdim=True)
     scale = elementwise(lambda s: where(s.eq(0), 0, 1 / s) if masked_rows else 1 / s, total)
     return elementwise(
@@ -53,7 +53,7 @@ def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tenso
 @lowers(aten._log_softmax, form=Form.REDUCTION)
 def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     element = _result_element(x, half_to_float)
-    peak, total = exponential_sum(x, wrap_dims(dim, x.ndim), keepdim=True)
+    top, total = exponential_sum(x, wrap_dims(dim, x.ndim), keepdim=True)
     # The sum is 0 or inf where the true maximum is infinite, and there eager gives NaNs.
     log_total = elementwise(
         lambda s: where((s > 0) & (s < math.inf), apply(prims.LOG, s), math.nan), total
@@ -61,7 +61,7 @@ def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return elementwise(
         lambda v, m, log: (widen(v) - m - log).to(element),
         x,
-        peak,
+        top,
         log_total,
         strides=contiguous_strides(x.shape),
     )

@@ -1,1 +1,1 @@
-"""Translates a CPU mapping into LLVM text."""
+"""Translates a CPU schedule into LLVM text."""

@@ -1,4 +1,4 @@
-"""A thread's own arrays, in which values wait for a later loop."""
+"""Emits the per-thread scratch buffers that hold values for a later loop."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MOST_VECTORS = 8
 
 
 class LocalArray:
-    """Lanes are innermost in it, whatever the order of the loops."""
+    """A per-thread scratch buffer. Its vectorized axis is innermost, whatever the loop order."""
 
     def __init__(
         self,

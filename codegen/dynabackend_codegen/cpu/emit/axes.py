@@ -24,7 +24,7 @@ def integer(value: int) -> Value:
 
 
 class Integers:
-    """Index arithmetic in int64, folding what is known."""
+    """Emits index arithmetic in int64, and folds constants."""
 
     def __init__(self, builder: Builder, symbols: Mapping[sympy.Symbol, Value]) -> None:
         self._builder = builder
@@ -57,7 +57,7 @@ class Integers:
         return b if a.known == 1 or b.known == 0 else self._binary("mul", int.__mul__, a, b)
 
     def total(self, terms: Iterable[Value]) -> Value:
-        """The constant comes last, where it can be part of an address."""
+        """Add `terms` with the constant last, where it can become part of an address."""
         terms = sorted(terms, key=lambda term: (term.known is not None, term.depth))
         known = sum(int(term.known) for term in terms if term.known is not None)
         unknown = [term for term in terms if term.known is None]
@@ -74,7 +74,7 @@ class Integers:
         return self._builder.select(self._builder.compare("icmp slt", a, b), b, a)
 
     def divide(self, a: Value, b: Value) -> Value:
-        """For `a >= 0`. A divisor is 0 only around an empty loop, where the result is not used."""
+        """Divide `a >= 0` by `b`. A zero `b` occurs only around an empty loop; it counts as 1."""
         b = self.maximum(b, integer(1))
         return a if b.known == 1 else self._binary("udiv", int.__floordiv__, a, b)
 
@@ -89,7 +89,7 @@ class Integers:
 
 @dataclass(frozen=True)
 class Axis:
-    """The steps of a variable that one iteration of its loop covers: `copies` runs of `lanes`.
+    """One iteration of an open loop, which covers `copies` unrolled vectors of `lanes` steps.
 
     If there is a `stop`, the iteration may reach past it. Lanes past it are masked. A scalar copy
     past it reads as the last valid step, and is neither stored nor accumulated.
@@ -113,11 +113,11 @@ class Axes:
         self.open: dict[Var, Axis] = {}
 
     def tiled(self, variables: Iterable[Var]) -> list[Var]:
-        """Those of the variables that have several copies, outermost first."""
+        """Return those of `variables` that are unrolled into several copies, outermost first."""
         return [var for var, axis in self.open.items() if axis.copies > 1 and var in variables]
 
     def points(self, variables: Iterable[Var]) -> list[dict[Var, int]]:
-        """The variable with the fewest copies changes fastest, so few operands stay live."""
+        """List the unrolled copies, the shortest axis fastest so that few operands stay live."""
         tiled = sorted(self.tiled(variables), key=lambda var: -self.open[var].copies)
         copies = itertools.product(*(range(self.open[var].copies) for var in tiled))
         return [dict(zip(tiled, point, strict=True)) for point in copies]
@@ -128,7 +128,7 @@ class Axes:
         )
 
     def position(self, var: Var, point: Point) -> tuple[Value, Value]:
-        """Of the copy's first lane: where the iteration starts, and how far from there."""
+        """Return the start of this iteration and the offset of the copy's first lane from it."""
         axis, math = self.open[var], self._integers
         shift = integer(axis.skipped + point.get(var, 0) * axis.lanes)
         if axis.stop is None or axis.lanes > 1 or shift.known == 0:
@@ -137,12 +137,12 @@ class Axes:
         return axis.start, math.minimum(shift, last)
 
     def remaining(self, var: Var) -> Value | None:
-        """How many steps from the iteration's first are valid; None if all of them are."""
+        """Return how many of this iteration's steps are in bounds, or None if all are."""
         axis = self.open[var]
         return None if axis.stop is None else self._integers.sub(axis.stop, axis.start)
 
     def first_lanes(self, count: Value, lanes: int, skipped: int = 0) -> Value:
-        """The mask of `skipped + lane < count`."""
+        """Return the mask of `skipped + lane < count`."""
         steps = range(skipped, skipped + lanes)
         if count.known is not None:
             return constant_vector([step < count.known for step in steps], BOOL)
@@ -153,7 +153,7 @@ class Axes:
         return self._builder.compare("icmp slt", constant_vector(steps, I32), narrow)
 
     def validity(self, variables: Iterable[Var], point: Point) -> Value | None:
-        """Where the copy lies within the loops of all of the variables; None for everywhere."""
+        """Return the mask of the copy's lanes that are in bounds, or None if all are."""
         mask = None
         for var in (var for var in self.open if var in variables):
             axis, count = self.open[var], self.remaining(var)
@@ -172,7 +172,7 @@ class Axes:
         return b if a is None else a if b is None else self._builder.binary("and", a, b)
 
     def parts(self, index: Index, point: Point, first_lane: bool = False) -> list[Value]:
-        """Terms that add up to the index, the most loop-invariant first.
+        """Return terms that add up to the index, the most loop-invariant first.
 
         The last is the copy's place in its tile, so all copies share the sum of the others.
         """
@@ -197,7 +197,7 @@ class Axes:
         return functools.reduce(self._integers.add, self.parts(index, point))
 
     def short_index(self, index: Index, point: Point) -> Value:
-        """As int32, whose vectors are half as long."""
+        """Return the value of `index` as int32, whose vectors take half the registers."""
         builder, lane = self._builder, self.lane(index.free)
         if lane is None or not is_static(stride := index.stride(lane)):
             return builder.convert("trunc", self.index(index, point), I32)

@@ -20,7 +20,7 @@ _REGISTER_TYPES = {BOOL: "i1", F16: "float", BF16: "float", F32: "float", F64: "
 
 
 def llvm_type(dtype: DType | None, lanes: int = 1) -> str:
-    """The type in registers. Half values are held there as the float32 that they equal."""
+    """Return the LLVM type of a value in registers, where half types are held as float32."""
     element = "ptr" if dtype is None else _REGISTER_TYPES.get(dtype) or f"i{dtype.bits}"
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
@@ -96,7 +96,7 @@ class Builder:
     def pure(
         self, text: str, dtype: DType | None, lanes: int, operands: Sequence[Value], floor: int = 0
     ) -> Value:
-        """An instruction that is safe to hoist, as far out as depth `floor`, and to share."""
+        """Emit an instruction that may be shared, and hoisted as far out as depth `floor`."""
         depth = max(self._scopes[-1].floor, floor, *[operand.depth for operand in operands])
         scope = self._scopes[depth]
         value = scope.written.get(text)
@@ -107,7 +107,7 @@ class Builder:
         return value if value.dtype is dtype else value._replace(dtype=dtype)
 
     def here(self, text: str, dtype: DType | None, lanes: int = 1) -> Value:
-        """An instruction with a result that stays where it is written."""
+        """Emit an instruction that has a result and must stay in place."""
         value = Value(self._fresh("%v"), dtype, lanes, self.depth)
         self._scopes[-1].lines.append(f"{value.ref} = {text}")
         return value
@@ -116,7 +116,7 @@ class Builder:
         self._scopes[-1].lines.append(text)
 
     def forget_loads(self) -> None:
-        """What was loaded in this scope is loaded again, and takes no register until then."""
+        """Stop reusing this scope's loads, so that they hold no registers until reloaded."""
         scope = self._scopes[-1]
         scope.written = {k: v for k, v in scope.written.items() if not k.startswith("load")}
         self.effect('fence syncscope("singlethread") seq_cst')
@@ -129,7 +129,7 @@ class Builder:
         return f"call {result} @{name}({', '.join(map(str, args))})"
 
     def call(self, name: str, dtype: DType | None, lanes: int, *args: Value) -> Value:
-        """A call to a function without side effects."""
+        """Emit a call to a function without side effects."""
         return self.pure(self.call_text(name, llvm_type(dtype, lanes), args), dtype, lanes, args)
 
     def binary(self, opcode: str, left: Value, right: Value) -> Value:
@@ -137,7 +137,7 @@ class Builder:
         return self.pure(f"{opcode} {left}, {right.ref}", left.dtype, left.lanes, (left, right))
 
     def compare(self, predicate: str, left: Value, right: Value) -> Value:
-        """`predicate` includes the opcode, as in "icmp slt"."""
+        """Emit a comparison. `predicate` includes the opcode, as in "icmp slt"."""
         left, right = self.same_lanes(left, right)
         return self.pure(f"{predicate} {left}, {right.ref}", BOOL, left.lanes, (left, right))
 
@@ -167,7 +167,7 @@ class Builder:
         return [self.splat(value, lanes) for value in values]
 
     def shuffle(self, low: Value, high: Value, picks: Sequence[int]) -> Value:
-        """Lanes `picks` of the concatenation of two vectors of one type."""
+        """Select lanes `picks` from the concatenation of two vectors of one type."""
         if len(picks) == 1:
             return self.lane((low, high)[picks[0] // low.lanes], picks[0] % low.lanes)
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
@@ -184,7 +184,7 @@ class Builder:
         return self.call(f"llvm.vector.reduce.or.v{mask.lanes}i1", BOOL, 1, mask)
 
     def fetched(self, value: Value, users: Sequence[Value]) -> Value:
-        """A constant that is loaded anew beside `users`, and so holds no register in between."""
+        """Reload a constant next to `users`, so that it holds no register between uses."""
         line = f"internal constant {value}"
         name = f"@constant{hashlib.sha1(line.encode()).hexdigest()[:12]}"
         self.module.declarations[name] = f"{name} = {line}"
@@ -205,7 +205,7 @@ class Builder:
 
     @contextmanager
     def loop(self, start: Value, stop: Value, step: int, name: str = "i") -> Iterator[Value]:
-        """`for counter in range(start, stop, step)`."""
+        """Emit `for counter in range(start, stop, step)`."""
         is_known = start.known is not None and stop.known is not None
         length = stop.known - start.known if is_known else 0  # type: ignore[operator]
         if 0 < length <= step:
@@ -234,7 +234,7 @@ class Builder:
 
     @contextmanager
     def when(self, condition: Value, rarely: bool = False) -> Iterator[None]:
-        """`if condition:`. Nothing is hoisted out of it."""
+        """Emit `if condition:`. Nothing is hoisted out of its body."""
         outer, label = self._scopes[-1], self._fresh("if.")
         body = _Scope(f"{label}.then", self.depth + 1)
         self._scopes.append(body)
@@ -255,7 +255,7 @@ class Builder:
     def patched(
         self, usual: Value, condition: Value, rare: Callable[[], Value], name: str
     ) -> Value:
-        """`rare()` if the scalar `condition` holds, else `usual`: a slow path behind a branch.
+        """Emit a branch that gives `rare()` if the scalar `condition` holds, else `usual`.
 
         Like a pure instruction it is hoisted, so `rare` may use only values that are no deeper
         than `usual` or `condition`. With those two, `name` identifies it, so that it is shared.

@@ -1,4 +1,4 @@
-"""Instruction selection: the LLVM instructions for each primitive on a given host."""
+"""Selects the LLVM instructions for each primitive on a given host."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ _OPCODES = {
 
 
 def memory_dtype(dtype: DType) -> DType:
-    """The type that elements of `dtype` are loaded and stored as."""
+    """Return the type that elements of `dtype` are loaded and stored as."""
     return U8 if dtype is BOOL else I16 if dtype.is_half else dtype
 
 
@@ -65,7 +65,7 @@ class Instructions:
         self._encodings: dict[Value, Value] = {}  # the bits that a half value was decoded from
 
     def apply(self, prim: Prim, dtype: DType, rows: Rows) -> list[Value]:
-        """`prim` of each row of operands. `dtype` is that of the results."""
+        """Emit `prim` for each row of operands, with results of type `dtype`."""
         rows = [self._same_lanes(row) for row in rows]
         if rows and prim.is_math and (inline := expansion(prim, dtype, self._host)):
             return self._expand(inline, rows)
@@ -74,7 +74,7 @@ class Instructions:
         return [value if value.dtype is dtype else value._replace(dtype=dtype) for value in results]
 
     def one(self, prim: Prim, *operands: Value, dtype: DType | None = None) -> Value:
-        """`apply` for one row. Only casts need `dtype`."""
+        """Emit `prim` for one row of operands. Only casts need `dtype`."""
         if dtype is None:
             if prim in (prims.CAST, prims.BITCAST):
                 raise TypeError(f"{prim} needs a dtype")
@@ -82,7 +82,7 @@ class Instructions:
         return self.apply(prim, dtype, [operands])[0]
 
     def from_memory(self, raw: Value, dtype: DType) -> Value:
-        """The value of type `dtype` that `raw`, of type `memory_dtype(dtype)`, stands for."""
+        """Convert `raw`, as it was loaded from memory, to a value of type `dtype`."""
         if not dtype.is_half:
             return self._cast(raw, dtype)
         builder = self._builder
@@ -148,7 +148,7 @@ class Instructions:
         return [columns[result] for result in results]
 
     def _with_constants_fetched(self, rows: Rows) -> list[tuple[Value, ...]]:
-        """LLVM would keep a polynomial's coefficients in registers, and spill everything else."""
+        """Reload constants at their uses, or LLVM would keep them in registers and spill."""
         users = [value for value in rows[0] if value.known is None]
         lanes = max(value.lanes for value in rows[0])
 
@@ -220,7 +220,7 @@ class Instructions:
         return self._builder.call(f"{name}.{suffix}", dtype, lanes, *args)
 
     def _extremum(self, prim: Prim, left: Value, right: Value) -> Value:
-        """x86's minimum and maximum return their right operand if either is NaN."""
+        """Emit a minimum or maximum that passes NaN on, which x86's does only from the right."""
         builder = self._builder
         if _is_never_nan(right) or right.depth < left.depth:  # a test of `left` may be hoisted
             left, right = right, left
@@ -231,7 +231,7 @@ class Instructions:
         return builder.select(builder.compare("fcmp ord", left, left), result, left)
 
     def _quotient_by_floats(self, dividend: Value, divisor: Value) -> Value:
-        """There is no vector integer division, but a wide enough float's truncates exactly."""
+        """Divide integers as floats wide enough to be exact, for want of a vector instruction."""
         dtype = _dtype(dividend)
         wide = F64 if dtype is I32 else F32
         quotient = self._builder.binary("fdiv", *(self._cast(v, wide) for v in (dividend, divisor)))
@@ -271,7 +271,7 @@ class Instructions:
         return value._replace(dtype=dtype, known=known)
 
     def _float_of_long(self, value: Value, dtype: DType) -> Value:
-        """Most such integers are positions or counts, which convert in one step as int32."""
+        """Convert int64 to float, with a fast path for values that fit in int32."""
         builder = self._builder
         narrow = builder.convert("trunc", value, I32)
         is_long = builder.compare("icmp ne", builder.convert("sext", narrow, I64), value)
@@ -288,7 +288,7 @@ class Instructions:
         return self._expand(halves.encode_float16, [[single]])[0]
 
     def _through_float16(self, into: str, value: Value, out_of: str, dtype: DType) -> Value:
-        """Two conversions with LLVM's `half` between them, a type that no Value has."""
+        """Emit two conversions by way of LLVM's `half`, a type that no `Value` has."""
         builder, lanes = self._builder, value.lanes
         half = "half" if lanes == 1 else f"<{lanes} x half>"
         middle = builder.pure(f"{into} {value} to {half}", None, lanes, (value,))

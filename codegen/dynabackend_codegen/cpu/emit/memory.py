@@ -1,4 +1,4 @@
-"""Vector loads and stores: contiguous, shuffled, transposed in registers, or gathered."""
+"""Emits vector loads and stores: contiguous, shuffled, transposed in registers, or gathered."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _mangled(dtype: DType, lanes: int) -> str:
 
 
 class Pointers:
-    """Loads and stores of values as they lie in memory."""
+    """Emits address arithmetic, and loads and stores that convert nothing."""
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
@@ -37,7 +37,7 @@ class Pointers:
         return pointer
 
     def locate(self, base: Value, dtype: DType, parts: Sequence[Value]) -> Value:
-        """`advance`, for parts of which only the last differs between the copies in a tile.
+        """Add `parts` to `base`, where only the last part differs between a tile's copies.
 
         The freeze hides the common part from LLVM's strength reduction, which would otherwise give
         each copy a register of its own.
@@ -50,7 +50,7 @@ class Pointers:
     def read(
         self, pointer: Value, dtype: DType, lanes: int, mask: Value | None = None, floor: int = 0
     ) -> Value:
-        """Nothing at depth `floor` or deeper may write there before the value is used."""
+        """Emit a load. No store at depth `floor` or deeper may change it before its use."""
         builder, kind = self._builder, llvm_type(dtype, lanes)
         if mask is not None and lanes == 1:
             builder.module.declarations["@zero"] = "@zero = internal constant i64 0"
@@ -79,7 +79,7 @@ class Pointers:
             )
 
     def _mask(self, mask: Value | None, lanes: int) -> Value:
-        """A mask that LLVM cannot see through.
+        """Return the mask in a form whose lanes LLVM cannot prove constant.
 
         Where it knows some lanes, LLVM 22 may write too many bytes for a truncating store, and with
         AVX2 may load a whole vector.
@@ -99,7 +99,7 @@ class Pointers:
 
 
 class Memory:
-    """Accesses to a kernel's buffers at the current point of its loops."""
+    """Emits the accesses to a kernel's buffers at the current point of its loops."""
 
     def __init__(
         self,
@@ -155,7 +155,7 @@ class Memory:
         self._pointers.write(pointer, raw, mask)
 
     def _write_whole_if_possible(self, pointer: Value, raw: Value, mask: Value) -> None:
-        """Before AVX-512, a masked store can take as long as a dozen plain ones."""
+        """Use a plain store if every lane is on; before AVX-512 a masked one is very slow."""
         builder, true = self._builder, constant(True, BOOL)
         is_partial = builder.any_lane(builder.binary("xor", mask, true))
         with builder.when(builder.binary("xor", is_partial, true)):
@@ -172,7 +172,7 @@ class Memory:
     def _window(
         self, buffer: Buffer, index: Index, point: Point, lane: Var
     ) -> tuple[Value, list[int] | None]:
-        """A pointer, or a vector of them; and the lanes' places if they lie apart in one window."""
+        """Return the address or addresses of a vector, and its lanes' offsets if strided."""
         stride, lanes = index.stride(lane), self._axes.open[lane].lanes
         if stride == 0 or not is_near(stride):
             return self._address(buffer, index, point, first_lane=False), None
@@ -181,7 +181,7 @@ class Memory:
         return self._address(buffer, index + lowest, point), picks
 
     def _spread(self, vector: Value, picks: Sequence[int]) -> Value:
-        """A window with the vector's lanes at `picks` and zeros between them."""
+        """Return a wider vector with these lanes at `picks` and zeros between them."""
         assert vector.dtype is not None
         lanes, places = vector.lanes, {place: lane for lane, place in enumerate(picks)}
         window = range(-(-(max(picks) + 1) // lanes) * lanes)
@@ -189,7 +189,7 @@ class Memory:
         return self._builder.shuffle(vector, zeros, [places.get(place, lanes) for place in window])
 
     def transposable(self, index: Index) -> Var | None:
-        """The variable whose copies lie side by side in memory while the lanes lie far apart."""
+        """Find an unrolled variable that is contiguous in memory while the lanes are strided."""
         lane, var = self._axes.lane(index.free), contiguous_variable(index)
         if lane is None or var is None or var is lane or index.stride(lane) is None:
             return None
@@ -197,7 +197,7 @@ class Memory:
         return var if fits and not is_near(index.stride(lane)) else None
 
     def load_transposed(self, buffer: Buffer, index: Index, point: Point, var: Var) -> list[Value]:
-        """The vector for each copy of `var`."""
+        """Load a block and transpose it, which gives a vector for each copy of `var`."""
         builder, stored = self._builder, memory_dtype(buffer.dtype)
         pointers, side, columns = self._block(buffer, index, point, var)
         rows = [self._pointers.read(pointer, stored, side, columns) for pointer in pointers]
@@ -240,7 +240,7 @@ class Memory:
     def _block(
         self, buffer: Buffer, index: Index, point: Point, var: Var
     ) -> tuple[list[Value], int, Value | None]:
-        """A pointer for each lane, the length of the runs there, and which of a run is valid."""
+        """Return a pointer to each row of a block, the rows' length, and the mask of a row."""
         axes, math = self._axes, self._integers
         lane = axes.lane(index.free)
         assert lane is not None

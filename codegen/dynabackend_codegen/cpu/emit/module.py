@@ -133,13 +133,13 @@ def _folded(value: Value) -> int:
 
 
 def _allocated(lengths: Sequence[Value]) -> int:
-    """The bytes of a block of scratch, unless it is small enough for the stack."""
+    """Return the heap bytes of a scratch block, or 0 if it is small enough for the stack."""
     total = sum(map(_folded, lengths))
     return total if total > _MOST_STACK_BYTES else 0
 
 
 class _Function:
-    """What the kernel and its workers have in common."""
+    """Holds the emitting state that the entry point and the worker functions both need."""
 
     def __init__(
         self, module: Module, kernel: Kernel, argument: Value, indirect: bool = False
@@ -164,7 +164,7 @@ class _Function:
 
     @contextmanager
     def scratch(self, lengths: Sequence[Value], shared: Value) -> Iterator[list[Value]]:
-        """Aligned pointers to so many bytes each. Without memory for them, the body is skipped."""
+        """Yield aligned buffers of `lengths` bytes. If allocation fails, the body is skipped."""
         builder, math, alignment = self.builder, self.integers, integer(_ALIGNMENT)
         offsets = [integer(0)]
         for length in lengths:
@@ -186,7 +186,7 @@ class _Function:
             builder.effect(builder.call_text("free", "void", [block]))
 
     def share_of(self, total: Value, shared: Value) -> Share:
-        """Outside a team of our own, OpenMP would answer for some caller's team."""
+        """Return this thread's part of `total` iterations; all of them outside our own team."""
         builder, math = self.builder, self.integers
         member, members = builder.variable(integer(0)), builder.variable(integer(1))
         with builder.when(builder.compare("icmp ne", self.word(shared, _IS_TEAM, I64), integer(0))):

@@ -35,7 +35,7 @@ class Prefetcher:
         self._cursors: dict[Prefetch, tuple[Value, Variable]] = {}  # a block, and a place in it
 
     def step(self, loop: Loop, is_whole: bool) -> None:
-        """At the top of an iteration of `loop`."""
+        """Emit the prefetching that belongs at the top of an iteration of `loop`."""
         for prefetch in self._prefetches:
             if loop is prefetch.loops[0]:
                 start = self._next_block(prefetch)

@@ -36,7 +36,7 @@ class Ranges:
     axes: Axes
 
     def of(self, loop: Loop, share: Share) -> tuple[Value, Value]:
-        """It starts at a multiple of the loop's step, and stops at one or at the extent."""
+        """Return this thread's start and stop in `loop`: multiples of its step, or its extent."""
         math, part = self.integers, self.stage.part
         extent = math.size(loop.var.extent)
         if loop.var.limit is not None:

@@ -90,7 +90,7 @@ class Values:
         found[tuple(point[var] for var in tiled)] = value
 
     def at(self, node: Expr, point: Point) -> Value:
-        """Loads happen here, on first use, which keeps few of them in registers at once."""
+        """Return the value of `node` in one copy. Loading on first use saves registers."""
         if node in self._known:
             tiled, found = self._known[node]
             value = found.get(tuple(point[var] for var in tiled))
@@ -108,7 +108,7 @@ class Values:
                     self.define(node, point, value)
 
     def terms(self, node: Reduce, point: Point) -> list[Term]:
-        """What the open loops add to one copy of a reduction."""
+        """Return the terms that this iteration adds to one copy of a reduction."""
         steps = sorted(self.axes.points(node.over), key=lambda s: [s.get(v, 0) for v in node.over])
         points = [{**point, **step} for step in steps]
         return [
@@ -164,7 +164,7 @@ class Values:
 
 
 def _short_index(node: Expr) -> Index | None:
-    """A position, or a sum or difference of two, if it is sure to fit in int32."""
+    """Return a position, or a sum or difference of two, as an index if it fits in int32."""
     match node:
         case Position(index):
             pass

@@ -1,6 +1,6 @@
-"""Reductions and scans as Triton code.
+"""Emits reductions and scans as Triton code.
 
-In a loop, each lane of a tile keeps a running result of its own, and lanes meet once, afterwards.
+In a loop, each lane of a tile keeps a running result of its own, and lanes are merged afterwards.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ _COMBINING_HELPERS = {reducers.PROD: "multiply", reducers.MAX: "maximum", reduce
 
 
 class Accumulator:
-    """Folds terms for `nodes`: `start` before its loops, `add` inside them, `finish` after."""
+    """Emits reductions: `start` before their loops, `add` inside them, and `finish` after."""
 
     def __init__(self, writer: Writer, nodes: Sequence[Reduce], dot_precision: str) -> None:
         self.nodes = list(nodes)
@@ -93,7 +93,7 @@ class Accumulator:
         return self._writer.assign(stem, Value(text, axes))
 
     def _term(self, value: Value, dtype: DType, padding: float) -> Value:
-        """`value`, with `padding` in the lanes that lie past the end of the reduction."""
+        """Return `value` with `padding` in the lanes past the end of the reduction."""
         mask = self._writer.mask(self._node.over)
         return self._writer.where(mask, typed(value, dtype), constant(padding, dtype))
 
@@ -118,7 +118,7 @@ class Accumulator:
 
 
 class _Plain(Accumulator):
-    """Sums, dot products, products, maxima and minima."""
+    """Accumulates sums, dot products, products, maxima and minima."""
 
     def start(self) -> None:
         self._identity = ir.identity(self._node.reducer, self._dtype).value
@@ -173,7 +173,7 @@ class _MatrixProduct(Accumulator):
         self._writer.values[self._node] = self._state
 
     def _operands(self, node: Reduce) -> Sequence[Expr]:
-        """Factors that were widened from one half type go to the tensor cores as they were."""
+        """Return the factors, without their casts if both were widened from one half type."""
         sources = [
             arg.args[0] if isinstance(arg, Apply) and arg.prim is prims.CAST else arg
             for arg in node.args
@@ -187,7 +187,7 @@ class _MatrixProduct(Accumulator):
 
 
 class _Position(Accumulator):
-    """Arg-maxima and arg-minima. Positions stay as narrow as indices until the end."""
+    """Accumulates argmax and argmin, with 32-bit positions where indices are that narrow."""
 
     def start(self) -> None:
         node = self._node
@@ -235,7 +235,7 @@ class _Position(Accumulator):
 
 
 class _Online(Accumulator):
-    """The new_max of some exponents, and sums of their powers that are rescaled as it rises."""
+    """Accumulates an online softmax: a running max, and sums that are rescaled as it rises."""
 
     def start(self) -> None:
         stage, dtype = self._writer.stage, self._dtype
@@ -294,7 +294,7 @@ class _Online(Accumulator):
 
 
 class _ByTable(Accumulator):
-    """Any reducer, by its row of the table alone. All of `nodes` are of one family."""
+    """Accumulates any reducer from its row of the table. All of `nodes` share one state."""
 
     def start(self) -> None:
         self._initial = [(x.value, x.dtype) for x in self._node.initial if isinstance(x, Const)]
@@ -393,7 +393,7 @@ def accumulators(writer: Writer, nodes: Sequence[Reduce], dot_precision: str) ->
 
 
 def start_scan(writer: Writer, node: Scan) -> Value:
-    """What a looped scan carries from each block to the next."""
+    """Emit the initial value of the carry that a scan passes from each block to the next."""
     axes = writer.stage.axes(node.free - {node.along})
     start = number(ir.identity(node.reducer, node.dtype).value, node.dtype)
     filled = f"tl.full({writer.shape(axes)}, {start}, {triton_type(node.dtype)})"
@@ -401,7 +401,7 @@ def start_scan(writer: Writer, node: Scan) -> Value:
 
 
 def scan(writer: Writer, node: Scan, carry: Value | None) -> Value:
-    """Lanes past the end come last, so they need no padding."""
+    """Emit the scan of one block. Lanes past the end come last, so they need no padding."""
     reducer, dtype, axes = node.reducer, node.dtype, writer.stage.axes(node.free)
     running = block = writer.broadcast(typed(writer.values[node.arg], dtype), axes)
     if node.along in axes:

@@ -1,4 +1,4 @@
-"""A stage as the body of a Triton function.
+"""Emits a stage as the body of a Triton function.
 
 Every value is computed in the outermost scope that has its variables. Reductions and stores that
 need the same loop, and do not wait for each other, share one pass through it.
@@ -62,7 +62,7 @@ _RESULT_NAMES = {
 
 @dataclass(frozen=True, eq=False)
 class _Task:
-    """A store to make or terms to fold, and the loops that are still to be entered for it."""
+    """A store or an accumulation that is pending, with the loops still to be entered for it."""
 
     goal: Store | Accumulator
     loops: tuple[Var, ...]
@@ -133,7 +133,7 @@ class _Emitter:
         return waiting, reductions
 
     def _is_read_as_index(self, node: Expr) -> bool:
-        """Whether `node` is only the position of arg-reductions, which use its index itself."""
+        """Return whether only argmax and argmin use `node`, as the position of their terms."""
         return isinstance(node, Position) and all(
             isinstance(user, Reduce)
             and user.reducer in (reducers.ARGMAX, reducers.ARGMIN)
@@ -144,7 +144,7 @@ class _Emitter:
     def _make_pass(
         self, reductions: list[Reduce], ready: list[_Task], pending: list[_Task]
     ) -> list[_Task]:
-        """Writes one loop, with all that can go in it. Returns the tasks that it completed."""
+        """Emit one loop with all the work that fits in it, and return the finished tasks."""
         started = accumulators(self._writer, reductions, self._dot_precision)
         candidates = [*(_Task(each, each.loops) for each in started), *ready]
         for var in dict.fromkeys(task.loops[0] for task in candidates if task.loops):
@@ -177,7 +177,7 @@ class _Emitter:
     def _safe_together(
         self, group: list[_Task], pending: list[_Task], results: Sequence[Expr]
     ) -> list[_Task]:
-        """`group` without the stores that would overwrite what other tasks have yet to load."""
+        """Drop from `group` the stores that would overwrite what other tasks must still load."""
         while self._stage.nest.updated_in_place:
             outside = self._missing((task for task in pending if task not in group), results)
             unread = {node.buffer for node in outside if isinstance(node, Load)}
@@ -210,7 +210,7 @@ class _Emitter:
             writer.line(f"tl.store({', '.join(args)})")
 
     def _address(self, buffer: Buffer, index: Index, axes: tuple[Var, ...]) -> str:
-        """A tile of pointers that has every one of `axes` at its full length."""
+        """Return a tile of pointers that has every one of `axes` at its full length."""
         address = Value(pointer_name(buffer))
         if index.terms or index.offset != 0:
             address = infix(address, "+", self._writer.index(index, axes))
@@ -289,7 +289,7 @@ class _Emitter:
         return value if is_plain else writer.assign("checked", value)
 
     def _named(self, node: Expr, stem: str, value: Value) -> Value:
-        """`value` under a name, unless it is short and has one use, in the same scope and shape."""
+        """Assign `value` to a variable, unless it is short and has one use in the same scope."""
         users = self._users[node]
         if len(users) == 1 and len(value.text) <= _LONGEST_INLINE:
             (user,) = users

@@ -1,4 +1,4 @@
-"""A schedule as the text of a Python module: its Triton functions, a launcher and an example."""
+"""Writes a schedule as a Python module with Triton functions, a launcher and an example."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Function:
 
 @dataclass(frozen=True)
 class Module:
-    """`text` defines `launch(*buffers, *scratch, *sizes, *arguments)`."""
+    """A generated module, whose text defines `launch(*buffers, *scratch, *sizes, *arguments)`."""
 
     text: str
     functions: tuple[Function, ...]
@@ -67,7 +67,7 @@ def write_module(
 
 
 def write_example(kernel: Kernel, schedule: Schedule, values: SizeValues) -> str:
-    """A main program that launches the module's kernels on made-up data."""
+    """Return a main program that launches the module's kernels on made-up data."""
     lengths = dict.fromkeys(kernel.buffers, 0)
     for stage in schedule.stages:
         for buffer, index in stage.accesses:
@@ -197,7 +197,7 @@ def _call(head: str, args: Sequence[str], indent: int = 0) -> str:
 
 
 def _wrapped(line: str) -> str:
-    """A statement of a function's body, with the arguments of a long call on lines below it."""
+    """Break a statement that is too long by moving its call's arguments to the next lines."""
     statement = line.lstrip()
     if len(line) + 4 <= _LINE_LENGTH or statement.endswith(":"):
         return line

@@ -1,4 +1,4 @@
-"""Triton expressions as text, and how each primitive is spelled to mean what the IR says."""
+"""Builds Triton expressions as text, spelling each primitive to mean what the IR says."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ class Value:
         return self.text if self.precedence >= precedence else f"({self.text})"
 
     def along(self, axes: tuple[Var, ...]) -> Value:
-        """The value in a form that broadcasts against tiles with `axes`."""
+        """Return the value in a form that broadcasts against tiles with `axes`."""
         if not self.axes or self.axes == axes:
             return self
         subscript = ", ".join(":" if var in self.axes else "None" for var in axes)
@@ -112,7 +112,7 @@ def triton_type(dtype: DType) -> str:
 
 
 def infix(left: Value, operator: str, right: Value) -> Value:
-    """Both operands have the same axes, or none."""
+    """Apply a binary operator to operands that have the same axes, or none."""
     precedence = _PRECEDENCE[operator]
     # Python chains comparisons, and few readers know how its bitwise operators bind.
     is_plain = precedence >= SUM or precedence == COMPARISON
@@ -125,7 +125,7 @@ def infix(left: Value, operator: str, right: Value) -> Value:
 
 
 def call(function: str, *args: Value | str) -> Value:
-    """An elementwise call, whose operands have the same axes, or none."""
+    """Apply an elementwise function to operands that have the same axes, or none."""
     axes = max((arg.axes for arg in args if isinstance(arg, Value)), key=len, default=())
     return Value(f"{function}({', '.join(map(str, args))})", axes)
 
@@ -141,7 +141,7 @@ def number(value: Number, dtype: DType) -> str:
 
 
 def constant(value: Number, dtype: DType) -> Value:
-    """A literal where Triton would give it the right value, and a typed scalar elsewhere."""
+    """Return a literal where Triton would read it exactly, and a typed scalar elsewhere."""
     if dtype.is_half:
         return convert(typed(constant(value, F32), F32), F32, dtype)
     if dtype.is_float and value == 0 and math.copysign(1, value) < 0:
@@ -177,7 +177,7 @@ def convert(value: Value, source: DType, target: DType) -> Value:
 
 
 def primitive(prim: Prim, args: Sequence[Value], dtype: DType) -> Value:
-    """`prim` of operands of type `dtype` that have the same axes, or none."""
+    """Apply `prim` to operands of type `dtype` that have the same axes, or none."""
     args = list(args)
     first = int(prim is prims.SELECT)
     if all(arg.is_literal for arg in args[first:]) and not (first and dtype is F32):

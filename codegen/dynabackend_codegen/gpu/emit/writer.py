@@ -1,4 +1,4 @@
-"""The body of a Triton function as it is written: lines, names, loops, indices and masks."""
+"""Writes the lines of a Triton function, and tracks its names, loops, indices and masks."""
 
 from __future__ import annotations
 
@@ -80,13 +80,13 @@ class Writer:
         return call("tl.where", *self.aligned(condition, value, otherwise))
 
     def broadcast(self, value: Value, axes: tuple[Var, ...]) -> Value:
-        """`value` as a tile that has all of `axes` at their full length."""
+        """Return `value` as a tile that has all of `axes` at their full length."""
         if value.axes == axes:
             return value
         return Value(f"tl.broadcast_to({value.along(axes)}, {self.shape(axes)})", axes)
 
     def open_program(self) -> None:
-        """Gives values to the variables that are not looped over."""
+        """Emit the values of the variables that are not looped over."""
         grid = self.stage.grid
         program = Value("tl.program_id(0)" + ".to(tl.int64)" * self.is_wide)
         if len(grid) > 1:
@@ -135,7 +135,7 @@ class Writer:
         self.values, self.variables, self._masks, self._taken = saved
 
     def mask(self, variables: Iterable[Var]) -> Value | None:
-        """Where all of `variables` are within their extents; None if they always are."""
+        """Return the mask of lanes where `variables` are in bounds, or None if all are."""
         ragged = [var for var in self.stage.axes(variables) if frozenset([var]) in self._masks]
         key = frozenset(ragged)
         if len(ragged) > 1 and key not in self._masks:
@@ -149,13 +149,13 @@ class Writer:
         return functools.reduce(lambda a, b: infix(a, "&", b), present) if present else None
 
     def is_first_program(self, variables: Iterable[Var]) -> Value | None:
-        """Whether this is the first of the programs that agree on `variables`."""
+        """Return a test that holds in one of the programs with equal blocks of `variables`."""
         known = {*variables, *(self.stage.mappings[var].part for var in variables)}
         others = [var for var in self.stage.grid if var not in known]
         return self.all_of(infix(self._block_numbers[var], "==", Value("0")) for var in others)
 
     def index(self, index: Index, axes: tuple[Var, ...] | None = None) -> Value:
-        """The integer value of `index`, in a form that broadcasts against `axes`."""
+        """Return the value of `index` in a form that broadcasts against `axes`."""
         atoms = [self._atom(atom) for atom, _ in index.terms]
         if axes is None:
             axes = self.stage.axes(var for atom in atoms for var in atom.axes)
@@ -175,7 +175,7 @@ class Writer:
         return total
 
     def is_negative(self, index: Index) -> Value:
-        """`index < 0`, in the forms from which Triton sees that whole vectors agree."""
+        """Return `index < 0` in a form that lets Triton prove a vector's lanes all agree."""
         variable = index - index.offset
         if not variable.terms:
             return infix(size(index.offset), "<", Value("0"))

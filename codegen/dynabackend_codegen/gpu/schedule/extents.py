@@ -1,4 +1,4 @@
-"""What a schedule knows of sizes, and the numbers that they come to at a launch.
+"""Bounds symbolic sizes for scheduling, and evaluates them at a launch.
 
 A schedule is made for a size class: every symbolic extent is known to be zero, or to lie below a
 power of two. So rows of symbolic length stay in registers too, and no stage is ever empty.
@@ -24,14 +24,14 @@ class SizeClass:
     ceilings: Mapping[Size, int]
 
     def ceiling(self, var: Var) -> int:
-        """An upper bound on the extent of `var`, less than twice too large."""
+        """Return an upper bound on the extent of `var` that is less than twice the extent."""
         return var.extent if is_static(var.extent) else self.ceilings[var.extent]
 
     def points(self, variables: Iterable[Var]) -> int:
         return math.prod(self.ceiling(var) for var in variables)
 
     def work(self, nodes: Iterable[Expr]) -> int:
-        """How many terms the reductions among `nodes` have, in all."""
+        """Return the total number of terms of the reductions among `nodes`."""
         return sum(self.points(loops_of(node)) for node in nodes if isinstance(node, Reduce))
 
 
@@ -61,7 +61,7 @@ def _compiled(size: Size) -> CodeType:
 
 
 def value_range(index: Index, values: SizeValues) -> tuple[int, int]:
-    """Inclusive bounds on `index`."""
+    """Return inclusive bounds on `index`."""
     low = high = evaluate(index.offset, values)
     for first, last in _term_ranges(index, values):
         low, high = low + min(first, last), high + max(first, last)
@@ -69,7 +69,7 @@ def value_range(index: Index, values: SizeValues) -> tuple[int, int]:
 
 
 def magnitude(index: Index, values: SizeValues) -> int:
-    """A bound on every partial sum that is met in computing `index`."""
+    """Return a bound on the absolute value of every intermediate sum in `index`."""
     return max(
         abs(evaluate(part.offset, values))
         + sum(max(abs(first), abs(last)) for first, last in _term_ranges(part, values))

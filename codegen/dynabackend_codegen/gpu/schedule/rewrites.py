@@ -35,7 +35,7 @@ def prepare(nest: Nest, sizes: SizeClass, choices: Choices) -> Nest:
 
 
 def rebinder(chosen: Callable[[Reduce], Collection[Var]]) -> Rewriter:
-    """Gives each reduction variables of its own in place of the `chosen` ones that it binds."""
+    """Return a rewriter that gives reductions fresh variables for the `chosen` bound ones."""
     twin = functools.cache(lambda var: Var(var.extent, var.name * 2))
 
     def rebind(node: Expr) -> Expr:
@@ -52,7 +52,7 @@ def running_max_of(node: Reduce) -> Reduce:
 
 
 def expand_exp_sum(node: Reduce) -> Reduce:
-    """An EXPSUM in two passes, which is the cheaper way once its terms are in registers."""
+    """Rewrite an online softmax sum as two passes, which is cheaper for terms in registers."""
     exponent, weight = node.args
     power = ir.apply(prims.EXP, exponent - running_max_of(node))
     if weight is ir.const(1, weight.dtype):
@@ -72,7 +72,7 @@ def _drop_empty_loops(nest: Nest, sizes: SizeClass) -> Nest:
 
 
 def _widen_narrow_reduction(node: Expr) -> Expr:
-    """Triton reduces nothing narrower than 32 bits. Wrapping afterwards gives the same result."""
+    """Reduce small integers in 32 bits, as Triton requires, and wrap the result afterwards."""
 
     def widened(arg: Expr) -> Expr:
         return arg.to(I32) if arg.dtype.itemsize < 4 and not arg.dtype.is_float else arg
@@ -137,7 +137,7 @@ def _unroll(var: Var, nest: Nest) -> Nest:
 
 
 def _chain(node: Reduce, terms: Sequence[Sequence[Expr]]) -> Expr:
-    """The terms folded from left to right, exactly as a loop would fold them."""
+    """Combine the terms from left to right, with the same roundings as a loop."""
     total: Expr | None = ir.identity(node.reducer, node.dtype) if has_fixed_order(node) else None
     for term in terms:
         if total is not None and node.reducer is reducers.DOT and node.dtype.is_float:
@@ -150,7 +150,7 @@ def _chain(node: Reduce, terms: Sequence[Sequence[Expr]]) -> Expr:
 
 
 def _merge_ragged_rows(nest: Nest, choices: Choices) -> Nest:
-    """Walks dense rows of an odd length as one run, which keeps vectors whole and aligned."""
+    """Merge dense rows of odd length into one loop, which keeps vectors whole and aligned."""
     if not nest.stores or any(isinstance(node, Reduce | Scan) for node in nest.nodes):
         return nest
     over = nest.stores[0].over
@@ -182,7 +182,7 @@ def _merge_ragged_rows(nest: Nest, choices: Choices) -> Nest:
 
 
 def _dense_run(store: Store) -> list[Var]:
-    """The innermost variables that count through memory, up to a whole number of vectors."""
+    """Return the fewest innermost contiguous variables that span a whole number of vectors."""
     index = store.index
     run: list[Var] = []
     while (length := product(var.extent for var in run)) % _VECTOR_ELEMENTS:

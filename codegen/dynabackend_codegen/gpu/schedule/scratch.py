@@ -20,7 +20,7 @@ class Scratch:
         self.lengths: dict[Buffer, Size] = {}
 
     def save(self, value: Expr, over: Sequence[Var], role: str = "saved") -> tuple[Store, Expr]:
-        """A store of `value` at every point of `over`, and the load that gives it back."""
+        """Return a store of `value` to a new buffer over `over`, and the load that reads it."""
         shape = [var.extent for var in over]
         buffer = self._allot(role, value.dtype, product(shape))
         index = flatten([var.index for var in over], shape)
@@ -29,7 +29,7 @@ class Scratch:
     def save_partials(
         self, nodes: Sequence[Reduce], parts: Sequence[Var], order: Sequence[Var]
     ) -> tuple[list[Store], dict[Expr, Expr]]:
-        """Stores of each part's results for `nodes`, and the reductions that finish them."""
+        """Return stores of the partial results of `nodes`, and reductions that merge them."""
         saved: dict[Expr, tuple[Store, Expr]] = {}
 
         def partial(node: Reduce) -> Expr:
@@ -42,7 +42,7 @@ class Scratch:
         return [store for store, _ in saved.values()], finished
 
     def widen_additions(self, nest: Nest) -> list[Nest]:
-        """`nest`, with atomic additions to narrow elements made on 32-bit copies of them.
+        """Rewrite atomic additions to narrow elements so that they work on 32-bit copies.
 
         Hardware has none for small integers, and those for half floats round at every term.
         """

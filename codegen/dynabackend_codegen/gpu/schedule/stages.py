@@ -29,7 +29,7 @@ _LARGEST_NARROW_INDEX = (1 << 31) - (1 << 24)
 
 
 class MappingKind(enum.Enum):
-    """Which blocks of a variable one program visits."""
+    """Says which blocks of a loop variable one program visits."""
 
     GRID = "one block per program"
     WHOLE = "held whole"
@@ -77,7 +77,7 @@ class Stage:
         return any(isinstance(node, Check) for node in self.nest.nodes)
 
     def axes(self, variables: Iterable[Var]) -> tuple[Var, ...]:
-        """The axes of a tile of values that depend on `variables`."""
+        """Return the axes of a tile of values that depend on `variables`."""
         wanted = set(variables)
         return tuple(
             var for var, mapping in self.mappings.items() if var in wanted and mapping.block > 1
@@ -90,7 +90,7 @@ class Stage:
         )
 
     def is_matrix_product(self, node: Reduce) -> bool:
-        """Whether the tiles of `node`'s factors are matrices that `tl.dot` can multiply."""
+        """Return whether the tiles of `node`'s factors are matrices that suit `tl.dot`."""
         if not may_be_matrix_product(node):
             return False
         left, right = (set(self.axes(arg.free)) for arg in node.args)
@@ -109,7 +109,7 @@ class Stage:
         return max(largest, default=0) > _LARGEST_NARROW_INDEX
 
     def bytes_moved(self, values: SizeValues, lengths: Mapping[Buffer, int]) -> int:
-        """The memory that is read plus the memory that is written, each element counted once."""
+        """Return the bytes read plus the bytes written, counting each element once."""
         loads = {(node.buffer, node.index) for node in self.nest.nodes if isinstance(node, Load)}
         stores = {(store.buffer, store.index) for store in self.nest.stores}
         return _footprint(loads, values, lengths) + _footprint(stores, values, lengths)
@@ -165,7 +165,7 @@ def _footprint(
 
 
 def has_fixed_order(node: Expr) -> bool:
-    """Whether `node` must take its terms one by one, so that no tiling can change its bits."""
+    """Return whether `node` must add its terms in order, so that tiling cannot change its bits."""
     is_fixed = isinstance(node, Reduce) and node.fixed_order and node.reducer.rounds
     return is_fixed and node.dtype.is_float
 

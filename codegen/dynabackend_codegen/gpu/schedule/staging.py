@@ -84,7 +84,7 @@ class _Planner:
         self._free_repeated_work = serial * 8  # all programs repeat this in the time of a launch
 
     def plan_in_place(self, nest: Nest) -> list[Stage]:
-        """Stages for `nest` that copy first whatever they would overwrite too early."""
+        """Plan `nest`, first copying any input that it would overwrite before reading it."""
         stages = self._plan(nest)
         unsafe = {b for b in nest.updated_in_place if _may_load_after_store(b, stages)}
         if not unsafe:
@@ -173,7 +173,7 @@ class _Planner:
     def _find_fusible_partials(
         self, own: list[Store], later: list[Store], grid: list[Var]
     ) -> list[Reduce]:
-        """Reductions across programs whose terms lie where `own` mappings in any case."""
+        """Find reductions across programs whose partial results fit in the loops of `own`."""
         needed = set(_nodes(own))
         spans = {loops_of(node) for node in needed} | {node.free for node in needed}
         fused: list[Reduce] = []
@@ -201,7 +201,7 @@ class _Planner:
         parallel: tuple[Var, ...],
         choices: Choices,
     ) -> list[Stage] | None:
-        """A stage for `own` and parts of `nodes`, then those that finish `later`."""
+        """Plan one stage for `own` and partial results of `nodes`, then stages for `later`."""
         divided = [*grid, *(var for var in split if var not in grid)]
         whole = Nest((*own, *later), parallel)
         inside = [x for node in nodes for x in postorder(node.args)] + _nodes(own)
@@ -240,7 +240,7 @@ class _Planner:
     def _split_long_reductions(
         self, body: Nest, whole: Nest, mappings: dict[Var, LoopMapping], choices: Choices
     ) -> list[Stage] | None:
-        """If a few programs would do all the work, stages that share out the first reductions."""
+        """Divide the innermost long reductions among programs, if processors would be idle."""
         programs = self._programs(mappings, mappings)
         long_work = programs * self._long_program_work
         is_idle = programs * 2 <= self._gpu.arch.processors and self._work(body.stores) > long_work
@@ -294,7 +294,7 @@ class _Planner:
         partials: Collection[Expr],
         choices: Choices,
     ) -> list[Expr]:
-        """The values that an earlier stage must compute, or had better."""
+        """Find the values that an earlier stage must compute, or that are costly to repeat."""
         allowance = max(self._work(body.stores) // 4, self._free_repeated_work)
         numbers = itertools.count()
         early: list[Expr] = []
@@ -326,7 +326,7 @@ class _Planner:
     def _find_strided_features(
         self, body: Nest, mappings: dict[Var, LoopMapping], choices: Choices
     ) -> list[Expr]:
-        """Points that are read one feature at a time, so often that a transposed copy pays."""
+        """Find the strided loads that are repeated so often that a transposed copy pays."""
 
         def is_strided(load: Load) -> bool:
             feature = adjacent_variable(load.index)
@@ -353,7 +353,7 @@ class _Planner:
     def _plan_first(
         self, nodes: Sequence[Expr], nest: Nest, outermost: Collection[Var] = ()
     ) -> list[Stage]:
-        """Stages that save `nodes`, then those of `nest` with loads in their place."""
+        """Plan stages that store `nodes` in scratch, then `nest` with loads in their place."""
         order = sorted(nest.variables, key=lambda var: var not in outermost)
         saved = {
             node: self.scratch.save(node, [var for var in order if var in node.free])
@@ -387,7 +387,7 @@ def _nest_of(stores: Iterable[Store]) -> Nest:
 
 
 def _as_store(node: Expr, order: Sequence[Var]) -> Store:
-    """A stand-in for the store of a partial result, whose shape is not known yet."""
+    """Return a placeholder for the store of a partial result, whose shape is not known yet."""
     over = tuple(var for var in order if var in node.free)
     return Store(Buffer("partial", node.dtype), as_index(0), node, over)
 
@@ -397,7 +397,7 @@ def _crosses(node: Expr, grid: Collection[Var]) -> bool:
 
 
 def _divide_stores(nest: Nest, grid: list[Var]) -> tuple[list[Store], list[Store]]:
-    """The stores that this grid serves, and those that are left for a later stage.
+    """Divide the stores into those that this grid can make and those left for a later stage.
 
     A store that lacks a grid variable is made by the first program along it.
     """
@@ -414,7 +414,7 @@ def _divide_stores(nest: Nest, grid: list[Var]) -> tuple[list[Store], list[Store
 def _rebind_crossing(
     own: list[Store], later: list[Store], grid: list[Var]
 ) -> tuple[list[Store], list[Store]]:
-    """Has each program compute in full the reductions that `own` takes across programs."""
+    """Make each program compute in full the reductions of `own` that run over grid variables."""
     rebinder = rewrites.rebinder(lambda node: grid)
     same = Rewriter(replaced={node: rebinder.expr(node) for node in _nodes(own)})
     return [store.rewritten(same) for store in own], [store.rewritten(same) for store in later]
@@ -433,7 +433,7 @@ def _stage(stores: Sequence[Store], mappings: dict[Var, LoopMapping], tiling: Ti
 
 
 def _may_load_after_store(buffer: Buffer, stages: Sequence[Stage]) -> bool:
-    """Whether an element of `buffer` might be loaded after its new value has been stored."""
+    """Return whether an element of `buffer` might be loaded after it has been overwritten."""
 
     def loads(nodes: Iterable[Expr]) -> list[Load]:
         return [node for node in nodes if isinstance(node, Load) and node.buffer == buffer]

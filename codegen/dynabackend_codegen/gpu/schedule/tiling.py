@@ -1,4 +1,4 @@
-"""The rules for block sizes. Blocks double, in order of what they gain, until tiles are full."""
+"""Chooses block sizes. Blocks double, the most profitable first, until tiles are full."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _LARGEST_TILE = 1 << 15  # elements; a larger one would not fit in a program's r
 
 @dataclass(frozen=True)
 class Hardware:
-    """What the rules go by. `tile_scale` departs from them, for timing alternatives."""
+    """Describes the GPU to the scheduler. `tile_scale` scales the preferred tiles, for tuning."""
 
     arch: GpuArch
     machine: Machine
@@ -62,7 +62,7 @@ class Tiling:
 
 
 def adjacent_variable(index: Index) -> Var | None:
-    """The variable along which neighbouring threads would touch neighbouring elements."""
+    """Return the variable along which `index` is contiguous or nearly so, if there is one."""
     near = [
         (abs(step), atom)
         for atom, step in index.terms
@@ -76,7 +76,7 @@ def adjacent_variable(index: Index) -> Var | None:
 
 
 def matrix_axes(node: Expr, sizes: SizeClass) -> tuple[Var, Var, Var] | None:
-    """The row, column and summed variable of `node`, if it is a product of sizeable matrices."""
+    """Return the row, column and summed variable of `node` if it is a sizeable matrix product."""
     if not (isinstance(node, Reduce) and may_be_matrix_product(node)):
         return None
     left, right = (arg.free for arg in node.args)
@@ -88,9 +88,9 @@ def matrix_axes(node: Expr, sizes: SizeClass) -> tuple[Var, Var, Var] | None:
 
 
 def is_sequential(node: Reduce, sizes: SizeClass) -> bool:
-    """Whether `node` adds one term at a time to a tile of results.
+    """Return whether `node` adds one term at a time to a tile of results.
 
-    That is how an order is fixed. It also suits a sum over the features of pairs of points, whose
+    A fixed summation order needs that. It also suits a sum over the features of point pairs, whose
     tile is large without them.
     """
     if has_fixed_order(node):
@@ -180,13 +180,13 @@ class _Tiler:
         return products
 
     def _find_streams(self) -> list[tuple[Index, int]]:
-        """The accesses that touch new memory at nearly every point, with their element sizes."""
+        """Find the accesses that touch new memory at nearly every point, with element sizes."""
         accesses = [(n.index, n.dtype.itemsize) for n in self._nest.nodes if isinstance(n, Load)]
         accesses += [(store.index, store.buffer.dtype.itemsize) for store in self._nest.stores]
         return [a for a in accesses if self._sizes.points(a[0].free) * 8 > self._largest]
 
     def _find_lanes(self) -> list[Var]:
-        """The variables along which streams are contiguous, those with most traffic first."""
+        """Find the variables along which memory is contiguous, those with most traffic first."""
         traffic: Counter[Var] = Counter()
         for index, itemsize in self._streams:
             var = adjacent_variable(index)
@@ -251,7 +251,7 @@ class _Tiler:
         return per_thread
 
     def _live_tiles(self) -> int:
-        """A guess at how many 32-bit tiles are in registers at once."""
+        """Estimate how many 32-bit tiles are in registers at once."""
         held = [node for node in self._nest.nodes if isinstance(node, Load | Reduce)]
         large = [n for n in held if self._sizes.points(loops_of(n)) * 8 > self._largest]
         # Elements that are not neighbours need an address each.
@@ -259,7 +259,7 @@ class _Tiler:
         return 1 + sum(ceil_div(node.dtype.itemsize, 4) for node in large) + 2 * len(scattered)
 
     def _find_reusing(self) -> list[Var]:
-        """The variables along which a tile would share loads or costly values, best first."""
+        """Find the variables along which a tile reuses loads or costly values, best first."""
         saved: Counter[Var] = Counter()
         for node in self._nest.nodes:
             cost = node.prim.cost if isinstance(node, Apply) else 4 * isinstance(node, Load)
@@ -303,7 +303,7 @@ class _Tiler:
         return math.prod(self._tiles(var) for var in (*self._grid, *self._split))
 
     def _spread(self, variables: list[Var], least: int) -> bool:
-        """Halves blocks until there are programs for every processor. True if any was halved."""
+        """Halve blocks until every processor has programs, and return whether any changed."""
         work = max(self._largest, self._sizes.work(self._reductions))
         # A program with less than half of the serial work is not worth dividing.
         wanted = min(2 * self._gpu.arch.processors, 2 * work // self._gpu.machine.serial_points)
