@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from dynabackend.ops.registry import Function, decomposes, overloads
+from dynabackend.torch_api.ops import OpOverload, OpOverloadPacket, is_mutating, unwrap_custom_op
 
 
 def register_decomposition(op: Any) -> Callable[[Function], Function]:
@@ -16,10 +15,10 @@ def register_decomposition(op: Any) -> Callable[[Function], Function]:
     `op` is what `torch.library.custom_op` returns, or something like `torch.ops.mylib.myop`. The
     function takes the op's arguments. It may return NotImplemented to keep a call as it is.
     """
-    op = getattr(op, "_opoverload", op)
-    if not isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    op = unwrap_custom_op(op)
+    if not isinstance(op, OpOverload | OpOverloadPacket):
         raise TypeError(f"expected a torch.library op, such as torch.ops.mylib.myop, not {op!r}")
     found = overloads(op)
-    if not found or any(overload._schema.is_mutable for overload in found):
+    if not found or any(map(is_mutating, found)):
         raise ValueError(f"{op} must return tensors and mutate no argument to be decomposed")
     return decomposes(*found)

@@ -14,17 +14,15 @@ from dynabackend.autodiff.forms import estimate, estimated_numel, form_of, tenso
 from dynabackend.autodiff.joint import Joint, ancestors, has_effect, is_random
 from dynabackend.autodiff.min_cut import NEVER, Choice, cheapest_cut
 from dynabackend.ops.registry import LIBRARY_OPS, Form, aten
-
-_REGION_BUDGET = "_region_activation_memory_budget"
+from dynabackend.torch_api.aot import REGION_BUDGET, config
+from dynabackend.torch_api.ops import OpOverload
 
 
 def memory_budget_of(module: fx.GraphModule) -> float:
     """Return the budget that a region of the graph asks for, or else the global one."""
     notes = [node.meta for node in module.graph.nodes]
-    asked = [
-        note.get("custom", {}).get(_REGION_BUDGET, note.get("memory_budget")) for note in notes
-    ]
-    default = torch._functorch.config.activation_memory_budget
+    asked = [note.get("custom", {}).get(REGION_BUDGET, note.get("memory_budget")) for note in notes]
+    default = config.activation_memory_budget
     budget = min((budget for budget in asked if budget is not None), default=default)
     if not 0 <= budget <= 1:
         raise ValueError(f"activation_memory_budget must lie between 0 and 1, not {budget}")
@@ -73,7 +71,7 @@ def cut_within_budget(
 
 def _can_repeat(node: fx.Node) -> bool:
     op = node.target
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or not tensors_of(node):
+    if not isinstance(op, OpOverload) or op.namespace != "aten" or not tensors_of(node):
         return False
     is_pinned = "SAVE" in getattr(node.meta.get("recompute"), "name", "")
     has_data_size = torch.Tag.dynamic_output_shape in op.tags

@@ -18,6 +18,7 @@ from dynabackend.graph.values import PAIRWISE_GROWTH
 from dynabackend.ops.products.contractions import is_worth_not_storing
 from dynabackend.ops.registry import LOWERINGS, Form
 from dynabackend.shapes.types import KERNEL_DTYPES
+from dynabackend.torch_api.symbols import hint_of
 
 _DATA_DEPENDENT_SIZE = 1024  # a guess
 
@@ -30,7 +31,7 @@ def estimate(size: int | torch.SymInt) -> int:
     """Its value while tracing, read without adding a guard."""
     if isinstance(size, int):
         return size
-    hint = getattr(size.node, "hint", None)  # a ragged size has none
+    hint = hint_of(size)
     return _DATA_DEPENDENT_SIZE if hint is None else int(hint)
 
 

@@ -11,17 +11,14 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 
 from dynabackend.autodiff.held import Held, rejoined
 from dynabackend.autodiff.joint import Joint
 from dynabackend.autodiff.replay import Call, Replay
+from dynabackend.torch_api import core
+from dynabackend.torch_api.aot import OutputType, ViewAndMutationMeta
 
 Gradients = Sequence[Tensor | None]
-
-_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
-_is_batched = torch._C._functorch.is_legacy_batchedtensor
-_transforms_active = torch._C._are_functorch_transforms_active
 
 
 def complete(function: Any, replay: Replay, joint: Joint) -> None:
@@ -47,10 +44,10 @@ def complete(function: Any, replay: Replay, joint: Joint) -> None:
     def backward(ctx: Any, *args: Any) -> Gradients:
         tangents = args[0] if is_boxed else list(args)
         call = ctx.call
-        if not _keeps_graph():
+        if not core.backward_keeps_graph():
             ctx.call = None
-        is_vmapped = _transforms_active() or any(
-            tangent is not None and _is_batched(tangent) for tangent in tangents
+        is_vmapped = core.are_transforms_active() or any(
+            tangent is not None and core.is_batched(tangent) for tangent in tangents
         )
         if not (torch.is_grad_enabled() or is_vmapped):
             del call
@@ -131,7 +128,7 @@ class _Unused:
             if tangents[slot] is None:
                 absent |= 1 << number
                 dtype, device = self.types[number]
-                shape = ctx._input_metadata[slot].shape
+                shape = core.output_metadata(ctx)[slot].shape
                 tangents[slot] = torch.zeros(shape, dtype=dtype, device=device)
         return absent
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dynabackend.frontend.importing.signature import is_plain
+from dynabackend.torch_api.core import version_of
 
 Hooks = tuple[Callable[[Tensor], object], Callable[[object], Tensor]]
 
@@ -40,13 +41,13 @@ class Held:
             is_borrowed = not (copies or hooks)
             if matters and not (copies or tensor.is_inference()):
                 self.witness = _without_memory(tensor.detach()) if hooks else values
-        self.version = None if self.witness is None else self.witness._version
+        self.version = None if self.witness is None else version_of(self.witness)
         if not is_borrowed and self.history is not None and self.history is not tensor:
             _without_memory(self.history)  # gradients are checked against its node
 
     @property
     def is_intact(self) -> bool:
-        return self.witness is None or self.version == self.witness._version
+        return self.witness is None or self.version == version_of(self.witness)
 
     def restore(self) -> Tensor:
         if self.layout:

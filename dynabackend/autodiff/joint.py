@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch import partitioners
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from dynabackend.autodiff.forms import form_of, tensors_of
 from dynabackend.graph.graph import leaves
 from dynabackend.ops.registry import Form, aten
+from dynabackend.torch_api.aot import InputMutationAOTOutput, is_primal, is_tangent, must_recompute
+from dynabackend.torch_api.ops import HigherOrderOperator, is_mutating
+from dynabackend.torch_api.symbols import hint_of
 
 
 def ancestors(
@@ -38,7 +39,7 @@ def with_bases(nodes: Iterable[Any]) -> set[fx.Node]:
 
 
 def is_random(node: fx.Node) -> bool:
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
+    if isinstance(node.target, HigherOrderOperator):
         return True  # its body may be
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
@@ -47,7 +48,7 @@ def has_effect(node: fx.Node) -> bool:
     """Return whether running the node twice could be noticed, other than by its random draws."""
     if getattr(node.target, "__name__", "") == "with_effects":
         return node.args[1] is not aten._linalg_check_errors.default
-    if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+    if is_mutating(node.target):
         return node.target is not aten.copy_.default
     return "c10d" in getattr(node.target, "namespace", "")
 
@@ -55,15 +56,15 @@ def has_effect(node: fx.Node) -> bool:
 def is_size(node: fx.Node) -> bool:
     """Whether it is an integer that follows from the inputs' types."""
     value = node.meta.get("val")
-    return isinstance(value, torch.SymInt) and value.node.hint is not None
+    return isinstance(value, torch.SymInt) and hint_of(value) is not None
 
 
 class Joint:
     def __init__(self, module: fx.GraphModule, forward_output_count: int) -> None:
         self.output = module.graph.output_node()
         self.nodes = [node for node in module.graph.nodes if node is not self.output]
-        self.primals = [node for node in self.nodes if partitioners._is_primal(node)]
-        self.tangents = [node for node in self.nodes if partitioners._is_tangent(node)]
+        self.primals = [node for node in self.nodes if is_primal(node)]
+        self.tangents = [node for node in self.nodes if is_tangent(node)]
         outputs = list(leaves(self.output.args))
         self.results = outputs[:forward_output_count]
         self.gradients = outputs[forward_output_count:]
@@ -109,7 +110,7 @@ class Joint:
     @cached_property
     def saved_by_eager(self) -> set[fx.Node]:
         """The values that autograd keeps in eager mode, which callers therefore leave unchanged."""
-        checkpointed = filter(partitioners.must_recompute, self.forward)
+        checkpointed = filter(must_recompute, self.forward)
         return with_bases(
             [*self.needed, *(each for node in checkpointed for each in node.all_input_nodes)]
         )

@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch import partitioners
-from torch._guards import detect_fake_mode
 
 from dynabackend.autodiff.budget import memory_budget_of
 from dynabackend.autodiff.forms import find_pairwise
@@ -16,6 +14,8 @@ from dynabackend.autodiff.saving import choose_saved, pinned_by_checkpoint
 from dynabackend.frontend.importing.importer import REPLICATED
 from dynabackend.graph.graph import leaves
 from dynabackend.ops.registry import aten
+from dynabackend.torch_api.aot import detect_fake_mode, extract_forward_and_backward, partitioners
+from dynabackend.torch_api.ops import is_mutating
 
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -38,7 +38,7 @@ def partition(
 
     for node in saving.replicated:
         node.meta[REPLICATED] = True
-    forward, backward = partitioners._extract_fwd_bwd_modules(
+    forward, backward = extract_forward_and_backward(
         module, tensors, numbers, num_fwd_outputs=num_fwd_outputs
     )
     # Extraction leaves an op with effects, such as a collective, in every graph that can run it.
@@ -54,8 +54,7 @@ def partition(
 
 
 def _mutates_midway(node: fx.Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
-    return bool(schema and schema.is_mutable) and node.target is not aten.copy_.default
+    return is_mutating(node.target) and node.target is not aten.copy_.default
 
 
 def _call(graph: fx.Graph, like: fx.Node, op: Any, *args: Any) -> fx.Node:

@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
-from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from dynabackend.autodiff.forms import estimated_numel, tensors_of
 from dynabackend.autodiff.held import Held
 from dynabackend.autodiff.joint import Joint, ancestors, has_effect, is_random, is_size
 from dynabackend.frontend.eager import run_eagerly
-
-_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+from dynabackend.torch_api import core
+from dynabackend.torch_api.aot import OutputType, ViewAndMutationMeta
 
 # Most calls are never repeated, so the copies that they make are limited to a share of the bytes
 # that the forward pass touches. The first call shows whether the program takes second derivatives.
@@ -82,7 +81,7 @@ class Replay:
             for device in devices
             if torch.amp.is_autocast_available(device)
         ]
-        self.attention_kernels = _cur_sdpa_kernel_backends()
+        self.attention_kernels = core.enabled_attention_kernels()
 
     def record(self, args: Sequence[Any]) -> Call:
         """Keep what is needed to repeat the call, with copies of inputs where those are cheap."""
@@ -93,20 +92,20 @@ class Replay:
                 copied.add(n)
         if self.allowance < math.inf:
             self.allowance = self.usual_allowance
-        held, hooks = list(args), _saved_tensor_hooks(False)
+        held, hooks = list(args), core.saved_tensor_hooks(False)
         for n in self.others:
             if isinstance(args[n], Tensor):
                 held[n] = Held(args[n], n not in self.immaterial, n in copied, hooks)
-        versions = [args[n]._version for n in self.parameters]
+        versions = [core.version_of(args[n]) for n in self.parameters]
         return Call(held, versions, [*map(_generator_state, self.random_devices)], room >= 0)
 
     def refusal(self, call: Call) -> str | None:
         """Return why the call cannot be repeated, if it cannot."""
         if not self.obstacle:
             self.allowance = math.inf  # beside a replay, no copy is dear
-        is_intact = call.versions == [call.args[n]._version for n in self.parameters] and all(
-            arg.is_intact for arg in call.args if isinstance(arg, Held)
-        )
+        is_intact = call.versions == [
+            core.version_of(call.args[n]) for n in self.parameters
+        ] and all(arg.is_intact for arg in call.args if isinstance(arg, Held))
         return self.obstacle if is_intact else "an input was modified in place after the call"
 
     def gradients(self, call: Call, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -142,7 +141,7 @@ class Replay:
             modes.enter_context(torch.enable_grad())  # the graph may leave it off
             results = run_eagerly(self.module, *args)
         bases = [
-            result._base
+            core.base_of(result)
             for result, info in zip(results, self.metadata.output_info, strict=True)
             if info.output_type is OutputType.alias_of_intermediate_save_as_output
         ]

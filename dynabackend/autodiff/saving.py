@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import fx
-from torch._functorch.partitioners import must_recompute
 from torch.utils.checkpoint import CheckpointPolicy
 
 from dynabackend.autodiff.budget import cut_within_budget
@@ -15,6 +14,7 @@ from dynabackend.autodiff.forms import estimated_numel, find_pairwise, form_of, 
 from dynabackend.autodiff.joint import Joint, ancestors, with_bases
 from dynabackend.autodiff.min_cut import NEVER, Choice, cheapest_cut
 from dynabackend.ops.registry import Form, aten
+from dynabackend.torch_api.aot import must_recompute
 
 # Costs are in the unit of `fusion.costs`: one element's share of a vector addition.
 BYTE = 8  # moved to or from memory: a saved tensor has left the caches when it is read

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._higher_order_ops.wrap import tag_activation_checkpoint
 
 from dynabackend.errors import CompileError, VerificationError, has_updated_inputs
+from dynabackend.torch_api.core import enter_autocast, exit_autocast
+from dynabackend.torch_api.ops import tag_activation_checkpoint
 
 
 def run_eagerly(module: fx.GraphModule, *args: Any) -> Any:
@@ -53,7 +54,7 @@ class _Eager(fx.Interpreter):
             # The graph has its `with` blocks as plain calls, which an error skips.
             torch.set_grad_enabled(has_gradients)
             for autocast in reversed(self._autocasts):
-                torch.amp._exit_autocast(autocast)
+                exit_autocast(autocast)
             raise
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -61,8 +62,8 @@ class _Eager(fx.Interpreter):
         if target is tag_activation_checkpoint:
             return run_eagerly(*args)
         result = super().call_function(target, args, kwargs)
-        if target is torch.amp._enter_autocast:
+        if target is enter_autocast:
             self._autocasts.append(result)
-        elif target is torch.amp._exit_autocast and args[0] in self._autocasts:
+        elif target is exit_autocast and args[0] in self._autocasts:
             self._autocasts.remove(args[0])
         return result

@@ -11,6 +11,7 @@ import sympy
 
 from dynabackend.graph.values import Opaque, Stored, Tensor
 from dynabackend.shapes.env import Scalar, SizeEnv
+from dynabackend.torch_api.ops import OpOverload, schema_of
 from dynabackend_codegen.ir.interning import next_serial
 
 
@@ -74,7 +75,7 @@ _UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_s
 
 def may_alias(op: Any) -> bool:
     """Return whether a result of `op` can share memory with an argument."""
-    schema = getattr(op, "_schema", None)
+    schema = schema_of(op) if isinstance(op, OpOverload) else None
     return (
         not schema or schema.name in _UNDECLARED_VIEWS or any(r.alias_info for r in schema.returns)
     )

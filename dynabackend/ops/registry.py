@@ -17,6 +17,7 @@ import torch
 from dynabackend.errors import Unsupported
 from dynabackend.options import Options
 from dynabackend.shapes.env import SizeEnv
+from dynabackend.torch_api.ops import schema_of
 from dynabackend_codegen.choices import Policy, by_cost
 from dynabackend_codegen.cost.machine import Machine
 
@@ -77,7 +78,7 @@ def overloads(*ops: Any) -> list[Any]:
             found.append(op)
             continue
         for overload in (getattr(op, name) for name in op.overloads()):
-            schema = overload._schema
+            schema = schema_of(overload)
             returns_tensors = any("Tensor" in str(result.type) for result in schema.returns)
             takes_names = any("str" in str(a.type) and "dim" in a.name for a in schema.arguments)
             if returns_tensors and not schema.is_mutable and not takes_names:

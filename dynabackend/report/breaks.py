@@ -11,12 +11,10 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
-from torch._dynamo import convert_frame
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-
 from dynabackend.graph.source_lines import SourceLine, users_line
 from dynabackend.report.dynamo import name_of
 from dynabackend.report.findings import GraphBreak
+from dynabackend.torch_api.dynamo import InstructionTranslatorBase, convert_frame
 
 _GENERAL_ADVICE = "move that line out of the compiled function, or write it with tensor ops"
 

@@ -30,6 +30,7 @@ from dynabackend.report.findings import (
 from dynabackend.shapes.env import Scalar
 from dynabackend.targets.selection import targets_for
 from dynabackend.targets.target import CompiledKernel, Target
+from dynabackend.torch_api.ops import schema_of
 from dynabackend_codegen.ir.printing import fingerprint, format_kernel
 
 _MOST_OPS_IN_A_NAME = 3
@@ -176,7 +177,7 @@ def _none_operands(node: Node) -> str:
     """Such as "clamp(min)": the tensors and numbers that a lowered op went without."""
     if node.route is not Route.LOWERED or not hasattr(node.op, "overloadpacket"):
         return ""
-    parameters = node.op._schema.arguments
+    parameters = schema_of(node.op).arguments
     given = {p.name: value for p, value in zip(parameters, node.args, strict=False)} | node.kwargs
     absent = [
         parameter.name

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import external_utils
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from dynabackend.options import Options
 from dynabackend.report.describing import Origin
+from dynabackend.torch_api import core
+from dynabackend.torch_api.aot import traced_metadata
+from dynabackend.torch_api.dynamo import WRAPPERS_FILE, current_frame
 
 
 def origin_of(module: fx.GraphModule, options: Options) -> Origin:
     """Of the graph that Dynamo is handing to its backend now."""
-    frame = InstructionTranslator.current_tx()
+    frame = current_frame()
     function, arguments = name_of(frame), dict(frame.f_locals)
     positional: list[str] = []
     if (called := _wrapped_by(frame)) is not None:
@@ -36,12 +36,12 @@ def origin_of(module: fx.GraphModule, options: Options) -> Origin:
         source = _source_text(node)
         name = _as_written(source, positional)
         names[f"arg{position}_1"] = names[f"primals_{position + 1}"] = name
-        if "._parameters[" in source or "._buffers[" in source:
+        if f".{core.PARAMETERS}[" in source or f".{core.BUFFERS}[" in source:
             state.add(name)
     absent = [
-        name + keystr(path)
+        name + core.keystr(path)
         for name, value in arguments.items()
-        for path, leaf in tree_flatten_with_path(value)[0]
+        for path, leaf in core.tree_flatten_with_path(value)[0]
         if leaf is None and not name.startswith("__")
     ]
     return Origin(function, options, absent, names, state)
@@ -61,7 +61,7 @@ def name_of(frame: Any) -> str:
 
 def _wrapped_by(frame: Any) -> Any:
     """Dynamo enters torch's own modules and functions through a wrapper."""
-    return frame.f_locals.get("fn") if frame.f_code.co_filename == external_utils.__file__ else None
+    return frame.f_locals.get("fn") if frame.f_code.co_filename == WRAPPERS_FILE else None
 
 
 def _source_text(node: fx.Node) -> str:
@@ -72,7 +72,9 @@ def _source_text(node: fx.Node) -> str:
 
 def _as_written(source: str, positional: list[str]) -> str:
     text = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", source)
-    text = re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", text)
+    text = re.sub(
+        rf"\.(?:{core.SUBMODULES}|{core.PARAMETERS}|{core.BUFFERS})\['([^']*)'\]", r".\1", text
+    )
     if positional:
         text = re.sub(r"^fn\.", "self.", re.sub(r"^kwargs\['(\w+)'\]", r"\1", text))
         for position, name in enumerate(positional):
@@ -82,5 +84,5 @@ def _as_written(source: str, positional: list[str]) -> str:
 
 def forward_result_count() -> int | None:
     """How many outputs of the forward graph now being compiled are not saved for backward."""
-    metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
-    return metadata and metadata.num_forward
+    metadata = traced_metadata()
+    return metadata.num_forward if metadata else None

@@ -18,10 +18,9 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo import convert_frame, eval_frame, pgo, trace_rules
-from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 
 from dynabackend.backend import backend
+from dynabackend.torch_api import dynamo
 
 _serials = itertools.count()
 
@@ -30,9 +29,7 @@ def compile_apart(function: Any, **settings: Any) -> Any:
     """`torch.compile`, with cache entries that count against no other call's recompile limit."""
     if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
         settings = {"isolate_recompiles": True, **settings}
-    while isinstance(function, eval_frame.OptimizedModule):
-        function = function._orig_mod
-    return torch.compile(function, **settings)
+    return torch.compile(dynamo.uncompiled(function), **settings)
 
 
 @contextmanager
@@ -42,7 +39,7 @@ def leaving_no_trace() -> Iterator[None]:
     try:
         for function, _, copy in swaps:
             function.__code__ = copy
-        with mock.patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)):  # the sizes seen
+        with mock.patch.object(dynamo.pgo, dynamo.SIZES_SEEN, defaultdict(dynamo.pgo.CodeState)):
             yield
     finally:
         for function, original, copy in swaps:
@@ -50,35 +47,31 @@ def leaving_no_trace() -> Iterator[None]:
                 function.__code__ = original
         for key, code in _codes_met().items():
             if key not in known:
-                eval_frame.reset_code(code)
+                dynamo.reset_code(code)
 
 
 @contextmanager
 def redirecting_backend(replacement: Callable[..., Any]) -> Iterator[None]:
     """For the functions that the program has itself compiled with dynabackend."""
-    compile_graph = torch._TorchCompileWrapper.__call__
+    compile_graph = dynamo.CompileWrapper.__call__
 
     def redirected(wrapper: Any, module: Any, examples: Any, **extra: Any) -> Any:
         if wrapper.compiler_fn is backend:
             return replacement(module, examples, **wrapper.kwargs)
         return compile_graph(wrapper, module, examples, **extra)
 
-    with mock.patch.object(torch._TorchCompileWrapper, "__call__", redirected):
+    with mock.patch.object(dynamo.CompileWrapper, "__call__", redirected):
         yield
 
 
 def _codes_met() -> dict[int, CodeType]:
-    codes = (reference() for reference in list(convert_frame.input_codes.seen))
-    return {id(code): code for code in codes if code}
+    return {id(code): code for reference in list(dynamo.codes_seen()) if (code := reference())}
 
 
 def _fresh_codes(known: dict[int, CodeType]) -> list[tuple[FunctionType, CodeType, CodeType]]:
     """Each function that has or defines code that Dynamo may have traced, its code, and a copy."""
-    traced = {
-        key: code
-        for key, code in known.items()
-        if not (code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX) or trace_rules.check(code))
-    }
+    own = {k: c for k, c in known.items() if not c.co_name.startswith(dynamo.RESUME_PREFIX)}
+    traced = {key: code for key, code in own.items() if not dynamo.is_skipped(code)}
     files = {code.co_filename for code in traced.values()}
     copies: dict[int, CodeType] = {}
 

@@ -14,8 +14,7 @@ import torch
 
 from dynabackend.report.breaks import collecting_breaks
 from dynabackend.report.explain import Recorder, Report, options_for
-
-_INTERNAL_CALLERS = ("torch._", "torch.nn.attention")
+from dynabackend.torch_api.dynamo import INTERNAL_CALLERS
 
 
 def explain_script(path: Path, arguments: Sequence[str], target: str | None) -> tuple[Report, int]:
@@ -27,7 +26,7 @@ def explain_script(path: Path, arguments: Sequence[str], target: str | None) -> 
         if model is None:
             return lambda function: redirected(function, **settings)
         # torch's own code compiles too, to trace higher-order ops.
-        if sys._getframe(1).f_globals.get("__name__", "").startswith(_INTERNAL_CALLERS):
+        if sys._getframe(1).f_globals.get("__name__", "").startswith(INTERNAL_CALLERS):
             return original(model, **settings)
         is_ours = settings.pop("backend", None) == "dynabackend"
         mode, options = settings.pop("mode", None), settings.pop("options", None)

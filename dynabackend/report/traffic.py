@@ -10,6 +10,7 @@ from dynabackend.graph.values import Computed, Tensor
 from dynabackend.planning.costs import nbytes, points
 from dynabackend.planning.plan import Launch, Plan
 from dynabackend.shapes.env import SizeEnv
+from dynabackend.torch_api.ops import is_mutating
 from dynabackend_codegen.ir.expr import Buffer, Load
 from dynabackend_codegen.ir.sizes import estimate
 
@@ -73,4 +74,4 @@ def _declares_alias(node: Node) -> bool:
 
 
 def _is_view(node: Node) -> bool:
-    return _declares_alias(node) and not node.op._schema.is_mutable
+    return _declares_alias(node) and not is_mutating(node.op)

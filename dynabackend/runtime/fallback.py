@@ -14,6 +14,8 @@ from dynabackend.errors import FallbackWarning
 from dynabackend.graph.graph import Graph, tensors_in
 from dynabackend.planning.costs import nbytes
 from dynabackend.runtime.program import Run
+from dynabackend.torch_api.core import base_of
+from dynabackend.torch_api.symbols import hint_of
 
 _NOTABLE_BYTES = 16 << 20
 
@@ -49,6 +51,10 @@ def _traced_results(module: fx.GraphModule) -> Iterator[tuple[int, str]]:
     """Yield the bytes and the type of each result, as far as tracing recorded them."""
     for node in module.graph.nodes:
         value = node.meta.get("val")
-        if node.op == "call_function" and isinstance(value, torch.Tensor) and value._base is None:
-            shape = [size if isinstance(size, int) else size.node.hint or 1 for size in value.shape]
+        if (
+            node.op == "call_function"
+            and isinstance(value, torch.Tensor)
+            and base_of(value) is None
+        ):
+            shape = [size if isinstance(size, int) else hint_of(size) or 1 for size in value.shape]
             yield math.prod(shape) * value.element_size(), f"{value.dtype} {shape}"

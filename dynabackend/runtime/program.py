@@ -22,6 +22,7 @@ from dynabackend.runtime.verify import Verifier
 from dynabackend.shapes.env import Scalar
 from dynabackend.targets import memory
 from dynabackend.targets.target import CompiledKernel
+from dynabackend.torch_api.core import PROFILER_FLAG, ProfilerEvent, empty_on_cpu, is_zero_tensor
 from dynabackend_codegen.ir.expr import Fault
 from dynabackend_codegen.ir.kernel import FAULT_BITS
 from dynabackend_codegen.ir.sizes import is_static
@@ -53,7 +54,7 @@ class Program:
 
         writer = _Writer(self, profiles=False)
         source = writer.source
-        flag = f"{source.bind(torch.autograd.profiler, 'profiler')}._is_profiler_enabled"
+        flag = f"{source.bind(torch.autograd.profiler, 'profiler')}.{PROFILER_FLAG}"
         source.add(f"if {flag}: return {source.bind(run_profiled)}(args)")
         source.bind(list(self.kernels.values()), "kernels")  # their code must outlive the function
         run = writer.write(otherwise).build()
@@ -182,7 +183,7 @@ class _Writer:
             fix = source.call(memory.conform, tensor, *layout, origin)
             differs = f"{name}.stride() != {strides} or {name}.shape != {shape}"
             differs += f" or {name}.dtype is not {dtype}"
-            differs += f" or {name}.is_neg() or {name}._is_zerotensor()"
+            differs += f" or {name}.is_neg() or {source.call(is_zero_tensor, tensor)}"
             differs += f" or not {name}.is_{tensor.device.type}"
             differs += f" or type({name}) not in {source.bind(memory.PLAIN_TYPES, 'plain')}"
             source.add(f"if {differs}: {name} = {fix}")
@@ -255,7 +256,7 @@ class _Writer:
         if self.profiles:
             inputs = [t for t in launch.tensors if t not in launch.written or isinstance(t, Stored)]
             name = "dynabackend::" + "_".join(launch.ops)
-            event = source.call(torch._C._profiler._RecordFunctionFast, name, tuple(inputs))
+            event = source.call(ProfilerEvent, name, tuple(inputs))
             line = f"with {event}: {line}"
         verifier = self.program.verifier
         if verifier:
@@ -335,5 +336,5 @@ class _Writer:
 
     def _cpu_allocator(self, size: Any) -> Callable[..., torch.Tensor]:
         if is_static(size) and size < recycling.SMALLEST_BYTES:
-            return memory.empty_on_cpu
+            return empty_on_cpu
         return recycling.recycled_empty_on_cpu if self.recycles else memory.large_empty_on_cpu

@@ -19,13 +19,14 @@ from collections.abc import Sequence
 import torch
 
 from dynabackend.targets import memory
+from dynabackend.torch_api.core import empty_on_cpu, reinterpret, storage_handle, storage_use_count
 
 SMALLEST_BYTES = 512 << 10
 MOST_BYTES = 256 << 20
 MOST_BLOCKS = 32
 
 # Tensors hold a storage in C++; `untyped_storage()` hands out its one Python object.
-_COUNTERS = (torch._C._storage_Use_Count, sys.getrefcount)
+_COUNTERS = (storage_use_count, sys.getrefcount)
 
 # Tensors made in inference mode are of another kind than those made outside it.
 _Key = tuple[int, torch.dtype, bool]
@@ -38,7 +39,7 @@ class _Block:
         self.nbytes = self.tensor.nbytes
         self._address = self.tensor.data_ptr()
         self._storage = self.tensor.untyped_storage()
-        self._counted = (self._storage._cdata, self._storage)
+        self._counted = (storage_handle(self._storage), self._storage)
         self._idle_holders = self._holders()
 
     def _holders(self) -> tuple[int, ...]:
@@ -65,13 +66,13 @@ def recycled_empty_on_cpu(
     """An ordinary dense tensor, whose storage nothing else of the user's refers to."""
     count = math.prod(shape)
     if count * dtype.itemsize < SMALLEST_BYTES:
-        return memory.empty_on_cpu(shape, strides, dtype)
+        return empty_on_cpu(shape, strides, dtype)
     key = (count, dtype, torch.is_inference_mode_enabled())
     block = _claim(key)
     if block is None:
         _make_room(count * dtype.itemsize)
         block = _Block(key)
-    tensor = memory.reinterpret(block.tensor, shape, strides, 0)
+    tensor = reinterpret(block.tensor, shape, strides, 0)
     if block.nbytes <= MOST_BYTES:
         _pool[block] = True
     return tensor

@@ -8,13 +8,12 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from dynabackend.graph.graph import Node, map_leaves, may_alias
 from dynabackend.graph.values import Tensor, View
 from dynabackend.shapes.env import Scalar
 from dynabackend.targets import memory
+from dynabackend.torch_api.core import TorchDispatchMode, tree_leaves
 
 PRELUDE = "from math import inf, nan\n\nimport torch\nfrom torch import device\n"
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.printers import PythonPrinter
 
 from dynabackend.graph.values import Opaque, Tensor, View
 from dynabackend.shapes.env import Scalar
-from dynabackend.targets import memory
+from dynabackend.torch_api.core import reinterpret
+from dynabackend.torch_api.symbols import PythonPrinter
 
 
 class Source:
@@ -52,10 +52,10 @@ class Source:
             self.add(f"{self._names[size]} = {self.formula(size)}")
         return self._names[size]
 
-    def value(self, value: Any, make_view: Callable[..., Any] = memory.reinterpret) -> str:
+    def value(self, value: Any, make_view: Callable[..., Any] = reinterpret) -> str:
         if isinstance(value, View):
             layout = map(self.value, (value.base, value.shape, value.strides, value.offset))
-            make_view = make_view if value.is_autograd_view else memory.reinterpret
+            make_view = make_view if value.is_autograd_view else reinterpret
             return f"{self.bind(make_view)}({', '.join(layout)})"
         if isinstance(value, Tensor | Opaque):
             return self.name(value)

@@ -6,13 +6,14 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from dynabackend.frontend.importing.signature import Inputs, Signature
 from dynabackend.graph.graph import tensors_in
 from dynabackend.runtime.fallback import through_aten, warn_of_graph
 from dynabackend.runtime.program import Run
+from dynabackend.torch_api.aot import BOXED_FLAG
+from dynabackend.torch_api.dynamo import current_stance
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.locks import fork_safe_lock
 
@@ -47,7 +48,7 @@ class Variants:
         """Return the boxed function that takes all calls, compiled now if its sizes are known."""
         values = self._signature.traced_values
         run = self._next() if values is None else self._compile(values)
-        run._boxed_call = True  # type: ignore[attr-defined]
+        setattr(run, BOXED_FLAG, True)
         return run
 
     def _next(self) -> Run:
@@ -57,7 +58,7 @@ class Variants:
         def run(args: list[Any]) -> Any:
             if not compiled:
                 values = self._signature.values_in(args)
-                stance = torch._dynamo.eval_frame._stance.stance if self._count else "default"
+                stance = current_stance() if self._count else "default"
                 if stance == "eager_on_recompile":
                     return through_aten(self._module)(args)
                 if stance == "fail_on_recompile":

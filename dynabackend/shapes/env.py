@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import sympy
-from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 from dynabackend.errors import Unsupported
+from dynabackend.torch_api.symbols import FloorDiv, Max, Min
 from dynabackend_codegen.ir.sizes import Size, estimate, exact_quotient, is_nonnegative, normal
 
 

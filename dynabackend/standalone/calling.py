@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx._pytree import tree_flatten_spec
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
+
+from dynabackend.torch_api.core import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
+from dynabackend.torch_api.ops import codegen_of, tree_flatten_spec
 
 _LEAF_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None), int, float, bool})
 _MOST_NAMED_ARGUMENTS = 6
@@ -26,7 +27,7 @@ class Convention:
         self._positional_count = len(parameters) if is_plain else None
         self._placeholders = module.graph.find_nodes(op="placeholder")
         # A graph that was traced with containers flattens them itself.
-        pytree_info = getattr(module.graph._codegen, "pytree_info", None)
+        pytree_info = getattr(codegen_of(module.graph), "pytree_info", None)
         self._structures: list[TreeSpec] | None = None
         self._keywords: list[str] = []
         if pytree_info:

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import TreeSpec, tree_unflatten
 
 from dynabackend.errors import CompileError, FallbackWarning
 from dynabackend.options import parse_options
@@ -22,6 +21,7 @@ from dynabackend.standalone.guards import Guard, write_guard
 from dynabackend.standalone.state import State, outline, shallow_copy, torch_settings
 from dynabackend.standalone.tracing import trace
 from dynabackend.standalone.watching import Unwatchable
+from dynabackend.torch_api import core
 from dynabackend_codegen.locks import fork_safe_lock
 
 log = logging.getLogger(__name__)
@@ -48,11 +48,11 @@ class _Packing:
     """A call's leaves are its arguments', their structure, torch's settings, and held tensors."""
 
     count: int  # of the arguments' leaves
-    structure: TreeSpec | None
+    structure: core.TreeSpec | None
 
     def values(self, leaves: Sequence[Any]) -> Sequence[Any]:
         own = leaves[: self.count]
-        return own if self.structure is None else tree_unflatten(own, self.structure)
+        return own if self.structure is None else core.tree_unflatten(own, self.structure)
 
 
 @dataclass(frozen=True)
@@ -101,17 +101,17 @@ class CompiledGraph:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         was_enabled = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)  # a fraction of the cost of `torch.no_grad`
+        core.set_grad_enabled(False)  # a fraction of the cost of `torch.no_grad`
         try:
             return self._run(args, kwargs)
         finally:
-            torch._C._set_grad_enabled(was_enabled)
+            core.set_grad_enabled(was_enabled)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._module.forward != self._forward:
             self._start()
         given, structure = self._convention.flatten(args, kwargs)
-        if torch._C._are_functorch_transforms_active():
+        if core.are_transforms_active():
             packing = _Packing(len(given), structure)
             return self._run_uncompiled(
                 packing, "it is called under a torch.func transform", *given

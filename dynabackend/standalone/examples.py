@@ -6,12 +6,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.source import LocalSource
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._pytree import TreeSpec
 
 from dynabackend.frontend.importing.signature import is_plain
+from dynabackend.torch_api.core import FakeTensorMode, TreeSpec
+from dynabackend.torch_api.dynamo import LocalSource
 
 _IMMUTABLE = (
     *(type(None), type(...), int, float, complex, str),

@@ -10,6 +10,8 @@ import torch
 
 from dynabackend.runtime.source import Source
 from dynabackend.standalone.examples import Examples
+from dynabackend.torch_api.core import is_zero_tensor
+from dynabackend.torch_api.symbols import expr_of
 
 Guard = Callable[[list[Any]], bool]
 
@@ -25,7 +27,7 @@ def write_guard(leaves: Sequence[Any], examples: Examples) -> Guard:
 
     def match(code: str, value: int | torch.SymInt, is_size: bool = True) -> None:
         # The expression as it was made: what tracing learnt of it later is among the guards.
-        size = value if isinstance(value, int) else value.node._expr
+        size = value if isinstance(value, int) else expr_of(value, simplified=False)
         if isinstance(size, sympy.Symbol) and size not in symbols:
             symbols.add(size)
             source.add(f"{size} = {code}")
@@ -72,7 +74,8 @@ def write_guard(leaves: Sequence[Any], examples: Examples) -> Guard:
 
 
 def _is_like(source: Source, name: str, tensor: torch.Tensor) -> str:
-    flags = ["is_nested", "is_neg()", "_is_zerotensor()", *["is_conj()"] * tensor.is_complex()]
+    flags = ["is_nested", "is_neg()", *["is_conj()"] * tensor.is_complex()]
     place = "is_cpu" if tensor.is_cpu else f"device == {source.bind(tensor.device, 'device')}"
     checks = [f"dtype is {source.bind(tensor.dtype, 'dtype')}", place, "layout is torch.strided"]
-    return " and ".join([*(f"{name}.{c}" for c in checks), *(f"not {name}.{f}" for f in flags)])
+    checks = [*(f"{name}.{c}" for c in checks), *(f"not {name}.{f}" for f in flags)]
+    return " and ".join([*checks, f"not {source.bind(is_zero_tensor)}({name})"])

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from dynabackend.standalone.calling import Convention
 from dynabackend.standalone.watching import (
@@ -22,6 +21,8 @@ from dynabackend.standalone.watching import (
     global_hooks,
     slots_of,
 )
+from dynabackend.torch_api import core
+from dynabackend.torch_api.core import is_any_autocast_enabled, tree_map_only
 
 
 class State:
@@ -63,15 +64,16 @@ class State:
         for copy in copies.values():
             attributes = vars(copy)
             attributes |= {name: stand_in(value) for name, value in attributes.items()}
-            for table in ("_parameters", "_buffers"):
+            for table in (core.PARAMETERS, core.BUFFERS):
                 attributes[table] = {name: stand_in(x) for name, x in attributes[table].items()}
-            attributes["_modules"] = {name: copies.get(x) for name, x in copy._modules.items()}  # type: ignore[arg-type]
+            children = attributes[core.SUBMODULES]
+            attributes[core.SUBMODULES] = {name: copies.get(x) for name, x in children.items()}
         return copies[self._root]
 
 
 def shallow_copy(module: nn.Module) -> Any:
     copy = object.__new__(type(module))
-    vars(copy).update(vars(module), _compiled_call_impl=None)  # that one would call the original
+    vars(copy).update(vars(module) | {core.COMPILED_CALL: None})  # it would call the original
     return copy
 
 
@@ -79,13 +81,13 @@ def outline(root: nn.Module) -> list[Any]:
     """Which code a call runs, whatever values that code keeps."""
     tables: list[Any] = [[*table] for table in global_hooks()]
     return tables + [
-        (m, type(m), m.forward, m.training, *m._forward_pre_hooks, *m._forward_hooks)
+        (m, type(m), m.forward, m.training, *(key for t in core.HOOK_TABLES for key in vars(m)[t]))
         for m in root.modules()
     ]
 
 
 def torch_settings() -> tuple[Any, ...]:
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return (torch.get_default_dtype(),)
     casts = (torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda"))
     return (torch.get_default_dtype(), *casts)

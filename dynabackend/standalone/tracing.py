@@ -8,17 +8,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch._inductor.config
 from torch import fx
-from torch._functorch.aot_autograd import aot_module_simplified
-from torch._guards import TracingContext, tracing
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from dynabackend.frontend.capture.autograd import GraphCompiler
 from dynabackend.frontend.capture.direct import call_directly, needs_no_wrapper
 from dynabackend.frontend.capture.overlap import guard_overlaps
 from dynabackend.ops.registry import DECOMPOSITIONS
 from dynabackend.standalone.examples import Examples, is_constant
+from dynabackend.torch_api import aot
+from dynabackend.torch_api.core import FakeTensor, tree_flatten, tree_unflatten
 
 _COMPUTED = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
 
@@ -57,16 +55,15 @@ def trace(
     seen: list[Any] = []
 
     def compile_inference(module: fx.GraphModule, aten_inputs: Sequence[Any]) -> Any:
-        seen[:] = TracingContext.get().fw_metadata, compiler(module, aten_inputs)
+        seen[:] = aot.traced_metadata(), compiler(module, aten_inputs)
         return seen[1]
 
     with (
-        tracing(TracingContext(examples.mode)),
+        aot.tracing(aot.TracingContext(examples.mode)),
         _without_error_logs(),
-        # Otherwise FX drops unused draws, and later ones differ from the graph's.
-        torch._inductor.config.patch(fallback_random=True),
+        aot.keeping_random_draws(),
     ):
-        compiled = aot_module_simplified(
+        compiled = aot.aot_module_simplified(
             flat,  # type: ignore[arg-type]
             inputs,
             fw_compiler=compile_inference,  # type: ignore[arg-type]
@@ -98,7 +95,7 @@ def trace(
 @contextmanager
 def _without_error_logs() -> Iterator[None]:
     """Fake tensors log a traceback for each error that they raise, and ours says it better."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger = logging.getLogger(FakeTensor.__module__)
     drop = lambda record: False
     logger.addFilter(drop)
     try:

@@ -22,23 +22,18 @@ from torch import fx, nn
 
 from dynabackend.runtime.source import Source
 from dynabackend.standalone.examples import is_constant
+from dynabackend.torch_api import core
 
 # Past this many values outside modules' own attributes, a check would cost more than it saves.
 MOST_VALUES = 10_000
 
 _LIBRARIES = frozenset({"torch", "numpy", "sympy", *sys.stdlib_module_names})
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_TABLES = (core.PARAMETERS, core.BUFFERS, core.SUBMODULES)
 # The other tables of a module serve backward passes and state dicts, or change with its hooks.
-_UNREAD = frozenset(vars(nn.Module())) - {
-    "training",
-    "_parameters",
-    "_buffers",
-    "_modules",
-    *_HOOKS,
-}
+_UNREAD = frozenset(vars(nn.Module())) - {"training", *_TABLES, *core.HOOK_TABLES}
 _GRAPH_RECORDS = frozenset(vars(fx.GraphModule({}, fx.Graph()))) - frozenset(vars(nn.Module()))
 _CALLED_METHODS = ("__call__", "__getattr__", "__getitem__")
-_IDLE_METHODS = ("reset_parameters", "extra_repr", "_load_from_state_dict")
+_IDLE_METHODS = ("reset_parameters", "extra_repr", core.LOADER)
 _ABSENT = object()
 
 
@@ -184,11 +179,11 @@ class Watch:
         self._require(f"len({name}_) == {len(attributes)}")
         for key, value in attributes.items():
             code = f"{name}_[{key!r}]"
-            if key in _HOOKS:
+            if key in core.HOOK_TABLES:
                 self._items(code, value, path)
-            elif key in ("_parameters", "_buffers", "_modules"):
+            elif key in _TABLES:
                 # A graph finds its submodules by name, but `Sequential` runs them in their order.
-                is_ordered = key == "_modules" and not _only_holds(module)
+                is_ordered = key == core.SUBMODULES and not _only_holds(module)
                 self._table(code, value, path, is_own, is_ordered)
             elif key not in _UNREAD and not _is_derived(module, key):
                 self._follow(code, value, f"{path}.{key}", is_own)
@@ -261,7 +256,7 @@ class Watch:
 
 
 def global_hooks() -> list[dict[int, Any]]:
-    return [getattr(nn.modules.module, f"_global{table}") for table in _HOOKS]
+    return [getattr(nn.modules.module, table) for table in core.GLOBAL_HOOK_TABLES]
 
 
 def slots_of(value: Any) -> list[str]:
@@ -294,12 +289,13 @@ def _only_holds(module: nn.Module) -> bool:
 def _is_derived(module: nn.Module, key: str) -> bool:
     """Whether torch keeps this attribute for its own ends, or works it out again on each call."""
     if isinstance(module, fx.GraphModule):
-        return key in _GRAPH_RECORDS or key in ("_in_spec", "_out_spec", "range_constraints")
-    if isinstance(module, nn.RNNBase) and key.startswith("_flat_weight"):
+        return key in _GRAPH_RECORDS or key in core.EXPORT_RECORDS
+    if isinstance(module, nn.RNNBase) and key.startswith(core.RNN_CACHE_PREFIX):
         return True
     # The hooks of `weight_norm`, `spectral_norm` and `prune` write the weight from these.
     sources = {f"{key}_v", f"{key}_orig"}
-    return bool(module._forward_pre_hooks) and not sources.isdisjoint(module._parameters)
+    tables = vars(module)
+    return bool(tables[core.PRE_HOOKS]) and not sources.isdisjoint(tables[core.PARAMETERS])
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

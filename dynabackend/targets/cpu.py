@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from dynabackend.options import Options
 from dynabackend.planning.plan import Launch
 from dynabackend.targets.caching import disk_cache
 from dynabackend.targets.cpu_tuning import fastest
 from dynabackend.targets.target import CompiledKernel, Target
+from dynabackend.torch_api.core import without_dispatch_modes
 from dynabackend_codegen.choices import Policy, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.cpu.host import Host, native_host
@@ -52,7 +52,7 @@ class CpuTarget(Target):
 
         if not self.autotunes:
             return load(self.policy)
-        with _disable_current_modes():  # tracing may be under way, with its fake tensors
+        with without_dispatch_modes():  # tracing may be under way, with its fake tensors
             return fastest(launch, load, repr((self.host, self.machine)))
 
 

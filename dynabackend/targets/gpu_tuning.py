@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from dynabackend.targets.caching import disk_cache
+from dynabackend.torch_api.core import spin_on_gpu
 from dynabackend_codegen.gpu.target import GpuKernel
 from dynabackend_codegen.ir.dtypes import DType
 
@@ -99,7 +100,7 @@ def device_seconds(
     for cycles in _SPIN_CYCLES:
         prepare()
         torch.zeros(_FLUSHED_BYTES, dtype=torch.uint8, device=device)
-        torch.cuda._sleep(cycles)
+        spin_on_gpu(cycles)
         start.record()
         work()
         end.record()

@@ -6,17 +6,12 @@ import ctypes
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from dynabackend.graph.values import Tensor
+from dynabackend.torch_api.core import empty_on_cpu, is_zero_tensor
 from dynabackend_codegen.ir.sizes import Size, normal
-
-_guards: Any = torch._C._dynamo.guards
-empty_on_cpu = _guards._empty_strided_cpu
-# A strided window on a tensor, without the bookkeeping of a view.
-reinterpret = _guards._reinterpret_tensor
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -87,7 +82,7 @@ def conform(
         size == 1 or actual == wanted
         for size, actual, wanted in zip(shape, tensor.stride(), strides, strict=True)
     )
-    if tensor.numel() == 0 or (is_laid_out and not (tensor.is_neg() or tensor._is_zerotensor())):
+    if tensor.numel() == 0 or (is_laid_out and not (tensor.is_neg() or is_zero_tensor(tensor))):
         return tensor
     copy = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device)
     distinct = tuple(slice(None) if stride else slice(1) for stride in strides)

@@ -163,7 +163,7 @@ def test_the_time_of_a_slow_host_is_not_the_devices(host_cycles, monkeypatch):
             queue(21)
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(torch.cuda, "_sleep", queue)
+    monkeypatch.setattr(autotuning, "spin_on_gpu", queue)
     work, prepare = mock.Mock(side_effect=two_launches), mock.Mock()
     assert autotuning.device_seconds(work, torch.device("meta"), prepare) == 42
     assert prepare.call_count == work.call_count

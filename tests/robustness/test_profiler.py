@@ -3,6 +3,7 @@ import json
 import torch
 from torch.profiler import profile
 
+from dynabackend.runtime import program
 from tests.support import assert_same, compile_strict
 
 
@@ -57,11 +58,11 @@ def test_a_jagged_tensor():
 def test_no_event_is_made_while_the_profiler_is_off(monkeypatch):
     made = []
 
-    def recording(name, *args, real=torch._C._profiler._RecordFunctionFast):
+    def recording(name, *args, real=program.ProfilerEvent):
         made.append(name)
         return real(name, *args)
 
-    monkeypatch.setattr(torch._C._profiler, "_RecordFunctionFast", recording)
+    monkeypatch.setattr(program, "ProfilerEvent", recording)
     compiled, x = compile_strict(torch.exp), torch.randn(19)
     compiled(x)
     with profile():

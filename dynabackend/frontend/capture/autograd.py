@@ -7,17 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch._inductor.config
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import GlobalStateSource
-from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
-from torch._guards import Guard, TracingContext
-from torch._subclasses.fake_tensor import is_fake
-from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from dynabackend.autodiff.function import complete
 from dynabackend.autodiff.joint import Joint, has_effect
@@ -27,6 +18,8 @@ from dynabackend.frontend.capture.overlap import guard_overlaps
 from dynabackend.frontend.capture.wrapped import mend_wrapped_numbers
 from dynabackend.frontend.eager import keeping_updates_on_error, run_eagerly
 from dynabackend.ops.registry import DECOMPOSITIONS
+from dynabackend.torch_api import aot, core
+from dynabackend.torch_api.dynamo import guard_dual_level
 
 # Takes an ATen graph, its example inputs and a `role`; returns a boxed function.
 GraphCompiler = Callable[..., Run]
@@ -42,25 +35,23 @@ def compile_with_autograd(
     eager_backward: bool,
 ) -> Callable[..., Any]:
     """With `eager_backward`, the backward graph is compiled now rather than at its first use."""
-    if _is_in_forward_mode():
+    # Kernels would drop the tangents of dual tensors, and Dynamo does not tell those apart.
+    guard_dual_level()
+    if core.dual_level() >= 0:
         return functools.partial(run_eagerly, module)
     compiled = _compile(module, examples, partitioner, compiler, eager_backward)
     has_inputs = any(isinstance(example, torch.Tensor) for example in examples)
-    if has_inputs and not any(map(is_fake, examples)):
+    if has_inputs and not any(map(core.is_fake, examples)):
         return compiled  # Dynamo guards on the types of inputs
-    if getattr(TracingContext.try_get(), "fakify_first_call", False):
+    if aot.has_trial_run():
         return compiled  # AOTAutograd itself answers DDP's trial run
 
     # Fake tensors have no memory. A graph that was compiled with them may still get real ones.
     def call(*args: Any) -> Any:
-        return run_eagerly(module, *args) if _is_faking(args) else compiled(*args)
+        is_faking = core.active_fake_mode() is not None or any(map(core.is_fake, args))
+        return run_eagerly(module, *args) if is_faking else compiled(*args)
 
     return call
-
-
-def _is_faking(args: Sequence[Any]) -> bool:
-    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    return mode is not None or any(map(is_fake, args))
 
 
 def _compile(
@@ -92,19 +83,14 @@ def _compile(
     return guard_overlaps(compiled, eager, examples, mutated, trace.is_static)
 
 
-def _is_in_forward_mode() -> bool:
-    """Kernels would drop the tangents of dual tensors, and Dynamo does not tell those apart."""
-    if TracingContext.try_get():
-        install_guard(Guard(GlobalStateSource(), GuardBuilder.DUAL_LEVEL))
-    return forward_ad._current_level >= 0
-
-
 def _gives_subclass(module: fx.GraphModule) -> bool:
     outputs = module.graph.output_node().all_input_nodes
-    return any(is_traceable_wrapper_subclass(node.meta.get("example_value")) for node in outputs)
+    return any(
+        core.is_traceable_wrapper_subclass(node.meta.get("example_value")) for node in outputs
+    )
 
 
-def _constant_inputs(metadata: ViewAndMutationMeta | None, state: Sequence[bool]) -> list[int]:
+def _constant_inputs(metadata: aot.ViewAndMutationMeta | None, state: Sequence[bool]) -> list[int]:
     """Return the positions of the parameters and buffers that the graph does not update."""
     if metadata is None or len(metadata.input_info) != len(state):
         return []
@@ -115,7 +101,7 @@ def _is_module_state(placeholder: fx.Node, example: Any) -> bool:
     """Return whether an input is a parameter or a buffer. A plain attribute is neither."""
     source = getattr(placeholder.meta.get("grapharg"), "source", None)
     holder = getattr(getattr(source, "base", None), "member", None)
-    return holder in ("_parameters", "_buffers") or isinstance(example, torch.nn.Parameter)
+    return holder in (core.PARAMETERS, core.BUFFERS) or isinstance(example, torch.nn.Parameter)
 
 
 class _Trace:
@@ -127,7 +113,7 @@ class _Trace:
         self.partitioner = partitioner
         self.compiler = compiler
         self.state = state  # for each input, whether it is a parameter or a buffer
-        self.metadata: ViewAndMutationMeta | None = None
+        self.metadata: aot.ViewAndMutationMeta | None = None
         self.is_static = False
         self.is_repeatable = True
         self.inference: Run | None = None
@@ -137,7 +123,7 @@ class _Trace:
     def run(
         self, module: fx.GraphModule, examples: Sequence[Any], eager_backward: bool
     ) -> Callable[..., Any]:
-        trace = aot_autograd(
+        trace = aot.aot_autograd(
             fw_compiler=functools.partial(self._compile, role="forward"),
             bw_compiler=functools.partial(self.compiler, role="backward"),
             inference_compiler=functools.partial(self._compile, role="inference"),
@@ -146,15 +132,12 @@ class _Trace:
             keep_inference_input_mutations=True,
         )
         earlier = set(torch.autograd.Function.__subclasses__())
-        with (
-            torch._functorch.config.patch(force_non_lazy_backward_lowering=eager_backward),
-            # Otherwise FX drops unused draws, and later ones differ from eager's.
-            torch._inductor.config.patch(fallback_random=True),
-        ):
+        backward_lowering = aot.config.patch(force_non_lazy_backward_lowering=eager_backward)
+        with backward_lowering, aot.keeping_random_draws():
             compiled = trace(module, examples)
-        for function in torch.autograd.Function.__subclasses__():
-            if function not in earlier and hasattr(function, "compiled_fw"):
-                self.function = function
+        if self.inference is None:
+            self.function = aot.compiled_function(earlier)
+            self.metadata = self.metadata or self.function.metadata
         return compiled
 
     def _partition(
@@ -167,8 +150,7 @@ class _Trace:
     def _compile(self, module: fx.GraphModule, examples: Sequence[Any], role: str) -> Run:
         if role == "inference":  # a training graph was mended before it was partitioned
             mend_wrapped_numbers(module)
-        context = TracingContext.try_get()
-        self.metadata = context.fw_metadata if context else None
+        self.metadata = aot.traced_metadata()
         if self.metadata:  # our backward pass follows the setting, so torch need not refuse it
             self.metadata.deterministic = None
         tensors = [example for example in examples if isinstance(example, torch.Tensor)]

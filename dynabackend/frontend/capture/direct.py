@@ -9,18 +9,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd import runtime_wrappers
-from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
-from torch._guards import TracingContext
 
 from dynabackend.frontend.importing.signature import is_plain
+from dynabackend.torch_api.aot import (
+    OutputType,
+    ViewAndMutationMeta,
+    has_trial_run,
+    mark_varying_dims,
+)
+from dynabackend.torch_api.core import is_any_autocast_enabled
 
 Run = Callable[[list[Any]], Any]
-
-# Tells later graphs which dims of a result vary, so that they need not recompile to find out.
-_mark_dynamic = getattr(runtime_wrappers, "mark_dynamo_propagated_dynamic_indices", None) or (
-    runtime_wrappers.maybe_mark_dynamic_helper  # type: ignore[attr-defined]
-)
 
 
 def needs_no_wrapper(metadata: ViewAndMutationMeta, examples: Sequence[Any]) -> bool:
@@ -36,8 +35,8 @@ def needs_no_wrapper(metadata: ViewAndMutationMeta, examples: Sequence[Any]) -> 
         and not (metadata.tokens or metadata.is_rng_op_functionalized)
         and metadata.grad_enabled_mutation is None
         and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
-        and not torch._C._is_any_autocast_enabled()
-        and not TracingContext.get().fakify_first_call
+        and not is_any_autocast_enabled()
+        and not has_trial_run()
     )
 
 
@@ -53,7 +52,7 @@ def call_directly(run: Run, metadata: ViewAndMutationMeta) -> Callable[..., Any]
             torch.autograd.graph.increment_version([args[position] for position in mutated])
         outputs = run([*args])
         for position, dims in varying:
-            _mark_dynamic(outputs[position], dims)
+            mark_varying_dims(outputs[position], dims)
         return outputs
 
     return call_and_record if mutated or varying else call

@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from dynabackend.torch_api.core import FakeTensor, is_traceable_wrapper_subclass
 
 # Two arguments' positions, their offsets in their storages, and the bytes between their starts.
 Overlap = tuple[int, int, int, int, int]

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from dynabackend.ops.promotion import float_dtype
+from dynabackend.torch_api.ops import OpOverload
 
 aten = torch.ops.aten
 
@@ -19,7 +20,7 @@ _COMPARISONS = [op.Tensor for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt
 
 
 def mend_wrapped_numbers(module: fx.GraphModule) -> None:
-    def added(*ops: torch._ops.OpOverload) -> list[fx.Node]:
+    def added(*ops: OpOverload) -> list[fx.Node]:
         calls = (module.graph.find_nodes(op="call_function", target=op) for op in ops)
         return [*filter(_was_added, itertools.chain(*calls))]
 

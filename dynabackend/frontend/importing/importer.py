@@ -37,6 +37,7 @@ from dynabackend.ops.movement.determinism import check_determinism
 from dynabackend.ops.registry import LIBRARY_OPS, LOWERINGS, Context, aten
 from dynabackend.shapes.layout import broadcast_shapes, format_strides
 from dynabackend.shapes.types import KERNEL_DTYPES, TensorType
+from dynabackend.torch_api.ops import OpOverload, is_mutating
 
 log = logging.getLogger(__name__)
 
@@ -71,8 +72,8 @@ def import_graph(
 
 def _is_barrier(op: Any) -> bool:
     """Return whether no work may move across a call: it mutates, or it orders GPU streams."""
-    if isinstance(op, torch._ops.OpOverload):
-        return op._schema.is_mutable or op.namespace == "streams"
+    if isinstance(op, OpOverload):
+        return is_mutating(op) or op.namespace == "streams"
     return isinstance(op, InPlace) or getattr(op, "__name__", "") == "control_deps"
 
 

@@ -13,17 +13,17 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._python_dispatch import _disable_current_modes
 
 from dynabackend.frontend.importing.signature import expression, is_plain
 from dynabackend.graph.graph import Node, map_leaves
 from dynabackend.graph.values import Opaque, Stored, Tensor
 from dynabackend.shapes.env import Scalar, SizeEnv
 from dynabackend.shapes.types import TensorType
+from dynabackend.torch_api.aot import enable_python_dispatcher, tracing
+from dynabackend.torch_api.core import FakeTensorMode, without_dispatch_modes
+from dynabackend.torch_api.dynamo import ConstantSource
+from dynabackend.torch_api.symbols import assume, expr_of, is_ragged
 from dynabackend_codegen.ir.sizes import Size, normal
 
 log = logging.getLogger(__name__)
@@ -50,8 +50,8 @@ class MetaKernels:
         """The node's results as graph values. `traced` serves where no meta kernel can."""
         try:
             with (
-                _disable_current_modes(),
-                torch._guards.tracing(None),
+                without_dispatch_modes(),
+                tracing(None),
                 torch.no_grad(),
                 enable_python_dispatcher(),
                 self._mode,
@@ -102,8 +102,8 @@ class MetaKernels:
             if hint is None:
                 unbacked = self._shape_env.create_unbacked_symint()
                 if symbol.is_nonnegative:
-                    torch._check(unbacked >= 0)
-                theirs = unbacked.node.expr
+                    assume(unbacked >= 0)
+                theirs = expr_of(unbacked)
             elif symbol.is_positive:
                 theirs = self._shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC)
             else:
@@ -126,7 +126,7 @@ class MetaKernels:
         if isinstance(fake, torch.Tensor) and is_plain(fake):
             shape, strides = tuple(map(size, fake.shape)), tuple(map(size, fake.stride()))
             return Stored(self._env, TensorType(shape, strides, fake.dtype, fake.device))
-        if isinstance(fake, torch.SymInt) and not fake.node.is_nested_int():
+        if isinstance(fake, torch.SymInt) and not is_ragged(fake):
             return size(fake, is_size=False)
         if isinstance(fake, torch.SymFloat | torch.SymBool):
             node.binds.append(self._env.scalar(float if isinstance(fake, torch.SymFloat) else bool))

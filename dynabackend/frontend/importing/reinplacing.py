@@ -8,13 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
-from torch._higher_order_ops import auto_functionalize, triton_kernel_wrap
 
 from dynabackend.graph.graph import may_alias
 from dynabackend.ops.registry import aten
-
-_CUSTOM_OP = auto_functionalize.auto_functionalized_v2
-_TRITON_KERNEL = triton_kernel_wrap.triton_kernel_wrapper_functional
+from dynabackend.torch_api import ops
+from dynabackend.torch_api.ops import custom_op_wrapper, triton_wrapper
 
 
 @dataclass(frozen=True)
@@ -29,10 +27,10 @@ class InPlace:
         return self.wrapper.__name__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.wrapper is _CUSTOM_OP:
-            return auto_functionalize.auto_functionalized_v2_dense(args[0], self.copied, **kwargs)
+        if self.wrapper is custom_op_wrapper:
+            return ops.run_custom_op(args[0], self.copied, **kwargs)
         arguments = {**kwargs, "tensors_to_clone": self.copied}
-        copies = triton_kernel_wrap.triton_kernel_wrapper_functional_dense(**arguments)
+        copies = ops.run_triton(**arguments)
         return {name: kwargs["kwargs"][name] for name in kwargs["tensors_to_clone"]} | copies
 
 
@@ -73,9 +71,9 @@ def find_in_place_calls(graph: fx.Graph, keeps_outputs: bool) -> dict[fx.Node, I
 def _written(node: fx.Node) -> dict[Any, tuple[fx.Node, Any]]:
     """Return each tensor that a wrapper copies, with the place of its new value in the result."""
     arguments: Any = node.kwargs
-    if node.target is _TRITON_KERNEL:
+    if node.target is triton_wrapper:
         return {name: (arguments["kwargs"][name], name) for name in arguments["tensors_to_clone"]}
-    if node.target is _CUSTOM_OP and (bases := arguments.get("_all_bases")):
+    if node.target is custom_op_wrapper and (bases := arguments[ops.MUTATED_BASES]):
         first = len(node.meta["val"]) - len(bases)
         return {n: (base, first + n) for n, base in enumerate(bases) if base is not None}
     return {}
@@ -84,7 +82,7 @@ def _written(node: fx.Node) -> dict[Any, tuple[fx.Node, Any]]:
 def _is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return _is_view(node.all_input_nodes[0])
-    is_wrapper = node.target in (_CUSTOM_OP, _TRITON_KERNEL)
+    is_wrapper = node.target in (custom_op_wrapper, triton_wrapper)
     return bool(node.all_input_nodes) and not is_wrapper and may_alias(node.target)
 
 

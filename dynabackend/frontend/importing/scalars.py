@@ -12,6 +12,7 @@ import torch
 from dynabackend.graph.graph import Node
 from dynabackend.graph.values import Opaque, Tensor
 from dynabackend.shapes.env import Derived, Scalar, SizeEnv, floor_divide, is_size
+from dynabackend.torch_api.ops import OperatorBase
 from dynabackend_codegen.ir.sizes import Size, normal
 
 aten = torch.ops.aten
@@ -50,7 +51,7 @@ def _fold_nonlinear(env: SizeEnv, op: Any, a: Any, b: Any) -> Size | None:
 
 
 def is_python_arithmetic(node: Node) -> bool:
-    is_torch_op = isinstance(node.op, torch._ops.OperatorBase)
+    is_torch_op = isinstance(node.op, OperatorBase)
     numbers = Scalar | sympy.Expr | int | float
     return not is_torch_op and not node.kwargs and all(isinstance(a, numbers) for a in node.args)
 

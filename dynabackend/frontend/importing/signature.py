@@ -8,11 +8,12 @@ from typing import Any
 
 import sympy
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from dynabackend.graph.values import Opaque, Stored
 from dynabackend.shapes.env import SizeEnv
 from dynabackend.shapes.types import TensorType
+from dynabackend.torch_api.core import FakeTensor, is_zero_tensor
+from dynabackend.torch_api.symbols import expr_of, hint_of, is_ragged
 from dynabackend_codegen.ir.sizes import Size, normal
 
 # A last dim this short (3 coordinates, say) is worth a variant in which it is a constant.
@@ -52,13 +53,13 @@ def is_plain(tensor: torch.Tensor) -> bool:
         type(tensor) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
         and tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_neg() or tensor.is_conj())
-        and not tensor._is_zerotensor()
+        and not is_zero_tensor(tensor)
     )
 
 
 def expression(value: int | torch.SymInt) -> Size:
     """Reads a symbolic int without adding a guard to it."""
-    return value if isinstance(value, int) else normal(value.node.expr)
+    return value if isinstance(value, int) else normal(expr_of(value))
 
 
 class Signature:
@@ -73,7 +74,7 @@ class Signature:
             # An expression whose symbols appear nowhere on their own is itself the unknown.
             if size not in self._sources and not size.free_symbols <= self._sources.keys():
                 self._sources[size] = source
-                self._traced_values[size] = value.node.hint
+                self._traced_values[size] = hint_of(value)
         tensors = [kind for kind in self._types if isinstance(kind, TensorType)]
         self._dims = {size for kind in tensors for size in kind.shape}
         self._strides = {size for kind in tensors for size in kind.strides}
@@ -88,7 +89,7 @@ class Signature:
         if isinstance(example, torch.Tensor) and is_plain(example):
             shape, strides = map(expression, example.shape), map(expression, example.stride())
             return TensorType(tuple(shape), tuple(strides), example.dtype, example.device)
-        if isinstance(example, torch.SymInt) and not example.node.is_nested_int():
+        if isinstance(example, torch.SymInt) and not is_ragged(example):
             return expression(example)
         if isinstance(example, torch.SymFloat | torch.SymBool):
             return float if isinstance(example, torch.SymFloat) else bool

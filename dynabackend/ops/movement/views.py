@@ -25,6 +25,7 @@ from dynabackend.shapes.layout import (
     wrap_dims,
 )
 from dynabackend.shapes.types import Shape
+from dynabackend.torch_api.ops import overload_name
 from dynabackend_codegen.ir.index import LONGEST_INDEX, Index, as_index, dot, flatten, unflatten
 from dynabackend_codegen.ir.sizes import Size, normal, product
 
@@ -364,6 +365,6 @@ def _copy_of(view: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 for _view, _lowering in list(LOWERINGS.items()):
     if getattr(_lowering.function, "__module__", None) == __name__:
         _twins = getattr(aten, f"{_view.overloadpacket.__name__}_copy", None)
-        _twin = getattr(_twins, _view._overloadname, None)
+        _twin = getattr(_twins, overload_name(_view), None)
         if _twin is not None and _view is not aten.lift_fresh.default:
             lowers(_twin)(partial(_copy_of, _lowering.function))

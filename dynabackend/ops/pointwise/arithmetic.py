@@ -6,8 +6,6 @@ import functools
 import math
 
 import torch
-from torch._inductor import inductor_prims
-from torch.utils._python_dispatch import _disable_current_modes
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Computed, Tensor
@@ -28,6 +26,8 @@ from dynabackend.ops.promotion import (
 )
 from dynabackend.ops.registry import Form, aten, lowers
 from dynabackend.shapes.layout import broadcast_shapes, wrap_dim
+from dynabackend.torch_api.core import without_dispatch_modes
+from dynabackend.torch_api.ops import inductor_fma
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import BOOL
 from dynabackend_codegen.ir.expr import Expr, apply, const, fma, where
@@ -193,7 +193,7 @@ def angle(x: Expr, /) -> Expr:
 @functools.cache
 def _turns_negative_zero() -> bool:
     """Return whether the angle of -0.0 is pi, as it is in the newer versions of torch."""
-    with _disable_current_modes():
+    with without_dispatch_modes():
         return bool(torch.tensor(-0.0, device="cpu").angle())
 
 
@@ -223,7 +223,7 @@ def frac(x: Expr, /) -> Expr:
 
 
 # Dynamo writes `add_(alpha=)`, `addcmul_` and `addcdiv_` in terms of this op.
-@formula_of(inductor_prims.fma, takes=Kind.NUMERIC)
+@formula_of(inductor_fma, takes=Kind.NUMERIC)
 def fused_multiply_add(a: Expr, b: Expr, c: Expr, /) -> Expr:
     return multiply_add(a, b, c)
 

@@ -1,0 +1,46 @@
+"""Private parts of tensors, modules, autograd and dispatch modes. None of them loads Dynamo."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from dynabackend.torch_api import reader, require, required
+
+with required():
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
+    from torch.nn.attention import _cur_sdpa_kernel_backends as enabled_attention_kernels
+    from torch.utils import _pytree
+    from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+    from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+    from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
+
+    keystr, tree_flatten_with_path = _pytree.keystr, _pytree.tree_flatten_with_path
+    tree_map_only = _pytree.tree_map_only
+    _C: Any = torch._C
+    empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
+    reinterpret = _C._dynamo.guards._reinterpret_tensor  # `as_strided`, unknown to autograd
+    is_zero_tensor = torch.Tensor._is_zerotensor  # all zeros, with no memory
+    storage_use_count = _C._storage_Use_Count  # takes a `storage_handle`
+    set_grad_enabled, is_any_autocast_enabled = _C._set_grad_enabled, _C._is_any_autocast_enabled
+    enter_autocast, exit_autocast = torch.amp._enter_autocast, torch.amp._exit_autocast
+    active_fake_mode = partial(_C._get_dispatch_mode, _C._TorchDispatchModeKey.FAKE)
+    are_transforms_active = _C._are_functorch_transforms_active
+    is_batched = _C._functorch.is_legacy_batchedtensor
+    backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+    saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
+    ProfilerEvent, spin_on_gpu = _C._profiler._RecordFunctionFast, torch.cuda._sleep
+    output_metadata = reader(_C._FunctionBase, "_input_metadata")  # takes a function's `ctx`
+
+version_of, base_of = reader(torch.Tensor, "_version"), reader(torch.Tensor, "_base")
+storage_handle = reader(torch.UntypedStorage, "_cdata")
+dual_level = partial(reader(forward_ad, "_current_level"), forward_ad)  # -1 outside forward mode
+(PROFILER_FLAG,) = require(torch.autograd.profiler, "_is_profiler_enabled")
+
+# The names of a module's attributes.
+PARAMETERS, BUFFERS, SUBMODULES = require(torch.nn.Module(), "_parameters", "_buffers", "_modules")
+HOOK_TABLES = PRE_HOOKS, _ = require(torch.nn.Module(), "_forward_pre_hooks", "_forward_hooks")
+COMPILED_CALL, LOADER = require(torch.nn.Module, "_compiled_call_impl", "_load_from_state_dict")
+RNN_CACHE_PREFIX, EXPORT_RECORDS = "_flat_weight", ("_in_spec", "_out_spec", "range_constraints")
+GLOBAL_HOOK_TABLES = require(torch.nn.modules.module, *(f"_global{name}" for name in HOOK_TABLES))

@@ -1,0 +1,38 @@
+"""Private parts of Dynamo."""
+
+from functools import partial
+from typing import Any
+
+from dynabackend.torch_api import reader, require, required
+
+with required():
+    from torch import _TorchCompileWrapper as CompileWrapper
+    from torch._dynamo import convert_frame, eval_frame, external_utils, pgo
+    from torch._dynamo.eval_frame import OptimizedModule, reset_code
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX as RESUME_PREFIX
+    from torch._dynamo.source import ConstantSource, GlobalStateSource, LocalSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+    from torch._dynamo.trace_rules import check as is_skipped
+    from torch._guards import Guard, TracingContext
+
+    current_frame, WRAPPERS_FILE = InstructionTranslator.current_tx, external_utils.__file__
+
+current_stance = partial(reader(eval_frame, "_stance.stance"), eval_frame)
+codes_seen = partial(reader(convert_frame, "input_codes.seen"), convert_frame)  # weak references
+SIZES_SEEN, _ = require(pgo, "_CODE_STATE", "CodeState")
+require(InstructionTranslatorBase, "log_graph_break")
+require(convert_frame, "format_error_msg")
+INTERNAL_CALLERS = ("torch._", "torch.nn.attention")  # they call `torch.compile` themselves
+
+
+@required()
+def guard_dual_level() -> None:
+    """Make Dynamo recompile the current graph when forward-mode autograd is turned on or off."""
+    if TracingContext.try_get():
+        install_guard(Guard(GlobalStateSource(), GuardBuilder.DUAL_LEVEL))
+
+
+@required()
+def uncompiled(module: Any) -> Any:
+    return uncompiled(module._orig_mod) if isinstance(module, OptimizedModule) else module
