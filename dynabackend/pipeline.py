@@ -17,7 +17,7 @@ from dynabackend.autodiff.partition import partition
 from dynabackend.errors import CompileError
 from dynabackend.frontend.capture.autograd import compile_with_autograd
 from dynabackend.frontend.importing.importer import LoweringFailed, import_graph
-from dynabackend.frontend.importing.signature import Inputs
+from dynabackend.frontend.importing.signature import Inputs, Signature
 from dynabackend.graph.verify import verify
 from dynabackend.ops.registry import Context
 from dynabackend.options import Options
@@ -87,7 +87,9 @@ class Pipeline:
         """
         frozen = parameters if self.options.freeze else ()
         compiler = functools.partial(self._compile_variant, module, role)
-        return Variants(module, examples, frozen, compiler).first()
+        # A saved tensor may come back as a copy, made by a hook or by the forward graph.
+        signature = Signature(examples, trusts_strides=role != "backward")
+        return Variants(module, signature, frozen, compiler).first()
 
     def _compile_variant(
         self,

@@ -33,13 +33,13 @@ class Variants:
     def __init__(
         self,
         module: fx.GraphModule,
-        examples: Sequence[Any],
+        signature: Signature,
         frozen: Collection[int],
         compiler: VariantCompiler,
     ) -> None:
         """`frozen` holds the positions of the inputs that never change."""
         self._module = module
-        self._signature = Signature(examples)
+        self._signature = signature
         self._frozen = frozen
         self._compiler = compiler
         self._count = 0

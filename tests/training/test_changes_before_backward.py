@@ -8,7 +8,10 @@ from torch import nn, randn
 from torch.autograd import grad
 from torch.autograd.graph import saved_tensors_hooks
 
+from dynabackend.options import Options
+from dynabackend.pipeline import Pipeline
 from tests.support import assert_same, compile_strict
+from tests.tracing import Traced
 
 CHANGES = {"in place": lambda t: t.mul_(3), "through data": lambda t: t.data.mul_(3)}
 HOOKS = {
@@ -107,3 +110,28 @@ def test_a_pairwise_program_copies_only_its_points():
     y.data.zero_()
     assert_same(grad(loss, (x, y)), expected, rtol=1e-4, atol=1e-3)
     assert compiled.launches and max(sizes) <= x.numel()
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [None, torch.Tensor.contiguous, lambda t: t.t().contiguous().t()],
+    ids=["no hook", "row-major", "column-major"],
+)
+def test_a_saved_copy_need_not_have_the_symbolic_strides_of_its_input(pack):
+    def distances(x, y):
+        return ((x[:, None] - y).abs().sum(-1).square(),)
+
+    # Dynamo passes symbolic strides as ints. Without it, only the tensors tell them.
+    compilations = []
+    pipeline = Pipeline(Options(strict=True), compilations.append)
+    compiled = Traced(distances, pipeline.compile_captured, True)
+    for rows, features in [(8, 64), (9, 40)]:
+        x = randn(rows, features + 7)[:, :features].detach().requires_grad_()
+        # One stride shares its symbol with a size, and the other is known from nothing else.
+        y = randn(2, 2 * features + 5)[:, : 2 * features : 2].detach()
+        with saved_tensors_hooks(pack, lambda t: t) if pack else contextlib.nullcontext():
+            total = compiled(x, y)[0].sum()
+        assert_same(
+            grad(total, x), grad(distances(x, y)[0].sum(), x), rtol=1e-4, atol=1e-3, strides=False
+        )
+    assert any(done.kernels for done in compilations if done.role == "backward")

@@ -63,7 +63,8 @@ def expression(value: int | torch.SymInt) -> Size:
 
 
 class Signature:
-    def __init__(self, examples: Sequence[Any]) -> None:
+    def __init__(self, examples: Sequence[Any], trusts_strides: bool = True) -> None:
+        """Without `trusts_strides`, a call may bring other strides than tracing saw."""
         self._sources: dict[sympy.Expr, Source] = {}
         self._traced_values: dict[sympy.Expr, Any] = {}
         self._types = [self._type_of(example) for example in examples]
@@ -72,9 +73,11 @@ class Signature:
         for value, source in slots:
             size = expression(value)
             # An expression whose symbols appear nowhere on their own is itself the unknown.
-            if size not in self._sources and not size.free_symbols <= self._sources.keys():
-                self._sources[size] = source
-                self._traced_values[size] = hint_of(value)
+            if not self._is_known(size) and (trusts_strides or source.method != "stride"):
+                self._add_unknown(size, source, value)
+        for position, kind in enumerate(self._types):
+            if isinstance(kind, TensorType) and not all(map(self._is_known, kind.strides)):
+                self._accept_any_strides(position, examples[position])
         tensors = [kind for kind in self._types if isinstance(kind, TensorType)]
         self._dims = {size for kind in tensors for size in kind.shape}
         self._strides = {size for kind in tensors for size in kind.strides}
@@ -83,6 +86,21 @@ class Signature:
             for kind in tensors
             if len(kind.shape) > 1 and kind.dtype.is_floating_point
         }
+
+    def _is_known(self, size: Size) -> bool:
+        known = self._sources.keys()
+        return isinstance(size, int) or size in known or size.free_symbols <= known
+
+    def _add_unknown(self, unknown: sympy.Expr, source: Source, traced: int | torch.SymInt) -> None:
+        self._sources[unknown] = source
+        self._traced_values[unknown] = traced if isinstance(traced, int) else hint_of(traced)
+
+    def _accept_any_strides(self, position: int, example: torch.Tensor) -> None:
+        """Give each stride an unknown. A mix of actual and traced strides could overlap."""
+        strides = tuple(sympy.Dummy(integer=True, nonnegative=True) for _ in example.shape)
+        for dim, stride in enumerate(strides):
+            self._add_unknown(stride, Source(position, "stride", dim), example.stride(dim))
+        self._types[position] = replace(self._types[position], strides=strides)
 
     @staticmethod
     def _type_of(example: Any) -> Any:
