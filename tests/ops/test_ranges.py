@@ -1,6 +1,7 @@
 """Rewrites and one-pass statistics keep eager's range, and moves keep bits."""
 
 import math
+import statistics
 
 import pytest
 import torch
@@ -18,6 +19,15 @@ def test_a_weighted_mean_of_finite_values_is_finite(size, dynamic):
     check(fn, randn(64, 200), values, rtol=1e-5, atol=0, dynamic=dynamic)
 
 
+def test_an_online_sum_keeps_small_terms_that_follow_a_dominant_one():
+    scores, values = torch.full((70, 64), -16.8).t(), torch.zeros(70, 7)
+    scores[:, 0], values[0] = 0, 1
+    compiled = compile_strict(lambda s, v: s.softmax(-1) @ v)
+    exact = scores.double().softmax(-1) @ values.double()
+    assert (compiled(scores, values) - exact).abs().max() < 1e-6
+    assert compiled.launches
+
+
 def test_factors_keep_their_grouping():
     scores, v = randn(64, 200), randn(200)
     scores[:, 100:], v[100:] = -math.inf, 1e30
@@ -33,6 +43,18 @@ def test_a_constant_row_has_no_spread(dtype):
     x = torch.tensor(values, dtype=dtype)[:, None].repeat(1, 777)
     compiled = compile_strict(fn)
     assert not any(result.any() for result in compiled(x))
+    assert compiled.launches
+
+
+def test_float64_statistics_of_repeated_values_are_within_a_few_ulp():
+    def fn(x):
+        return x.std(correction=0), F.batch_norm(x, None, None, training=True, eps=1e-300)
+
+    x = torch.randint(-3, 3, (50, 1, 400)).double()[..., ::2]
+    values, compiled = x.flatten().tolist(), compile_strict(fn)
+    mean, deviation = statistics.fmean(values), statistics.pstdev(values)
+    exact = torch.tensor(deviation, dtype=x.dtype), (x - mean) / deviation
+    assert_same(compiled(x), exact, rtol=1e-15, atol=0, strides=False)
     assert compiled.launches
 
 

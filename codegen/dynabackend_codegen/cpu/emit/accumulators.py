@@ -94,7 +94,7 @@ class Accumulator:
 
     def total(self, terms: Sequence[Term]) -> Value:
         """The reduction of the terms alone, with short chains of dependent instructions."""
-        if self.node.reducer is reducers.DOT:
+        if any(len(term.args) == 2 for term in terms):
             first = self._only_where(terms[0], self._single(terms[0].args), self.neutral)
             return functools.reduce(
                 lambda so_far, term: self._only_where(term, self.absorb(so_far, term.args), so_far),
@@ -301,10 +301,14 @@ class _ExpSum(_RunningMax):
             weights = self._shrink(logits, maximum)
         else:
             scale, *weights = self._shrink([state[0], *logits], maximum)
-        total = self.op(prims.MUL, state[1], scale)
-        for term, weight in zip(terms, weights, strict=True):
-            args = (weight,) if term.args[1].known == 1 else (weight, term.args[1])
-            total = self._only_where(term, self._sum.absorb(total, args), total)
+        products = [
+            Term((weight,) if factor.known == 1 else (weight, factor), valid)
+            for ((_, factor), valid), weight in zip(terms, weights, strict=True)
+        ]
+        if len(terms) == 1 or self.node.fixed_order:
+            (total,) = self._sum.update((self.op(prims.MUL, state[1], scale),), products)
+        else:  # added one by one, small terms would all be lost after a dominant one
+            total = self._sum.absorb(self._sum.total(products), (state[1], scale))
         return (maximum, total, *state[2:])
 
     def flush(self, state: State) -> State:
