@@ -28,6 +28,7 @@ _SUMS = _ops(
     "sum mean cumsum dot mv mm bmm convolution convolution_backward scatter_add index_add "
     "unfold_backward"
 )
+_PRODUCTS = _ops("mm bmm")
 _COMPOSITES = _ops(
     "var std logsumexp linalg_vector_norm silu silu_backward tanh_backward sigmoid_backward "
     "_softmax _softmax_backward_data _log_softmax _log_softmax_backward_data native_layer_norm "
@@ -42,6 +43,15 @@ def faults(actual, expected, run):
     once more, on what `prepare` makes of each input.
     """
     found, doubts, true = {}, {}, None
+    if any(_lacks_nans(actual[name], theirs) for name, theirs in expected.items()):
+        with _LayerNormWithoutNans():
+            mended = run(lambda x: x)
+        expected = {
+            name: mended[name].where(x.isnan() & ~actual[name].isnan(), x)
+            if _lacks_nans(actual[name], x)
+            else x
+            for name, x in expected.items()
+        }
     for name, theirs in expected.items():
         ours = actual[name]
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
@@ -52,7 +62,7 @@ def faults(actual, expected, run):
             found[name] = _describe(ours != theirs, ours=ours, eager=theirs)
         else:
             if true is None:
-                with _InFloat64():
+                with _InFloat64(), _AccurateStatistics():
                     true = run(_widened)
             doubts[name] = _Doubt(ours, theirs, true[name])
     for seed in range(MOST_ROUNDINGS):
@@ -72,6 +82,10 @@ def faults(actual, expected, run):
 
 def _same(a, b):
     return (a == b) | (a.isnan() & b.isnan())
+
+
+def _lacks_nans(ours, theirs):
+    return ours.shape == theirs.shape and bool((theirs.isnan() & ~ours.isnan()).any())
 
 
 def _describe(wrong, **tensors):
@@ -128,6 +142,64 @@ class _InFloat64(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def _moments(x, dims):
+    """Returns the mean, the sum of squared deviations and the count, with little rounding error."""
+    mean = x.mean(dims, keepdim=True)
+    mean += (x - mean).mean(dims, keepdim=True)
+    return mean, (x - mean).square().sum(dims, keepdim=True), x.numel() // max(mean.numel(), 1)
+
+
+class _AccurateStatistics(TorchDispatchMode):
+    """Eager adds the terms of these ops one by one, so in float64 it is no reference for itself."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs, aten = kwargs or {}, torch.ops.aten
+        results = func(*args, **kwargs)
+        if func in (aten.var.correction, aten.std.correction) and args[0].numel():
+            _, squares, count = _moments(args[0], args[1] if args[1:] else None)
+            lost = kwargs.get("correction")
+            variance = squares / max(count - (1 if lost is None else lost), 0)
+            better = [variance.sqrt() if func is aten.std.correction else variance]
+        elif func is aten.native_batch_norm.default and args[5]:
+            x, weight, bias, *_, eps = args
+            mean, squares, count = _moments(x, [0, *range(2, x.ndim)])
+            rstd = (squares / count + eps).rsqrt()
+            y = (x - mean) * rstd * (1 if weight is None else weight.view_as(mean))
+            better = [y if bias is None else y + bias.view_as(mean), mean, rstd]
+        else:
+            return results
+        for result, x in zip(tree_leaves(results), better, strict=True):
+            x = x.where(squares.isfinite(), math.nan).reshape(result.shape)
+            result.copy_(x.where(x.isfinite() & result.isfinite(), result))
+        return results
+
+
+class _LayerNormWithoutNans(TorchDispatchMode):
+    """Gives huge finite rows the statistics that eager gives them at other lengths.
+
+    At some lengths eager merges in an empty partial result, weighing an infinite square by zero.
+    """
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        results = func(*args, **kwargs or {})
+        if func is torch.ops.aten.native_layer_norm.default:
+            x, shape, weight, bias, eps = args
+            dims, count = [*range(-len(shape), 0)], math.prod(shape)
+            x = x.to(torch.promote_types(x.dtype, torch.float32))
+            variance, mean = torch.var_mean(x, dims, correction=0, keepdim=True)
+            rstd = (variance * count / count + eps).rsqrt()  # the sum overflows first
+            y = (x - mean) * rstd * (1 if weight is None else weight)
+            is_spurious = results[2].isnan() & x.isfinite().all(dims, keepdim=True)
+            mended = y if bias is None else y + bias, mean, rstd
+            for result, value in zip(results, mended, strict=True):
+                result.copy_(value.where(is_spurious, result))
+        elif func is torch.ops.aten.native_layer_norm_backward.default and results[0] is not None:
+            grad, x, shape, _, rstd = args[:5]
+            is_finite = (grad.isfinite() & x.isfinite()).all([*range(-len(shape), 0)], keepdim=True)
+            results[0].masked_fill_(is_finite & (rstd == 0), 0)  # the row's result is constant
+        return results
+
+
 class _OtherRounding(TorchDispatchMode):
     """Runs each op as another valid implementation might: in float64, off by an ULP or two.
 
@@ -137,6 +209,7 @@ class _OtherRounding(TorchDispatchMode):
     def __init__(self, seed):
         super().__init__()
         self.random = random.Random(seed)
+        self.generator = torch.Generator().manual_seed(seed)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, op = kwargs or {}, func.overloadpacket
@@ -162,19 +235,41 @@ class _OtherRounding(TorchDispatchMode):
             if is_small and all(_same(x, x.round()).all() for x in tensors):
                 return results
         has_steps = op in _SUMS or op in _COMPOSITES
-        exact = in_float64(lambda x: self._nudged(x, limits, 1) if has_steps else x)
+        if op in _PRODUCTS:
+            exact = [func(*self._nudged_factors(*args, limits))]
+        else:
+            exact = in_float64(lambda x: self._nudged(x, limits, 1) if has_steps else x)
+        summed = torch.finfo(torch.promote_types(floats[0].dtype, torch.float32))
+        if op is torch.ops.aten._log_softmax:
+            # It subtracts the log of a rounded sum, which is near 1 if one element dominates.
+            total = exact[0].amax(args[1], keepdim=True).neg().exp()
+            exact[0] -= ((self._nudged(total, summed, 1) - total) / total).where(total > 1, 0)
         for place, result in enumerate(tree_leaves(results)):
             if _is_float(result):
                 ulps = 1 if op in _ARITHMETIC else 2
                 result.copy_(self._nudged(exact[place].double(), torch.finfo(result.dtype), ulps))
-                if op in _SUMS and self.random.random() < 0.5:
-                    result.masked_fill_(bounds[place] > limits.max, math.nan)
+                if op not in _SUMS:
+                    continue
+                may_overflow = bounds[place] > limits.max
+                if op is torch.ops.aten.mean and result.numel():
+                    may_overflow |= bounds[place] * (args[0].numel() // result.numel()) > summed.max
+                if self.random.random() < 0.5:
+                    result.masked_fill_(may_overflow, math.nan)
+                elif (is_nan := may_overflow & result.isnan()).any():
+                    # Finite terms give NaN only in an order that overflows in both directions.
+                    has_finite_terms = in_float64(lambda x: x * 0)[place].isfinite()
+                    result.masked_fill_(is_nan & has_finite_terms, math.inf)
         return results
 
-    def _nudged(self, x, limits, ulps):
-        """Equal elements move alike, so ties stay ties and constant rows stay constant."""
+    def _nudged_factors(self, a, b, limits):
+        """Each term of a product rounds on its own, even where a column of `b` is constant."""
+        terms = torch.randint(1 << 62, (b.shape[-2], 1), generator=self.generator)
+        return self._nudged(a.double(), limits, 1), self._nudged(b.double(), limits, 1, terms)
+
+    def _nudged(self, x, limits, ulps, groups=0):
+        """Equal elements of a group move alike, so ties stay ties and constant rows constant."""
         salt, factor = self.random.getrandbits(63), self.random.getrandbits(63) | 1
-        bits = x.view(torch.int64)
+        bits = x.view(torch.int64) ^ groups
         noise = ((bits ^ (bits >> 32) ^ salt) * factor).double() * (ulps / 2**63)
         moved = x + noise * x.abs().clamp(min=limits.tiny) * limits.eps
         stays = (x == 0) | ~x.isfinite() | ((x.abs() <= limits.max) & (moved.abs() > limits.max))

@@ -1,6 +1,7 @@
 """The judge must refuse small errors where a program is well-conditioned, and only there."""
 
 import math
+import statistics
 
 import pytest
 import torch
@@ -94,3 +95,70 @@ def test_integers_shapes_and_dtypes_must_be_equal():
     assert is_refused(torch.neg, 1 - x, x)
     assert is_refused(torch.neg, -x[None], x)
     assert is_refused(torch.neg, -x.double(), x)
+
+
+def test_float64_statistics_are_judged_against_the_exact_value():
+    x = torch.randint(-3, 3, (5, 2, 200), generator=torch.manual_seed(0)).double()[..., ::2]
+    values = x[:, 0].flatten().tolist()
+    mean, deviation = statistics.fmean(values), statistics.pstdev(values)
+
+    def normalised(x):
+        return F.batch_norm(x, None, None, training=True, eps=1e-300)[:, 0]
+
+    for function, exact in [
+        (normalised, (x[:, 0] - mean) / deviation),
+        (lambda x: x[:, 0].std(correction=0), torch.tensor(deviation, dtype=x.dtype)),
+    ]:
+        assert not is_refused(function, exact, x)
+        assert is_refused(function, exact * (1 + 1e-13), x)
+
+
+def test_the_log_softmax_of_a_dominant_element_has_the_error_of_a_sum_near_one():
+    def function(x):
+        return x.log_softmax(0)[0]
+
+    eps = torch.finfo(torch.float32).eps
+    x = torch.stack([torch.zeros(200), torch.linspace(-6, -5, 200)])
+    errors = (function(x) - function(x.double())).abs()
+    assert errors.max() > eps / 4  # which is dozens of ULP of the result
+    lucky = x[:, errors.argmin()]
+    assert not is_refused(function, function(lucky) + eps, lucky)
+    assert is_refused(function, function(lucky) + 10 * eps, lucky)
+
+
+def test_a_mean_may_overflow_where_its_sum_may():
+    infinite, x = torch.tensor(math.inf), torch.tensor([2e38, -2e38, 2e38, -1e38])
+    assert not is_refused(torch.mean, infinite, x)
+    assert is_refused(torch.mean, infinite, x / 4)
+    assert is_refused(torch.mean, infinite.half(), torch.full((8,), 3e4).half())
+
+
+def test_a_nan_of_two_overflows_may_be_an_infinity_and_no_other_nan_may():
+    x, infinite = torch.tensor([3e38, -3e38] * 64), torch.tensor(math.inf)
+    assert x.sum().isnan() and x.cumsum(0)[-1] == 0
+    assert not is_refused(torch.sum, infinite, x)
+    x[5] = math.nan
+    assert is_refused(torch.sum, infinite, x)
+
+
+def test_the_terms_of_a_product_with_constant_columns_round_separately():
+    def function(t, w):
+        y = t @ w
+        return y[0, 0] - y[0, 1]
+
+    t = torch.tensor([[-1.0, 0, 1, -1, 1, -3, 3]])
+    w = torch.tensor([0.3894, 0.3893]).repeat(7, 1)
+    assert not is_refused(function, torch.tensor(6e-8), t, w)  # an ULP of one partial sum
+    assert is_refused(function, torch.tensor(1e-5), t, w)
+
+
+@pytest.mark.parametrize("row", [[1e25, 1e25], [0, 1e25]])
+def test_layer_norm_need_not_give_the_nan_that_eager_gives_at_some_lengths_only(row):
+    def function(x):
+        return F.layer_norm(x, x.shape)
+
+    x = torch.tensor(row)
+    assert function(x).isnan().all() and not function(x.repeat(33)).any()
+    assert not is_refused(function, torch.zeros(2), x)
+    assert is_refused(function, torch.full((2,), 5.0), x)
+    assert is_refused(function, torch.zeros(2), torch.tensor([math.inf, 1e25]))
