@@ -1,16 +1,18 @@
 """The fixed cost of a compiled call, beside that of a backend that does nothing."""
 
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from benchmarks.output import command_line, publish, table
+from benchmarks.race import seconds_per_call
+from dynabackend.torch_api.core import empty_on_cpu
 
 ROUNDS = 300
 CALLS_PER_ROUND = 50
+COLUMNS = ("eager", "do nothing", "only allocate", "dynabackend", "over doing nothing")
 
 
 def chain(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -36,13 +38,22 @@ def doing_nothing(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Call
     return lambda *args: results
 
 
+def allocating(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    """A backend whose function only allocates a result, in the cheapest way that torch has."""
+    dtype = torch.float32
+    return lambda *args: (empty_on_cpu((64,), (1,), dtype),)
+
+
 def contestants(fn: Callable[..., Any], dynamic: bool) -> list[Callable[..., Any]]:
     def copy() -> Callable[..., Any]:
         """Dynamo tries in turn all that it has compiled for one code object."""
         return type(fn)(fn.__code__.replace(), fn.__globals__)
 
     ours = torch.compile(copy(), backend="dynabackend", dynamic=dynamic, options={"strict": True})
-    return [fn, torch.compile(copy(), backend=doing_nothing, dynamic=dynamic), ours]
+    floors = [
+        torch.compile(copy(), backend=b, dynamic=dynamic) for b in (doing_nothing, allocating)
+    ]
+    return [fn, *floors, ours]
 
 
 def median_seconds(functions: Sequence[Callable[..., Any]]) -> list[float]:
@@ -51,10 +62,7 @@ def median_seconds(functions: Sequence[Callable[..., Any]]) -> list[float]:
     for _ in range(ROUNDS):
         for function, samples in zip(functions, times, strict=True):
             function(x, y)
-            start = time.perf_counter()
-            for _ in range(CALLS_PER_ROUND):
-                function(x, y)
-            samples.append((time.perf_counter() - start) / CALLS_PER_ROUND)
+            samples.append(seconds_per_call(function, (x, y), CALLS_PER_ROUND))
     return [*map(statistics.median, times)]
 
 
@@ -62,10 +70,10 @@ def main() -> None:
     options = command_line("benchmarks.call_cost", __doc__, "call_cost").parse_args()
     found, rows = {}, []
     for name, case in CASES.items():
-        eager, nothing, ours = median_seconds(contestants(*case))
-        found[name] = {"eager": eager, "nothing": nothing, "dynabackend": ours}
-        rows.append([name, *(f"{s * 1e6:.1f} us" for s in (eager, nothing, ours, ours - nothing))])
-    header = ["graph", "eager", "do-nothing backend", "dynabackend", "difference"]
+        seconds = median_seconds(contestants(*case))
+        found[name] = dict(zip(COLUMNS, [*seconds, seconds[-1] - seconds[1]], strict=True))
+        rows.append([name, *(f"{s * 1e6:.1f} us" for s in found[name].values())])
+    header = ["graph", *COLUMNS]
     publish(options.output, "The fixed cost of a call", [table(header, rows)], found)
 
 

@@ -18,23 +18,25 @@ def run_eagerly(module: fx.GraphModule, *args: Any) -> Any:
     return _Eager(module).run(*args)
 
 
-def keeping_updates_on_error(
-    compiled: Callable[..., Any], eager: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Make a failing call update its inputs as far as eager would have before it raised.
+def redo_updates(module: fx.GraphModule, error: Exception, *args: Any) -> None:
+    """Update the inputs of a failed call as far as eager would have before it raised.
 
     Compiled code writes to inputs only after every step that can fail, so the call can be repeated.
     """
+    is_ours = isinstance(error, CompileError | VerificationError | torch.OutOfMemoryError)
+    if not (is_ours or has_updated_inputs(error)):
+        with contextlib.suppress(Exception):  # it is the same error again
+            run_eagerly(module, *args)
+
+
+def reporting_errors(compiled: Callable[..., Any], on_error: Callable[..., None]) -> Any:
+    """Wrap `compiled` so that any error, and the arguments, pass through `on_error` first."""
 
     def call(*args: Any) -> Any:
         try:
             return compiled(*args)
-        except (CompileError, VerificationError, torch.OutOfMemoryError):
-            raise
         except Exception as error:
-            if not has_updated_inputs(error):
-                with contextlib.suppress(Exception):  # it is the same error again
-                    eager(*args)
+            on_error(error, *args)
             raise
 
     return call

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -227,9 +226,9 @@ class _Writer:
             self.defined.add(tensor)
             layout = (tensor.shape, tensor.strides)
             if tensor.device.type == "cpu":
-                call = self.source.call(
-                    self._cpu_allocator(memory.size_in_bytes(tensor)), *layout, tensor.dtype
-                )
+                size = memory.size_in_bytes(tensor)
+                allocate = self._cpu_allocator(size if is_static(size) else self.source.size(size))
+                call = allocate + self.source.value((*layout, tensor.dtype))
             else:
                 call = self.source.call(
                     torch.empty_strided, *layout, dtype=tensor.dtype, device=tensor.device
@@ -301,18 +300,13 @@ class _Writer:
                 else:
                     self._allocate(tensor)
         pointers = self._scratch(memory.assign_slots(lives)) if lives else {}
-        layout, words = "2q", [f"{source.bind(torch.get_num_threads)}()", str(len(launches))]
+        words = [f"{source.bind(torch.get_num_threads)}()", str(len(launches))]
         for launch in launches:
-            integers = [pointers.get(t) or f"{source.name(t)}.data_ptr()" for t in launch.tensors]
-            integers += map(source.size, launch.sizes)
+            arguments = [pointers.get(t) or f"{source.name(t)}.data_ptr()" for t in launch.tensors]
+            arguments += [*map(source.size, launch.sizes), *map("float({})".format, launch.scalars)]
             kernel: Any = self.program.kernels[launch]
-            words += [str(kernel.address), str(len(integers) + len(launch.scalars))]
-            words += [*integers, *launch.scalars]
-            layout += f"{2 + len(integers)}q{len(launch.scalars)}d"
-        pack = source.bind(struct.Struct(layout).pack)
-        source.add(
-            f"code = {source.bind(kernel.run_batch, 'run_batch')}({pack}({', '.join(words)}))"
-        )
+            words += [str(kernel.address), str(len(arguments)), *arguments]
+        source.add(f"code = {source.bind(kernel.run_batch, 'run_batch')}({', '.join(words)})")
         self._check_faults(launches)
         if lives:
             source.add("del scratch")
@@ -329,12 +323,15 @@ class _Writer:
                 largest = f"max(0, {', '.join(map(source.size, sizes))})"
                 source.add(f"end{number} = {offset} + {largest} + {_ALIGNMENT - 1} & {-_ALIGNMENT}")
                 offset = f"end{number}"
-        allocate = source.bind(self._cpu_allocator(offset))
+        allocate = self._cpu_allocator(offset)
         source.add(f"scratch = {allocate}(({offset},), (1,), {source.bind(torch.uint8)})")
         source.add("base = scratch.data_ptr()")
         return pointers
 
-    def _cpu_allocator(self, size: Any) -> Callable[..., torch.Tensor]:
-        if is_static(size) and size < recycling.SMALLEST_BYTES:
-            return empty_on_cpu
-        return recycling.recycled_empty_on_cpu if self.recycles else memory.large_empty_on_cpu
+    def _cpu_allocator(self, size: Any) -> str:
+        """Return the code of an allocator for `size` bytes, given as a number or as code."""
+        large = recycling.recycled_empty_on_cpu if self.recycles else memory.large_empty_on_cpu
+        bind, limit = self.source.bind, recycling.SMALLEST_BYTES
+        if isinstance(size, str):
+            return f"({bind(empty_on_cpu)} if {size} < {limit} else {bind(large)})"
+        return bind(empty_on_cpu if size < limit else large)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import struct
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -57,9 +56,9 @@ class CpuTarget(Target):
 
 
 class NativeKernel(CompiledKernel):
-    """Programs pack the addresses and arguments of several kernels for one `run_batch`."""
+    """A kernel in machine code. A program passes several of them to one call of `run_batch`."""
 
-    run_batch: Callable[[bytes], int]
+    run_batch: Callable[..., int]
 
     def __init__(self, kernel: CpuKernel, fingerprint: str) -> None:
         self.kernel = kernel
@@ -83,12 +82,11 @@ class NativeKernel(CompiledKernel):
     ) -> int:
         words = [*(tensor.data_ptr() for tensor in tensors), *sizes]
         header = (torch.get_num_threads(), 1, self.address, len(words) + len(scalars))
-        layout = f"{len(header) + len(words)}q{len(scalars)}d"
-        return self.run_batch(struct.pack(layout, *header, *words, *scalars))
+        return self.run_batch(*header, *words, *map(float, scalars))
 
 
 @functools.cache
-def _batch_runner(host: Host) -> Callable[[bytes], int]:
+def _batch_runner(host: Host) -> Callable[..., int]:
     return batch_runner(host, disk_cache())
 
 

@@ -16,7 +16,7 @@ from dynabackend_codegen.cost.machine import Machine
 class CompiledKernel(ABC):
     # A native kernel has an address, and a function that runs several such kernels in one call.
     address: int | None = None
-    run_batch: Callable[[bytes], int] | None = None
+    run_batch: Callable[..., int] | None = None
 
     @property
     @abstractmethod

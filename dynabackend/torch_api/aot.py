@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,14 +23,16 @@ with required():
 
     is_primal, is_tangent = partitioners._is_primal, partitioners._is_tangent
     extract_forward_and_backward = partitioners._extract_fwd_bwd_modules
-    # It tells later graphs which dims of a result vary, so they need not recompile to find out.
-    mark_varying_dims = getattr(runtime_wrappers, "maybe_mark_dynamic_helper", None) or (
+    _mark: Any = getattr(runtime_wrappers, "maybe_mark_dynamic_helper", None) or (
         runtime_wrappers.mark_dynamo_propagated_dynamic_indices
     )
 
 require(partitioners, "default_partition", "cleanup_recompute_tags", "force_save_bw_mutation_src")
 require(partitioners, "has_recomputable_ops", "has_recomputable_rng_ops", "functionalize_rng_ops")
 require(config, "activation_memory_budget", "force_non_lazy_backward_lowering")
+# An attribute of a result that tells later graphs which dims vary, which saves a recompilation.
+_mark(_probe := SimpleNamespace(), {0})
+(VARYING_DIMS,) = vars(_probe)
 REGION_BUDGET = "_region_activation_memory_budget"  # a key of a node's custom metadata
 BOXED_FLAG = "_boxed_call"  # set on a function that takes its arguments as one list
 # Outside this context FX drops unused random draws, and later ones differ from eager's.

@@ -22,6 +22,7 @@ with required():
     empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
     reinterpret = _C._dynamo.guards._reinterpret_tensor  # `as_strided`, unknown to autograd
     is_zero_tensor = torch.Tensor._is_zerotensor  # all zeros, with no memory
+    increment_versions = _C._increment_version
     storage_use_count = _C._storage_Use_Count  # takes a `storage_handle`
     set_grad_enabled, is_any_autocast_enabled = _C._set_grad_enabled, _C._is_any_autocast_enabled
     enter_autocast, exit_autocast = torch.amp._enter_autocast, torch.amp._exit_autocast

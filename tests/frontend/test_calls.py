@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+import dynabackend
 from tests.support import assert_same, check, compile_strict
 
 
@@ -124,3 +125,37 @@ def test_overlapping_arguments_give_eager_gradients():
     for name in ("apart", "shifted"):
         losses = [f(*ARRANGEMENTS[name](torch.arange(20.0)), w) for f in (compiled, fn)]
         assert_same(*(torch.autograd.grad(loss, w) for loss in losses))
+
+
+def functions_called(compiled, *args):
+    names, ours = [], ("<dynabackend", *dynabackend.__path__)
+    sys.setprofile(lambda frame, event, arg: event == "call" and names.append(frame.f_code))
+    try:
+        compiled(*args)
+    finally:
+        sys.setprofile(None)
+    return [code.co_name for code in names if code.co_filename.startswith(ours)]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("fn", [lambda a, b: a * b, update])
+def test_a_call_runs_only_two_python_functions_of_ours(fn, dynamic):
+    compiled = check(fn, torch.randn(30, 20).t(), torch.randn(20, 30), dynamic=dynamic)
+    assert functions_called(compiled, torch.randn(30, 20).t(), torch.randn(20, 30)) == [
+        "call",
+        "run",
+    ]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("starts", [(0, 18), (18, 0), (0, 19), (19, 0), (2, 0)])
+def test_an_overlap_of_one_element_of_strided_arguments_is_seen(starts, dynamic):
+    def arrange(x, first, second):
+        return [torch.from_numpy(np.asarray(x)[n : n + 20])[::2] for n in (first, second)]
+
+    compiled = compile_strict(update, dynamic=dynamic)
+    compiled(*arrange(torch.arange(40.0), 0, 20))
+    ours, theirs = torch.arange(40.0), torch.arange(40.0)
+    assert_same(compiled(*arrange(ours, *starts)), update(*arrange(theirs, *starts)), exact=True)
+    assert_same(ours, theirs, exact=True)
+    assert compiled.launches and compiled.dynamo_graphs == 1

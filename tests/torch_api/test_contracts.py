@@ -55,6 +55,8 @@ def test_tensors():
     assert core.storage_use_count(handle) == users + 1
     assert core.base_of(x.t()) is x
     assert core.version_of(x) == 0 and core.version_of(x.zero_()) == 1
+    core.increment_versions((x,))
+    assert core.version_of(x) == 2
     assert core.is_zero_tensor(torch._efficientzerotensor(2)) and not core.is_zero_tensor(x)
 
 

@@ -7,6 +7,7 @@ arguments. It returns 0, the position of a fault plus one, or `OUT_OF_MEMORY`.
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +17,7 @@ from dynabackend_codegen.cache import DiskCache
 from dynabackend_codegen.choices import Policy, Supplied, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.cpu.host import Host
-from dynabackend_codegen.cpu.jit import Loaded, cached_function, load_function
+from dynabackend_codegen.cpu.jit import Loaded, cached_function, load_function, register_symbols
 from dynabackend_codegen.ir.kernel import FAULT_BITS, Kernel
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ class CpuKernel:
 
 
 _BATCH_RUNNER = f"""
-define i32 @run_batch(ptr %block) nounwind {{
+define internal i32 @run_batch(ptr %block) nounwind {{
 entry:
   %threads = load i64, ptr %block
   %count.at = getelementptr i64, ptr %block, i64 1
@@ -96,16 +97,80 @@ failed:
 done:
   ret i32 0
 }}
+
+declare i32 @PyIndex_Check(ptr)
+declare i64 @PyLong_AsLongLong(ptr)
+declare double @PyFloat_AsDouble(ptr)
+declare ptr @PyErr_Occurred()
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+declare ptr @PyLong_FromLongLong(i64)
+
+define ptr @builtin(ptr %self, ptr %objects, i64 %count) nounwind {{
+entry:
+  %block = alloca i64, i64 %count
+  br label %convert
+convert:
+  %number = phi i64 [0, %entry], [%next.number, %converted]
+  %object.at = getelementptr ptr, ptr %objects, i64 %number
+  %object = load ptr, ptr %object.at
+  %word.at = getelementptr i64, ptr %block, i64 %number
+  %kind = call i32 @PyIndex_Check(ptr %object)
+  %is.float = icmp eq i32 %kind, 0
+  br i1 %is.float, label %float, label %integer
+integer:
+  %whole = call i64 @PyLong_AsLongLong(ptr %object)
+  store i64 %whole, ptr %word.at
+  br label %converted
+float:
+  %real = call double @PyFloat_AsDouble(ptr %object)
+  store double %real, ptr %word.at
+  br label %converted
+converted:
+  %next.number = add i64 %number, 1
+  %more = icmp slt i64 %next.number, %count
+  br i1 %more, label %convert, label %check
+check:
+  %error = call ptr @PyErr_Occurred()
+  %is.valid = icmp eq ptr %error, null
+  br i1 %is.valid, label %run, label %raise
+run:
+  %thread = call ptr @PyEval_SaveThread()
+  %code = call i32 @run_batch(ptr %block)
+  call void @PyEval_RestoreThread(ptr %thread)
+  %wide = sext i32 %code to i64
+  %result = call ptr @PyLong_FromLongLong(i64 %wide)
+  ret ptr %result
+raise:
+  ret ptr null
+}}
 """
+_METH_FASTCALL = 0x80
 
 
-def batch_runner(host: Host, cache: DiskCache) -> Callable[[bytes], int]:
-    """Runs several kernels in one native call, without the GIL.
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
 
-    Its block holds the thread count, the kernel count, and for each kernel its address, its number
-    of words and those words. It stops at a failure and returns `position << FAULT_BITS | status`.
+
+def batch_runner(host: Host, cache: DiskCache) -> Callable[..., int]:
+    """Return a function that runs several kernels in one native call, without the GIL.
+
+    It takes the thread count, the kernel count, and for each kernel its address, its number of
+    words and those words, as ints and floats. It stops at a failure and returns
+    `position << FAULT_BITS | status`. It is a built-in function, made through Python's stable ABI,
+    since a call through ctypes takes longer than a small kernel.
     """
-    loaded = cached_function("batch", lambda: _BATCH_RUNNER, "run_batch", host, cache)
-    function = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)(loaded.address)
-    function.code = loaded  # type: ignore[attr-defined]
-    return function
+    api, names = ctypes.pythonapi, re.findall(r"declare \w+ @(\w+)", _BATCH_RUNNER)
+    register_symbols({name: ctypes.cast(api[name], ctypes.c_void_p).value or 0 for name in names})
+    loaded = cached_function("batch", lambda: _BATCH_RUNNER, "builtin", host, cache)
+    method = _MethodDef(b"run_batch", loaded.address, _METH_FASTCALL, None)
+    signature = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    )
+    # Its `self` keeps the definition and the code alive.
+    return signature(("PyCFunction_NewEx", api))(ctypes.byref(method), (method, loaded), None)

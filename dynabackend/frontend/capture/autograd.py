@@ -14,9 +14,9 @@ from dynabackend.autodiff.function import complete
 from dynabackend.autodiff.joint import Joint, has_effect
 from dynabackend.autodiff.replay import Replay
 from dynabackend.frontend.capture.direct import Run, call_directly, needs_no_wrapper
-from dynabackend.frontend.capture.overlap import guard_overlaps
+from dynabackend.frontend.capture.overlap import guard_overlaps, quick_overlap_test
 from dynabackend.frontend.capture.wrapped import mend_wrapped_numbers
-from dynabackend.frontend.eager import keeping_updates_on_error, run_eagerly
+from dynabackend.frontend.eager import redo_updates, reporting_errors, run_eagerly
 from dynabackend.ops.registry import DECOMPOSITIONS
 from dynabackend.torch_api import aot, core
 from dynabackend.torch_api.dynamo import guard_dual_level
@@ -64,7 +64,7 @@ def _compile(
     placeholders = module.graph.find_nodes(op="placeholder")
     trace = _Trace(partitioner, compiler, [*map(_is_module_state, placeholders, examples)])
     compiled = trace.run(module, examples, eager_backward)
-    metadata = trace.metadata
+    metadata, traced, trace.inputs = trace.metadata, trace.inputs, ()
     # Compiled autograd passes lists, which AOTAutograd flattens behind a wrapper of its own.
     if metadata is None or any(isinstance(x, list | tuple | dict) for x in examples):
         return compiled
@@ -72,15 +72,20 @@ def _compile(
         replay = Replay(module, examples, trace.function.metadata, trace.joint)
         complete(trace.function, replay, trace.joint)
         trace.joint = None
-    elif trace.inference and needs_no_wrapper(metadata, examples) and not _gives_subclass(module):
-        compiled = call_directly(trace.inference, metadata)
     mutated = {n for n, info in enumerate(metadata.input_info) if info.mutates_data}
     if mutated and len(metadata.input_info) != len(examples):
         mutated = set(range(len(examples)))  # the positions are those of rearranged arguments
     eager = functools.partial(run_eagerly, module)
-    if mutated and trace.is_repeatable:
-        compiled = keeping_updates_on_error(compiled, eager)
-    return guard_overlaps(compiled, eager, examples, mutated, trace.is_static)
+    on_error = functools.partial(redo_updates, module) if mutated and trace.is_repeatable else None
+    run = trace.inference
+    if not (run and needs_no_wrapper(metadata, examples)) or _gives_subclass(module):
+        compiled = reporting_errors(compiled, on_error) if on_error else compiled
+        return guard_overlaps(compiled, eager, examples, mutated, trace.is_static)
+    compiled = call_directly(run, metadata, on_error)
+    guarded = guard_overlaps(compiled, eager, examples, mutated, trace.is_static)
+    if guarded is not compiled and (test := quick_overlap_test(examples, traced, mutated)):
+        return call_directly(run, metadata, on_error, unless=(test, guarded))
+    return guarded
 
 
 def _gives_subclass(module: fx.GraphModule) -> bool:
@@ -117,6 +122,7 @@ class _Trace:
         self.is_static = False
         self.is_repeatable = True
         self.inference: Run | None = None
+        self.inputs: Sequence[Any] = ()  # the fake inputs of an inference graph
         self.joint: Joint | None = None
         self.function: Any = None  # the `autograd.Function` of a training graph
 
@@ -161,5 +167,5 @@ class _Trace:
             parameters = []
         run = self.compiler(module, examples, role=role, parameters=parameters)
         if role == "inference":
-            self.inference = run
+            self.inference, self.inputs = run, examples
         return run

@@ -1,29 +1,26 @@
 """Calls an inference graph without AOTAutograd's run-time wrappers, where they have no work.
 
-They cost several microseconds, which is more than a small kernel does.
+They cost several microseconds, which is more than a small kernel does. So does each wrapper of
+our own, so their work is written out as one function.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from dynabackend.frontend.importing.signature import is_plain
-from dynabackend.torch_api.aot import (
-    OutputType,
-    ViewAndMutationMeta,
-    has_trial_run,
-    mark_varying_dims,
-)
-from dynabackend.torch_api.core import is_any_autocast_enabled
+from dynabackend.torch_api.aot import VARYING_DIMS, OutputType, ViewAndMutationMeta, has_trial_run
+from dynabackend.torch_api.core import increment_versions, is_any_autocast_enabled
 
 Run = Callable[[list[Any]], Any]
 
 
 def needs_no_wrapper(metadata: ViewAndMutationMeta, examples: Sequence[Any]) -> bool:
-    """Dynamo guards all that is read here: types, `requires_grad`, grad mode and autocast."""
+    """Return whether the graph can be called directly. Dynamo guards all that is read here."""
     tensors = [example for example in examples if isinstance(example, torch.Tensor)]
     return (
         all(map(is_plain, tensors))
@@ -40,19 +37,31 @@ def needs_no_wrapper(metadata: ViewAndMutationMeta, examples: Sequence[Any]) -> 
     )
 
 
-def call_directly(run: Run, metadata: ViewAndMutationMeta) -> Callable[..., Any]:
-    mutated = metadata.mutated_graph_handled_indices_seen_by_autograd
-    varying = [(n, o.dynamic_dims) for n, o in enumerate(metadata.output_info) if o.dynamic_dims]
+def call_directly(
+    run: Run,
+    metadata: ViewAndMutationMeta,
+    on_error: Callable[..., None] | None = None,
+    unless: tuple[str, Callable[..., Any]] | None = None,
+) -> Callable[..., Any]:
+    """Return a function of the arguments `a0, a1, ...` that passes them to `run` in a list.
 
-    def call(*args: Any) -> Any:
-        return run([*args])
-
-    def call_and_record(*args: Any) -> Any:
-        if mutated:
-            torch.autograd.graph.increment_version([args[position] for position in mutated])
-        outputs = run([*args])
-        for position, dims in varying:
-            mark_varying_dims(outputs[position], dims)
-        return outputs
-
-    return call_and_record if mutated or varying else call
+    `on_error` is given any error of `run`, and the arguments. `unless` holds the source of a
+    condition on the arguments, and a function that takes the calls for which it is true.
+    """
+    scope: dict[str, Any] = {"math": math, "torch": torch, "__name__": __name__}
+    scope |= {"run": run, "increment_versions": increment_versions, "on_error": on_error}
+    args = "".join(f"a{n}, " for n in range(len(metadata.input_info)))
+    lines = [f"def call({args}):"]
+    if unless:
+        condition, scope["otherwise"] = unless
+        lines.append(f"if {condition}: return otherwise({args})")
+    if mutated := metadata.mutated_graph_handled_indices_seen_by_autograd:
+        lines.append(f"increment_versions(({''.join(f'a{n}, ' for n in mutated)}))")
+    lines.append(f"{'try: ' if on_error else ''}outputs = run([{args}])")
+    if on_error:
+        lines.append(f"except Exception as error: on_error(error, {args}); raise")
+    for n, output in enumerate(metadata.output_info):
+        if output.dynamic_dims:
+            lines.append(f"outputs[{n}].{VARYING_DIMS} = {set(output.dynamic_dims)}")
+    exec(compile("\n    ".join([*lines, "return outputs"]), "<dynabackend call>", "exec"), scope)
+    return scope.pop("call")

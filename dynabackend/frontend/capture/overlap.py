@@ -6,15 +6,20 @@ leaves the others alone.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import sympy
 import torch
 
-from dynabackend.torch_api.core import FakeTensor, is_traceable_wrapper_subclass
+from dynabackend.frontend.importing.signature import expression
+from dynabackend.torch_api.core import FakeTensor, is_fake, is_traceable_wrapper_subclass
+from dynabackend.torch_api.symbols import PythonPrinter
 
 # Two arguments' positions, their offsets in their storages, and the bytes between their starts.
 Overlap = tuple[int, int, int, int, int]
+_MOST_PAIRS = 64  # past this, sorting the addresses is quicker
 
 
 def guard_overlaps(
@@ -51,6 +56,34 @@ def guard_overlaps(
         return compiled(*args)
 
     return call
+
+
+def quick_overlap_test(
+    examples: Sequence[Any], traced: Sequence[Any], mutated: Collection[int]
+) -> str | None:
+    """Return the source of a condition on the arguments `a0, a1, ...` that any overlap meets.
+
+    `traced` holds the fake counterparts of `examples`. There is no condition if the examples
+    overlap, if there are too many pairs, or if the integer arguments do not give every size.
+    """
+    positions = [n for n, example in enumerate(examples) if _has_memory(example)]
+    if len(positions) * len(mutated) > _MOST_PAIRS or any(map(is_fake, examples)):
+        return None
+    integers = [(n, expression(x)) for n, x in enumerate(traced) if isinstance(x, torch.SymInt)]
+    names = {x: sympy.Symbol(f"a{n}") for n, x in integers if isinstance(x, sympy.Symbol)}
+    extents = {}
+    for n in positions:
+        dims = zip(traced[n].shape, traced[n].stride(), strict=True)
+        last = sum((expression(size) - 1) * expression(step) for size, step in dims)
+        extent = sympy.expand((last + 1) * traced[n].itemsize)
+        if not extent.free_symbols <= names.keys():
+            return None
+        extents[n] = PythonPrinter().doprint(extent.xreplace(names))
+    terms = [f"not (p{n} := a{n}.data_ptr())" for n in positions]  # it is empty if it has none
+    for m, n in itertools.combinations(positions, 2):
+        if m in mutated or n in mutated:
+            terms.append(f"-({extents[n]}) < p{n} - p{m} < {extents[m]}")
+    return None if _overlaps(examples, positions, mutated) else " or ".join(terms)
 
 
 def _has_memory(value: Any) -> bool:

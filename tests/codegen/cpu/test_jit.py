@@ -10,6 +10,7 @@ import pytest
 from dynabackend_codegen.cache import DiskCache
 from dynabackend_codegen.cpu import jit
 from dynabackend_codegen.cpu.host import named_host, native_host
+from dynabackend_codegen.cpu.native import batch_runner
 
 HOST = native_host()
 UNARY = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)
@@ -122,3 +123,22 @@ class TestCachedFunction:
         (entry,) = DiskCache().directory().rglob("*.entry")
         entry.write_bytes(entry.read_bytes()[:-100])
         assert call(jit.cached_function("key", lambda: adding(2), "f", HOST, DiskCache()), 0) == 2
+
+
+def test_the_batch_runner_passes_ints_and_floats_and_refuses_other_words(tmp_path):
+    adding = """
+    define i32 @kernel(ptr %words, i64 %threads) {
+      %whole = load i64, ptr %words
+      %second = getelementptr i64, ptr %words, i64 1
+      %real = load double, ptr %second
+      %narrow = trunc i64 %whole to i32
+      %rounded = fptosi double %real to i32
+      %sum = add i32 %narrow, %rounded
+      ret i32 %sum
+    }"""
+    kernel = jit.load_function(adding, "kernel", native_host())
+    run_batch = batch_runner(native_host(), DiskCache(tmp_path))
+    assert run_batch(1, 1, kernel.address, 2, -3, 10.0) == 7
+    for word, error in ((1 << 70, OverflowError), (None, TypeError)):
+        with pytest.raises(error):
+            run_batch(1, 1, kernel.address, 2, word, 10.0)
