@@ -1,4 +1,4 @@
-"""Whether a result is right: its error against float64 is compared with eager's own."""
+"""A result is right if its error against float64 is not much more than eager's own."""
 
 import math
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ class WrongResult(Exception):
 
 
 def error(actual: Tensor, exact: Tensor) -> float:
-    """The worst error of an element, relative to its exact magnitude plus the mean magnitude."""
+    """Return the worst error of an element, relative to its magnitude plus the mean magnitude."""
     actual, exact = actual.detach().to(torch.float64, copy=True), exact.detach()
     finite = exact.isfinite()
     if not finite.all():
@@ -36,7 +36,7 @@ def error(actual: Tensor, exact: Tensor) -> float:
 
 
 class Reference:
-    """Eager's results beside those of a float64 run, each tensor under its name."""
+    """This holds eager's results beside those of a float64 run, each tensor under its name."""
 
     def __init__(self, eager: Mapping[str, Tensor], exact: Mapping[str, Tensor]) -> None:
         self.eager, self.exact = eager, exact
@@ -47,7 +47,7 @@ class Reference:
         }
 
     def check(self, results: Mapping[str, Tensor], leeway: float = 1) -> float:
-        """Raises `WrongResult`, or returns the worst error of any tensor."""
+        """Raise `WrongResult`, or return the worst error of any tensor."""
         if results.keys() != self.eager.keys():
             raise WrongResult(f"got {sorted(results)}, where eager has {sorted(self.eager)}")
         return max(self._check_tensor(name, value, leeway) for name, value in results.items())

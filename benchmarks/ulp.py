@@ -1,4 +1,4 @@
-"""Measures the error of every CPU math function, and prints the table of docs/math-accuracy.md.
+"""This script measures the error of every CPU math function, for docs/math-accuracy.md.
 
 python -m benchmarks.ulp [--points N] [--exact-points N] [FUNCTION ...]
 python -m benchmarks.ulp --exhaustive FUNCTION ...
@@ -14,11 +14,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from mpmath import mp
 
+from dynabackend.targets.cpu import with_sleef
 from dynabackend_codegen.cpu import jit
 from dynabackend_codegen.cpu.emit.builder import Builder, Module, Value, constant, llvm_type
 from dynabackend_codegen.cpu.emit.instructions import Instructions, memory_dtype
 from dynabackend_codegen.cpu.emit.math import expansion
-from dynabackend_codegen.cpu.emit.math.portable import LARGEST_FAST_ANGLE
 from dynabackend_codegen.cpu.host import Host, named_host, native_host
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import BOOL, F32, F64, I64, DType
@@ -34,17 +34,18 @@ def storage_type(dtype: DType) -> np.dtype:
 
 
 def runnable_hosts() -> dict[str, Host]:
-    """This machine, and the lower levels of its architecture."""
+    """Return this machine, the lower levels of its architecture, and itself without SLEEF."""
     native = native_host()
     levels = {name: named_host(name) for name in ("avx2", "baseline") if native.is_x86}
     lower = {name: host for name, host in levels.items() if host.vector_bits < native.vector_bits}
-    return {"native": native, **lower}
+    hosts = {name: with_sleef(host) for name, host in {"native": native, **lower}.items()}
+    return {**hosts, "no SLEEF": native}
 
 
 def elementwise_ir(
     body: Body, inputs: Sequence[DType], outputs: Sequence[DType], host: Host, lanes: int
 ) -> str:
-    """`void map(count, *inputs, *outputs)`. With several outputs, `body` returns a list."""
+    """Return `void map(count, *inputs, *outputs)`. With several outputs, `body` returns a list."""
     builder = Builder(Module())
     instructions = Instructions(builder, host)
     dtypes = [*inputs, *outputs]
@@ -72,7 +73,7 @@ def elementwise_ir(
 def elementwise(
     body: Body, inputs: Sequence[DType], outputs: Sequence[DType], host: Host, lanes: int
 ) -> Callable[..., list[np.ndarray]]:
-    """`body` as a function of arrays, which hold half values as their bits."""
+    """Compile `body` to a function of arrays, which hold half values as their bits."""
     loaded = jit.load_function(elementwise_ir(body, inputs, outputs, host, lanes), "map", host)
     pointers = [ctypes.c_void_p] * (len(inputs) + len(outputs))
     signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, *pointers)
@@ -106,7 +107,7 @@ def special_values(dtype: DType) -> np.ndarray:
 
 
 def sample(prim: Prim, dtype: DType, count: int) -> list[np.ndarray]:
-    """Operands from all over the range, and thickly from where approximations are strained."""
+    """Draw operands from the whole range, and thickly from where approximations are strained."""
     random, kind, share = np.random.default_rng(0), storage_type(dtype), count // 8
     limits = np.finfo(kind)
     uniform = lambda reach: random.uniform(-reach, reach, share)
@@ -121,7 +122,7 @@ def sample(prim: Prim, dtype: DType, count: int) -> list[np.ndarray]:
             uniform(10),
             uniform(1.05 * (limits.nmant - limits.minexp)),  # exponentials leave the range
             signed(1 + signed(2 ** -random.uniform(0, limits.nmant, share))),
-            np.rint(signed(2 ** random.uniform(0, 32, share))) * (math.pi / 2),
+            np.rint(signed(2 ** random.uniform(0, max(32, limits.nmant), share))) * (math.pi / 2),
         ]
         return np.concatenate([part.astype(kind) for part in parts])
 
@@ -137,7 +138,7 @@ def sample(prim: Prim, dtype: DType, count: int) -> list[np.ndarray]:
 
 
 def float64_reference(prim: Prim, operands: Sequence[np.ndarray]) -> np.ndarray:
-    """From NumPy, or from Python's `math` where NumPy lacks the function."""
+    """Ask NumPy, or Python's `math` where NumPy lacks the function."""
     with np.errstate(all="ignore"):
         if prim is prims.NEXTAFTER:
             return np.nextafter(*operands).astype(float)
@@ -156,7 +157,7 @@ def float64_reference(prim: Prim, operands: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def reference(prim: Prim, operands: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The true values, as float64 ones and the number of ULP by which those are too low."""
+    """Return the true values as float64 ones, and the number of ULP by which those are too low."""
     near = float64_reference(prim, operands)
     shortfall = np.zeros_like(near)
     if operands[0].dtype == np.float32 or prim in (prims.FMOD, prims.NEXTAFTER):  # those are exact
@@ -182,7 +183,7 @@ def reference(prim: Prim, operands: Sequence[np.ndarray]) -> tuple[np.ndarray, n
 
 
 def ulp_errors(results: np.ndarray, truth: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-    """Errors in units of the last place. A wrong NaN, infinity or sign of zero counts as inf."""
+    """Return errors in units of the last place. A wrong NaN, infinity or sign counts as inf."""
     near, shortfall = truth
     limits = np.finfo(results.dtype)
     with np.errstate(all="ignore"):
@@ -195,7 +196,7 @@ def ulp_errors(results: np.ndarray, truth: tuple[np.ndarray, np.ndarray]) -> np.
 
 
 def worst_of_every_float32(prim: Prim, host: Host) -> float:
-    """The largest error of a unary function, against our float64 one, over all that it inlines."""
+    """Return the largest error of a unary function, with our float64 one as the truth."""
 
     def error(emit: Instructions, x: Value) -> Value:
         widen = lambda value: emit.one(prims.CAST, value, dtype=F64)
@@ -212,10 +213,8 @@ def worst_of_every_float32(prim: Prim, host: Host) -> float:
         return emit.one(prims.SELECT, is_right, constant(0, F64), relative)
 
     run = elementwise(error, [F32], [F64], host, host.vector_bits // 32)
-    is_periodic = prim in (prims.SIN, prims.COS)
-    stop = int(np.float32(LARGEST_FAST_ANGLE[F32]).view(np.int32)) if is_periodic else 1 << 31
     block = np.arange(1 << 16, dtype=np.uint32)
-    starts = (sign + start for sign in (0, 1 << 31) for start in range(0, stop, len(block)))
+    starts = (sign + start for sign in (0, 1 << 31) for start in range(0, 1 << 31, len(block)))
     return np.max([run(block + start)[0].max() for start in starts]) * 2**23
 
 
@@ -226,14 +225,14 @@ def main() -> None:
     parser.add_argument("--exact-points", type=int, default=1 << 15, help="float64 samples")
     parser.add_argument("--exhaustive", action="store_true", help="try every float32, natively")
     options = parser.parse_args()
+    hosts = runnable_hosts()
     if options.exhaustive:
         for name in options.functions:
             print(
-                f"| `{name}` | {worst_of_every_float32(prims.PRIMS[name], native_host()):.2f} |",
+                f"| `{name}` | {worst_of_every_float32(prims.PRIMS[name], hosts['native']):.2f} |",
                 flush=True,
             )
         return
-    hosts = runnable_hosts()
     print("| Function |", " | ".join(f"{d} {name}" for d in (F32, F64) for name in hosts), "|")
     print("| --- |" + " ---: |" * 2 * len(hosts))
     for prim in [prims.PRIMS[name] for name in options.functions] or MATH_PRIMS:

@@ -19,6 +19,7 @@ from dynabackend.targets.target import CompiledKernel, Target
 from dynabackend.torch_api.core import without_dispatch_modes
 from dynabackend_codegen.choices import Policy, by_cost
 from dynabackend_codegen.cost.machine import Machine
+from dynabackend_codegen.cpu import sleef
 from dynabackend_codegen.cpu.host import Host, native_host
 from dynabackend_codegen.cpu.jit import register_symbols
 from dynabackend_codegen.cpu.machine import machine_of
@@ -44,7 +45,8 @@ class CpuTarget(Target):
         return not self.autotunes  # timings need the cores to themselves
 
     def build(self, launch: Launch) -> NativeKernel:
-        usual = CpuKernel(launch.kernel, self.host, self.machine, _has_openmp(), self.policy)
+        host = with_sleef(self.host)
+        usual = CpuKernel(launch.kernel, host, self.machine, _has_openmp(), self.policy)
 
         def load(policy: Policy) -> NativeKernel:
             return NativeKernel(replace(usual, policy=policy), launch.fingerprint)
@@ -90,11 +92,21 @@ def _batch_runner(host: Host) -> Callable[..., int]:
     return batch_runner(host, disk_cache())
 
 
+def _torch_libraries() -> list[Path]:
+    return list(Path(torch.__file__).parent.glob("lib/*torch_cpu.*"))
+
+
+@functools.cache
+def with_sleef(host: Host) -> Host:
+    """Return `host` with the vector math functions that torch exports, if it exports them."""
+    return sleef.linked(host, _torch_libraries())
+
+
 @functools.cache
 def _has_openmp() -> bool:
     """Shares the OpenMP runtime that torch has loaded. A second pool would fight its threads."""
     if torch.backends.openmp.is_available():
-        for path in Path(torch.__file__).parent.glob("lib/*torch_cpu.*"):
+        for path in _torch_libraries():
             try:
                 library = ctypes.CDLL(str(path))  # a look-up searches its dependencies too
                 functions = {name: getattr(library, name) for name in OPENMP_SYMBOLS}

@@ -31,6 +31,7 @@ class Host:
     has_fma: bool
     has_masked_memory: bool  # loads and stores take a mask, for every element size
     l2_bytes: int
+    has_sleef: bool = False  # `sleef.linked` has found the vector math functions
 
     @property
     def is_x86(self) -> bool:

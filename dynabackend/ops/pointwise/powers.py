@@ -1,4 +1,4 @@
-"""Powers. A constant exponent becomes multiplies and a root wherever those stay within 2 ULP."""
+"""A power with a constant exponent becomes multiplies and a root, if those stay within 2 ULP."""
 
 from __future__ import annotations
 

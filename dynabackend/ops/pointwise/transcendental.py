@@ -1,4 +1,4 @@
-"""Math functions, and the special functions that are short compositions of them."""
+"""This module lowers math functions, and the special functions that are short formulas of them."""
 
 from __future__ import annotations
 

@@ -1,18 +1,26 @@
+import _ctypes
+import dataclasses
 import functools
+import math
 import re
+from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
+from mpmath import mp
 
 from benchmarks import ulp
-from dynabackend_codegen.cpu import jit
+from dynabackend_codegen.cpu import jit, sleef
 from dynabackend_codegen.cpu.emit.builder import constant
 from dynabackend_codegen.cpu.emit.math import EXP_OF_GAP, EXP_OF_NONPOSITIVE, expansion
-from dynabackend_codegen.cpu.host import named_host, native_host
+from dynabackend_codegen.cpu.emit.math.portable import LARGEST_FAST_ANGLE
+from dynabackend_codegen.cpu.host import named_host
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import F32, F64
 
 HOSTS = ulp.runnable_hosts()
+NATIVE = HOSTS["native"]
 every_function = pytest.mark.parametrize("prim", ulp.MATH_PRIMS, ids=str)
 both_floats = pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 function = functools.cache(ulp.math_function)
@@ -36,7 +44,8 @@ def test_error_is_within_two_ulp(prim, dtype):
     for name, host in HOSTS.items():
         errors = ulp.ulp_errors(function(prim, dtype, host, 4)(*operands), truth)
         # Eager PyTorch has the float64 functions of the C library, or ones no better.
-        bound = 2 if dtype is F32 or expansion(prim, dtype, host) else 4
+        is_eagers = prim is prims.LGAMMA or not expansion(prim, dtype, host)
+        bound = 4 if dtype is F64 and is_eagers else 2
         assert errors.max() <= bound, (name, [operand[errors.argmax()] for operand in operands])
 
 
@@ -59,10 +68,10 @@ def test_the_measure_sees_each_kind_of_error():
 @every_function
 @both_floats
 def test_bits_depend_on_neither_lane_count_nor_neighbours(prim, dtype):
-    host, operands = native_host(), operands_for(prim, dtype, 4000)
+    host, operands = NATIVE, operands_for(prim, dtype, 4000)
     expected = function(prim, dtype, host, 4)(*operands)
     order = np.random.default_rng(0).permutation(len(expected))
-    for lanes in (1, 2, 8, 16, 32, 64) if prim in (prims.EXP, prims.SIN) else (1, 32):
+    for lanes in (1, 2, 8, 16, 32, 64) if prim in (prims.EXP, prims.SIN, prims.POW) else (1, 32):
         results = function(prim, dtype, host, lanes)(*(operand[order] for operand in operands))
         assert bits(results) == bits(expected[order]), lanes
 
@@ -71,8 +80,8 @@ def test_bits_depend_on_neither_lane_count_nor_neighbours(prim, dtype):
 def test_rows_are_independent(prim):
     x = ulp.sample(prim, F32, 1000)[0]
     body = lambda emit, a, b: emit.apply(prim, F32, [[a], [b]])
-    first, second = ulp.elementwise(body, [F32] * 2, [F32] * 2, native_host(), 4)(x, x[::-1])
-    assert bits(first) == bits(second[::-1]) == bits(function(prim, F32, native_host(), 4)(x))
+    first, second = ulp.elementwise(body, [F32] * 2, [F32] * 2, NATIVE, 4)(x, x[::-1])
+    assert bits(first) == bits(second[::-1]) == bits(function(prim, F32, NATIVE, 4)(x))
 
 
 def test_loop_invariant_scalars_mix_with_vectors():
@@ -80,9 +89,9 @@ def test_loop_invariant_scalars_mix_with_vectors():
         exponent = emit.one(prims.EXP, emit.one(prims.SIN, constant(1e20, F32)))
         return emit.one(prims.POW, x, exponent)
 
-    run = lambda prim, *operands: function(prim, F32, native_host(), 4)(*operands)
+    run = lambda prim, *operands: function(prim, F32, NATIVE, 4)(*operands)
     x = ulp.sample(prims.EXP, F32, 1000)[0]
-    (results,) = ulp.elementwise(body, [F32], [F32], native_host(), 8)(x)
+    (results,) = ulp.elementwise(body, [F32], [F32], NATIVE, 8)(x)
     exponent = run(prims.EXP, run(prims.SIN, np.full_like(x, 1e20)))
     assert bits(results) == bits(run(prims.POW, x, exponent))
 
@@ -107,13 +116,56 @@ def test_results_that_programs_compare_with_are_exact(host, dtype):
         assert max(run(saturating, np.linspace(2, 20, 20_000))) == 1
 
 
+@pytest.mark.parametrize("prim", [prims.SIN, prims.COS, prims.TAN], ids=str)
 @both_floats
-def test_everything_compiles_for_neon(dtype):
-    host = named_host("neon")
+def test_angles_nearest_to_a_multiple_of_a_right_angle(prim, dtype):
+    """The numerators of the convergents of pi/2 leave the least after reduction."""
+    limits, angles = np.finfo(ulp.storage_type(dtype)), []
+    with mp.workprec(1400):
+        for exponent in [*range(-limits.nmant, 8), *range(8, limits.maxexp - limits.nmant, 19)]:
+            ratio = Fraction(str(mp.ldexp(2 / mp.pi, exponent)))
+            count = ratio.limit_denominator(2 << limits.nmant).denominator
+            angles.append(math.ldexp(count, exponent))
+    x = np.array(angles, limits.dtype)
+    truth = ulp.reference(prim, [x])
+    for name, host in HOSTS.items():
+        errors = ulp.ulp_errors(function(prim, dtype, host, 4)(x), truth)
+        if dtype is F64 and not host.has_sleef:  # glibc's own reduction is too short for these
+            errors = errors[(x <= LARGEST_FAST_ANGLE[F64]) & host.has_fma]
+        assert errors.max(initial=0) <= 2, name
+
+
+def test_log_gamma_near_its_zeros():
+    zeros = np.array([1, 2, -2.4570247, -2.7476826, -3.1435809, -3.9552943, -4.0393618], "f4")
+    x = (zeros.view("i4")[:, None] + np.arange(-40, 41, dtype="i4") ** 3).view("f4").ravel()
+    truth = np.array([float(mp.loggamma(each).real) for each in x.tolist()]), 0
+    for name, host in HOSTS.items():
+        assert ulp.ulp_errors(function(prims.LGAMMA, F32, host, 4)(x), truth).max() <= 2, name
+
+
+def functions_called(host, dtype):
     body = lambda emit, *args: [emit.one(prim, *args[: prim.arity]) for prim in ulp.MATH_PRIMS]
     text = ulp.elementwise_ir(body, [dtype] * 2, [dtype] * len(ulp.MATH_PRIMS), host, 4)
-    called = set(re.findall(r"\tbl?\t([a-z]\w+)$", jit.assembly(text, host), re.MULTILINE))
-    assert {"lgamma", "sin"} <= called and not called & {"exp", "log", "tanh", "erf", "fma"}
+    calls = r"\t(?:bl?|callq|jmp)\t([a-zS]\w+)(?:@PLT)?$"
+    return set(re.findall(calls, jit.assembly(text, host), re.MULTILINE))
+
+
+@pytest.mark.parametrize("name", ["neon", "avx2", "avx512"])
+@both_floats
+def test_with_sleef_only_the_longest_float64_fmod_goes_lane_by_lane(name, dtype):
+    host = dataclasses.replace(named_host(name), has_sleef=True)
+    called = functions_called(host, dtype)
+    assert sleef.symbol(prims.SIN, dtype, host) in called
+    by_lane = {each for each in called if not each.startswith("Sleef_")}
+    assert by_lane == ({"fmod"} if dtype is F64 else set())
+
+
+@both_floats
+def test_without_sleef_the_c_library_stands_in(dtype):
+    host = sleef.linked(named_host("neon"), [Path("missing.so"), Path(_ctypes.__file__)])
+    rare = {"sin", "cos", "tan", "lgamma"}
+    whole = {"pow", "atan", "atan2", "asinh", "acosh", "fmod"} if dtype is F64 else set()
+    assert functions_called(host, dtype) == rare | whole
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from typing import Any
 
 from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant, llvm_type
 from dynabackend_codegen.cpu.emit.math import avx512, expansion, halves, steps
-from dynabackend_codegen.cpu.emit.math.libm import call_per_lane
+from dynabackend_codegen.cpu.emit.math.libm import call_per_lane, call_sleef
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import BF16, BOOL, F16, F32, F64, I16, I32, I64, U8, DType
@@ -196,11 +196,13 @@ class Instructions:
             case steps.HORNER_STEP:
                 return builder.binary("fadd", builder.binary("fmul", *args[:2]), args[2])
             case steps.SlowPath(function=function):
-                usual, is_rare, x = args
-                exact = lambda: builder.select(
-                    is_rare, call_per_lane(builder, function, [x]), usual
-                )
-                return builder.patched(usual, builder.any_lane(is_rare), exact, function.name)
+                usual, is_rare, *operands = args
+                rare = lambda: builder.select(is_rare, self._expand(function, [operands])[0], usual)
+                return builder.patched(usual, builder.any_lane(is_rare), rare, prim.name)
+            case steps.LibraryCall(function=called, by_vector=True) if self._host.has_sleef:
+                return call_sleef(builder, called, args, self._host)
+            case steps.LibraryCall(function=called):
+                return call_per_lane(builder, called, args)
             case avx512.Intrinsic():
                 return prim.emit(builder, dtype, args)
             case _ if prim.is_math:

@@ -1,4 +1,4 @@
-"""Operations that take several instructions, written as expressions over placeholder operands.
+"""Operations that take several instructions are written as expressions over placeholders.
 
 Every step works on each lane alone, so a result depends neither on the number of lanes nor on
 what the others hold. docs/math-accuracy.md has the measured errors.
@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 
-from dynabackend_codegen.cpu.emit.math import avx512, portable, widened
+from dynabackend_codegen.cpu.emit.math import avx512, exact, gamma, portable, widened
+from dynabackend_codegen.cpu.emit.math.steps import from_sleef
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import F32, F64, DType
@@ -47,29 +49,38 @@ _PORTABLE: dict[Prim, Expansion] = {
     prims.LOG1P: portable.log1p,
     prims.SIN: portable.sin,
     prims.COS: portable.cos,
+    prims.TAN: portable.tan,
+    prims.ASIN: portable.asin,
+    prims.ACOS: portable.acos,
+    prims.SINH: portable.sinh,
+    prims.COSH: portable.cosh,
     prims.TANH: portable.tanh,
+    prims.ATANH: portable.atanh,
     prims.ERF: portable.erf,
+    prims.ERFC: portable.erfc,
+    prims.FMOD: exact.fmod,
+    prims.NEXTAFTER: exact.nextafter,
 }
-_WIDENED: dict[Prim, Expansion] = {
+_FLOAT32: dict[Prim, Expansion] = {
     prims.POW: widened.power,
     prims.HYPOT: widened.hypot,
-    prims.TAN: widened.tan,
-    prims.ASIN: widened.asin,
-    prims.ACOS: widened.acos,
     prims.ATAN: widened.atan,
     prims.ATAN2: widened.atan2,
-    prims.SINH: widened.sinh,
-    prims.COSH: widened.cosh,
     prims.ASINH: widened.asinh,
     prims.ACOSH: widened.acosh,
-    prims.ATANH: widened.atanh,
+    prims.LGAMMA: gamma.lgamma,
+}
+_FLOAT64: dict[Prim, Expansion] = {
+    prims.HYPOT: portable.hypot,
+    **{p: partial(from_sleef, p) for p in (prims.POW, prims.ATAN, prims.ATAN2, prims.LGAMMA)},
+    **{p: partial(portable.inverse_hyperbolic, p) for p in (prims.ASINH, prims.ACOSH)},
 }
 
 
 def expansion(prim: Prim, dtype: DType, host: Host) -> Expansion | None:
-    """The inline form of a math primitive, or None if it is left to the C library."""
+    """Return the vector form of a math primitive, or None if it is left to the C library."""
     if host.is_x86 and host.vector_bits == 512 and (prim, dtype) in _AVX512:
         return _AVX512[prim, dtype]
     if dtype is F32:
-        return _PORTABLE.get(prim) or _WIDENED.get(prim)
-    return _PORTABLE.get(prim) if host.has_fma else None
+        return _PORTABLE.get(prim) or _FLOAT32[prim]
+    return (_PORTABLE.get(prim) or _FLOAT64[prim]) if host.has_fma else None

@@ -1,4 +1,4 @@
-"""The hottest math functions, built on AVX-512's in-register tables and exponent instructions."""
+"""The hottest math functions use AVX-512's in-register tables and exponent instructions."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from dynabackend_codegen.cpu.emit.builder import (
 from dynabackend_codegen.cpu.emit.math import coefficients as fitted
 from dynabackend_codegen.cpu.emit.math import ranges
 from dynabackend_codegen.cpu.emit.math.portable import EXP2_REACH
+from dynabackend_codegen.cpu.emit.math.registers import by_register
 from dynabackend_codegen.cpu.emit.math.steps import (
     FRACTION_BITS,
     at_least,
@@ -36,23 +37,15 @@ _CURRENT_ROUNDING = constant(4, I32)
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Intrinsic(Prim):
-    """An instruction on whole registers. Other lane counts are padded or split to fit it."""
+    """This instruction takes whole registers. Other lane counts are padded or split to fit it."""
 
     arguments: Callable[..., Sequence[Value]]  # those of LLVM's intrinsic, given the operands
 
     def emit(self, builder: Builder, dtype: DType, args: Sequence[Value]) -> Value:
-        lanes, full = args[0].lanes, 512 // dtype.bits
-        if lanes > full:
-            low, high = (
-                self.emit(builder, dtype, [builder.shuffle(arg, arg, half) for arg in args])
-                for half in (range(lanes // 2), range(lanes // 2, lanes))
-            )
-            return builder.shuffle(low, high, range(lanes))
-        if lanes < full:
-            result = self.emit(builder, dtype, [_padded(builder, arg, full) for arg in args])
-            return builder.shuffle(result, result, range(lanes))
         name = f"llvm.x86.avx512.{self.name}.{'ps' if dtype is F32 else 'pd'}.512"
-        return builder.call(name, dtype, lanes, *self.arguments(*args))
+        full = 512 // dtype.bits
+        call = lambda *registers: builder.call(name, dtype, full, *self.arguments(*registers))
+        return by_register(builder, args, full, call, _padded)
 
 
 def _padded(builder: Builder, value: Value, lanes: int) -> Value:
@@ -74,17 +67,17 @@ def _unmasked(name: str, *operands: Expr, control: int | None = None) -> Expr:
 
 
 def _scale(x: Expr, exponent: Expr) -> Expr:
-    """`x * 2**floor(exponent)`. An exponent of inf gives inf even where `x` is NaN."""
+    """Return `x * 2**floor(exponent)`. An exponent of inf gives inf even where `x` is NaN."""
     return _unmasked("scalef", x, exponent)
 
 
 def _remainder(x: Expr, kept_bits: int) -> Expr:
-    """`x` less the nearest multiple of `2 ** -kept_bits`; zero for infinities."""
+    """Return `x` less the nearest multiple of `2 ** -kept_bits`, or zero if `x` is infinite."""
     return _unmasked("reduce", x, control=kept_bits << 4)
 
 
 def _lookup(table: Sequence[float], index: Expr, dtype: DType = F32) -> Expr:
-    """`table[index % len(table)]`."""
+    """Return `table[index % len(table)]`."""
     middle = len(table) // 2
     low, high = constant_vector(table[:middle], dtype), constant_vector(table[middle:], dtype)
     prim = Intrinsic("vpermi2var", 1, arguments=lambda picks: (low, picks, high))
@@ -92,7 +85,7 @@ def _lookup(table: Sequence[float], index: Expr, dtype: DType = F32) -> Expr:
 
 
 def _table_exponential(rounded: Expr, n: Expr, r: Expr, slope: Sequence[float]) -> Expr:
-    """`2**n * (1 + r * slope(r))`, where the fraction of `n` is in the low bits of `rounded`."""
+    """Return `2**n * (1 + r * slope(r))`. The low bits of `rounded` hold the fraction of `n`."""
     entry = _lookup(fitted.EXP2_TABLE[r.dtype], bits_of(rounded), r.dtype)
     return _scale(mad(entry * r, horner(r, slope), entry), n)
 

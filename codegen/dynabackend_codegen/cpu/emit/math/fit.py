@@ -1,4 +1,4 @@
-"""Fits the polynomials and tables of `coefficients.py`, which it rewrites when run.
+"""This script fits the polynomials and tables of `coefficients.py`, and rewrites that file.
 
 python -m dynabackend_codegen.cpu.emit.math.fit
 """
@@ -28,7 +28,7 @@ def minimax(
     dtype: DType,
     weight: Function | None = None,
 ) -> list[float]:
-    """Coefficients, lowest first, that minimise the weighted error; by default, the relative one.
+    """Return the coefficients, lowest first, with the least weighted or else relative error.
 
     Each is rounded to `dtype` before the higher ones are fitted again to make up for that.
     """
@@ -58,7 +58,7 @@ def minimax(
 
 
 def _lawson(matrix: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The solution with the least largest error, by reweighted least squares."""
+    """Return the solution with the least largest error, by reweighted least squares."""
     emphasis = np.ones(len(wanted))
     for _ in range(60):
         root = np.sqrt(emphasis)
@@ -73,13 +73,13 @@ def _round(value: Real, dtype: DType) -> float:
 
 
 def _parts(value: Real, count: int, dtype: DType) -> list[float]:
-    """Floats of falling size that add up to `value`."""
+    """Return floats of falling size that add up to `value`."""
     head = _round(value, dtype)
     return [head, *(_parts(value - head, count - 1, dtype) if count > 1 else [])]
 
 
 def _most_exact(function: Function, near: Real) -> float:
-    """A float32 close to `near` where `function` is all but a float32 itself."""
+    """Return a float32 close to `near` where `function` is all but a float32 itself."""
     start = _round(near, F32)
     candidates = [start + n * float(np.spacing(np.float32(start))) for n in range(-400, 400)]
     return min(candidates, key=lambda x: abs(function(x) - _round(function(x), F32)))
@@ -113,17 +113,30 @@ def _logarithms(dtype: DType) -> Iterator[tuple[str, Sequence[Any]]]:
 
 
 def _odd_series(function: Function, end: Real, terms: int, dtype: DType) -> list[float]:
-    """P for `function(x) = x + x**3 * P(x**2)`."""
+    """Return P, where `function(x) = x + x**3 * P(x**2)`."""
     excess = lambda z: (function(mp.sqrt(z)) / mp.sqrt(z) - 1) / z
     return minimax(excess, (0, end**2), terms, dtype, lambda z: z)
 
 
 def _circular(dtype: DType) -> Iterator[tuple[str, Sequence[Any]]]:
-    terms, end = (3, 0.8) if dtype is F32 else (6, 0.786)
+    terms, end = (3, 0.8) if dtype is F32 else (6, 0.8)
     yield "HALF_PI", _parts(mp.pi / 2, 3, dtype)
     yield "SIN", _odd_series(mp.sin, end, terms, dtype)
     excess = lambda z: (mp.cos(mp.sqrt(z)) - 1 + z / 2) / z**2
     yield "COS", minimax(excess, (0, end**2), terms, dtype, lambda z: z**2)
+    yield "ASIN", _odd_series(mp.asin, 0.5, 6 if dtype is F32 else 13, dtype)
+    yield "SINH", _odd_series(mp.sinh, ranges.SINH_SERIES_END, 4 if dtype is F32 else 7, dtype)
+
+
+def _complements(dtype: DType) -> Iterator[tuple[str, Sequence[Any]]]:
+    near_terms, far_terms = (5, 9) if dtype is F32 else (10, 21)
+    end, centre, even = ranges.ERFC_SERIES_END, ranges.ERFC_CENTRE[dtype], lambda _: mp.mpf(1)
+    excess = lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1
+    yield "ERFC_NEAR", minimax(excess, (0, end**2), near_terms, dtype, even)
+    scaled = lambda x: mp.erfc(x) * mp.exp(x * x) * (1 + 2 * x) - 1
+    low, high = ((x - centre) / (x + centre) for x in (end, ranges.ERFC_SATURATION[dtype]))
+    far = lambda q: scaled(centre * (1 + q) / (1 - q))
+    yield "ERFC_FAR", minimax(far, (low, high), far_terms, dtype, even)
 
 
 def _sigmoids(dtype: DType) -> Iterator[tuple[str, Sequence[Any]]]:
@@ -141,7 +154,7 @@ def _sigmoids(dtype: DType) -> Iterator[tuple[str, Sequence[Any]]]:
 
 
 def _log_tables(name: str, base: Real) -> Iterator[tuple[str, Sequence[Any]]]:
-    """Reciprocals of mantissas, and their logarithms.
+    """Yield the reciprocals of mantissas, and their logarithms.
 
     The upper ones cancel against an exponent of -1, so they carry the same error as its factor.
     """
@@ -187,40 +200,47 @@ def _erf_pieces() -> Iterator[tuple[str, Sequence[Any]]]:
 
 
 def _widened() -> Iterator[tuple[str, Sequence[Any]]]:
-    """Polynomials that are evaluated in float64, for float32 results."""
+    """Yield the polynomials that are evaluated in float64, for float32 results."""
     slope = lambda z: 2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z) / mp.ln2
     yield "WIDE_LOG2", minimax(slope, (0, 0.0295), 5, F64)
     yield "WIDE_EXP2", minimax(lambda r: mp.mpf(2) ** r, (-0.5, 0.5), 7, F64)
     yield "WIDE_ATAN", _odd_series(mp.atan, 1, 9, F64)
+    end, offset = ranges.LGAMMA_SERIES_END, ranges.LGAMMA_OFFSET
+    deflated = lambda x: mp.loggamma(x) / ((x - 1) * (x - 2))
+    near = (1 / (end + offset), 1 / (1 + offset))
+    yield "LGAMMA_NEAR", minimax(lambda t: deflated(1 / t - offset), near, 11, F64)
+    rest = lambda x: (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2) * x
+    yield "LGAMMA_FAR", minimax(lambda z: rest(1 / mp.sqrt(z)), (0, end**-2), 4, F64)
+    yield "SINC", minimax(lambda z: mp.sincpi(mp.sqrt(z)), (0, 0.25), 6, F64)
 
 
-def _literal(values: Sequence[Any], dtype: DType | None, indent: str) -> str:
+def literal(values: Sequence[Any], dtype: DType | None, indent: str) -> str:
     if isinstance(values[0], float):
         words = ", ".join(str(np.float32(v)) if dtype is F32 else repr(v) for v in values) + ","
         inner = indent + "    "
         body = textwrap.fill(words, 100, initial_indent=inner, subsequent_indent=inner)
     else:
-        body = "\n".join(f"{indent}    {_literal(row, dtype, indent + '    ')}," for row in values)
+        body = "\n".join(f"{indent}    {literal(row, dtype, indent + '    ')}," for row in values)
     return f"(\n{body}\n{indent})"
 
 
 def source() -> str:
     lines = [
-        '"""Polynomials, lowest coefficient first, and tables. Generated by `fit.py`."""\n',
-        "from dynabackend_codegen.dtypes import F32, F64, DType\n",
+        '"""`fit.py` generates these tables and polynomials. The lowest coefficient is first."""\n',
+        "from dynabackend_codegen.ir.dtypes import F32, F64, DType\n",
         "# fmt: off",
     ]
     with mp.workprec(256):
-        for family in (_exponentials, _logarithms, _circular, _sigmoids):
+        for family in (_exponentials, _logarithms, _circular, _sigmoids, _complements):
             for (name, single), (_, double) in zip(family(F32), family(F64), strict=True):
                 lines.append(f"{name}: dict[DType, tuple[float, ...]] = {{")
-                lines.append(f"    F32: {_literal(single, F32, '    ')},")
-                lines.append(f"    F64: {_literal(double, F64, '    ')},\n}}")
+                lines.append(f"    F32: {literal(single, F32, '    ')},")
+                lines.append(f"    F64: {literal(double, F64, '    ')},\n}}")
         tables = [*_log_tables("LOG", +mp.e), *_log_tables("LOG2", 2)]
         for name, values in [*tables, *_tanh_pieces(), *_erf_pieces()]:
-            lines.append(f"{name} = {_literal(values, F32, '')}")
+            lines.append(f"{name} = {literal(values, F32, '')}")
         for name, values in _widened():
-            lines.append(f"{name} = {_literal(values, F64, '')}")
+            lines.append(f"{name} = {literal(values, F64, '')}")
     return "\n".join(lines) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""Conversions between float32 and the half types, in integer arithmetic."""
+"""These functions convert between float32 and the half types in integer arithmetic."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def round_to_bfloat16(x: Expr) -> Expr:
 
 
 def encode_float16(x: Expr) -> Expr:
-    """The bits of the nearest float16."""
+    """Return the bits of the nearest float16."""
     size = abs(x)
     bits = bitcast(size, I32)
     normal = (bits + (bits >> 13 & 1) + (0xFFF - (112 << 23))) >> 13

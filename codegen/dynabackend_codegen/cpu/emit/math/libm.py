@@ -1,17 +1,34 @@
-"""Calls to the C library, one lane at a time."""
+"""Calls to math libraries: SLEEF takes a register at a time, and the C library a lane."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from dynabackend_codegen.cpu import sleef
 from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant, llvm_type
-from dynabackend_codegen.ir import prims
+from dynabackend_codegen.cpu.emit.math.registers import by_register
+from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.ir.dtypes import F32, F64, I64
 from dynabackend_codegen.ir.prims import Prim
 
 
+def call_sleef(builder: Builder, prim: Prim, args: Sequence[Value], host: Host) -> Value:
+    """Call the same function for any number of lanes, so that the bits do not depend on it."""
+    dtype = F32 if args[0].dtype is F32 else F64
+    name, full = sleef.symbol(prim, dtype, host), host.vector_bits // dtype.bits
+    call = lambda *registers: builder.call(name, dtype, full, *registers)
+    return by_register(builder, args, full, call, _repeated)
+
+
+def _repeated(builder: Builder, value: Value, lanes: int) -> Value:
+    """Pad with copies, since SLEEF looks at every lane to choose its method."""
+    if value.lanes == 1:
+        return builder.splat(value, lanes)
+    return builder.shuffle(value, value, [lane % value.lanes for lane in range(lanes)])
+
+
 def call_per_lane(builder: Builder, prim: Prim, args: Sequence[Value]) -> Value:
-    """A call to a function of this module that loops over the lanes, to keep callers small."""
+    """Call a function of this module that loops over the lanes, which keeps callers small."""
     dtype, lanes = args[0].dtype, args[0].lanes
     name = f"{prim.name}.{lanes}x{dtype}"
     if name not in builder.module.declarations:
@@ -40,8 +57,6 @@ def _loop(builder: Builder, prim: Prim, args: Sequence[Value]) -> Value:
 def _call(builder: Builder, prim: Prim, args: Sequence[Value]) -> Value:
     if args[0].dtype is F64:
         return builder.call(prim.name, F64, 1, *args)
-    if prim is prims.NEXTAFTER:
-        return builder.call("nextafterf", F32, 1, *args)
     # The float32 functions of some C libraries are off by more than 2 ULP.
     wide = [builder.convert("fpext", arg, F64) for arg in args]
     return builder.convert("fptrunc", _call(builder, prim, wide), F32)

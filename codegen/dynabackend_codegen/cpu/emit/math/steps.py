@@ -1,8 +1,8 @@
-"""The steps that expansions are made of, beyond the primitives of every target."""
+"""Expansions are made of these steps, besides the primitives that every target has."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dynabackend_codegen.ir import prims
@@ -22,13 +22,31 @@ HORNER_STEP = Prim("horner_step", 3)
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SlowPath(Prim):
-    """Of (usual, is_rare, x): the C library's `function(x)` in rare lanes, behind a branch."""
+    """This step takes `usual`, `is_rare` and the operands of `function`."""
+
+    function: Callable[..., Expr]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LibraryCall(Prim):
+    """This step calls SLEEF if it is `by_vector` and the host has that, or else the C library."""
 
     function: Prim
+    by_vector: bool
 
 
-def unless_rare(usual: Expr, is_rare: Expr, function: Prim, x: Expr) -> Expr:
-    return Apply(SlowPath("slow_path", 3, function=function), (usual, is_rare, x), usual.dtype)
+def unless_rare(usual: Expr, is_rare: Expr, function: Callable[..., Expr], *args: Expr) -> Expr:
+    """Return `function(*args)` in the rare lanes. It runs only for vectors that have one."""
+    prim = SlowPath(function.__name__, 2 + len(args), function=function)
+    return Apply(prim, (usual, is_rare, *args), usual.dtype)
+
+
+def from_sleef(function: Prim, *args: Expr) -> Expr:
+    return apply(LibraryCall("sleef", len(args), function=function, by_vector=True), *args)
+
+
+def from_libm(function: Prim, *args: Expr) -> Expr:
+    return apply(LibraryCall("libm", len(args), function=function, by_vector=False), *args)
 
 
 def mad(a: Operand, b: Operand, c: Operand) -> Expr:
@@ -36,11 +54,17 @@ def mad(a: Operand, b: Operand, c: Operand) -> Expr:
 
 
 def horner(x: Expr, coefficients: Sequence[Operand]) -> Expr:
-    """A polynomial of degree one or more, lowest coefficient first."""
+    """Evaluate a polynomial of degree one or more, whose lowest coefficient comes first."""
     total = apply(HORNER_STEP, coefficients[-1], x, coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         total = apply(HORNER_STEP, total, x, coefficient)
     return total
+
+
+def long_horner(x: Expr, coefficients: Sequence[Operand]) -> Expr:
+    """Evaluate the higher terms as two chains, which halves the wait for each step's result."""
+    even, odd = (horner(x * x, coefficients[first::2]) for first in (2, 3))
+    return horner(x, (*coefficients[:2], even, odd))
 
 
 def at_least(x: Expr, bound: Operand) -> Expr:
@@ -49,6 +73,10 @@ def at_least(x: Expr, bound: Operand) -> Expr:
 
 def at_most(x: Expr, bound: Operand) -> Expr:
     return apply(prims.MIN, x, bound)
+
+
+def square_root(x: Expr) -> Expr:
+    return apply(prims.SQRT, x)
 
 
 def with_sign_of(sign: Expr, size: Expr) -> Expr:
@@ -72,6 +100,6 @@ def rounder(dtype: DType, kept_bits: int = 0, offset: int = 0) -> Expr:
 
 
 def power_of_two(exponent: Expr) -> Expr:
-    """A normal `2 ** n`, for the `n` in the low bits of the integer `exponent`."""
+    """Return a normal `2 ** n`, for the `n` in the low bits of the integer `exponent`."""
     dtype = F32 if exponent.dtype is I32 else F64
     return from_bits((exponent + EXPONENT_BIAS[dtype]) << FRACTION_BITS[dtype])

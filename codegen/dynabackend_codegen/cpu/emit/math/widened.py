@@ -1,4 +1,4 @@
-"""Float32 functions computed in float64, where the textbook formulas lose nothing that shows."""
+"""These float32 functions work in float64, where textbook formulas lose nothing that shows."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from dynabackend_codegen.cpu.emit.math.steps import (
     mad,
     power_of_two,
     rounder,
-    unless_rare,
+    square_root,
     with_sign_of,
 )
 from dynabackend_codegen.ir import prims
@@ -28,19 +28,13 @@ def _exp2(x: Expr) -> Expr:
     return horner(x - (rounded - rounder(F64)), fitted.WIDE_EXP2) * power_of_two(bits_of(rounded))
 
 
-def _sqrt(x: Expr) -> Expr:
-    return apply(prims.SQRT, x)
-
-
 def _is_whole(x: Expr) -> Expr:
     return apply(prims.TRUNC, x).eq(x)
 
 
 def power(x: Expr, y: Expr) -> Expr:
     size = abs(x)
-    e, f = portable.split_exponent(size.to(F64))
-    s = f / (f + 2)
-    log2 = mad(s, horner(s * s, fitted.WIDE_LOG2), e)
+    log2 = portable.wide_log2(size.to(F64))
     # Zero, infinity and NaN: a logarithm that is -inf, inf or NaN gives the right power.
     is_usual = (size > 0) & (size < math.inf)
     log2 = where(is_usual, log2, where(size.eq(0), -math.inf, size).to(F64))
@@ -53,30 +47,15 @@ def power(x: Expr, y: Expr) -> Expr:
 def hypot(x: Expr, y: Expr) -> Expr:
     a, b = x.to(F64), y.to(F64)
     is_infinite = abs(x).eq(math.inf) | abs(y).eq(math.inf)  # even beside a NaN
-    return where(is_infinite, math.inf, _sqrt(mad(a, a, b * b)).to(F32))
-
-
-def tan(x: Expr) -> Expr:
-    quadrant, head, tail = portable.split_quadrants(abs(x))
-    r = head.to(F64) + tail.to(F64)
-    sine = r * horner(r * r, (1, *fitted.SIN[F32]))
-    cosine = horner(r * r, (1, -0.5, *fitted.COS[F32]))
-    is_even = (quadrant & 1).eq(0)
-    ratio = (where(is_even, sine, -cosine) / where(is_even, cosine, sine)).to(F32)
-    usual = where(bits_of(x) < 0, -ratio, ratio)
-    return unless_rare(usual, abs(x) > portable.LARGEST_FAST_ANGLE[F32], prims.TAN, x)
+    return where(is_infinite, math.inf, square_root(mad(a, a, b * b)).to(F32))
 
 
 def _angle(rise: Expr, run: Expr) -> Expr:
-    """`atan2` in the first quadrant, where the operands are not both zero or both infinite."""
+    """Return `atan2` in the first quadrant. The operands are not both zero or both infinite."""
     is_steep = run < rise
     t = where(is_steep, run, rise) / where(is_steep, rise, run)
     angle = t * horner(t * t, (1, *fitted.WIDE_ATAN))
     return where(is_steep, math.pi / 2 - angle, angle)
-
-
-def _other_leg(size: Expr) -> Expr:
-    return _sqrt(mad(-size, size, 1))
 
 
 def atan(x: Expr) -> Expr:
@@ -90,39 +69,12 @@ def atan2(y: Expr, x: Expr) -> Expr:
     return with_sign_of(y, where(bits_of(x) < 0, math.pi - angle, angle).to(F32))
 
 
-def asin(x: Expr) -> Expr:
-    size = abs(x).to(F64)
-    return with_sign_of(x, _angle(size, _other_leg(size)).to(F32))
-
-
-def acos(x: Expr) -> Expr:
-    size = abs(x).to(F64)
-    angle = _angle(_other_leg(size), size)
-    return where(x < 0, math.pi - angle, angle).to(F32)
-
-
-def sinh(x: Expr) -> Expr:
-    growth = portable.expm1(at_most(abs(x), 100).to(F64))
-    return with_sign_of(x, ((growth + growth / (growth + 1)) * 0.5).to(F32))
-
-
-def cosh(x: Expr) -> Expr:
-    half = _exp2(mad(abs(x).to(F64), math.log2(math.e), -1))
-    return (half + 0.25 / half).to(F32)
-
-
 def asinh(x: Expr) -> Expr:
     size = abs(x).to(F64)
-    excess = at_most(size * size, 1e100) / (at_most(_sqrt(mad(size, size, 1)), 1e50) + 1)
+    excess = at_most(size * size, 1e100) / (at_most(square_root(mad(size, size, 1)), 1e50) + 1)
     return with_sign_of(x, portable.log1p(size + excess).to(F32))
 
 
 def acosh(x: Expr) -> Expr:
     wide = x.to(F64)
-    return portable.log(wide + _sqrt(wide - 1) * _sqrt(wide + 1)).to(F32)
-
-
-def atanh(x: Expr) -> Expr:
-    size = abs(x).to(F64)
-    ratio = where(size <= 1, (size + size) / (1 - size), math.nan)
-    return with_sign_of(x, (portable.log1p(ratio) * 0.5).to(F32))
+    return portable.log(wide + square_root(wide - 1) * square_root(wide + 1)).to(F32)
