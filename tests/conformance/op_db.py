@@ -35,8 +35,13 @@ SAMPLES_CONSIDERED = 200
 # Any other result where eager raises is a mismatch.
 UNCHECKED_OUT = {"amax", "amin", "aminmax", "complex", "gather", "multinomial"}
 
+# Eager's float64 results have only six digits. `tests/ops/test_special.py` asks mpmath instead.
+INEXACT_IN_EAGER = {f"special.bessel_{kind}" for kind in ("j0", "j1", "y0", "y1")}
+
 
 def applies(entry, dtype, variant):
+    if dtype == torch.float64 and entry.full_name in INEXACT_IN_EAGER:
+        return False
     if variant == "errors":
         return entry.error_inputs_func is not None and dtype == torch.float32
     if variant == "gradients":

@@ -46,6 +46,13 @@ def one_compile_serves_every_size(device, **options):
 
 
 @program
+def special_functions(device, **options):
+    names = ["digamma", "i0e", "i1", "bessel_j0", "bessel_y1", "modified_bessel_k0"]
+    x = torch.rand(33, device=device) * 4 + 0.1
+    check(lambda x: [getattr(torch.special, name)(x) for name in names], x, **options)
+
+
+@program
 def pairwise_gradients(device, **options):
     def fn(x, y):
         return (-(x[:, None] - y[None]).square().sum(-1)).exp().sum(1)
