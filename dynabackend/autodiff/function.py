@@ -22,7 +22,10 @@ Gradients = Sequence[Tensor | None]
 
 
 def complete(function: Any, replay: Replay, joint: Joint) -> None:
-    """Ordinary backward passes run the compiled graph, and the others run `replay`."""
+    """Patch `function` so that second-order and vmapped backward passes run `replay`.
+
+    Ordinary backward passes still run the compiled graph.
+    """
     # No kernel overwrites a saved tensor, so `retain_graph=True` need not be refused.
     function.metadata.bw_donated_idxs = []
     compiled_forward, compiled_backward = function.forward, function.backward
@@ -79,7 +82,7 @@ def _sources(call: Call) -> list[Any]:
 
 
 class _Final(torch.autograd.Function):
-    """Gradients that depend on all of `sources`, and raise when they are differentiated."""
+    """Returns gradients that depend on all of `sources` and raise when they are differentiated."""
 
     @staticmethod
     def forward(ctx: Any, reason: str, compute: Callable[[], Gradients], *sources: Any) -> Any:
@@ -95,7 +98,7 @@ class _Final(torch.autograd.Function):
 
 
 class _Unused:
-    """Tells the outputs that got no gradient from those that got zeros."""
+    """Gives None, as eager does, to inputs that feed only outputs that received no gradient."""
 
     def __init__(self, slots: list[int], joint: Joint) -> None:
         self.slots = slots  # for each tangent of the graph, its place among the function's outputs
@@ -122,7 +125,7 @@ class _Unused:
         return _Unused(slots, joint) if lines_up and len(slots) > 1 else None
 
     def fill(self, ctx: Any, tangents: list[Any]) -> int:
-        """Puts zeros for the absent tangents, and returns a bit for each."""
+        """Replace absent tangents by zeros, and return a bit mask of those that were absent."""
         absent = 0
         for number, slot in enumerate(self.slots):
             if tangents[slot] is None:

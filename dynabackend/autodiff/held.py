@@ -18,7 +18,7 @@ _SMALLEST_RELEASED = 1 << 14
 
 
 class Held:
-    """A tensor's values and its place in the autograd graph, but not the tensor itself.
+    """Keeps a tensor's values and its place in the autograd graph, but not the tensor itself.
 
     After `x += f(x)`, the tensor `x` refers to the node of `f`. Were that node to refer to `x`,
     neither would ever be freed.
@@ -27,7 +27,7 @@ class Held:
     __slots__ = ("history", "layout", "unpack", "values", "version", "witness")
 
     def __init__(self, tensor: Tensor, matters: bool, copies: bool, hooks: Hooks | None) -> None:
-        """`matters` tells whether any gradient depends on the tensor's values."""
+        """Hold `tensor`. `matters` says whether any gradient depends on its values."""
         self.history = _history(tensor) if tensor.requires_grad else None
         self.unpack = self.layout = None
         self.values: object = None

@@ -1,4 +1,4 @@
-"""The graph of a forward and a backward pass together, as AOTAutograd traces it."""
+"""Analyses the joint graph, in which AOTAutograd traces a forward and a backward pass together."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from dynabackend.torch_api.symbols import hint_of
 def ancestors(
     roots: Iterable[Any], follows: Callable[[fx.Node], bool] = lambda node: True
 ) -> set[fx.Node]:
-    """The nodes among `roots`, and the operands of each node found that `follows` accepts."""
+    """Return the nodes among `roots` and their ancestors, through nodes that `follows` accepts."""
     pending = [root for root in roots if isinstance(root, fx.Node)]
     found = set(pending)
     while pending:
@@ -54,7 +54,7 @@ def has_effect(node: fx.Node) -> bool:
 
 
 def is_size(node: fx.Node) -> bool:
-    """Whether it is an integer that follows from the inputs' types."""
+    """Return whether a node is an integer that the inputs' sizes determine."""
     value = node.meta.get("val")
     return isinstance(value, torch.SymInt) and hint_of(value) is not None
 
@@ -90,14 +90,14 @@ class Joint:
 
     @property
     def needed(self) -> list[fx.Node]:
-        """The forward values that the backward pass reads, in order."""
+        """Return the forward values that the backward pass reads, in graph order."""
         read = {operand for node in self.backward for operand in node.all_input_nodes}
         read.update(gradient for gradient in self.gradients if isinstance(gradient, fx.Node))
         return [node for node in self.nodes if node in read and node in self.forward]
 
     @property
     def overwritten(self) -> set[fx.Node]:
-        """The inputs that the forward pass mutates, in the graph or after it."""
+        """Return the inputs that the forward pass mutates, in the graph or after it."""
         descriptions = map(_whole, leaves(self.output.meta.get("desc")))
         after = [d.mutated_input for d in descriptions if isinstance(d, InputMutationAOTOutput)]
         return {
@@ -109,7 +109,7 @@ class Joint:
 
     @cached_property
     def saved_by_eager(self) -> set[fx.Node]:
-        """The values that autograd keeps in eager mode, which callers therefore leave unchanged."""
+        """Return the values that eager autograd would save, which callers must leave unchanged."""
         checkpointed = filter(must_recompute, self.forward)
         return with_bases(
             [*self.needed, *(each for node in checkpointed for each in node.all_input_nodes)]
@@ -117,7 +117,7 @@ class Joint:
 
     @cached_property
     def exposed(self) -> set[fx.Node]:
-        """The values that share memory with an input or a result, where callers can write."""
+        """Return the values that share memory with an input or result, which callers can write."""
         visible = [node for node in (*self.primals, *self.results) if isinstance(node, fx.Node)]
         storages = set().union(*map(_storages, visible))
         return {*visible, *(node for node in self.forward if _storages(node) & storages)}
@@ -136,7 +136,7 @@ def _writers(node: fx.Node) -> list[fx.Node]:
 
 
 def _whole(description: Any) -> Any:
-    """For a part of a tensor subclass, the description of the subclass."""
+    """Return the descriptor of the tensor subclass that a descriptor is part of, or else itself."""
     while type(description).__name__.startswith("SubclassGetAttr"):
         description = description.base
     return description

@@ -1,4 +1,4 @@
-"""The cheapest way to have some values: each is either saved, or recomputed from its operands."""
+"""Finds by a minimum cut which values to save and which to recompute, at the least total cost."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Choice(Generic[Value]):
 def cheapest_cut(
     needed: Iterable[Value], choices: Mapping[Value, Choice[Value]]
 ) -> tuple[set[Value], set[Value]]:
-    """The values to save and those to recompute. Of two equal costs, saving wins."""
+    """Return the values to save and those to recompute. Of two equal costs, saving wins."""
     needed = list(needed)
     # Vertex 2n stands for needing value n, and 2n + 1 for recomputing it.
     vertex = {value: 2 * number for number, value in enumerate(choices)}
@@ -51,7 +51,7 @@ _DRAIN = -1
 
 
 class _Network:
-    """Maximum flow by shortest augmenting paths, one source at a time.
+    """Computes a maximum flow by shortest augmenting paths, one source at a time.
 
     A vertex that is cut off from the drain stays so, and no later search enters it. That keeps
     the searches local, and the whole close to linear.

@@ -27,7 +27,7 @@ _COPIED_IN_THE_FIRST_CALL = 64 << 20
 
 
 class Call(NamedTuple):
-    """What is kept of one forward call."""
+    """Holds what is needed to repeat one forward call."""
 
     args: list[Any]
     versions: list[int]  # of the parameters
@@ -37,7 +37,10 @@ class Call(NamedTuple):
 
 
 class Replay:
-    """Made while tracing, since Dynamo's guards keep the modes of that moment in force."""
+    """Repeats the forward calls of one graph eagerly, to give differentiable gradients.
+
+    It records torch's modes at trace time, since Dynamo's guards keep those in force.
+    """
 
     def __init__(
         self,
@@ -109,7 +112,7 @@ class Replay:
         return self.obstacle if is_intact else "an input was modified in place after the call"
 
     def gradients(self, call: Call, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """One for each input. `tangents` has one for each output of AOTAutograd's function."""
+        """Return each input's gradient, given a tangent per output of the compiled function."""
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             inputs = list(map(_restored, call.args))
@@ -130,7 +133,7 @@ class Replay:
         return [found.get(n) for n in range(len(inputs))]
 
     def _outputs(self, inputs: list[Any], call: Call) -> list[Any]:
-        """In AOTAutograd's order: new values of inputs, results, and the bases of results."""
+        """Rerun the forward graph, and return its mutated inputs, its results and their bases."""
         args = [x.clone() if n in self.mutated else x for n, x in enumerate(inputs)]
         with contextlib.ExitStack() as modes:
             for kind, dtype, enabled in self.autocast:

@@ -1,1 +1,1 @@
-"""From torch to the typed graph: AOTAutograd, decompositions and FX import."""
+"""Turns what torch captured into the typed graph, through AOTAutograd and FX import."""

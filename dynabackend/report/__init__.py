@@ -1,1 +1,1 @@
-"""What the compiler did and why, for people."""
+"""Tells users what the compiler did and why."""

@@ -1,4 +1,4 @@
-"""What a user could change, for each reason that the compiler gives."""
+"""Suggests what a user could change, for each reason that the compiler gives."""
 
 from __future__ import annotations
 

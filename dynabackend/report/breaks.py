@@ -1,4 +1,4 @@
-"""Collects graph breaks as Dynamo meets them. Its own records leave out many, and their lines."""
+"""Collects graph breaks as Dynamo meets them, since its own records omit many and lack lines."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def collecting_breaks(breaks: list[GraphBreak]) -> Iterator[None]:
 
 
 def _line_of(error: Exception, code: types.CodeType) -> SourceLine:
-    """Where tracing stopped or, if it never started, where the function does."""
+    """Return the line at which tracing stopped, or the function's first if it never started."""
     frames = getattr(error, "real_stack", None) or ()
     file, first = code.co_filename, code.co_firstlineno
     line = users_line(SourceLine(f.filename, f.lineno or 0, f.line or "") for f in frames)

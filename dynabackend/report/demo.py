@@ -1,4 +1,4 @@
-"""Two programs compiled, checked against eager and timed beside it."""
+"""Compiles two programs, checks them against eager and times both versions."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def kernel_sums(x: torch.Tensor, y: torch.Tensor, weights: torch.Tensor) -> torc
 
 
 def run_demo() -> bool:
-    """Whether both programs agree with eager."""
+    """Run the demonstration, and return whether both programs agree with eager."""
     torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     threads = text.counted(torch.get_num_threads(), "thread")
@@ -70,7 +70,7 @@ def _show(title: str, program: Callable[..., Any], args: Sequence[torch.Tensor])
 
 
 def _seconds(function: Callable[..., Any], args: Sequence[torch.Tensor]) -> float:
-    """For one call."""
+    """Return the mean time of one call, over one round of calls."""
     start, calls = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < _SECONDS_A_ROUND or not calls:
         function(*args)

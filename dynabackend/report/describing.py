@@ -1,4 +1,4 @@
-"""Reads a compilation into findings."""
+"""Turns a compilation into the plain values that a report shows."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _TARGET_OF_LANGUAGE = {"llvm": "cpu", "triton": "cuda:90"}
 
 @dataclass
 class Origin:
-    """What Dynamo and AOTAutograd know of a graph, and a compilation does not."""
+    """Holds what Dynamo and AOTAutograd know of a graph and a `Compilation` does not record."""
 
     function: str
     options: Options
@@ -50,7 +50,10 @@ class Origin:
 
 
 def describe(compilation: Compilation, origin: Origin, names: dict[Any, str]) -> GraphReport:
-    """`names` holds the names of the kernels seen so far, and gains those of new ones."""
+    """Return the report on one compilation.
+
+    `names` holds the names of the kernels seen so far, and gains those of new ones.
+    """
     plan, role = compilation.plan, compilation.role
     graph = plan.graph
     outputs = graph.outputs[: origin.result_count] if role == "forward" else graph.outputs
@@ -174,7 +177,7 @@ def _operands(node: Node) -> str:
 
 
 def _none_operands(node: Node) -> str:
-    """Such as "clamp(min)": the tensors and numbers that a lowered op went without."""
+    """Name the optional operands that a lowered op was given as None, as in "clamp(min)"."""
     if node.route is not Route.LOWERED or not hasattr(node.op, "overloadpacket"):
         return ""
     parameters = schema_of(node.op).arguments

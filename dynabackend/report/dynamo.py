@@ -1,4 +1,4 @@
-"""What reports need from Dynamo's internals: the names that the user gave to things."""
+"""Recovers the user's names for functions and inputs from Dynamo's state."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dynabackend.torch_api.dynamo import WRAPPERS_FILE, current_frame
 
 
 def origin_of(module: fx.GraphModule, options: Options) -> Origin:
-    """Of the graph that Dynamo is handing to its backend now."""
+    """Return the function and input names of the graph that Dynamo is handing to its backend."""
     frame = current_frame()
     function, arguments = name_of(frame), dict(frame.f_locals)
     positional: list[str] = []
@@ -48,7 +48,7 @@ def origin_of(module: fx.GraphModule, options: Options) -> Origin:
 
 
 def name_of(frame: Any) -> str:
-    """Of the function that one of Dynamo's frames runs."""
+    """Return a readable name for the function that one of Dynamo's frames runs."""
     if (called := _wrapped_by(frame)) is not None:
         return getattr(called, "__name__", type(called).__name__)
     # Dynamo makes up a function for what follows each graph break.
@@ -60,7 +60,7 @@ def name_of(frame: Any) -> str:
 
 
 def _wrapped_by(frame: Any) -> Any:
-    """Dynamo enters torch's own modules and functions through a wrapper."""
+    """Return the module or function that a frame of Dynamo's wrapper calls, or else None."""
     return frame.f_locals.get("fn") if frame.f_code.co_filename == WRAPPERS_FILE else None
 
 
@@ -83,6 +83,6 @@ def _as_written(source: str, positional: list[str]) -> str:
 
 
 def forward_result_count() -> int | None:
-    """How many outputs of the forward graph now being compiled are not saved for backward."""
+    """Return how many outputs of the current forward graph are results, not saved tensors."""
     metadata = traced_metadata()
     return metadata.num_forward if metadata else None

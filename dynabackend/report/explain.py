@@ -1,4 +1,4 @@
-"""`explain`, and the report that it returns."""
+"""Defines `explain` and the report that it returns."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ _WHOLE_GRAPH = Fallback(
 
 @dataclass(repr=False)
 class Report:
-    """What the compiler made of a program. Print it, or `save` it as a page."""
+    """Describes what the compiler made of a program. Print it, or `save` it as a page."""
 
     graphs: list[GraphReport] = field(default_factory=list)
     graph_breaks: list[GraphBreak] = field(default_factory=list)
 
     @property
     def kernels(self) -> list[Kernel]:
-        """One for each launch, in the order in which they run."""
+        """Return one `Kernel` for each launch, in the order in which they run."""
         return [kernel for graph in self.graphs for kernel in graph.kernels]
 
     @property
@@ -56,7 +56,7 @@ class Report:
         return sum(graph.temporary_bytes for graph in self.graphs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one self-contained HTML page."""
+        """Write the report as one self-contained HTML page."""
         Path(path).write_text(format_page(self.graphs, self.graph_breaks), encoding="utf-8")
 
     def __repr__(self) -> str:
@@ -71,7 +71,7 @@ class Report:
 def explain(
     fn: Callable[..., Any], target: str | None = None, **compile_kwargs: Any
 ) -> Callable[..., Report]:
-    """A function that compiles `fn`, calls it once, and returns a `Report` instead of its result.
+    """Return a function that compiles `fn`, calls it once, and returns a `Report` on that call.
 
     `target` is None for the inputs' device, "cpu", or a GPU such as "cuda:90" or "hip:gfx942", for
     which CPU inputs will do. `compile_kwargs` are those of `torch.compile`.
@@ -115,7 +115,7 @@ def options_for(
 
 
 class Recorder:
-    """The backend, with each compilation added to a report."""
+    """Compiles graphs as the backend does, and adds each compilation to a report."""
 
     __name__ = "dynabackend"
 

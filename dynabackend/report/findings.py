@@ -1,4 +1,4 @@
-"""What a report says, as plain values."""
+"""Defines the plain values that make up a report."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One launch. Launches of the same code on the same types have the same name."""
+    """Describes one launch. Launches of the same code on the same types have the same name."""
 
     name: str
     ops: list[str]
@@ -75,7 +75,7 @@ class GraphBreak:
 
 @dataclass(frozen=True)
 class GraphReport:
-    """One compilation of one graph. Byte counts are for the sizes of the call that caused it."""
+    """Describes one compilation of one graph, with byte counts for the call that caused it."""
 
     function: str
     role: str
@@ -106,7 +106,7 @@ class GraphReport:
 
 
 def grouped(steps: Iterable[Step]) -> list[list[Step]]:
-    """Equal steps together, in the order of their first appearance."""
+    """Group equal steps together, in the order of their first appearance."""
     groups: dict[object, list[Step]] = {}
     for step in steps:
         if isinstance(step, Kernel):

@@ -26,7 +26,7 @@ _serials = itertools.count()
 
 
 def compile_apart(function: Any, **settings: Any) -> Any:
-    """`torch.compile`, with cache entries that count against no other call's recompile limit."""
+    """Call `torch.compile` so that its cache entries count against no other recompile limit."""
     if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
         settings = {"isolate_recompiles": True, **settings}
     return torch.compile(dynamo.uncompiled(function), **settings)
@@ -52,7 +52,7 @@ def leaving_no_trace() -> Iterator[None]:
 
 @contextmanager
 def redirecting_backend(replacement: Callable[..., Any]) -> Iterator[None]:
-    """For the functions that the program has itself compiled with dynabackend."""
+    """Send to `replacement` the graphs of functions that the program compiled with dynabackend."""
     compile_graph = dynamo.CompileWrapper.__call__
 
     def redirected(wrapper: Any, module: Any, examples: Any, **extra: Any) -> Any:
@@ -69,7 +69,7 @@ def _codes_met() -> dict[int, CodeType]:
 
 
 def _fresh_codes(known: dict[int, CodeType]) -> list[tuple[FunctionType, CodeType, CodeType]]:
-    """Each function that has or defines code that Dynamo may have traced, its code, and a copy."""
+    """List each function whose code Dynamo may have traced, with that code and a new copy of it."""
     own = {k: c for k, c in known.items() if not c.co_name.startswith(dynamo.RESUME_PREFIX)}
     traced = {key: code for key, code in own.items() if not dynamo.is_skipped(code)}
     files = {code.co_filename for code in traced.values()}

@@ -1,4 +1,4 @@
-"""What `python -m dynabackend info` prints."""
+"""Describes the machine and the installation, for `python -m dynabackend info`."""
 
 from __future__ import annotations
 

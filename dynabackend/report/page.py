@@ -1,4 +1,4 @@
-"""A report as one HTML page. It is built as a tree, so that all text is escaped on the way out."""
+"""Renders a report as one HTML page. It is built as a tree, so that all text is escaped."""
 
 from __future__ import annotations
 
@@ -126,7 +126,7 @@ def _add_step(panel: Element, group: Sequence[Step]) -> None:
 
 
 def _draw(parent: Element, graph: GraphReport, overview: str, group_of: dict[Step, int]) -> None:
-    """One row for each step, in running order, with an arc for each tensor that passes between."""
+    """Draw a graph with one row for each step and an arc for each tensor passed between steps."""
     rows: dict[Step | Input, int] = {}
     for step in graph.steps:
         for source in graph.reads.get(step, ()):

@@ -18,7 +18,7 @@ from dynabackend.torch_api.dynamo import INTERNAL_CALLERS
 
 
 def explain_script(path: Path, arguments: Sequence[str], target: str | None) -> tuple[Report, int]:
-    """The report, and the status with which the script would have exited."""
+    """Run a script, and return its report and the status with which it would have exited."""
     report = Report()
     recorder, original = Recorder(report), torch.compile
 

@@ -1,4 +1,4 @@
-"""A report as text."""
+"""Renders a report as text."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Bytes moved and allocated. Each step reads its operands once and writes its results once."""
+"""Counts bytes moved and allocated, as if each step read and wrote each tensor once."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def moved_by_kernel(launch: Launch, env: SizeEnv) -> int:
 
 
 def moved_by_op(node: Node) -> int:
-    """If it runs on its own, as in eager."""
+    """Return the bytes that an op reads and writes when it runs on its own, as in eager."""
     if node.route is Route.PYTHON or _is_view(node):
         return 0
     results = tensors_in(node.result)
@@ -61,7 +61,7 @@ def moved_by_eager(graph: Graph) -> int:
 
 
 def temporary_bytes(plan: Plan, results: set[Tensor]) -> int:
-    """Of all the buffers that are neither inputs nor among `results`."""
+    """Return the total size of the plan's buffers that are neither inputs nor among `results`."""
     buffers = {tensor for launch in plan.launches for tensor in launch.written}
     for node in plan.graph.calls:
         if node.route is not Route.PYTHON and not _declares_alias(node):

@@ -1,1 +1,1 @@
-"""What runs at each call: guards, buffers and launches."""
+"""Holds the code that runs at each call: it checks guards, allocates and launches kernels."""

@@ -51,10 +51,7 @@ def _traced_results(module: fx.GraphModule) -> Iterator[tuple[int, str]]:
     """Yield the bytes and the type of each result, as far as tracing recorded them."""
     for node in module.graph.nodes:
         value = node.meta.get("val")
-        if (
-            node.op == "call_function"
-            and isinstance(value, torch.Tensor)
-            and base_of(value) is None
-        ):
+        is_result = node.op == "call_function" and isinstance(value, torch.Tensor)
+        if is_result and base_of(value) is None:
             shape = [size if isinstance(size, int) else hint_of(size) or 1 for size in value.shape]
             yield math.prod(shape) * value.element_size(), f"{value.dtype} {shape}"

@@ -33,7 +33,7 @@ def _interned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _FrozenValues:
-    """Dynamo shares one graph among modules of one class, so there may be many sets."""
+    """Caches frozen results per set of parameters, since modules of one class share a graph."""
 
     def __init__(self, compute: Callable[..., Any]) -> None:
         self._compute = compute
@@ -48,7 +48,7 @@ class _FrozenValues:
 
 
 def with_frozen_values(program: Program) -> Program:
-    """Replaces the plan's frozen steps by one call that looks their results up."""
+    """Replace the plan's frozen steps by one call that looks up their cached results."""
     plan = program.plan
     once = [step for step in plan.steps if isinstance(step, Launch) and step.is_frozen]
     if not once:

@@ -43,7 +43,7 @@ class Program:
     verifier: Verifier | None = None
 
     def function(self, otherwise: Run) -> Run:
-        """`otherwise` takes the calls that fail the guards."""
+        """Return the plan as a boxed Python function. Calls that fail a guard go to `otherwise`."""
         profiled: list[Run] = []
 
         def run_profiled(args: list[Any]) -> Any:
@@ -287,7 +287,7 @@ class _Writer:
         return stop
 
     def _run_batch(self, start: int, stop: int) -> None:
-        """One native call for neighbouring kernels. What lives only between them is no tensor."""
+        """Emit one native call for consecutive kernels, with their temporaries in one buffer."""
         source = self.source
         launches: list[Any] = self.plan.steps[start:stop]
         lives: dict[Tensor, tuple[int, int]] = {}
@@ -315,8 +315,8 @@ class _Writer:
         source, pointers = self.source, dict[Tensor, str]()
         offset: int | str = 0
         for number, slot in enumerate(slots):
-            pointers |= dict.fromkeys(slot.tenants, f"base + {offset}")
-            sizes = list(dict.fromkeys(map(memory.size_in_bytes, slot.tenants)))
+            pointers |= dict.fromkeys(slot.tensors, f"base + {offset}")
+            sizes = list(dict.fromkeys(map(memory.size_in_bytes, slot.tensors)))
             if isinstance(offset, int) and all(map(is_static, sizes)):
                 offset = (offset + max(sizes) + _ALIGNMENT - 1) & -_ALIGNMENT
             else:

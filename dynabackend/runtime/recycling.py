@@ -1,4 +1,4 @@
-"""Hands out again the memory of large results that the user has dropped.
+"""Reuses the memory of large results that the user has dropped.
 
 The C library returns such blocks to the system, so each call would fault every page of its results
 in anew, which takes longer than most kernels do. Blocks that are idle are let go before any new one
@@ -50,7 +50,7 @@ class _Block:
         return self._holders() == self._idle_holders
 
     def is_intact(self) -> bool:
-        """Its last user may have resized it, moved it to shared memory or lent it to numpy."""
+        """Return whether the last user has not resized the block, shared it or lent it to numpy."""
         storage = self._storage
         is_unmoved = storage.nbytes() == self.nbytes and storage.data_ptr() == self._address
         is_private = not (storage.is_shared() or weakref.getweakrefcount(storage))
@@ -63,7 +63,7 @@ _pool: dict[_Block, bool] = {}  # an ordered set, with the most recently used la
 def recycled_empty_on_cpu(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
-    """An ordinary dense tensor, whose storage nothing else of the user's refers to."""
+    """Allocate a dense tensor, in a block of the pool that nothing refers to if there is one."""
     count = math.prod(shape)
     if count * dtype.itemsize < SMALLEST_BYTES:
         return empty_on_cpu(shape, strides, dtype)
@@ -88,7 +88,7 @@ def _claim(key: _Key) -> _Block | None:
 
 
 def _make_room(needed: int) -> None:
-    """Lets go of all idle blocks, and of the oldest in use that a new one leaves no room for."""
+    """Drop all idle blocks from the pool, and the oldest busy ones until `needed` bytes fit."""
     room, places = MOST_BYTES - needed, MOST_BLOCKS - 1
     for block in reversed(list(_pool)):
         if block.is_idle() or block.nbytes > room or not places:
@@ -98,5 +98,5 @@ def _make_room(needed: int) -> None:
 
 
 def release() -> None:
-    """Lets go of all blocks. Those in use are freed when their users drop them."""
+    """Empty the pool. Blocks in use are freed when their users drop them."""
     _pool.clear()

@@ -1,4 +1,4 @@
-"""A region's ops as a function that calls ATen, and how far rounding can move its results."""
+"""Recomputes a fused region through ATen, and measures how far rounding can move its results."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class _Code(str):
 
 
 class Replay:
-    """Computes tensors from those in `stored`.
+    """Writes a function that recomputes tensors through ATen from the tensors in `stored`.
 
     `variables` holds the current sizes and scalars by name.
     """
@@ -64,7 +64,7 @@ class Replay:
         return namespace["region"]
 
     def window(self, tensor: Tensor, base: torch.Tensor) -> torch.Tensor:
-        """The elements of `tensor`, given the memory of its base."""
+        """Return the view of the real tensor `base` that holds the elements of `tensor`."""
         if not isinstance(tensor, View):
             return base
         return memory.view(base, *self._known((tensor.shape, tensor.strides, tensor.offset)))
@@ -105,14 +105,14 @@ class Replay:
 
 
 def private_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """With the same strides, even if they leave gaps or overlap."""
+    """Return a copy of a tensor with the same strides, even if they leave gaps or overlap."""
     return memory.span(tensor).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def run_jittered(
     function: Callable[..., list[torch.Tensor]], inputs: Sequence[torch.Tensor], seed: int
 ) -> list[torch.Tensor]:
-    """With every input and every op's result moved by about what rounding could move it."""
+    """Run `function` with every input and every op's result perturbed by a rounding error."""
     jitter = _Jitter(seed)
     copies = [jitter.move(private_copy(tensor)) for tensor in inputs]
     with jitter:

@@ -1,4 +1,4 @@
-"""Python source for a program, and the names in it."""
+"""Builds the source of a generated Python function, and names the values that it uses."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from dynabackend.torch_api.symbols import PythonPrinter
 
 class Source:
     def __init__(self, destinations: Mapping[Any, Tensor]) -> None:
-        """`destinations` gives the tensors that live in another's memory, with its layout."""
+        """Start an empty function. `destinations` maps each in-place result to its buffer."""
         self._destinations = destinations
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"math": math, "torch": torch}
@@ -29,7 +29,7 @@ class Source:
         self.lines.append(line)
 
     def bind(self, value: Any, stem: str | None = None) -> str:
-        """A global name for an object that exists now."""
+        """Make an existing object a global of the generated function, and return its name."""
         if id(value) not in self._objects:
             name = f"{stem or getattr(value, '__name__', 'constant')}_{len(self._objects)}"
             name = name if name.isidentifier() else f"op_{len(self._objects)}"
@@ -37,14 +37,14 @@ class Source:
         return self._objects[id(value)]
 
     def name(self, value: Tensor | Opaque) -> str:
-        """The local variable for a value of the graph."""
+        """Return the name of the local variable that holds a value of the graph."""
         return self._names.setdefault(self._destinations.get(value, value), f"t{len(self._names)}")
 
     def formula(self, expr: Any) -> str:
         return str(expr) if type(expr) is int else self._printer.doprint(expr)
 
     def size(self, size: Any) -> str:
-        """A compound size is worked out once, just before the line that first needs it."""
+        """Return the code for a size. A compound size is computed once, into a local variable."""
         if type(size) is int or size.is_Symbol:
             return str(size)
         if size not in self._names:

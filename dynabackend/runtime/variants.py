@@ -37,7 +37,7 @@ class Variants:
         frozen: Collection[int],
         compiler: VariantCompiler,
     ) -> None:
-        """`frozen` holds the positions of the inputs that never change."""
+        """Compile nothing yet. `frozen` holds the positions of the inputs that never change."""
         self._module = module
         self._signature = signature
         self._frozen = frozen

@@ -1,4 +1,4 @@
-"""The `verify` option: each kernel is compared with ATen, on the very inputs that it reads."""
+"""Implements the `verify` option, which compares each kernel with ATen on the same inputs."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ print("On its own, the region agrees with ATen.")
 
 @dataclass(frozen=True)
 class Check:
-    """What a program holds in its variable `check`, and calls once the kernel has run."""
+    """Compares a kernel's results with ATen's when the program calls it after the launch."""
 
     compare: Callable[[], None]
     overwritten: dict[Tensor, torch.Tensor]  # the old elements of inputs updated so far
@@ -71,7 +71,7 @@ class Verifier:
     def before(
         self, launch: Launch, name_of: Callable[[Tensor], str]
     ) -> Callable[[Mapping[str, Any]], Check]:
-        """A function of the program's variables just before the launch. It returns the check."""
+        """Return a function that makes a launch's `Check` from the variables just before it."""
         graph, steps = self._plan.graph, self._plan.steps
         names = {
             tensor: name_of(tensor) for tensor in tensors_in([graph.inputs, [*graph.constants]])
@@ -170,14 +170,17 @@ def _subscripted(value: Any, subscripts: str = "") -> Iterator[tuple[Tensor, str
 
 
 def _gap(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """Zero where they are the same, and infinite where only one is a number."""
+    """Return the elementwise error: zero for equal values, and infinite if only one is a number."""
     is_same = (actual == expected) | (actual.isnan() & expected.isnan())
     gap = (actual.double() - expected.double()).abs().nan_to_num(torch.inf, torch.inf)
     return (gap if expected.is_floating_point() else gap.clamp(min=1)).masked_fill(is_same, 0)
 
 
 def _absolute_tolerance(expected: torch.Tensor) -> float:
-    """Near zero, ATen's own errors are not always relative: its GELU adds 1 to an erf near -1."""
+    """Return the absolute error to allow in a result, for values near zero.
+
+    ATen's own errors there are not always relative: its GELU adds 1 to an erf near -1.
+    """
     if not (expected.is_floating_point() and expected.numel()):
         return 0.0
     scale = min(float(expected.nan_to_num().abs().max()), 1.0)

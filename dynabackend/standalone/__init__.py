@@ -1,1 +1,1 @@
-"""`compile_graph`: FX graphs compiled without Dynamo, behind guards of our own."""
+"""Implements `compile_graph`, which compiles FX graphs without Dynamo, behind our own guards."""

@@ -1,4 +1,4 @@
-"""How an FX graph takes its arguments, and what to tell a caller whose arguments it cannot take."""
+"""Passes arguments to an FX graph, and explains the error when the graph cannot take them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MOST_NAMED_ARGUMENTS = 6
 
 
 class Convention:
-    """A call's *values* are those of the parameters of `forward`, with the defaults filled in."""
+    """Maps a call to its *values*: one for each parameter of `forward`, defaults included."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         module.code  # noqa: B018 - a lazy module writes its `forward` only now
@@ -41,7 +41,7 @@ class Convention:
     def flatten(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[list[Any], TreeSpec | None]:
-        """The leaves of the call's values, and their structure if there are containers."""
+        """Return the leaves of a call's values, and their structure if there are containers."""
         if kwargs or len(args) != self._positional_count:
             args = self._bind(args, kwargs)
         if _LEAF_TYPES.issuperset(map(type, args)):
@@ -70,7 +70,7 @@ class Convention:
         return module(*values[:count], **dict(zip(self._keywords, values[count:], strict=True)))
 
     def interpret(self, replica: fx.GraphModule, values: Sequence[Any]) -> Any:
-        """Like `call`, but node by node, so that errors and traced ops know their place."""
+        """Run the graph node by node, so that errors and traced ops can name their node."""
         if "forward" in vars(replica):  # it has been replaced, and the graph is not what runs
             return self.call(replica, values)
         inputs = dict(zip(self._placeholders, self._flat_inputs(values), strict=True))

@@ -1,4 +1,4 @@
-"""A graph compiled on demand: one variant for each kind of call, tried in turn."""
+"""Compiles a graph on demand, into one variant for each kind of call, and tries them in turn."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _tracing = fork_safe_lock()
 def compile_graph(
     gm: fx.GraphModule | torch.export.ExportedProgram, options: Mapping[str, Any] | None = None
 ) -> CompiledGraph:
-    """Compiles a graph from `make_fx`, `torch.export` or `symbolic_trace` for inference.
+    """Compile a graph from `make_fx`, `torch.export` or `symbolic_trace` for inference.
 
     The result is called as `gm` is. It checks each call, and compiles a variant when none fits.
     """
@@ -45,7 +45,10 @@ def compile_graph(
 
 @dataclass(frozen=True)
 class _Packing:
-    """A call's leaves are its arguments', their structure, torch's settings, and held tensors."""
+    """Recovers a call's arguments from its list of leaves.
+
+    It holds the arguments' leaves, their structure, torch's settings and the module's tensors.
+    """
 
     count: int  # of the arguments' leaves
     structure: core.TreeSpec | None
@@ -83,7 +86,7 @@ class CompiledGraph:
         self._start()
 
     def _start(self) -> None:
-        """Forgets every variant, and reads the graph as it is now."""
+        """Forget every variant, and read the graph as it is now."""
         module = self._module
         self._convention = Convention(module)
         self._sees_offsets = any(
@@ -125,7 +128,7 @@ class CompiledGraph:
         return run()
 
     def _find(self, own: list[Any]) -> tuple[_Variant, list[Any]] | None:
-        """The variant that can take a call, and its leaves: `own`, then the state's tensors."""
+        """Return the variant that can take a call, and `own` followed by the module's tensors."""
         cache = self._cache
         for entry in cache:
             if (tensors := entry[0].read([])) is not None:
@@ -138,7 +141,7 @@ class CompiledGraph:
         return None
 
     def _prepare(self, packing: _Packing, own: list[Any]) -> Callable[[], Any]:
-        """What to do for a call that no variant takes. It is done once the lock is released."""
+        """Compile a variant if possible, and return the call to make once the lock is released."""
         if found := self._find(own):  # another thread has just compiled it
             return functools.partial(found[0].run, *found[1])
         code = outline(self._module)
@@ -212,7 +215,7 @@ class CompiledGraph:
     def _run_untraceable(
         self, packing: _Packing, leaves: list[Any], variants: list[_Variant], error: Exception
     ) -> Any:
-        """Only the real call can tell whether its arguments are at fault, or tracing is."""
+        """Run a call that failed to trace, to learn whether it or the tracer is at fault."""
         guard = write_guard(leaves, Examples(leaves, (), offsets=False))
         result = self._convention.interpret(shallow_copy(self._module), packing.values(leaves))
         cause = error.__cause__ or error

@@ -1,4 +1,4 @@
-"""Fake stand-ins for the leaves of a call. Each says which calls a variant traced on it serves."""
+"""Makes the fake inputs on which a variant is traced, and so decides which calls it serves."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _IMMUTABLE = (
 
 
 def is_constant(value: Any) -> bool:
-    """Whether it can be built into a variant: nothing in it can change, or is symbolic."""
+    """Return whether a value is immutable and not symbolic, so that a variant can embed it."""
     if isinstance(value, slice):
         value = (value.start, value.stop, value.step)
     return (
@@ -34,14 +34,14 @@ def is_supported(value: Any) -> bool:
 
 
 def kind_of(value: Any) -> Any:
-    """Calls whose leaves have equal kinds differ only in what a symbolic variant leaves open."""
+    """Return the properties of an argument that even a variant with symbolic sizes fixes."""
     if isinstance(value, torch.Tensor):
         return value.dtype, value.device, value.ndim
     return int if type(value) is int else (type(value), value)
 
 
 class Examples:
-    """The sizes, strides and ints of the leaves at the positions `symbolic` become symbols."""
+    """Holds a fake for each leaf, with symbolic sizes or values at the positions `symbolic`."""
 
     def __init__(self, leaves: Sequence[Any], symbolic: Collection[int], offsets: bool) -> None:
         self.shape_env = ShapeEnv(duck_shape=False)
@@ -76,7 +76,7 @@ class Examples:
         return fake
 
     def _symbolic_layout(self, tensor: torch.Tensor) -> tuple[Any, Any]:
-        """A stride that just steps over another dim is a product, so dense tensors stay dense."""
+        """Return a symbolic shape and strides, in which a dense tensor's strides are products."""
         shape = [self._symbol(size, is_size=True) for size in tensor.shape]
         strides: list[Any] = list(tensor.stride())
         spans: dict[int, Any] = {}

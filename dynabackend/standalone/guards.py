@@ -17,7 +17,10 @@ Guard = Callable[[list[Any]], bool]
 
 
 def write_guard(leaves: Sequence[Any], examples: Examples) -> Guard:
-    """For a variant that was traced on `examples`, which stand for `leaves`."""
+    """Return a test of whether a call fits the variant that was traced on `examples`.
+
+    `leaves` holds the real values that the examples stand for.
+    """
     source = Source({})
     symbols: set[sympy.Symbol] = set()
     relations: list[str] = []

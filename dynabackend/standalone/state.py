@@ -1,4 +1,4 @@
-"""What a graph reads besides its arguments, and how it is traced on stand-ins for those tensors."""
+"""Tracks the module state that a graph reads, and traces the graph on fakes of its tensors."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from dynabackend.torch_api.core import is_any_autocast_enabled, tree_map_only
 
 
 class State:
-    """The modules as they were at one time, but for their tensors, which are read on each call."""
+    """Records the modules' Python values at one time. Their tensors are read anew on each call."""
 
     def __init__(self, root: fx.GraphModule) -> None:
         watch = Watch(root)
@@ -37,14 +37,14 @@ class State:
         self.read = watch.read
 
     def fits(self) -> bool:
-        """Whether a new variant may be traced for it. Guards check the types for existing ones."""
+        """Return whether the modules still match this record, so that a variant may be traced."""
         tensors = self.read([])
         if tensors is None or len(set(map(id, tensors))) < len(tensors):
             return False
         return all(isinstance(tensor, torch.Tensor) for tensor in tensors)
 
     def call(self, convention: Convention, values: Sequence[Any], stand_ins: Sequence[Any]) -> Any:
-        """Runs the graph with `stand_ins` for its tensors, and leaves the modules as they were."""
+        """Run the graph with `stand_ins` for its tensors, and leave the modules as they were."""
         tensors = self.read([])
         if tensors is None:
             raise Unwatchable("its modules changed while it was traced")
@@ -78,7 +78,7 @@ def shallow_copy(module: nn.Module) -> Any:
 
 
 def outline(root: nn.Module) -> list[Any]:
-    """Which code a call runs, whatever values that code keeps."""
+    """Return a summary of which code a call runs: the modules, their modes and their hooks."""
     tables: list[Any] = [[*table] for table in global_hooks()]
     return tables + [
         (m, type(m), m.forward, m.training, *(key for t in core.HOOK_TABLES for key in vars(m)[t]))
@@ -94,7 +94,7 @@ def torch_settings() -> tuple[Any, ...]:
 
 
 class _Swap(TorchFunctionMode):
-    """Hands each op the stand-ins of its operands, wherever the caller found those."""
+    """Replaces each module tensor that an op is given by its stand-in."""
 
     def __init__(self, tensors: Sequence[Any], stand_ins: Sequence[Any]) -> None:
         super().__init__()
@@ -115,7 +115,7 @@ class _Swap(TorchFunctionMode):
 
 @contextmanager
 def _undoing(watch: Watch) -> Iterator[None]:
-    """Takes back the body's changes, so that no fake tensor stays among the user's values."""
+    """Undo the block's changes to watched values, so that no fake tensor stays among them."""
     contents = [(value, _held_by(value)) for value in watch.mutable]
     variables = [(scope, name, name in scope, scope.get(name)) for scope, name in watch.globals]
     try:

@@ -22,7 +22,7 @@ _COMPUTED = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
 
 
 class _Flat(torch.nn.Module):
-    """The function with only tensors and symbols going in and coming out."""
+    """Wraps a function as a module that takes and returns only tensors and symbolic numbers."""
 
     def __init__(self, function: Callable[[list[Any]], Any], examples: Examples) -> None:
         super().__init__()
@@ -49,7 +49,10 @@ def trace(
     compiler: GraphCompiler,
     if_overlapping: Callable[..., Any],
 ) -> Callable[..., Any]:
-    """A function of all the leaves. `if_overlapping` takes calls that mutate shared memory."""
+    """Trace and compile `function`, and return a function that takes all the leaves of a call.
+
+    Calls that mutate overlapping tensors go to `if_overlapping`.
+    """
     flat, passed = _Flat(function, examples), examples.passed
     inputs = [examples.values[position] for position in passed]
     seen: list[Any] = []
@@ -94,7 +97,7 @@ def trace(
 
 @contextmanager
 def _without_error_logs() -> Iterator[None]:
-    """Fake tensors log a traceback for each error that they raise, and ours says it better."""
+    """Silence the traceback that fake tensors log for each error, since we report it ourselves."""
     logger = logging.getLogger(FakeTensor.__module__)
     drop = lambda record: False
     logger.addFilter(drop)

@@ -38,13 +38,14 @@ _ABSENT = object()
 
 
 class Unwatchable(Exception):
-    """No check could tell whether a variant is still right for the module. The message says why."""
+    """Raised, with the reason, when no check could tell whether a variant still fits a module."""
 
 
 class Watch:
-    """`read([])` gives the tensors that are now in the places of `tensors`.
+    """Generates `read`, a function that checks a module for changes and returns its tensors.
 
-    It gives None if anything else has changed. A tensor that has several places is listed once.
+    `read([])` gives the tensors that are now in the places of `tensors`, or None if anything else
+    has changed. A tensor that has several places is listed once.
     """
 
     def __init__(self, root: fx.GraphModule) -> None:
@@ -77,7 +78,10 @@ class Watch:
         self._require(f"{code} is {self._source.bind(value, 'same')}")
 
     def _follow(self, code: str, value: Any, path: str, is_own: bool = False) -> None:
-        """`code` gives `value`. It `is_own` if it is an attribute of one of the graph's modules."""
+        """Queue `value`, which the expression `code` gives, to be visited.
+
+        `is_own` says that it is an attribute of one of the graph's own modules.
+        """
         self._budget -= not is_own
         if self._budget < 0:
             raise Unwatchable(f"its modules can read more than {MOST_VALUES} Python values")
@@ -278,7 +282,7 @@ def _is_library(value: type | types.ModuleType) -> bool:
 
 
 def _is_generated(function: types.FunctionType) -> bool:
-    """Whether it is a graph's `forward` or an exported program's checks, which torch wrote."""
+    """Return whether torch generated a function, as a graph's `forward` or an export check."""
     return "__name__" not in function.__globals__ and function.__code__.co_name in ("forward", "_")
 
 
@@ -287,7 +291,7 @@ def _only_holds(module: nn.Module) -> bool:
 
 
 def _is_derived(module: nn.Module, key: str) -> bool:
-    """Whether torch keeps this attribute for its own ends, or works it out again on each call."""
+    """Return whether an attribute is torch's own bookkeeping, or is recomputed on each call."""
     if isinstance(module, fx.GraphModule):
         return key in _GRAPH_RECORDS or key in core.EXPORT_RECORDS
     if isinstance(module, nn.RNNBase) and key.startswith(core.RNN_CACHE_PREFIX):
@@ -306,7 +310,7 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 
 def _equals(value: Any, constant: Any) -> bool:
-    """Unlike `==`, it tells 1 from 1.0 and 0.0 from -0.0, and takes NaN for itself."""
+    """Compare constants, telling 1 from 1.0 and 0.0 from -0.0, and taking NaN to equal NaN."""
     return type(value) is type(constant) and is_constant(value) and repr(value) == repr(constant)
 
 

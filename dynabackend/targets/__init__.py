@@ -1,1 +1,1 @@
-"""The CPU, GPU and reference targets, behind one interface."""
+"""Puts the CPU, GPU and reference targets behind one interface."""

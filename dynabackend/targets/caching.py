@@ -1,4 +1,4 @@
-"""The disk cache, as torch's settings allow it."""
+"""Opens the disk cache, unless torch's settings disable caching."""
 
 from __future__ import annotations
 

@@ -104,7 +104,10 @@ def with_sleef(host: Host) -> Host:
 
 @functools.cache
 def _has_openmp() -> bool:
-    """Shares the OpenMP runtime that torch has loaded. A second pool would fight its threads."""
+    """Let kernels call the OpenMP runtime that torch has loaded, and return whether it was found.
+
+    A second thread pool would compete with torch's.
+    """
     if torch.backends.openmp.is_available():
         for path in _torch_libraries():
             try:

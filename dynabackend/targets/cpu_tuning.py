@@ -1,4 +1,4 @@
-"""`mode="max-autotune"` on a CPU: times a few schedules, and remembers the fastest."""
+"""Times a few CPU schedules under `mode="max-autotune"`, and remembers the fastest."""
 
 from __future__ import annotations
 

@@ -115,7 +115,7 @@ class TritonKernel(CompiledKernel):
 
 
 def _is_real(device: torch.device) -> bool:
-    """Whether tensors on `device` have memory, unlike meta tensors and fake CUDA tensors."""
+    """Return whether tensors on `device` have memory, unlike meta and fake CUDA tensors."""
     return torch.cuda.is_available() if device.type == "cuda" else device.type != "meta"
 
 

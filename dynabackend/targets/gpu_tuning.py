@@ -1,4 +1,4 @@
-"""`mode="max-autotune"` on a GPU: times a few tile sizes, and remembers the fastest."""
+"""Times a few GPU tile sizes under `mode="max-autotune"`, and remembers the fastest."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Allocate = Callable[[int, DType], torch.Tensor]
 
 
 class Autotuner:
-    """Chooses among `candidates`, which compute the same. The first is the rules' choice."""
+    """Picks the fastest of several equivalent kernels. The first is the scheduler's own choice."""
 
     def __init__(self, candidates: Sequence[GpuKernel], device: torch.device) -> None:
         self._candidates = candidates
@@ -66,7 +66,7 @@ def _time(
     scalars: Sequence[float],
     allocate: Allocate,
 ) -> float:
-    """The best of a few launches. Each writes to fresh copies, so arguments keep their values."""
+    """Return the best time of a few launches, each of which writes to copies of the tensors."""
     from triton.errors import TritonError
 
     is_written = [buffer in kernel.kernel.written for buffer in kernel.kernel.buffers]
@@ -90,7 +90,7 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 def device_seconds(
     work: Callable[[], object], device: torch.device, prepare: Callable[[], object] = lambda: None
 ) -> float:
-    """How long `work` takes on the device, from cold caches and without the host's time.
+    """Return how long `work` takes on the device, from cold caches and without the host's time.
 
     The device spins while the host queues the work. If the spin ends first, the device may have
     waited for the host, so the work is repeated behind a longer one. `prepare` runs before each

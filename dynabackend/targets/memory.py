@@ -1,4 +1,4 @@
-"""Allocation, as generated programs do it."""
+"""Allocates and lays out the tensors of generated programs."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ if _madvise:
 def large_empty_on_cpu(
     shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
-    """An ordinary dense tensor; if it is large, the system is asked to back it with huge pages."""
+    """Allocate a dense tensor, and ask the system to back it with huge pages if it is large."""
     tensor = empty_on_cpu(shape, strides, dtype)
     if _madvise and tensor.nbytes >= LARGE_BUFFER_BYTES:
         start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -51,7 +51,7 @@ def view(
 
 
 def span(tensor: torch.Tensor) -> torch.Tensor:
-    """The memory from its first element to its last, as a vector."""
+    """Return a 1-D view of the memory from a tensor's first element to its last."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,))
 
@@ -64,7 +64,7 @@ def conform(
     device: torch.device,
     origin: str,
 ) -> torch.Tensor:
-    """`tensor` as plain memory with the strides that kernels were compiled for.
+    """Return `tensor`, or a copy of it, in plain memory with the strides that kernels expect.
 
     Meta kernels can be wrong, and a gradient can be a lazy negation or a zero without memory.
     """
@@ -100,15 +100,18 @@ def size_in_bytes(tensor: Tensor) -> Size:
 
 @dataclass
 class Slot:
-    """A part of a call's scratch memory, used by temporaries whose lives do not overlap."""
+    """Describes a part of the scratch buffer, shared by temporaries with disjoint lifetimes."""
 
-    tenants: list[Tensor] = field(default_factory=list)
+    tensors: list[Tensor] = field(default_factory=list)
     estimated_bytes: int = 0
     busy_until: int = -1
 
 
 def assign_slots(lives: dict[Tensor, tuple[int, int]]) -> list[Slot]:
-    """`lives` gives each temporary's first and last step, in the order of their first steps."""
+    """Pack temporaries into slots, so that those with disjoint lifetimes share memory.
+
+    `lives` gives each temporary's first and last step, in the order of their first steps.
+    """
     slots: list[Slot] = []
     for tensor, (first, last) in lives.items():
         need = tensor.estimated_numel * tensor.dtype.itemsize
@@ -121,7 +124,7 @@ def assign_slots(lives: dict[Tensor, tuple[int, int]]) -> list[Slot]:
         )
         if slot is None:
             slots.append(slot := Slot())
-        slot.tenants.append(tensor)
+        slot.tensors.append(tensor)
         slot.estimated_bytes = max(slot.estimated_bytes, need)
         slot.busy_until = last
     return slots

@@ -1,4 +1,4 @@
-"""Runs kernels in the reference interpreter, to tell faults of lowering from those of a target."""
+"""Runs kernels in the reference interpreter, to tell a lowering's bugs from a target's."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class InterpretedKernel(CompiledKernel):
         return "Each value is computed whole, as a numpy array."
 
     def scratch_bytes(self, sizes: Sequence[int]) -> int:
-        """The interpreter holds every value of a nest whole. Numpy's own copies are left out."""
+        """Return the bytes of all values of the largest loop nest, without numpy's own copies."""
         values = dict(zip(self._kernel.sizes, sizes, strict=True))
 
         def held(node: Expr) -> int:

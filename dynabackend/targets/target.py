@@ -1,4 +1,4 @@
-"""What the rest of the compiler knows of a target, and of a kernel that one has compiled."""
+"""Defines the interfaces of a target and of a kernel that a target has compiled."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ class CompiledKernel(ABC):
     @property
     @abstractmethod
     def source(self) -> str:
-        """The generated code."""
+        """Return the generated code as text."""
 
     @property
     @abstractmethod
     def schedule(self) -> object:
-        """The schedule that the code was generated from. It prints as text."""
+        """Return the schedule that the code was generated from. It prints as text."""
 
     @abstractmethod
     def scratch_bytes(self, sizes: Sequence[int]) -> int:

@@ -1,1 +1,1 @@
-"""From Dynamo's graph to functional ATen graphs, and the wrappers around their calls."""
+"""Traces Dynamo's graph to functional ATen graphs, and wraps the calls of their compiled code."""

@@ -1,4 +1,4 @@
-"""AOTAutograd: from Dynamo's graph to functional ATen graphs, forward and backward."""
+"""Runs AOTAutograd, which traces Dynamo's graph to functional forward and backward graphs."""
 
 from __future__ import annotations
 
@@ -34,7 +34,10 @@ def compile_with_autograd(
     compiler: GraphCompiler,
     eager_backward: bool,
 ) -> Callable[..., Any]:
-    """With `eager_backward`, the backward graph is compiled now rather than at its first use."""
+    """Trace, partition and compile Dynamo's graph, and return the function that replaces it.
+
+    With `eager_backward`, the backward graph is compiled now rather than at its first use.
+    """
     # Kernels would drop the tangents of dual tensors, and Dynamo does not tell those apart.
     guard_dual_level()
     if core.dual_level() >= 0:
@@ -110,7 +113,7 @@ def _is_module_state(placeholder: fx.Node, example: Any) -> bool:
 
 
 class _Trace:
-    """One run of AOTAutograd, and what it let us see. It lives as long as the compiled graph."""
+    """Runs AOTAutograd once and records what its callbacks saw. It lives as long as the graph."""
 
     def __init__(
         self, partitioner: Partitioner, compiler: GraphCompiler, state: Sequence[bool]

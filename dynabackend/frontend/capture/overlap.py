@@ -29,7 +29,10 @@ def guard_overlaps(
     mutated: Collection[int],
     is_static: bool,
 ) -> Callable[..., Any]:
-    """`mutated` holds the positions of the arguments that the graph may write to."""
+    """Wrap `compiled` so that calls whose arguments overlap otherwise than in tracing run `eager`.
+
+    `mutated` holds the positions of the arguments that the graph may write to.
+    """
     positions = [n for n, example in enumerate(examples) if _has_memory(example)]
     if len(positions) < 2 or not any(position in mutated for position in positions):
         return compiled
@@ -95,7 +98,7 @@ def _has_memory(value: Any) -> bool:
 
 
 def _extent(tensor: torch.Tensor) -> int:
-    """The bytes from its first element to the end of its last."""
+    """Return the number of bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():  # as every empty tensor is
         return tensor.nbytes
     last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))

@@ -1,4 +1,4 @@
-"""Mends the dtypes of Python numbers that AOTAutograd has wrapped in 0-D tensors.
+"""Corrects the dtypes of Python numbers that AOTAutograd has wrapped in 0-D tensors.
 
 After tracing, it rewrites arithmetic on numbers that may change between calls as tensor ops.
 """
@@ -35,7 +35,7 @@ def mend_wrapped_numbers(module: fx.GraphModule) -> None:
 
 
 def _was_added(node: fx.Node) -> bool:
-    """Whether a node lacks the marks of one that was traced from the program."""
+    """Return whether AOTAutograd inserted a node after tracing, and so left out its metadata."""
     return node.meta.keys().isdisjoint(("original_aten", "tensor_meta"))
 
 
@@ -46,7 +46,7 @@ def _is_wrapped_float(operand: object) -> bool:
 
 
 def _widen(integer: fx.Node) -> None:
-    """Makes it float64, as far as the conversions that stand for Python's `float()`.
+    """Compute a wrapped integer and its users in float64, up to the next explicit conversion.
 
     It comes in float32, where `(now - start) * 0.1` can be far off. In int64 a power could wrap.
     """
@@ -60,7 +60,10 @@ def _widen(integer: fx.Node) -> None:
 
 
 def _round_operand(comparison: fx.Node) -> None:
-    """A float64 tensor promotes a 0-D or an integer operand further than a Python float does."""
+    """Round the wrapped float of a comparison to the dtype in which eager would compare.
+
+    A float64 tensor promotes a 0-D or an integer operand further than a Python float does.
+    """
     tensor, number = comparison.args
     assert isinstance(tensor, fx.Node) and isinstance(number, fx.Node)
     dtype = float_dtype(tensor.meta["val"].dtype.to_real())

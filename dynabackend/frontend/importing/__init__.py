@@ -1,1 +1,1 @@
-"""From a functional ATen graph to the typed graph."""
+"""Turns a functional ATen graph into the typed graph."""

@@ -1,4 +1,4 @@
-"""Finds where the memory around a tensor's elements can be seen.
+"""Finds the tensors whose strides, or whose storage outside their elements, can be observed.
 
 `copy` and the `*_scatter` ops clone the whole storage of their first operand, with its gaps and its
 offset. Our lowerings give a dense result instead, which is as good wherever nobody looks.
@@ -35,7 +35,7 @@ class Exposure:
         )
 
     def _laid_out_like(self, nodes: Iterable[Any]) -> set[fx.Node]:
-        """The nodes, and all those from which they inherit their layout."""
+        """Return `nodes` together with all the nodes from which they inherit their layout."""
         found = set(nodes)
         for node in reversed(self._graph.nodes):
             if node in found and (may_alias(node.target) or packet(node.target) in _CLONE_STORAGE):
@@ -43,7 +43,10 @@ class Exposure:
         return found
 
     def needs_cloned_storage(self, node: fx.Node, args: tuple[Any, ...]) -> bool:
-        """Whether a dense result would differ visibly from eager's."""
+        """Return whether an op must clone its operand's whole storage, as eager does.
+
+        It must if the program could tell a dense result from eager's.
+        """
         if packet(node.target) not in _CLONE_STORAGE or not isinstance(args[0], Tensor):
             return False
         source = args[0]

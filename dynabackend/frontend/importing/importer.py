@@ -56,7 +56,7 @@ _BOOKKEEPING = (
 
 
 class LoweringFailed(CompileError):
-    """A bug in one op's lowering. Importing again with that node declined gets round it."""
+    """Raised when one op's lowering has a bug. The graph can be imported again without it."""
 
     def __init__(self, node: Node, cause: Exception) -> None:
         super().__init__(f"lowering {node.op_name} failed with {type(cause).__name__}: {cause}")
@@ -66,7 +66,10 @@ class LoweringFailed(CompileError):
 def import_graph(
     module: fx.GraphModule, inputs: Inputs, context: Context, declined: Mapping[str, str]
 ) -> Graph:
-    """`declined` names the nodes to leave to ATen whatever their ops, each with the reason."""
+    """Lower each node of an ATen graph, and return the typed graph.
+
+    `declined` names the nodes to leave to ATen whatever their ops, each with the reason.
+    """
     return _Importer(module, inputs, context, declined).run()
 
 
@@ -239,7 +242,7 @@ class _Importer:
             self.context.machine(value.device)
 
     def _on_one_device(self, node: Node) -> tuple[Any, Any]:
-        """The node's arguments, with 0-D CPU tensors beside GPU ones passed by value."""
+        """Return a node's arguments, with 0-D CPU tensors passed by value beside GPU tensors."""
         arguments = (node.args, node.kwargs)
         for leaf in leaves(arguments):
             self._check_supported(leaf)
@@ -263,7 +266,7 @@ class _Importer:
 
     @staticmethod
     def _updates_input(fx_node: fx.Node) -> bool:
-        """Whether it is the `copy_` with which AOTAutograd ends an input's life in the graph."""
+        """Return whether a node is the final `copy_` by which AOTAutograd mutates an input."""
         if fx_node.target is not aten.copy_.default:
             return False
         target: Any = fx_node.args[0]

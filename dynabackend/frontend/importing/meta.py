@@ -1,4 +1,4 @@
-"""Result types of the ops that we only call, from torch's meta kernels.
+"""Infers the result types of ops that have no lowering, by running torch's meta kernels.
 
 They run in a fake mode and shape environment of our own, so whatever they assume about sizes
 becomes one of our guards and never one of Dynamo's.
@@ -47,7 +47,7 @@ class MetaKernels:
         return self._mode.shape_env
 
     def result_of(self, node: Node, traced: Any) -> Any:
-        """The node's results as graph values. `traced` serves where no meta kernel can."""
+        """Return a node's results as graph values, typed like `traced` if no meta kernel works."""
         try:
             with (
                 without_dispatch_modes(),

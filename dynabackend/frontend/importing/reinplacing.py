@@ -17,7 +17,7 @@ from dynabackend.torch_api.ops import custom_op_wrapper, triton_wrapper
 
 @dataclass(frozen=True)
 class InPlace:
-    """A functional wrapper of a mutating op that copies only some of the tensors that it writes."""
+    """Calls a mutating op as its functional wrapper does, but copies only some written tensors."""
 
     wrapper: Any
     copied: tuple[Any, ...]  # the keys of those tensors, as `_written` gives them

@@ -1,4 +1,4 @@
-"""Python arithmetic in a graph: on sizes it is done now, in sympy; on floats, at run time."""
+"""Imports Python arithmetic: that on sizes becomes sympy, and that on floats runs per call."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _QUERIES: dict[Any, Callable[..., Size]] = {
 
 
 def fold_integers(env: SizeEnv, node: Node) -> Size | None:
-    """The node's value if it is a closed form in sizes."""
+    """Return a node's value as an expression in the symbolic sizes, or None if it has none."""
     op = node.op
     args: Any = node.args
     if op in _QUERIES and isinstance(args[0], Tensor):
@@ -57,7 +57,7 @@ def is_python_arithmetic(node: Node) -> bool:
 
 
 def derive(env: SizeEnv, node: Node) -> Any | None:
-    """The result of arithmetic that needs only the input sizes; None if it needs more."""
+    """Return the result of arithmetic that needs only the input sizes, or None if it needs more."""
     hints = [_hint(env, arg) for arg in node.args]
     if None in hints:
         return None
@@ -74,7 +74,7 @@ def derive(env: SizeEnv, node: Node) -> Any | None:
 
 
 def run_time_result(env: SizeEnv, node: Node) -> Any:
-    """A fresh unknown for the result of arithmetic, of the type that Python would give it."""
+    """Return a new symbol for the result of arithmetic, of the type that Python would give it."""
     samples = [
         arg.kind(1) if isinstance(arg, Scalar) else 1 if is_size(arg) else arg for arg in node.args
     ]

@@ -1,4 +1,4 @@
-"""The types of a graph's inputs, which are all that the compiler reads from tracing."""
+"""Records the types of a graph's inputs, which are all that the compiler reads from tracing."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ LARGEST_GROWTH = 16
 
 @dataclass(frozen=True)
 class Source:
-    """Where a symbol's value is found in a call: an int input, or a size or stride of a tensor."""
+    """Says where a call gives a symbol's value: in an int, or in a tensor's size or stride."""
 
     position: int
     method: str | None = None
@@ -40,7 +40,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Inputs:
-    """A signature made ready for one compilation."""
+    """Holds the typed inputs and the size environment of one compilation."""
 
     env: SizeEnv
     values: list[Any]
@@ -48,7 +48,7 @@ class Inputs:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether sizes, strides and a pointer say all there is to say about its elements."""
+    """Return whether a tensor's elements are fully described by its sizes, strides and pointer."""
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
         and tensor.layout == torch.strided
@@ -58,13 +58,13 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def expression(value: int | torch.SymInt) -> Size:
-    """Reads a symbolic int without adding a guard to it."""
+    """Return the expression of a symbolic int, without adding a guard on it."""
     return value if isinstance(value, int) else normal(expr_of(value))
 
 
 class Signature:
     def __init__(self, examples: Sequence[Any], trusts_strides: bool = True) -> None:
-        """Without `trusts_strides`, a call may bring other strides than tracing saw."""
+        """Record the types of `examples`. Without `trusts_strides`, calls may have any strides."""
         self._sources: dict[sympy.Expr, Source] = {}
         self._traced_values: dict[sympy.Expr, Any] = {}
         self._types = [self._type_of(example) for example in examples]
@@ -96,7 +96,7 @@ class Signature:
         self._traced_values[unknown] = traced if isinstance(traced, int) else hint_of(traced)
 
     def _accept_any_strides(self, position: int, example: torch.Tensor) -> None:
-        """Give each stride an unknown. A mix of actual and traced strides could overlap."""
+        """Give every stride its own symbol, since a mix of actual and traced ones could overlap."""
         strides = tuple(sympy.Dummy(integer=True, nonnegative=True) for _ in example.shape)
         for dim, stride in enumerate(strides):
             self._add_unknown(stride, Source(position, "stride", dim), example.stride(dim))
@@ -125,7 +125,7 @@ class Signature:
 
     @property
     def traced_values(self) -> list[int] | None:
-        """The unknowns' values while tracing; None if some depended on data."""
+        """Return the values that the symbols had in tracing, or None if some depended on data."""
         values = list(self._traced_values.values())
         return None if None in values else [int(value) for value in values]  # type: ignore[arg-type]
 
@@ -133,7 +133,7 @@ class Signature:
         return [source.read(args) for source in self._sources.values()]
 
     def instantiate(self, values: Sequence[int], fix_short_extents: bool) -> Inputs:
-        """Typed inputs for calls that are like the one in which the unknowns have `values`."""
+        """Return typed inputs, with guards, for calls like the one whose symbols have `values`."""
         env = SizeEnv()
         sources, meanings = {}, {}
         for (unknown, source), value in zip(self._sources.items(), values, strict=True):
