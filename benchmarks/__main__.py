@@ -4,11 +4,12 @@ import sys
 
 import torch._inductor.config
 
+from benchmarks import predictions
 from benchmarks.contestants import CONTESTANTS
 from benchmarks.host import copy_bandwidth
 from benchmarks.output import command_line, duration, progress, publish
 from benchmarks.race import race
-from benchmarks.standings import DYNAMIC, Standings
+from benchmarks.standings import DYNAMIC, STATIC, Standings
 from benchmarks.workloads import SUITES, select
 
 
@@ -29,6 +30,7 @@ def main() -> int:
         help=f"the columns, from {', '.join(CONTESTANTS)} (default: eager inductor dynabackend)",
     )
     parser.add_argument("--dynamic", action="store_true", help="add dynabackend with dynamic=True")
+    parser.add_argument("--predicted", action="store_true", help="add the cost model's predictions")
     parser.add_argument(
         "--seconds", type=float, default=3.0, help="timing for each workload (default: 3)"
     )
@@ -51,7 +53,12 @@ def main() -> int:
         progress(f" -> {', '.join(duration(each.seconds) for each in outcome.timings.values())}")
         outcomes.append(outcome)
     standings = Standings(outcomes, names, bandwidth)
-    publish(options.output, "Speed", standings.sections(), standings.data())
+    sections, data = standings.sections(), standings.data()
+    if options.predicted:
+        timed = [each for each in outcomes if STATIC in each.timings]
+        data["predicted"] = {x.workload: predictions.predicted_seconds(x.workload) for x in timed}
+        sections += predictions.sections(timed, data["predicted"])
+    publish(options.output, "Speed", sections, data)
     return int(any(outcome.failures for outcome in outcomes))
 
 

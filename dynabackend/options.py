@@ -21,6 +21,7 @@ class Options:
     target: str | None = None  # generate code for this target whatever the tensors' device
     dry_run: bool = False  # generate kernels but run through ATen: for a GPU that is not here
     mode: str = "default"
+    memory_budget: int = 256 << 20  # the bytes that a call may spend to avoid recomputing
 
     @property
     def autotune(self) -> bool:
@@ -44,6 +45,11 @@ def parse_options(mode: str | None = None, options: Mapping[str, Any] | None = N
     if given.get("mode", "default") not in MODES:
         raise ValueError(
             f"dynabackend has no mode {given['mode']!r}. Valid modes: {', '.join(MODES)}."
+        )
+    budget = given.get("memory_budget", 0)
+    if type(budget) is not int or budget < 0:
+        raise ValueError(
+            f"dynabackend option 'memory_budget' must be a number of bytes, not {budget!r}."
         )
     target = given.get("target")
     if target not in (None, "cpu", "reference") and not re.fullmatch(_GPU_TARGET, str(target)):

@@ -18,9 +18,11 @@ from dynabackend.errors import CompileError
 from dynabackend.frontend.capture.autograd import compile_with_autograd
 from dynabackend.frontend.importing.importer import LoweringFailed, import_graph
 from dynabackend.frontend.importing.signature import Inputs, Signature
+from dynabackend.graph.graph import Graph
 from dynabackend.graph.verify import verify
 from dynabackend.ops.registry import Context
 from dynabackend.options import Options
+from dynabackend.planning.analysis import Analysis, analyse
 from dynabackend.planning.fusion.planner import form_regions
 from dynabackend.planning.in_place import find_destinations
 from dynabackend.planning.plan import Launch, Plan, make_plan
@@ -49,6 +51,7 @@ class Compilation:
     plan: Plan
     targets: dict[Launch, Target]
     kernels: dict[Launch, CompiledKernel]
+    machine_for: Callable[[torch.device], Machine | None]
     seconds: dict[str, float] = field(default_factory=dict)  # for each stage
 
 
@@ -69,10 +72,26 @@ class Pipeline:
         return compile_with_autograd(
             module,
             examples,
-            partitioner=partition,
+            partitioner=functools.partial(partition, analyse=self._analyse_joint),
             compiler=self.compile_aten_graph,
             eager_backward=self.observer is not None,
         )
+
+    def _analyse_joint(self, module: fx.GraphModule) -> tuple[Graph, Analysis, Context]:
+        """Plan a joint graph as far as the partitioner needs: routes, and what is pairwise."""
+        examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+        signature, declined = Signature(examples), dict[str, str]()
+        while True:
+            inputs = signature.instantiate(
+                signature.likely_values, fix_short_extents=False, plans_ahead=False
+            )
+            context = self._context(inputs.env, self.targets or targets_for(self.options), True)
+            try:
+                graph = import_graph(module, inputs, context, declined)
+            except LoweringFailed as failure:  # it is reported when the halves are compiled
+                declined[failure.node.name] = str(failure)
+                continue
+            return graph, analyse(graph, context), context
 
     def compile_aten_graph(
         self,
@@ -140,8 +159,9 @@ class Pipeline:
                 decline([failure.node.name], failure)
                 continue
             with _timed(seconds, "fusion"):
-                layout = form_regions(graph, context)
-                plan = make_plan(graph, layout, find_destinations(graph, layout), context)
+                analysis = analyse(graph, context)
+                layout = form_regions(graph, analysis, context)
+                plan = make_plan(graph, layout, find_destinations(graph, layout, context), context)
             with _timed(seconds, "code generation"):
                 chosen = {x: target for x in plan.launches if (target := targets(x.device))}
                 kernels, failures = compile_kernels(chosen)
@@ -153,7 +173,7 @@ class Pipeline:
         if declined:
             warn_of_declined(graph, declined)
         log.info("compiled a %s graph into %d kernels: %s", role, len(kernels), seconds)
-        return Compilation(role, inputs, plan, chosen, kernels, seconds)
+        return Compilation(role, inputs, plan, chosen, kernels, context.machine_for, seconds)
 
     def _context(self, env: SizeEnv, targets: Targets, is_training: bool) -> Context:
         def machine_for(device: torch.device) -> Machine | None:

@@ -7,6 +7,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from dynabackend.backend import backend
 from dynabackend.graph.graph import Route
+from dynabackend.planning import decision, routes
+from dynabackend.planning.decision import Choice
 
 # Where a test reads this, torch 2.11 itself behaves otherwise.
 IS_OLD_TORCH = torch.__version__ < "2.14"
@@ -53,6 +55,25 @@ def compile_strict(fn, *, dynamic=False, fullgraph=True, **options):
         fn, backend=counting_backend, dynamic=dynamic, fullgraph=fullgraph
     )
     return compiled
+
+
+def prefer(monkeypatch, *choices):
+    """Has planning take the first of `choices` wherever it is legal, whatever it costs."""
+
+    def decide(subject, name, options, policy):
+        legal = [choice for choice in choices if not isinstance(options.get(choice, ""), str)]
+        return decision.decide(subject, name, options, lambda _, usual, __: [*legal, usual][0])
+
+    monkeypatch.setattr(routes, "decide", decide)
+
+
+def own_kernels(monkeypatch):
+    """Takes our own kernels for products, whichever library this host has."""
+
+    def decide(subject, name, options, policy):
+        return decision.decide(subject, name, {**options, Choice.LIBRARY: "a test"}, policy)
+
+    monkeypatch.setattr(routes, "decide", decide)
 
 
 def twin(value):

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import math
-import operator
 from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 from torch import fx
 
-from dynabackend.autodiff.forms import estimate, estimated_numel, form_of, tensors_of
+from dynabackend.autodiff.facts import Facts
 from dynabackend.autodiff.joint import Joint, ancestors, has_effect, is_random
 from dynabackend.autodiff.min_cut import NEVER, Choice, cheapest_cut
-from dynabackend.ops.registry import LIBRARY_OPS, Form, aten
+from dynabackend.autodiff.traced import estimated_bytes, tensors_of
+from dynabackend.ops.registry import aten
 from dynabackend.torch_api.aot import REGION_BUDGET, config
 from dynabackend.torch_api.ops import OpOverload
 
@@ -31,6 +30,7 @@ def memory_budget_of(module: fx.GraphModule) -> float:
 
 def cut_within_budget(
     joint: Joint,
+    facts: Facts,
     choices: Mapping[fx.Node, Choice[fx.Node]],
     fastest: set[fx.Node],
     copied: set[fx.Node],
@@ -45,7 +45,7 @@ def cut_within_budget(
     def nbytes(node: fx.Node) -> int:
         if node.op == "placeholder" and node not in copied:
             return 0
-        return sum(estimated_numel(tensor) * tensor.dtype.itemsize for tensor in tensors_of(node))
+        return estimated_bytes(node)
 
     lean = {}
     for node, choice in choices.items():
@@ -59,7 +59,7 @@ def cut_within_budget(
 
     def work_for_a_byte(node: fx.Node) -> float:
         behind = ancestors([node], lambda each: each is node or each not in fastest)
-        return sum(map(_work, behind - (fastest - {node}))) / max(nbytes(node), 1)
+        return sum(map(facts.seconds, behind - (fastest - {node}))) / max(nbytes(node), 1)
 
     optional = [node for node in joint.nodes if node in fastest and node not in least]
     for node in sorted(optional, key=work_for_a_byte, reverse=True):
@@ -82,15 +82,3 @@ def _can_repeat(node: fx.Node) -> bool:
         or is_random(node)
         or has_effect(node)
     )
-
-
-def _work(node: fx.Node) -> int:
-    """Estimate the arithmetic of one node, in operations."""
-    if node.target is operator.getitem or form_of(node) is Form.VIEW:
-        return 0
-    operands = [tensor for each in node.all_input_nodes for tensor in tensors_of(each)]
-    results = sum(map(estimated_numel, tensors_of(node)))
-    if form_of(node) is Form.PRODUCT:
-        return results * estimate(node.args[-2].meta["val"].shape[-1])  # type: ignore[union-attr]
-    largest = max([results, *map(estimated_numel, operands)])
-    return largest * (math.isqrt(largest) if node.target in LIBRARY_OPS else 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
@@ -10,9 +11,9 @@ import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from dynabackend.autodiff.forms import form_of, tensors_of
-from dynabackend.graph.graph import leaves
-from dynabackend.ops.registry import Form, aten
+from dynabackend.autodiff.traced import tensors_of
+from dynabackend.graph.graph import leaves, may_alias
+from dynabackend.ops.registry import aten
 from dynabackend.torch_api.aot import InputMutationAOTOutput, is_primal, is_tangent, must_recompute
 from dynabackend.torch_api.ops import HigherOrderOperator, is_mutating
 from dynabackend.torch_api.symbols import hint_of
@@ -33,9 +34,19 @@ def ancestors(
     return found
 
 
+def is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    return (
+        hasattr(node.target, "overloadpacket")
+        and node.target is not aten.copy_.default
+        and may_alias(node.target)
+    )
+
+
 def with_bases(nodes: Iterable[Any]) -> set[fx.Node]:
     """Return the nodes, and the nodes that they are views of."""
-    return ancestors(nodes, lambda node: form_of(node) is Form.VIEW)
+    return ancestors(nodes, is_view)
 
 
 def is_random(node: fx.Node) -> bool:

@@ -8,9 +8,9 @@ import torch
 from torch import fx
 
 from dynabackend.autodiff.budget import memory_budget_of
-from dynabackend.autodiff.forms import find_pairwise
-from dynabackend.autodiff.joint import Joint, ancestors
-from dynabackend.autodiff.saving import choose_saved, pinned_by_checkpoint
+from dynabackend.autodiff.facts import Analyser, Facts
+from dynabackend.autodiff.joint import Joint, ancestors, with_bases
+from dynabackend.autodiff.saving import choose_saved
 from dynabackend.frontend.importing.importer import REPLICATED
 from dynabackend.graph.graph import leaves
 from dynabackend.ops.registry import aten
@@ -21,15 +21,16 @@ _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def partition(
-    module: fx.GraphModule, num_fwd_outputs: int
+    module: fx.GraphModule, num_fwd_outputs: int, analyse: Analyser
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Return the forward and the backward graph. `analyse` tells what planning makes of a graph."""
     if partitioners.has_recomputable_ops(module):
         module = partitioners.cleanup_recompute_tags(module, is_default_partition=False)
     partitioners.force_save_bw_mutation_src(module)
-    joint = Joint(module, num_fwd_outputs)
-    if _expose_row_statistics(joint):
-        joint = Joint(module, num_fwd_outputs)
-    saving = choose_saved(joint, memory_budget_of(module))
+    joint, facts = Joint(module, num_fwd_outputs), Facts(module, analyse)
+    if _expose_row_statistics(joint, facts):
+        joint, facts = Joint(module, num_fwd_outputs), Facts(module, analyse)
+    saving = choose_saved(joint, facts, memory_budget_of(module))
     numbers = [node for node in saving.saved if isinstance(node.meta.get("val"), _NUMBERS)]
     tensors = [node for node in saving.saved if isinstance(node.meta.get("val"), torch.Tensor)]
     if len(numbers) + len(tensors) < len(saving.saved) or any(map(_mutates_midway, joint.nodes)):
@@ -67,17 +68,16 @@ def _call(graph: fx.Graph, like: fx.Node, op: Any, *args: Any) -> fx.Node:
     return node
 
 
-def _expose_row_statistics(joint: Joint) -> bool:
-    """Spells out each softmax of a pairwise value, so that its peaks and sums can be saved."""
+def _expose_row_statistics(joint: Joint, facts: Facts) -> bool:
+    """Spell out each softmax of a matrix that need not be stored, so that its sums can be saved."""
     ops = (aten._softmax.default, aten._log_softmax.default)
-    forward = [node for node in joint.nodes if node in joint.forward]
     found = [
         node
-        for node in forward
-        if node.target in ops and node.meta["val"].dtype.itemsize >= 4 and not node.args[2]
+        for node in joint.nodes
+        if node in joint.forward and node.target in ops and node.meta["val"].dtype.itemsize >= 4
+        if not node.args[2]
+        and (node in facts.pairwise or with_bases(node.args[:1]) & facts.budgeted)
     ]
-    pairwise = find_pairwise(forward, pinned_by_checkpoint(joint)) if found else set()
-    found = [node for node in found if node in pairwise]
     for node in found:
         _spell_out_softmax(node)
     return bool(found)

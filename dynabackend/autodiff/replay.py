@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, fx
 from torch.nn.attention import sdpa_kernel
 
-from dynabackend.autodiff.forms import estimated_numel, tensors_of
 from dynabackend.autodiff.held import Held
 from dynabackend.autodiff.joint import Joint, ancestors, has_effect, is_random, is_size
+from dynabackend.autodiff.traced import estimated_numel, tensors_of
 from dynabackend.frontend.eager import run_eagerly
 from dynabackend.torch_api import core
 from dynabackend.torch_api.aot import OutputType, ViewAndMutationMeta

@@ -7,19 +7,21 @@ from dataclasses import dataclass
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from dynabackend.autodiff.budget import cut_within_budget
-from dynabackend.autodiff.forms import estimated_numel, find_pairwise, form_of, tensors_of
+from dynabackend.autodiff.facts import Facts
 from dynabackend.autodiff.joint import Joint, ancestors, with_bases
 from dynabackend.autodiff.min_cut import NEVER, Choice, cheapest_cut
+from dynabackend.autodiff.traced import estimated_bytes, tensors_of
 from dynabackend.ops.registry import Form, aten
 from dynabackend.torch_api.aot import must_recompute
 
-# Costs are in the unit of `fusion.costs`: one element's share of a vector addition.
-BYTE = 8  # moved to or from memory: a saved tensor has left the caches when it is read
-ELEMENT = 4  # of an average elementwise op
-TENSOR = 20_000  # allocating one more tensor and handing it over
+_TICK = 1e-12  # the cut needs whole numbers
+_HANDING_OVER = 2e-7  # the seconds that autograd takes to save one more tensor
+# A pairwise value is saved only where that is this many times quicker than recomputing it.
+_LEAST_GAIN_FROM_MEMORY = 2
 
 _SAVING_POLICIES = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 
@@ -32,13 +34,20 @@ class Saving:
     replicated: set[fx.Node]  # recomputed values whose bits depend on an order of summation
 
 
-def choose_saved(joint: Joint, memory_budget: float) -> Saving:
-    """Choose the fastest cut, and then recompute more if `memory_budget` is below 1."""
-    costs = _Costs(joint)
-    choices = {node: costs.choice(node) for node in joint.nodes if node in joint.forward}
-    saved, recomputed = cheapest_cut(joint.needed, choices)
-    if memory_budget < 1:
-        saved, recomputed = cut_within_budget(joint, choices, saved, costs.unsafe, memory_budget)
+def choose_saved(joint: Joint, facts: Facts, share: float) -> Saving:
+    """Choose the fastest cut. With an `activation_memory_budget` below 1, recompute more."""
+    costs = _Costs(joint, facts)
+    while True:
+        choices = {node: costs.choice(node) for node in joint.nodes if node in joint.forward}
+        saved, recomputed = cheapest_cut(joint.needed, choices)
+        optional = (saved & facts.pairwise) - costs.pinned
+        if sum(map(estimated_bytes, optional)) <= facts.memory_budget:
+            break
+        costs.largest_pairwise = max(map(estimated_bytes, optional)) - 1
+    if share < 1:
+        saved, recomputed = cut_within_budget(joint, facts, choices, saved, costs.unsafe, share)
+    for node in (optional & saved) | (facts.budgeted & joint.forward):
+        _guard_size(node, facts.memory_budget)
     # The gradient of a maximum finds its element by equality.
     compared = ancestors(node for node in joint.backward if node.target is aten.eq.Tensor)
     return Saving(
@@ -48,11 +57,16 @@ def choose_saved(joint: Joint, memory_budget: float) -> Saving:
         replicated={
             node
             for node in recomputed
-            if costs.forms[node] is Form.REDUCTION
-            or (costs.forms[node] is Form.PRODUCT and node in costs.pairwise)
-            or (costs.forms[node] in (Form.PRODUCT, Form.STORED) and node in compared)
+            if facts.forms[node] is Form.REDUCTION
+            or (facts.forms[node] in (Form.PRODUCT, Form.STORED) and node in compared)
         },
     )
+
+
+def _guard_size(node: fx.Node, budget: int) -> None:
+    """Have Dynamo trace again for a call in which the node's result outgrows the budget."""
+    for tensor in tensors_of(node)[:1]:
+        guard_or_true(tensor.numel() * tensor.dtype.itemsize <= budget)
 
 
 def pinned_by_checkpoint(joint: Joint) -> set[fx.Node]:
@@ -60,10 +74,11 @@ def pinned_by_checkpoint(joint: Joint) -> set[fx.Node]:
 
 
 class _Costs:
-    def __init__(self, joint: Joint) -> None:
-        self.forms = {node: form_of(node) for node in joint.nodes}
+    def __init__(self, joint: Joint, facts: Facts) -> None:
+        self.facts = facts
+        self.forms = facts.forms
         self.pinned = pinned_by_checkpoint(joint)
-        self.pairwise = find_pairwise((n for n in joint.nodes if n in joint.forward), self.pinned)
+        self.largest_pairwise = facts.memory_budget
         calls = [node for node in joint.nodes if self.forms[node] in (Form.STORED, Form.PRODUCT)]
         self.stored_in_forward = joint.exposed | with_bases(
             each for c in calls if c in joint.forward for each in (c, *c.all_input_nodes)
@@ -88,14 +103,20 @@ class _Costs:
         if isinstance(value, torch.SymInt):
             return 0
         if isinstance(value, torch.SymFloat | torch.SymBool):
-            return 4 * TENSOR
+            return round(4 * _HANDING_OVER / _TICK)
         if not isinstance(value, torch.Tensor) or node.op == "get_attr":
             return NEVER
-        is_derived = node in self.pairwise or must_recompute(node) or self.forms[node] is Form.VIEW
-        if is_derived and node not in self.pinned:
+        if node in self.pinned:
+            return self._transfer(node)
+        if must_recompute(node) or self.forms[node] is Form.VIEW:
             return NEVER
+        if node in self.facts.pairwise:
+            fits = estimated_bytes(node) <= self.largest_pairwise and not free_unbacked_symbols(
+                value
+            )
+            return 3 * self._transfer(node) * _LEAST_GAIN_FROM_MEMORY if fits else NEVER
         is_there = node in self.stored_in_forward and node not in self.unsafe
-        return _transfer(node) * (1 if is_there else 2)
+        return self._transfer(node) * (1 if is_there else 3)
 
     def _recomputing(self, node: fx.Node) -> int:
         form = self.forms[node]
@@ -103,14 +124,17 @@ class _Costs:
             return NEVER
         if node.op == "get_attr" or node.target is operator.getitem or form is Form.VIEW:
             return 0
-        is_scalar = isinstance(node.meta.get("val"), torch.SymFloat | torch.SymBool)
-        if is_scalar or node in self.pairwise or must_recompute(node):
+        if isinstance(node.meta.get("val"), torch.SymFloat | torch.SymBool) or must_recompute(node):
             return 0
-        if form not in (Form.ELEMENTWISE, Form.FILL):
+        work = round(self.facts.seconds(node) / _TICK)
+        if node in self.facts.pairwise:
+            return work
+        if form is not Form.ELEMENTWISE or not tensors_of(node):
             return NEVER
-        work = ELEMENT * sum(map(estimated_numel, tensors_of(node)))
-        return work + 2 * _transfer(node) * (node in self.stored_in_backward)
+        return work + 3 * self._transfer(node) * (node in self.stored_in_backward)
 
-
-def _transfer(node: fx.Node) -> int:
-    return sum(TENSOR + BYTE * estimated_numel(t) * t.dtype.itemsize for t in tensors_of(node))
+    def _transfer(self, node: fx.Node) -> int:
+        """Return the cost of reading a saved value, which has left the caches by then."""
+        machine = self.facts.machine(node)
+        moving = estimated_bytes(node) * (machine.memory_byte if machine else _TICK)
+        return round((_HANDING_OVER + moving) / _TICK)

@@ -62,8 +62,14 @@ class Graph:
     input_names: list[str] = field(default_factory=list)
     constants: dict[Stored | Opaque, Any] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)  # by the name of each FX node
     outputs: Any = ()
     mutations: list[Mutation] = field(default_factory=list)
+
+    @property
+    def returned(self) -> set[Tensor]:
+        """The tensors whose memory the caller gets."""
+        return {tensor.base for tensor in tensors_in(self.outputs)}
 
     @property
     def calls(self) -> list[Node]:

@@ -25,11 +25,8 @@ from dynabackend_codegen.ir.expr import FALSE, TRUE, Expr, Mapper, Reduce, const
 from dynabackend_codegen.ir.index import Index, Var, as_index
 from dynabackend_codegen.ir.interning import next_serial
 from dynabackend_codegen.ir.kernel import StoreMode
-from dynabackend_codegen.ir.sizes import Size, is_static, normal, product
+from dynabackend_codegen.ir.sizes import Size
 from dynabackend_codegen.ir.traversal import postorder
-
-# A value counts as pairwise if it is more than this many times the size of what it is made from.
-PAIRWISE_GROWTH = 8
 
 
 class Opaque:
@@ -40,7 +37,8 @@ class Tensor:
     def __init__(self, env: SizeEnv, type: TensorType) -> None:
         self.env = env
         self.type = type
-        self.serial = next_serial()  # later than that of every tensor it reads
+        self.update: Update | None = None  # if it is another tensor with some elements replaced
+        self.serial: float = next_serial()  # later than that of every tensor it reads
         self._origin: Callable[[], Any] = lambda: None
         self.is_frozen = False  # it comes from parameters alone, and `freeze` says that they stay
 
@@ -110,6 +108,11 @@ class Tensor:
     def _element_at(self, indices: tuple[Index, ...], mask: Expr) -> Expr:
         return Read(self, indices, mask)
 
+    def become(self, other: Stored | Assembled) -> None:
+        """Take the kind and the definition of `other`. Formulas refer to tensors by identity."""
+        kept = {"serial": self.serial, "_origin": self._origin, "update": self.update}
+        self.__class__, self.__dict__ = type(other), other.__dict__ | kept
+
     def __repr__(self) -> str:
         return f"{type(self).__name__.lower()}{self.serial}: {self.type}"
 
@@ -169,77 +172,22 @@ class View(Tensor):
 
 
 class Computed(Tensor):
-    """`body` as a function of `over`, one variable for each dim. Its strides are dense.
-
-    `dense_product` marks a matrix product whose operands are best read from memory.
-    """
+    """A tensor whose element at `over`, one variable for each dim, is `body`. It is dense."""
 
     def __init__(self, env: SizeEnv, type: TensorType, over: Sequence[Var], body: Expr) -> None:
         super().__init__(env, type)
         if body.dtype is not self.element:
             raise TypeError(f"a formula of type {body.dtype} cannot define {type}")
         self.over = tuple(over)
+        self.define(body)
+
+    def define(self, body: Expr) -> None:
+        """Set the formula. Planning may replace it by one with equal values."""
         self.body = body
         self.nodes = postorder([body])
         self.reads = [node for node in self.nodes if isinstance(node, Read)]
         self.reductions = [node for node in self.nodes if isinstance(node, Reduce)]
         self.is_frozen = bool(self.reads) and all(read.tensor.is_frozen for read in self.reads)
-        self.dense_product = False
-        self.spans = self._find_spans()
-        self.source_sizes = self._find_source_sizes()
-        if self.reductions and any(self._is_within(size) for size in self.source_sizes):
-            self.outer_spans = {frozenset(self.over)}  # it has shrunk back to the size of a source
-            self.source_sizes = {type.numel}
-        else:
-            self.outer_spans = self.spans
-
-    def _find_source_sizes(self) -> set[Size]:
-        """The numbers of elements of the largest stored tensors behind this one."""
-        sizes: set[Size] = set()
-        for read in self.reads:
-            source = read.tensor
-            is_inlined = isinstance(source, Computed) and not source.dense_product
-            sizes |= source.source_sizes if is_inlined else {source.type.numel}  # type: ignore[attr-defined]
-        return set(sorted(sizes, key=lambda size: (-self.env.estimate(size), str(size)))[:4])
-
-    def _is_within(self, size: Size) -> bool:
-        """Whether this tensor is at most twice that size, whatever the symbols' values."""
-        return self.env.proves_nonnegative(normal(2 * size - self.type.numel))
-
-    def _find_spans(self) -> set[frozenset[Var]]:
-        """For each stored tensor behind this one, the variables that it ranges over."""
-        spans = {frozenset[Var]()}
-        for read in self.reads:
-            source = read.tensor
-            if isinstance(source, Computed) and not source.dense_product:
-                index_of = dict(zip(source.over, read.at, strict=True))
-                for span in source.outer_spans:
-                    used = [index_of[var].free for var in span if var in index_of]
-                    spans.add(frozenset().union(*used))
-            else:
-                spans.add(read.free)
-        return {span for span in spans if not any(span < other for other in spans)}
-
-    def _outgrows_sources(self, variables: Sequence[Var]) -> bool:
-        return all(
-            not is_static(growth) or growth > PAIRWISE_GROWTH
-            for span in self.spans
-            for growth in [product(var.extent for var in variables if var not in span)]
-        )
-
-    @cached_property
-    def is_pairwise(self) -> bool:
-        """Whether it is an outer product of sorts: no stored tensor has all its indices."""
-        is_outer = self.outer_spans is self.spans and not self.dense_product
-        return is_outer and self._outgrows_sources(self.over)
-
-    @cached_property
-    def reduces_pairs(self) -> bool:
-        """Whether it is a reduction of a pairwise value."""
-        bound = [var for reduction in self.reductions for var in reduction.over]
-        return (
-            bool(bound) and not self.dense_product and self._outgrows_sources([*self.over, *bound])
-        )
 
 
 @dataclass(frozen=True)
@@ -256,6 +204,14 @@ class Write:
         return [self.value, *(value for index in self.at for value in index.values)]
 
 
+@dataclass(frozen=True)
+class Update:
+    """A tensor's values as those of `under` after `writes`, which index the base of `under`."""
+
+    under: Tensor
+    writes: tuple[Write, ...]
+
+
 class Assembled(Tensor):
     """The result of some writes, made in order, that together cover it. It is always stored.
 
@@ -267,3 +223,25 @@ class Assembled(Tensor):
         self.writes = tuple(writes)
         self.nodes = postorder(operand for write in writes for operand in write.operands)
         self.reads = [node for node in self.nodes if isinstance(node, Read)]
+
+
+def is_same(x: Tensor, y: Tensor) -> bool:
+    """Return whether two tensors are the same elements of one base."""
+    at = [Var(size).index for size in x.shape]
+    return x.shape == y.shape and x.at(at) is y.at(at)
+
+
+def original(x: Tensor) -> Tensor:
+    """Return the tensor behind any copies and views of `x` that change nothing."""
+    while True:
+        if isinstance(x, View) and x.strides == x.base.strides and is_same(x, x.base):
+            x = x.base
+        elif isinstance(x, Computed) and isinstance(x.body, Read) and _is_copy(x, x.body):
+            x = x.body.tensor
+        else:
+            return x
+
+
+def _is_copy(x: Computed, read: Read) -> bool:
+    source = read.tensor
+    return source.type == x.type and read is source.at([var.index for var in x.over])

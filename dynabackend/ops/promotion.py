@@ -14,7 +14,7 @@ import torch
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Computed, Tensor
 from dynabackend.ops.build import elementwise, kernel_dtype, scalar, widen
-from dynabackend.ops.registry import Form, Function, lowers
+from dynabackend.ops.registry import Function, lowers
 from dynabackend.shapes.env import Scalar, is_size
 from dynabackend.shapes.layout import broadcast_shapes, elementwise_strides, format_strides
 from dynabackend.shapes.types import Shape
@@ -171,7 +171,7 @@ def formula_of(
     def register(formula: Function) -> Function:
         count = formula.__code__.co_posonlyargcount
 
-        @lowers(*ops, form=Form.ELEMENTWISE)
+        @lowers(*ops)
         def lowering(*args: Any, **kwargs: Any) -> Computed:
             operands, settings = args[:count], args[count:]
             dtype = result_dtype(*operands)

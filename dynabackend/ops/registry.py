@@ -35,7 +35,6 @@ class Context:
     machine_for: Callable[[torch.device], Machine | None]
     policy: Policy = by_cost
     is_training: bool = False  # the graph is a forward or a backward one
-    replicated: bool = False  # see `Node.replicated`
 
     def machine(self, device: torch.device) -> Machine:
         machine = self.machine_for(device)
@@ -43,18 +42,15 @@ class Context:
             raise Unsupported(f"no kernels are generated for {device.type} tensors")
         return machine
 
-    def runs_on_gpu(self, device: torch.device) -> bool:
-        return self.machine(device).writes_race
-
 
 class Form(enum.Enum):
     """Says how an op fuses, which decides whether backward saves or recomputes its result."""
 
     VIEW = enum.auto()
     ELEMENTWISE = enum.auto()  # each element is a formula of a few elements of the operands
-    FILL = enum.auto()  # elementwise, and it reads no more of its operands than their types
+    FILL = ELEMENTWISE
     REDUCTION = enum.auto()
-    PRODUCT = enum.auto()
+    PRODUCT = enum.auto()  # a matrix product that reads its operands from memory
     STORED = enum.auto()  # its operands and results are in memory
 
 
@@ -62,11 +58,10 @@ class Form(enum.Enum):
 class Lowering:
     function: Callable[..., Any]
     takes_context: bool
-    form: Form = Form.STORED
 
 
 LOWERINGS: dict[Any, Lowering] = {}
-LIBRARY_OPS: set[Any] = set()
+LIBRARY_OPS: dict[Any, str] = {}  # with the field of `ProductCosts` that prices each
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -87,19 +82,18 @@ def overloads(*ops: Any) -> list[Any]:
 
 
 def lowers(
-    *ops: Any, context: bool = False, form: Form = Form.STORED
+    *ops: Any, context: bool = False, form: Form | None = None
 ) -> Callable[[Function], Function]:
     """Registers a lowering. With `context`, its first argument is the `Context`.
 
-    Views, and ops that torch tags `pointwise`, need no `form`.
+    `form` is accepted and not used, since planning finds the form of each result itself.
     """
 
     def register(function: Function) -> Function:
         for op in overloads(*ops):
             if op in LOWERINGS:
                 raise ValueError(f"{op} has two lowerings")
-            is_pointwise = torch.Tag.pointwise in op.tags
-            LOWERINGS[op] = Lowering(function, context, Form.ELEMENTWISE if is_pointwise else form)
+            LOWERINGS[op] = Lowering(function, context)
         return function
 
     return register
@@ -119,6 +113,6 @@ def decomposes(*ops: Any) -> Callable[[Function], Function]:
     return register
 
 
-def library(*ops: Any) -> None:
-    """Marks ops for which a call into torch's libraries is the plan, not a fallback."""
-    LIBRARY_OPS.update(overloads(*ops))
+def library(*ops: Any, kind: str = "matrix_library") -> None:
+    """Mark ops for which a call into torch's libraries is a route to plan with, not a fallback."""
+    LIBRARY_OPS.update(dict.fromkeys(overloads(*ops), kind))

@@ -1,22 +1,21 @@
-"""The cost model. Its unit is one element's share of a vector addition."""
+"""The sizes of tensors, and the work that it takes to compute them."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from dynabackend.graph.values import Assembled, Computed, Tensor
+from dynabackend.ops.registry import Context
 from dynabackend.shapes.env import SizeEnv
-from dynabackend_codegen.ir import reducers
-from dynabackend_codegen.ir.expr import Apply
+from dynabackend_codegen.cost.machine import Machine
+from dynabackend_codegen.cost.work import operation_cost
+from dynabackend_codegen.ir.expr import Apply, Reduce, loops_of
 from dynabackend_codegen.ir.index import Var
-from dynabackend_codegen.ir.prims import EXP
 from dynabackend_codegen.ir.sizes import is_static
 
-# A pairwise temporary that can be recomputed is never allocated if it is larger than this.
-LARGEST_PAIRWISE_BYTES = 16 << 20
 # Loops of at most this many steps are unrolled into registers, so they need no cache or thread.
 SHORT_EXTENT = 8
 # A region is split when it has this many nodes, which keeps compile time linear.
@@ -24,10 +23,10 @@ LARGEST_REGION = 600
 
 
 @dataclass(frozen=True)
-class Cone:
+class ProducerCost:
     """What it takes to compute a tensor from those that would be stored in any case."""
 
-    work: float  # for each element
+    work: float  # for each element, in simple vector instructions
     bytes_read: float  # in all
     reduces: bool
 
@@ -49,42 +48,49 @@ def has_long_reduction(tensor: Computed) -> bool:
     return any(not is_short(reduction.over) for reduction in tensor.reductions)
 
 
-def is_too_large_to_store(tensor: Computed) -> bool:
-    is_large = not is_static(tensor.type.numel) or nbytes(tensor) > LARGEST_PAIRWISE_BYTES
-    return is_large and tensor.is_pairwise
+def own_work(tensor: Computed, machine: Machine) -> float:
+    """Return the work of one element of a tensor, given the elements that its formula reads."""
+    return sum(
+        operation_cost(node, machine) * points(tensor.env, loops_of(node).difference(tensor.over))
+        for node in tensor.nodes
+        if isinstance(node, Apply | Reduce)
+    )
 
 
-def find_cones(tensors: Sequence[Tensor], stored: set[Tensor]) -> dict[Tensor, Cone]:
-    """`tensors` come in the order of their definitions."""
+def producer_costs(
+    tensors: Sequence[Tensor],
+    stored: Container[Tensor],
+    pairwise: Container[Tensor],
+    context: Context,
+) -> dict[Tensor, ProducerCost]:
+    """Return the cost of each computed tensor. `tensors` come in the order of their definitions."""
     readers = Counter(
         source
         for tensor in tensors
         if isinstance(tensor, Computed | Assembled)
         for source in {read.tensor for read in tensor.reads}
     )
-    cones: dict[Tensor, Cone] = {}
+    found: dict[Tensor, ProducerCost] = {}
     for tensor in tensors:
         if not isinstance(tensor, Computed):
             continue
         terms = points(tensor.env, (var for node in tensor.reductions for var in node.over))
-        work = sum(node.prim.cost for node in tensor.nodes if isinstance(node, Apply))
-        work += sum(1 + EXP.cost * (node.reducer is reducers.EXP_SUM) for node in tensor.reductions)
-        work *= terms
+        work = own_work(tensor, context.machine(tensor.device))
         bytes_read, reduces = 0.0, bool(tensor.reductions)
         for source in dict.fromkeys(read.tensor for read in tensor.reads):
             comes_along = (
-                isinstance(source, Computed)
-                and not (source in stored or source.dense_product)
-                and (source.is_pairwise or readers[source] == 1)
+                source in found
+                and source not in stored
+                and (source in pairwise or readers[source] == 1)
                 and source.estimated_numel * SHORT_EXTENT >= tensor.estimated_numel
             )
             if comes_along:
                 share = min(source.estimated_numel / max(tensor.estimated_numel, 1), terms)
-                work += cones[source].work * share
-                bytes_read += cones[source].bytes_read
-                reduces |= cones[source].reduces
+                work += found[source].work * share
+                bytes_read += found[source].bytes_read
+                reduces |= found[source].reduces
             else:
                 bytes_read += nbytes(source)
         # Shared parts are counted once for each path to them, which would grow without bound.
-        cones[tensor] = Cone(min(work, 1e9), min(bytes_read, 1e15), reduces)
-    return cones
+        found[tensor] = ProducerCost(min(work, 1e9), min(bytes_read, 1e15), reduces)
+    return found

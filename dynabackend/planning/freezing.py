@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from dynabackend.graph.graph import Graph, Route, tensors_in
 from dynabackend.graph.unknowns import unknowns_in
 from dynabackend.graph.values import Computed, Tensor
+from dynabackend.planning.analysis import Analysis
 
 # The kernels that compute them belong to an epoch before all others, and run once.
 FROZEN_EPOCH = -1
 
 
-def frozen_values(graph: Graph, tensors: Sequence[Tensor]) -> set[Tensor]:
-    """`tensors` come in the order of their definitions."""
+def frozen_values(graph: Graph, analysis: Analysis) -> set[Tensor]:
+    """Return the tensors that are computed once. Those that would swell a weight are not."""
     frozen: set[Tensor] = {tensor for tensor in tensors_in(graph.inputs) if tensor.is_frozen}
     if not frozen:
         return frozen
@@ -21,12 +20,17 @@ def frozen_values(graph: Graph, tensors: Sequence[Tensor]) -> set[Tensor]:
     handed_out = [graph.outputs, [update.value for update in graph.mutations]]
     handed_out += [(n.args, n.kwargs) for n in graph.calls if n.route is not Route.LIBRARY]
     fresh = {tensor.base for tensor in tensors_in(handed_out)}
-    for tensor in tensors:
+    for tensor in analysis.tensors:
         if (
             isinstance(tensor, Computed)
             and tensor.is_frozen
             and frozen.issuperset(read.tensor for read in tensor.reads)
-            and not (tensor in fresh or tensor.is_pairwise or unknowns_in(tensor))
+            and not (
+                tensor in fresh
+                or tensor in analysis.pairwise
+                or tensor in analysis.unpacked
+                or unknowns_in(tensor)
+            )
         ):
             frozen.add(tensor)
     return frozen

@@ -7,22 +7,22 @@ from collections.abc import Iterable
 
 from dynabackend.graph.graph import Node
 
-# A search for a path gives up, and reports one, after this many units. That keeps fusion linear.
+# A search for a path gives up, and reports one, after this many nodes. That keeps fusion linear.
 _SEARCH_BUDGET = 256
 
 
-class Unit:
+class ScheduleNode:
     """A call if it has a node, else a kernel."""
 
-    def __init__(self, epoch: int, serial: int, call: Node | None = None) -> None:
+    def __init__(self, epoch: int, serial: float, call: Node | None = None) -> None:
         self.epoch = epoch
         self.serial = serial  # where it stands in the user's program
         self.call = call
-        self.successors: dict[Unit, None] = {}
-        self.predecessors: dict[Unit, None] = {}
+        self.successors: dict[ScheduleNode, None] = {}
+        self.predecessors: dict[ScheduleNode, None] = {}
         self.height = 0  # greater than that of every successor
 
-    def precede(self, later: Unit) -> None:
+    def precede(self, later: ScheduleNode) -> None:
         if later is not self:
             self.successors[later] = later.predecessors[self] = None
             self._raise_to(later.height + 1)
@@ -30,24 +30,24 @@ class Unit:
     def _raise_to(self, height: int) -> None:
         pending = [(self, height)]
         while pending:
-            unit, height = pending.pop()
-            if unit.height < height:
-                unit.height = height
-                pending += [(earlier, height + 1) for earlier in unit.predecessors]
+            node, height = pending.pop()
+            if node.height < height:
+                node.height = height
+                pending += [(earlier, height + 1) for earlier in node.predecessors]
 
-    def may_reach(self, goal: Unit) -> bool:
-        """False only if `goal` certainly need not come after this unit."""
+    def may_reach(self, goal: ScheduleNode) -> bool:
+        """False only if `goal` certainly need not come after this node."""
         pending, seen = [self], {self}
         while pending:
-            unit = pending.pop()
-            if unit.height > goal.height:
-                if goal in unit.successors or len(seen) > _SEARCH_BUDGET:
+            node = pending.pop()
+            if node.height > goal.height:
+                if goal in node.successors or len(seen) > _SEARCH_BUDGET:
                     return True
-                pending += [later for later in unit.successors if later not in seen]
-                seen.update(unit.successors)
+                pending += [later for later in node.successors if later not in seen]
+                seen.update(node.successors)
         return False
 
-    def absorb(self, other: Unit) -> None:
+    def absorb(self, other: ScheduleNode) -> None:
         self.serial = max(self.serial, other.serial)
         for later in other.successors:
             del later.predecessors[other]
@@ -57,15 +57,15 @@ class Unit:
             earlier.precede(self)
 
 
-def in_running_order(units: Iterable[Unit]) -> list[Unit]:
+def in_running_order(nodes: Iterable[ScheduleNode]) -> list[ScheduleNode]:
     """The order closest to the user's own that respects all dependencies."""
-    waiting = {unit: len(unit.predecessors) for unit in units}
-    number = {unit: n for n, unit in enumerate(waiting)}
+    waiting = {node: len(node.predecessors) for node in nodes}
+    number = {node: n for n, node in enumerate(waiting)}
 
-    def entry(unit: Unit) -> tuple[int, int, int, Unit]:
-        return unit.epoch, unit.serial, number[unit], unit
+    def entry(node: ScheduleNode) -> tuple[int, float, int, ScheduleNode]:
+        return node.epoch, node.serial, number[node], node
 
-    ready = sorted(entry(unit) for unit, count in waiting.items() if count == 0)
+    ready = sorted(entry(node) for node, count in waiting.items() if count == 0)
     order = []
     while ready:
         order.append(heapq.heappop(ready)[-1])

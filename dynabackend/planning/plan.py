@@ -8,13 +8,14 @@ from functools import cached_property
 import torch
 
 from dynabackend.graph.graph import Graph, Node
-from dynabackend.graph.values import Read, Stored, Tensor
+from dynabackend.graph.values import Read, Tensor
 from dynabackend.ops.registry import Context
+from dynabackend.planning.decision import Choice, Decision
 from dynabackend.planning.freezing import FROZEN_EPOCH
 from dynabackend.planning.fusion.planner import Layout
 from dynabackend.planning.fusion.region import Region
 from dynabackend.planning.in_place import can_fail
-from dynabackend.planning.ordering import Unit, in_running_order
+from dynabackend.planning.ordering import ScheduleNode, in_running_order
 from dynabackend_codegen.ir.expr import Buffer, Expr, load
 from dynabackend_codegen.ir.index import dot
 from dynabackend_codegen.ir.kernel import Kernel, Nest, Store, StoreMode
@@ -71,8 +72,14 @@ Step = Launch | Allocation | Node
 class Plan:
     graph: Graph
     steps: list[Step]
-    destinations: dict[Tensor, Stored]  # new values of inputs that are written in place
-    reasons: dict[Tensor, str]  # why each tensor that a kernel writes is stored
+    destinations: dict[Tensor, Tensor]  # for each tensor that is written in place, whose memory
+    decisions: list[Decision]
+
+    @property
+    def reasons(self) -> dict[Tensor, str]:
+        """Why each tensor that a kernel writes is stored."""
+        stored = (each for each in self.decisions if each.choice is Choice.STORE)
+        return {each.subject: each.reason for each in stored if isinstance(each.subject, Tensor)}
 
     @property
     def launches(self) -> list[Launch]:
@@ -81,7 +88,7 @@ class Plan:
     @property
     def fails_after_updating(self) -> bool:
         """Return whether a step that can fail may run once an input has been written."""
-        updated, has_written = set(self.destinations.values()), False
+        updated, has_written = {mutation.target for mutation in self.graph.mutations}, False
         for step in self.steps:
             if isinstance(step, Launch):
                 has_written |= not updated.isdisjoint(step.written)
@@ -95,20 +102,22 @@ class Plan:
 
 
 def make_plan(
-    graph: Graph, layout: Layout, destinations: dict[Tensor, Stored], context: Context
+    graph: Graph, layout: Layout, destinations: dict[Tensor, Tensor], context: Context
 ) -> Plan:
     """Turn each region into a kernel, and put kernels and calls in order."""
-    regions: dict[Unit, list[Region]] = {}
+    regions: dict[ScheduleNode, list[Region]] = {}
     for region in layout.regions:
-        regions.setdefault(region.unit, []).append(region)
+        regions.setdefault(region.place, []).append(region)
     steps: list[Step] = []
-    for unit in in_running_order([*layout.calls.values(), *regions]):
-        steps += [unit.call] if unit.call else _kernel_steps(context, regions[unit], destinations)
-    return Plan(graph, steps, destinations, layout.reasons)
+    for place in in_running_order([*layout.calls.values(), *regions]):
+        steps += (
+            [place.call] if place.call else _kernel_steps(context, regions[place], destinations)
+        )
+    return Plan(graph, steps, destinations, layout.decisions)
 
 
 def _kernel_steps(
-    context: Context, regions: list[Region], destinations: dict[Tensor, Stored]
+    context: Context, regions: list[Region], destinations: dict[Tensor, Tensor]
 ) -> list[Step]:
     tensors: dict[Buffer, Tensor] = {}
 
@@ -137,7 +146,7 @@ def _kernel_steps(
             if write.mode is StoreMode.ADD or value is not load(buffer, index):
                 stores.append(Store(buffer, index, value, resolve.bound(write.over), write.mode))
         if stores:
-            nest = with_shared_squares(Nest(tuple(stores), tuple(region.rows)))
+            nest = with_shared_squares(Nest(tuple(stores), tuple(region.parallel)))
             nest = with_online_softmax(nest)
             nests.append(reassociated(nest) if context.options.reassociate else nest)
     stored = dict.fromkeys(tensor for region in regions for tensor in region.stores)
@@ -147,6 +156,6 @@ def _kernel_steps(
         nodes = sorted({n for region in regions for n in region.nodes}, key=lambda n: n.serial)
         operands = [tensors[buffer] for buffer in call.buffers]
         scalars = [argument.name for argument in call.arguments]
-        device, is_frozen = regions[0].device, regions[0].unit.epoch == FROZEN_EPOCH
+        device, is_frozen = regions[0].device, regions[0].place.epoch == FROZEN_EPOCH
         steps.append(Launch(call.kernel, operands, call.sizes, scalars, nodes, device, is_frozen))
     return steps

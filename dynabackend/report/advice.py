@@ -14,7 +14,7 @@ _FOR_BOUNDARIES = {
     "in-place op": "use the out-of-place form of that op",
     "piece by piece": "torch.where and gathers fuse, while scatters, scans and long joins do not",
     "need it whole": "reductions share a kernel when they run along the same dims",
-    "costs less": "nothing: storing it is the faster choice",
+    "the quickest": "nothing: storing it is the faster choice",
     "share its pass": "nothing: storing it is the faster choice",
     "several uses": "nothing: storing it is the faster choice",
     "shares no loop": "reductions share a kernel when they run over the same sizes",

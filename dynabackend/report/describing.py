@@ -11,15 +11,17 @@ import torch
 
 from dynabackend.graph.graph import Node, Route, leaves, tensors_in
 from dynabackend.graph.source_lines import source_lines
-from dynabackend.graph.values import Computed, Opaque, Tensor
+from dynabackend.graph.values import Opaque, Tensor
 from dynabackend.options import Options
 from dynabackend.pipeline import Compilation
+from dynabackend.planning.decision import Choice, Decision
 from dynabackend.planning.plan import Launch
 from dynabackend.report import advice, traffic
 from dynabackend.report.findings import (
     ATEN,
     TILED_KERNEL,
     Buffer,
+    DecisionReport,
     Fallback,
     GraphReport,
     Input,
@@ -27,6 +29,7 @@ from dynabackend.report.findings import (
     LibraryCall,
     Step,
 )
+from dynabackend.report.prediction import predicted_seconds
 from dynabackend.shapes.env import Scalar
 from dynabackend.targets.selection import targets_for
 from dynabackend.targets.target import CompiledKernel, Target
@@ -85,7 +88,6 @@ def describe(compilation: Compilation, origin: Origin, names: dict[Any, str]) ->
         reads[step] = list(dict.fromkeys(writers[t.base] for t in operands if t.base in writers))
         writers |= dict.fromkeys(written, step)
 
-    ran = {node for launch in plan.launches for node in launch.nodes}
     scratch = sum(step.scratch_bytes for step in reads if isinstance(step, Kernel))
     return GraphReport(
         origin.function,
@@ -98,12 +100,19 @@ def describe(compilation: Compilation, origin: Origin, names: dict[Any, str]) ->
         reads=reads,
         tiled_products=[
             LibraryCall(node.op_name, TILED_KERNEL, _operands(node), source_lines([node]))
-            for node in graph.nodes
-            if node in ran and _makes_dense_product(node)
+            for node in (each.subject for each in plan.decisions if each.choice is Choice.GEMM)
+            if isinstance(node, Node)
+        ],
+        decisions=[
+            *map(
+                _decision,
+                sorted(filter(_is_notable, plan.decisions), key=lambda d: d.subject.serial),
+            )
         ],
         bytes_moved=traffic.moved_by_plan(plan),
         eager_bytes_moved=traffic.moved_by_eager(graph),
         temporary_bytes=traffic.temporary_bytes(plan, results) + scratch,
+        predicted_seconds=sum(predicted_seconds(compilation).values()),
         seconds=dict(compilation.seconds),
     )
 
@@ -153,15 +162,29 @@ def _call(node: Node) -> LibraryCall | Fallback:
     return Fallback(node.op_name, node.reason, advice.for_fallback(node), operands, lines)
 
 
-def _makes_dense_product(node: Node) -> bool:
-    made = [tensor.base for tensor in tensors_in(node.result)]
-    while made:
-        tensor = made.pop()
-        if isinstance(tensor, Computed) and tensor.origin is node:
-            if tensor.dense_product:
-                return True
-            made += [read.tensor for read in tensor.reads]
-    return False
+def _decision(decision: Decision) -> DecisionReport:
+    subject = decision.subject
+    if isinstance(subject, Node):
+        node, name = subject, f"{subject.op_name} of {_operands(subject)}"
+    else:
+        node, name = subject.origin, f"{subject.type} from {subject.origin.op_name}"
+    rejected = {str(choice): why for choice, why in decision.rejected.items()}
+    return DecisionReport(
+        name,
+        str(decision.choice),
+        decision.seconds,
+        decision.reason,
+        rejected,
+        source_lines([node]),
+    )
+
+
+def _is_notable(decision: Decision) -> bool:
+    """Leave out the many tensors that are plainly inlined, or that must plainly be stored."""
+    has_rival = any(isinstance(cost, float) for cost in decision.rejected.values())
+    if decision.choice is Choice.INLINE:
+        return isinstance(decision.rejected.get(Choice.STORE), str)
+    return has_rival or decision.choice is not Choice.STORE
 
 
 def _type(value: Any) -> str:

@@ -65,6 +65,16 @@ class Fallback:
 Step = Kernel | LibraryCall | Fallback
 
 
+@dataclass(frozen=True, eq=False)
+class DecisionReport:
+    subject: str
+    choice: str
+    seconds: float | None  # the cost model's estimate
+    reason: str
+    rejected: dict[str, float | str]  # each other choice, with its estimate or what ruled it out
+    lines: list[SourceLine]
+
+
 @dataclass(frozen=True)
 class GraphBreak:
     reason: str
@@ -87,9 +97,11 @@ class GraphReport:
     # The steps and inputs whose memory each step reads.
     reads: dict[Step, list[Step | Input]] = field(default_factory=dict)
     tiled_products: list[LibraryCall] = field(default_factory=list)
+    decisions: list[DecisionReport] = field(default_factory=list)
     bytes_moved: int = 0
     eager_bytes_moved: int = 0
     temporary_bytes: int = 0
+    predicted_seconds: float = 0  # of one call, by the cost model
     seconds: dict[str, float] = field(default_factory=dict)
 
     @property

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from dynabackend.report.findings import (
     ATEN,
+    DecisionReport,
     Fallback,
     GraphBreak,
     GraphReport,
@@ -27,6 +28,8 @@ def format_report(graphs: Sequence[GraphReport], breaks: Sequence[GraphBreak]) -
     for number, graph in enumerate(graphs, 1):
         blocks.append([heading(number, graph), *_indented(_table(facts(graph)))])
         blocks += [_indented(_step(group)) for group in grouped(graph.steps)]
+        if graph.decisions:
+            blocks.append(_indented(["decisions", *_indented(decision_lines(graph.decisions))]))
     blocks += [break_lines(item) for item in breaks]
     return "\n\n".join("\n".join(block) for block in blocks)
 
@@ -62,6 +65,9 @@ def facts(graph: GraphReport) -> dict[str, str]:
         "tiled products": _tally(call.op for call in graph.library_calls if call.route != ATEN),
         "bytes moved": f"{format_bytes(ours)}; eager moves {format_bytes(eager)}" if eager else "",
         "temporaries": format_bytes(graph.temporary_bytes) if graph.seconds else "",
+        "predicted time": format_seconds(graph.predicted_seconds)
+        if graph.predicted_seconds
+        else "",
         "compile time": ", ".join(f"{stage} {s:.2f} s" for stage, s in graph.seconds.items()),
     }
     return {label: text for label, text in found.items() if text}
@@ -98,6 +104,34 @@ def details(step: Step) -> dict[str, str]:
 
 def lines_of(group: Sequence[Step]) -> list[str]:
     return list(dict.fromkeys(str(line) for step in group for line in step.lines))
+
+
+def decision_lines(decisions: Iterable[DecisionReport]) -> list[str]:
+    """Return a few lines for each distinct decision."""
+
+    def described(decision: DecisionReport) -> tuple[str, str]:
+        others = (
+            f"not {choice}, "
+            + (f"as {why}" if isinstance(why, str) else f"at {format_seconds(why)}")
+            for choice, why in decision.rejected.items()
+        )
+        taken = decision.choice + (
+            f" at {format_seconds(decision.seconds)}" * bool(decision.seconds)
+        )
+        return decision.subject, "; ".join([taken, *others])
+
+    counts = Counter(map(described, decisions)).items()
+    return [
+        line
+        for (subject, text), n in counts
+        for line in _table({subject + f", {n} times" * (n > 1): text})
+    ]
+
+
+def format_seconds(seconds: float | None) -> str:
+    value = seconds or 0.0
+    unit, scale = ("s", 1) if value >= 1 else ("ms", 1e3) if value >= 1e-3 else ("us", 1e6)
+    return f"{value * scale:.3g} {unit}"
 
 
 def break_lines(item: GraphBreak) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -83,16 +83,6 @@ def _raise_unmet(condition: str) -> NoReturn:
     raise RuntimeError(f"data-dependent sizes do not fit together: expected {condition}")
 
 
-def _operands(step: Step) -> list[Tensor | Opaque]:
-    if isinstance(step, Node):
-        values = leaves((step.args, step.kwargs, step.result))
-    else:
-        values = iter(step.tensors if isinstance(step, Launch) else [step.tensor])
-    return [
-        v.base if isinstance(v, Tensor) else v for v in values if isinstance(v, Tensor | Opaque)
-    ]
-
-
 class _Writer:
     def __init__(self, program: Program, profiles: bool) -> None:
         self.program = program
@@ -101,15 +91,13 @@ class _Writer:
         self.profiles = profiles
         self.source = Source(self.plan.destinations)
         self.last_use = {
-            value: n for n, step in enumerate(self.plan.steps) for value in _operands(step)
+            value: n for n, step in enumerate(self.plan.steps) for value in self._operands(step)
         }
         kept = [*leaves(self.graph.outputs)]
         kept += [
             tensor for update in self.graph.mutations for tensor in (update.target, update.value)
         ]
-        self.kept = {
-            v.base if isinstance(v, Tensor) else v for v in kept if isinstance(v, Tensor | Opaque)
-        }
+        self.kept = set(self._owners(kept))
         # Tensors whose memory is addressed by our idea of their strides.
         self.addressed = {tensor for launch in self.plan.launches for tensor in launch.tensors}
         passed = [self.graph.outputs, [(node.args, node.kwargs) for node in self.graph.calls]]
@@ -120,6 +108,18 @@ class _Writer:
         self.defined: set[Any] = set()
         self.unchecked = list(self.graph.env.requirements)
         self.known_symbols = set(self.graph.env.hints)
+
+    def _owners(self, values: Iterable[Any]) -> list[Tensor | Opaque]:
+        """Return the tensors whose memory some values use, and the objects among them."""
+        bases = (
+            v.base if isinstance(v, Tensor) else v for v in values if isinstance(v, Tensor | Opaque)
+        )
+        return [self.plan.destinations.get(v, v) if isinstance(v, Tensor) else v for v in bases]
+
+    def _operands(self, step: Step) -> list[Tensor | Opaque]:
+        if isinstance(step, Node):
+            return self._owners(leaves((step.args, step.kwargs, step.result)))
+        return self._owners(step.tensors if isinstance(step, Launch) else [step.tensor])
 
     def write(self, otherwise: Run) -> Source:
         self._guard(otherwise)
@@ -140,7 +140,7 @@ class _Writer:
             start = stop
         source = self.source
         for update in self.graph.mutations:
-            if update.value not in self.plan.destinations:
+            if self.plan.destinations.get(update.value) is not update.target:
                 source.add(source.call(torch.ops.aten.copy_.default, update.target, update.value))
         source.add(f"return {source.value(self.graph.outputs, memory.view)}")
         return source
@@ -236,7 +236,9 @@ class _Writer:
             self.source.add(f"{self.source.name(tensor)} = {call}")
 
     def _free(self, start: int, stop: int) -> None:
-        touched = dict.fromkeys(v for step in self.plan.steps[start:stop] for v in _operands(step))
+        touched = dict.fromkeys(
+            v for step in self.plan.steps[start:stop] for v in self._operands(step)
+        )
         dead = [
             v
             for v in touched
@@ -278,7 +280,7 @@ class _Writer:
         while (
             stop < len(steps) and self._is_native(steps[stop]) and delayed < _LARGEST_DELAYED_BYTES
         ):
-            for value in _operands(steps[stop]):
+            for value in self._operands(steps[stop]):
                 if self.last_use[value] == stop and value in self.defined:
                     assert isinstance(value, Tensor)
                     is_ours = value.origin is not None or self.program.checks_inputs
@@ -292,7 +294,7 @@ class _Writer:
         launches: list[Any] = self.plan.steps[start:stop]
         lives: dict[Tensor, tuple[int, int]] = {}
         for position, launch in enumerate(launches, start):
-            for tensor in launch.written:
+            for tensor in [tensor for tensor in launch.written if tensor not in lives]:
                 if self.last_use[tensor] < stop and not (
                     tensor in self.kept or tensor in self.defined
                 ):

@@ -44,6 +44,11 @@ class CpuTarget(Target):
     def compiles_on_any_thread(self) -> bool:
         return not self.autotunes  # timings need the cores to themselves
 
+    def seconds(self, launch: Launch, sizes: Sequence[int]) -> float:
+        compiled = self.compile(launch)
+        assert isinstance(compiled, NativeKernel)
+        return compiled.kernel.seconds(sizes)
+
     def build(self, launch: Launch) -> NativeKernel:
         host = with_sleef(self.host)
         usual = CpuKernel(launch.kernel, host, self.machine, _has_openmp(), self.policy)

@@ -11,6 +11,7 @@ import torch
 
 from dynabackend.planning.plan import Launch
 from dynabackend_codegen.cost.machine import Machine
+from dynabackend_codegen.cost.work import Estimator, kernel_seconds
 
 
 class CompiledKernel(ABC):
@@ -60,6 +61,11 @@ class Target(ABC):
         if kernel is None:
             kernel = _compiled[key] = self.build(launch)
         return kernel
+
+    def seconds(self, launch: Launch, sizes: Sequence[int]) -> float:
+        """Estimate the time of one run with `sizes`."""
+        values = Estimator(dict(zip(launch.kernel.sizes, sizes, strict=True)))
+        return kernel_seconds(launch.kernel, values, self.machine)
 
     @abstractmethod
     def build(self, launch: Launch) -> CompiledKernel:

@@ -7,15 +7,15 @@ import torch
 from torch import randn
 from torch.nn.functional import scaled_dot_product_attention as attend
 
-from dynabackend.ops.products import attention, routes
+from dynabackend.planning.decision import Choice
 from tests.planning.plans import assert_accurate, check_fused, largest_temporary
-from tests.support import IS_OLD_TORCH, check, compile_strict
+from tests.support import IS_OLD_TORCH, check, compile_strict, own_kernels, prefer
 
 
 @pytest.fixture
 def lowered(monkeypatch):
     """Takes our own kernels, whatever the rule for this host."""
-    monkeypatch.setattr(attention, "tiles_beat_library", lambda context, x: True)
+    own_kernels(monkeypatch)
 
 
 def operands(queries=37, keys=50, dtype=torch.float32):
@@ -63,18 +63,17 @@ def test_the_backward_pass_has_the_scores_of_the_forward_pass(lowered):
     assert compiled.launches and not compiled.library_calls
 
 
-def test_symbolic_lengths_and_the_library_for_long_ones(lowered):
+def test_symbolic_lengths(lowered):
     fn = lambda q, k, v: attend(q, k, v, is_causal=True)
     compiled = compile_strict(fn, dynamic=True)
     for queries, keys in [(37, 50), (70, 19), (5, 130)]:
         assert_accurate(compiled, fn, *operands(queries, keys))
     assert compiled.launches and not compiled.library_calls
-    assert_accurate(compiled, fn, *operands(9, routes.MOST_KEYS + 1))
-    assert compiled.library_calls and compiled.dynamo_graphs == 1
+    assert compiled.dynamo_graphs == 1
 
 
 def test_elsewhere_it_is_a_library_call(monkeypatch):
-    monkeypatch.setattr(attention, "tiles_beat_library", lambda context, x: False)
+    prefer(monkeypatch, Choice.LIBRARY)
     args = [x.requires_grad_() for x in operands()]
     compiled = check(lambda q, k, v: attend(q * 2, k, v, is_causal=True).relu(), *args)
     assert len(compiled.library_calls) == 2

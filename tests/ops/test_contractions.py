@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
-from dynabackend.ops.products import contractions
+from dynabackend.planning.decision import Choice
 from tests.planning.plans import assert_accurate, check_fused, temporaries
-from tests.support import check, compile_strict
+from tests.support import check, compile_strict, own_kernels, prefer
 
 # Rows, terms and columns: below, at and just past the sizes of vectors and tiles.
 SHAPES = [(1, 130, 67), (5, 257, 33), (9, 131, 17), (31, 300, 65), (200, 129, 95), (67, 150, 1)]
@@ -16,12 +16,12 @@ SHAPES = [(1, 130, 67), (5, 257, 33), (9, 131, 17), (31, 300, 65), (200, 129, 95
 @pytest.fixture
 def tiled(monkeypatch):
     """Takes our own kernels, whatever the rule for this host."""
-    monkeypatch.setattr(contractions, "tiles_beat_library", lambda context, x: True)
+    own_kernels(monkeypatch)
 
 
 @pytest.fixture
 def untiled(monkeypatch):
-    monkeypatch.setattr(contractions, "tiles_beat_library", lambda context, x: False)
+    prefer(monkeypatch, Choice.LIBRARY)
 
 
 def matrix(rows, columns, transposed=False, dtype=torch.float32):
@@ -92,9 +92,12 @@ def test_gradients(tiled):
     assert not check(feed_forward, *args).library_calls
 
 
-def test_elsewhere_large_products_are_library_calls_and_thin_ones_are_not(untiled):
+def test_the_library_route(untiled):
     compiled = check(feed_forward, *feed_forward_operands())
     assert compiled.library_calls == ["aten.addmm.default", "aten.mm.default"]
+
+
+def test_thin_products_are_no_library_calls():
     x, *weights = feed_forward_operands()
     check_fused(feed_forward, x[0, :1], *weights)
 

@@ -1,13 +1,17 @@
 """Convolutions, by our own kernels and by the library."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, randn
 
-from dynabackend.ops.products import convolution
+from dynabackend.targets import cpu
+from dynabackend_codegen.cpu.host import native_host
+from dynabackend_codegen.cpu.machine import machine_of
 from tests.planning.plans import assert_accurate
-from tests.support import check, compile_strict
+from tests.support import check, compile_strict, own_kernels
 
 # Input channels, output channels, window, and the other settings.
 CASES = [
@@ -24,7 +28,7 @@ CASES = [
 @pytest.fixture
 def tiled(monkeypatch):
     """Takes our own kernels, whatever the rule for this host."""
-    monkeypatch.setattr(convolution, "tiles_beat_library_convolution", lambda context, x: True)
+    own_kernels(monkeypatch)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -92,7 +96,8 @@ def test_symbolic_sizes(tiled):
 @pytest.mark.parametrize("freeze", [False, True])
 @pytest.mark.parametrize(("kind", "space"), [(nn.Conv1d, [37]), (nn.Conv2d, [9, 14])])
 def test_padded_copies_with_blocks_of_channels(kind, space, freeze, tiled, monkeypatch):
-    monkeypatch.setattr(convolution, "channel_block", lambda inputs, outputs: 8)
+    blocked = replace(machine_of(native_host()), channel_block=8)
+    monkeypatch.setattr(cpu, "machine_of", lambda host: blocked)
     model = nn.Sequential(kind(16, 64, 3, padding=1), nn.ReLU(), kind(64, 32, 3, padding=2))
     compiled = compile_strict(model.requires_grad_(False), dynamic=True, freeze=freeze)
     for more in (0, 5):

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
-from dynabackend.planning.costs import LARGEST_PAIRWISE_BYTES
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.expr import Reduce
 from tests.planning.plans import (
@@ -21,7 +20,7 @@ from tests.planning.plans import (
 from tests.support import check, compile_strict
 
 N, M = 2060, 2090  # a float32 matrix of this size is just past the limit
-assert N * M * 4 > LARGEST_PAIRWISE_BYTES
+assert N * M * 4 > 16 << 20
 
 
 def cloud(*shape):

@@ -6,9 +6,10 @@ from torch._dynamo.testing import CompileCounter
 
 import dynabackend
 from dynabackend import explain
-from dynabackend.ops.products import contractions
 from dynabackend.ops.registry import DECOMPOSITIONS
 from dynabackend.pipeline import Pipeline
+from dynabackend.planning.decision import Choice
+from tests.support import prefer
 
 randn = torch.randn
 
@@ -64,7 +65,7 @@ def test_backward_is_included_and_leaves_no_gradient():
 
 @pytest.mark.parametrize("route", ["ATen", "tiled kernel"])
 def test_library_calls_and_temporaries(route, monkeypatch):
-    monkeypatch.setattr(contractions, "tiles_beat_library", lambda *_: route != "ATen")
+    prefer(monkeypatch, Choice.LIBRARY if route == "ATen" else Choice.GEMM)
     report = explain(lambda x, w, b: F.linear(x.sin(), w, b))(*randn(2, 200, 200), randn(200))
     assert [(c.op, c.route) for c in report.library_calls] == [("aten.addmm.default", route)]
     assert any("addmm" in kernel.ops for kernel in report.kernels) == (route != "ATen")

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from dynabackend import explain
-from dynabackend.ops.products import contractions
+from tests.support import own_kernels
 
 randn = torch.randn
 
@@ -33,7 +33,7 @@ def threads():
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_cpu_scratch_is_what_the_code_allocates(name, threads, monkeypatch):
-    monkeypatch.setattr(contractions, "tiles_beat_library", lambda *_: True)
+    own_kernels(monkeypatch)
     program, shapes = PROGRAMS[name]
     for count in (1, 2):
         threads(count)

@@ -5,9 +5,8 @@ import pytest
 import torch
 from torch import nn, randn
 
-from dynabackend.ops.products import contractions
 from dynabackend.runtime import frozen
-from tests.support import assert_same, check, compare, compile_strict
+from tests.support import assert_same, check, compare, compile_strict, own_kernels
 
 
 class Net(nn.Module):
@@ -26,7 +25,7 @@ class Net(nn.Module):
 
 @pytest.fixture(autouse=True)
 def inference(monkeypatch):
-    monkeypatch.setattr(contractions, "tiles_beat_library", lambda context, x: True)
+    own_kernels(monkeypatch)
     with torch.no_grad():
         yield
 

@@ -3,6 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from dynabackend_codegen.ir.dtypes import F64, DType
+
+
+class ProductCosts(NamedTuple):
+    """What one multiply-add of a large product costs, in simple vector instructions."""
+
+    ours: float
+    matrix_library: float
+    convolution_library: float
+    attention_library: float
 
 
 @dataclass(frozen=True)
@@ -12,19 +24,39 @@ class Machine:
     The figures are nominal and not measured at run time, so that plans and results repeat.
     """
 
-    operation: float  # one element's share of a simple vector instruction
+    processors: int  # how many the times are for
+    operation: float  # one float32 element's share of a simple vector instruction
+    math_factor: float  # how much dearer than its nominal cost a math function is
+    single_products: ProductCosts
+    half_products: ProductCosts
+    # What a product loses when it shares its kernel with other reductions, as a share of its time.
+    fusion_loss: float
     cached_byte: float
     memory_byte: float
     launch: float  # starting one more kernel and allocating its result
+    call: float  # calling an ATen op
     cache_bytes: int  # this much of a tensor is likely to be in some cache
     local_bytes: int  # what one task may keep close between its passes
     fewest_tasks: int  # with fewer independent tasks than this, processors go idle
     ample_tasks: int  # with this many they stay busy, even if tasks become vector lanes
     serial_points: int  # a loop nest of up to this many points gains nothing from threads
-    parallel_work: float  # fewer operations than this are not worth waking threads for
+    parallel_work: float = 0  # fewer operations than this are not worth waking threads for
+    panel_bytes: int = 0  # the width of the panels in which kernels read a packed operand
+    channel_block: int = 1  # how many channels of a padded image are best side by side
     writes_race: bool = False  # colliding writes land in no fixed order
 
     def traffic(self, count: float) -> float:
-        """Return the time that it takes to read or write a tensor of `count` bytes."""
+        """Return the time that it takes to read a tensor of `count` bytes."""
         cached = min(count, self.cache_bytes)
         return cached * self.cached_byte + (count - cached) * self.memory_byte
+
+    def round_trip(self, count: float, readers: int = 1) -> float:
+        """Return the time that it takes to write a tensor, which fetches it first, and read it."""
+        return self.traffic(count) * (2 + readers)
+
+    def products(self, dtype: DType) -> ProductCosts:
+        if dtype.is_half:
+            return self.half_products
+        if not dtype.is_float:  # no library has a fast integer product
+            return ProductCosts(4 * self.single_products.ours, 100, 100, 100)
+        return ProductCosts(*(cost * (1 + (dtype is F64)) for cost in self.single_products))

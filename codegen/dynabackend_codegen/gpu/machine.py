@@ -1,10 +1,30 @@
-"""The cost model's record of a GPU."""
+"""The cost model's record of a GPU. Its figures are from data sheets; none has been measured."""
 
 from __future__ import annotations
 
-from dynabackend_codegen.cost.machine import Machine
+from dynabackend_codegen.cost.machine import Machine, ProductCosts
 from dynabackend_codegen.gpu.arch import GpuArch
+
+_OPERATIONS_IN_A_SECOND = 2.3e11  # on one streaming multiprocessor
 
 
 def machine_of(arch: GpuArch) -> Machine:
-    return Machine(1.0, 5.0, 10.0, 3e8, 16 << 20, 64 << 10, 32, 1024, 1 << 15, 0, writes_race=True)
+    operation = 1 / (arch.processors * _OPERATIONS_IN_A_SECOND)
+    return Machine(
+        processors=arch.processors,
+        operation=operation,
+        math_factor=1.0,
+        single_products=ProductCosts(1.5, 1.1, 0.3, 0.5),
+        half_products=ProductCosts(0.2, 0.08, 0.08, 0.08),
+        fusion_loss=0.0,
+        cached_byte=5 * operation,
+        memory_byte=10 * operation,
+        launch=1e-5,
+        call=1e-5,
+        cache_bytes=16 << 20,
+        local_bytes=64 << 10,
+        fewest_tasks=32,
+        ample_tasks=1024,
+        serial_points=1 << 15,
+        writes_race=True,
+    )

@@ -9,7 +9,6 @@ from __future__ import annotations
 import logging
 import operator
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -118,7 +117,8 @@ class _Importer:
                 graph.outputs = self._arguments(fx_node.args[0])
             else:
                 raise CompileError(f"{fx_node.format_node()} is not an ATen-level node")
-        returned = {tensor.base for tensor in tensors_in(graph.outputs)}
+        graph.values = {node.name: value for node, value in self.values.items()}
+        returned = graph.returned
         for target, value in self.updates.items():
             if value in returned:
                 origin, value = value.origin, with_strides(value, value.strides)
@@ -211,7 +211,7 @@ class _Importer:
             return self.lowered[key]
         args, kwargs = self._on_one_device(node)
         if lowering.takes_context:
-            args = (replace(self.context, replicated=node.replicated), *args)
+            args = (self.context, *args)
         try:
             result = lowering.function(*args, **kwargs)
         except (Unsupported, RecursionError):

@@ -14,7 +14,7 @@ from dynabackend.shapes.env import SizeEnv
 from dynabackend.shapes.types import TensorType
 from dynabackend.torch_api.core import FakeTensor, is_zero_tensor
 from dynabackend.torch_api.symbols import expr_of, hint_of, is_ragged
-from dynabackend_codegen.ir.sizes import Size, normal
+from dynabackend_codegen.ir.sizes import UNKNOWN_SIZE_ESTIMATE, Size, normal
 
 # A last dim this short (3 coordinates, say) is worth a variant in which it is a constant.
 SHORT_EXTENT = 16
@@ -129,10 +129,19 @@ class Signature:
         values = list(self._traced_values.values())
         return None if None in values else [int(value) for value in values]  # type: ignore[arg-type]
 
+    @property
+    def likely_values(self) -> list[int]:
+        """The unknowns' values while tracing, with a guess for those that depended on data."""
+        return [
+            UNKNOWN_SIZE_ESTIMATE if n is None else int(n) for n in self._traced_values.values()
+        ]
+
     def values_in(self, args: Sequence[Any]) -> list[int]:
         return [source.read(args) for source in self._sources.values()]
 
-    def instantiate(self, values: Sequence[int], fix_short_extents: bool) -> Inputs:
+    def instantiate(
+        self, values: Sequence[int], fix_short_extents: bool, plans_ahead: bool = True
+    ) -> Inputs:
         """Return typed inputs, with guards, for calls like the one whose symbols have `values`."""
         env = SizeEnv()
         sources, meanings = {}, {}
@@ -143,7 +152,7 @@ class Signature:
             symbol = env.input_symbol(value, is_layout)
             if is_fixed:
                 env.assume(symbol - value, "==")
-            elif unknown in self._dims and value < LARGE_EXTENT:
+            elif plans_ahead and unknown in self._dims and value < LARGE_EXTENT:
                 # A plan that is made for a small size is not used for a far larger one.
                 if fix_short_extents:
                     env.assume(max(LARGEST_GROWTH * value, LARGE_EXTENT // 2) - symbol, ">=")

@@ -12,7 +12,7 @@ from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import broadcast_at, converted, define
 from dynabackend.ops.movement import views
 from dynabackend.ops.operands import BoundsCheck, require_indexable
-from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import broadcast_shapes, elementwise_strides, wrap_dim
 from dynabackend.shapes.types import Shape
 from dynabackend_codegen.ir.expr import Expr
@@ -37,7 +37,7 @@ def require_within(index: Tensor, x: Tensor, except_dim: int | None = None) -> N
         raise Unsupported("the index does not fit in the tensor")
 
 
-@lowers(aten.embedding, form=Form.ELEMENTWISE)
+@lowers(aten.embedding)
 def embedding(
     weight: Tensor,
     indices: Tensor,
@@ -58,7 +58,7 @@ def embedding(
     return define(weight.env, weight.device, [*indices.shape, width], formula)
 
 
-@lowers(aten.index_select, form=Form.ELEMENTWISE)
+@lowers(aten.index_select)
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     require_positions(index)
     source, index, dim = at_least_1d(x), at_least_1d(index), wrap_dim(dim, x.ndim)
@@ -76,7 +76,7 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return define(x.env, x.device, shape, formula)
 
 
-@lowers(aten.gather, form=Form.ELEMENTWISE)
+@lowers(aten.gather)
 def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     require_positions(index)
     source, positions, dim = at_least_1d(x), at_least_1d(index), wrap_dim(dim, x.ndim)
@@ -150,7 +150,7 @@ class Selection:
         return elementwise_strides(x.env, self.shape, operands)
 
 
-@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, form=Form.ELEMENTWISE)
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     selection = Selection(x, indices)
 

@@ -14,7 +14,7 @@ from dynabackend.ops.build import define, kernel_dtype, whole_write
 from dynabackend.ops.movement import views
 from dynabackend.ops.movement.overlays import overlaid
 from dynabackend.ops.operands import between, image_order, require_shape
-from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import strides_in_order, wrap_dim
 from dynabackend.shapes.types import TensorType
 from dynabackend_codegen.ir.expr import Expr, const, less, where
@@ -62,7 +62,7 @@ def joined(pieces: Sequence[Tensor], dim: int, dtype: torch.dtype, order: Sequen
     return Assembled(env, layout, [write(piece, start) for piece, start, _ in spans])
 
 
-@lowers(aten.cat, form=Form.ELEMENTWISE)
+@lowers(aten.cat)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not tensors or any(x.ndim == 0 for x in tensors):
         raise Unsupported("it takes tensors of at least one dim")
@@ -75,7 +75,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return joined(pieces, wrap_dim(dim, rank), _common_dtype(tensors), order)
 
 
-@lowers(aten.stack, form=Form.ELEMENTWISE)
+@lowers(aten.stack)
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not tensors:
         raise Unsupported("there is nothing to stack")
@@ -90,7 +90,7 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return joined(pieces, dim, _common_dtype(tensors), order)
 
 
-@lowers(aten.slice_scatter, form=Form.ELEMENTWISE)
+@lowers(aten.slice_scatter)
 def slice_scatter(
     x: Tensor,
     source: Tensor,
@@ -111,7 +111,7 @@ def slice_scatter(
     return overlaid(x, window, source, locate)
 
 
-@lowers(aten.select_scatter, form=Form.ELEMENTWISE)
+@lowers(aten.select_scatter)
 def select_scatter(x: Tensor, source: Tensor, dim: int, index: Size) -> Tensor:
     window = views.select(x, dim, index)
     dim = wrap_dim(dim, x.ndim)
@@ -121,7 +121,7 @@ def select_scatter(x: Tensor, source: Tensor, dim: int, index: Size) -> Tensor:
     )
 
 
-@lowers(aten.diagonal_scatter, form=Form.ELEMENTWISE)
+@lowers(aten.diagonal_scatter)
 def diagonal_scatter(
     x: Tensor, source: Tensor, offset: Size = 0, dim1: int = 0, dim2: int = 1
 ) -> Tensor:
@@ -175,7 +175,7 @@ def diagonal_backward(
     return diagonal_scatter(zeros(grad, shape), grad, offset, dim1, dim2)
 
 
-@lowers(aten.diag_embed, form=Form.ELEMENTWISE)
+@lowers(aten.diag_embed)
 def diag_embed(x: Tensor, offset: Size = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     if x.ndim == 0:
         raise Unsupported("a 0-D tensor is no diagonal")

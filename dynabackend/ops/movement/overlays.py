@@ -1,7 +1,7 @@
-"""Lowers `x[...] = y`, which is traced as a copy of `x` with other values in one view of it.
+"""A copy of a tensor with some elements replaced, which is how `x[...] = y` arrives.
 
-That is a formula, so that it fuses. But a small window on an input is a write instead: the copy
-vanishes when the input is updated in place, and a step of a KV cache touches only its own position.
+Each result also says which writes turn its operand into it. Planning may then make just those
+writes, in the operand's own memory.
 """
 
 from __future__ import annotations
@@ -9,74 +9,65 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from dynabackend.graph.values import Assembled, Computed, Stored, Tensor, View, Write
-from dynabackend.ops.build import indices_of, variables, whole_write
+from dynabackend.graph.values import Assembled, Tensor, Update, View, Write, original
+from dynabackend.ops.build import define, indices_of, variables, whole_write, with_strides
+from dynabackend.ops.movement.views import view_of
 from dynabackend.ops.operands import like_strides, require_shape
+from dynabackend.shapes.layout import is_dense
+from dynabackend.shapes.types import TORCH_DTYPES, Shape
 from dynabackend_codegen.ir.expr import Expr, where
 from dynabackend_codegen.ir.index import Index
-
-# A window is small if its tensor is at least this many times as large.
-_SMALL_WINDOW = 4
-# How many tensors are searched for one that reads the old values.
-_SEARCH_BUDGET = 64
 
 Locate = Callable[[list[Index]], tuple[Sequence[Index], Expr]]
 
 
-class _Overlay(Computed):
-    """A formula that equals `source` inside `window` and `under` elsewhere."""
-
-    def __init__(self, under: Tensor, window: View, source: Tensor, locate: Locate) -> None:
-        over = variables(under.shape)
-        own, inside = locate(indices_of(over))
-        body = where(inside, source.at(own, inside).to(under.element), under.at(indices_of(over)))
-        super().__init__(under.env, replace(under.type, strides=like_strides(under)), over, body)
-        self.under, self.window, self.source = under, window, source
-
-
-class _Patched(Assembled):
-    """A copy of an input, and then writes to small windows."""
-
-
 def overlaid(x: Tensor, window: View, source: Tensor, locate: Locate) -> Tensor:
-    """Copy `x` with `source` in `window`. `locate` gives an index's place in it, and a mask."""
-    require_shape(source, window.shape)
-    is_input = isinstance(x, Stored) and x.origin is None
-    if is_input or isinstance(x, _Patched):
-        inner, values = _innermost(window, source)
-        is_small = 0 < inner.estimated_numel * _SMALL_WINDOW <= x.estimated_numel
-        if is_small and not _reads(values, x):
-            return _patched(x, inner, values)
-    return _Overlay(x, window, source, locate)
+    """Return `x` with `source` in `window`.
 
-
-def _innermost(window: View, source: Tensor) -> tuple[View, Tensor]:
-    """Collapse the nested overlays that trace `x[:b, :, p] = y` to one window and its values.
-
-    A selection, as of one layer's part, stays a formula: each layer would read a copy of the whole.
+    `locate` maps indices of `x` to those of the window, and tells whether they fall in it.
     """
-    place = lambda view: (view.base, view.type, view.offset)
-    while (
-        isinstance(source, _Overlay)
-        and window.ndim == window.base.ndim
-        and place(source.under) == place(window)
-    ):
-        window, source = source.window, source.source
-    return window, source
+    require_shape(source, window.shape)
+
+    def formula(at: list[Index]) -> Expr:
+        own, inside = locate(at)
+        return where(inside, source.at(own, inside).to(x.element), x.at(at))
+
+    result = define(x.env, x.device, x.shape, formula, like_strides(x))
+    result.update = Update(x, _writes_of(source, window))
+    return result
 
 
-def _reads(source: Tensor, x: Tensor) -> bool:
-    pending, seen = [source.base], {source.base}
-    while pending and x not in seen and len(seen) < _SEARCH_BUDGET:
-        tensor = pending.pop(0)
-        if isinstance(tensor, Computed | Assembled):
-            pending += [read.tensor for read in tensor.reads if read.tensor not in seen]
-            seen.update(pending)
-    return x in seen
+def _writes_of(source: Tensor, window: View) -> tuple[Write, ...]:
+    """`x[:b, :, p] = y` arrives as an update of `x[:b]`, which is then laid over `x`."""
+    source = original(source)
+    update, at = source.base.update, indices_of(variables(window.shape))
+    if update and update.under.element is source.element is window.element:
+        inner = source.locate(at) if isinstance(source, View) else at
+        covers = source.type.numel == source.base.type.numel
+        if covers and update.under.at(inner) is window.at(at):
+            return update.writes
+    if source.base is window.base:  # it must be read before it is overwritten
+        source = with_strides(source, like_strides(source))
+    own = whole_write(window.type, window.env, lambda at: source.at(at).to(window.element))
+    return (Write(own.over, window.locate(own.at), own.value),)
 
 
-def _patched(x: Tensor, window: View, source: Tensor) -> Tensor:
-    layout = replace(x.type, strides=like_strides(x))
-    earlier = x.writes if isinstance(x, _Patched) else [whole_write(layout, x.env, x.at)]
-    own = whole_write(window.type, x.env, lambda at: source.at(at).to(x.element))
-    return _Patched(x.env, layout, [*earlier, Write(own.over, window.locate(own.at), own.value)])
+def after_write(x: Tensor, write: Write, strides: Shape) -> Tensor:
+    """Return a copy of `x` with `strides` after a write, which may be of a wider type."""
+    element, base = write.value.dtype, x.base
+    in_base = replace(write, at=x.locate(write.at)) if isinstance(x, View) else write
+    if isinstance(x, View) and element is x.element and strides == x.strides and _covers(x):
+        # As a view of its updated base, it can be viewed back without a copy.
+        result = view_of(after_write(base, in_base, base.strides), x.shape, strides, x.locate)
+        result.is_autograd_view = False
+        return result
+    layout = replace(x.type, strides=strides, dtype=TORCH_DTYPES[element])
+    copy = whole_write(layout, x.env, lambda at: x.at(at).to(element))
+    whole = Assembled(x.env, layout, [copy, write])
+    whole.update = Update(x, (in_base,)) if element is x.element else None
+    return whole
+
+
+def _covers(x: View) -> bool:
+    is_whole = x.type.numel == x.base.type.numel and x.offset == 0
+    return is_whole and is_dense(x.env, x.type) and is_dense(x.env, x.base.type)

@@ -21,7 +21,7 @@ from dynabackend.ops.operands import (
     require_shape,
 )
 from dynabackend.ops.promotion import Kind, parameter, require
-from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.env import floor_divide
 from dynabackend.shapes.layout import contiguous_strides, format_strides, wrap_dim, wrap_dims
 from dynabackend.shapes.types import Shape
@@ -42,7 +42,7 @@ def _margins(x: Tensor, pad: Sequence[Size]) -> tuple[Margins, Shape]:
     return margins, tuple(normal(n + sum(both)) for n, both in zip(x.shape, margins, strict=True))
 
 
-@lowers(aten.constant_pad_nd, form=Form.ELEMENTWISE)
+@lowers(aten.constant_pad_nd)
 def constant_pad(x: Tensor, pad: Sequence[Size], value: Any = 0) -> Tensor:
     env = x.env
     margins, shape = _margins(x, pad)
@@ -133,7 +133,7 @@ for _name, _border in (("reflection", _reflected), ("replication", _replicated))
         lowers(getattr(aten, f"{_op}_backward"))(partial(border_pad_backward, _border, _rank))
 
 
-@lowers(aten.flip, form=Form.ELEMENTWISE)
+@lowers(aten.flip)
 def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     flipped = wrap_dims(dims, x.ndim)
 
@@ -156,7 +156,7 @@ def rot90(x: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     return views.transpose(flip(x, [b if k % 4 == 1 else a]), a, b)
 
 
-@lowers(aten.roll, form=Form.ELEMENTWISE)
+@lowers(aten.roll)
 def roll(x: Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Tensor:
     env = x.env
     if not dims and len(shifts) == 1:
@@ -176,7 +176,7 @@ def roll(x: Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Tensor:
     return x
 
 
-@lowers(aten.repeat, form=Form.ELEMENTWISE)
+@lowers(aten.repeat)
 def repeat(x: Tensor, repeats: Sequence[Size]) -> Tensor:
     added = len(repeats) - x.ndim
     if added < 0 or any(x.env.less(n, 0) for n in repeats):

@@ -3,20 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from dynabackend.errors import Unsupported
-from dynabackend.graph.values import Assembled, Computed, Tensor, Write
-from dynabackend.ops.build import (
-    define,
-    elementwise,
-    indices_of,
-    variables,
-    whole_write,
-    widen,
-    with_strides,
-)
+from dynabackend.graph.values import Computed, Tensor, Write
+from dynabackend.ops.build import define, elementwise, indices_of, variables, widen, with_strides
 from dynabackend.ops.movement import views
 from dynabackend.ops.movement.gathers import (
     Selection,
@@ -25,6 +16,7 @@ from dynabackend.ops.movement.gathers import (
     require_within,
 )
 from dynabackend.ops.movement.joining import zeros
+from dynabackend.ops.movement.overlays import after_write
 from dynabackend.ops.operands import (
     BoundsCheck,
     guarded,
@@ -35,7 +27,7 @@ from dynabackend.ops.operands import (
 from dynabackend.ops.promotion import Kind, parameter, require, same_dtype
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import contiguous_strides, wrap_dim
-from dynabackend.shapes.types import TORCH_DTYPES, Shape
+from dynabackend.shapes.types import Shape
 from dynabackend_codegen.ir.dtypes import BOOL, F32, I64
 from dynabackend_codegen.ir.expr import Expr, const, position, where
 from dynabackend_codegen.ir.index import Index, as_index, unflatten
@@ -67,13 +59,11 @@ def scattered(
     element = x.element
     if accumulate:
         element = F32 if element.is_half else I64 if element is BOOL else element
-    layout = replace(x.type, strides=strides, dtype=TORCH_DTYPES[element])
     over = variables(shape)
     at, value = update(indices_of(over))
-    copy = whole_write(layout, x.env, lambda at: x.at(at).to(element))
     loops = tuple(over if order is None else (over[dim] for dim in order))
     mode = StoreMode.ADD if accumulate else StoreMode.LAST_WINS
-    result = Assembled(x.env, layout, [copy, Write(loops, tuple(at), value.to(element), mode)])
+    result = after_write(x, Write(loops, tuple(at), value.to(element), mode), strides)
     if element is x.element:
         return result
     return elementwise(lambda v: v.to(x.element), result, strides=strides)

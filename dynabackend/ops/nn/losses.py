@@ -15,7 +15,7 @@ from dynabackend.ops.movement import views
 from dynabackend.ops.operands import guarded, like_strides, require_indexable, require_shape
 from dynabackend.ops.promotion import Kind, require, result_dtype, result_strides, same_dtype
 from dynabackend.ops.reduction.reductions import average
-from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import contiguous_strides
 from dynabackend.shapes.types import Shape
 from dynabackend_codegen.ir import prims, reducers
@@ -167,7 +167,7 @@ def _gradient(
     )
 
 
-@lowers(aten.mse_loss, form=Form.REDUCTION)
+@lowers(aten.mse_loss)
 def mse_loss(x: Tensor, target: Tensor, mode: int = Reduction.MEAN) -> Tensor:
     return _loss(lambda a, b: (a - b) * (a - b), [x, target], mode)
 
@@ -183,7 +183,7 @@ def _threshold(value: Any, may_be_zero: bool) -> Expr:
     return const(value, F64)
 
 
-@lowers(aten.smooth_l1_loss, form=Form.REDUCTION)
+@lowers(aten.smooth_l1_loss)
 def smooth_l1_loss(
     x: Tensor, target: Tensor, mode: int = Reduction.MEAN, beta: Any = 1.0
 ) -> Tensor:
@@ -205,7 +205,7 @@ def smooth_l1_loss_backward(
     return _gradient(slope, grad, [x, target], mode)
 
 
-@lowers(aten.huber_loss, form=Form.REDUCTION)
+@lowers(aten.huber_loss)
 def huber_loss(x: Tensor, target: Tensor, mode: int = Reduction.MEAN, delta: Any = 1.0) -> Tensor:
     def formula(a: Expr, b: Expr) -> Expr:
         gap, knee = abs(a - b), _threshold(delta, may_be_zero=False).to(a.dtype)
@@ -231,7 +231,7 @@ def _binary_operands(x: Tensor, target: Tensor, *weights: Tensor | None) -> list
     return operands
 
 
-@lowers(aten.binary_cross_entropy, form=Form.REDUCTION)
+@lowers(aten.binary_cross_entropy)
 def binary_cross_entropy(
     x: Tensor, target: Tensor, weight: Tensor | None = None, mode: int = Reduction.MEAN
 ) -> Tensor:
@@ -263,7 +263,7 @@ def binary_cross_entropy_backward(
     return _gradient(slope, grad, _binary_operands(x, target, weight), mode, like_strides(x))
 
 
-@lowers(aten.binary_cross_entropy_with_logits, form=Form.REDUCTION)
+@lowers(aten.binary_cross_entropy_with_logits)
 def binary_cross_entropy_with_logits(
     x: Tensor,
     target: Tensor,

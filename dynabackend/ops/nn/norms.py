@@ -29,7 +29,7 @@ from dynabackend.ops.nn.normalization import (
 from dynabackend.ops.operands import image_strides, require_shape
 from dynabackend.ops.reduction.reductions import sum_of_squares, term_count
 from dynabackend.ops.reduction.statistics import moments, two_pass_moments
-from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.env import floor_divide
 from dynabackend.shapes.layout import contiguous_strides
 from dynabackend.shapes.types import Shape
@@ -51,7 +51,7 @@ def _row_shape(x: Tensor, dims: Sequence[int]) -> Shape:
     return (*x.shape[: dims[0]], *[1] * len(dims))
 
 
-@lowers(aten.native_layer_norm, form=Form.REDUCTION)
+@lowers(aten.native_layer_norm)
 def layer_norm(
     x: Tensor, shape: Sequence[Size], weight: Tensor | None, bias: Tensor | None, eps: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -85,7 +85,7 @@ def layer_norm_backward(
     )
 
 
-@lowers(aten._fused_rms_norm, form=Form.REDUCTION)
+@lowers(aten._fused_rms_norm)
 def rms_norm(
     x: Tensor, shape: Sequence[Size], weight: Tensor | None, eps: Any
 ) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ from dynabackend.ops.promotion import (
     require,
     same_dtype,
 )
-from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.env import floor_divide
 from dynabackend.shapes.layout import broadcast_shapes, contiguous_strides, wrap_dim
 from dynabackend_codegen.ir import prims
@@ -75,7 +75,7 @@ def _require_nonnegative(setting: Number) -> None:
         raise Unsupported(f"{setting} may be out of range")
 
 
-@lowers(aten._prelu_kernel, form=Form.ELEMENTWISE)
+@lowers(aten._prelu_kernel)
 def prelu(x: Tensor, weight: Tensor) -> Tensor:
     require(Kind.FLOAT, same_dtype(x, weight))
     operands = x, views.expand(weight, x.shape)
@@ -179,7 +179,7 @@ def softplus_backward(grad: Expr, x: Expr, /, beta: Number, threshold: Number) -
     return where(sharpened > parameter(threshold, x.dtype), grad, grad * growth / (growth + 1))
 
 
-@lowers(aten.log_sigmoid_forward, form=Form.ELEMENTWISE)
+@lowers(aten.log_sigmoid_forward)
 def log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
     """Return the result, and a buffer for the gradient that eager fills only on a CPU."""
     strides = contiguous_strides(x.shape)
@@ -296,7 +296,7 @@ def _halves(x: Tensor, dim: int) -> list[View]:
     return views.split_with_sizes(x, [half, half], dim)
 
 
-@lowers(aten.glu, form=Form.ELEMENTWISE)
+@lowers(aten.glu)
 def glu(x: Tensor, dim: int = -1) -> Tensor:
     return pointwise(lambda a, b: a / (1 + _exp(-b)), *_halves(x, dim), takes=Kind.FLOAT)
 

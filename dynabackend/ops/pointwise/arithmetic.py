@@ -24,7 +24,7 @@ from dynabackend.ops.promotion import (
     result_dtype,
     same_dtype,
 )
-from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import broadcast_shapes, wrap_dim
 from dynabackend.torch_api.core import without_dispatch_modes
 from dynabackend.torch_api.ops import inductor_fma
@@ -99,7 +99,7 @@ def sub(a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
     return _sum(a, b, alpha, subtracts=True)
 
 
-@lowers(aten.rsub, form=Form.ELEMENTWISE)
+@lowers(aten.rsub)
 def rsub(a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
     return sub(b, a, alpha)
 
@@ -121,7 +121,7 @@ def addcdiv(x: Tensor, tensor1: Tensor, tensor2: Tensor, value: Number = 1) -> T
     return pointwise(lambda base, a, b: base + scaled(a, value) / b, x, tensor1, tensor2)
 
 
-@lowers(aten.addr, form=Form.ELEMENTWISE)
+@lowers(aten.addr)
 def addr(x: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     if vec1.ndim != 1 or vec2.ndim != 1:
         raise Unsupported("addr takes two vectors")

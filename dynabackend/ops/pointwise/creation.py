@@ -17,7 +17,7 @@ from dynabackend.ops.movement import views
 from dynabackend.ops.operands import like_strides
 from dynabackend.ops.pointwise.powers import power
 from dynabackend.ops.promotion import Kind, Number, Operand, dtype_of, parameter, require
-from dynabackend.ops.registry import Context, Form, aten, lowers
+from dynabackend.ops.registry import Context, aten, lowers
 from dynabackend.shapes.env import SizeEnv, ceil_divide, is_size
 from dynabackend.shapes.layout import contiguous_strides, format_strides, is_dense, strides_in_order
 from dynabackend.shapes.types import TensorType
@@ -76,31 +76,31 @@ def _filled(env: SizeEnv, type: TensorType, value: Any) -> Tensor:
     return define(env, type.device, type.shape, lambda at: filler, type.strides)
 
 
-@lowers(aten.full.default, context=True, form=Form.ELEMENTWISE)
+@lowers(aten.full.default, context=True)
 def full(context: Context, size: Sequence[Size], fill_value: Number, **options: Any) -> Tensor:
     type = _new_type(context.env, size, dtype_of(fill_value), **options)
     return _filled(context.env, type, fill_value)
 
 
-@lowers(aten.fill, form=Form.ELEMENTWISE)
-@lowers(aten.full_like, form=Form.FILL)
+@lowers(aten.fill)
+@lowers(aten.full_like)
 def full_like(x: Tensor, fill_value: Any, **options: Any) -> Tensor:
     return _filled(x.env, _type_like(x.env, x.type, **options), fill_value)
 
 
-@lowers(aten.new_full, form=Form.FILL)
+@lowers(aten.new_full)
 def new_full(x: Tensor, size: Sequence[Size], fill_value: Any, **options: Any) -> Tensor:
     options["device"] = options.get("device") or x.device
     return _filled(x.env, _new_type(x.env, size, x.dtype, **options), fill_value)
 
 
 def _constant_factories(value: Any, sized: Any, like: Any, new: Any) -> None:
-    @lowers(sized, context=True, form=Form.ELEMENTWISE)
+    @lowers(sized, context=True)
     def of_size(context: Context, size: Sequence[Size], **options: Any) -> Tensor:
         return _filled(context.env, _new_type(context.env, size, **options), value)
 
-    lowers(like, form=Form.FILL)(lambda x, **options: full_like(x, value, **options))
-    lowers(new, form=Form.FILL)(lambda x, size, **options: new_full(x, size, value, **options))
+    lowers(like)(lambda x, **options: full_like(x, value, **options))
+    lowers(new)(lambda x, size, **options: new_full(x, size, value, **options))
 
 
 _constant_factories(0, aten.zeros.default, aten.zeros_like, aten.new_zeros)
@@ -108,7 +108,7 @@ _constant_factories(1, aten.ones.default, aten.ones_like, aten.new_ones)
 _constant_factories(UNINITIALISED, aten.empty.memory_format, aten.empty_like, aten.new_empty)
 
 
-@lowers(aten.scalar_tensor, context=True, form=Form.ELEMENTWISE)
+@lowers(aten.scalar_tensor, context=True)
 def scalar_tensor(context: Context, value: Number, **options: Any) -> Tensor:
     return _filled(context.env, _new_type(context.env, (), **options), value)
 
@@ -149,14 +149,14 @@ def zero(x: Tensor) -> Tensor:
     return full_like(x, 0)
 
 
-@lowers(aten.copy.default, form=Form.ELEMENTWISE)
+@lowers(aten.copy.default)
 def copy(x: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
     spread = views.expand(src, x.shape)
     strides = like_strides(x)
     return define(x.env, x.device, x.shape, lambda at: spread.at(at).to(x.element), strides)
 
 
-@lowers(aten._to_copy, aten.clone, aten.lift_fresh_copy, form=Form.ELEMENTWISE)
+@lowers(aten._to_copy, aten.clone, aten.lift_fresh_copy)
 def to_copy(x: Tensor, *, non_blocking: bool = False, **options: Any) -> Tensor:
     type = _type_like(x.env, x.type, **options)
     if type.device != x.device:
@@ -169,7 +169,7 @@ def convert_element_type(x: Tensor, dtype: torch.dtype) -> Tensor:
     return to_copy(x, dtype=dtype)
 
 
-@lowers(aten.eye, context=True, form=Form.ELEMENTWISE)
+@lowers(aten.eye, context=True)
 def eye(context: Context, n: Size, m: Size | None = None, **options: Any) -> Tensor:
     type = _new_type(context.env, (n, n if m is None else m), **options)
     element = kernel_dtype(type.dtype)
@@ -178,7 +178,7 @@ def eye(context: Context, n: Size, m: Size | None = None, **options: Any) -> Ten
     )
 
 
-@lowers(aten.arange, context=True, form=Form.ELEMENTWISE)
+@lowers(aten.arange, context=True)
 def arange(context: Context, *bounds: Number, **options: Any) -> Tensor:
     env = context.env
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
@@ -243,7 +243,7 @@ def _spaced(
     return define(env, type.device, type.shape, formula)
 
 
-@lowers(aten.linspace, context=True, form=Form.ELEMENTWISE)
+@lowers(aten.linspace, context=True)
 def linspace(context: Context, start: Operand, end: Operand, steps: Size, **options: Any) -> Tensor:
     return _spaced(context.env, (start, end), steps, None, **options)
 

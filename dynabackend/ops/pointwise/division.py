@@ -16,7 +16,7 @@ from dynabackend.ops.promotion import (
     pointwise,
     result_dtype,
 )
-from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.ops.registry import aten, lowers
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.expr import FALSE, Expr, Fault, apply, check, where
 
@@ -61,7 +61,7 @@ def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
     return pointwise(formula, a, b, takes=Kind.NUMERIC, unrounded=unrounded)
 
 
-@lowers(aten.floor_divide, form=Form.ELEMENTWISE)
+@lowers(aten.floor_divide)
 def floor_divide(a: Operand, b: Operand) -> Tensor:
     return div(a, b, rounding_mode="floor")
 

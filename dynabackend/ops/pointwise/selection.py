@@ -22,7 +22,7 @@ from dynabackend.ops.promotion import (
     result_dtype,
     same_dtype,
 )
-from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.env import SizeEnv, is_size
 from dynabackend.shapes.layout import broadcast_shapes, contiguous_strides
 from dynabackend_codegen.ir import prims
@@ -112,7 +112,7 @@ def where_(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return elementwise(where, condition, converted(a, dtype), converted(b, dtype))
 
 
-@lowers(aten.masked_fill, form=Form.ELEMENTWISE)
+@lowers(aten.masked_fill)
 def masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     _require_mask(mask)
     strides = contiguous_strides(broadcast_shapes(x.env, x.shape, mask.shape))
@@ -155,12 +155,12 @@ def nan_to_num(
     return pointwise(formula, x, strides=like_strides(x))
 
 
-@lowers(aten.tril, form=Form.ELEMENTWISE)
+@lowers(aten.tril)
 def tril(x: Tensor, diagonal: Size = 0) -> Tensor:
     return _triangle(x, lambda above: less(above, diagonal + 1))
 
 
-@lowers(aten.triu, form=Form.ELEMENTWISE)
+@lowers(aten.triu)
 def triu(x: Tensor, diagonal: Size = 0) -> Tensor:
     return _triangle(x, lambda above: less(diagonal - 1, above))
 

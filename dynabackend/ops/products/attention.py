@@ -1,4 +1,4 @@
-"""Torch's fused CPU attention as reductions, for lengths at which a block of scores fits in cache.
+"""Torch's fused CPU attention as reductions.
 
 Fusion makes one kernel of it, as it does of attention that is written out by hand.
 """
@@ -11,8 +11,7 @@ from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import define, elementwise, reduction, scalar, with_strides
 from dynabackend.ops.movement import views
-from dynabackend.ops.products.contractions import joined_product
-from dynabackend.ops.products.routes import most_keys, tiles_beat_library
+from dynabackend.ops.products.contractions import product
 from dynabackend.ops.promotion import Number, same_dtype
 from dynabackend.ops.registry import Context, aten, library, lowers
 from dynabackend.shapes.layout import format_strides, strides_in_order
@@ -26,25 +25,19 @@ _FORWARD = aten._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
 _POSITION_MAJOR = (0, 2, 1, 3)
 
-library(_FORWARD, _BACKWARD, aten._native_multi_head_attention, aten._transformer_encoder_layer_fwd)
-for _kind in ("flash", "efficient", "cudnn"):
-    library(
-        *(getattr(aten, f"_scaled_dot_product_{_kind}_attention{end}") for end in ("", "_backward"))
-    )
+_OTHERS = [
+    getattr(aten, f"_scaled_dot_product_{kind}_attention{end}")
+    for kind in ("flash", "efficient", "cudnn")
+    for end in ("", "_backward")
+]
+library(_FORWARD, _BACKWARD, *_OTHERS, kind="attention_library")
+library(aten._native_multi_head_attention, aten._transformer_encoder_layer_fwd)
 
 
-def _check_route(
-    context: Context, query: Tensor, key: Tensor, value: Tensor, dropout_p: float, is_backward: bool
-) -> None:
-    env = context.env
+def _check_operands(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> None:
     same_dtype(query, key, value)
-    is_plain = dropout_p == 0 and query.ndim == key.ndim == value.ndim == 4
-    if not (
-        is_plain
-        and tiles_beat_library(context, query)
-        and env.at_most(key.shape[2], most_keys(is_backward), False)
-    ):
-        raise Unsupported("the library is the fastest route for it")
+    if dropout_p != 0 or query.element.is_half or not query.ndim == key.ndim == value.ndim == 4:
+        raise Unsupported("the library is the only route for it")
     if 0 in (*query.shape, *key.shape):
         raise Unsupported("it is empty")
 
@@ -72,7 +65,7 @@ def _scores(
 ) -> Tensor:
     # The backward pass subtracts the forward's log-sums from scores of its own making.
     keys = views.transpose(_for_each_head(key, query), -1, -2)
-    products = joined_product(query, keys, fixed_order=context.is_training)
+    products = product(query, keys, fixed_order=context.is_training)
     if mask is not None:
         same_dtype(query, mask)
         mask = views.expand(mask, products.shape)
@@ -97,7 +90,7 @@ def attention(
     attn_mask: Tensor | None = None,
     scale: Number | None = None,
 ) -> tuple[Tensor, Tensor]:
-    _check_route(context, query, key, value, dropout_p, is_backward=False)
+    _check_operands(query, key, value, dropout_p)
     scores = _scores(context, query, key, is_causal, attn_mask, _scale(query, scale))
     # A row that is masked throughout gives zeros.
     peak = elementwise(
@@ -107,7 +100,7 @@ def attention(
     total = elementwise(
         lambda s: where(s.eq(0), 1, s), reduction(reducers.SUM, [3], powers, keepdim=True)
     )
-    weighted = joined_product(powers, _for_each_head(value, query))
+    weighted = product(powers, _for_each_head(value, query))
     context.env.unify(value.shape[3], query.shape[3])
     layout = format_strides(context.env, query.type, None)
     output = elementwise(
@@ -132,7 +125,7 @@ def attention_backward(
     attn_mask: Tensor | None = None,
     scale: Number | None = None,
 ) -> tuple[Tensor, ...]:
-    _check_route(context, query, key, value, dropout_p, is_backward=True)
+    _check_operands(query, key, value, dropout_p)
     if not context.env.equal(key.shape[1], query.shape[1]):
         raise Unsupported("the library is the fastest route for grouped heads")
     same_dtype(query, log_total)  # torch 2.11 traces it as float32, whatever it is
@@ -141,12 +134,12 @@ def attention_backward(
     weights = elementwise(
         lambda s, log: apply(prims.EXP, s - log), scores, views.unsqueeze(log_total, 3)
     )
-    grad_weights = joined_product(grad, views.transpose(value, -1, -2))
+    grad_weights = product(grad, views.transpose(value, -1, -2))
     mean = reduction(reducers.DOT, [3], grad, output, keepdim=True)
     grad_products = elementwise(lambda w, g, m: w * (g - m) * factor, weights, grad_weights, mean)
     gradients = (
-        joined_product(grad_products, key),
-        joined_product(views.transpose(grad_products, -1, -2), query),
-        joined_product(views.transpose(weights, -1, -2), grad),
+        product(grad_products, key),
+        product(views.transpose(grad_products, -1, -2), query),
+        product(views.transpose(weights, -1, -2), grad),
     )
     return tuple(with_strides(x, strides_in_order(x.shape, _POSITION_MAJOR)) for x in gradients)

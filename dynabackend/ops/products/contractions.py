@@ -1,70 +1,25 @@
-"""Matrix products. Each takes one of three routes.
-
-*Joined*: it is an ordinary reduction, free to fuse with what feeds and follows it. That is for a
-product with a short side, or with an N x M operand or result that need never be stored.
-*Tiled*: our own register-tiled kernel, which reads its operands from memory and takes elementwise
-ops after it. *Library*: ATen.
-"""
+"""Matrix products, as reductions. Planning decides which of them go to a library instead."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Computed, Tensor
-from dynabackend.ops.build import contiguous, converted, define, elementwise, scalar, widen
+from dynabackend.ops.build import converted, define, elementwise, scalar, widen
 from dynabackend.ops.movement import views
-from dynabackend.ops.products.routes import panel_columns, tiles_beat_library
 from dynabackend.ops.promotion import Kind, Number, parameter, require, same_dtype
-from dynabackend.ops.registry import Context, Form, aten, library, lowers
-from dynabackend.shapes.layout import contiguous_strides, memory_order
+from dynabackend.ops.registry import aten, library, lowers
+from dynabackend.shapes.layout import contiguous_strides
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.expr import Expr, Reduce, fma, where
 from dynabackend_codegen.ir.index import Index, Var
-from dynabackend_codegen.ir.sizes import Size, is_static
-
-SHORT_SIDE = 8
-# With up to this many terms in each result, computing it again costs little more than loading it.
-FEW_FEATURES = 256
-# A pairwise operand is not stored if the other operand has up to this many columns.
-FEW_COLUMNS = 256
-_EXPANSION = 4  # a result this many times its operands' size is worth not storing
-_MANY_TERMS = 1024
 
 library(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv, aten.dot)
 
 
-def is_worth_not_storing(sizes: Sequence[Size], estimates: Sequence[int]) -> bool:
-    """Of a product's result, given its rows, terms and columns: it is cheap for its size."""
-    (rows, terms, columns), (m, k, n) = sizes, estimates
-    is_unbounded = not is_static(rows) and not is_static(columns)
-    is_large = is_unbounded or m * n >= _EXPANSION * (m + n) * k
-    return (is_static(terms) and k <= SHORT_SIDE) or (k <= FEW_FEATURES and is_large)
-
-
-def _joins(context: Context, a: Tensor, b: Tensor) -> bool:
-    sizes = rows, _, columns = (*a.shape[-2:], b.shape[-1])
-    estimates = m, k, n = [context.env.estimate(size) for size in sizes]
-
-    def is_pairwise(x: Tensor, other_side: int) -> bool:
-        is_narrow = other_side <= FEW_COLUMNS or context.options.reassociate
-        return isinstance(x.base, Computed) and x.base.is_pairwise and is_narrow
-
-    short = 1 if context.runs_on_gpu(a.device) else SHORT_SIDE
-    return (
-        context.replicated
-        or any(is_static(side) and side <= short for side in (rows, columns))
-        or is_pairwise(a, n)
-        or is_pairwise(b, m)
-        or is_worth_not_storing(sizes, estimates)
-        # The small matrices of a batch, as in attention, stay in cache between products.
-        or (a.ndim > 2 and k <= FEW_FEATURES and tiles_beat_library(context, a))
-    )
-
-
-def joined_product(a: Tensor, b: Tensor, fixed_order: bool = False) -> Computed:
-    """Of matrices or of equal batches of them, not yet rounded to a half type."""
+def product(a: Tensor, b: Tensor, fixed_order: bool = False) -> Computed:
+    """Build `a @ b`, plain or batched, as a fusible reduction. Half inputs give float32."""
     env = a.env
     require(Kind.NUMERIC, same_dtype(a, b))
     batch = [
@@ -82,87 +37,36 @@ def joined_product(a: Tensor, b: Tensor, fixed_order: bool = False) -> Computed:
     return define(env, a.device, [*batch, a.shape[-2], b.shape[-1]], formula)
 
 
-def in_runs(x: Tensor, dim: int, run: int, order: Sequence[int]) -> Tensor:
-    """`x`, stored with its dims in `order`, and within those with `run` steps of `dim`.
-
-    No strides describe that, so the result serves only as an index map.
-    """
-
-    def formula(at: list[Index]) -> Expr:
-        place = dict(zip(order, at[:-1], strict=True))
-        place[dim] = place[dim] * run + at[-1]
-        return x.at([place[d] for d in range(x.ndim)])
-
-    def locate(at: list[Index]) -> list[Index]:
-        return [*(at[d] // run if d == dim else at[d] for d in order), at[dim] % run]
-
-    runs = x.env.constant(x.shape[dim]) // run
-    shape = [*(runs if d == dim else x.shape[d] for d in order), run]
-    return views.view_of(define(x.env, x.device, shape, formula), x.shape, x.strides, locate)
-
-
-def in_panels(weight: Tensor, dim: int) -> Tensor:
-    """A frozen weight, stored with runs of `dim` innermost as the tiled kernel would pack it."""
-    size = weight.shape[dim]
-    if not weight.base.is_frozen or not is_static(weight.type.numel):
-        return weight
-    terms = weight.type.numel // size
-    width = panel_columns(terms, weight.dtype.itemsize)
-    others = [d for d in memory_order(weight.env, weight.type) if d != dim]
-    return weight if size % width else in_runs(weight, dim, width, [dim, *others])
-
-
-def _with_terms_adjacent(a: Tensor, b: Tensor) -> Tensor:
-    """Read down its columns, a tall operand would miss the cache at each term."""
-    terms, step, columns = map(a.env.estimate, (a.shape[-1], a.strides[-1], b.shape[-1]))
-    if step == 1 or terms < _MANY_TERMS:
-        return a
-    if columns < _MANY_TERMS // 4:
-        raise Unsupported("the library is the fastest route for its size")
-    return contiguous(a)
-
-
-def product(context: Context, a: Tensor, b: Tensor) -> Computed:
-    is_dense = not _joins(context, a, b)
-    if is_dense and not tiles_beat_library(context, a):
-        raise Unsupported("the library is the fastest route for its size")
-    if is_dense:
-        a, b = _with_terms_adjacent(a, b), in_panels(b, b.ndim - 1)
-    result = joined_product(a, b)
-    result.dense_product = is_dense
-    return result
-
-
 def _require_ranks(a: Tensor, b: Tensor, *ranks: int) -> None:
     if (a.ndim, b.ndim) != ranks:
         raise Unsupported(f"it takes operands of ranks {ranks}")
 
 
-def _matrix_vector(context: Context, a: Tensor, v: Tensor) -> Tensor:
+def _matrix_vector(a: Tensor, v: Tensor) -> Tensor:
     _require_ranks(a, v, 2, 1)
-    return views.select(product(context, a, views.unsqueeze(v, 1)), 1, 0)
+    return views.select(product(a, views.unsqueeze(v, 1)), 1, 0)
 
 
-@lowers(aten.mm.default, context=True, form=Form.PRODUCT)
-def mm(context: Context, a: Tensor, b: Tensor) -> Tensor:
+@lowers(aten.mm.default)
+def mm(a: Tensor, b: Tensor) -> Tensor:
     _require_ranks(a, b, 2, 2)
-    return converted(product(context, a, b), a.dtype)
+    return converted(product(a, b), a.dtype)
 
 
-@lowers(aten.bmm.default, context=True, form=Form.PRODUCT)
-def bmm(context: Context, a: Tensor, b: Tensor) -> Tensor:
+@lowers(aten.bmm.default)
+def bmm(a: Tensor, b: Tensor) -> Tensor:
     _require_ranks(a, b, 3, 3)
-    return converted(product(context, a, b), a.dtype)
+    return converted(product(a, b), a.dtype)
 
 
-@lowers(aten.mv, context=True, form=Form.PRODUCT)
-def mv(context: Context, a: Tensor, v: Tensor) -> Tensor:
-    return elementwise(lambda total: total.to(a.element), _matrix_vector(context, a, v))
+@lowers(aten.mv)
+def mv(a: Tensor, v: Tensor) -> Tensor:
+    return elementwise(lambda total: total.to(a.element), _matrix_vector(a, v))
 
 
-@lowers(aten.dot, aten.vdot, context=True, form=Form.PRODUCT)
-def dot(context: Context, u: Tensor, v: Tensor) -> Tensor:
-    total = views.select(_matrix_vector(context, views.unsqueeze(u, 0), v), 0, 0)
+@lowers(aten.dot, aten.vdot)
+def dot(u: Tensor, v: Tensor) -> Tensor:
+    total = views.select(_matrix_vector(views.unsqueeze(u, 0), v), 0, 0)
     return elementwise(lambda value: value.to(u.element), total)
 
 
@@ -189,21 +93,21 @@ def plus_scaled(x: Tensor, total: Tensor, beta: Number = 1, alpha: Number = 1) -
     )
 
 
-@lowers(aten.addmm.default, context=True, form=Form.PRODUCT)
-def addmm(context: Context, x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
+@lowers(aten.addmm.default)
+def addmm(x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
     _require_ranks(a, b, 2, 2)
     same_dtype(x, a)
-    return plus_scaled(x, product(context, a, b), **factors)
+    return plus_scaled(x, product(a, b), **factors)
 
 
-@lowers(aten.baddbmm.default, context=True, form=Form.PRODUCT)
-def baddbmm(context: Context, x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
+@lowers(aten.baddbmm.default)
+def baddbmm(x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
     _require_ranks(a, b, 3, 3)
     same_dtype(x, a)
-    return plus_scaled(x, product(context, a, b), **factors)
+    return plus_scaled(x, product(a, b), **factors)
 
 
-@lowers(aten.addmv, context=True, form=Form.PRODUCT)
-def addmv(context: Context, x: Tensor, a: Tensor, v: Tensor, **factors: Any) -> Tensor:
+@lowers(aten.addmv)
+def addmv(x: Tensor, a: Tensor, v: Tensor, **factors: Any) -> Tensor:
     same_dtype(x, a)
-    return plus_scaled(x, _matrix_vector(context, a, v), **factors)
+    return plus_scaled(x, _matrix_vector(a, v), **factors)

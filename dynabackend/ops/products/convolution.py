@@ -1,6 +1,6 @@
-"""Forward convolutions as register-tiled kernels of our own.
+"""Forward convolutions as reductions.
 
-The kernel reads and writes whatever layout eager would, transposing tiles in registers, so nothing
+Its kernel reads and writes whatever layout eager would, transposing tiles in registers, so nothing
 is reordered between layers, and batch norm, activations and residuals join it as for any product.
 """
 
@@ -15,10 +15,8 @@ from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import define, indices_of
 from dynabackend.ops.movement import views
-from dynabackend.ops.products.contractions import in_panels, in_runs
-from dynabackend.ops.products.routes import channel_block, tiles_beat_library_convolution
 from dynabackend.ops.promotion import same_dtype
-from dynabackend.ops.registry import Context, aten, library, lowers
+from dynabackend.ops.registry import aten, library, lowers
 from dynabackend.shapes.env import floor_divide
 from dynabackend.shapes.layout import memory_order, strides_in_order, suggested_format
 from dynabackend_codegen.ir import reducers
@@ -26,7 +24,7 @@ from dynabackend_codegen.ir.expr import TRUE, Expr, Reduce, less, where
 from dynabackend_codegen.ir.index import Index, Var
 from dynabackend_codegen.ir.sizes import Size, normal
 
-library(aten.convolution, aten.convolution_backward)
+library(aten.convolution, aten.convolution_backward, kind="convolution_library")
 
 
 @dataclass(frozen=True)
@@ -78,9 +76,8 @@ def _zero_padded(x: Tensor, slides: Sequence[_Slide], order: Sequence[int]) -> T
     )
 
 
-@lowers(aten.convolution, context=True)
+@lowers(aten.convolution)
 def convolution(
-    context: Context,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -91,9 +88,9 @@ def convolution(
     output_padding: Sequence[Size],
     groups: Size,
 ) -> Tensor:
-    env = context.env
+    env = x.env
     same_dtype(x, weight, *([bias] if bias else []))
-    if transposed or x.ndim not in (3, 4) or not tiles_beat_library_convolution(context, x):
+    if transposed or x.ndim not in (3, 4) or x.dtype is not torch.float32:
         raise Unsupported("the library is the fastest route for it")
     if x.ndim == 3 and x.strides[1] == 1 and x.shape[1] != 1:
         raise Unsupported("its layout is the library's choice")
@@ -111,10 +108,6 @@ def convolution(
     order = [0, *range(2, x.ndim), 1] if is_channels_last else list(range(x.ndim))
 
     source = _zero_padded(x, slides, order)
-    block = channel_block(inputs, outputs)
-    if block > 1 and source is not x and groups == 1 and order == sorted(order):
-        source = in_runs(source, 1, block, order)
-    filters = in_panels(weight, 0) if groups == 1 else weight
     terms = [Var(size) for size in (inputs, *window)]
     walk = (terms[dim - 1] for dim in memory_order(env, weight.type) if dim)
     over = tuple(term for term in walk if term.extent != 1)
@@ -127,14 +120,13 @@ def convolution(
         ]
         factors = (
             source.at([image, first + feature, *places]),
-            filters.at([channel, feature, *taps]),
+            weight.at([channel, feature, *taps]),
         )
         return Reduce(reducers.DOT, over, factors, False)
 
     shape = (x.shape[0], outputs, *(slide.positions for slide in slides))
     strides = strides_in_order(shape, order)
     result = define(env, x.device, shape, total, strides)
-    result.dense_product = True
     if bias is None:
         return result
     return define(env, x.device, shape, lambda at: result.at(at) + bias.at(at[1:2]), strides)

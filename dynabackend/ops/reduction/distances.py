@@ -17,13 +17,16 @@ from dynabackend.ops.movement import views
 from dynabackend.ops.products.contractions import product
 from dynabackend.ops.promotion import Kind, pointwise, require, same_dtype
 from dynabackend.ops.reduction.reductions import norm_order, p_norm, sum_of_squares, vector_norm
-from dynabackend.ops.registry import Context, Form, aten, lowers
+from dynabackend.ops.registry import aten, library, lowers
 from dynabackend.shapes.layout import broadcast_shapes, contiguous_strides
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.expr import Expr, apply, const, fma, where
 
 # Differences take twice the arithmetic of a matrix product, which wins on longer rows.
 MOST_SUBTRACTED_FEATURES = 32
+
+
+library(aten._euclidean_dist)
 
 
 def _differences(x1: Tensor, x2: Tensor) -> Tensor:
@@ -44,7 +47,7 @@ def _order(x: Tensor, p: Any) -> float:
     return order
 
 
-@lowers(aten._cdist_forward, form=Form.REDUCTION)
+@lowers(aten._cdist_forward)
 def cdist(x1: Tensor, x2: Tensor, p: Any, compute_mode: int | None) -> Tensor:
     differences = _differences(x1, x2)
     order, dims = _order(x1, p), [differences.ndim - 1]
@@ -57,13 +60,13 @@ def cdist(x1: Tensor, x2: Tensor, p: Any, compute_mode: int | None) -> Tensor:
     return p_norm(differences, order, dims)
 
 
-@lowers(aten._euclidean_dist, context=True, form=Form.REDUCTION)
-def euclidean_distances(context: Context, x1: Tensor, x2: Tensor) -> Tensor:
+@lowers(aten._euclidean_dist)
+def euclidean_distances(x1: Tensor, x2: Tensor) -> Tensor:
     differences = _differences(x1, x2)
     if x1.env.estimate(x1.shape[-1]) <= MOST_SUBTRACTED_FEATURES:
         return converted(p_norm(differences, 2, [differences.ndim - 1]), x1.dtype)
     x1, x2 = (views.expand(x, [*differences.shape[:-3], *x.shape[-2:]]) for x in (x1, x2))
-    products = product(context, x1, views.transpose(x2, -1, -2))
+    products = product(x1, views.transpose(x2, -1, -2))
     squares1, squares2 = (sum_of_squares(x, [x.ndim - 1], keepdim=True) for x in (x1, x2))
 
     def formula(ab: Expr, aa: Expr, bb: Expr) -> Expr:

@@ -24,7 +24,7 @@ from dynabackend.ops.build import (
 )
 from dynabackend.ops.movement import views
 from dynabackend.ops.promotion import Kind, float_dtype, require
-from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.env import is_size
 from dynabackend.shapes.layout import contiguous_strides, wrap_dims
 from dynabackend_codegen.ir import prims, reducers
@@ -92,21 +92,21 @@ def _total(kind: Reducer, x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtyp
     return converted(total, dtype)
 
 
-@lowers(aten.sum, form=Form.REDUCTION)
+@lowers(aten.sum)
 def sum_(
     x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
     return _total(reducers.SUM, x, dim, keepdim, dtype)
 
 
-@lowers(aten.prod, form=Form.REDUCTION)
+@lowers(aten.prod)
 def prod(
     x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
     return _total(reducers.PROD, x, dim, keepdim, dtype)
 
 
-@lowers(aten.nansum, form=Form.REDUCTION)
+@lowers(aten.nansum)
 def nansum(
     x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -115,7 +115,7 @@ def nansum(
     return _total(reducers.SUM, x, dim, keepdim, dtype)
 
 
-@lowers(aten.mean, form=Form.REDUCTION)
+@lowers(aten.mean)
 def mean(
     x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -134,7 +134,7 @@ def trace(x: Tensor) -> Tensor:
     return sum_(views.diagonal(x))
 
 
-@lowers(aten.count_nonzero, form=Form.REDUCTION)
+@lowers(aten.count_nonzero)
 def count_nonzero(x: Tensor, dim: Dims = None) -> Tensor:
     return reduction(reducers.SUM, reduced_dims(x, dim), x, term=lambda v: v.to(BOOL).to(I64))
 
@@ -145,12 +145,12 @@ def _logical(reducer: Reducer, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     return converted(verdict, torch.uint8) if x.dtype == torch.uint8 else verdict
 
 
-@lowers(aten.any, form=Form.REDUCTION)
+@lowers(aten.any)
 def any_(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _logical(reducers.MAX, x, dim, keepdim)
 
 
-@lowers(aten.all, form=Form.REDUCTION)
+@lowers(aten.all)
 def all_(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _logical(reducers.MIN, x, dim, keepdim)
 
@@ -173,44 +173,44 @@ def _position(reducer: Reducer, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     return reduction(reducer, _nonempty_dims(x, dim), x, term=term, keepdim=keepdim)
 
 
-@lowers(aten.amax, aten.max.default, form=Form.REDUCTION)
+@lowers(aten.amax, aten.max.default)
 def amax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _extremum(reducers.MAX, x, dim, keepdim)
 
 
-@lowers(aten.amin, aten.min.default, form=Form.REDUCTION)
+@lowers(aten.amin, aten.min.default)
 def amin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _extremum(reducers.MIN, x, dim, keepdim)
 
 
-@lowers(aten.aminmax, form=Form.REDUCTION)
+@lowers(aten.aminmax)
 def aminmax(x: Tensor, *, dim: Dims = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     return amin(x, dim, keepdim), amax(x, dim, keepdim)
 
 
-@lowers(aten.max.dim, form=Form.REDUCTION)
+@lowers(aten.max.dim)
 def max_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     return amax(x, dim, keepdim), _position(reducers.ARGMAX, x, dim, keepdim)
 
 
-@lowers(aten.min.dim, form=Form.REDUCTION)
+@lowers(aten.min.dim)
 def min_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     return amin(x, dim, keepdim), _position(reducers.ARGMIN, x, dim, keepdim)
 
 
-@lowers(aten.argmax, form=Form.REDUCTION)
+@lowers(aten.argmax)
 def argmax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     require(Kind.NUMERIC, x.dtype)
     return _position(reducers.ARGMAX, x, dim, keepdim)
 
 
-@lowers(aten.argmin, form=Form.REDUCTION)
+@lowers(aten.argmin)
 def argmin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     require(Kind.NUMERIC, x.dtype)
     return _position(reducers.ARGMIN, x, dim, keepdim)
 
 
-@lowers(aten.logsumexp, form=Form.REDUCTION)
+@lowers(aten.logsumexp)
 def logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
     if x.ndim and not dim:
         raise Unsupported("no dim is given")
@@ -246,7 +246,7 @@ def p_norm(x: Tensor, order: float, dims: Sequence[int], keepdim: bool = False) 
     return elementwise(lambda s: apply(prims.POW, s, 1 / order), powers)
 
 
-@lowers(aten.linalg_vector_norm, aten.norm, form=Form.REDUCTION)
+@lowers(aten.linalg_vector_norm, aten.norm)
 def vector_norm(
     x: Tensor,
     ord: Any = 2,

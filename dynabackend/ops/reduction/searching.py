@@ -7,14 +7,14 @@ from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import elementwise, reduction, widen
 from dynabackend.ops.movement import views
 from dynabackend.ops.promotion import Kind, require, same_dtype
-from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.ops.registry import aten, lowers
 from dynabackend_codegen.ir import reducers
 
 # Beyond this many, ATen gains by sorting.
 _MOST_CANDIDATES = 64
 
 
-@lowers(aten.isin.Tensor_Tensor, form=Form.REDUCTION)
+@lowers(aten.isin.Tensor_Tensor)
 def isin(
     x: Tensor, candidates: Tensor, *, assume_unique: bool = False, invert: bool = False
 ) -> Tensor:

@@ -11,7 +11,7 @@ from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import converted, elementwise, reduction, widen
 from dynabackend.ops.promotion import Kind, require, same_dtype
 from dynabackend.ops.reduction.reductions import exponential_sum
-from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import contiguous_strides, wrap_dims
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import F16, F32, DType
@@ -39,18 +39,18 @@ def _normalized_exponentials(x: Tensor, dim: int, element: DType, masked_rows: b
     )
 
 
-@lowers(aten._softmax, form=Form.REDUCTION)
+@lowers(aten._softmax)
 def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return _normalized_exponentials(x, dim, _result_element(x, half_to_float), masked_rows=False)
 
 
-@lowers(aten._safe_softmax, form=Form.REDUCTION)
+@lowers(aten._safe_softmax)
 def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     x = converted(x, dtype or x.dtype)
     return _normalized_exponentials(x, dim, _result_element(x, False), masked_rows=True)
 
 
-@lowers(aten._log_softmax, form=Form.REDUCTION)
+@lowers(aten._log_softmax)
 def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     element = _result_element(x, half_to_float)
     top, total = exponential_sum(x, wrap_dims(dim, x.ndim), keepdim=True)

@@ -11,7 +11,7 @@ from dynabackend.ops.build import define, elementwise, reduction, scalar, widen,
 from dynabackend.ops.movement import views
 from dynabackend.ops.promotion import Kind, require
 from dynabackend.ops.reduction.reductions import Dims, reduced_dims, term_count
-from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import contiguous_strides
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import F64
@@ -106,25 +106,25 @@ def _spread_and_mean(
     return finish(elementwise(spread, squares)), finish(mean)
 
 
-@lowers(aten.var_mean.correction, form=Form.REDUCTION)
+@lowers(aten.var_mean.correction)
 def var_mean(
     x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     return _spread_and_mean(x, dim, correction, keepdim, takes_root=False)
 
 
-@lowers(aten.std_mean.correction, form=Form.REDUCTION)
+@lowers(aten.std_mean.correction)
 def std_mean(
     x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     return _spread_and_mean(x, dim, correction, keepdim, takes_root=True)
 
 
-@lowers(aten.var.correction, form=Form.REDUCTION)
+@lowers(aten.var.correction)
 def var(x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
     return var_mean(x, dim, correction=correction, keepdim=keepdim)[0]
 
 
-@lowers(aten.std.correction, form=Form.REDUCTION)
+@lowers(aten.std.correction)
 def std(x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
     return std_mean(x, dim, correction=correction, keepdim=keepdim)[0]

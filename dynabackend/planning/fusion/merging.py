@@ -23,7 +23,7 @@ def try_merge(a: Region, read_a: Read, b: Region, read_b: Read, machine: Machine
     if (
         a.is_closed
         or b.is_closed
-        or a.unit.epoch != b.unit.epoch
+        or a.place.epoch != b.place.epoch
         or a.size + b.size > LARGEST_REGION
         or smaller > max(tensor.estimated_numel * _NEGLIGIBLE, machine.serial_points)
     ):
@@ -39,10 +39,10 @@ def try_merge(a: Region, read_a: Read, b: Region, read_b: Read, machine: Machine
         return list(Rewriter(unified).bound(tuple(variables)))
 
     shared = after([var for dim in memory_order(a.env, tensor.type) for var in dims_a[dim]])
-    rows = _merged_rows(a, after(a.rows), b, after(b.rows), shared, machine)
-    if rows is None or a.unit.may_reach(b.unit) or b.unit.may_reach(a.unit):
+    axes = _merged_axes(a, after(a.parallel), b, after(b.parallel), shared, machine)
+    if axes is None or a.place.may_reach(b.place) or b.place.may_reach(a.place):
         return False
-    a.absorb(b, unified, rows)
+    a.absorb(b, unified, axes)
     return True
 
 
@@ -62,33 +62,33 @@ def _unify(
     return unified
 
 
-def _merged_rows(
-    a: Region, rows_a: list[Var], b: Region, rows_b: list[Var], shared: list[Var], machine: Machine
+def _merged_axes(
+    a: Region, axes_a: list[Var], b: Region, axes_b: list[Var], shared: list[Var], machine: Machine
 ) -> list[Var] | None:
     """`shared` holds the variables of the common tensor, outermost first."""
-    common = [var for var in rows_a if var in rows_b]
+    common = [var for var in axes_a if var in axes_b]
     work = max(a.points, b.points)
-    if all(can_narrow(a.env, rows, common, work, machine) for rows in (rows_a, rows_b)):
+    if all(can_narrow(a.env, axes, common, work, machine) for axes in (axes_a, axes_b)):
         return common
 
-    # Row results beside column results: one side's reductions run across the other's rows.
-    def outermost(rows: list[Var]) -> int:
+    # Row results beside column results: one side's reductions run across the other's axes.
+    def outermost(axes: list[Var]) -> int:
         return min(
-            (shared.index(v) for v in rows if v in shared and v not in common), default=len(shared)
+            (shared.index(v) for v in axes if v in shared and v not in common), default=len(shared)
         )
 
-    sides = sorted([(rows_a, b, rows_b), (rows_b, a, rows_a)], key=lambda side: outermost(side[0]))
-    for rows, crossing, its_rows in sides:
+    sides = sorted([(axes_a, b, axes_b), (axes_b, a, axes_a)], key=lambda side: outermost(side[0]))
+    for axes, crossing, its_axes in sides:
         stores_are_small = all(
-            points(a.env, write.over) <= points(a.env, its_rows)
+            points(a.env, write.over) <= points(a.env, its_axes)
             for write in crossing.stores.values()
         )
         folds = [reduction.reducer for reduction in crossing.reductions]
         if (
-            outermost(rows) < len(shared)
+            outermost(axes) < len(shared)
             and stores_are_small
-            and is_short(var for var in its_rows if var not in shared)
+            and is_short(var for var in its_axes if var not in shared)
             and all(reducer.prim for reducer in folds)
         ):
-            return rows
+            return axes
     return None

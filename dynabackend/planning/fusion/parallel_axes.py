@@ -1,6 +1,6 @@
-"""Rows: the loops that all of a region's costly values depend on.
+"""A region's parallel axes are the loops that all of its costly values depend on.
 
-A value that lacks some of them can still be computed just once, if the region gives those rows up
+A value that lacks some of them can still be computed just once, if the region gives those axes up
 and runs them as inner loops. That is how a softmax comes to be one kernel.
 """
 
@@ -16,32 +16,32 @@ from dynabackend_codegen.ir.index import Var
 
 
 def can_narrow(
-    env: SizeEnv, rows: Sequence[Var], kept: Sequence[Var], work: int, machine: Machine
+    env: SizeEnv, axes: Sequence[Var], kept: Sequence[Var], work: int, machine: Machine
 ) -> bool:
     """Whether keeping only some rows still leaves enough threads busy, on neighbouring memory."""
-    dropped = [var for var in rows if var not in kept]
+    dropped = [var for var in axes if var not in kept]
     if work <= machine.serial_points or is_short(dropped):
         return True
-    walks_columns = rows[-1] in kept and points(env, dropped) * 256 > machine.local_bytes
+    walks_columns = axes[-1] in kept and points(env, dropped) * 256 > machine.local_bytes
     return points(env, kept) >= machine.fewest_tasks and not walks_columns
 
 
 def narrowed(
-    env: SizeEnv, rows: Sequence[Var], used: set[Var], work: int, machine: Machine
+    env: SizeEnv, axes: Sequence[Var], used: set[Var], work: int, machine: Machine
 ) -> list[Var] | None:
     """Rows, in their order in memory, with which a value that depends on `used` is made once."""
-    if is_short(var for var in rows if var not in used):
-        return [var for var in rows if var in used]
-    leading = list(takewhile(used.__contains__, rows))
+    if is_short(var for var in axes if var not in used):
+        return [var for var in axes if var in used]
+    leading = list(takewhile(used.__contains__, axes))
     # Between its passes a row keeps what depends on more than the leading variables.
-    fits = used <= set(leading) or points(env, rows[len(leading) :]) * 4 <= machine.local_bytes
-    return leading if fits and leading and can_narrow(env, rows, leading, work, machine) else None
+    fits = used <= set(leading) or points(env, axes[len(leading) :]) * 4 <= machine.local_bytes
+    return leading if fits and leading and can_narrow(env, axes, leading, work, machine) else None
 
 
-def evaluations(env: SizeEnv, rows: Sequence[Var], used: set[Var]) -> int:
+def evaluations(env: SizeEnv, axes: Sequence[Var], used: set[Var]) -> int:
     """How often a value that depends on `used` is computed, if the rows stay as they are."""
-    enclosing = list(rows)
-    if used.issubset(rows):
+    enclosing = list(axes)
+    if used.issubset(axes):
         while enclosing and enclosing[-1] not in used:
             enclosing.pop()
     return points(env, used.union(enclosing))

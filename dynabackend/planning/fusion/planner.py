@@ -13,20 +13,25 @@ from dynabackend.graph.unknowns import unknowns_in
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write
 from dynabackend.ops.registry import Context
 from dynabackend.planning import costs
+from dynabackend.planning.analysis import Analysis
 from dynabackend.planning.costs import has_long_reduction, points
+from dynabackend.planning.decision import Choice, Decision, decide
 from dynabackend.planning.freezing import FROZEN_EPOCH, frozen_values
 from dynabackend.planning.fusion.inlining import Candidate, Inlining, Refusal
 from dynabackend.planning.fusion.merging import try_merge
 from dynabackend.planning.fusion.region import Region
-from dynabackend.planning.ordering import Unit
+from dynabackend.planning.ordering import ScheduleNode
+from dynabackend.planning.patches import SMALL_SHARE
 from dynabackend.shapes.layout import memory_order
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.ir.expr import TRUE, Check, Scan
 from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import postorder
 
 # A region is offered to at most this many others that read the same tensor.
 _MERGE_ATTEMPTS = 4
+_LEAST_GAIN_FROM_MEMORY = 1.3
 
 Uses = dict[Region, list[Read]]
 
@@ -36,51 +41,41 @@ class Layout:
     """What fusion decided."""
 
     regions: list[Region] = field(default_factory=list)
-    calls: dict[Node, Unit] = field(default_factory=dict)
-    reasons: dict[Tensor, str] = field(default_factory=dict)  # why each tensor is stored
+    calls: dict[Node, ScheduleNode] = field(default_factory=dict)
+    decisions: list[Decision] = field(default_factory=list)
 
 
-def form_regions(graph: Graph, context: Context) -> Layout:
-    return _Planner(graph, context).run()
+def form_regions(graph: Graph, analysis: Analysis, context: Context) -> Layout:
+    return _Planner(graph, analysis, context).run()
 
 
 class _Planner:
-    def __init__(self, graph: Graph, context: Context) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, analysis: Analysis, context: Context) -> None:
         self.env = graph.env
         self.context = context
-        self.layout = Layout()
+        self.analysis = analysis
+        self.tensors = analysis.tensors
+        self.layout = Layout(decisions=list(analysis.decisions))
         self.pending: dict[Tensor, list[tuple[Region, Read]]] = {}
-        self.callers: dict[Tensor, list[Unit]] = {}
-        self.from_memory: set[tuple[Tensor, Region]] = set()
-        self.binders = {unknown.name: node for node in graph.nodes for unknown in node.binds}
-        self.tensors = self._find_tensors()
-        self.frozen = frozen_values(graph, self.tensors)
-        self.cones = costs.find_cones(self.tensors, set(self.layout.reasons))
-
-    def _find_tensors(self) -> list[Tensor]:
-        reasons, calls = self.layout.reasons, self.layout.calls
-        for node in self.graph.calls:
-            calls[node] = Unit(node.epoch, node.serial, node)
+        self.callers: dict[Tensor, list[ScheduleNode]] = {}
+        for node in graph.calls:
+            place = self.layout.calls[node] = ScheduleNode(node.epoch, node.serial, node)
             for tensor in tensors_in((node.args, node.kwargs)):
-                reasons.setdefault(tensor.base, f"{node.op_name} reads it from memory")
-                self.callers.setdefault(tensor.base, []).append(calls[node])
-        reasons |= {m.value: "it is an input's new value" for m in self.graph.mutations}
-        reasons |= {t.base: "it is an output" for t in tensors_in(self.graph.outputs)}
-        found, pending = set(reasons), list(reasons)
-        while pending:
-            tensor = pending.pop()
-            if isinstance(tensor, Computed | Assembled):
-                sources = {read.tensor for read in tensor.reads} - found
-                found |= sources
-                pending += sources
-        return sorted(found, key=lambda tensor: tensor.serial)
+                self.callers.setdefault(tensor.base, []).append(place)
+        self.from_memory: set[tuple[Tensor, Region]] = set()
+        self.patch_of = {
+            t.update.under: t for t in self.tensors if t.update and isinstance(t, Assembled)
+        }
+        self.binders = {unknown.name: node for node in graph.nodes for unknown in node.binds}
+        self.frozen = frozen_values(graph, analysis)
+        stored = analysis.gemms.union(analysis.required)
+        self.producers = costs.producer_costs(self.tensors, stored, analysis.pairwise, context)
 
     def run(self) -> Layout:
         # Calls keep their order: they may draw random numbers, communicate or raise.
         calls = list(self.layout.calls.values())
         later_call = None
-        items: list[Tensor | Unit] = [*self.tensors, *calls]
+        items: list[Tensor | ScheduleNode] = [*self.tensors, *calls]
         for item in sorted(items, key=lambda item: -item.serial):
             if isinstance(item, Tensor):
                 self._visit(item)
@@ -96,27 +91,28 @@ class _Planner:
 
     def _visit(self, tensor: Tensor) -> None:
         uses = self._merged_uses(tensor)
-        if not uses and tensor not in self.layout.reasons:
+        if not uses and tensor not in self.analysis.required:
             return
-        producer: Unit | None
+        producer: ScheduleNode | None
         if isinstance(tensor, Computed):
             producer = self._place(tensor, uses)
             if producer is None:
                 return
         elif isinstance(tensor, Assembled):
-            self.layout.reasons.setdefault(tensor, "it is written piece by piece")
+            reason = self.analysis.required.get(tensor, "it is written piece by piece")
+            self.layout.decisions.append(Decision(tensor, Choice.STORE, None, reason))
             producer = self._assemble(tensor)
         else:
             producer = self.layout.calls.get(tensor.origin)
         for region, reads in uses.items():
-            if region.unit is not producer:
+            if region.place is not producer:
                 region.loads.setdefault(tensor, []).extend(reads)
         if producer:
             for user in self._users(tensor, uses):
                 producer.precede(user)
 
-    def _users(self, tensor: Tensor, uses: Uses) -> list[Unit]:
-        return [*(region.unit for region in uses), *self.callers.get(tensor, ())]
+    def _users(self, tensor: Tensor, uses: Uses) -> list[ScheduleNode]:
+        return [*(region.place for region in uses), *self.callers.get(tensor, ())]
 
     def _uses(self, tensor: Tensor) -> Uses:
         raw: Uses = {}
@@ -142,92 +138,119 @@ class _Planner:
                 kept.append(region)
         return uses if len(kept) == len(uses) else self._uses(tensor)
 
-    def _place(self, tensor: Computed, uses: Uses) -> Unit | None:
-        """Inlines the tensor or stores it. Returns the unit that stores it, if any does."""
-        reasons = self.layout.reasons
-        is_too_large = tensor not in reasons and self._would_dominate_memory(tensor, uses)
-        candidate = Candidate(tensor, self.cones[tensor], self._machine(tensor), is_too_large)
+    def _place(self, tensor: Computed, uses: Uses) -> ScheduleNode | None:
+        """Inline the tensor or store it. Return the node that stores it, if any does."""
+        analysis, is_streamed = self.analysis, self._is_streamed(tensor, uses)
+        machine, refusal = self._machine(tensor), analysis.required.get(tensor)
+        candidate = Candidate(tensor, self.producers[tensor], machine, analysis, is_streamed)
         plans: dict[Region, Inlining] = {}
         for region, reads in uses.items():
             try:
                 self._check_boundaries(tensor, region)
                 plans[region] = candidate.inlining(region, reads)
-            except Refusal as refusal:
-                reasons.setdefault(tensor, str(refusal))
+            except Refusal as reason:
+                refusal = refusal or str(reason)
         copies = sum(map(len, uses.values()))
-        if copies > 1 and has_long_reduction(tensor) and not tensor.is_pairwise:
-            reasons.setdefault(tensor, "it is a reduction with several uses")
-        if tensor not in reasons:
-            cost = sum(plan.cost for plan in plans.values())
-            if is_too_large or cost <= candidate.storing_cost(len(uses)):
-                for region, plan in plans.items():
-                    region.rows = plan.rows
-                    for read in uses[region]:
-                        self._inline(region, read, is_repeated=copies > 1)
-                return None
-            reasons[tensor] = "storing it costs less than computing it again for each use"
-        for region in sorted(plans, key=lambda region: -region.unit.height):
-            if self._try_hosting(tensor, region, plans[region].rows, uses):
-                return region.unit
+        if copies > 1 and has_long_reduction(tensor) and tensor not in analysis.pairwise:
+            refusal = refusal or "it is a reduction with several uses"
+        inlined = Choice.RECOMPUTE if copies > 1 else Choice.INLINE
+        inlining = sum(plan.seconds for plan in plans.values())
+        storing = candidate.storing_seconds(len(uses))
+        options: dict[Choice, float | str] = {inlined: refusal or inlining, Choice.STORE: storing}
+        if is_streamed and not refusal:
+            if inlining <= storing * _LEAST_GAIN_FROM_MEMORY:
+                options[Choice.STORE] = "storing it would spend memory and gain little or no time"
+            elif not analysis.budget.allows(tensor):
+                options[Choice.STORE] = "it is beyond the memory budget"
+        decision = decide(tensor, f"place.{tensor.origin.name}", options, self.context.policy)
+        self.layout.decisions.append(decision)
+        if decision.choice is inlined:
+            for region, plan in plans.items():
+                region.parallel = plan.axes
+                for read in uses[region]:
+                    self._inline(region, read, is_repeated=copies > 1)
+            return None
+        if is_streamed:
+            analysis.budget.spend(tensor)
+        for region in sorted(plans, key=lambda region: -region.place.height):
+            if self._try_multi_output(tensor, region, plans[region].axes, uses):
+                return region.place
         return self._start_region(tensor)
 
-    @staticmethod
-    def _would_dominate_memory(tensor: Computed, uses: Uses) -> bool:
-        return costs.is_too_large_to_store(tensor) and not all(
-            region.has_footprint_of(set(region.live(read.free)))
-            for region, reads in uses.items()
-            for read in reads
+    def _is_streamed(self, tensor: Computed, uses: Uses) -> bool:
+        """Return whether it is a pairwise value that could come to dominate memory."""
+        is_large = (
+            not is_static(tensor.type.numel)
+            or costs.nbytes(tensor) > self._machine(tensor).cache_bytes
+        )
+        is_optional = tensor in self.analysis.pairwise and tensor not in self.analysis.required
+        return (
+            is_large
+            and is_optional
+            and not all(
+                region.has_footprint_of(set(region.live(read.free)))
+                for region, reads in uses.items()
+                for read in reads
+            )
         )
 
     def _check_boundaries(self, tensor: Computed, region: Region) -> None:
-        if tensor in self.frozen and region.unit.epoch != FROZEN_EPOCH:
+        if tensor in self.frozen and region.place.epoch != FROZEN_EPOCH:
             raise Refusal("it is computed once from frozen parameters")
-        if tensor not in self.frozen and region.unit.epoch != tensor.origin.epoch:
+        if tensor not in self.frozen and region.place.epoch != tensor.origin.epoch:
             raise Refusal("an in-place op stands between it and its use")
         if (tensor, region) in self.from_memory:
             raise Refusal("a matrix product reads it from memory")
+        for patch in filter(None, (self.patch_of.get(read.tensor) for read in tensor.reads)):
+            is_small = tensor.estimated_numel * SMALL_SHARE <= patch.estimated_numel
+            if is_small and tensor.serial < patch.serial <= region.place.serial:
+                raise Refusal("an in-place op overwrites what it reads")
 
-    def _try_hosting(self, tensor: Computed, region: Region, rows: list[Var], uses: Uses) -> bool:
+    def _try_multi_output(
+        self, tensor: Computed, region: Region, axes: list[Var], uses: Uses
+    ) -> bool:
         """Has a region that uses the tensor compute it, and store it for the others."""
         read, *others = uses[region]
         dims = region.covering_loops(read)
-        if others or dims is None or not (read.free.issuperset(rows) or region.is_epilogue(read)):
+        if others or dims is None or not (read.free.issuperset(axes) or region.is_epilogue(read)):
             return False
         if region.is_closed and (
-            read.free != set(rows) or isinstance(next(iter(region.stores)), Assembled)
+            read.free != set(axes) or isinstance(next(iter(region.stores)), Assembled)
         ):
             return False
         users = self._users(tensor, uses)
-        if any(user is not region.unit and user.may_reach(region.unit) for user in users):
+        if any(user is not region.place and user.may_reach(region.place) for user in users):
             return False
-        region.rows = rows
+        region.parallel = axes
         loops = [var for dim in memory_order(self.env, tensor.type) for var in dims[dim]]
         region.stores[tensor] = Write(tuple(loops), read.at, read)
         region.footprints.append(read.free)
         self._inline(region, read)
         return True
 
-    def _start_region(self, tensor: Computed) -> Unit:
-        unit = Unit(FROZEN_EPOCH if tensor in self.frozen else tensor.origin.epoch, tensor.serial)
+    def _start_region(self, tensor: Computed) -> ScheduleNode:
+        place = ScheduleNode(
+            FROZEN_EPOCH if tensor in self.frozen else tensor.origin.epoch, tensor.serial
+        )
         over = [Var(size) for size in tensor.shape]
         loops = [over[dim] for dim in memory_order(self.env, tensor.type) if over[dim].extent != 1]
-        region = Region(self.env, unit, tensor, loops)
+        region = Region(self.env, place, tensor, loops)
         self.layout.regions.append(region)
         read = Read(tensor, tuple(var.index for var in over), TRUE)
         region.stores[tensor] = Write(tuple(loops), read.at, read)
-        self._wait_for_unknowns(tensor, unit)
+        self._wait_for_unknowns(tensor, place)
         if 0 not in tensor.shape:
             self._inline(region, read)
-        return unit
+        return place
 
-    def _assemble(self, tensor: Assembled) -> Unit:
-        unit = Unit(tensor.origin.epoch, tensor.serial)
+    def _assemble(self, tensor: Assembled) -> ScheduleNode:
+        place = ScheduleNode(tensor.origin.epoch, tensor.serial)
         for write in tensor.writes:
             nodes = postorder(write.operands)
             loops = tuple(var for var in write.over if var.extent != 1)
-            region = Region(self.env, unit, tensor, loops)
+            region = Region(self.env, place, tensor, loops)
             region.unsplittable = {node.along for node in nodes if isinstance(node, Scan)}
-            region.rows = [var for var in loops if var not in region.unsplittable]
+            region.parallel = [var for var in loops if var not in region.unsplittable]
             region.is_closed = True
             region.can_fail = any(isinstance(node, Check) for node in nodes)
             region.stores[tensor] = Write(loops, write.at, write.value, write.mode)
@@ -236,29 +259,32 @@ class _Planner:
             for read in nodes:
                 if isinstance(read, Read):
                     self.pending.setdefault(read.tensor, []).append((region, read))
-        self._wait_for_unknowns(tensor, unit)
-        return unit
+        self._wait_for_unknowns(tensor, place)
+        return place
 
     def _inline(self, region: Region, read: Read, is_repeated: bool = False) -> None:
         tensor = read.tensor
         assert isinstance(tensor, Computed)
-        for source in region.inline(read, fixed_order=is_repeated or tensor.origin.replicated):
+        analysis, fixed_order = self.analysis, is_repeated or tensor.origin.replicated
+        for source in region.inline(read, fixed_order, tensor in analysis.pairwise):
             self.pending.setdefault(source.tensor, []).append((region, source))
-            if tensor.dense_product:
+            if source.tensor in analysis.unpacked and tensor in analysis.gemms:
+                region.packed.add(source)
+            elif tensor in analysis.gemms:
                 self.from_memory.add((source.tensor, region))
-        region.is_closed |= tensor.dense_product
+        region.is_closed |= tensor in analysis.gemms
         machine = self._machine(tensor)
         if (
             has_long_reduction(tensor)
             and region.points > machine.serial_points
-            and points(self.env, region.rows) < machine.fewest_tasks
+            and points(self.env, region.parallel) < machine.fewest_tasks
             and not region.is_closed
         ):
-            region.take_rows_from(read, machine.fewest_tasks)
-        self._wait_for_unknowns(tensor, region.unit)
+            region.take_axes_from(read, machine.fewest_tasks)
+        self._wait_for_unknowns(tensor, region.place)
 
-    def _wait_for_unknowns(self, tensor: Tensor, unit: Unit) -> None:
+    def _wait_for_unknowns(self, tensor: Tensor, place: ScheduleNode) -> None:
         if self.binders:
             for unknown in unknowns_in(tensor):
                 if unknown in self.binders:
-                    self.layout.calls[self.binders[unknown]].precede(unit)
+                    self.layout.calls[self.binders[unknown]].precede(place)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dynabackend.graph.graph import Node
 from dynabackend.graph.values import Computed, Read, Tensor, Write
 from dynabackend.planning.costs import is_short, points
-from dynabackend.planning.ordering import Unit
+from dynabackend.planning.ordering import ScheduleNode
 from dynabackend.shapes.env import SizeEnv
 from dynabackend_codegen.ir.expr import TRUE, Check, Expr, Reduce, check
 from dynabackend_codegen.ir.index import Index, Var, flatten, unflatten
@@ -20,11 +20,13 @@ from dynabackend_codegen.ir.traversal import Rewriter
 
 
 class Region:
-    def __init__(self, env: SizeEnv, unit: Unit, tensor: Tensor, loops: Sequence[Var]) -> None:
+    def __init__(
+        self, env: SizeEnv, place: ScheduleNode, tensor: Tensor, loops: Sequence[Var]
+    ) -> None:
         self.env = env
-        self.unit = unit
+        self.place = place
         self.device = tensor.device
-        self.rows = list(loops)
+        self.parallel = list(loops)
         self.stores: dict[Tensor, Write] = {}
         self.definitions: dict[Expr, Expr] = {}
         self.renames: dict[Var, Index] = {}
@@ -40,10 +42,11 @@ class Region:
         self.points = points(env, loops)  # in its largest loop nest
         # Its rows are settled and it takes no reductions: a scatter, a scan or a matrix product.
         self.is_closed = False
-        # Where results are few, the loops of a long reduction serve as rows. The reads that are
-        # not inside any reduction then belong to a short epilogue, which has none of those rows.
-        self.reduced_rows: list[Var] = []
+        # Where results are few, the loops of a long reduction serve as axes. The reads that are
+        # not inside any reduction then belong to a short epilogue, which has none of those axes.
+        self.reduced_axes: list[Var] = []
         self.inside_reductions: set[Read] = set()
+        self.packed: set[Read] = set()  # computed once, as a product packs its operand
         self.merged_into: Region | None = None
 
     def current(self) -> Region:
@@ -59,7 +62,7 @@ class Region:
     def rename(self, renames: Mapping[Var, Index]) -> None:
         self.renames = {var: index.substitute(renames) for var, index in self.renames.items()}
         self.renames.update(renames)
-        self.rows = self.live(self.rows)
+        self.parallel = self.live(self.parallel)
 
     def updated(self, read: Read) -> Read:
         """The same element in terms of the live variables, with its divisions removed."""
@@ -71,6 +74,8 @@ class Region:
         self.definitions[read] = fresh = Read(read.tensor, at, read.mask)
         if read in self.inside_reductions:
             self.inside_reductions.add(fresh)
+        if read in self.packed:
+            self.packed.add(fresh)
         return fresh
 
     def _split_for(self, index: Index) -> bool:
@@ -97,32 +102,32 @@ class Region:
         return dims if read.mask is TRUE and sum(map(len, dims)) == len(read.free) else None
 
     def is_epilogue(self, read: Read) -> bool:
-        reduced = self.live(self.reduced_rows)
+        reduced = self.live(self.reduced_axes)
         is_outside = read not in self.inside_reductions
         return bool(reduced) and is_outside and set(reduced).isdisjoint(self.live(read.free))
 
-    def rows_around(self, read: Read) -> list[Var]:
-        reduced = self.live(self.reduced_rows) if self.is_epilogue(read) else []
-        return [var for var in self.rows if var not in reduced]
+    def axes_around(self, read: Read) -> list[Var]:
+        reduced = self.live(self.reduced_axes) if self.is_epilogue(read) else []
+        return [var for var in self.parallel if var not in reduced]
 
-    def take_rows_from(self, read: Read, fewest: int) -> None:
+    def take_axes_from(self, read: Read, fewest: int) -> None:
         """Adds the loops of a reduction that has just been inlined to rows that are too few."""
-        added = [var for var in self.live(read.free) if var not in self.rows]
-        if points(self.env, [*self.rows, *added]) < fewest:
+        added = [var for var in self.live(read.free) if var not in self.parallel]
+        if points(self.env, [*self.parallel, *added]) < fewest:
             added += self.live(self.reductions[-1].over)
-        self.reduced_rows = sorted(added, key=self.live(self.variables).index)
-        self.rows = [*self.rows, *self.reduced_rows]
+        self.reduced_axes = sorted(added, key=self.live(self.variables).index)
+        self.parallel = [*self.parallel, *self.reduced_axes]
 
     def has_footprint_of(self, variables: set[Var]) -> bool:
         return any(variables.issubset(self.live(footprint)) for footprint in self.footprints)
 
-    def inline(self, read: Read, fixed_order: bool) -> list[Read]:
+    def inline(self, read: Read, fixed_order: bool, is_pairwise: bool) -> list[Read]:
         """Defines `read` by its tensor's formula, and returns the reads that this brings in."""
         tensor = read.tensor
         assert isinstance(tensor, Computed)
         variables = dict(zip(tensor.over, read.at, strict=True))
         used = self.live(read.free)
-        taken = {*used, *self.rows_around(read)}
+        taken = {*used, *self.axes_around(read)}
         bound: dict[tuple[Var, ...], tuple[Var, ...]] = {}
         for reduction in tensor.reductions:
             extents = [var.extent for var in reduction.over]
@@ -153,12 +158,14 @@ class Region:
         self.definitions[read] = instance.expr(tensor.body)
         self.size += len(tensor.nodes)
         self.nodes[tensor.origin] = None
-        if not tensor.is_pairwise and frozenset(used) not in self.footprints:
+        if not is_pairwise and frozenset(used) not in self.footprints:
             self.footprints.append(frozenset(used))
         found = (instance.expr(source) for source in tensor.reads)
         sources = [source for source in found if isinstance(source, Read)]
         if tensor.reductions or read in self.inside_reductions:
             self.inside_reductions.update(sources)
+        if read in self.packed:
+            self.packed.update(source for source in sources if source.free >= read.free)
         return sources
 
     def _loop(self, extent: Size, taken: set[Var], whole: bool = False) -> Var:
@@ -175,16 +182,16 @@ class Region:
             self.unsplittable.add(var)
         return var
 
-    def absorb(self, other: Region, unified: Mapping[Var, Index], rows: Sequence[Var]) -> None:
+    def absorb(self, other: Region, unified: Mapping[Var, Index], axes: Sequence[Var]) -> None:
         other.merged_into = self
-        self.unit.absorb(other.unit)
+        self.place.absorb(other.place)
         self.stores |= other.stores
         self.definitions |= other.definitions
         self.renames |= other.renames
         self.variables += other.variables
         self.footprints += other.footprints
         self.reductions += other.reductions
-        self.reduced_rows += other.reduced_rows
+        self.reduced_axes += other.reduced_axes
         self.inside_reductions |= other.inside_reductions
         self.nodes |= other.nodes
         for tensor, reads in other.loads.items():
@@ -192,7 +199,7 @@ class Region:
         self.size += other.size
         self.can_fail |= other.can_fail
         self.points = max(self.points, other.points)
-        self.rows = list(rows)
+        self.parallel = list(axes)
         self.rename(unified)
         self.unsplittable = set(self.live(self.unsplittable | other.unsplittable))
 

@@ -3,10 +3,10 @@
 import torch.nn.functional as F
 from torch import randn
 
-from dynabackend.ops.products import contractions
 from dynabackend_codegen.cpu.schedule.lookahead import Block
 from dynabackend_codegen.cpu.schedule.schedule import choose
 from tests.codegen.cpu.test_schedule import HOST, MACHINE, kernel_of
+from tests.support import own_kernels
 
 
 def prefetched(fn, *args):
@@ -20,7 +20,7 @@ def test_a_softmax_fetches_its_next_rows_while_it_takes_exponentials():
 
 
 def test_a_product_fetches_the_next_panel_of_its_weight(monkeypatch):
-    monkeypatch.setattr(contractions, "tiles_beat_library", lambda context, x: True)
+    own_kernels(monkeypatch)
     schedule, blocks = prefetched(F.linear, randn(100, 320), randn(512, 320))
     (lane,) = schedule.lanes
     assert blocks["in1"] == Block(schedule.tiles[lane] * schedule.width * 320)

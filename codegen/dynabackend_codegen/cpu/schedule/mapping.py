@@ -23,7 +23,7 @@ SHORT_EXTENT = 8
 _LONGEST_SHUFFLED_STRIDE = 4
 _MOST_COPIES = 32
 _MOST_UNROLLED_NODES = 2000
-_ACROSS_LANES_COST = 12
+ACROSS_LANES_COST = 12
 # A tile of products that broadcasts neither factor loads whole vectors on both of its sides.
 _LANES_ON_TERMS_COST = 0.15
 _LANES_ON_BATCH_COST = 0.5
@@ -160,7 +160,7 @@ class _Mapper:
                 cost = operation_cost(node)
             total += cost * self._steps(loops_of(node), lanes)
             if isinstance(node, Reduce) and not lanes.isdisjoint(node.over):
-                total += _ACROSS_LANES_COST * self._steps(node.free, lanes)
+                total += ACROSS_LANES_COST * self._steps(node.free, lanes)
             if isinstance(node, Reduce) and len(node.args) > 1 and len(node.free) > 1:
                 is_unshared = all(not lanes.isdisjoint(arg.free) for arg in node.args)
                 weight = (

@@ -16,6 +16,7 @@ from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.splitting import with_splits
 from dynabackend_codegen.cpu.schedule.staging import Stage, Stager
 from dynabackend_codegen.cpu.schedule.tasks import Task
+from dynabackend_codegen.cpu.schedule.timing import Timer
 from dynabackend_codegen.ir.expr import Apply, Buffer, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.kernel import Kernel, Store
 from dynabackend_codegen.ir.sizes import Size, product
@@ -29,6 +30,10 @@ class StageSchedule:
     prefetches: list[Prefetch]
     work: Size  # in operations on single elements
     parallel_work: int  # with less work than this, it runs on one thread
+
+    def seconds(self, sizes: Estimator, host: Host, machine: Machine) -> float:
+        is_threaded = bool(self.tree.parallel) and sizes.size(self.work) >= self.parallel_work
+        return Timer(self.mapping, self.tree, sizes, host, machine).seconds(is_threaded)
 
     def lines(self) -> Iterator[str]:
         if self.mapping.unrolled:

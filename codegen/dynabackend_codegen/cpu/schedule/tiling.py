@@ -17,7 +17,7 @@ from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import postorder
 
 # Two units, four cycles each, and some slack: fewer operations in a step leave them waiting.
-_LATENCY = 10
+LATENCY = 10
 _LOOP_COST = 1.0
 _SCALAR_LOAD_COST = 0.25
 _VECTOR_LOAD_COST = 0.5
@@ -37,14 +37,6 @@ def copies(unrolled: Iterable[Var], loops: Collection[Var]) -> int:
 def tile_sizes(is_vector: bool) -> range:
     """Return the numbers of steps, or of vectors, that a register tile can have along one loop."""
     return range(1, 1 + (_MOST_VECTORS if is_vector else _MOST_ROWS))
-
-
-def panel_vectors(terms: int, host: Host) -> int:
-    """Return the width, in vectors, of the panels in which a frozen weight is packed.
-
-    It does not depend on the other operand, so that one copy serves every batch size.
-    """
-    return 4 if host.vector_registers >= 32 and _panel_stays_cached(terms, 4, host) else 2
 
 
 def _panel_stays_cached(terms: int, vectors: int, host: Host) -> bool:
@@ -136,7 +128,7 @@ class Tiler:
         if registers > self.host.vector_registers or arithmetic > _MOST_WORK_IN_A_STEP:
             return math.inf
         chain = 1 + arithmetic / count(main) / 3 if intermediate else 1
-        time = max(arithmetic, _LATENCY * chain if lane else 0, sum(map(count, step.inputs)))
+        time = max(arithmetic, LATENCY * chain if lane else 0, sum(map(count, step.inputs)))
         time += _LOOP_COST + sum(
             count(node)
             * (_SCALAR_LOAD_COST if self.lanes.isdisjoint(node.free) else _VECTOR_LOAD_COST)

@@ -1,0 +1,77 @@
+"""What planning makes of each node of a joint graph, which is what the partitioner goes by."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+
+from torch import fx
+
+from dynabackend.autodiff.joint import is_view
+from dynabackend.graph.graph import Graph, Node, Route, tensors_in
+from dynabackend.graph.values import Assembled, Computed, Tensor, View
+from dynabackend.ops.registry import LIBRARY_OPS, Context, Form
+from dynabackend.planning.analysis import Analysis
+from dynabackend.planning.costs import own_work
+from dynabackend_codegen.cost.machine import Machine
+
+Analyser = Callable[[fx.GraphModule], tuple[Graph, Analysis, Context]]
+
+
+class Facts:
+    def __init__(self, module: fx.GraphModule, analyser: Analyser) -> None:
+        graph, self._analysis, context = analyser(module)
+        self.memory_budget = context.options.memory_budget
+        self._machines = context.machine_for
+        self._own: dict[Node, list[Tensor]] = {}
+        for tensor in self._analysis.tensors:
+            self._own.setdefault(tensor.origin, []).append(tensor)
+        self._results = {
+            node: tensors_in(graph.values.get(node.name)) for node in module.graph.nodes
+        }
+        self.forms = {node: self._form(node) for node in self._results}
+        self.pairwise = {
+            node
+            for node, results in self._results.items()
+            if results and results[0].base in self._analysis.pairwise
+        }
+        # The nodes whose matrix is stored only because it fits the memory budget.
+        names = {tensor.origin.name for tensor in self._analysis.budget.allowed}
+        self.budgeted = {node for node in self._results if node.name in names}
+
+    def machine(self, node: fx.Node) -> Machine | None:
+        results = self._results[node]
+        return self._machines(results[0].device) if results else None
+
+    def seconds(self, node: fx.Node) -> float:
+        """Estimate the time of a node's own arithmetic."""
+        results, machine = self._results[node], self.machine(node)
+        origin = results[0].base.origin if results else None
+        if (
+            not (origin and machine)
+            or node.target is operator.getitem
+            or self.forms[node] is Form.VIEW
+        ):
+            return 0
+        if origin.route is Route.LOWERED:
+            own = (x for x in self._own.get(origin, ()) if isinstance(x, Computed))
+            return sum(own_work(x, machine) * x.estimated_numel for x in own) * machine.operation
+        largest = max(x.estimated_numel for x in (*results, *tensors_in(origin.args)))
+        terms = math.isqrt(largest) if origin.op in LIBRARY_OPS else 10
+        return machine.call + largest * terms * machine.operation
+
+    def _form(self, node: fx.Node) -> Form:
+        results = self._results[node]
+        if is_view(node) and all(isinstance(x, View) for x in results):
+            return Form.VIEW
+        origin = results[0].base.origin if results else None
+        if node.op != "call_function" or node.target is operator.getitem or not origin:
+            return Form.STORED
+        own = self._own.get(origin, [x.base for x in results])
+        if origin.route is not Route.LOWERED or any(isinstance(x, Assembled) for x in own):
+            return Form.STORED
+        if not self._analysis.gemms.isdisjoint(own):
+            return Form.PRODUCT
+        formulas = [x for x in own if isinstance(x, Computed)]
+        return Form.REDUCTION if any(x.reductions for x in formulas) else Form.ELEMENTWISE

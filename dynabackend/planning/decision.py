@@ -1,0 +1,50 @@
+"""A choice that planning has made, as a value that reports print and tests pin."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from dynabackend.graph.graph import Node
+from dynabackend.graph.values import Tensor
+from dynabackend_codegen.choices import Policy
+
+
+class Choice(enum.StrEnum):
+    INLINE = "inline"  # the one kernel that uses a tensor computes it
+    RECOMPUTE = "recompute"  # each of several uses computes it
+    STORE = "store"
+    FUSE = "fuse by tiles"  # a product shares a kernel with what feeds it and what reduces it
+    GEMM = "tiled kernel"  # a product reads its operands from memory, and takes an epilogue
+    LIBRARY = "library"
+    PATCH = "patch"  # only the changed elements of a tensor are written
+
+
+@dataclass(frozen=True)
+class Decision:
+    subject: Tensor | Node
+    choice: Choice
+    seconds: float | None  # the estimate, if there was anything to compare it with
+    reason: str
+    # Each other choice, with its estimate or with the reason why it was ruled out.
+    rejected: Mapping[Choice, float | str] = field(default_factory=dict)
+
+
+def decide(
+    subject: Tensor | Node, name: str, options: Mapping[Choice, float | str], policy: Policy
+) -> Decision:
+    """Take the quickest of the `options` that have an estimate; of equal ones, the first."""
+    costs = {choice: cost for choice, cost in options.items() if not isinstance(cost, str)}
+    choice = policy(name, min(costs, key=costs.__getitem__), costs.keys)
+    rejected = {other: cost for other, cost in options.items() if other is not choice}
+    ruled_out = [cost for cost in rejected.values() if isinstance(cost, str)]
+    is_quickest = costs[choice] == min(costs.values())
+    reason = "it is estimated to be the quickest" if is_quickest else "it was asked for"
+    return Decision(
+        subject,
+        choice,
+        costs[choice],
+        reason if costs.keys() - {choice} else next(iter(ruled_out), reason),
+        rejected,
+    )

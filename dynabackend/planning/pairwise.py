@@ -1,0 +1,69 @@
+"""Finds pairwise values: those that are far larger than every stored tensor behind them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from dynabackend.graph.values import Computed, Tensor
+from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.sizes import Size, is_static, normal, product
+
+# A value counts as pairwise if it is more than this many times the size of what it is made from.
+GROWTH = 8
+_MOST_SOURCES = 4
+
+
+@dataclass(frozen=True)
+class _Sources:
+    """The stored tensors behind a tensor."""
+
+    spans: set[frozenset[Var]]  # for each, the tensor's variables that it ranges over
+    sizes: set[Size]  # the numbers of elements of the largest ones
+
+
+class Pairwise:
+    """Is told of the tensors that may be inlined, in the order of their definitions."""
+
+    def __init__(self) -> None:
+        self._sources: dict[Tensor, _Sources] = {}
+        self._found: set[Tensor] = set()
+        self.reductions: set[Tensor] = set()  # those that reduce a pairwise value
+
+    def __contains__(self, tensor: object) -> bool:
+        return tensor in self._found
+
+    def add(self, tensor: Computed) -> None:
+        sources, env = self._sources_of(tensor), tensor.env
+        bound = [var for reduction in tensor.reductions for var in reduction.over]
+        if bound and _outgrows(sources, [*tensor.over, *bound]):
+            self.reductions.add(tensor)
+        slacks = (normal(2 * size - tensor.type.numel) for size in sources.sizes)
+        if tensor.reductions and any(map(env.proves_nonnegative, slacks)):
+            return  # it has shrunk back to the size of a source, and counts as one
+        self._sources[tensor] = sources
+        if _outgrows(sources, tensor.over):
+            self._found.add(tensor)
+
+    def _sources_of(self, tensor: Computed) -> _Sources:
+        spans, sizes = {frozenset[Var]()}, set[Size]()
+        for read in tensor.reads:
+            source = read.tensor
+            if source not in self._sources:
+                spans.add(read.free)
+                sizes.add(source.type.numel)
+                continue
+            assert isinstance(source, Computed)
+            index_of = dict(zip(source.over, read.at, strict=True))
+            for span in self._sources[source].spans:
+                spans.add(frozenset().union(*(index_of[v].free for v in span if v in index_of)))
+            sizes |= self._sources[source].sizes
+        if len(sizes) > _MOST_SOURCES:
+            ranked = sorted(sizes, key=lambda size: (-tensor.env.estimate(size), str(size)))
+            sizes = set(ranked[:_MOST_SOURCES])
+        return _Sources({s for s in spans if not any(s < other for other in spans)}, sizes)
+
+
+def _outgrows(sources: _Sources, variables: Iterable[Var]) -> bool:
+    growths = (product(v.extent for v in variables if v not in span) for span in sources.spans)
+    return all(not is_static(growth) or growth > GROWTH for growth in growths)

@@ -1,0 +1,66 @@
+"""Turns updates of a few elements into writes of just those, so that they can be made in place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dynabackend.graph.graph import Graph, Mutation
+from dynabackend.graph.values import Assembled, Computed, Tensor, Update, View, original
+from dynabackend.ops.build import whole_write
+from dynabackend.ops.registry import Context
+from dynabackend.planning.costs import nbytes, points
+from dynabackend.planning.decision import Choice, Decision, decide
+
+# A formula fuses with its readers. After so many updates in a row, it no longer pays.
+_LONGEST_CHAIN_OF_FORMULAS = 4
+SMALL_SHARE = 4  # an update is small if its tensor is at least this many times as large
+
+
+def make_patches(graph: Graph, tensors: Sequence[Tensor], context: Context) -> list[Decision]:
+    """Redefine each small update that is part of a chain, or that an input ends up with."""
+    under = {t: source for t in tensors if t.update and (source := _patched_tensor(t, t.update))}
+    if not under:
+        return []
+    for number, mutation in enumerate(graph.mutations):
+        value, returned = original(mutation.value), graph.returned
+        if (
+            value in under
+            and value not in returned
+            and all(m.value is not value for m in graph.mutations)
+        ):
+            graph.mutations[number] = Mutation(mutation.target, value)
+    roots, lengths = dict[Tensor, Tensor](), dict[Tensor, int]()
+    for tensor, source in under.items():
+        roots[tensor] = roots.get(source, source)
+        lengths[roots[tensor]] = lengths.get(roots[tensor], 0) + 1
+    mutated = {mutation.target for mutation in graph.mutations}
+    decisions = []
+    for tensor, source in under.items():
+        assert tensor.update is not None
+        root, writes = roots[tensor], tensor.update.writes
+        if isinstance(tensor, Computed):
+            machine, share = context.machine(tensor.device), 1 / lengths[root]
+            changed = (
+                sum(points(tensor.env, write.over) for write in writes) * tensor.dtype.itemsize
+            )
+            copies = root in mutated or lengths[root] > _LONGEST_CHAIN_OF_FORMULAS
+            whole = machine.round_trip(nbytes(tensor))
+            options: dict[Choice, float | str] = {
+                Choice.INLINE: whole if copies else 0.0,
+                Choice.PATCH: machine.round_trip(changed) * SMALL_SHARE
+                + (root not in mutated) * share * whole,
+            }
+            decisions.append(decide(tensor, f"patch.{tensor.origin.name}", options, context.policy))
+            if decisions[-1].choice is not Choice.PATCH:
+                continue
+        tensor.update = Update(source, writes)
+        copy = whole_write(tensor.type, tensor.env, source.at)
+        tensor.become(Assembled(tensor.env, tensor.type, [copy, *writes]))
+    return decisions
+
+
+def _patched_tensor(tensor: Tensor, update: Update) -> Tensor | None:
+    """Return the tensor that `tensor` is a whole copy of, but for some writes."""
+    source = original(update.under)
+    is_whole = not isinstance(source, View) and update.under.base.shape == source.shape
+    return source if is_whole and 0 not in tensor.shape and original(tensor) is tensor else None

@@ -1,0 +1,249 @@
+"""Chooses the route of each matrix product, convolution and attention, once its uses are known."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import sympy
+
+from dynabackend.graph.graph import Node, tensors_in
+from dynabackend.graph.values import Computed, Read, Tensor
+from dynabackend.ops.registry import LIBRARY_OPS, Context
+from dynabackend.planning.budget import Budget
+from dynabackend.planning.costs import SHORT_EXTENT, own_work
+from dynabackend.planning.decision import Choice, Decision, decide
+from dynabackend.planning.pairwise import GROWTH, Pairwise
+from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.expr import Expr, Reduce
+from dynabackend_codegen.ir.index import Var, in_order
+from dynabackend_codegen.ir.sizes import Size, estimate, is_static, product
+from dynabackend_codegen.ir.traversal import postorder
+
+# In simple vector instructions, for each element of an operand:
+PACKING = 6
+_LIBRARY_PACKING = 11
+TRANSPOSING = 30
+
+MANY_TERMS = 1024  # read down its columns, a taller operand misses the cache at each term
+_EXPANSION = 4  # a product is an outer one if it is this many times the size of its operands
+# A route is checked at sizes this many times larger. If it would change, half of that is guarded.
+_GROWTH_CHECKED = 8
+
+Estimate = Callable[[Size], int]
+Options = dict[Choice, float | str]
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A sum of products in which each factor lacks some of the result's variables."""
+
+    tensor: Computed
+    total: Reduce
+
+    @staticmethod
+    def of(tensor: Tensor) -> Contraction | None:
+        body = tensor.body if isinstance(tensor, Computed) else None
+        if not isinstance(body, Reduce) or body.reducer is not reducers.DOT:
+            return None
+        assert isinstance(tensor, Computed)
+        has_operands = all(len(_reads(factor)) == 1 for factor in body.args)
+        return Contraction(tensor, body) if has_operands else None
+
+    @cached_property
+    def operands(self) -> list[Read]:
+        return [_reads(factor)[0] for factor in self.total.args]
+
+    def own(self, side: int) -> list[Var]:
+        """Return the rows (side 0) or the columns (side 1): what only that factor depends on."""
+        return in_order(self.operands[side].free - self.operands[1 - side].free & self.total.free)
+
+    @cached_property
+    def sizes(self) -> tuple[Size, Size, Size, Size]:
+        """The numbers of matrices, rows, terms and columns."""
+        batch = self.total.free.difference(self.own(0), self.own(1))
+        groups = batch, self.own(0), self.total.over, self.own(1)
+        count, rows, terms, columns = (product(v.extent for v in group) for group in groups)
+        return count, rows, terms, columns
+
+    def is_tall(self, size: Estimate) -> bool:
+        """Return whether its many terms lie far apart in its left operand."""
+        read, over = self.operands[0], self.total.over
+        steps = [
+            step
+            for at, step in zip(read.at, read.tensor.strides, strict=True)
+            if over and over[-1] in at.free
+        ]
+        return len(over) == 1 and steps != [1] and size(self.sizes[2]) >= MANY_TERMS
+
+
+def _reads(factor: Expr) -> list[Read]:
+    return [node for node in postorder([factor]) if isinstance(node, Read)]
+
+
+class Router:
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        stored: set[Tensor],
+        pairwise: Pairwise,
+        budget: Budget,
+        context: Context,
+    ) -> None:
+        """`stored` holds the tensors that must be in memory whatever is decided."""
+        self._pairwise, self._budget, self._context = pairwise, budget, context
+        self._stored = stored
+        self._readers: dict[Tensor, dict[Tensor, None]] = {tensor: {} for tensor in tensors}
+        self.contractions: dict[Node, list[Contraction]] = {}
+        for tensor in tensors:
+            for read in getattr(tensor, "reads", ()):
+                self._readers[read.tensor][tensor] = None
+            found = Contraction.of(tensor)
+            if found and tensor.origin.op in LIBRARY_OPS and 0 not in found.sizes:
+                self.contractions.setdefault(tensor.origin, []).append(found)
+
+    def route(self, node: Node) -> Decision:
+        """Decide the route of a node. All tensors before it must be known to `pairwise`."""
+        env, contractions = self._context.env, self.contractions[node]
+        is_reduced = [self._is_reduced(each) for each in contractions]
+        options = self._options(node, is_reduced, env.estimate)
+        sizes = (size for each in contractions for size in each.sizes if not is_static(size))
+        symbols = {s for size in sizes for s in size.free_symbols} & env.hints.keys()
+        if symbols:
+            self._guard_growth(node, is_reduced, options, symbols)
+        # What the other routes would store, and fusion would not.
+        spared: list[Tensor] = [
+            each.tensor
+            for each, is_spared in zip(contractions, is_reduced, strict=True)
+            if is_spared
+        ]
+        spared += [read.tensor for read in contractions[0].operands if self._is_streamed(read)]
+        if (
+            len(contractions) == 1
+            and _quickest(options) is not Choice.FUSE
+            and not all(map(self._budget.allows, spared))
+        ):
+            reason = "the matrix that the other routes store is beyond the memory budget"
+            options = {c: cost if c is Choice.FUSE else reason for c, cost in options.items()}
+        return decide(node, f"route.{node.name}", options, self._context.policy)
+
+    def _guard_growth(
+        self, node: Node, is_reduced: list[bool], options: Options, symbols: set[sympy.Symbol]
+    ) -> None:
+        env = self._context.env
+        larger = env.estimates | {s: env.estimates[s] * _GROWTH_CHECKED for s in symbols}
+        later = self._options(node, is_reduced, lambda size: estimate(size, larger))
+        costs = later[_quickest(options)], later[_quickest(later)]
+        if env.pins_sizes and costs[0] > 1.1 * costs[1]:  # type: ignore[operator]
+            for symbol in sorted(symbols, key=str):
+                env.at_most(symbol, max(larger[symbol] // 2, SHORT_EXTENT))
+
+    def _is_streamed(self, read: Read) -> bool:
+        return read.tensor in self._pairwise and read.tensor not in self._stored
+
+    def _is_reduced(self, contraction: Contraction) -> bool:
+        """Return whether all that is made of a product is far smaller than it."""
+        count, rows, terms, columns = map(self._context.env.estimate, contraction.sizes)
+        # A second product would run on tiles of this one, which are few unless it is an outer one.
+        is_outer = count > 1 or rows * columns >= _EXPANSION * (rows + columns) * terms
+        size = contraction.tensor.estimated_numel
+        pending, seen = [contraction.tensor], set[Tensor]()
+        while pending:
+            tensor = pending.pop()
+            if tensor in self._stored:
+                return False
+            for reader in self._readers[tensor].keys() - seen:
+                seen.add(reader)
+                if not isinstance(reader, Computed):
+                    return False
+                if reader.origin in self.contractions and Contraction.of(reader):
+                    if not is_outer:
+                        return False
+                    if count > 1 or reader.estimated_numel * _EXPANSION <= size:
+                        continue
+                if reader.estimated_numel * GROWTH > size:
+                    pending.append(reader)
+        return True
+
+    def _options(self, node: Node, is_reduced: list[bool], size: Estimate) -> Options:
+        contractions = self.contractions[node]
+        first = contractions[0]
+        machine = self._context.machine(first.tensor.device)
+        rates, unit = machine.products(tensors_in(node.args)[0].element), machine.operation
+
+        def nbytes(tensor: Tensor) -> int:
+            return size(tensor.type.numel) * tensor.dtype.itemsize
+
+        products = sum(math.prod(map(size, each.sizes)) for each in contractions)
+        ours = products * rates.ours * unit
+        theirs = products * getattr(rates, LIBRARY_OPS[node.op]) * unit + machine.call
+        inputs = dict.fromkeys(tensor.base for tensor in tensors_in(node.args))
+        computed = [x for x in inputs if isinstance(x, Computed) and x not in self._stored]
+        reading = sum(machine.traffic(nbytes(x)) for x in inputs if x not in computed)
+        storing = {x: machine.round_trip(nbytes(x)) + machine.launch for x in computed}
+        writing = sum(machine.round_trip(nbytes(x)) for x in tensors_in(node.result))
+        if len(contractions) > 1:  # attention, whose library stores no scores either
+            common = reading + sum(storing.values()) + writing
+            return {
+                Choice.FUSE: ours * (1 + machine.fusion_loss) + common,
+                Choice.LIBRARY: theirs + common,
+            }
+
+        count, rows, terms, columns = map(size, first.sizes)
+        is_thin = any(is_static(n) and n <= SHORT_EXTENT for n in first.sizes[1:])
+        packed = (
+            0
+            if is_thin
+            else count * terms * (columns if first.is_tall(size) else min(rows, columns))
+        )
+        ours += packed * PACKING * unit
+        theirs += count * terms * (columns + 0.1 * rows) * _LIBRARY_PACKING * unit
+        operands = [read.tensor for read in first.operands]
+        # Fusion inlines an operand if that computes each element about once.
+        unfused = sum(
+            cost for x, cost in storing.items() if not is_thin and x not in self._pairwise
+        )
+        loss = 0 if is_thin or count >= machine.fewest_tasks else machine.fusion_loss
+        fused = ours * (1 + loss) + reading + unfused + (0 if is_reduced[0] else writing)
+        if node.replicated:
+            reason = "it is recomputed in another graph, and must have the same bits there"
+            return {Choice.FUSE: fused, Choice.GEMM: reason, Choice.LIBRARY: reason}
+        gemm = (
+            ours + reading + writing + sum(c for x, c in storing.items() if not self.is_unpacked(x))
+        )
+        gemm += first.is_tall(size) * size(operands[0].type.numel) * TRANSPOSING * unit
+        has_epilogue = any(
+            self._readers[x.base] for x in tensors_in(node.result) if x.base in self._readers
+        )
+        library = theirs + reading + sum(storing.values()) + writing * (1.5 if has_epilogue else 1)
+        options: Options = {Choice.GEMM: gemm, Choice.LIBRARY: library}
+        if is_thin:
+            return {Choice.FUSE: fused} | options
+        gains = is_reduced[0] or any(map(self._is_streamed, first.operands))
+        return options | {Choice.FUSE: fused if gains else "it has nothing to gain by that"}
+
+    def is_unpacked(self, tensor: Tensor) -> bool:
+        """Return whether a tensor is made element by element from far fewer bytes in memory."""
+        machine = self._context.machine(tensor.device)
+        pending, sources, work = [tensor], set[Tensor](), 0.0
+        while pending and work < TRANSPOSING:
+            each = pending.pop()
+            if (
+                not isinstance(each, Computed)
+                or each in self._stored
+                or each.estimated_numel * GROWTH < tensor.estimated_numel
+            ):
+                sources.add(each)
+            elif each.reductions or each in self._pairwise:
+                return False
+            else:
+                work += own_work(each, machine) + 0.5
+                pending += {read.tensor for read in each.reads}
+        stored = sum(each.estimated_numel * each.dtype.itemsize for each in sources)
+        return not pending and stored < 0.75 * tensor.estimated_numel * tensor.dtype.itemsize
+
+
+def _quickest(options: Options) -> Choice:
+    return min(options, key=lambda c: math.inf if isinstance(options[c], str) else options[c])
