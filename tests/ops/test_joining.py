@@ -77,3 +77,10 @@ def test_negative_padding_crops(pad):
 
 def test_a_fill_value_that_overflows_is_refused():
     assert_like_eager(aten.constant_pad_nd.default, torch.ones(2, dtype=torch.int8), [1, 1], 300)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8], ids=str)
+def test_interleaved_elements_are_stored_in_order(dtype, dynamic):
+    fn = lambda *xs: [torch.stack(xs[:count], -1) for count in (2, 3, 4)]
+    check(fn, *((torch.rand(77) * 99).to(dtype) for _ in range(4)), dynamic=dynamic, exact=True)

@@ -307,10 +307,13 @@ class Emitter:
 
     def _store(self, store: Store) -> None:
         memory, value = self.values.memory, functools.partial(self.values.at, store.value)
-        across = memory.transposable(store.index) if store.mode is StoreMode.ONCE else None
+        is_once = store.mode is StoreMode.ONCE
+        between = memory.interleavable(store.index) if is_once else None
+        across = between or (memory.transposable(store.index) if is_once else None)
+        write = memory.store_interleaved if between else memory.store_transposed
         for point in self.axes.points(set(store.over) - {across}):
             if across:
-                memory.store_transposed(store.buffer, store.index, store.over, point, across, value)
+                write(store.buffer, store.index, store.over, point, across, value)
                 continue
             new = value(point)
             if store.mode is StoreMode.ADD:

@@ -154,6 +154,47 @@ class Memory:
             return
         self._pointers.write(pointer, raw, mask)
 
+    def interleavable(self, index: Index) -> Var | None:
+        """Find an unrolled variable whose copies fill the gaps between near lanes exactly."""
+        lane, var = self._axes.lane(index.free), contiguous_variable(index)
+        if lane is None or var is None or var is lane or not is_near(index.stride(lane)):
+            return None
+        axis = self._axes.open[var]
+        return var if axis.stop is None and 1 < axis.copies == index.stride(lane) else None
+
+    def store_interleaved(
+        self,
+        buffer: Buffer,
+        index: Index,
+        loops: Sequence[Var],
+        point: Point,
+        var: Var,
+        value: Callable[[Point], Value],
+    ) -> None:
+        """Merge the copies of `var` into whole vectors, which need no mask to be stored."""
+        axes, builder = self._axes, self._builder
+        lane = axes.lane(index.free)
+        assert lane is not None
+        lanes, copies = axes.open[lane].lanes, axes.open[var].copies
+        parts = [self._instructions.to_memory(value({**point, var: n})) for n in range(copies)]
+        parts = [builder.splat(part, lanes) for part in parts]
+        while len(parts) > 2:
+            pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+            parts = [builder.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
+        places = range(lanes * copies)
+        raw = builder.shuffle(
+            parts[0], parts[1], [n % copies * lanes + n // copies for n in places]
+        )
+        pointer = self._address(buffer, index, {**point, var: 0})
+        mask = axes.validity([other for other in loops if other is not var], point)
+        if mask is not None:
+            mask = builder.splat(mask, lanes)
+            mask = builder.shuffle(mask, mask, [n // copies for n in places])
+        if mask is not None and not self._masks_stores and not is_static(lane.extent):
+            self._write_whole_if_possible(pointer, raw, mask)
+        else:
+            self._pointers.write(pointer, raw, mask)
+
     def _write_whole_if_possible(self, pointer: Value, raw: Value, mask: Value) -> None:
         """Use a plain store if every lane is on; before AVX-512 a masked one is very slow."""
         builder, true = self._builder, constant(True, BOOL)

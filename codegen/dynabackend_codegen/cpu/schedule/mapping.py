@@ -30,6 +30,7 @@ _LANES_ON_BATCH_COST = 0.5
 _HIDDEN_LOAD_COST = 0.9  # plain loads run beside the arithmetic
 _TRANSPOSE_COST = 6
 _GATHER_COST = 24
+_MASKED_STORE_COST = 12  # before AVX-512
 _STREAMED_ROWS = 4
 _MINOR_STORE = 16  # a store this many times smaller than all of them has no say in the mapping
 
@@ -169,9 +170,11 @@ class _Mapper:
                 waste = is_unshared * weight + self._ragged_share(node.free & lanes)
                 total += waste * self._steps(loops_of(node), lanes)
         for store in self.nest.stores:
-            total += access_cost(store.index, lane_of(store.over, lanes)) * self._steps(
-                store.over, lanes
-            )
+            lane = lane_of(store.over, lanes)
+            cost = access_cost(store.index, lane)
+            if lane and is_near(lane.extent) and lane.extent < self.width:
+                cost += 0 if self.host.has_masked_memory else _MASKED_STORE_COST
+            total += cost * self._steps(store.over, lanes)
         return (
             total * max(1, 2 / self._steps(self.nest.parallel, lanes))
             if self.nest.parallel
