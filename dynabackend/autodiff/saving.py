@@ -15,7 +15,7 @@ from dynabackend.autodiff.facts import Facts
 from dynabackend.autodiff.joint import Joint, ancestors, with_bases
 from dynabackend.autodiff.min_cut import NEVER, Choice, cheapest_cut
 from dynabackend.autodiff.traced import estimated_bytes, tensors_of
-from dynabackend.ops.registry import Form, aten
+from dynabackend.ops.registry import ATEN_WORK, Form, aten
 from dynabackend.torch_api.aot import must_recompute
 
 _TICK = 1e-12  # the cut needs whole numbers
@@ -58,6 +58,7 @@ def choose_saved(joint: Joint, facts: Facts, share: float) -> Saving:
             node
             for node in recomputed
             if facts.forms[node] is Form.REDUCTION
+            or (facts.forms[node] is Form.ELEMENTWISE and node.target in ATEN_WORK)
             or (facts.forms[node] in (Form.PRODUCT, Form.STORED) and node in compared)
         },
     )

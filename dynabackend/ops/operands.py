@@ -15,8 +15,9 @@ from dynabackend.shapes.layout import (
     suggested_format,
 )
 from dynabackend.shapes.types import Shape
+from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import I64
-from dynabackend_codegen.ir.expr import TRUE, Expr, Fault, check, less, position, where
+from dynabackend_codegen.ir.expr import TRUE, Expr, Fault, apply, check, less, position, where
 from dynabackend_codegen.ir.index import Index
 from dynabackend_codegen.ir.sizes import Size, normal
 
@@ -50,6 +51,13 @@ def image_strides(x: Tensor, shape: Sequence[Size]) -> Shape:
 
 def between(index: Index, start: Size, end: Size) -> Expr:
     return less(start - 1, index) & less(index, end)
+
+
+def clamped(index: Index, size: Size) -> Index:
+    """Return the nearest index that lies in `range(size)`, which must not be empty."""
+    if index.within(size):
+        return index
+    return apply(prims.MIN, apply(prims.MAX, position(index), 0), position(size - 1)).as_index(size)
 
 
 def guarded(value: Expr, size: Size) -> tuple[Index, Expr]:

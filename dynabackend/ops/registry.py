@@ -62,7 +62,10 @@ class Lowering:
 
 LOWERINGS: dict[Any, Lowering] = {}
 LIBRARY_OPS: dict[Any, str] = {}  # with the field of `ProductCosts` that prices each
+ATEN_WORK: dict[Any, Callable[..., float]] = {}  # see `ops.aten_work`
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+# While we trace, these replace torch's Python kernels, by op and dispatch key. None removes one.
+TRACING_KERNELS: dict[tuple[Any, str], Callable[..., Any] | None] = {}
 
 
 def overloads(*ops: Any) -> list[Any]:
@@ -111,6 +114,12 @@ def decomposes(*ops: Any) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+def keep_whole(*ops: Any) -> None:
+    """Stop tracing from taking apart ops that have ATen kernels and gradients of their own."""
+    for op in overloads(*ops):
+        TRACING_KERNELS[op, "Autograd"] = TRACING_KERNELS[op, "CompositeImplicitAutograd"] = None
 
 
 def library(*ops: Any, kind: str = "matrix_library") -> None:

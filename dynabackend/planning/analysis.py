@@ -11,6 +11,7 @@ from dynabackend.graph.graph import Graph, Node, Route, tensors_in
 from dynabackend.graph.values import Assembled, Computed, Stored, Tensor
 from dynabackend.ops.registry import Context
 from dynabackend.planning.budget import Budget
+from dynabackend.planning.calls import choose_calls
 from dynabackend.planning.decision import Choice, Decision
 from dynabackend.planning.packing import pack_operands
 from dynabackend.planning.pairwise import Pairwise
@@ -33,6 +34,12 @@ def analyse(graph: Graph, context: Context) -> Analysis:
     """Decide the patches and the routes of `graph`, and change it to match them."""
     found = Analysis(Budget(context.options.memory_budget))
     _survey(graph, found)
+    for decision in choose_calls(found.tensors, found.required, context):
+        found.decisions.append(decision)
+        if decision.choice is Choice.LIBRARY and isinstance(decision.subject, Node):
+            _call_library(decision.subject)
+    if found.decisions:
+        _survey(graph, found)
     found.decisions += make_patches(graph, found.tensors, context)
     _survey(graph, found)
     router = Router(found.tensors, set(found.required), found.pairwise, found.budget, context)
@@ -81,3 +88,4 @@ def _call_library(node: Node) -> None:
     node.route = Route.LIBRARY
     for tensor in tensors_in(node.result):
         tensor.become(Stored(tensor.env, tensor.type))
+        tensor.update = None

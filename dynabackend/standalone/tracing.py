@@ -13,10 +13,11 @@ from torch import fx
 from dynabackend.frontend.capture.autograd import GraphCompiler
 from dynabackend.frontend.capture.direct import call_directly, needs_no_wrapper
 from dynabackend.frontend.capture.overlap import guard_overlaps
-from dynabackend.ops.registry import DECOMPOSITIONS
+from dynabackend.ops.registry import DECOMPOSITIONS, TRACING_KERNELS
 from dynabackend.standalone.examples import Examples, is_constant
 from dynabackend.torch_api import aot
 from dynabackend.torch_api.core import FakeTensor, tree_flatten, tree_unflatten
+from dynabackend.torch_api.ops import python_kernels
 
 _COMPUTED = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
 
@@ -65,6 +66,7 @@ def trace(
         aot.tracing(aot.TracingContext(examples.mode)),
         _without_error_logs(),
         aot.keeping_random_draws(),
+        python_kernels(TRACING_KERNELS),
     ):
         compiled = aot.aot_module_simplified(
             flat,  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from dynabackend.torch_api import reader, require, required
 
 with required():
+    from torch._prims_common import suggest_memory_format as memory_format_of
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
     from torch.nn.attention import _cur_sdpa_kernel_backends as enabled_attention_kernels
     from torch.utils import _pytree

@@ -1,12 +1,15 @@
 """Private parts of operators and FX graphs."""
 
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from dynabackend.torch_api import reader, required
+from dynabackend.torch_api import reader, require, required
 
 with required():
+    from torch._dynamo.convert_frame import compile_lock
     from torch._higher_order_ops import auto_functionalize, triton_kernel_wrap
     from torch._higher_order_ops.wrap import tag_activation_checkpoint
     from torch._inductor.inductor_prims import fma as inductor_fma
@@ -21,6 +24,7 @@ with required():
 
 schema_of, overload_name = reader(inductor_fma, "_schema"), reader(inductor_fma, "_overloadname")
 codegen_of = reader(torch.fx.Graph(), "_codegen")
+require(inductor_fma, "py_kernels", "_dispatch_cache")
 
 
 def is_mutating(op: Any) -> bool:
@@ -30,3 +34,24 @@ def is_mutating(op: Any) -> bool:
 @required()
 def unwrap_custom_op(op: Any) -> Any:
     return op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
+
+
+@contextmanager
+def python_kernels(kernels: Mapping[tuple[Any, str], Callable[..., Any] | None]) -> Iterator[None]:
+    """Set the kernels that tracing prefers to ATen's, by op and dispatch key. None removes one."""
+
+    def swap(op: Any, name: str, kernel: Callable[..., Any] | None) -> Any:
+        key = getattr(torch.DispatchKey, name)
+        earlier = op.py_kernels.pop(key, None)
+        if kernel is not None:
+            op.py_kernels[key] = kernel
+        op._dispatch_cache.clear()
+        return earlier
+
+    with compile_lock:  # the tables are shared by all threads
+        earlier = {place: swap(*place, kernel) for place, kernel in kernels.items()}
+        try:
+            yield
+        finally:
+            for place, kernel in earlier.items():
+                swap(*place, kernel)

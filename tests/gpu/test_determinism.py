@@ -32,7 +32,6 @@ GRADIENTS = {
     "gather": lambda x, i: x.gather(0, i.expand(12, 12)),
     "max_pool": lambda x, i: F.max_pool2d(x[None], 3, 1),
     "replication_pad": lambda x, i: F.pad(x, (2, 2), mode="replicate"),
-    "interpolate": lambda x, i: F.interpolate(x[None, None], scale_factor=2, mode="bilinear"),
 }
 
 

@@ -51,3 +51,15 @@ def test_adaptive_windows(size):
     x = torch.randn(2, 6, 8)
     pooled = assert_like_eager(aten._adaptive_avg_pool2d.default, x, size)
     assert_like_eager(aten._adaptive_avg_pool2d_backward.default, torch.randn_like(pooled), x)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("window", [(2, 2, 0), (3, 2, 1), (2, 3, 1), (3, 1, 1)])
+def test_maxima_and_their_gradients_at_the_edges(layout, window):
+    x = torch.randint(3, (2, 8, 7, 10)).float().contiguous(memory_format=layout)
+    x[0, 0], x[1, 1, 0, 0], x[1, 2, -1, -2:] = -math.inf, math.nan, math.nan
+    args = x, *([n] for n in window), [1], True
+    assert_like_eager(aten.max_pool2d_with_indices.default, *args)
+    pooled, indices = aten.max_pool2d_with_indices(*args)
+    backward = aten.max_pool2d_with_indices_backward.default
+    assert_like_eager(backward, torch.randn_like(pooled), *args, indices)

@@ -17,9 +17,10 @@ from dynabackend.frontend.capture.direct import Run, call_directly, needs_no_wra
 from dynabackend.frontend.capture.overlap import guard_overlaps, quick_overlap_test
 from dynabackend.frontend.capture.wrapped import mend_wrapped_numbers
 from dynabackend.frontend.eager import redo_updates, reporting_errors, run_eagerly
-from dynabackend.ops.registry import DECOMPOSITIONS
+from dynabackend.ops.registry import DECOMPOSITIONS, TRACING_KERNELS
 from dynabackend.torch_api import aot, core
 from dynabackend.torch_api.dynamo import guard_dual_level
+from dynabackend.torch_api.ops import python_kernels
 
 # Takes an ATen graph, its example inputs and a `role`; returns a boxed function.
 GraphCompiler = Callable[..., Run]
@@ -142,7 +143,7 @@ class _Trace:
         )
         earlier = set(torch.autograd.Function.__subclasses__())
         backward_lowering = aot.config.patch(force_non_lazy_backward_lowering=eager_backward)
-        with backward_lowering, aot.keeping_random_draws():
+        with backward_lowering, aot.keeping_random_draws(), python_kernels(TRACING_KERNELS):
             compiled = trace(module, examples)
         if self.inference is None:
             self.function = aot.compiled_function(earlier)

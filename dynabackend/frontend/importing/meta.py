@@ -18,11 +18,13 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from dynabackend.frontend.importing.signature import expression, is_plain
 from dynabackend.graph.graph import Node, map_leaves
 from dynabackend.graph.values import Opaque, Stored, Tensor
+from dynabackend.ops.registry import TRACING_KERNELS
 from dynabackend.shapes.env import Scalar, SizeEnv
 from dynabackend.shapes.types import TensorType
 from dynabackend.torch_api.aot import enable_python_dispatcher, tracing
 from dynabackend.torch_api.core import FakeTensorMode, without_dispatch_modes
 from dynabackend.torch_api.dynamo import ConstantSource
+from dynabackend.torch_api.ops import python_kernels
 from dynabackend.torch_api.symbols import assume, expr_of, is_ragged
 from dynabackend_codegen.ir.sizes import Size, normal
 
@@ -54,6 +56,7 @@ class MetaKernels:
                 tracing(None),
                 torch.no_grad(),
                 enable_python_dispatcher(),
+                python_kernels({k: f for k, f in TRACING_KERNELS.items() if k[0] is node.op}),
                 self._mode,
                 self._shape_env.ignore_fresh_unbacked_symbols(),
             ):

@@ -10,15 +10,17 @@ from dynabackend.ops.build import Formula, define, elementwise, widen
 from dynabackend.ops.movement.joining import zeros
 from dynabackend.ops.movement.scatters import scattered
 from dynabackend.ops.nn.windows import Adaptive, Axis, Reach, Sliding, reduce_window
-from dynabackend.ops.operands import guarded, image_order, image_strides, require_shape
+from dynabackend.ops.operands import clamped, guarded, image_order, image_strides, require_shape
 from dynabackend.ops.promotion import Kind, require, same_dtype
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.env import SizeEnv, ceil_divide, floor_divide
 from dynabackend_codegen.ir import reducers
-from dynabackend_codegen.ir.dtypes import I32, I64
-from dynabackend_codegen.ir.expr import Expr, const, position, where
+from dynabackend_codegen.ir.dtypes import I32, I64, DType
+from dynabackend_codegen.ir.expr import TRUE, Expr, const, position, where
 from dynabackend_codegen.ir.index import Index, flatten, unflatten
 from dynabackend_codegen.ir.sizes import Size, exact_quotient, normal
+
+_FAR_APART = 8  # vector lanes do not run along a dim with a stride this long
 
 
 def _pair(values: Sequence[Size]) -> Sequence[Size]:
@@ -71,6 +73,28 @@ def _members(axes: Sequence[Axis], at: Sequence[Index]) -> list[Reach]:
     return [axis.members(window) for axis, window in zip(axes, at[-2:], strict=True)]
 
 
+def _candidates(x: Tensor, axes: Sequence[Sliding], at: Sequence[Index]) -> list[Reach]:
+    """Return the members of a window for a maximum, to which a repeated member is harmless.
+
+    Padding reads the edge instead of being masked, except along a dim that may be vectorised.
+    """
+
+    def repeating(reach: Reach, size: Size) -> Reach:
+        return Reach(reach.count, lambda step: (clamped(reach.element(step)[0], size), TRUE))
+
+    return [
+        repeating(reach, axis.size)
+        if axis.dilation == 1 and x.env.estimate(stride) >= _FAR_APART
+        else reach
+        for reach, axis, stride in zip(_members(axes, at), axes, x.strides[-2:], strict=True)
+    ]
+
+
+def _place_dtype(x: Tensor) -> DType:
+    """Return the narrowest type that holds each position in one plane of `x`."""
+    return I32 if x.env.less(x.shape[-2] * x.shape[-1], I32.highest, if_unknown=False) else I64
+
+
 @lowers(aten.max_pool2d_with_indices)
 def max_pool(
     x: Tensor,
@@ -82,14 +106,13 @@ def max_pool(
 ) -> tuple[Tensor, Tensor]:
     require(Kind.NUMERIC if x.device.type == "cpu" else Kind.FLOAT, x.dtype)
     axes = _sliding_axes(x, kernel_size, stride, padding, dilation, ceil_mode)
-    plane = x.shape[-2:]
-    width = I32 if x.env.less(plane[0] * plane[1], I32.highest, if_unknown=False) else I64
+    plane, width = x.shape[-2:], _place_dtype(x)
 
     def largest(at: list[Index]) -> Expr:
         def term(member: list[Index], mask: Expr) -> Expr:
             return widen(x.at([*at[:-2], *member], mask))
 
-        return reduce_window(reducers.MAX, _members(axes, at), term).to(x.element)
+        return reduce_window(reducers.MAX, _candidates(x, axes, at), term).to(x.element)
 
     values = _pooled(x, axes, largest)
 
@@ -101,7 +124,7 @@ def max_pool(
             key = where(value.eq(widen(values.at(at))), ~place, width.lowest)
             return where(value.ne(value), place, key)
 
-        best = reduce_window(reducers.MAX, _members(axes, at), rank)
+        best = reduce_window(reducers.MAX, _candidates(x, axes, at), rank)
         return where(best < 0, ~best, best).to(I64)
 
     return values, _pooled(x, axes, place_of_largest)
@@ -119,16 +142,34 @@ def max_pool_backward(
     indices: Tensor,
 ) -> Tensor:
     require(Kind.FLOAT, same_dtype(grad, x))
-    shape = _pooled_shape(x, _sliding_axes(x, kernel_size, stride, padding, dilation, ceil_mode))
+    axes = _sliding_axes(x, kernel_size, stride, padding, dilation, ceil_mode)
+    shape = _pooled_shape(x, axes)
     require_shape(grad, shape)
     require_shape(indices, shape)
-    plane = x.shape[-2:]
+    plane, strides = x.shape[-2:], image_strides(x, x.shape)
+
+    def collected(at: list[Index]) -> Expr:
+        width = _place_dtype(x)
+
+        def term(window: list[Index], mask: Expr) -> Expr:
+            # Masked loads are slow, so a window that does not exist reads its neighbour.
+            near = [*at[:-2], *map(clamped, window, shape[-2:])]
+            chosen = indices.at(near).to(width)
+            is_chosen = chosen.eq(position(flatten(at[-2:], plane)).to(width))
+            return where(is_chosen, widen(grad.at(near)), 0)
+
+        reaches = [axis.windows_around(i) for axis, i in zip(axes, at[-2:], strict=True)]
+        return reduce_window(reducers.SUM, reaches, term).to(x.element)
+
+    # Where few windows overlap, each element asks them, which fuses and needs no zeros first.
+    if all(axis.dilation == 1 and axis.kernel <= 2 * axis.stride for axis in axes):
+        return define(x.env, x.device, x.shape, collected, strides)
 
     def update(at: list[Index]) -> tuple[list[Index], Expr]:
         place, exists = guarded(indices.at(at).to(I64), normal(plane[0] * plane[1]))
         return [*at[:-2], *unflatten(place, plane)], where(exists, grad.at(at), 0)
 
-    strides, order = image_strides(x, x.shape), image_order(x)
+    order = image_order(x)
     return scattered(
         zeros(x, x.shape), shape, update, accumulate=True, strides=strides, order=order
     )

@@ -1,0 +1,108 @@
+"""Chooses between an op's lowering and a call to ATen, for ops where either may be quicker.
+
+A lowering can lose on its own and still win, since it spares storing the tensors around it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+
+from dynabackend.graph.graph import Node, tensors_in
+from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write
+from dynabackend.ops.registry import ATEN_WORK, Context
+from dynabackend.planning.costs import has_long_reduction, nbytes
+from dynabackend.planning.decision import Choice, Decision, decide
+from dynabackend_codegen.cost.work import operation_cost
+from dynabackend_codegen.cpu.schedule.mapping import access_cost
+from dynabackend_codegen.ir.expr import loops_of
+from dynabackend_codegen.ir.index import Index, Var, dot
+from dynabackend_codegen.ir.kernel import StoreMode
+from dynabackend_codegen.ir.traversal import postorder
+
+_LANES = 8  # those of the processor to which ATen's rates are fitted
+_SCALAR_SHARE = 0.4  # integer arithmetic on positions runs beside the vector units
+_IRREGULAR = 2.5  # strided accesses and short loops take this many times their nominal cost
+_SCATTERED_WRITE = 40  # in instructions, with the read that it must wait for
+
+
+def choose_calls(
+    tensors: Sequence[Tensor], stored: Collection[Tensor], context: Context
+) -> list[Decision]:
+    """Decide each op whose ATen kernel has a price. `stored` must be in memory in any case."""
+    own: dict[Node, list[Computed | Assembled]] = {}
+    readers: dict[Tensor, set[Node]] = {}
+    for tensor in tensors:
+        if isinstance(tensor, Computed | Assembled):
+            if tensor.origin.op in ATEN_WORK and tensor.device.type == "cpu":
+                own.setdefault(tensor.origin, []).append(tensor)
+            for read in tensor.reads:
+                readers.setdefault(read.tensor, set()).add(tensor.origin)
+
+    decisions: list[Decision] = []
+    in_memory, called = set(stored), set[Node]()
+    for node, made in own.items():
+        results, operands = tensors_in(node.result), {x.base for x in tensors_in(node.args)}
+        if any(result.base is not result or result.origin is not node for result in results):
+            continue
+        machine = context.machine(results[0].device)
+        ours = sum(map(_work, made)) * machine.operation + machine.launch
+        theirs = ATEN_WORK[node.op](results[0], *node.args) * machine.operation + machine.call
+        for x in {*operands, *results} - in_memory:
+            if isinstance(x, Computed) and x.origin not in called and not has_long_reduction(x):
+                # Beside other readers, only the write is spared, and perhaps not even that.
+                is_shared = x in operands and readers.get(x, {node}) != {node}
+                theirs += machine.traffic(nbytes(x)) * (1 if is_shared else 2) + machine.launch
+        options: dict[Choice, float | str] = {Choice.KERNEL: ours, Choice.LIBRARY: theirs}
+        if node.replicated:
+            options[Choice.LIBRARY] = "it is recomputed in another graph, with the same bits"
+        elif ours < machine.call * 4:
+            options[Choice.LIBRARY] = "it is too small to be worth a call"
+        decisions.append(decide(node, f"call.{node.name}", options, context.policy))
+        if decisions[-1].choice is Choice.LIBRARY:
+            called.add(node)
+            in_memory |= operands
+    return decisions
+
+
+def _work(tensor: Computed | Assembled) -> float:
+    """Estimate the work of a tensor's own kernel, with its best choice of vector lanes."""
+    if isinstance(tensor, Assembled):
+        writes = tensor.writes
+    else:
+        writes = (Write(tensor.over, tuple(var.index for var in tensor.over), tensor.body),)
+    return sum(
+        min(_write_work(tensor, write, lane) for lane in (None, *_possible_lanes(write)))
+        for write in writes
+    )
+
+
+def _possible_lanes(write: Write) -> list[Var]:
+    if write.mode is StoreMode.ONCE:
+        return list(write.over)
+    return [var for var in write.over if any(index is var.index for index in write.at)]
+
+
+def _write_work(tensor: Tensor, write: Write, lane: Var | None) -> float:
+    def steps(loops: Iterable[Var]) -> int:
+        counts = ((var, tensor.env.estimate(var.extent)) for var in loops)
+        return math.prod(-(-count // _LANES) if var is lane else count for var, count in counts)
+
+    place = dot(write.at, tensor.strides)
+    is_plain = write.mode is StoreMode.ONCE or (lane is not None and place.stride(lane) == 1)
+    storing = _access(place, lane) + (0 if is_plain else _SCATTERED_WRITE)
+    total = storing * steps(write.over)
+    for node in postorder(write.operands):
+        loops = loops_of(node)
+        if isinstance(node, Read):
+            cost = _access(dot(node.at, node.tensor.strides), lane if lane in loops else None)
+        else:
+            cost = operation_cost(node)
+        cost *= 1 if loops.issubset(write.over) else _IRREGULAR
+        total += cost * steps(loops) * (1 if lane is None or lane in loops else _SCALAR_SHARE)
+    return total * _LANES
+
+
+def _access(index: Index, lane: Var | None) -> float:
+    cost = access_cost(index, lane)
+    return cost if cost == 1 else cost * _IRREGULAR
