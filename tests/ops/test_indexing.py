@@ -116,3 +116,14 @@ def test_one_update_in_each_row_is_a_formula_that_checks_its_bounds():
         index[3] = wrong
         with pytest.raises(RuntimeError, match="scatter"):
             compiled(x, index, new)
+
+
+def test_rows_that_scatter_apart_are_shared_among_threads():
+    def fn(x, index, values):
+        return x.scatter(1, index, values), x.scatter(0, index % 3, values)
+
+    index = torch.randint(500, (300, 500))
+    compiled = check(fn, torch.randn(300, 500), index, torch.randn(300, 500), exact=True)
+    stores = [launch.kernel.nests[-1].stores[0] for launch in compiled.launches]
+    apart = sorted([*map(store.is_partitioned_by, store.over)] for store in stores)
+    assert apart == [[False, True], [True, False]]

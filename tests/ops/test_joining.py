@@ -84,3 +84,9 @@ def test_a_fill_value_that_overflows_is_refused():
 def test_interleaved_elements_are_stored_in_order(dtype, dynamic):
     fn = lambda *xs: [torch.stack(xs[:count], -1) for count in (2, 3, 4)]
     check(fn, *((torch.rand(77) * 99).to(dtype) for _ in range(4)), dynamic=dynamic, exact=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.uint8], ids=str)
+def test_loads_that_are_masked_wholly_partly_or_not_at_all(dtype):
+    fn = lambda x, y: (torch.cat([x, y]), torch.cat([x, y], 1), x.flip(1))
+    check(fn, *((torch.rand(5, 43) * 99).to(dtype) for _ in range(2)), exact=True)

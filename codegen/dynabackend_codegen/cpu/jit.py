@@ -106,8 +106,9 @@ def _optimized(ir_text: str, host: Host) -> Iterator[llvm.ModuleRef]:
         module.triple = host.triple
         module.data_layout = str(machine.target_data)
         module.verify()  # the code generator would abort the process instead of raising
-        # The builder has hoisted and shared already, so only its variables need a pass.
+        # The builder has hoisted and shared already, so only helpers and variables need a pass.
         passes = llvm.create_new_module_pass_manager()
+        passes.add_always_inliner_pass()
         passes.add_sroa_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
         yield module

@@ -10,6 +10,7 @@ import sympy
 
 from dynabackend_codegen.ir.expr import Argument, Buffer, Check, Expr, Fault, Load, Reduce
 from dynabackend_codegen.ir.index import Index, Var
+from dynabackend_codegen.ir.sizes import is_nonnegative
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 
 # A status is below `1 << FAULT_BITS`.
@@ -46,6 +47,12 @@ class Store:
         return tuple(
             var for var in self.over if var not in direct or self.index.stride(var) is None
         )
+
+    def is_partitioned_by(self, var: Var) -> bool:
+        """Return whether the index gives `var` back, so that its steps write apart."""
+        step = dict(self.index.terms).get(var)
+        is_rising = step is not None and is_nonnegative(step - 1)
+        return is_rising and (self.index // step) % var.extent is var.index
 
     def rewritten(self, new: Rewriter) -> Store:
         index, value, over = new.index(self.index), new.expr(self.value), new.bound(self.over)

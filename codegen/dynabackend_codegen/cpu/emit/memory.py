@@ -15,6 +15,22 @@ from dynabackend_codegen.ir.index import Index, Var
 from dynabackend_codegen.ir.sizes import is_static
 
 _FEWEST_TRANSPOSED = 3
+_LONGEST_LOAD = 64  # in elements: a window of four vectors of 16 lanes
+
+# Before AVX-512, a masked load of elements narrower than 32 bits takes a branch for each lane.
+_WHOLE_IF_POSSIBLE = """
+define internal {kind} @{name}(ptr %p, {bits} %mask, {kind} %zeros) alwaysinline {{
+  %on = bitcast {bits} %mask to i{lanes}
+  switch i{lanes} %on, label %some [i{lanes} -1, label %all  i{lanes} 0, label %none]
+all:
+  %whole = load {kind}, ptr %p, align 1
+  ret {kind} %whole
+none:
+  ret {kind} %zeros
+some:
+  %part = {masked}
+  ret {kind} %part
+}}"""
 
 
 def _mangled(dtype: DType, lanes: int) -> str:
@@ -24,8 +40,9 @@ def _mangled(dtype: DType, lanes: int) -> str:
 class Pointers:
     """Emits address arithmetic, and loads and stores that convert nothing."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Builder, masks_narrow: bool = True) -> None:
         self._builder = builder
+        self._masks_narrow = masks_narrow  # the processor masks loads of 8 and 16 bits
 
     def advance(self, pointer: Value, dtype: DType, steps: Sequence[Value]) -> Value:
         for step in steps:
@@ -52,17 +69,22 @@ class Pointers:
     ) -> Value:
         """Emit a load. No store at depth `floor` or deeper may change it before its use."""
         builder, kind = self._builder, llvm_type(dtype, lanes)
-        if mask is not None and lanes == 1:
-            builder.module.declarations["@zero"] = "@zero = internal constant i64 0"
+        if mask is not None and mask.lanes == pointer.lanes == 1:
+            zeros = f"internal constant [{_LONGEST_LOAD} x i64] zeroinitializer"
+            builder.module.declarations["@zero"] = f"@zero = {zeros}"
             pointer, mask = builder.select(mask, pointer, Value("@zero", None)), None
         if mask is None and pointer.lanes == 1:
             text = f"load {kind}, {pointer}, align {dtype.itemsize}"
             return builder.pure(text, dtype, lanes, (pointer,), floor)
         args = (pointer, self._mask(mask, lanes), constant(0, dtype, lanes))
-        text = builder.call_text(
-            self._intrinsic("load", "gather", pointer, dtype, lanes), kind, args
-        )
-        return builder.pure(text, dtype, lanes, args, floor)
+        name = self._intrinsic("load", "gather", pointer, dtype, lanes)
+        if pointer.lanes == 1 and dtype.itemsize < 4 and not self._masks_narrow:
+            own = Value("%p", None), Value("%mask", BOOL, lanes), Value("%zeros", dtype, lanes)
+            masked, name = builder.call_text(name, kind, own), f"load.{_mangled(dtype, lanes)}"
+            builder.module.declarations[name] = _WHOLE_IF_POSSIBLE.format(
+                name=name, kind=kind, bits=own[1].type, lanes=lanes, masked=masked
+            )
+        return builder.pure(builder.call_text(name, kind, args), dtype, lanes, args, floor)
 
     def write(self, pointer: Value, value: Value, mask: Value | None = None) -> None:
         builder, dtype = self._builder, value.dtype
@@ -114,7 +136,7 @@ class Memory:
         self._integers = integers
         self._axes = axes
         self._buffers = buffers
-        self._pointers = Pointers(builder)
+        self._pointers = Pointers(builder, tools.host.has_masked_memory)
 
     def load(
         self, buffer: Buffer, index: Index, point: Point, mask: Value | None, floor: int = 0
@@ -129,6 +151,9 @@ class Memory:
             pointer, picks = self._window(buffer, index, point, lane)
             if picks is None:
                 raw = self._pointers.read(pointer, stored, lanes, mask, floor)
+            elif mask is None and len(picks) == max(picks) + 1:  # reversed, with no gaps
+                window = self._pointers.read(pointer, stored, lanes, None, floor)
+                raw = builder.shuffle(window, window, picks)
             else:
                 spread = self._spread(builder.splat(mask or constant(True, BOOL), lanes), picks)
                 window = self._pointers.read(pointer, stored, spread.lanes, spread, floor)

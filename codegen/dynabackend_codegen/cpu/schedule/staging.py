@@ -60,7 +60,8 @@ class Stager:
         if any(s.colliding for s in nest.stores) or any(isinstance(n, Scan) for n in nest.nodes):
             (store,) = nest.stores
             bound = {var for node in nest.nodes if isinstance(node, Reduce) for var in node.over}
-            apart = set(nest.parallel) - bound - set(store.colliding)
+            shared = {var for var in store.colliding if not store.is_partitioned_by(var)}
+            apart = set(nest.parallel) - bound - shared
             return [Stage(replace(nest, parallel=tuple(takewhile(apart.__contains__, store.over))))]
         parallel, outer_axis = self._choose_parallel(nest)
         if outer_axis is None or sizes.points(parallel) >= _FEWEST_TASKS:
