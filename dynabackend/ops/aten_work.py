@@ -1,8 +1,8 @@
 """What ATen's CPU kernels cost, for the ops whose lowerings do not always beat them.
 
 Each function takes an op's first result and its arguments. It returns the work beside reading and
-writing them, in elements' shares of a simple vector instruction. The rates are fitted to
-`python -m benchmarks.ops` on AMD Zen 3.
+writing them, in elements' shares of a simple vector instruction, or None where the lowering is
+always the better one. The rates are fitted to `python -m benchmarks.ops` on AMD Zen 3.
 """
 
 from __future__ import annotations
@@ -15,9 +15,10 @@ from dynabackend.graph.values import Tensor
 from dynabackend.ops.registry import ATEN_WORK, aten, overloads
 from dynabackend_codegen.ir.sizes import Size
 
-Work = Callable[..., float]
+Work = Callable[..., float | None]
 
 _LANES = 8
+_COPYING = 2
 _CLEARING = 6  # for each element of a gradient that starts as zeros
 
 
@@ -29,12 +30,16 @@ def _prices(*ops: Any) -> Callable[[Work], Work]:
     return register
 
 
+def _is_channels_last(image: Tensor) -> bool:
+    size = image.env.estimate
+    return image.ndim > 3 and size(image.strides[1]) == 1 and size(image.shape[1]) > 1
+
+
 def _rate(image: Tensor, vectorised: float, scalar: float) -> float:
     """Choose between two rates. ATen vectorises image ops only across adjacent channels."""
-    channels = image.env.estimate(image.shape[1])
-    if image.ndim < 4 or image.strides[1] != 1 or channels == 1:
+    if not _is_channels_last(image):
         return scalar
-    return vectorised * max(1, _LANES / channels)
+    return vectorised * max(1, _LANES / image.env.estimate(image.shape[1]))
 
 
 def _window(x: Tensor, kernel_size: Sequence[Size]) -> int:
@@ -72,3 +77,53 @@ def _adaptive_avg_pool_backward(result: Tensor, grad: Tensor, x: Tensor) -> floa
 @_prices(aten.upsample_bilinear2d.default, aten.upsample_trilinear3d.default)
 def _linear_resize(result: Tensor, x: Tensor, *_: Any) -> float:
     return result.estimated_numel * 2 ** (x.ndim - 2) * _rate(x, 4, 45)
+
+
+@_prices(aten.upsample_linear1d.default)
+def _linear_resize_of_signals(result: Tensor, *_: Any) -> float:
+    return result.estimated_numel * 36
+
+
+@_prices(aten.upsample_nearest1d.default)
+def _nearest_resize_of_signals(result: Tensor, x: Tensor, *_: Any) -> float | None:
+    is_repetition = result.estimated_numel % x.estimated_numel == 0
+    return None if is_repetition else result.estimated_numel * 15
+
+
+@_prices(aten.reflection_pad2d, aten.replication_pad2d)
+def _border_pad(result: Tensor, *_: Any) -> float:
+    return result.estimated_numel * 5
+
+
+@_prices(aten.native_group_norm)
+def _group_norm(result: Tensor, x: Tensor, *_: Any) -> float | None:
+    return x.estimated_numel * 8 if _is_channels_last(x) else None
+
+
+@_prices(aten.native_group_norm_backward)
+def _group_norm_backward(result: Tensor, grad: Tensor, x: Tensor, *_: Any) -> float | None:
+    return x.estimated_numel * 15 if _is_channels_last(x) else None
+
+
+@_prices(aten.scatter_add, aten.scatter_reduce)
+def _scatter_add(result: Tensor, x: Tensor, dim: int, index: Tensor, *_: Any) -> float | None:
+    # A small update must stay a lowering, since only that can be made in place.
+    is_large = index.estimated_numel * 2 > x.estimated_numel
+    return x.estimated_numel * _COPYING + index.estimated_numel * 65 if is_large else None
+
+
+def _narrow_copy(result: Tensor, runs: float) -> float | None:
+    """Price a copy in `runs` unbroken pieces, which beats our masked loads of narrow elements."""
+    return result.estimated_numel * _COPYING + runs * 200 if result.dtype.itemsize < 4 else None
+
+
+@_prices(aten.cat.default)
+def _cat(result: Tensor, pieces: Sequence[Tensor], dim: int = 0) -> float | None:
+    row = result.env.estimate(result.shape[dim] * result.strides[dim])
+    return _narrow_copy(result, len(pieces) * result.estimated_numel / row)
+
+
+@_prices(aten.constant_pad_nd)
+def _constant_pad(result: Tensor, *_: Any) -> float | None:
+    row = max(map(result.env.estimate, (1, *result.shape[-1:])))
+    return _narrow_copy(result, result.estimated_numel / row)

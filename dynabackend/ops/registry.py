@@ -62,7 +62,7 @@ class Lowering:
 
 LOWERINGS: dict[Any, Lowering] = {}
 LIBRARY_OPS: dict[Any, str] = {}  # with the field of `ProductCosts` that prices each
-ATEN_WORK: dict[Any, Callable[..., float]] = {}  # see `ops.aten_work`
+ATEN_WORK: dict[Any, Callable[..., float | None]] = {}  # see `ops.aten_work`
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 # While we trace, these replace torch's Python kernels, by op and dispatch key. None removes one.
 TRACING_KERNELS: dict[tuple[Any, str], Callable[..., Any] | None] = {}

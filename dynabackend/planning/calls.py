@@ -15,7 +15,7 @@ from dynabackend.planning.costs import has_long_reduction, nbytes
 from dynabackend.planning.decision import Choice, Decision, decide
 from dynabackend_codegen.cost.work import operation_cost
 from dynabackend_codegen.cpu.schedule.mapping import access_cost
-from dynabackend_codegen.ir.expr import loops_of
+from dynabackend_codegen.ir.expr import TRUE, loops_of
 from dynabackend_codegen.ir.index import Index, Var, dot
 from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.traversal import postorder
@@ -23,7 +23,8 @@ from dynabackend_codegen.ir.traversal import postorder
 _LANES = 8  # those of the processor to which ATen's rates are fitted
 _SCALAR_SHARE = 0.4  # integer arithmetic on positions runs beside the vector units
 _IRREGULAR = 2.5  # strided accesses and short loops take this many times their nominal cost
-_SCATTERED_WRITE = 40  # in instructions, with the read that it must wait for
+_NARROW_MASK = 8  # a load of 8-bit or 16-bit elements with a mask that is not always true
+_SCATTERED_WRITE = 6  # in instructions, with the read that it must wait for
 
 
 def choose_calls(
@@ -43,11 +44,13 @@ def choose_calls(
     in_memory, called = set(stored), set[Node]()
     for node, made in own.items():
         results, operands = tensors_in(node.result), {x.base for x in tensors_in(node.args)}
-        if any(result.base is not result or result.origin is not node for result in results):
+        is_empty = not all(x.estimated_numel for x in (*results, *operands))
+        work = None if is_empty else ATEN_WORK[node.op](results[0], *node.args)
+        if work is None or any(x.base is not x or x.origin is not node for x in results):
             continue
         machine = context.machine(results[0].device)
         ours = sum(map(_work, made)) * machine.operation + machine.launch
-        theirs = ATEN_WORK[node.op](results[0], *node.args) * machine.operation + machine.call
+        theirs = work * machine.operation + machine.call
         for x in {*operands, *results} - in_memory:
             if isinstance(x, Computed) and x.origin not in called and not has_long_reduction(x):
                 # Beside other readers, only the write is spared, and perhaps not even that.
@@ -96,6 +99,7 @@ def _write_work(tensor: Tensor, write: Write, lane: Var | None) -> float:
         loops = loops_of(node)
         if isinstance(node, Read):
             cost = _access(dot(node.at, node.tensor.strides), lane if lane in loops else None)
+            cost += _NARROW_MASK * (node.mask is not TRUE and node.dtype.itemsize < 4)
         else:
             cost = operation_cost(node)
         cost *= 1 if loops.issubset(write.over) else _IRREGULAR

@@ -96,3 +96,10 @@ def test_the_batch_norms_that_return_a_workspace():
     _, mean, rstd, reserve, *_ = assert_like_eager(train, x, *parameters, 0.1, 1e-5)
     args = *parameters[:3], mean, rstd, True, 1e-5, [True] * 3, reserve
     assert_like_eager(aten.batch_norm_backward.default, torch.randn_like(x), x, *args)
+
+
+@pytest.mark.parametrize("has_weight", [False, True])
+def test_group_norm_with_channels_last(has_weight):
+    x = torch.randn(2, 12, 5, 7).contiguous(memory_format=torch.channels_last).requires_grad_()
+    parameters = [torch.randn(12, requires_grad=True) for _ in range(2 * has_weight)]
+    assert not check(lambda x, *rest: F.group_norm(x, 3, *rest), x, *parameters).library_calls

@@ -22,12 +22,18 @@ def image(rank, channels_last=False, dtype=torch.float32):
 def test_each_lowering_picks_eagers_elements(rank, channels_last, factor):
     x = image(rank, channels_last)
     sizes = [int(n * factor) for n in x.shape[2:]]
+    lowered = 2 if factor == 2 else 1
     for scales in ([], [factor] * rank):
-        for name in (f"upsample_nearest{rank}d", f"_upsample_nearest_exact{rank}d"):
+        for name in (f"upsample_nearest{rank}d", f"_upsample_nearest_exact{rank}d")[:lowered]:
             assert_like_eager(getattr(aten, name).default, x, sizes, *scales)
         for corners in (False, True):
             op = getattr(aten, f"upsample_{LINEAR[rank]}{rank}d").default
             assert_like_eager(op, x, sizes, corners, *scales)
+
+
+def test_a_centre_on_the_border_of_two_elements_picks_eagers():
+    fn = lambda x: F.interpolate(x, 94, mode="nearest-exact") + 1
+    check(fn, torch.randn(1, 1, 4), fallbacks=1, exact=True)
 
 
 def test_infinities_spread_as_in_eager():

@@ -1,5 +1,6 @@
 """An op keeps its lowering only where that, with what it fuses, beats ATen's kernel."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -39,3 +40,25 @@ def test_a_quick_lowering_is_kept():
 def test_a_call_replaces_a_scatter_in_training():
     x = torch.randn(4, 32, 40, 40, requires_grad=True)
     assert POOL_GRADIENT in check(lambda x: F.max_pool2d(x.relu(), 3, 1), x).library_calls
+
+
+def channels_last(*shape):
+    return torch.randn(shape).contiguous(memory_format=torch.channels_last)
+
+
+ALONE = {
+    "cat": (lambda x: torch.cat([x, x], -1), lambda: torch.randn(8, 64, 900).bfloat16()),
+    "constant_pad_nd": (lambda x: F.pad(x, (1, 1)), lambda: torch.randn(8, 64, 900).bfloat16()),
+    "reflection_pad2d": (lambda x: F.pad(x, [2] * 4, "reflect"), lambda: torch.randn(64, 60, 60)),
+    "native_group_norm": (lambda x: F.group_norm(x, 4), lambda: channels_last(2, 32, 40, 40)),
+    "scatter_add": (lambda x: x.scatter_add(1, x.argsort(1), x), lambda: torch.randn(200, 300)),
+}
+
+
+@pytest.mark.parametrize("name", ALONE)
+def test_aten_is_called_when_there_is_nothing_to_fuse(name):
+    op, operand = ALONE[name]
+    compiled = check(
+        lambda x: (op(x), x + 1), operand().requires_grad_(), fallbacks=name == "scatter_add"
+    )
+    assert f"aten.{name}.default" in compiled.library_calls

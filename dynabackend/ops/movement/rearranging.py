@@ -123,6 +123,7 @@ def border_pad_backward(
         lambda at: (locate(at), grad.at(at)),
         accumulate=True,
         strides=_border_strides(x, x.shape),
+        order=image_order(x),
     )
 
 

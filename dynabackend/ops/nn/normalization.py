@@ -118,6 +118,18 @@ class Backward:
         of_input = multiplied(self.projected(weighted, normalized, *sums), self.rstd)
         return of_input, *self.sums(self.grad, normalized, shared)
 
+    def by_channels(self, weight: Tensor | None) -> tuple[Tensor, ...]:
+        """Return a group norm's `gradients`, with all sums made from those of each channel."""
+        normalized, (channel, *plane) = self.normalized(), self.dims
+        partial = self.sums(self.grad, normalized, plane)
+        sums = (
+            reduction(reducers.SUM, [channel], multiplied(each, weight), keepdim=True)
+            for each in partial
+        )
+        projected = self.projected(multiplied(self.grad, weight), normalized, *sums)
+        of_parameters = (reduction(reducers.SUM, [0], each) for each in partial)
+        return multiplied(projected, self.rstd), *of_parameters
+
 
 def wanted(mask: Sequence[bool], *gradients: Tensor) -> Gradients:
     return tuple(g if flag else None for g, flag in zip(gradients, mask, strict=True))

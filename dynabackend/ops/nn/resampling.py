@@ -95,12 +95,12 @@ def _resized(x: Tensor, sizes: Sequence[Size], formula: Callable[[list[Index]], 
 def _nearest_source(axis: _Axis, is_exact: bool) -> Callable[[Index], Index]:
     if (repeats := axis.repeats) is not None:
         return lambda index: index // repeats
-    # Eager's kernels disagree on whether these sizes or the scale decide, and on the precision.
+    # Eager's kernels disagree on whether these sizes or the scale decide.
     if axis.is_unchanged or axis.like.env.equal(axis.target, 2 * axis.source):
         raise Unsupported("the scale does not match the sizes")
-    if axis.like.element is F64:
-        raise Unsupported("ATen's kernels round the positions of float64 elements in several ways")
-    table = axis.table(lambda i: ((i.to(F32) + 0.5 * is_exact) * axis.step(F32)).to(I32))
+    if is_exact or axis.like.element is F64:
+        raise Unsupported("ATen's kernels round these positions in several ways")
+    table = axis.table(lambda i: (i.to(F32) * axis.step(F32)).to(I32))
     return lambda index: axis.clamped(table(index))
 
 
