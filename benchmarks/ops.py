@@ -93,17 +93,22 @@ def stepper(fn: Callable[..., Any], tensors: list[Tensor]) -> Callable[[], Any]:
     seeds: list[Tensor] = []
 
     def both_passes() -> Any:
-        results = [x for x in tree_leaves(fn(*tensors)) if x is not None and x.is_floating_point()]
+        results = [x for x in tree_leaves(fn(*tensors)) if x is not None and x.requires_grad]
         if not seeds:
             torch.manual_seed(1)
-            seeds.extend(torch.empty_like(x).copy_(torch.randn(x.shape)) for x in results[:1])
-        return results[0], torch.autograd.grad(results[0], leaves, seeds, allow_unused=True)
+            seeds.extend(
+                torch.empty_like(x).copy_(torch.randn(x.shape).bfloat16()) for x in results
+            )
+        return results, torch.autograd.grad(results, leaves, seeds, allow_unused=True)
 
     return both_passes if leaves else lambda: fn(*tensors)
 
 
-def check(actual: Any, expected: Any, dtype: torch.dtype, has_values: bool) -> None:
-    for got, want in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+def check(
+    actual: Any, expected: Any, exact: Callable[[], Any], dtype: torch.dtype, has_values: bool
+) -> None:
+    """Raise unless each result is near eager's, or as near as eager's to the `exact` one."""
+    for n, (got, want) in enumerate(zip(tree_leaves(actual), tree_leaves(expected), strict=True)):
         if want is None:
             continue
         if (got.shape, got.dtype) != (want.shape, want.dtype):
@@ -112,11 +117,21 @@ def check(actual: Any, expected: Any, dtype: torch.dtype, has_values: bool) -> N
             continue
         if not want.is_floating_point():
             raise ValueError("an integer result differs")
-        error = (got.detach() - want.detach()).where(got != want, 0)
-        error = error.where(~(got.isnan() & want.isnan()), 0).norm(dtype=torch.float64)
-        scale = want.detach().nan_to_num(0, 0, 0).norm(dtype=torch.float64)
-        if not error <= max(TOLERANCES[want.dtype], TOLERANCES[dtype]) * scale:
-            raise ValueError(f"a result is off by {error / scale:.1e} of its norm")
+        if not (error := _error(got, want)) <= max(TOLERANCES[want.dtype], TOLERANCES[dtype]):
+            truth = tree_leaves(exact())[n]
+            if not _error(got, truth) <= 2 * _error(want, truth):
+                raise ValueError(f"a result is off by {error:.1e} of its norm")
+
+
+@torch.no_grad()
+def _error(got: Tensor, want: Tensor) -> float:
+    is_same = (got == want) | (got.isnan() & want.isnan())
+    error = (got - want).where(~is_same, 0).norm(dtype=torch.float64)
+    return float(error / want.nan_to_num(0, 0, 0).norm(dtype=torch.float64))
+
+
+def _in_float64(x: Tensor) -> Tensor:
+    return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
 
 
 def median_seconds(steps: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
@@ -155,7 +170,8 @@ def race(variant: Variant, rounds: int = ROUNDS) -> Result | None:
     )
     ours = stepper(compiled, tensors)
     try:
-        check(ours(), expected, dtype, has_values="empty" not in variant.case)
+        exact = lambda: stepper(fn, [*map(_in_float64, tensors)])()
+        check(ours(), expected, exact, dtype, has_values="empty" not in variant.case)
     except Exception as failure:
         return Result(variant, failure=describe(failure))
     result = Result(variant, *median_seconds([eager, ours], rounds), route=_route(compilations))
