@@ -13,7 +13,7 @@ from typing import Any
 
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.registry import ATEN_WORK, aten, overloads
-from dynabackend_codegen.ir.sizes import Size
+from dynabackend_codegen.ir.sizes import Size, is_static
 
 Work = Callable[..., float | None]
 
@@ -67,6 +67,13 @@ def _avg_pool_backward(
 ) -> float:
     terms = grad.estimated_numel * _window(x, kernel_size)
     return result.estimated_numel * _CLEARING + terms * _rate(x, 10, 50)
+
+
+@_prices(aten._adaptive_avg_pool2d)
+def _adaptive_avg_pool(result: Tensor, x: Tensor, *_: Any) -> float | None:
+    # Our loops keep up with ATen's vector kernel only when the windows' sizes are known.
+    is_known = all(map(is_static, x.shape[-2:]))
+    return x.estimated_numel * 5 if _is_channels_last(x) and not is_known else None
 
 
 @_prices(aten._adaptive_avg_pool2d_backward)
