@@ -144,14 +144,14 @@ def median_seconds(steps: Sequence[Callable[[], Any]], rounds: int) -> list[floa
 
 
 def race(variant: Variant, rounds: int = ROUNDS) -> Result | None:
-    """Check and time one variant. Return None if eager does not have it."""
+    """Check and time one variant. Return None if torch itself cannot run it."""
     torch.manual_seed(0)
     dtype = getattr(torch, variant.dtype)
     try:
         fn, tensors = as_function(CASES[variant.case](Operands(*variant[1:3], dtype)))
         if variant.direction == "backward":
             floats = [x.requires_grad_() for x in tensors if x.is_floating_point()]
-            if not floats or "_backward" in variant.case:
+            if not floats or "_backward" in variant.case or "empty" in variant.case:
                 return None
         eager = stepper(fn, tensors)
         expected = tree_map_only(Tensor, Tensor.detach, eager())
@@ -169,14 +169,18 @@ def race(variant: Variant, rounds: int = ROUNDS) -> Result | None:
         fullgraph=True,
     )
     ours = stepper(compiled, tensors)
+    floor = stepper(torch.compile(fn, backend=_unchanged, dynamic=is_dynamic), tensors)
     try:
         exact = lambda: stepper(fn, [*map(_in_float64, tensors)])()
         check(ours(), expected, exact, dtype, has_values="empty" not in variant.case)
     except Exception as failure:
+        try:
+            floor()
+        except Exception:  # Dynamo cannot trace it for any backend
+            return None
         return Result(variant, failure=describe(failure))
     result = Result(variant, *median_seconds([eager, ours], rounds), route=_route(compilations))
     if result.is_loss:  # a few calls are easily disturbed
-        floor = stepper(torch.compile(fn, backend=_unchanged, dynamic=is_dynamic), tensors)
         floor()
         result.eager, result.ours, result.dynamo = median_seconds([eager, ours, floor], 2 * rounds)
     return result
