@@ -55,7 +55,8 @@ def softmax_columns(columns: int) -> Program:
 
 
 def attention_keys(keys: int) -> Program:
-    return F.scaled_dot_product_attention, tuple(randn(1, 8, n, 64) for n in (256, keys, keys))
+    fn = lambda q, k, v: F.scaled_dot_product_attention(q, k, v)
+    return fn, tuple(randn(1, 8, n, 64) for n in (256, keys, keys))
 
 
 SWEEPS = {

@@ -9,11 +9,12 @@ from torch import fx
 
 from dynabackend.autodiff.budget import memory_budget_of
 from dynabackend.autodiff.facts import Analyser, Facts
-from dynabackend.autodiff.joint import Joint, ancestors, with_bases
+from dynabackend.autodiff.joint import Joint, ancestors
 from dynabackend.autodiff.saving import choose_saved
+from dynabackend.autodiff.traced import estimated_bytes
 from dynabackend.frontend.importing.importer import REPLICATED
 from dynabackend.graph.graph import leaves
-from dynabackend.ops.registry import aten
+from dynabackend.ops.registry import Form, aten
 from dynabackend.torch_api.aot import detect_fake_mode, extract_forward_and_backward, partitioners
 from dynabackend.torch_api.ops import is_mutating
 
@@ -71,12 +72,20 @@ def _call(graph: fx.Graph, like: fx.Node, op: Any, *args: Any) -> fx.Node:
 def _expose_row_statistics(joint: Joint, facts: Facts) -> bool:
     """Spell out each softmax of a matrix that need not be stored, so that its sums can be saved."""
     ops = (aten._softmax.default, aten._log_softmax.default)
+
+    def is_large_product(x: Any) -> bool:
+        machine, behind = (
+            facts.machine(x),
+            ancestors([x], lambda n: facts.forms[n] in (Form.VIEW, Form.ELEMENTWISE)),
+        )
+        is_large = machine is not None and estimated_bytes(x) > machine.cache_bytes
+        return is_large and any(facts.forms[node] is Form.PRODUCT for node in behind)
+
     found = [
         node
         for node in joint.nodes
         if node in joint.forward and node.target in ops and node.meta["val"].dtype.itemsize >= 4
-        if not node.args[2]
-        and (node in facts.pairwise or with_bases(node.args[:1]) & facts.budgeted)
+        if not node.args[2] and (node in facts.pairwise or is_large_product(node.args[0]))
     ]
     for node in found:
         _spell_out_softmax(node)

@@ -20,8 +20,8 @@ from dynabackend.torch_api.aot import must_recompute
 
 _TICK = 1e-12  # the cut needs whole numbers
 _HANDING_OVER = 2e-7  # the seconds that autograd takes to save one more tensor
-# A pairwise value is saved only where that is this many times quicker than recomputing it.
-_LEAST_GAIN_FROM_MEMORY = 2
+# Saving a pairwise value also stores its neighbours and its gradient, masked parts included.
+_PAIRWISE_COPIES = 4
 
 _SAVING_POLICIES = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 
@@ -115,7 +115,7 @@ class _Costs:
             fits = estimated_bytes(node) <= self.largest_pairwise and not free_unbacked_symbols(
                 value
             )
-            return 3 * self._transfer(node) * _LEAST_GAIN_FROM_MEMORY if fits else NEVER
+            return 3 * self._transfer(node) * _PAIRWISE_COPIES if fits else NEVER
         is_there = node in self.stored_in_forward and node not in self.unsafe
         return self._transfer(node) * (1 if is_there else 3)
 

@@ -74,7 +74,7 @@ def producer_costs(
     for tensor in tensors:
         if not isinstance(tensor, Computed):
             continue
-        terms = points(tensor.env, (var for node in tensor.reductions for var in node.over))
+        terms = points(tensor.env, {var for node in tensor.reductions for var in node.over})
         work = own_work(tensor, context.machine(tensor.device))
         bytes_read, reduces = 0.0, bool(tensor.reductions)
         for source in dict.fromkeys(read.tensor for read in tensor.reads):

@@ -27,11 +27,15 @@ def pack_operands(contraction: Contraction, machine: Machine) -> None:
         if width and is_static(columns[0].extent) and not columns[0].extent % width:
             others = [var for var in in_order(right.free) if var not in (*terms, *columns)]
             replaced[right] = _copy(tensor, right, [*others, *columns, *terms], columns[0], width)
-    is_narrow = left.dtype.is_half and left.tensor.estimated_numel <= right.tensor.estimated_numel
-    if (is_narrow or contraction.is_tall(tensor.env.estimate)) and _is_dense_read(left):
-        factor = contraction.total.args[0] if is_narrow else left
-        rows = [var for var in in_order(left.free) if var not in terms]
-        replaced[factor] = _copy(tensor, factor, [*rows, *terms])
+    # The smaller operand is read one element at a time, which must need no conversion.
+    smaller = int(right.tensor.estimated_numel < left.tensor.estimated_numel)
+    is_narrow = contraction.operands[smaller].dtype.is_half
+    side = smaller if is_narrow else contraction.transposed_side(tensor.env.estimate)
+    if side is not None and _is_dense_read(read := contraction.operands[side]):
+        kept = [var for var in in_order(read.free) if var not in terms]
+        factor = contraction.total.args[side]
+        replaced.pop(read, None)
+        replaced[factor] = _copy(tensor, factor, [*kept, *terms])
     elif (blocked := _with_channels_blocked(contraction, machine.channel_block)) is not None:
         replaced[left] = blocked
     if replaced:

@@ -35,7 +35,7 @@ class Pairwise:
 
     def add(self, tensor: Computed) -> None:
         sources, env = self._sources_of(tensor), tensor.env
-        bound = [var for reduction in tensor.reductions for var in reduction.over]
+        bound = {var for reduction in tensor.reductions for var in reduction.over}
         if bound and _outgrows(sources, [*tensor.over, *bound]):
             self.reductions.add(tensor)
         slacks = (normal(2 * size - tensor.type.numel) for size in sources.sizes)

@@ -28,6 +28,7 @@ from dynabackend_codegen.passes.algebra import (
     with_shared_squares,
 )
 from dynabackend_codegen.passes.canonical import canonicalize
+from dynabackend_codegen.passes.conditions import with_index_conditions
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,7 +148,7 @@ def _kernel_steps(
                 stores.append(Store(buffer, index, value, resolve.bound(write.over), write.mode))
         if stores:
             nest = with_shared_squares(Nest(tuple(stores), tuple(region.parallel)))
-            nest = with_online_softmax(nest)
+            nest = with_online_softmax(with_index_conditions(nest))
             nests.append(reassociated(nest) if context.options.reassociate else nest)
     stored = dict.fromkeys(tensor for region in regions for tensor in region.stores)
     steps: list[Step] = [Allocation(t) for t in stored if 0 in t.shape and t not in destinations]

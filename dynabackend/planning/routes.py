@@ -18,7 +18,7 @@ from dynabackend.planning.decision import Choice, Decision, decide
 from dynabackend.planning.pairwise import GROWTH, Pairwise
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.expr import Expr, Reduce
-from dynabackend_codegen.ir.index import Var, in_order
+from dynabackend_codegen.ir.index import Var, dot, in_order
 from dynabackend_codegen.ir.sizes import Size, estimate, is_static, product
 from dynabackend_codegen.ir.traversal import postorder
 
@@ -68,15 +68,16 @@ class Contraction:
         count, rows, terms, columns = (product(v.extent for v in group) for group in groups)
         return count, rows, terms, columns
 
-    def is_tall(self, size: Estimate) -> bool:
-        """Return whether its many terms lie far apart in its left operand."""
-        read, over = self.operands[0], self.total.over
-        steps = [
-            step
-            for at, step in zip(read.at, read.tensor.strides, strict=True)
-            if over and over[-1] in at.free
-        ]
-        return len(over) == 1 and steps != [1] and size(self.sizes[2]) >= MANY_TERMS
+    def transposed_side(self, size: Estimate) -> int | None:
+        """Return the operand to copy with its terms adjacent, if neither has its many terms so."""
+        (term, *others), reads = self.total.over or (None,), self.operands
+        if others or term is None or size(term.extent) < MANY_TERMS:
+            return None
+        if dot(reads[0].at, reads[0].tensor.strides).stride(term) == 1:
+            return None
+        if dot(reads[1].at, reads[1].tensor.strides).stride(term) == 1:
+            return None
+        return int(size(self.sizes[3]) < size(self.sizes[1]))
 
 
 def _reads(factor: Expr) -> list[Read]:
@@ -193,14 +194,12 @@ class Router:
 
         count, rows, terms, columns = map(size, first.sizes)
         is_thin = any(is_static(n) and n <= SHORT_EXTENT for n in first.sizes[1:])
+        transposed = first.transposed_side(size)
         packed = (
-            0
-            if is_thin
-            else count * terms * (columns if first.is_tall(size) else min(rows, columns))
+            0 if is_thin else count * terms * (min if transposed is None else max)(rows, columns)
         )
         ours += packed * PACKING * unit
         theirs += count * terms * (columns + 0.1 * rows) * _LIBRARY_PACKING * unit
-        operands = [read.tensor for read in first.operands]
         # Fusion inlines an operand if that computes each element about once.
         unfused = sum(
             cost for x, cost in storing.items() if not is_thin and x not in self._pairwise
@@ -213,7 +212,7 @@ class Router:
         gemm = (
             ours + reading + writing + sum(c for x, c in storing.items() if not self.is_unpacked(x))
         )
-        gemm += first.is_tall(size) * size(operands[0].type.numel) * TRANSPOSING * unit
+        gemm += (transposed is not None) * count * terms * min(rows, columns) * TRANSPOSING * unit
         has_epilogue = any(
             self._readers[x.base] for x in tensors_in(node.result) if x.base in self._readers
         )

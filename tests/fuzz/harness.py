@@ -15,6 +15,8 @@ from dynabackend.planning import costs
 from dynabackend.targets import memory
 from dynabackend.targets.cpu import CpuTarget
 from dynabackend.targets.selection import targets_for
+from dynabackend_codegen.cpu.schedule import splitting, staging
+from dynabackend_codegen.passes import mask_bounds
 from tests.fuzz.judge import faults
 from tests.fuzz.programs import Generator, random_features
 from tests.support import twin
@@ -68,7 +70,7 @@ def random_target(random, options, policy):
     if not isinstance(target, CpuTarget):
         return dataclasses.replace(target, machine=machine, policy=policy)
     host = dataclasses.replace(target.host, l2_bytes=random.choice([256, 8192, 1 << 20]))
-    return CpuTarget(machine, host, policy)
+    return CpuTarget(machine, dataclasses.replace(host, cores=random.choice([2, 64])), policy)
 
 
 @contextlib.contextmanager
@@ -78,6 +80,10 @@ def random_pipeline(random, options, observer):
     target, at_end = random_target(random, options, policy), random.random() < 0.7
     patches = [
         (costs, "LARGEST_REGION", random.choice([10, 600, 600])),
+        (mask_bounds, "SHORTEST_LOOP", random.choice([2, 2, 128])),
+        (mask_bounds, "NEGLIGIBLE", random.choice([1e-3, 1e-3, 16])),
+        (splitting, "COLUMN_BLOCK", random.choice([16, 1024])),
+        (staging, "LONG_ROW", random.choice([16, 1 << 15])),
         (memory, "empty_on_cpu", lambda *layout: guarded_empty(*layout, at_end=at_end)),
     ]
     with contextlib.ExitStack() as stack:

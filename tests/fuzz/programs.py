@@ -225,7 +225,7 @@ class Generator:
 
     def any_kind(self):
         kinds = [self.joined, self.indexed, self.mutation, self.optional, self.discrete]
-        kinds += [self.window, self.weighted, self.nearest]
+        kinds += [self.window, self.weighted, self.nearest, self.masked, self.ranked, self.patched]
         kinds += [self.unary, self.view, self.outer, self.product, self.normalised] * 2
         kinds += [self.binary] * 4 + [self.reduction] * 3
         if self.is_extreme:
@@ -421,6 +421,46 @@ class Generator:
             return f"{x}.float().softmax(-1) @ {values}", rounded
         factors = " * ".join([self.partner(x)] * random.randint(1, 2))
         return f"({self.as_float(x)}.softmax(-1) * {factors}).sum(-1)", rounded
+
+    def masked(self):
+        """Masked terms of a reduction may be skipped."""
+        x, random = self.pick(), self.random
+        f, reach = f"{x}.float()", random.choice([1, 3, 20])
+        ahead = f"(torch.arange({x}.shape[-1]) - torch.arange({x}.shape[-2])[:, None])"
+        masks = [f"{ahead} > {random.randint(-2, 2)}", f"{ahead}.abs() > {reach}"]
+        masks += [f"({ahead} > 0) | ({ahead} < -{reach})", f"{ahead} // {reach} != 0"]
+        if random.random() < 0.25:
+            lengths = self.new_input([self.shape(x)[-2]], torch.int64, None, self.shape(x)[-1])
+            masks = [f"torch.arange({x}.shape[-1]) >= {lengths}[:, None]"]
+        mask, dim = random.choice(masks), random.choice([-1, -1, -2])
+        fill = random.choice(["-torch.inf", "torch.finfo(torch.float32).min", "-1e9"])
+        filled, y = f"{f}.masked_fill({mask}, {fill})", self.partner(x)
+        forms = [f"({f}.masked_fill({mask}, 0) * {y}).sum({dim})"]
+        forms += [f"({filled}.softmax({dim}) * {y}).sum({dim})"] * 2
+        forms += [f"{filled}.amax({dim}).clamp(-9)"] * (not self.is_training)
+        return random.choice(forms), rounded
+
+    def ranked(self):
+        """Which of two equal values is chosen is not defined, so only values are compared."""
+        if self.is_training:
+            raise ValueError
+        x, random = self.pick(), self.random
+        k, dim, largest = random.choice([1, 2, 3, 5, 10]), self.dim(x), random.random() < 0.5
+        forms = [f"{x}.topk({k}, {dim}, {largest})[0]", f"{x}.kthvalue({k}, {dim})[0]"]
+        forms += [f"{x}.gather({dim}, {x}.topk({k}, {dim}, {largest})[1])"]
+        return f"{random.choice(forms)} + 0", moved
+
+    def patched(self):
+        """A chain of small updates may be made in place."""
+        x, random = self.pick(), self.random
+        dim, text = self.dim(x), f"({x} * 2)"
+        if random.random() < 0.3 and self.dtype(x).itemsize > 2:
+            index = self.new_input([self.shape(x)[dim]], torch.int64, None, self.shape(x)[dim])
+            return f"{text}.index_add({dim}, {index}, {x})", summed
+        for _ in range(random.choice([1, 2, 6])):
+            source, target = (random.randrange(min(self.shape(x)[dim])) for _ in range(2))
+            text = f"{text}.select_scatter({x}.select({dim}, {source}), {dim}, {target})"
+        return text, moved
 
     def window(self):
         x, random = self.pick(), self.random

@@ -41,6 +41,7 @@ class Machine:
     ample_tasks: int  # with this many they stay busy, even if tasks become vector lanes
     serial_points: int  # a loop nest of up to this many points gains nothing from threads
     parallel_work: float = 0  # fewer operations than this are not worth waking threads for
+    largest_state: int = 8  # how many values a reducer can keep before a sort is quicker
     panel_bytes: int = 0  # the width of the panels in which kernels read a packed operand
     channel_block: int = 1  # how many channels of a padded image are best side by side
     writes_race: bool = False  # colliding writes land in no fixed order

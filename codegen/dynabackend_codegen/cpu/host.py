@@ -6,7 +6,7 @@ import functools
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -31,6 +31,7 @@ class Host:
     has_fma: bool
     has_masked_memory: bool  # loads and stores take a mask, for every element size
     l2_bytes: int
+    cores: int = 1  # how many the machine has, however many threads are in use
     has_sleef: bool = False  # `sleef.linked` has found the vector math functions
 
     @property
@@ -57,14 +58,15 @@ def native_host() -> Host:
 @functools.cache
 def _native_host(level: str) -> Host:
     machine = _describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), _native_features())
+    cores = os.cpu_count() or 1
     if not level:
-        return machine
+        return replace(machine, cores=cores)
     if level not in _X86_LEVELS:
         raise ValueError(f"DYNABACKEND_CPU is {level!r}; it must be one of {list(_X86_LEVELS)}")
     missing = [feature for feature in _X86_LEVELS[level][1] if not machine.has(feature)]
     if missing:
         raise ValueError(f"DYNABACKEND_CPU is {level!r}, but this CPU lacks {', '.join(missing)}")
-    return named_host(level)
+    return replace(named_host(level), cores=cores)
 
 
 @functools.cache

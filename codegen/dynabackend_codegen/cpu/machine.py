@@ -25,7 +25,7 @@ def machine_of(host: Host) -> Machine:
         math_factor=1.0 if host.vector_bits > 256 else 1.6,
         single_products=ProductCosts(ours, library, 1.3, 1.3 * library),
         half_products=ProductCosts(ours, half_library, half_library, 1.3 * half_library),
-        fusion_loss=0.1,
+        fusion_loss=0.05,
         cached_byte=1.5e-11,
         memory_byte=3.5e-11,
         launch=1.5e-6,
@@ -36,6 +36,7 @@ def machine_of(host: Host) -> Machine:
         ample_tasks=1024,
         serial_points=1 << 15,
         parallel_work=300_000,
+        largest_state=64,
         panel_bytes=host.vector_bits // 8 * (4 if host.vector_registers >= 32 else 2),
         # A tile then uses the whole of each cache line, which pays beside small caches.
         channel_block=8 if host.vector_bits == 256 else 1,

@@ -260,6 +260,9 @@ class Reducer:
     merges_its_results: bool = False
     state_before: tuple[Reducer, ...] = ()
     merged_by: Reducer | None = None
+    # Optional shortcuts: the state after one more term, and a cheap test that it might differ.
+    absorb: Callable[..., State] | None = None
+    may_change: Callable[..., Expr] | None = None
     family: Reducer | None = None  # reducers of one family differ only in `finish`
 
     def __repr__(self) -> str:

@@ -135,5 +135,7 @@ def merging(reducer: Reducer, dtypes: tuple[DType, ...]) -> Reducer:
         name=f"merged_{reducer}",
         init=lambda *_: reducer.init(*dtypes),
         lift=lambda *state: state,
+        absorb=None,
+        may_change=None,
         family=reducer.family and merging(reducer.family, dtypes),
     )

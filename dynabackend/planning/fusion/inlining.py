@@ -100,9 +100,8 @@ class Candidate:
         needed = points(env, used)
         waste = (evaluations(env, axes, used) - needed) * self.producer.work - needed
         kept = None
-        if not region.is_closed and (
-            self.producer.reduces or waste * machine.operation > machine.launch / 16
-        ):
+        matters = waste > max(machine.launch / machine.operation, region.points * 2) / 16
+        if not region.is_closed and (self.producer.reduces or matters):
             kept = self._fewer_axes(axes, used, int(max(region.points, work)))
         if kept and region.reduced_axes and kept[0] is not axes[0] and not self.is_streamed:
             kept = None

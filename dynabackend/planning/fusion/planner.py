@@ -158,7 +158,9 @@ class _Planner:
         storing = candidate.storing_seconds(len(uses))
         options: dict[Choice, float | str] = {inlined: refusal or inlining, Choice.STORE: storing}
         if is_streamed and not refusal:
-            if inlining <= storing * _LEAST_GAIN_FROM_MEMORY:
+            if not tensor.dtype.is_floating_point and not has_long_reduction(tensor):
+                options[Choice.STORE] = "a mask that stays in a kernel can shorten its loops"
+            elif inlining <= storing * _LEAST_GAIN_FROM_MEMORY:
                 options[Choice.STORE] = "storing it would spend memory and gain little or no time"
             elif not analysis.budget.allows(tensor):
                 options[Choice.STORE] = "it is beyond the memory budget"

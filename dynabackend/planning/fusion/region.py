@@ -129,7 +129,7 @@ class Region:
         used = self.live(read.free)
         taken = {*used, *self.axes_around(read)}
         bound: dict[tuple[Var, ...], tuple[Var, ...]] = {}
-        for reduction in tensor.reductions:
+        for reduction in {node.over: node for node in tensor.reductions}.values():
             extents = [var.extent for var in reduction.over]
             if (fixed_order or reduction.fixed_order) and extents:
                 # One flat loop that stays whole adds its terms in the same order in every kernel.

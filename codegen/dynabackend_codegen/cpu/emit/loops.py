@@ -26,7 +26,7 @@ from dynabackend_codegen.cpu.schedule.mapping import lane_of
 from dynabackend_codegen.cpu.schedule.schedule import StageSchedule
 from dynabackend_codegen.cpu.schedule.tasks import Task
 from dynabackend_codegen.ir import prims
-from dynabackend_codegen.ir.dtypes import F32, DType
+from dynabackend_codegen.ir.dtypes import F32, I64, DType
 from dynabackend_codegen.ir.expr import Expr, Reduce, Scan, combiner, family_of, identity
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Store, StoreMode
@@ -65,6 +65,7 @@ class Emitter:
         self.mapping = mapping = schedule.mapping
         self.tree = tree = schedule.tree
         self.ranges = Ranges(schedule.stage, tree, integers, values.axes)
+        self.skipping = schedule.stage.skipping
         self.tools = tools
         self.builder = tools.builder
         self.op = tools.instructions.one
@@ -100,7 +101,7 @@ class Emitter:
 
     def _loop(self, loop: Loop, share: Share) -> None:
         math = self.integers
-        start, stop = self.ranges.of(loop, share)
+        start, stop = self._masked_range(loop) if loop.skips else self.ranges.of(loop, share)
         self._open(loop)
         if length := loop.block:
             blocked = [self.running[task] for task in loop.flushes]
@@ -113,6 +114,23 @@ class Emitter:
         else:
             self._iterate(loop, start, stop, share)
         self._close(loop)
+
+    def _masked_range(self, loop: Loop) -> tuple[Value, Value]:
+        """Return the least range of a loop that holds the live terms of all of a tile."""
+        math, builder, skipping = self.integers, self.builder, self.skipping
+        assert skipping is not None
+
+        def extreme(end: Expr, prim: prims.Prim) -> Value:
+            self.values.evaluate([end])
+            ends = (self.values.at(end, point) for point in self.axes.points(end.free))
+            vector = functools.reduce(functools.partial(self.op, prim), ends)
+            name = f"llvm.vector.reduce.s{prim}.v{vector.lanes}i64"
+            return vector if vector.lanes == 1 else builder.call(name, I64, 1, vector)
+
+        unit, extent = integer(loop.skips), math.size(loop.var.extent)
+        first = math.divide(math.maximum(extreme(skipping.start, prims.MIN), integer(0)), unit)
+        last = math.divide_up(extreme(skipping.stop, prims.MAX), unit)
+        return math.mul(first, unit), math.minimum(math.mul(last, unit), extent)
 
     def _iterate(self, loop: Loop, start: Value, stop: Value, share: Share) -> None:
         rounds = loop.rounds if loop.block % loop.rounds == 0 else 1
@@ -262,8 +280,15 @@ class Emitter:
                 self._scan(task, node)
             elif task.is_streamed:
                 self._stream(task)
+        running = [self.running[task] for task in tasks if task in self.running]
+        for each in running:
+            accumulator = each.accumulator
+            if accumulator.node.reducer.may_change and not each.is_shared:
+                assert isinstance(accumulator, TableAccumulator)
+                for copy, variables in each.states:
+                    accumulator.update_seldom(variables, values.terms(accumulator.node, copy))
         self._advance(
-            [self.running[task] for task in tasks if task in self.running],
+            [each for each in running if not each.accumulator.node.reducer.may_change],
             lambda r, point, state: r.accumulator.update(
                 state, values.terms(r.accumulator.node, point)
             ),

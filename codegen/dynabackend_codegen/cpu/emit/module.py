@@ -13,13 +13,14 @@ from dynabackend_codegen.cpu.emit.loops import Emitter
 from dynabackend_codegen.cpu.emit.memory import Pointers
 from dynabackend_codegen.cpu.emit.prefetcher import Prefetcher
 from dynabackend_codegen.cpu.emit.ranges import Share, iterations
-from dynabackend_codegen.cpu.emit.values import Status, Values
+from dynabackend_codegen.cpu.emit.values import RUN_AGAIN, Status, Values
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.schedule.schedule import Schedule, StageSchedule
 from dynabackend_codegen.ir.dtypes import BOOL, F64, I32, I64, U8, DType
 from dynabackend_codegen.ir.expr import Argument, Load
 from dynabackend_codegen.ir.kernel import OUT_OF_MEMORY, Kernel
 from dynabackend_codegen.ir.sizes import Size, estimate
+from dynabackend_codegen.ir.traversal import postorder
 
 _ALIGNMENT = 64
 _MOST_STACK_BYTES = 32 << 10
@@ -62,8 +63,20 @@ class _KernelEmitter:
                 entry.set_word(shared, position, pointer)
             for number, stage in enumerate(self.schedule.stages):
                 name = f"stage{number}"
-                is_parallel = self._worker(name, stage)
-                entry.run_stage(name, shared, stage.work if is_parallel else 0, stage.parallel_work)
+                work = stage.work if self._worker(name, stage) else 0
+                before = entry.word(shared, _STATUS, I64) if stage.stage.skipping else None
+                entry.run_stage(name, shared, work, stage.parallel_work)
+                if stage.stage.skipping and before:
+                    code = entry.word(shared, _STATUS, I64)
+                    with builder.when(
+                        builder.compare("icmp eq", code, integer(RUN_AGAIN)), rarely=True
+                    ):
+                        switch = entry.word(
+                            shared, self.positions[stage.stage.skipping.switch], None
+                        )
+                        entry.set_word(switch, 0, integer(0))
+                        entry.set_word(shared, _STATUS, before)
+                        entry.run_stage(name, shared, work, stage.parallel_work)
         status = builder.convert("trunc", entry.word(shared, _STATUS, I64), I32)
         builder.finish("i32 @kernel(ptr %words, i64 %threads)", str(status))
         return "".join(f"; {line}\n" for line in str(self.schedule).splitlines()) + str(self.module)
@@ -92,21 +105,30 @@ class _KernelEmitter:
         builder, loops = function.builder, emitter.tree.parallel
         total = iterations(loops, function.integers)
         is_parallel = self.threaded and bool(loops)
-        share = function.share_of(total, shared) if is_parallel else Share(integer(0), total)
         arrays = [array for each in emitter.arrays.values() for array in each]
-        with (
-            builder.when(builder.compare("icmp slt", share.first, share.stop)),
-            function.scratch([array.bytes for array in arrays], shared) as pointers,
-        ):
-            for array, pointer in zip(arrays, pointers, strict=True):
-                array.pointer = pointer
-            emitter.run(share)
+        # Under a mask, later rows may have more work. So each thread takes a share from each end.
+        turns = 2 if is_parallel and stage.stage.skipping else 1
+        with builder.loop(integer(0), integer(turns), 1, "turn") as turn:
+            share = (
+                function.share_of(total, shared, turn, turns)
+                if is_parallel
+                else Share(integer(0), total)
+            )
+            with (
+                builder.when(builder.compare("icmp slt", share.first, share.stop)),
+                function.scratch([array.bytes for array in arrays], shared) as pointers,
+            ):
+                for array, pointer in zip(arrays, pointers, strict=True):
+                    array.pointer = pointer
+                emitter.run(share)
         builder.finish(f"internal void @{name}(ptr %shared) noinline")
         return is_parallel
 
     def _emitter(self, function: _Function, shared: Value, stage: StageSchedule) -> Emitter:
         builder, math, nest = function.builder, function.integers, stage.stage.nest
-        loads = [node for node in nest.nodes if isinstance(node, Load)]
+        skipping = stage.stage.skipping
+        ends = postorder([skipping.start, skipping.stop]) if skipping else []
+        loads = [node for node in (*nest.nodes, *ends) if isinstance(node, Load)]
         buffers = {
             buffer: function.word(
                 shared if buffer in self.temporaries else function.words,
@@ -185,14 +207,16 @@ class _Function:
             yield [self._pointers.advance(block, U8, [padding, offset]) for offset in offsets]
             builder.effect(builder.call_text("free", "void", [block]))
 
-    def share_of(self, total: Value, shared: Value) -> Share:
+    def share_of(self, total: Value, shared: Value, turn: Value, turns: int) -> Share:
         """Return this thread's part of `total` iterations; all of them outside our own team."""
         builder, math = self.builder, self.integers
         member, members = builder.variable(integer(0)), builder.variable(integer(1))
         with builder.when(builder.compare("icmp ne", self.word(shared, _IS_TEAM, I64), integer(0))):
             member.set(self._ask("omp_get_thread_num"))
             members.set(self._ask("omp_get_num_threads"))
-        own, count = member.get(), members.get()
+        own, count = member.get(), math.mul(members.get(), integer(turns))
+        mirrored = math.sub(math.sub(count, integer(1)), math.add(own, own)) if turns > 1 else own
+        own = math.add(own, math.mul(turn, mirrored))
         first, stop = (math.mul(total, n) for n in (own, math.add(own, integer(1))))
         return Share(math.divide(first, count), math.divide(stop, count))
 

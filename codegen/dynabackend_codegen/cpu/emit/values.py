@@ -11,6 +11,7 @@ from dynabackend_codegen.cpu.emit.axes import Axes, Axis, Integers, Point, integ
 from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant
 from dynabackend_codegen.cpu.emit.math import EXP_OF_NONPOSITIVE
 from dynabackend_codegen.cpu.emit.memory import Memory
+from dynabackend_codegen.cpu.schedule.staging import SKIPPED_TOO_MUCH
 from dynabackend_codegen.cpu.schedule.summation import Summation
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import I32, I64
@@ -33,6 +34,8 @@ from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import postorder
 from dynabackend_codegen.passes.signs import is_never_positive
 
+RUN_AGAIN = -1
+
 
 @dataclass(frozen=True)
 class Status:
@@ -43,7 +46,8 @@ class Status:
     faults: Sequence[Fault]
 
     def report(self, fault: Fault) -> None:
-        self.builder.effect(f"store i64 {self.faults.index(fault) + 1}, {self.address}")
+        code = RUN_AGAIN if fault is SKIPPED_TOO_MUCH else self.faults.index(fault) + 1
+        self.builder.effect(f"store i64 {code}, {self.address}")
 
     @contextmanager
     def unless_faulty(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ from dynabackend_codegen.cpu.schedule.mapping import (
 )
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.staging import Stage
-from dynabackend_codegen.cpu.schedule.summation import Summation, summation_for
+from dynabackend_codegen.cpu.schedule.summation import SUM_BLOCK, Summation, summation_for
 from dynabackend_codegen.cpu.schedule.tasks import Task, find_tasks
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import F32, F64, DType
@@ -50,6 +50,7 @@ class Loop:
     tail: Tail = Tail.MASKED
     block: int = 0  # if not 0, the sums of `flushes` go to their totals after so many steps
     flushes: list[Task] = field(default_factory=list)
+    skips: int = 0  # if not 0, it keeps to the stage's masked range, in multiples of this
     rolls: Var | None = None  # its body takes the tile of this variable one vector at a time
     rounds: int = 1  # how often its body is written out; it divides the extent
 
@@ -62,6 +63,8 @@ class Loop:
         """The steps after the last whole iteration, or None if their number is not fixed."""
         var = self.var
         if not is_static(var.extent) or self.block % self.step:
+            return None
+        if self.skips and self.skips % self.step:
             return None
         if var.limit is None:
             return var.extent % self.step
@@ -131,6 +134,7 @@ class _TreeBuilder:
         self.host = setting.host
         self.choices = setting.choices
         self.blocks = stage.blocks
+        self.stage = stage
         self.count = 0
         self.registers = setting.host.vector_registers
         self.mapping = mapping
@@ -171,6 +175,19 @@ class _TreeBuilder:
             loop.rolls = self._rolled_lane(loop, arrays)
         return LoopTree(body, self.parallel, arrays, self.paths, sums)
 
+    def _skipping_unit(self, var: Var, path: tuple[Loop, ...]) -> int:
+        skipping = self.stage.skipping
+        if not skipping or var is not skipping.var:
+            return 0
+        shared = {loop.var for loop in path if loop.is_parallel}.union(self.mapping.unrolled)
+        # A fixed order of summation needs its blocks to start where they always do.
+        is_fixed = any(
+            isinstance(n, Reduce) and n.fixed_order and var in n.over for n in self.stage.nest.nodes
+        )
+        return (SUM_BLOCK if is_fixed else 16) * (
+            skipping.start.free | skipping.stop.free <= shared
+        )
+
     def _held_dtypes(self, task: Task) -> tuple[DType, ...]:
         node = task.subject
         assert isinstance(node, Expr)
@@ -204,7 +221,7 @@ class _TreeBuilder:
 
     def _tail(self, loop: Loop, tasks: list[Task], name: str) -> Tail:
         var, legal = loop.var, [Tail.MASKED]
-        is_fixed = is_static(var.extent) and not var.limit
+        is_fixed = is_static(var.extent) and not (var.limit or loop.skips)
         if is_fixed and var.extent > loop.step and all(self._is_repeatable(t, var) for t in tasks):
             legal.append(Tail.OVERLAPPED)
         if loop.is_innermost:
@@ -220,8 +237,11 @@ class _TreeBuilder:
     def _arrange(self, tasks: list[Task], path: tuple[Loop, ...]) -> list[Loop | Task]:
         depth, parallel = len(path), self.mapping.parallel
         following = {task: task.loops[depth] if depth < len(task.loops) else None for task in tasks}
-        is_shared = depth < len(parallel) and all(loop.is_parallel for loop in path)
-        shared = [task for task in tasks if is_shared and following[task] is parallel[depth]]
+        enclosing = [var for var in self.stage.enclosing if var not in self.mapping.unrolled]
+        level = depth - len(enclosing)
+        is_shared = [loop.var for loop in path if not loop.is_parallel] == enclosing
+        is_shared &= level < len(parallel)
+        shared = [task for task in tasks if is_shared and following[task] is parallel[level]]
         groups = self._group([task for task in tasks if task not in shared], following)
         body: list[Loop | Task] = []
         for group in [*groups, shared] if shared else groups:
@@ -234,6 +254,7 @@ class _TreeBuilder:
             name, self.count = f"loop{self.count}", self.count + 1
             copies = self._copies(var, group, path, name)
             loop = Loop(var, copies, lanes, is_parallel=group is shared)
+            loop.skips = self._skipping_unit(var, path)
             self.parallel += [loop] if loop.is_parallel else []
             for task in group:
                 is_scan = isinstance(task.subject, Scan) and task.subject.along is var
@@ -268,7 +289,11 @@ class _TreeBuilder:
         is_plain = loop.step == 1 and var is not self.outer_axis and all(map(is_product, loop.body))
         if not is_plain or not is_static(var.extent) or var.limit:
             return 1
-        return var.extent if 0 < var.extent <= _MOST_TAPS else math.gcd(var.extent, _ROUNDS)
+        return (
+            var.extent
+            if 0 < var.extent <= _MOST_TAPS and not loop.skips
+            else math.gcd(var.extent, _ROUNDS)
+        )
 
     def _group(self, tasks: list[Task], following: dict[Task, Var | None]) -> list[list[Task]]:
         """Tasks that share their next loop, or have none, in the order in which they run."""

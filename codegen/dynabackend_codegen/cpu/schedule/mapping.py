@@ -12,7 +12,7 @@ from dynabackend_codegen.cost.work import operation_cost
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.staging import Stage
 from dynabackend_codegen.cpu.schedule.tiling import Tiler, Tiling, copies, tile_sizes
-from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import F64
 from dynabackend_codegen.ir.expr import Apply, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Index, Var, in_order
@@ -162,6 +162,8 @@ class _Mapper:
             total += cost * self._steps(loops_of(node), lanes)
             if isinstance(node, Reduce) and not lanes.isdisjoint(node.over):
                 total += ACROSS_LANES_COST * self._steps(node.free, lanes)
+                if node.reducer.may_change:  # short runs of terms change the state far more often
+                    total += len(node.initial) * self._steps(loops_of(node), lanes)
             if isinstance(node, Reduce) and len(node.args) > 1 and len(node.free) > 1:
                 is_unshared = all(not lanes.isdisjoint(arg.free) for arg in node.args)
                 weight = (
@@ -211,7 +213,9 @@ class _Mapper:
         ):
             return False
         largest = next(loops for loops in self.domains if var in loops)
-        if any(isinstance(node, Apply) and node.free == largest - {var} for node in nest.nodes):
+        shared = (n for n in nest.nodes if isinstance(n, Apply) and n.free == largest - {var})
+        # A register tile shares a conversion just as well.
+        if any(node.prim is not prims.CAST for node in shared):
             return True
         is_accumulated = any(var in n.free and n.reducer is reducers.DOT for n in self.reductions)
         if is_accumulated and 2 * var.extent + 3 > self.host.vector_registers:

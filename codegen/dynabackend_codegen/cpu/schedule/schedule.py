@@ -13,7 +13,7 @@ from dynabackend_codegen.cpu.schedule.lookahead import Prefetch, choose_prefetch
 from dynabackend_codegen.cpu.schedule.loops import Loop, LoopTree, build_loops
 from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, choose_mapping
 from dynabackend_codegen.cpu.schedule.setting import Setting
-from dynabackend_codegen.cpu.schedule.splitting import with_splits
+from dynabackend_codegen.cpu.schedule.splitting import with_column_tasks, with_splits
 from dynabackend_codegen.cpu.schedule.staging import Stage, Stager
 from dynabackend_codegen.cpu.schedule.tasks import Task
 from dynabackend_codegen.cpu.schedule.timing import Timer
@@ -52,6 +52,7 @@ class StageSchedule:
                 f"{item.copies} at a time": item.copies > 1,
                 f"written out {item.rounds} times": item.rounds > 1,
                 f"{item.tail} tail": item.step > 1 and item.leftover != 0,
+                "skips masked steps": item.skips,
                 f"prefetches {', '.join(fetched)}": fetched,
             }
             listed = ", ".join(note for note, applies in notes.items() if applies)
@@ -106,7 +107,7 @@ def supply(kernel: Kernel, host: Host, machine: Machine, values: Mapping[str, st
 
 def _schedule(stage: Stage, setting: Setting) -> StageSchedule:
     work = _work(stage)
-    stage = with_splits(stage, {}, setting)
+    stage = with_splits(with_column_tasks(stage, setting), {}, setting)
     mapping = choose_mapping(stage, setting)
     tree = build_loops(stage, mapping, setting)
     prefetches = choose_prefetches(tree, setting)

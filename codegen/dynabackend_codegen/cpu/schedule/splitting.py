@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from dynabackend_codegen.cpu.schedule.setting import Setting
-from dynabackend_codegen.cpu.schedule.staging import Stage
+from dynabackend_codegen.cpu.schedule.staging import MANY_TASKS, Stage
 from dynabackend_codegen.ir.expr import Expr, Reduce, Scan
 from dynabackend_codegen.ir.index import Var, as_index
 from dynabackend_codegen.ir.kernel import Nest
@@ -15,6 +15,24 @@ from dynabackend_codegen.ir.traversal import Rewriter
 from dynabackend_codegen.passes.split_reduction import merged_from_parts
 
 _BLOCKS = (0, *(factor << shift for shift in range(1, 13) for factor in (2, 3)))
+COLUMN_BLOCK = 1024  # a page of float32, which is as far as the hardware prefetches
+
+
+def with_column_tasks(stage: Stage, setting: Setting) -> Stage:
+    """Have threads also share out blocks of the columns that a reduction runs down."""
+    nest, sizes = stage.nest, setting.sizes
+    if stage.outer_axis is None or sizes.points(nest.parallel) >= MANY_TASKS:
+        return stage
+    results = [set(store.over) for store in nest.stores]
+    results += [set(node.free) for node in nest.nodes if isinstance(node, Reduce)]
+    for var in splittable(stage):
+        is_column = var not in nest.parallel and all(var in loops for loops in results)
+        if is_column and sizes.extent(var) >= 2 * COLUMN_BLOCK:
+            split, _ = _split(stage, var, COLUMN_BLOCK)
+            batch = [axis for axis in nest.parallel if axis is not stage.part]
+            parallel = (*batch, *split.blocks, *nest.parallel[len(batch) :])
+            return replace(split, nest=Nest(split.nest.stores, parallel))
+    return stage
 
 
 def with_splits(stage: Stage, preferred: Mapping[str, int], setting: Setting) -> Stage:
@@ -36,7 +54,11 @@ def with_splits(stage: Stage, preferred: Mapping[str, int], setting: Setting) ->
 def splittable(stage: Stage) -> list[Var]:
     """Return the variables whose steps may be regrouped."""
     nest = stage.nest
-    if any(s.colliding for s in nest.stores) or any(isinstance(n, Scan) for n in nest.nodes):
+    if (
+        stage.skipping
+        or any(s.colliding for s in nest.stores)
+        or any(isinstance(n, Scan) for n in nest.nodes)
+    ):
         return []
     reductions = (node for node in nest.nodes if isinstance(node, Reduce))
     fixed = {var for node in reductions if node.fixed_order for var in node.over}

@@ -1,12 +1,14 @@
 """Divides a nest into stages, in each of which threads can work without meeting.
 
 Most nests are one stage. A reduction that runs across the parallel axes is done in a fixed number
-of parts, and a later stage merges them. That number depends on sizes alone, so results do not
-depend on the number of threads.
+of parts, and a later stage merges them. That number depends on the sizes and the host, so results
+do not depend on the number of threads.
 """
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,18 +16,49 @@ from itertools import takewhile
 
 from dynabackend_codegen.cost.work import MEMORY_ACCESS_COST
 from dynabackend_codegen.cpu.schedule.setting import Setting
-from dynabackend_codegen.ir.expr import Buffer, Expr, Load, Reduce, Scan, load, loops_of
+from dynabackend_codegen.ir.dtypes import I64
+from dynabackend_codegen.ir.expr import (
+    TRUE,
+    Buffer,
+    Expr,
+    Fault,
+    Load,
+    Reduce,
+    Scan,
+    check,
+    load,
+    loops_of,
+    position,
+    where,
+)
 from dynabackend_codegen.ir.index import Var, flatten, in_order
 from dynabackend_codegen.ir.kernel import Nest, Store
 from dynabackend_codegen.ir.sizes import Size, is_static, product
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
+from dynabackend_codegen.passes.mask_bounds import find_mask_bounds
 from dynabackend_codegen.passes.split_reduction import merged_from_parts
 
 _FEWEST_TASKS = 8
-_MOST_PARTS = 64
+MANY_TASKS = 64  # a large kernel is split for this many cores
+LONG_ROW = 1 << 15  # an idle core is worth the extra passes over the parts of such a row
+_CACHE_LINE = 64
 _MOST_PARTIAL_RESULTS = 1 << 21
 # Accumulators for this many columns fit in registers.
 _REGISTER_COLUMNS = 128
+
+
+# A stage reports this if it skipped terms that count. It then runs again without skipping.
+SKIPPED_TOO_MUCH = Fault(RuntimeError, "a masked term was not neutral")
+
+
+@dataclass(frozen=True)
+class Skipping:
+    """The range of `var` that each task needs, for as long as `switch` holds 1."""
+
+    var: Var
+    start: Expr
+    stop: Expr
+    switch: Buffer
 
 
 @dataclass(frozen=True)
@@ -37,6 +70,8 @@ class Stage:
     outer_axis: Var | None = None
     part: Var | None = None  # the last parallel axis, if that stands for a range of `outer_axis`
     blocks: frozenset[Var] = frozenset()  # the variables that count the blocks of split loops
+    skipping: Skipping | None = None
+    enclosing: tuple[Var, ...] = ()  # every thread runs these loops, around the parallel ones
 
 
 class Stager:
@@ -49,7 +84,33 @@ class Stager:
         self.temporaries: dict[Buffer, Size] = {}  # with their lengths
 
     def stages(self, nest: Nest) -> list[Stage]:
-        return _with_repeats_ordered(self._split(nest))
+        stages = _with_repeats_ordered(self._split(nest))
+        return [each for stage in stages for each in self._with_skipping(stage)]
+
+    def _with_skipping(self, stage: Stage) -> list[Stage]:
+        """Return stages that find the range that a mask leaves, and one that keeps to it."""
+        nest = stage.nest
+        variables = [] if stage.outer_axis else nest.variables
+        bounds = find_mask_bounds(nest, variables, self._sizes)
+        if not bounds or not self._choices.flag(f"skip{len(self.temporaries)}", True):
+            return [stage]
+        stores: list[Store] = []
+        switch = self._stored(bounds.premise.to(I64), [], stores)
+        loops = [var for var in nest.parallel if var in bounds.start.free | bounds.stop.free]
+        start, stop = (self._stored(end, loops, stores) for end in (bounds.start, bounds.stop))
+        # A row that is masked throughout has no neutral terms.
+        skips = switch.eq(1) & (start < stop)
+        start, stop = where(skips, start, 0), where(skips, stop, position(bounds.var.extent))
+        assert isinstance(switch, Load)
+        skipping = Skipping(bounds.var, start, stop, switch.buffer)
+        # The test is the value of one more store, so that it runs once for each row.
+        tests = functools.reduce(operator.and_, bounds.conditions.values(), TRUE) | ~skips
+        stores_after = list(nest.stores)
+        if tests is not TRUE:
+            over = [var for var in nest.variables if var in tests.free or var in nest.parallel]
+            self._stored(check(TRUE, tests, SKIPPED_TOO_MUCH), over, stores_after)
+        last = replace(stage, nest=Nest(tuple(stores_after), nest.parallel), skipping=skipping)
+        return [*self._by_loops(stores), last]
 
     def _split(self, nest: Nest) -> list[Stage]:
         sizes = self._sizes
@@ -58,15 +119,26 @@ class Stager:
         if is_fixed and sizes.work(nest.nodes) + stored < self._parallel_work:
             return [Stage(replace(nest, parallel=()))]
         if any(s.colliding for s in nest.stores) or any(isinstance(n, Scan) for n in nest.nodes):
-            (store,) = nest.stores
-            bound = {var for node in nest.nodes if isinstance(node, Reduce) for var in node.over}
-            shared = {var for var in store.colliding if not store.is_partitioned_by(var)}
-            apart = set(nest.parallel) - bound - shared
-            return [Stage(replace(nest, parallel=tuple(takewhile(apart.__contains__, store.over))))]
+            return [self._ordered_stage(nest)]
         parallel, outer_axis = self._choose_parallel(nest)
-        if outer_axis is None or sizes.points(parallel) >= _FEWEST_TASKS:
-            return self._peel(nest, parallel, outer_axis, in_parts=False)
-        return self._peel(nest, parallel, outer_axis, in_parts=True)
+        in_parts = outer_axis is not None and self._needs_parts(parallel, outer_axis)
+        return self._peel(nest, parallel, outer_axis, in_parts)
+
+    def _ordered_stage(self, nest: Nest) -> Stage:
+        """Return the stage of a scan or a scatter, some of whose loops must run in order."""
+        (store,), sizes = nest.stores, self._sizes
+        bound = {var for node in nest.nodes if isinstance(node, Reduce) for var in node.over}
+        shared = {var for var in store.colliding if not store.is_partitioned_by(var)}
+        apart = set(nest.parallel) - bound - shared
+        leading = tuple(takewhile(apart.__contains__, store.over))
+        *others, last = store.over
+        is_plain = not any(isinstance(node, Reduce | Scan) for node in nest.nodes)
+        if is_plain and sizes.points(leading) < _FEWEST_TASKS and last in apart:
+            # Threads then share out the columns, if that leaves them few cache lines in common.
+            lines, ragged = divmod(sizes.extent(last) * store.buffer.dtype.itemsize, _CACHE_LINE)
+            if store.index.stride(last) == 1 and lines >= (16 if ragged else 4):
+                return Stage(replace(nest, parallel=(last,)), enclosing=tuple(others))
+        return Stage(replace(nest, parallel=leading))
 
     def _choose_parallel(self, nest: Nest) -> tuple[tuple[Var, ...], Var | None]:
         sizes, parallel = self._sizes, nest.parallel
@@ -116,10 +188,15 @@ class Stager:
         is_long = sizes.extent(outer_axis) >= _FEWEST_TASKS or not is_static(outer_axis.extent)
         if sizes.points(parallel) < _FEWEST_TASKS and is_long:
             return (), outer_axis
-        return parallel, None
+        return parallel, outer_axis if is_long and self._needs_parts(parallel, outer_axis) else None
+
+    def _needs_parts(self, parallel: tuple[Var, ...], outer_axis: Var) -> bool:
+        is_long = self._sizes.extent(outer_axis) >= LONG_ROW
+        cores = min(self._host.cores, MANY_TASKS) if is_long else 0
+        return self._sizes.points(parallel) < max(cores, _FEWEST_TASKS)
 
     def _outer_axis(self, variables: Sequence[Var]) -> Var:
-        long = [var for var in variables if self._sizes.extent(var) >= _MOST_PARTS]
+        long = [var for var in variables if self._sizes.extent(var) >= MANY_TASKS]
         return long[0] if long else max(variables, key=self._sizes.extent)
 
     def _peel(
@@ -202,7 +279,7 @@ class Stager:
         outer_axis: Var,
     ) -> tuple[Stage, dict[Expr, Expr]]:
         """For `along` and parts of the reductions; and what stands for its results in `later`."""
-        part = self._part(outer_axis, reductions)
+        part = self._part(outer_axis, reductions, self._sizes.points(parallel))
         partials: list[Store] = []
         replaced: dict[Expr, Expr] = {n: self._in_parts(n, part, partials) for n in reductions}
         # A task's own reductions are kept for later stages rather than done again.
@@ -221,11 +298,12 @@ class Stager:
             p for group in groups.values() for p in self._split(Nest(tuple(group), group[0].over))
         ]
 
-    def _part(self, outer_axis: Var, reductions: Sequence[Reduce]) -> Var:
+    def _part(self, outer_axis: Var, reductions: Sequence[Reduce], tasks: int) -> Var:
         extent = self._sizes.extent(outer_axis)
         results = sum(self._sizes.points(node.free) for node in reductions)
         most = max(_FEWEST_TASKS, _MOST_PARTIAL_RESULTS // max(results, 1))
-        count = min(_MOST_PARTS, most, max(extent // 128, min(extent, _FEWEST_TASKS), 2))
+        wanted = min(MANY_TASKS, max(8 * MANY_TASKS // max(tasks, 1), 2))
+        count = min(wanted, most, max(extent // 64, min(extent, _FEWEST_TASKS), 2))
         powers = lambda: (2, 4, 8, 16, 32, 64, 128)
         name = f"parts{len(self._parts)}"
         part = Var(self._choices.take(name, 1 << count.bit_length() - 1, powers), "part")

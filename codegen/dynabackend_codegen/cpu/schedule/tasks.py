@@ -112,7 +112,8 @@ class _TaskFinder:
 
     def _store_loops(self, store: Store) -> tuple[Var, ...]:
         mapping, outer_axis = self.mapping, self.stage.outer_axis
-        inner = [var for var in store.over if var not in (*mapping.parallel, *mapping.unrolled)]
+        outer = (*(v for v in self.stage.enclosing if v not in mapping.unrolled), *mapping.parallel)
+        inner = [var for var in store.over if var not in (*outer, *mapping.unrolled)]
         # Lanes that are tiled for a reduction's sake go outside the rows that reuse them.
         scanned = [node.along for node in self.stage.nest.nodes if isinstance(node, Scan)]
         if scanned:
@@ -125,7 +126,7 @@ class _TaskFinder:
                     not (var in mapping.lanes and var in mapping.tiles),
                 )
             )
-        return (*mapping.parallel, *inner)
+        return (*outer, *inner)
 
     def _loops(self, node: Expr, user: Task) -> tuple[Var, ...]:
         """In the user's order, so that the two can share loops."""

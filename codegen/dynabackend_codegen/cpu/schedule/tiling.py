@@ -121,6 +121,8 @@ class Tiler:
 
         main = step.reductions[0]
         arithmetic = sum(operation_cost(node) * count(node) for node in step.operations)
+        if main.reducer.may_change and count(main) > 2:  # each copy has a long rare path
+            return math.inf
         intermediate = len(step.operations) - len(step.reductions)
         registers = sum(count(n) * _state_registers(n) for n in step.reductions)
         registers += min(map(count, step.inputs), default=0) + 1
@@ -157,5 +159,7 @@ def _own_nodes(reduction: Reduce, others: Sequence[Reduce]) -> list[Expr]:
 
 def _state_registers(node: Reduce) -> int:
     """Siblings share a running maximum, and a vector of positions takes two registers."""
+    if node.reducer.family:  # its members share one state, which is seldom in registers
+        return 0
     state = node.initial[1:] if node.reducer is reducers.EXP_SUM else node.initial
     return sum(2 if len(state) > 1 and value.dtype is I64 else 1 for value in state)

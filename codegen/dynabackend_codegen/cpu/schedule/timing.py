@@ -74,7 +74,7 @@ class Timer:
         )
 
     def _trips(self, loop: Loop, whole: bool = False) -> float:
-        extent = self.sizes.extent(loop.var)
+        extent = self.sizes.extent(loop.var) // (2 if loop.skips else 1)  # as under a causal mask
         if loop.tail is Tail.PEELED and not whole:
             return math.ceil(extent / loop.lanes) / loop.copies
         return max(1, math.ceil(extent / loop.step))

@@ -1,0 +1,122 @@
+"""The reducers that keep the best `k` terms `(x, position)`, in eager's order.
+
+NaN is the largest value, and of equal values the one at the least position comes first. The state
+holds integer keys that sort as the values do, best first, and then their positions.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dynabackend_codegen.ir.dtypes import F32, I32, I64, DType
+from dynabackend_codegen.ir.expr import Expr, Reducer, State, bitcast, const, where
+
+Entry = tuple[Expr, Expr]  # a key and a position
+
+
+@functools.cache
+def ranked(k: int, largest: bool, dtype: DType) -> tuple[list[Reducer], list[Reducer]]:
+    """Return the reducers of the `k` best values, and those of their positions."""
+
+    def key_of(x: Expr) -> Expr:
+        key = x
+        if dtype.is_float:
+            bits = bitcast(x, I32 if dtype is F32 else I64)
+            key = where(x.eq(x), _mirrored(bits), bits.dtype.highest - 1)
+        return key if largest else ~key
+
+    def value_of(key: Expr) -> Expr:
+        key = key if largest else ~key
+        return bitcast(_mirrored(key), dtype) if dtype.is_float else key
+
+    def init(_: DType, place: DType) -> State:
+        kind = key_of(const(0, dtype)).dtype
+        return (const(kind.lowest, kind),) * k + (const(place.highest, place),) * k
+
+    def absorb(state: State, x: Expr, place: Expr) -> State:
+        new, old = (key_of(x), place), _entries(state)
+        wins = [_beats(new, entry) for entry in old]
+        pushed = [
+            new,
+            *(_chosen(win, entry, new) for win, entry in zip(wins, old[:-1], strict=False)),
+        ]
+        return _state([_chosen(*each) for each in zip(wins, pushed, old, strict=True)])
+
+    def may_change(state: State, x: Expr, place: Expr) -> Expr:
+        worst = value_of(state[k - 1])  # at first it is NaN, or the worst integer
+        return ~(x < worst if largest else worst < x)
+
+    def order(x: Any, place: Any) -> Any:
+        signed = -x if dtype.is_float else ~x
+        return np.lexsort((place, signed, x == x) if largest else (place, x), axis=-1)
+
+    def reference(rank: int, side: int, *term: Any) -> Any:
+        return np.take_along_axis(term[side], order(*term)[..., rank : rank + 1], -1)[..., 0]
+
+    family = Reducer(
+        f"{'largest' if largest else 'smallest'}{k}",
+        init=init,
+        lift=lambda x, place: (
+            key_of(x),
+            *(s := init(dtype, place.dtype))[1:k],
+            place,
+            *s[k + 1 :],
+        ),
+        combine=lambda a, b: _state(_best_of(_entries(a), _entries(b))),
+        reference=functools.partial(reference, k - 1, 1),
+        absorb=absorb,
+        may_change=may_change,
+        cost=4,
+    )
+
+    def member(rank: int, side: int) -> Reducer:
+        return replace(
+            family,
+            name=f"{family}.{'position' if side else 'value'}{rank}",
+            finish=lambda state: state[k + rank] if side else value_of(state[rank]),
+            reference=functools.partial(reference, rank, side),
+            family=family,
+        )
+
+    return [member(rank, 0) for rank in range(k)], [member(rank, 1) for rank in range(k)]
+
+
+def _mirrored(bits: Expr) -> Expr:
+    """Turn the bits of a float into an integer that sorts as it does, or back."""
+    return bits ^ ((bits >> bits.dtype.bits - 1) & bits.dtype.highest)
+
+
+def _entries(state: State) -> list[Entry]:
+    return list(zip(state[: len(state) // 2], state[len(state) // 2 :], strict=True))
+
+
+def _state(entries: list[Entry]) -> State:
+    return (*(key for key, _ in entries), *(place for _, place in entries))
+
+
+def _beats(a: Entry, b: Entry) -> Expr:
+    return (b[0] < a[0]) | (a[0].eq(b[0]) & (a[1] < b[1]))
+
+
+def _chosen(condition: Expr, a: Entry, b: Entry) -> Entry:
+    return where(condition, a[0], b[0]), where(condition, a[1], b[1])
+
+
+def _best_of(a: list[Entry], b: list[Entry]) -> list[Entry]:
+    """Merge two sorted lists by a bitonic network. None pads them, and loses to everything."""
+    gap = 1 << (len(a) - 1).bit_length()
+    entries: list[Entry | None] = [*a, *[None] * (2 * (gap - len(a))), *reversed(b)]
+    while gap:
+        for first in (n for n in range(len(entries)) if not n & gap):
+            x, y = entries[first], entries[first + gap]
+            if x is None or y is None:
+                entries[first], entries[first + gap] = x or y, None
+            else:
+                wins = _beats(x, y)
+                entries[first], entries[first + gap] = _chosen(wins, x, y), _chosen(wins, y, x)
+        gap //= 2
+    return [entry for entry in entries if entry][: len(a)]

@@ -1,0 +1,179 @@
+"""Finds the range of a reduced loop outside which a mask makes every term count for nothing.
+
+A masked term is neutral only for some data: `0 * inf` is NaN, and a row that is masked throughout
+has uniform weights. So the range comes with conditions, which take linear time to test. Those on
+the inputs widen the range beforehand. Those on a row's own results ask for another run.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dynabackend_codegen.cost.work import Estimator
+from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.dtypes import BOOL, I32, I64
+from dynabackend_codegen.ir.expr import (
+    FALSE,
+    TRUE,
+    Apply,
+    Check,
+    Const,
+    Expr,
+    IsNegative,
+    Reduce,
+    Scan,
+    apply,
+    loops_of,
+    position,
+    where,
+)
+from dynabackend_codegen.ir.index import Index, Var, in_order
+from dynabackend_codegen.ir.kernel import Nest
+from dynabackend_codegen.ir.traversal import Rewriter, postorder
+
+SHORTEST_LOOP = 128
+NEGLIGIBLE = 16  # finding the range and testing it may cost the loop's work over this
+_HUGE = 1e4  # a fill of this size is meant to vanish under an exponential or an extremum
+
+
+@dataclass(frozen=True)
+class MaskBounds:
+    var: Var
+    start: Expr  # as int64, for each value of the mask's other variables
+    stop: Expr
+    premise: Expr  # it has no free variable
+    conditions: dict[Reduce, Expr]  # each must hold wherever its reduction skips terms
+
+
+def find_mask_bounds(nest: Nest, variables: Sequence[Var], sizes: Estimator) -> MaskBounds | None:
+    """Return bounds for one of `variables` that depend only on the nest's parallel axes."""
+    if nest.updated_in_place or any(isinstance(node, Scan) for node in nest.nodes):
+        return None
+    for var in variables:
+        reductions = [node for node in nest.nodes if isinstance(node, Reduce) and var in node.over]
+        if (
+            sizes.extent(var) < SHORTEST_LOOP
+            or not reductions
+            or any(var in s.over for s in nest.stores)
+        ):
+            continue
+        is_plain = all(node.over == (var,) for node in reductions)
+        for mask, is_masked in _masks(nest, var).items() if is_plain else ():
+            if found := _bounds(var, mask, is_masked, reductions, sizes):
+                return found
+    return None
+
+
+def _masks(nest: Nest, var: Var) -> dict[Expr, bool]:
+    """Return the conditions that select a fill, each with the value for which they do."""
+    found = {}
+    for node in nest.nodes:
+        if isinstance(node, Apply) and node.prim is prims.SELECT and node.dtype.is_float:
+            mask, *sides = node.args
+            if var in mask.free and mask.free <= {var, *nest.parallel}:
+                for side, value in zip(sides, (True, False), strict=True):
+                    if isinstance(side, Const) and not 0 < abs(side.value) < _HUGE:
+                        found[mask] = value
+    return found
+
+
+def _bounds(
+    var: Var, mask: Expr, is_masked: bool, reductions: list[Reduce], sizes: Estimator
+) -> MaskBounds | None:
+    inside = postorder(arg for node in reductions for arg in node.args)
+    if not set(reductions).isdisjoint(postorder([mask])) or any(
+        isinstance(n, Check) and var in n.free for n in inside
+    ):
+        return None
+    allowance = sizes.work(n for n in (*inside, *reductions) if var in loops_of(n)) / NEGLIGIBLE
+    masked = Rewriter(replaced={mask: TRUE if is_masked else FALSE} | {n: n for n in reductions})
+    premises, conditions = list[Expr](), dict[Reduce, Expr]()
+    for node in reductions:
+        tests = _neutrality(node, [masked.expr(arg) for arg in node.args])
+        if tests is None or any(test is FALSE for test in tests):
+            return None
+        for test in tests:
+            parts = postorder([test], set(reductions).__contains__)
+            allowance -= sizes.work(parts)
+            if set(reductions).isdisjoint(postorder([test])):
+                premises.append(
+                    Reduce(reducers.MIN, tuple(in_order(test.free)), (test,), False)
+                    if test.free
+                    else test
+                )
+            elif test.free <= node.free:
+                conditions[node] = conditions.get(node, TRUE) & test
+            else:
+                return None
+    start, stop = _closed_form(var, mask, not is_masked) or _by_search(
+        var, ~mask if is_masked else mask
+    )
+    if sizes.work(postorder([start, stop])) > allowance:
+        return None
+    return MaskBounds(var, start, stop, functools.reduce(operator.and_, premises, TRUE), conditions)
+
+
+def _neutrality(node: Reduce, args: list[Expr]) -> list[Expr] | None:
+    """Return the tests under which a term with `args` leaves the result of `node` as it is."""
+    row, first = node.reducer, args[0]
+    if not first.dtype.is_float or tuple(args) == node.args:
+        return None
+    if row is reducers.SUM:
+        return _is_zero(first)
+    if row is reducers.DOT:
+        zero, other = args if first is not node.args[0] else args[::-1]
+        return [*_is_zero(zero), _is_finite(other)]
+    if row is reducers.EXP_SUM:
+        top = Reduce(reducers.RUNNING_MAX, node.over, node.args[:1], node.fixed_order)
+        return [apply(prims.EXP, first - top).eq(0), _is_finite(args[1])]
+    if row in (reducers.MAX, reducers.RUNNING_MAX, reducers.MIN):
+        if row is reducers.MIN:
+            return [~(first < node) & first.eq(first)]
+        return [~(node < first) & first.eq(first)]
+    return None
+
+
+def _is_zero(value: Expr) -> list[Expr]:
+    if isinstance(value, Apply) and value.prim is prims.MUL:
+        for zero, other in (value.args, value.args[::-1]):
+            if isinstance(zero, Const) and zero.value == 0:
+                return [_is_finite(other)]
+    return [value.eq(0)]
+
+
+def _is_finite(value: Expr) -> Expr:
+    return abs(value) < value.dtype.highest
+
+
+def _closed_form(var: Var, mask: Expr, wanted: bool) -> tuple[Expr, Expr] | None:
+    """Solve a conjunction of conditions on positions for `var`."""
+    start, stop = position(0), position(var.extent)
+    pending = [(mask, wanted)]
+    while pending:
+        node, holds = pending.pop()
+        if isinstance(node, Apply) and node.prim is prims.NOT:
+            pending.append((node.args[0], not holds))
+        elif isinstance(node, Apply) and node.prim is (prims.AND if holds else prims.OR):
+            pending += [(arg, holds) for arg in node.args]
+        elif isinstance(node, IsNegative) and node.index.stride(var) in (1, -1):
+            index: Index = node.index if holds else -1 - node.index
+            if index.stride(var) == 1:
+                stop = apply(prims.MIN, stop, position(var.index - index))
+            else:
+                start = apply(prims.MAX, start, position(index + var.index + 1))
+        else:
+            return None
+    return start, stop
+
+
+def _by_search(var: Var, is_live: Expr) -> tuple[Expr, Expr]:
+    """Find the first and the last term that a mask of any form lets through."""
+    assert is_live.dtype is BOOL
+    narrow = I32 if isinstance(var.extent, int) and var.extent < I32.highest else I64
+    place = position(var.index).to(narrow)
+    first = Reduce(reducers.MIN, (var,), (where(is_live, place, narrow.highest),), False)
+    last = Reduce(reducers.MAX, (var,), (where(is_live, place, -1),), False)
+    return first.to(I64), last.to(I64) + 1

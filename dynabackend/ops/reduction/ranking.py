@@ -1,0 +1,70 @@
+"""`topk` and `kthvalue` for a small k, as reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dynabackend.errors import Unsupported
+from dynabackend.graph.values import Tensor
+from dynabackend.ops.build import define, widen
+from dynabackend.ops.movement import views
+from dynabackend.ops.promotion import Kind, require
+from dynabackend.ops.registry import Context, aten, lowers
+from dynabackend.shapes.layout import wrap_dim
+from dynabackend_codegen.ir.dtypes import I32, I64
+from dynabackend_codegen.ir.expr import Expr, Reduce, less, position, where
+from dynabackend_codegen.ir.index import Index, Var
+from dynabackend_codegen.ir.sizes import Size
+from dynabackend_codegen.ir.top_k import ranked
+
+
+def _of_ranks(
+    context: Context, x: Tensor, dim: int, ranks: Sequence[int], largest: bool
+) -> tuple[Tensor, Tensor]:
+    """Return the values of some ranks along `dim`, and their positions."""
+    require(Kind.NUMERIC, x.dtype)
+    env, machine = x.env, context.machine(x.device)
+    k = ranks[-1] + 1 if ranks else 0
+    if x.ndim == 0 or not 0 < 2 * k <= machine.largest_state or not env.at_most(k, x.shape[dim]):
+        raise Unsupported("k is too large for a reducer, or out of range")
+    if x.estimated_numel < machine.fewest_tasks * env.estimate(x.shape[dim]):
+        raise Unsupported("with so few rows to fill the lanes, sorting is quicker")
+    along = Var(x.shape[dim])
+    width = I32 if env.less(along.extent, I32.highest, if_unknown=False) else I64
+
+    def result(side: int) -> Tensor:
+        def formula(at: list[Index]) -> Expr:
+            value = widen(x.at(views.replaced(at, dim, along.index)))
+            term = (
+                value if value.dtype.itemsize >= 4 else value.to(I32),
+                position(along.index).to(width),
+            )
+            rows = ranked(k, largest, term[0].dtype)[side]
+            found = [
+                Reduce(rows[rank], (along,) * (along.extent != 1), term, False) for rank in ranks
+            ]
+            chosen: Expr = found[-1]
+            for place in reversed(range(len(ranks) - 1)):
+                chosen = where(less(at[dim], place + 1), found[place], chosen)
+            return chosen.to(I64 if side else x.element)
+
+        return define(env, x.device, views.replaced(x.shape, dim, len(ranks)), formula)
+
+    return result(0), result(1)
+
+
+@lowers(aten.topk, context=True)
+def topk(
+    context: Context, x: Tensor, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor]:
+    return _of_ranks(context, x, wrap_dim(dim, x.ndim), range(x.env.constant(k)), largest)
+
+
+@lowers(aten.kthvalue.default, context=True)
+def kthvalue(
+    context: Context, x: Tensor, k: Size, dim: int = -1, keepdim: bool = False
+) -> tuple[Tensor, ...]:
+    dim = wrap_dim(dim, x.ndim)
+    results = _of_ranks(context, x, dim, [x.env.constant(k) - 1], largest=False)
+    kept = results if keepdim else (views.select(result, dim, 0) for result in results)
+    return tuple(define(x.env, x.device, result.shape, result.at) for result in kept)
