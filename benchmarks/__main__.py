@@ -1,16 +1,29 @@
 """Races eager, Inductor and dynabackend, after checking each one's results against float64."""
 
 import sys
+from collections.abc import Sequence
 
 import torch._inductor.config
 
 from benchmarks import predictions
-from benchmarks.contestants import CONTESTANTS
-from benchmarks.host import copy_bandwidth
+from benchmarks.contestants import CONTESTANTS, Contestant
+from benchmarks.host import copy_bandwidth, keep_freed_memory
 from benchmarks.output import command_line, duration, progress, publish
-from benchmarks.race import race
+from benchmarks.race import Outcome, race
 from benchmarks.standings import DYNAMIC, STATIC, Standings
-from benchmarks.workloads import SUITES, select
+from benchmarks.workloads import SUITES, Workload, select
+
+
+def race_all(
+    workloads: Sequence[Workload], contestants: Sequence[Contestant], seconds: float
+) -> list[Outcome]:
+    outcomes = []
+    for number, workload in enumerate(workloads, 1):
+        progress(f"[{number}/{len(workloads)}] {workload.name}:", end="")
+        outcome = race(workload, contestants, seconds, lambda s: progress(f" {s}", end=""))
+        progress(f" -> {', '.join(duration(each.seconds) for each in outcome.timings.values())}")
+        outcomes.append(outcome)
+    return outcomes
 
 
 def main() -> int:
@@ -30,6 +43,11 @@ def main() -> int:
         help=f"the columns, from {', '.join(CONTESTANTS)} (default: eager inductor dynabackend)",
     )
     parser.add_argument("--dynamic", action="store_true", help="add dynabackend with dynamic=True")
+    parser.add_argument(
+        "--caching-allocator",
+        action="store_true",
+        help="race again with glibc keeping all freed memory, and add our speed then",
+    )
     parser.add_argument("--predicted", action="store_true", help="add the cost model's predictions")
     parser.add_argument(
         "--seconds", type=float, default=3.0, help="timing for each workload (default: 3)"
@@ -46,20 +64,18 @@ def main() -> int:
 
     torch._inductor.config.compile_threads = 1  # no pool of workers beside the timed code
     bandwidth = copy_bandwidth()
-    outcomes = []
-    for number, workload in enumerate(workloads, 1):
-        progress(f"[{number}/{len(workloads)}] {workload.name}:", end="")
-        outcome = race(workload, contestants, options.seconds, lambda s: progress(f" {s}", end=""))
-        progress(f" -> {', '.join(duration(each.seconds) for each in outcome.timings.values())}")
-        outcomes.append(outcome)
-    standings = Standings(outcomes, names, bandwidth)
+    outcomes, cached = race_all(workloads, contestants, options.seconds), []
+    if options.caching_allocator:
+        keep_freed_memory()
+        cached = race_all(workloads, contestants, options.seconds)
+    standings = Standings(outcomes, names, bandwidth, cached)
     sections, data = standings.sections(), standings.data()
     if options.predicted:
         timed = [each for each in outcomes if STATIC in each.timings]
         data["predicted"] = {x.workload: predictions.predicted_seconds(x.workload) for x in timed}
         sections += predictions.sections(timed, data["predicted"])
     publish(options.output, "Speed", sections, data)
-    return int(any(outcome.failures for outcome in outcomes))
+    return int(any(outcome.failures for outcome in (*outcomes, *cached)))
 
 
 if __name__ == "__main__":

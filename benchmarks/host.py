@@ -1,5 +1,6 @@
 """The machine that a measurement was made on."""
 
+import ctypes
 import importlib.metadata
 import os
 import platform
@@ -50,3 +51,11 @@ def copy_bandwidth(size: int = 256 << 20) -> float:
     source = torch.ones(size // 4)
     target = source.clone()
     return 2 * size / min(seconds_per_call(target.copy_, [source]) for _ in range(8))
+
+
+def keep_freed_memory() -> None:
+    """Has glibc serve every block from its heap, and give none back. This cannot be undone."""
+    trim_threshold, most_mappings = -1, -4
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(most_mappings, 0)
+    mallopt(trim_threshold, 2**31 - 1)

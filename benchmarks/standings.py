@@ -29,6 +29,8 @@ class Standings:
     outcomes: Sequence[Outcome]
     names: Sequence[str]
     copy_bandwidth: float
+    # The same races with an allocator that keeps freed memory, so that nobody pays page faults.
+    cached: Sequence[Outcome] = ()
 
     @property
     def baseline(self) -> str:
@@ -52,12 +54,18 @@ class Standings:
             for name, timing in outcome.timings.items()
         }
 
+    def cached_speedup(self, outcomes: Sequence[Outcome]) -> float | None:
+        names = {each.workload for each in outcomes}
+        again = [each for each in self.cached if each.workload in names]
+        return mean_speedup(again, STATIC, self.baseline) if again else None
+
     def data(self) -> dict[str, Any]:
         def ratios(outcomes: Sequence[Outcome]) -> dict[str, Any]:
             return {
                 "speedup": {
                     name: mean_speedup(outcomes, name, self.baseline) for name in self.names
                 },
+                "speedup_with_caching_allocator": self.cached_speedup(outcomes),
                 "dynamic_over_static": mean_speedup(outcomes, DYNAMIC, STATIC),
             }
 
@@ -75,6 +83,8 @@ class Standings:
         ours = STATIC if STATIC in self.names else self.baseline
         dynamic = STATIC in self.names and DYNAMIC in self.names
         header = ["workload", *self.names, "bandwidth", *["dynamic / static"] * dynamic]
+        cached = bool(self.cached)
+        header += ["with a caching allocator"] * cached
         rows = []
         for group, outcomes in self.groups().items():
             for each in outcomes:
@@ -83,9 +93,11 @@ class Standings:
                     cells = [self._cell(each, name) for name in self.names]
                     cells.append("" if share is None else f"{share:.0%}")
                     cells += [ratio(speedup(each, DYNAMIC, STATIC))] * dynamic
+                    cells += [ratio(self.cached_speedup([each]))] * cached
                     rows.append([each.workload, *cells])
             means = [ratio(mean_speedup(outcomes, name, self.baseline)) for name in self.names]
             means += ["", *[ratio(mean_speedup(outcomes, DYNAMIC, STATIC))] * dynamic]
+            means += [ratio(self.cached_speedup(outcomes))] * cached
             rows.append([f"**{group}** (mean of {len(outcomes)})", *means])
         legend = (
             f"Median time of a call, and speed relative to {self.baseline}: above 1 is faster. "

@@ -4,16 +4,16 @@ A suite whose name ends in `training` runs forward and backward; the others run 
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn, randn
 
-Program = tuple[Callable[..., Any], tuple[Any, ...]]
-Builder = Callable[[], Program]
+from benchmarks import fields
+from benchmarks.registry import WORKLOADS, Program, Workload, workload
+
+__all__ = ["MEMORY_BOUND_SUITES", "SUITES", "WORKLOADS", "Program", "Workload", "select"]
 
 SUITES = (
     "elementwise",
@@ -24,36 +24,9 @@ SUITES = (
     "training",
     "streaming",
     "streaming_training",
+    fields.SUITE,
 )
 MEMORY_BOUND_SUITES = ("elementwise", "reduction")
-
-
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    suite: str
-    builder: Builder
-
-    @property
-    def trains(self) -> bool:
-        return self.suite.endswith("training")
-
-    def build(self) -> Program:
-        """A fresh function and arguments: equal to every other build, sharing nothing with it."""
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
-            return self.builder()
-
-
-WORKLOADS: dict[str, Workload] = {}
-
-
-def workload(suite: str) -> Callable[[Builder], Builder]:
-    def register(builder: Builder) -> Builder:
-        WORKLOADS[builder.__name__] = Workload(builder.__name__, suite, builder)
-        return builder
-
-    return register
 
 
 def select(names: Sequence[str]) -> list[Workload]:
