@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dynabackend.graph.values import Computed, Tensor
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.dtypes import BOOL
+from dynabackend_codegen.ir.expr import Apply
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.sizes import Size, is_static, normal, product
 
@@ -29,6 +32,7 @@ class Pairwise:
         self._sources: dict[Tensor, _Sources] = {}
         self._found: set[Tensor] = set()
         self.reductions: set[Tensor] = set()  # those that reduce a pairwise value
+        self.masked: set[Tensor] = set()  # those that follow from a fill under a pairwise mask
 
     def __contains__(self, tensor: object) -> bool:
         return tensor in self._found
@@ -44,6 +48,14 @@ class Pairwise:
         self._sources[tensor] = sources
         if _outgrows(sources, tensor.over):
             self._found.add(tensor)
+            if self._is_masked(tensor):
+                self.masked.add(tensor)
+
+    def _is_masked(self, tensor: Computed) -> bool:
+        sources = [read.tensor for read in tensor.reads]
+        has_mask = any(x in self._found and x.element is BOOL for x in sources)
+        selects = any(isinstance(x, Apply) and x.prim is prims.SELECT for x in tensor.nodes)
+        return (has_mask and selects) or not self.masked.isdisjoint(sources)
 
     def _sources_of(self, tensor: Computed) -> _Sources:
         spans, sizes = {frozenset[Var]()}, set[Size]()

@@ -60,3 +60,15 @@ def test_scores_below_a_finite_fill_lose_to_it():
     fn = attention(MASKS["causal"], -1e4)
     q, k, v, ids = inputs()
     assert skips(check(fn, torch.full_like(q, -100), torch.full_like(k, 100), v, ids))
+
+
+def test_the_backward_pass_skips_them_too():
+    fn = attention(MASKS["causal"], -math.inf)
+    q, k, v, ids = inputs()
+    compiled = check(fn, *(x.requires_grad_() for x in (q, k, v)), ids)
+    (backward,) = (c for c in compiled.compilations if c.role == "backward")
+    stages = [kernel.schedule.stages for kernel in backward.kernels.values()]
+    assert all(any(each.stage.skipping for each in kernel) for kernel in stages)
+    with torch.no_grad():
+        v[2, -1] = torch.finfo(v.dtype).max  # its products with the gradient overflow
+    compare(compiled, fn, q, k, v, ids, rtol=1e-3, atol=math.inf)

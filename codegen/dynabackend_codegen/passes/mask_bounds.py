@@ -32,6 +32,7 @@ from dynabackend_codegen.ir.expr import (
 )
 from dynabackend_codegen.ir.index import Index, Var, in_order
 from dynabackend_codegen.ir.kernel import Nest
+from dynabackend_codegen.ir.sizes import product
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 
 SHORTEST_LOOP = 128
@@ -104,7 +105,7 @@ def _bounds(
                     if test.free
                     else test
                 )
-            elif test.free <= node.free:
+            elif test.free <= node.free and not any(_binds(x, node.free) for x in parts):
                 conditions[node] = conditions.get(node, TRUE) & test
             else:
                 return None
@@ -114,6 +115,10 @@ def _bounds(
     if sizes.work(postorder([start, stop])) > allowance:
         return None
     return MaskBounds(var, start, stop, functools.reduce(operator.and_, premises, TRUE), conditions)
+
+
+def _binds(node: Expr, variables: frozenset[Var]) -> bool:
+    return isinstance(node, Reduce) and not variables.isdisjoint(node.over)
 
 
 def _neutrality(node: Reduce, args: list[Expr]) -> list[Expr] | None:
@@ -145,7 +150,26 @@ def _is_zero(value: Expr) -> list[Expr]:
 
 
 def _is_finite(value: Expr) -> Expr:
+    if any(
+        isinstance(node, Reduce) and node.reducer is reducers.DOT for node in postorder([value])
+    ):
+        # The elements of a matrix product are too many to test, but its factors are not.
+        return _magnitude(value) < value.dtype.largest_finite / 4
     return abs(value) < value.dtype.highest
+
+
+def _magnitude(value: Expr) -> Expr:
+    """Return a bound, but for rounding, on all of a value's magnitudes. It is NaN if any is."""
+    match value:
+        case Reduce(reducers.DOT, over, (a, b)):
+            count = position(product(var.extent for var in over)).to(value.dtype)
+            return _magnitude(a) * _magnitude(b) * count
+        case Apply(prims.MUL, (a, b)):
+            return _magnitude(a) * _magnitude(b)
+        case Apply(prims.ADD | prims.SUB, (a, b)):
+            return _magnitude(a) + _magnitude(b)
+    over = tuple(in_order(value.free))
+    return Reduce(reducers.MAX, over, (abs(value),), False) if over else abs(value)
 
 
 def _closed_form(var: Var, mask: Expr, wanted: bool) -> tuple[Expr, Expr] | None:

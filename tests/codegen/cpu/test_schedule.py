@@ -181,3 +181,13 @@ def test_max_autotune_times_schedules_once_and_remembers_the_best(monkeypatch, t
     assert tuned.kernel.policy.values
     monkeypatch.setattr(cpu_tuning, "_made_up", pytest.fail)
     assert compilation.targets[launch].build(launch).source == tuned.source
+
+
+def test_a_product_that_feeds_another_is_blocked_along_the_axis_between_them():
+    def fn(x, keys, values):
+        return (x @ keys.T).tanh() @ values
+
+    args = randn(600, 96) / 10, randn(9001, 96), randn(9001, 128)
+    ((stage, _, tree),) = stages_of(fn, *args, memory_budget=0)
+    assert stage.outer_axis in stage.blocks
+    assert all(max(extents(array.dims)) < 9001 for array in tree.arrays.values())

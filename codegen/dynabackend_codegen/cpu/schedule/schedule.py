@@ -107,7 +107,7 @@ def supply(kernel: Kernel, host: Host, machine: Machine, values: Mapping[str, st
 
 def _schedule(stage: Stage, setting: Setting) -> StageSchedule:
     work = _work(stage)
-    stage = with_splits(with_column_tasks(stage, setting), {}, setting)
+    stage = with_splits(with_column_tasks(stage, setting), setting)
     mapping = choose_mapping(stage, setting)
     tree = build_loops(stage, mapping, setting)
     prefetches = choose_prefetches(tree, setting)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.staging import MANY_TASKS, Stage
-from dynabackend_codegen.ir.expr import Expr, Reduce, Scan
+from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.expr import Expr, Load, Reduce, Scan
 from dynabackend_codegen.ir.index import Var, as_index
 from dynabackend_codegen.ir.kernel import Nest
 from dynabackend_codegen.ir.sizes import block_count, is_static
-from dynabackend_codegen.ir.traversal import Rewriter
+from dynabackend_codegen.ir.traversal import Rewriter, postorder
 from dynabackend_codegen.passes.split_reduction import merged_from_parts
 
 _BLOCKS = (0, *(factor << shift for shift in range(1, 13) for factor in (2, 3)))
@@ -35,9 +35,26 @@ def with_column_tasks(stage: Stage, setting: Setting) -> Stage:
     return stage
 
 
-def with_splits(stage: Stage, preferred: Mapping[str, int], setting: Setting) -> Stage:
+def _cache_blocks(stage: Stage, setting: Setting) -> dict[Var, int]:
+    """Return a block for the terms of a product whose tiles would each walk down a tall matrix."""
+    nest, sizes = stage.nest, setting.sizes
+    for node in nest.nodes if stage.outer_axis is None else ():
+        if not (isinstance(node, Reduce) and node.reducer is reducers.DOT and len(node.over) == 1):
+            continue
+        (term,), columns = node.over, node.free.difference(nest.parallel)
+        is_fused = any(isinstance(x, Reduce) and term in x.free for x in postorder(node.args))
+        for factor in node.args if is_fused else ():
+            if isinstance(factor, Load) and columns and columns <= factor.free:
+                row = sizes.points(columns) * factor.dtype.itemsize
+                if row * sizes.extent(term) > setting.host.l2_bytes * 2:
+                    fitting = setting.host.l2_bytes // 2 // row
+                    return {term: max((n for n in _BLOCKS if n <= fitting), default=0)}
+    return {}
+
+
+def with_splits(stage: Stage, setting: Setting) -> Stage:
     """Split each loop that the policy gives a block size. A block can itself be split again."""
-    pending = splittable(stage)
+    pending, preferred = splittable(stage), _cache_blocks(stage, setting)
     while pending:
         var = pending.pop(0)
 
@@ -45,7 +62,7 @@ def with_splits(stage: Stage, preferred: Mapping[str, int], setting: Setting) ->
             blocks = [n for n in _BLOCKS if not is_static(var.extent) or n < var.extent]
             return [n for n in blocks if not (n and var.limit and var.extent % n)]
 
-        if block := setting.choices.take(f"split.{var}", preferred.get(var.name, 0), legal):
+        if block := setting.choices.take(f"split.{var}", preferred.get(var, 0), legal):
             stage, inner = _split(stage, var, block)
             pending.append(inner)
     return stage
