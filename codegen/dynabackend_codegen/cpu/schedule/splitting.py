@@ -79,7 +79,8 @@ def splittable(stage: Stage) -> list[Var]:
         return []
     reductions = (node for node in nest.nodes if isinstance(node, Reduce))
     fixed = {var for node in reductions if node.fixed_order for var in node.over}
-    return [var for var in nest.variables if var not in (*fixed, stage.outer_axis, stage.part)]
+    taken = {*fixed, *stage.blocks, stage.outer_axis, stage.part}
+    return [var for var in nest.variables if var not in taken]
 
 
 def _split(stage: Stage, var: Var, block: int) -> tuple[Stage, Var]:
