@@ -91,7 +91,7 @@ def test_a_history_is_filled_row_by_row():
     compiled = check(fn, randn(5000, requires_grad=True))
     stores = (s for k in compiled.launches for nest in k.kernel.nests for s in nest.stores)
     written = sum(math.prod(var.extent for var in store.over) for store in stores)
-    assert written <= 12 * (12 * 5000)  # a copy for each step, both ways, would be twice as much
+    assert written <= 5 * (12 * 5000)  # a copy at each step, both ways, would make that 24
 
 
 def test_a_view_of_an_input_that_is_read_before_and_after_is_patched():

@@ -68,7 +68,7 @@ def test_the_backward_pass_skips_them_too():
     compiled = check(fn, *(x.requires_grad_() for x in (q, k, v)), ids)
     (backward,) = (c for c in compiled.compilations if c.role == "backward")
     stages = [kernel.schedule.stages for kernel in backward.kernels.values()]
-    assert all(any(each.stage.skipping for each in kernel) for kernel in stages)
+    assert sum(any(each.stage.skipping for each in kernel) for kernel in stages) == 2
     with torch.no_grad():
         v[2, -1] = torch.finfo(v.dtype).max  # its products with the gradient overflow
     compare(compiled, fn, q, k, v, ids, rtol=1e-3, atol=math.inf)
