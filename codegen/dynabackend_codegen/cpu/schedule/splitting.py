@@ -78,7 +78,9 @@ def splittable(stage: Stage) -> list[Var]:
     ):
         return []
     reductions = (node for node in nest.nodes if isinstance(node, Reduce))
-    fixed = {var for node in reductions if node.fixed_order for var in node.over}
+    # A reduction along the outer axis has its loops placed already.
+    placed = (node for node in reductions if node.fixed_order or stage.outer_axis in node.over)
+    fixed = {var for node in placed for var in node.over}
     taken = {*fixed, *stage.blocks, stage.outer_axis, stage.part}
     return [var for var in nest.variables if var not in taken]
 
