@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import torch._inductor.config
 
-from benchmarks import predictions
-from benchmarks.contestants import CONTESTANTS, Contestant
-from benchmarks.host import copy_bandwidth, keep_freed_memory
-from benchmarks.output import command_line, duration, progress, publish
-from benchmarks.race import Outcome, race
-from benchmarks.standings import DYNAMIC, STATIC, Standings
+from benchmarks.harness import predictions
+from benchmarks.harness.contestants import CONTESTANTS, Contestant
+from benchmarks.harness.host import copy_bandwidth, keep_freed_memory
+from benchmarks.harness.output import command_line, duration, progress, publish
+from benchmarks.harness.race import Outcome, race
+from benchmarks.harness.standings import DYNAMIC, STATIC, Standings
 from benchmarks.workloads import SUITES, Workload, select
 
 

@@ -10,11 +10,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.contestants import CONTESTANTS
-from benchmarks.output import ABSENT, command_line, duration, progress, publish, ratio, table
-from benchmarks.race import Outcome, Timing, take_turns
-from benchmarks.standings import mean_speedup, speedup
-from benchmarks.worker import CHECKOUT, PACKAGES, Worker, WorkerFailed
+from benchmarks.harness.contestants import CONTESTANTS
+from benchmarks.harness.output import (
+    ABSENT,
+    command_line,
+    duration,
+    progress,
+    publish,
+    ratio,
+    table,
+)
+from benchmarks.harness.race import Outcome, Timing, take_turns
+from benchmarks.harness.standings import mean_speedup, speedup
+from benchmarks.harness.worker import CHECKOUT, PACKAGES, Worker, WorkerFailed
 from benchmarks.workloads import SUITES, Workload, select
 
 OURS = "working tree"

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.output import command_line, publish, table
-from benchmarks.race import seconds_per_call
+from benchmarks.harness.output import command_line, publish, table
+from benchmarks.harness.race import seconds_per_call
 from dynabackend.torch_api.core import empty_on_cpu
 
 ROUNDS = 300

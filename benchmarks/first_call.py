@@ -17,10 +17,10 @@ from torch import Tensor
 
 import dynabackend
 import dynabackend_codegen
-from benchmarks.contestants import CONTESTANTS
-from benchmarks.isolation import in_fresh_process
-from benchmarks.output import command_line, duration, progress, publish, ratio, table
-from benchmarks.step import Step
+from benchmarks.harness.contestants import CONTESTANTS
+from benchmarks.harness.isolation import in_fresh_process
+from benchmarks.harness.output import command_line, duration, progress, publish, ratio, table
+from benchmarks.harness.step import Step
 from benchmarks.workloads import Program, Workload, select
 
 BASELINE = "aot_eager"

@@ -14,12 +14,20 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from benchmarks.accuracy import Reference
-from benchmarks.contestants import CONTESTANTS
 from benchmarks.gpu_counts import elements, megabytes
-from benchmarks.output import ABSENT, command_line, duration, progress, publish, ratio, table
-from benchmarks.race import describe
-from benchmarks.step import Step, in_float64, modules_of
+from benchmarks.harness.accuracy import Reference
+from benchmarks.harness.contestants import CONTESTANTS
+from benchmarks.harness.output import (
+    ABSENT,
+    command_line,
+    duration,
+    progress,
+    publish,
+    ratio,
+    table,
+)
+from benchmarks.harness.race import describe
+from benchmarks.harness.step import Step, in_float64, modules_of
 from benchmarks.workloads import WORKLOADS, Program, Workload, select
 from dynabackend.targets.gpu import TritonKernel
 from dynabackend.targets.gpu_tuning import device_seconds

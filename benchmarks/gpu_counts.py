@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu_inductor import Counts, counting_backend
-from benchmarks.output import ABSENT, command_line, progress, publish, ratio, table
-from benchmarks.step import Step
+from benchmarks.harness.gpu_inductor import Counts, counting_backend
+from benchmarks.harness.output import ABSENT, command_line, progress, publish, ratio, table
+from benchmarks.harness.step import Step
 from benchmarks.workloads import SUITES, Workload, select
 from dynabackend.backend import backend
 from dynabackend.graph.graph import tensors_in

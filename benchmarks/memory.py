@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.contestants import CONTESTANTS, NO_COMPILE_WORKERS
-from benchmarks.footprint import (
+from benchmarks.harness.contestants import CONTESTANTS, NO_COMPILE_WORKERS
+from benchmarks.harness.footprint import (
     LEGEND,
     Footprint,
     check_kernel_product,
@@ -18,9 +18,9 @@ from benchmarks.footprint import (
     kernel_product,
     kernel_product_bytes,
 )
-from benchmarks.isolation import fits_in_memory, in_fresh_process
-from benchmarks.output import command_line, duration, progress, publish, table
-from benchmarks.step import Step
+from benchmarks.harness.isolation import fits_in_memory, in_fresh_process
+from benchmarks.harness.output import command_line, duration, progress, publish, table
+from benchmarks.harness.step import Step
 from benchmarks.workloads import WORKLOADS, select
 
 FEATURES = 3

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.ops_cases import CASES, LAYOUTS, SIZES, Call, Operands, op_of
-from benchmarks.output import command_line, duration, progress, publish, ratio, table
-from benchmarks.race import describe, seconds_per_call
+from benchmarks.harness.output import command_line, duration, progress, publish, ratio, table
+from benchmarks.harness.race import describe, seconds_per_call
+from benchmarks.programs.ops_cases import CASES, LAYOUTS, SIZES, Call, Operands, op_of
 from dynabackend.backend import backend
 from dynabackend.graph.graph import Route
 from dynabackend.ops.registry import LOWERINGS

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from benchmarks.contestants import CONTESTANTS, NO_COMPILE_WORKERS
-from benchmarks.footprint import (
+from benchmarks.harness.contestants import CONTESTANTS, NO_COMPILE_WORKERS
+from benchmarks.harness.footprint import (
     LEGEND,
     Footprint,
     check_kernel_product,
@@ -22,9 +22,9 @@ from benchmarks.footprint import (
     kernel_product,
     kernel_product_bytes,
 )
-from benchmarks.isolation import fits_in_memory, in_fresh_process
-from benchmarks.output import ABSENT, command_line, duration, progress, publish, table
-from benchmarks.race import seconds_per_call
+from benchmarks.harness.isolation import fits_in_memory, in_fresh_process
+from benchmarks.harness.output import ABSENT, command_line, duration, progress, publish, table
+from benchmarks.harness.race import seconds_per_call
 from benchmarks.workloads import gaussian_product
 
 PEERS = ("eager", "inductor", "keops", "dynabackend")

@@ -10,9 +10,9 @@ import torch
 from torch import randn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from benchmarks.output import command_line, duration, publish, table
-from benchmarks.race import seconds_per_call
-from benchmarks.step import Step
+from benchmarks.harness.output import command_line, duration, publish, table
+from benchmarks.harness.race import seconds_per_call
+from benchmarks.harness.step import Step
 from benchmarks.workloads import Program, select
 
 ROUNDS = 100

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, randn
 
-from benchmarks.contestants import CONTESTANTS
-from benchmarks.output import command_line, duration, progress, publish, ratio, table
-from benchmarks.race import Runner, checked_step, reference_for, take_turns, undisturbed
+from benchmarks.harness.contestants import CONTESTANTS
+from benchmarks.harness.output import command_line, duration, progress, publish, ratio, table
+from benchmarks.harness.race import Runner, checked_step, reference_for, take_turns, undisturbed
 from benchmarks.workloads import Program, Workload
 
 STEEPEST_RISE = 1.4

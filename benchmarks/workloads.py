@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn, randn
 
-from benchmarks import fields
-from benchmarks.registry import WORKLOADS, Program, Workload, workload
+from benchmarks.programs import fields
+from benchmarks.programs.registry import WORKLOADS, Program, Workload, workload
 
 __all__ = ["MEMORY_BOUND_SUITES", "SUITES", "WORKLOADS", "Program", "Workload", "select"]
 

@@ -8,9 +8,9 @@ import pytest
 
 from benchmarks import against
 from benchmarks.against import OURS, Duel
-from benchmarks.host import proc_field
-from benchmarks.race import MIN_ROUNDS, Outcome, Timing
-from benchmarks.worker import CHECKOUT, Worker
+from benchmarks.harness.host import proc_field
+from benchmarks.harness.race import MIN_ROUNDS, Outcome, Timing
+from benchmarks.harness.worker import CHECKOUT, Worker
 from benchmarks.workloads import WORKLOADS
 
 # Slow on tiny_chain, wrong on lstm_gates, and fatal on softmax.

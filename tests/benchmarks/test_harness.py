@@ -8,12 +8,12 @@ from typing import Any
 import pytest
 import torch
 
-from benchmarks import race as racing
-from benchmarks.accuracy import Reference, WrongResult
-from benchmarks.contestants import CONTESTANTS, Contestant
-from benchmarks.output import publish
-from benchmarks.race import Outcome, Timing, race
-from benchmarks.standings import Standings, mean_speedup
+from benchmarks.harness import race as racing
+from benchmarks.harness.accuracy import Reference, WrongResult
+from benchmarks.harness.contestants import CONTESTANTS, Contestant
+from benchmarks.harness.output import publish
+from benchmarks.harness.race import Outcome, Timing, race
+from benchmarks.harness.standings import Standings, mean_speedup
 from benchmarks.workloads import Workload, select
 
 EAGER = Contestant("eager")

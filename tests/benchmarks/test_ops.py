@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from benchmarks import ops
-from benchmarks.ops_cases import CASES, Operands
+from benchmarks.programs.ops_cases import CASES, Operands
 
 
 def test_every_lowered_op_has_a_case():

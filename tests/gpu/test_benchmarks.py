@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 pytest.importorskip("triton")
 
 from benchmarks import gpu, gpu_counts
-from benchmarks.contestants import CONTESTANTS, Contestant
+from benchmarks.harness.contestants import CONTESTANTS, Contestant
 from benchmarks.workloads import WORKLOADS
 from tests.support import compile_strict
 

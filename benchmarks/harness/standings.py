@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from benchmarks.output import ABSENT, duration, ratio, table
-from benchmarks.race import Outcome
+from benchmarks.harness.output import ABSENT, duration, ratio, table
+from benchmarks.harness.race import Outcome
 from benchmarks.workloads import MEMORY_BOUND_SUITES
 
 STATIC, DYNAMIC = "dynabackend", "dynabackend-dynamic"

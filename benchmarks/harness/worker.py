@@ -13,11 +13,18 @@ from typing import Any
 
 import torch
 
-from benchmarks.contestants import CONTESTANTS
-from benchmarks.race import Runner, Timing, checked_step, describe, reference_for, undisturbed
+from benchmarks.harness.contestants import CONTESTANTS
+from benchmarks.harness.race import (
+    Runner,
+    Timing,
+    checked_step,
+    describe,
+    reference_for,
+    undisturbed,
+)
 from benchmarks.workloads import WORKLOADS, Workload
 
-CHECKOUT = Path(__file__).resolve().parent.parent
+CHECKOUT = Path(__file__).resolve().parents[2]
 # Each package, and the folder of a source tree that holds it.
 PACKAGES = {"dynabackend": ".", "dynabackend_codegen": "codegen"}
 
@@ -71,7 +78,7 @@ class Worker:
             # -P keeps the current folder off the path. In a group of its own, a suspended process
             # is sent SIGHUP if this one dies.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "benchmarks.worker", *arguments],
+                [sys.executable, "-P", "-m", "benchmarks.harness.worker", *arguments],
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 process_group=0,

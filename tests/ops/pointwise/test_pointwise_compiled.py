@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.ops.pointwise.test_pointwise import CLOSE_BINARY, CLOSE_UNARY, EXACT_BINARY, EXACT_UNARY
 from tests.ops.stepwise import FLOATS, edge_pairs
-from tests.ops.test_pointwise import CLOSE_BINARY, CLOSE_UNARY, EXACT_BINARY, EXACT_UNARY
 from tests.support import assert_same, check, compare, compile_strict
 
 

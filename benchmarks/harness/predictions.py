@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 
 import dynabackend
-from benchmarks.output import duration, ratio, table
-from benchmarks.race import Outcome
-from benchmarks.standings import STATIC
+from benchmarks.harness.output import duration, ratio, table
+from benchmarks.harness.race import Outcome
+from benchmarks.harness.standings import STATIC
 from benchmarks.workloads import WORKLOADS
 
 CLOSE = 1.5

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.race import seconds_per_call
+from benchmarks.harness.race import seconds_per_call
 
 _PACKAGES = ("dynabackend", "torch", "llvmlite", "transformers", "timm", "openvino", "pykeops")
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import rand, randint, randn
 
-from benchmarks.registry import Program, workload
+from benchmarks.programs.registry import Program, workload
 
 SUITE = "fields"
 field = workload(SUITE)

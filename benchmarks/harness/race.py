@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.accuracy import Reference, WrongResult
-from benchmarks.contestants import Contestant, NotCompiled, graphs_compiled
-from benchmarks.step import Step, in_float64
+from benchmarks.harness.accuracy import Reference, WrongResult
+from benchmarks.harness.contestants import Contestant, NotCompiled, graphs_compiled
+from benchmarks.harness.step import Step, in_float64
 from benchmarks.workloads import Workload
 
 MIN_ROUNDS = 5

@@ -11,7 +11,7 @@ import torch
 import torch._inductor.config
 from torch._dynamo.utils import counters
 
-from benchmarks.accuracy import PEER_LEEWAY
+from benchmarks.harness.accuracy import PEER_LEEWAY
 
 # Inductor's pool of compile workers would take cores from whoever is being timed.
 NO_COMPILE_WORKERS = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}

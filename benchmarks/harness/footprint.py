@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.accuracy import Reference
-from benchmarks.contestants import Contestant
-from benchmarks.isolation import peak_resident_bytes, settled_resident_bytes
-from benchmarks.step import Step, cotangent
+from benchmarks.harness.accuracy import Reference
+from benchmarks.harness.contestants import Contestant
+from benchmarks.harness.isolation import peak_resident_bytes, settled_resident_bytes
+from benchmarks.harness.step import Step, cotangent
 from benchmarks.workloads import Program, cloud, gaussian_product
 
 LEGEND = (

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from benchmarks.host import describe_host
+from benchmarks.harness.host import describe_host
 
 ABSENT = "-"
 
@@ -18,7 +18,7 @@ def command_line(module: str, description: str | None, stem: str) -> argparse.Ar
     parser.add_argument(
         "--output",
         type=Path,
-        default=Path(__file__).parent / "results" / stem,
+        default=Path(__file__).parents[1] / "results" / stem,
         metavar="STEM",
         help=f"write STEM.md and STEM.json (default: benchmarks/results/{stem})",
     )

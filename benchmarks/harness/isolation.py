@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 from unittest import mock
 
-from benchmarks.host import proc_bytes
+from benchmarks.harness.host import proc_bytes
 
 T = TypeVar("T")
 

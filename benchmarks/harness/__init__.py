@@ -1,0 +1,1 @@
+"""What the benchmark commands share: contestants, checks, timing and tables."""

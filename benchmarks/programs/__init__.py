@@ -1,0 +1,1 @@
+"""Programs that the commands measure, beside the usual workloads."""
