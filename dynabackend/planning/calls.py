@@ -13,8 +13,8 @@ from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write
 from dynabackend.ops.registry import ATEN_WORK, Context
 from dynabackend.planning.costs import has_long_reduction, nbytes
 from dynabackend.planning.decision import Choice, Decision, decide
+from dynabackend_codegen.cost.access import access_cost
 from dynabackend_codegen.cost.work import operation_cost
-from dynabackend_codegen.cpu.schedule.mapping import access_cost
 from dynabackend_codegen.ir.expr import TRUE, loops_of
 from dynabackend_codegen.ir.index import Index, Var, dot
 from dynabackend_codegen.ir.kernel import StoreMode
@@ -35,7 +35,7 @@ def choose_calls(
     readers: dict[Tensor, set[Node]] = {}
     for tensor in tensors:
         if isinstance(tensor, Computed | Assembled):
-            if tensor.origin.op in ATEN_WORK and tensor.device.type == "cpu":
+            if tensor.origin.op in ATEN_WORK and context.machine(tensor.device).prices_aten:
                 own.setdefault(tensor.origin, []).append(tensor)
             for read in tensor.reads:
                 readers.setdefault(read.tensor, set()).add(tensor.origin)

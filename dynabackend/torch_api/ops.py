@@ -11,6 +11,8 @@ from dynabackend.torch_api import reader, require, required
 with required():
     from torch._dynamo.convert_frame import compile_lock
     from torch._higher_order_ops import auto_functionalize, triton_kernel_wrap
+    from torch._higher_order_ops.flex_attention import flex_attention
+    from torch._higher_order_ops.flex_attention import sdpa_dense as dense_flex_attention
     from torch._higher_order_ops.wrap import tag_activation_checkpoint
     from torch._inductor.inductor_prims import fma as inductor_fma
     from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket

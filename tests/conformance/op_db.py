@@ -35,7 +35,7 @@ SAMPLES_CONSIDERED = 200
 # Any other result where eager raises is a mismatch.
 UNCHECKED_OUT = {"amax", "amin", "aminmax", "complex", "gather", "multinomial"}
 
-# Eager's float64 results have only six digits. `tests/ops/pointwise/test_special.py` asks mpmath instead.
+# Eager's float64 results have only six digits, so `test_special.py` asks mpmath instead.
 INEXACT_IN_EAGER = {f"special.bessel_{kind}" for kind in ("j0", "j1", "y0", "y1")}
 
 

@@ -435,6 +435,8 @@ class Generator:
         mask, dim = random.choice(masks), random.choice([-1, -1, -2])
         fill = random.choice(["-torch.inf", "torch.finfo(torch.float32).min", "-1e9"])
         filled, y = f"{f}.masked_fill({mask}, {fill})", self.partner(x)
+        if random.random() < 0.3:
+            filled = f"({f} + torch.where({mask}, {fill}, 0))"
         forms = [f"({f}.masked_fill({mask}, 0) * {y}).sum({dim})"]
         forms += [f"({filled}.softmax({dim}) * {y}).sum({dim})"] * 2
         forms += [f"{filled}.amax({dim}).clamp(-9)"] * (not self.is_training)

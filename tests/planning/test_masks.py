@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch import randn
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from tests.planning.plans import largest_temporary
 from tests.support import check, compare
@@ -72,3 +73,28 @@ def test_the_backward_pass_skips_them_too():
     with torch.no_grad():
         v[2, -1] = torch.finfo(v.dtype).max  # its products with the gradient overflow
     compare(compiled, fn, q, k, v, ids, rtol=1e-3, atol=math.inf)
+
+
+@pytest.mark.parametrize("fill", [-math.inf, torch.finfo(torch.float32).min, -1e9])
+def test_a_mask_that_is_added_to_the_scores(fill):
+    def fn(q, k, v):
+        return (q @ k.mT / 4 + torch.full((LENGTH, LENGTH), fill).triu(1)).softmax(-1) @ v
+
+    q, k, v, _ = inputs()
+    compiled = check(fn, q, k, v)
+    assert skips(compiled)
+    for value in (math.nan, math.inf, 1e12):
+        k[1, -1, 3] = value
+        compare(compiled, fn, q, k, v)
+
+
+def test_flex_attention_with_grouped_heads():
+    slopes, (q, k, v, _) = torch.rand(4), inputs()
+    causal = create_block_mask(lambda b, h, i, j: i > j, None, None, LENGTH, LENGTH, "cpu")
+
+    def fn(q, k, v):
+        alibi = lambda score, b, h, i, j: score + slopes[h] * (j - i)
+        return flex_attention(q, k, v, alibi, causal, enable_gqa=True)
+
+    compiled = check(fn, q[None], k[None, :2], v[None, :2])
+    assert skips(compiled) and largest_temporary(compiled) <= LENGTH**2

@@ -44,6 +44,7 @@ class Machine:
     largest_state: int = 8  # how many values a reducer can keep before a sort is quicker
     panel_bytes: int = 0  # the width of the panels in which kernels read a packed operand
     channel_block: int = 1  # how many channels of a padded image are best side by side
+    prices_aten: bool = False  # the rates of ATen's other kernels are known for this target
     writes_race: bool = False  # colliding writes land in no fixed order
 
     def traffic(self, count: float) -> float:

@@ -37,6 +37,7 @@ def machine_of(host: Host) -> Machine:
         serial_points=1 << 15,
         parallel_work=300_000,
         largest_state=64,
+        prices_aten=True,
         panel_bytes=host.vector_bits // 8 * (4 if host.vector_registers >= 32 else 2),
         # A tile then uses the whole of each cache line, which pays beside small caches.
         channel_block=8 if host.vector_bits == 256 else 1,

@@ -8,13 +8,14 @@ the inputs widen the range beforehand. Those on a row's own results ask for anot
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dynabackend_codegen.cost.work import Estimator
 from dynabackend_codegen.ir import prims, reducers
-from dynabackend_codegen.ir.dtypes import BOOL, I32, I64
+from dynabackend_codegen.ir.dtypes import BOOL, F64, I32, I64
 from dynabackend_codegen.ir.expr import (
     FALSE,
     TRUE,
@@ -75,9 +76,10 @@ def _masks(nest: Nest, var: Var) -> dict[Expr, bool]:
         if isinstance(node, Apply) and node.prim is prims.SELECT and node.dtype.is_float:
             mask, *sides = node.args
             if var in mask.free and mask.free <= {var, *nest.parallel}:
-                for side, value in zip(sides, (True, False), strict=True):
-                    if isinstance(side, Const) and not 0 < abs(side.value) < _HUGE:
-                        found[mask] = value
+                sizes = [abs(side.value) if isinstance(side, Const) else 1 for side in sides]
+                fills = [size for size in sizes if not 0 < size < _HUGE]
+                if fills:
+                    found[mask] = sizes[0] == max(fills)
     return found
 
 
@@ -90,12 +92,29 @@ def _bounds(
     ):
         return None
     allowance = sizes.work(n for n in (*inside, *reductions) if var in loops_of(n)) / NEGLIGIBLE
-    masked = Rewriter(replaced={mask: TRUE if is_masked else FALSE} | {n: n for n in reductions})
+    vanishing: list[Expr] = []
+
+    def absorbed(node: Expr) -> Expr:
+        """An additive mask leaves just its fill, if the rest of the sum is small beside that."""
+        is_sum = isinstance(node, Apply) and node.prim is prims.ADD and node.dtype.is_float
+        for fill, rest in itertools.permutations(node.operands) if is_sum else ():
+            if isinstance(fill, Const) and abs(fill.value) >= _HUGE and var in rest.free:
+                size = min(abs(fill.value), node.dtype.largest_finite)
+                vanishing.append(
+                    _magnitude(rest) < size * 2.0 ** (-56 if node.dtype is F64 else -27)
+                )
+                return fill
+        return node
+
+    kept = {mask: TRUE if is_masked else FALSE} | {n: n for n in reductions}
+    masked = Rewriter(replaced=kept, after=absorbed)
     premises, conditions = list[Expr](), dict[Reduce, Expr]()
     for node in reductions:
         tests = _neutrality(node, [masked.expr(arg) for arg in node.args])
         if tests is None or any(test is FALSE for test in tests):
             return None
+        tests += vanishing
+        vanishing.clear()
         for test in tests:
             parts = postorder([test], set(reductions).__contains__)
             allowance -= sizes.work(parts)
@@ -166,6 +185,8 @@ def _magnitude(value: Expr) -> Expr:
             return _magnitude(a) * _magnitude(b) * count
         case Apply(prims.MUL, (a, b)):
             return _magnitude(a) * _magnitude(b)
+        case Apply(prims.DIV, (a, Const() as b)):
+            return _magnitude(a) / abs(b)
         case Apply(prims.ADD | prims.SUB, (a, b)):
             return _magnitude(a) + _magnitude(b)
     over = tuple(in_order(value.free))

@@ -14,6 +14,7 @@ from dynabackend.autodiff.function import complete
 from dynabackend.autodiff.joint import Joint, has_effect
 from dynabackend.autodiff.replay import Replay
 from dynabackend.frontend.capture.direct import Run, call_directly, needs_no_wrapper
+from dynabackend.frontend.capture.flex import spell_out_flex_attention
 from dynabackend.frontend.capture.overlap import guard_overlaps, quick_overlap_test
 from dynabackend.frontend.capture.wrapped import mend_wrapped_numbers
 from dynabackend.frontend.eager import redo_updates, reporting_errors, run_eagerly
@@ -43,6 +44,7 @@ def compile_with_autograd(
     guard_dual_level()
     if core.dual_level() >= 0:
         return functools.partial(run_eagerly, module)
+    spell_out_flex_attention(module)
     compiled = _compile(module, examples, partitioner, compiler, eager_backward)
     has_inputs = any(isinstance(example, torch.Tensor) for example in examples)
     if has_inputs and not any(map(core.is_fake, examples)):

@@ -79,6 +79,10 @@ def _is_barrier(op: Any) -> bool:
     return isinstance(op, InPlace) or getattr(op, "__name__", "") == "control_deps"
 
 
+def _is_number(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.ndim == 0 and value.is_cpu and is_plain(value)
+
+
 class _Importer:
     def __init__(
         self, module: fx.GraphModule, inputs: Inputs, context: Context, declined: Mapping[str, str]
@@ -149,7 +153,12 @@ class _Importer:
         args, kwargs = self._arguments((fx_node.args, fx_node.kwargs))
         if fx_node.target is operator.getitem and isinstance(args[0], list | tuple | dict):
             return args[0][args[1]]
-        node = Node(fx_node.name, fx_node.target, args, kwargs, epoch=self.epoch)
+        op = fx_node.target
+        if op is aten.lift_fresh_copy.default and _is_number(self.graph.constants.get(args[0])):
+            literal = self.graph.constants[args[0]]  # kernels gain from knowing its value
+            op, args = aten.full.default, ([], literal.tolist())
+            kwargs = {"dtype": literal.dtype, "device": literal.device}
+        node = Node(fx_node.name, op, args, kwargs, epoch=self.epoch)
         node.stack_trace = fx_node.meta.get("stack_trace")
         node.replicated = fx_node.meta.get(REPLICATED, False)
         size = scalars.fold_integers(self.env, node)

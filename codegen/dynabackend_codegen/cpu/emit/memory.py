@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+from dynabackend_codegen.cost.access import contiguous_variable, is_near
 from dynabackend_codegen.cpu.emit.accumulators import Tools
 from dynabackend_codegen.cpu.emit.axes import Axes, Integers, Point, integer
 from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant, llvm_type
 from dynabackend_codegen.cpu.emit.instructions import memory_dtype
-from dynabackend_codegen.cpu.schedule.mapping import contiguous_variable, is_near
 from dynabackend_codegen.ir.dtypes import BOOL, DType
 from dynabackend_codegen.ir.expr import Buffer
 from dynabackend_codegen.ir.index import Index, Var

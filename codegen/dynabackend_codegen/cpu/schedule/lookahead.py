@@ -10,10 +10,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from dynabackend_codegen.cost.access import is_near
 from dynabackend_codegen.cost.work import Estimator, operation_cost
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.schedule.loops import Loop, LoopTree
-from dynabackend_codegen.cpu.schedule.mapping import is_near
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.tasks import Task
 from dynabackend_codegen.ir.expr import Buffer, Load, loops_of

@@ -7,13 +7,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from dynabackend_codegen.cost.access import access_cost, contiguous_variable
 from dynabackend_codegen.cost.work import operation_cost
-from dynabackend_codegen.cpu.schedule.mapping import (
-    LoopMapping,
-    access_cost,
-    contiguous_variable,
-    lane_of,
-)
+from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, lane_of
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.staging import Stage
 from dynabackend_codegen.cpu.schedule.summation import SUM_BLOCK, Summation, summation_for

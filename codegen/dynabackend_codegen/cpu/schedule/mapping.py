@@ -8,6 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
+from dynabackend_codegen.cost.access import (
+    TRANSPOSE_COST,
+    access_cost,
+    contiguous_variable,
+    is_near,
+)
 from dynabackend_codegen.cost.work import operation_cost
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.staging import Stage
@@ -15,12 +21,11 @@ from dynabackend_codegen.cpu.schedule.tiling import Tiler, Tiling, copies, tile_
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import F64
 from dynabackend_codegen.ir.expr import Apply, Load, Reduce, Scan, loops_of
-from dynabackend_codegen.ir.index import Index, Var, in_order
-from dynabackend_codegen.ir.sizes import Size, is_static
+from dynabackend_codegen.ir.index import Var, in_order
+from dynabackend_codegen.ir.sizes import is_static
 
 SHORT_EXTENT = 8
 
-_LONGEST_SHUFFLED_STRIDE = 4
 _MOST_COPIES = 32
 _MOST_UNROLLED_NODES = 2000
 ACROSS_LANES_COST = 12
@@ -28,8 +33,6 @@ ACROSS_LANES_COST = 12
 _LANES_ON_TERMS_COST = 0.15
 _LANES_ON_BATCH_COST = 0.5
 _HIDDEN_LOAD_COST = 0.9  # plain loads run beside the arithmetic
-_TRANSPOSE_COST = 6
-_GATHER_COST = 24
 _MASKED_STORE_COST = 12  # before AVX-512
 _STREAMED_ROWS = 4
 _MINOR_STORE = 16  # a store this many times smaller than all of them has no say in the mapping
@@ -48,25 +51,6 @@ class LoopMapping:
     width: int
     unrolled: tuple[Var, ...]
     tiles: dict[Var, int]
-
-
-def is_near(stride: Size) -> bool:
-    """Whether lanes this far apart are picked out of neighbouring vectors, and not gathered."""
-    return is_static(stride) and abs(stride) <= _LONGEST_SHUFFLED_STRIDE
-
-
-def access_cost(index: Index, lane: Var | None) -> float:
-    """Of one vector of elements at `index`."""
-    stride = 0 if lane is None else index.stride(lane)
-    if stride in (0, 1):
-        return 1
-    if is_near(stride):
-        return 2 * abs(stride)
-    return _TRANSPOSE_COST if stride is not None and contiguous_variable(index) else _GATHER_COST
-
-
-def contiguous_variable(index: Index) -> Var | None:
-    return next((v for v, _ in index.terms if isinstance(v, Var) and index.stride(v) == 1), None)
 
 
 def lane_of(variables: Iterable[Var], lanes: frozenset[Var]) -> Var | None:
@@ -250,7 +234,7 @@ class _Mapper:
         accesses += [(store.index, frozenset(store.over)) for store in self.nest.stores]
         for index, loops in accesses:
             var = contiguous_variable(index)
-            is_across = access_cost(index, lane_of(loops, lanes)) == _TRANSPOSE_COST
+            is_across = access_cost(index, lane_of(loops, lanes)) == TRANSPOSE_COST
             if (
                 var
                 and var not in (*unrolled, *self.stepwise)

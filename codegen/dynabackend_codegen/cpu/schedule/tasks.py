@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from dynabackend_codegen.cost.access import access_cost
 from dynabackend_codegen.cost.work import operation_cost
-from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, access_cost, lane_of
+from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, lane_of
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.staging import Stage
 from dynabackend_codegen.ir.expr import Expr, Load, Reduce, Scan, loops_of

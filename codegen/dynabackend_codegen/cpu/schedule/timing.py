@@ -7,16 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from dynabackend_codegen.cost.access import access_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.cost.work import Estimator, operation_cost
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.schedule.loops import Loop, LoopTree, Tail
-from dynabackend_codegen.cpu.schedule.mapping import (
-    ACROSS_LANES_COST,
-    LoopMapping,
-    access_cost,
-    lane_of,
-)
+from dynabackend_codegen.cpu.schedule.mapping import ACROSS_LANES_COST, LoopMapping, lane_of
 from dynabackend_codegen.cpu.schedule.tasks import Task
 from dynabackend_codegen.cpu.schedule.tiling import LATENCY, copies
 from dynabackend_codegen.ir.expr import Expr, Load, Reduce, loops_of

@@ -1,0 +1,29 @@
+"""What a vector's access to memory costs, by the stride between its lanes."""
+
+from __future__ import annotations
+
+from dynabackend_codegen.ir.index import Index, Var
+from dynabackend_codegen.ir.sizes import Size, is_static
+
+TRANSPOSE_COST = 6
+_GATHER_COST = 24
+_LONGEST_SHUFFLED_STRIDE = 4
+
+
+def is_near(stride: Size) -> bool:
+    """Return whether lanes this far apart are picked out of neighbouring vectors."""
+    return is_static(stride) and abs(stride) <= _LONGEST_SHUFFLED_STRIDE
+
+
+def access_cost(index: Index, lane: Var | None) -> float:
+    """Return the cost of loading or storing one vector of elements at `index`."""
+    stride = 0 if lane is None else index.stride(lane)
+    if stride in (0, 1):
+        return 1
+    if is_near(stride):
+        return 2 * abs(stride)
+    return TRANSPOSE_COST if stride is not None and contiguous_variable(index) else _GATHER_COST
+
+
+def contiguous_variable(index: Index) -> Var | None:
+    return next((v for v, _ in index.terms if isinstance(v, Var) and index.stride(v) == 1), None)
