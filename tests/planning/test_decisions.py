@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from torch import randn
 
 import dynabackend
+from dynabackend.planning import decision, patches
 from dynabackend.planning.decision import Choice
 from tests.planning.plans import largest_loop, largest_temporary
 from tests.support import check, compare, compile_strict
 
 
 def decisions(compiled, op):
-    found = (decision for c in compiled.compilations for decision in c.plan.decisions)
+    found = (d for c in compiled.compilations for d in c.plan.decisions)
     return [
         d
         for d in found
@@ -32,16 +33,16 @@ def power_iteration(x, v):
 
 def test_a_dear_matrix_with_many_readers_is_stored():
     compiled = check(power_iteration, randn(1200, 3), randn(1200))
-    (decision,) = decisions(compiled, "exp")
-    assert decision.choice is Choice.STORE
-    assert decision.seconds < decision.rejected[Choice.RECOMPUTE]
+    (chosen,) = decisions(compiled, "exp")
+    assert chosen.choice is Choice.STORE
+    assert chosen.seconds < chosen.rejected[Choice.RECOMPUTE]
 
 
 def test_beyond_the_budget_it_is_recomputed():
     compiled = check(power_iteration, randn(1200, 3), randn(1200), memory_budget=1 << 20)
-    (decision,) = decisions(compiled, "exp")
-    assert decision.choice is Choice.RECOMPUTE
-    assert decision.rejected == {Choice.STORE: "it is beyond the memory budget"}
+    (chosen,) = decisions(compiled, "exp")
+    assert chosen.choice is Choice.RECOMPUTE
+    assert chosen.rejected == {Choice.STORE: "it is beyond the memory budget"}
     assert largest_temporary(compiled) <= 3 * 1200
 
 
@@ -103,3 +104,11 @@ def test_a_view_of_an_input_that_is_read_before_and_after_is_patched():
 
     compiled = check(fn, randn(3, 4000, 16), randn(3, 16), torch.tensor([7, 2, 7]))
     assert largest_loop(compiled) <= 3 * 16
+
+
+def test_a_patch_may_cover_all_of_its_tensor(monkeypatch):
+    def decide(subject, name, options, policy):
+        return decision.decide(subject, name, options, lambda *_: Choice.PATCH)
+
+    monkeypatch.setattr(patches, "decide", decide)
+    check(lambda x: torch.ops.aten.slice_backward(x, [1], 0, 0, 70, 1) * 2, randn(1))

@@ -30,13 +30,14 @@ from dynabackend.graph.graph import (
     may_alias,
     tensors_in,
 )
-from dynabackend.graph.values import Assembled, Computed, Opaque, Stored, Tensor
+from dynabackend.graph.values import Assembled, Computed, Opaque, Read, Stored, Tensor
 from dynabackend.ops.build import broadcast_at, define, scalar, with_strides
 from dynabackend.ops.movement.determinism import check_determinism
 from dynabackend.ops.registry import LIBRARY_OPS, LOWERINGS, Context, aten
 from dynabackend.shapes.layout import broadcast_shapes, format_strides
 from dynabackend.shapes.types import KERNEL_DTYPES, TensorType
 from dynabackend.torch_api.ops import OpOverload, is_mutating
+from dynabackend_codegen.ir.traversal import postorder
 
 log = logging.getLogger(__name__)
 
@@ -196,6 +197,9 @@ class _Importer:
                 tensor.origin = node
                 if isinstance(tensor, Computed | Assembled):
                     fresh += [read.tensor for read in tensor.reads]
+                if update := tensor.update:  # a patch may read what the formula has folded away
+                    parts = postorder(x for write in update.writes for x in write.operands)
+                    fresh += [update.under.base, *(x.tensor for x in parts if isinstance(x, Read))]
         return result
 
     def _item(self, node: Node, is_nonnegative: bool = False) -> Any:
