@@ -191,3 +191,10 @@ def test_a_product_that_feeds_another_is_blocked_along_the_axis_between_them():
     ((stage, _, tree),) = stages_of(fn, *args, memory_budget=0)
     assert stage.outer_axis in stage.blocks
     assert all(max(extents(array.dims)) < 9001 for array in tree.arrays.values())
+
+
+def test_an_empty_loop_has_nothing_to_prefetch():
+    def fn(x, y):
+        return (x * y).sum(0) + y
+
+    check(fn, randn(0, 300, 400), randn(300, 400), dynamic=True)

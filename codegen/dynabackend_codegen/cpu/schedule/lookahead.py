@@ -112,7 +112,7 @@ class _Chooser:
         length, rows = size(block.length) * itemsize / LINE_BYTES, size(block.rows)
         if length * rows * LINE_BYTES > self.host.l2_bytes / 2:
             return None
-        if length * rows * _MOST_STEPS_FOR_A_LINE < steps:
+        if not 0 < steps <= length * rows * _MOST_STEPS_FOR_A_LINE:
             return None
         if block.rows == 1:
             lines, rows = math.ceil(length / steps), 1
