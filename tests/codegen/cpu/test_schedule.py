@@ -198,3 +198,14 @@ def test_an_empty_loop_has_nothing_to_prefetch():
         return (x * y).sum(0) + y
 
     check(fn, randn(0, 300, 400), randn(300, 400), dynamic=True)
+
+
+def test_a_sum_that_one_stage_computes_twice_has_a_fixed_order():
+    def fn(x, y):
+        distances = (x[:, :, None] - y[:, None]).square().sum(-1)
+        return (distances == distances.amin((1, 2), keepdim=True)).sum((1, 2))
+
+    stages = stages_of(fn, randn(8, 500, 40), randn(8, 600, 40), memory_budget=0)
+    sums = [task.subject for *_, tree in stages for task in tree.sums]
+    distances = [node for node in sums if node.over[0].extent == 40]
+    assert len(distances) == 2 and all(node.fixed_order for node in distances)

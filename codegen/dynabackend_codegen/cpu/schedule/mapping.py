@@ -102,10 +102,12 @@ class _Mapper:
         )
         preferred = self._tile_transposes(lanes, unrolled)
         preferred |= {var: tile for var, tile in tiling.tiles.items() if tile > 1}
+        # Each copy of a reducer with a long rare path would take LLVM seconds.
+        bulky = [var for node in self.reductions if node.reducer.may_change for var in node.free]
         tiles = {
             var: take(f"tile.{var}", preferred.get(var, 1), partial(tile_sizes, var in lanes))
             for var in self.nest.variables
-            if var not in (*unrolled, *self.stepwise)
+            if var not in (*unrolled, *self.stepwise, *bulky)
         }
         tiles = {var: tile for var, tile in (preferred | tiles).items() if tile > 1}
         return LoopMapping(order, lanes, self.width, unrolled, tiles)

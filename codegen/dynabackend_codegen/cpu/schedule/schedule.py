@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -14,10 +15,11 @@ from dynabackend_codegen.cpu.schedule.loops import Loop, LoopTree, build_loops
 from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, choose_mapping
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.splitting import with_column_tasks, with_splits
-from dynabackend_codegen.cpu.schedule.staging import Stage, Stager
+from dynabackend_codegen.cpu.schedule.staging import Stage, Stager, in_fixed_order
 from dynabackend_codegen.cpu.schedule.tasks import Task
 from dynabackend_codegen.cpu.schedule.timing import Timer
-from dynabackend_codegen.ir.expr import Apply, Buffer, Load, Reduce, Scan, loops_of
+from dynabackend_codegen.ir.expr import Apply, Buffer, Load, Reduce, Reducer, Scan, loops_of
+from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Kernel, Store
 from dynabackend_codegen.ir.sizes import Size, product
 
@@ -110,8 +112,23 @@ def _schedule(stage: Stage, setting: Setting) -> StageSchedule:
     stage = with_splits(with_column_tasks(stage, setting), setting)
     mapping = choose_mapping(stage, setting)
     tree = build_loops(stage, mapping, setting)
+    if repeated := _repeated_sums(stage, tree):
+        # Each copy must have the same bits, or a minimum would equal none of its terms.
+        stage, setting = in_fixed_order(stage, repeated), setting.within("ordered")
+        mapping = choose_mapping(stage, setting)
+        tree = build_loops(stage, mapping, setting)
     prefetches = choose_prefetches(tree, setting)
     return StageSchedule(stage, mapping, tree, prefetches, work, int(setting.machine.parallel_work))
+
+
+def _repeated_sums(stage: Stage, tree: LoopTree) -> set[tuple[Reducer, tuple[Var, ...]]]:
+    counts = Counter(task.subject for task in tree.paths)
+    return {
+        (node.reducer, node.over)
+        for node, count in counts.items()
+        if count > 1 and isinstance(node, Reduce) and node.reducer.rounds and not node.fixed_order
+        if stage.outer_axis not in node.over
+    }
 
 
 def _work(stage: Stage) -> Size:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -24,6 +24,7 @@ from dynabackend_codegen.ir.expr import (
     Fault,
     Load,
     Reduce,
+    Reducer,
     Scan,
     check,
     load,
@@ -338,12 +339,15 @@ def _with_repeats_ordered(stages: list[Stage]) -> list[Stage]:
         for n in p.nest.nodes
         if isinstance(n, Reduce) and p.outer_axis in n.over
     }
-    if not repeated:
-        return stages
+    return [in_fixed_order(stage, repeated) for stage in stages] if repeated else stages
+
+
+def in_fixed_order(stage: Stage, kinds: Container[tuple[Reducer, tuple[Var, ...]]]) -> Stage:
+    """Fix the order of each reduction whose reducer and variables are among `kinds`."""
 
     def order(node: Expr) -> Expr:
-        is_repeated = isinstance(node, Reduce) and (node.reducer, node.over) in repeated
-        return Reduce(node.reducer, node.over, node.args, True) if is_repeated else node  # type: ignore[attr-defined]
+        if isinstance(node, Reduce) and (node.reducer, node.over) in kinds:
+            return Reduce(node.reducer, node.over, node.args, True)
+        return node
 
-    rewriter = Rewriter(after=order)
-    return [replace(stage, nest=stage.nest.rewritten(rewriter)) for stage in stages]
+    return replace(stage, nest=stage.nest.rewritten(Rewriter(after=order)))
