@@ -17,7 +17,7 @@ from dynabackend_codegen.cost.access import (
 from dynabackend_codegen.cost.work import operation_cost
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.staging import Stage
-from dynabackend_codegen.cpu.schedule.tiling import Tiler, Tiling, copies, tile_sizes
+from dynabackend_codegen.cpu.schedule.tiling import Tiler, Tiling, copies, has_long_code, tile_sizes
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import F64
 from dynabackend_codegen.ir.expr import Apply, Load, Reduce, Scan, loops_of
@@ -102,8 +102,7 @@ class _Mapper:
         )
         preferred = self._tile_transposes(lanes, unrolled)
         preferred |= {var: tile for var, tile in tiling.tiles.items() if tile > 1}
-        # Each copy of a reducer with a long rare path would take LLVM seconds.
-        bulky = [var for node in self.reductions if node.reducer.may_change for var in node.free]
+        bulky = [var for node in self.reductions if has_long_code(node) for var in node.free]
         tiles = {
             var: take(f"tile.{var}", preferred.get(var, 1), partial(tile_sizes, var in lanes))
             for var in self.nest.variables

@@ -28,6 +28,7 @@ _MOST_ROWS = 14
 _MOST_DOT_ROWS = 4
 _MINOR_SHARE = 4
 _MOST_ADDRESSES = 8
+_MOST_COPIED_STATE = 4
 
 
 def copies(unrolled: Iterable[Var], loops: Collection[Var]) -> int:
@@ -37,6 +38,11 @@ def copies(unrolled: Iterable[Var], loops: Collection[Var]) -> int:
 def tile_sizes(is_vector: bool) -> range:
     """Return the numbers of steps, or of vectors, that a register tile can have along one loop."""
     return range(1, 1 + (_MOST_VECTORS if is_vector else _MOST_ROWS))
+
+
+def has_long_code(node: Reduce) -> bool:
+    """Return whether a reduction's state is so large that many copies would take LLVM seconds."""
+    return bool(node.reducer.may_change) or len(node.initial) > _MOST_COPIED_STATE
 
 
 def _panel_stays_cached(terms: int, vectors: int, host: Host) -> bool:
@@ -121,7 +127,7 @@ class Tiler:
 
         main = step.reductions[0]
         arithmetic = sum(operation_cost(node) * count(node) for node in step.operations)
-        if main.reducer.may_change and count(main) > 2:  # each copy has a long rare path
+        if has_long_code(main) and count(main) > 2:
             return math.inf
         intermediate = len(step.operations) - len(step.reductions)
         registers = sum(count(n) * _state_registers(n) for n in step.reductions)
