@@ -100,9 +100,9 @@ class _Mapper:
             tuple(parallel),
             lambda: [tuple(parallel)] if keeps_order else itertools.permutations(parallel),
         )
-        preferred = self._tile_transposes(lanes, unrolled)
-        preferred |= {var: tile for var, tile in tiling.tiles.items() if tile > 1}
         bulky = [var for node in self.reductions if has_long_code(node) for var in node.free]
+        preferred = self._tile_transposes(lanes, (*unrolled, *bulky))
+        preferred |= {var: tile for var, tile in tiling.tiles.items() if tile > 1}
         tiles = {
             var: take(f"tile.{var}", preferred.get(var, 1), partial(tile_sizes, var in lanes))
             for var in self.nest.variables
@@ -196,6 +196,8 @@ class _Mapper:
         if not _is_short(var) or (
             var in nest.parallel and self._steps(others, lanes) < SHORT_EXTENT
         ):
+            return False
+        if any(has_long_code(node) and var in node.free for node in self.reductions):
             return False
         largest = next(loops for loops in self.domains if var in loops)
         shared = (n for n in nest.nodes if isinstance(n, Apply) and n.free == largest - {var})
