@@ -69,7 +69,8 @@ class Result:
 def ops_without_a_case() -> list[str]:
     # Tracing inserts `view_of` by itself, and refuses a program that calls it.
     covered = {*map(op_of, CASES), torch.ops.prims.view_of}
-    return sorted({str(op.overloadpacket) for op in LOWERINGS if op.overloadpacket not in covered})
+    ours = (op.overloadpacket for op in LOWERINGS if op.namespace in ("aten", "prims"))
+    return sorted({str(op) for op in ours if op not in covered})
 
 
 def as_function(call: Call) -> tuple[Callable[..., Any], list[Tensor]]:

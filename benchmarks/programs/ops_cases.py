@@ -270,6 +270,7 @@ for _label, _dim in (("", 1), (":columns", 0)):
         f"prod{_label} cumprod{_label}",
         lambda t, dim=_dim: [t(t.rows, t.columns, low=0.99, high=1.01), dim],
     )
+    case(f"topk{_label} kthvalue{_label}", lambda t, dim=_dim: [t.matrix, 5, dim])
     case(f"any{_label} all{_label}", lambda t, dim=_dim: [t.matrix > 3, dim])
     case(f"linalg_vector_norm{_label} norm{_label}", lambda t, dim=_dim: [t.matrix, 2, [dim]])
     case(f"_softmax{_label} _log_softmax{_label}", lambda t, dim=_dim: [t.matrix, dim, False])

@@ -14,8 +14,8 @@ from dynabackend.runtime.fallback import through_aten, warn_of_graph
 from dynabackend.runtime.program import Run
 from dynabackend.torch_api.aot import BOXED_FLAG
 from dynabackend.torch_api.dynamo import current_stance
+from dynabackend.torch_api.ops import compile_lock
 from dynabackend_codegen.ir.sizes import is_static
-from dynabackend_codegen.locks import fork_safe_lock
 
 # The first variants fix short extents and plan for small sizes; later ones take any.
 SPECIALISED_VARIANTS = 4
@@ -25,8 +25,6 @@ MOST_VARIANTS = 32
 
 # Takes a source of fresh typed inputs, and a source of functions for the calls that fail a guard.
 VariantCompiler = Callable[[Callable[[], Inputs], Callable[[], Run]], Run]
-
-_compiling = fork_safe_lock()
 
 
 class Variants:
@@ -67,7 +65,7 @@ class Variants:
                         f"dynabackend has no kernels for sizes like {values}. "
                         "Warm up with such sizes first."
                     )
-                with _compiling:
+                with compile_lock:
                     compiled[:] = compiled or [self._compile(values)]
             return compiled[0](args)
 
@@ -86,5 +84,5 @@ class Variants:
             cause = f"a graph's sizes call for more than {MOST_VARIANTS} variants"
             warn_of_graph(self._module, cause, is_failure=False)
             return through_aten(self._module)
-        with _compiling:
+        with compile_lock:
             return self._compiler(functools.partial(self._inputs, values), self._next)

@@ -22,15 +22,13 @@ from dynabackend.standalone.state import State, outline, shallow_copy, torch_set
 from dynabackend.standalone.tracing import trace
 from dynabackend.standalone.watching import Unwatchable
 from dynabackend.torch_api import core
-from dynabackend_codegen.locks import fork_safe_lock
+from dynabackend.torch_api.ops import compile_lock
 
 log = logging.getLogger(__name__)
 
 MOST_VARIANTS = 64
 # A module that only fills a cache on its first call can be compiled at a later attempt.
 _MOST_REFUSALS = 3
-
-_tracing = fork_safe_lock()
 
 
 def compile_graph(
@@ -123,7 +121,7 @@ class CompiledGraph:
         if found := self._find(own):
             return found[0].run(*found[1])
         packing = _Packing(len(given), structure)
-        with _tracing:
+        with compile_lock:
             run = self._prepare(packing, own)
         return run()
 

@@ -1,5 +1,6 @@
 """Private parts of operators and FX graphs."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +24,11 @@ with required():
     run_custom_op = auto_functionalize.auto_functionalized_v2_dense
     triton_wrapper = triton_kernel_wrap.triton_kernel_wrapper_functional
     run_triton = triton_kernel_wrap.triton_kernel_wrapper_functional_dense
+
+    # All of our compiling holds Dynamo's lock, since one of our own beside it could deadlock.
+    # The thread that held it at a fork does not exist in the child.
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=compile_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 schema_of, overload_name = reader(inductor_fma, "_schema"), reader(inductor_fma, "_overloadname")
 codegen_of = reader(torch.fx.Graph(), "_codegen")

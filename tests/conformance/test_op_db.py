@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from dynabackend.frontend.capture import autograd
+from dynabackend import pipeline
 from dynabackend.ops.promotion import pointwise
 from dynabackend.ops.registry import LOWERINGS, Lowering
 from tests.conformance import op_db
@@ -50,7 +50,7 @@ def test_a_wrong_lowering_is_found(monkeypatch):
 
 def test_gradients_go_through_our_partitioner(monkeypatch):
     assert verdicts("sin", "gradients") == {Verdict.GENERATED}
-    monkeypatch.setattr(autograd, "partition", None)
+    monkeypatch.setattr(pipeline, "partition", None)
     assert verdicts("sin", "gradients") == {Verdict.MISMATCH}
 
 

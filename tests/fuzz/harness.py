@@ -67,6 +67,8 @@ def random_target(random, options, policy):
         serial_points=random.choice([1, 100, 1 << 15]),
         parallel_work=random.choice([1, 200, 5000, target.machine.parallel_work]),
     )
+    if options.target == "reference":  # it has no schedules
+        return dataclasses.replace(target, machine=machine)
     if not isinstance(target, CpuTarget):
         return dataclasses.replace(target, machine=machine, policy=policy)
     host = dataclasses.replace(target.host, l2_bytes=random.choice([256, 8192, 1 << 20]))

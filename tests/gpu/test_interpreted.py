@@ -42,7 +42,8 @@ def report(pytestconfig):
 
 @pytest.mark.parametrize("suite", RETARGETED)
 def test_the_tests_of_the_cpu_target_pass_on_triton(suite, pytestconfig):
-    files = [f"tests/{suite}/test_{name}.py" for name in RETARGETED[suite]]
+    folder = pytestconfig.rootpath / "tests" / suite
+    files = [next(folder.rglob(f"test_{name}.py")) for name in RETARGETED[suite]]
     plugins = ["-p", "tests.gpu.retarget", "-p", "no:cacheprovider"]
     assert " passed" in interpreted(
         pytestconfig, "pytest", "-q", "--show-capture=no", *plugins, *files

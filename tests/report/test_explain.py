@@ -75,14 +75,14 @@ def test_library_calls_and_temporaries(route, monkeypatch):
 def test_fallbacks_and_graph_breaks_come_with_advice():
     def program(x):
         if x.sum() > -1000:
-            x = torch.kthvalue(x + 1, 2).values
+            x = torch.median(x + 1, 1).values
         return x * 2
 
     report = explain(program)(randn(4, 5))
     (fallback,), (graph_break,) = report.fallbacks, report.graph_breaks
-    assert (fallback.op, fallback.reason) == ("aten.kthvalue.default", "it has no lowering")
+    assert (fallback.op, fallback.reason) == ("aten.median.dim", "it has no lowering")
     assert graph_break.line.text == "if x.sum() > -1000:"
-    assert "aten.kthvalue.default reads it from memory" in str(report)
+    assert "aten.median.dim reads it from memory" in str(report)
     assert str(report).count("to change:") == 3
 
 

@@ -14,6 +14,8 @@ from dynabackend.targets import cpu
 from dynabackend_codegen.cpu.emit.module import emit_kernel
 from dynabackend_codegen.cpu.host import named_host, native_host
 from dynabackend_codegen.cpu.jit import compile_object
+from dynabackend_codegen.cpu.machine import machine_of
+from dynabackend_codegen.cpu.schedule.schedule import choose
 from tests.fuzz.harness import check_random_program
 from tests.support import check
 
@@ -38,14 +40,15 @@ def test_a_lower_level_of_x86(level, monkeypatch):
         pytest.skip("this processor has no AVX2")
     monkeypatch.setenv("DYNABACKEND_CPU", level)
     kernels = [k for c in check_assorted().compilations for k in c.kernels.values()]
-    assert {kernel.kernel.host for kernel in kernels} == {named_host(level)}
+    assert {kernel.kernel.host.features for kernel in kernels} == {named_host(level).features}
     assert sum(check_random_program(random.Random(seed), "cpu") for seed in range(8))
 
 
 def test_kernels_compile_for_aarch64():
     host = named_host("neon")
     for launch in check_assorted().launches:
-        code = compile_object(emit_kernel(launch.kernel, host, threaded=True), host)
+        schedule = choose(launch.kernel, host, machine_of(host))
+        code = compile_object(emit_kernel(launch.kernel, schedule, host, threaded=True), host)
         assert int.from_bytes(code[18:20], "little") == ELF_MACHINE_AARCH64
 
 

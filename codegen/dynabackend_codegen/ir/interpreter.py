@@ -31,7 +31,6 @@ from dynabackend_codegen.ir.expr import (
     Reducer,
     Scan,
     combiner,
-    identity,
 )
 from dynabackend_codegen.ir.index import Index, Quotient, Var
 from dynabackend_codegen.ir.kernel import Kernel, Nest, StoreMode
@@ -120,8 +119,9 @@ class _NestRun:
         if not (isinstance(node, Reduce) and self._is_empty(node.over)):
             return False
         finds_position = node.reducer in (reducers.ARGMAX, reducers.ARGMIN)
-        value = 0 if finds_position else identity(node.reducer, node.dtype).value
-        self._values[node] = self._scalar(value, node.dtype)
+        result = node.reducer.finish(node.initial)
+        assert isinstance(result, Const)
+        self._values[node] = self._scalar(0 if finds_position else result.value, node.dtype)
         return True
 
     def _size(self, size: Size) -> int:

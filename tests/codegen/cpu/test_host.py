@@ -1,4 +1,6 @@
 import dataclasses
+import os
+from dataclasses import replace
 
 import pytest
 
@@ -60,7 +62,7 @@ def test_the_environment_can_lower_the_host_but_not_raise_it(machine_with, monke
     machine_with(named_host("avx2").features + ",+sse2,-avx512f")
     assert native_host().vector_bits == 256
     monkeypatch.setenv("DYNABACKEND_CPU", "baseline")
-    assert native_host() == named_host("baseline")
+    assert native_host() == replace(named_host("baseline"), cores=os.cpu_count())
     monkeypatch.setenv("DYNABACKEND_CPU", "avx512")
     with pytest.raises(ValueError, match="lacks avx512f"):
         native_host()
