@@ -26,6 +26,9 @@ from dynabackend_codegen.ir.traversal import postorder
 PACKING = 6
 _LIBRARY_PACKING = 11
 TRANSPOSING = 30
+_UNCACHED_PANEL = 0.7  # the share of a product's time that such a panel adds
+_CACHE_LINE = 64
+_FEW_ROWS = 64
 
 MANY_TERMS = 1024  # read down its columns, a taller operand misses the cache at each term
 _EXPANSION = 4  # a product is an outer one if it is this many times the size of its operands
@@ -213,6 +216,10 @@ class Router:
             ours + reading + writing + sum(c for x, c in storing.items() if not self.is_unpacked(x))
         )
         gemm += (transposed is not None) * count * terms * min(rows, columns) * TRANSPOSING * unit
+        if machine.panel_bytes and min(rows, columns) > _FEW_ROWS:
+            # The terms are not blocked, so a long panel or a wide transposed one leaves the cache.
+            panel = terms * (_CACHE_LINE if transposed is None else max(rows, columns) // 16)
+            gemm += ours * _UNCACHED_PANEL * (panel > machine.local_bytes)
         has_epilogue = any(
             self._readers[x.base] for x in tensors_in(node.result) if x.base in self._readers
         )
