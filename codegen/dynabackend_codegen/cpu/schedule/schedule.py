@@ -35,7 +35,7 @@ class StageSchedule:
 
     def seconds(self, sizes: Estimator, host: Host, machine: Machine) -> float:
         is_threaded = bool(self.tree.parallel) and sizes.size(self.work) >= self.parallel_work
-        return Timer(self.mapping, self.tree, sizes, host, machine).seconds(is_threaded)
+        return Timer(self.stage, self.mapping, self.tree, sizes, host, machine).seconds(is_threaded)
 
     def lines(self) -> Iterator[str]:
         if self.mapping.unrolled:

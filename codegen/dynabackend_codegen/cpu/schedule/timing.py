@@ -13,6 +13,7 @@ from dynabackend_codegen.cost.work import Estimator, operation_cost
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.schedule.loops import Loop, LoopTree, Tail
 from dynabackend_codegen.cpu.schedule.mapping import ACROSS_LANES_COST, LoopMapping, lane_of
+from dynabackend_codegen.cpu.schedule.staging import Stage
 from dynabackend_codegen.cpu.schedule.tasks import Task
 from dynabackend_codegen.cpu.schedule.tiling import LATENCY, copies
 from dynabackend_codegen.ir.expr import Expr, Load, Reduce, loops_of
@@ -39,10 +40,16 @@ class _Access:
 
 class Timer:
     def __init__(
-        self, mapping: LoopMapping, tree: LoopTree, sizes: Estimator, host: Host, machine: Machine
+        self,
+        stage: Stage,
+        mapping: LoopMapping,
+        tree: LoopTree,
+        sizes: Estimator,
+        host: Host,
+        machine: Machine,
     ) -> None:
         self.mapping, self.tree, self.sizes = mapping, tree, sizes
-        self.host, self.machine = host, machine
+        self.host, self.machine, self.stage = host, machine, stage
         self._accesses = {task: self._accesses_of(task) for task in tree.paths}
 
     def seconds(self, is_threaded: bool) -> float:
@@ -69,8 +76,12 @@ class Timer:
             + machine.launch * is_threaded
         )
 
+    def _extent(self, var: Var, in_part: bool) -> float:
+        part = self.stage.part if in_part and var is self.stage.outer_axis else None
+        return self.sizes.extent(var) / (part.extent if part else 1)
+
     def _trips(self, loop: Loop, whole: bool = False) -> float:
-        extent = self.sizes.extent(loop.var) // (2 if loop.skips else 1)  # as under a causal mask
+        extent = self._extent(loop.var, in_part=True) / (2 if loop.skips else 1)  # as if causal
         if loop.tail is Tail.PEELED and not whole:
             return math.ceil(extent / loop.lanes) / loop.copies
         return max(1, math.ceil(extent / loop.step))
@@ -173,7 +184,8 @@ class Timer:
                 open_loops = self.tree.paths[task][: max(depth, access.scratch_depth)]
                 steps = {loop.var: loop.step for loop in open_loops}
                 runs = {
-                    v: min(steps.get(v, math.inf), self.sizes.extent(v)) for v in access.variables
+                    v: min(steps.get(v, math.inf), self._extent(v, self.stage.part in steps))
+                    for v in access.variables
                 }
                 count = math.prod(runs.values()) * access.itemsize
                 if access.adjacent in steps and runs[access.adjacent] < self.sizes.extent(
