@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from dynabackend.autodiff.held import Held, rejoined
-from dynabackend.autodiff.joint import Joint
 from dynabackend.autodiff.replay import Call, Replay
+from dynabackend.autodiff.summary import JointSummary
 from dynabackend.torch_api import core
 from dynabackend.torch_api.aot import OutputType, ViewAndMutationMeta
 
 Gradients = Sequence[Tensor | None]
 
 
-def complete(function: Any, replay: Replay, joint: Joint) -> None:
+def complete(function: Any, replay: Replay, joint: JointSummary) -> None:
     """Patch `function` so that second-order and vmapped backward passes run `replay`.
 
     Ordinary backward passes still run the compiled graph.
@@ -100,13 +100,13 @@ class _Final(torch.autograd.Function):
 class _Unused:
     """Gives None, as eager does, to inputs that feed only outputs that received no gradient."""
 
-    def __init__(self, slots: list[int], joint: Joint) -> None:
+    def __init__(self, slots: list[int], joint: JointSummary) -> None:
         self.slots = slots  # for each tangent of the graph, its place among the function's outputs
-        self.types = [(t.meta["val"].dtype, t.meta["val"].device) for t in joint.tangents]
-        self.tangents_behind = [joint.tangents_behind.get(node, 0) for node in joint.gradients]
+        self.types = joint.tangent_types
+        self.tangents_behind = joint.tangents_behind
 
     @staticmethod
-    def of(metadata: ViewAndMutationMeta, joint: Joint) -> _Unused | None:
+    def of(metadata: ViewAndMutationMeta, joint: JointSummary) -> _Unused | None:
         owns_memory = (
             OutputType.non_alias,
             OutputType.unsafe_view_alias,
@@ -121,7 +121,7 @@ class _Unused:
         ]
         has_tangent += [True] * metadata.num_intermediate_bases
         slots = [slot for slot, has in enumerate(has_tangent) if has]
-        lines_up = len(slots) == len(joint.tangents) and not metadata.tokens
+        lines_up = len(slots) == len(joint.tangent_types) and not metadata.tokens
         return _Unused(slots, joint) if lines_up and len(slots) > 1 else None
 
     def fill(self, ctx: Any, tangents: list[Any]) -> int:

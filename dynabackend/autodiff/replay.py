@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor, fx
 from torch.nn.attention import sdpa_kernel
 
 from dynabackend.autodiff.held import Held
-from dynabackend.autodiff.joint import Joint, ancestors, has_effect, is_random, is_size
-from dynabackend.autodiff.traced import estimated_numel, tensors_of
+from dynabackend.autodiff.summary import JointSummary
+from dynabackend.autodiff.traced import estimated_numel
 from dynabackend.frontend.eager import run_eagerly
 from dynabackend.torch_api import core
 from dynabackend.torch_api.aot import OutputType, ViewAndMutationMeta
@@ -47,19 +47,19 @@ class Replay:
         module: fx.GraphModule,
         examples: Sequence[Any],
         metadata: ViewAndMutationMeta,
-        joint: Joint,
+        joint: JointSummary,
+        compiler: Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]],
     ) -> None:
+        self.compiler = compiler
         self.module = module
         self.metadata = metadata
         self.obstacle = _obstacle(module, len(examples), metadata, joint)
         inputs = metadata.input_info
         self.mutated = {n for n, info in enumerate(inputs) if info.mutates_data}
-        draws = [node for node in joint.forward if is_random(node)]
-        self.random_devices = list({t.device for node in draws for t in tensors_of(node)})
-        read = ancestors([*joint.needed, *draws], lambda node: not is_size(node))
-        primals = joint.primals if len(joint.primals) == len(inputs) else ()
-        self.immaterial = {n for n, primal in enumerate(primals) if primal not in read}
-        saved = {n for n, primal in enumerate(primals) if primal in joint.saved_by_eager}
+        self.random_devices = joint.random_devices
+        positions = range(len(inputs) if len(joint.is_read) == len(inputs) else 0)
+        self.immaterial = {n for n in positions if not joint.is_read[n]}
+        saved = {n for n in positions if joint.is_saved[n]}
         tensors = {n: x for n, x in enumerate(examples) if isinstance(x, Tensor)}
         tensors = tensors if len(examples) == len(inputs) else {}
         # Eager does not save these, so the caller may change them before the backward pass.
@@ -74,11 +74,10 @@ class Replay:
             and not (n in self.mutated or n in self.changeable or example.is_inference())
         ]
         self.others = sorted(set(range(len(inputs))).difference(self.parameters))
-        values = (tensor for node in joint.forward for tensor in tensors_of(node))
-        touched = sum(estimated_numel(tensor) * tensor.dtype.itemsize for tensor in values)
-        self.usual_allowance = min(max(touched // _COPIED_SHARE, _LEAST_COPIED), _MOST_COPIED)
+        share = joint.forward_bytes // _COPIED_SHARE
+        self.usual_allowance = min(max(share, _LEAST_COPIED), _MOST_COPIED)
         self.allowance: float = _COPIED_IN_THE_FIRST_CALL
-        devices = {"cpu", *(t.device.type for node in joint.primals for t in tensors_of(node))}
+        devices = {"cpu", *joint.device_types}
         self.autocast = [
             (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
             for device in devices
@@ -159,13 +158,13 @@ def _restored(arg: Any) -> Any:
 
 
 def _obstacle(
-    module: fx.GraphModule, input_count: int, metadata: ViewAndMutationMeta, joint: Joint
+    module: fx.GraphModule, input_count: int, metadata: ViewAndMutationMeta, joint: JointSummary
 ) -> str | None:
     graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
     targets = {getattr(node.target, "__name__", "") for graph in graphs for node in graph.nodes}
     if "autograd_function_apply" in targets:
         return "Dynamo traces the backward of a custom autograd.Function with gradients off"
-    if any(map(has_effect, joint.forward)):
+    if joint.has_effects:
         return "it communicates or has other side effects, which must not happen twice"
     if len(metadata.input_info) != input_count:
         return "it mutates an input that shares memory with another"

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from dynabackend.autodiff.function import complete
 from dynabackend.autodiff.joint import Joint, has_effect
 from dynabackend.autodiff.replay import Replay
+from dynabackend.autodiff.summary import JointSummary
 from dynabackend.frontend.capture.direct import Run, call_directly, needs_no_wrapper
 from dynabackend.frontend.capture.flex import spell_out_flex_attention
 from dynabackend.frontend.capture.overlap import guard_overlaps, quick_overlap_test
@@ -75,9 +76,13 @@ def _compile(
     if metadata is None or any(isinstance(x, list | tuple | dict) for x in examples):
         return compiled
     if trace.function and trace.joint:
-        replay = Replay(module, examples, trace.function.metadata, trace.joint)
-        complete(trace.function, replay, trace.joint)
-        trace.joint = None
+
+        def compile_again(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            return compile_with_autograd(graph, inputs, partitioner, compiler, eager_backward)
+
+        summary, trace.joint = JointSummary.of(trace.joint), None
+        replay = Replay(module, examples, trace.function.metadata, summary, compile_again)
+        complete(trace.function, replay, summary)
     mutated = {n for n, info in enumerate(metadata.input_info) if info.mutates_data}
     if mutated and len(metadata.input_info) != len(examples):
         mutated = set(range(len(examples)))  # the positions are those of rearranged arguments
