@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn, randn
 
-from benchmarks.programs import fields
+from benchmarks.programs import fields, models, streaming  # noqa: F401  (they fill the table)
 from benchmarks.programs.registry import WORKLOADS, Program, Workload, workload
 
 __all__ = ["MEMORY_BOUND_SUITES", "SUITES", "WORKLOADS", "Program", "Workload", "select"]
@@ -24,6 +24,10 @@ SUITES = (
     "training",
     "streaming",
     "streaming_training",
+    "language",
+    "language_extra",
+    "vision",
+    "vision_training",
     fields.SUITE,
 )
 MEMORY_BOUND_SUITES = ("elementwise", "reduction")
@@ -322,41 +326,6 @@ def linear_attention_step() -> Program:
     return fn, (randn(64, 16, 64, 64), torch.rand(64, 16, 64), q, k, v)
 
 
-def pretrained(name: str, auto: str = "AutoModel") -> nn.Module:
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    return getattr(transformers, auto).from_pretrained(name, dtype=torch.float32).eval()
-
-
-@workload("models")
-def unbatched_transformer() -> Program:
-    return nn.Transformer(256, 4, 3, 3, 1024).eval(), (randn(64, 256), randn(48, 256))
-
-
-@workload("models")
-def minilm() -> Program:
-    model = pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    mask = (torch.arange(64) < torch.randint(8, 65, (8, 1))).long()
-    return lambda ids, mask: model(ids, attention_mask=mask)[0], (
-        torch.randint(1000, 20000, (8, 64)),
-        mask,
-    )
-
-
-@workload("models")
-def distilgpt2() -> Program:
-    model = pretrained("distilbert/distilgpt2", "AutoModelForCausalLM")
-    return lambda ids: model(ids, use_cache=False).logits, (torch.randint(50000, (1, 128)),)
-
-
-@workload("models")
-def resnet18() -> Program:
-    import timm
-
-    return timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), (randn(4, 3, 224, 224),)
-
-
 @workload("training")
 def decoder_layer() -> Program:
     layer = nn.TransformerDecoderLayer(256, 4, 1024, dropout=0.0, activation="gelu")
@@ -380,68 +349,3 @@ def kernel_mmd() -> Program:
         return k(x, x) + k(y, y) - 2 * k(x, y)
 
     return fn, (randn(2048, 3, requires_grad=True), randn(2048, 3))
-
-
-@workload("streaming")
-def nearest_neighbours(n: int = 6000) -> Program:
-    def fn(x, y):
-        return (x[:, None] - y[None]).square().sum(-1).topk(16, largest=False).values
-
-    return fn, (randn(n, 3), randn(n, 3))
-
-
-@workload("streaming")
-def retrieval(n: int = 512) -> Program:
-    return lambda q, docs: (q @ docs.T).topk(10).values, (randn(n, 384), randn(40_000, 384))
-
-
-@workload("streaming")
-def softcap_attention(n: int = 2048) -> Program:
-    def fn(q, k, v):
-        scores = (q @ k.mT / 8 / 30).tanh() * 30
-        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
-        return scores.masked_fill(future, -math.inf).softmax(-1) @ v
-
-    return fn, tuple(randn(1, 8, n, 64) for _ in range(3))
-
-
-@workload("streaming")
-def window_attention(n: int = 4096) -> Program:
-    def fn(q, k, v):
-        places = torch.arange(q.size(-2), device=q.device)
-        behind = places[:, None] - places[None]
-        is_near = (behind >= 0) & (behind < 256)
-        return torch.where(is_near, q @ k.mT / 8, -math.inf).softmax(-1) @ v
-
-    return fn, tuple(randn(1, 4, n, 64) for _ in range(3))
-
-
-@workload("streaming_training")
-def linear_cross_entropy(n: int = 1024) -> Program:
-    def fn(hidden, weight, target):
-        return F.cross_entropy(F.linear(hidden, weight), target)
-
-    hidden, weight = randn(n, 512), randn(32_000, 512) / 23
-    return fn, (hidden.requires_grad_(), weight.requires_grad_(), torch.randint(32_000, (n,)))
-
-
-@workload("streaming_training")
-def contrastive_loss(n: int = 4096) -> Program:
-    def fn(image, text):
-        logits = F.normalize(image) @ F.normalize(text).T * 14
-        same = torch.arange(len(logits), device=logits.device)
-        return F.cross_entropy(logits, same) + F.cross_entropy(logits.T, same)
-
-    return fn, tuple(randn(n, 512, requires_grad=True) for _ in range(2))
-
-
-@workload("streaming_training")
-def biased_attention(n: int = 2048) -> Program:
-    def fn(q, k, v, slopes):
-        places = torch.arange(q.size(-2), device=q.device)
-        ahead = places[None] - places[:, None]
-        scores = q @ k.mT / 8 + slopes[:, None, None] * ahead
-        return scores.masked_fill(ahead > 0, -math.inf).softmax(-1) @ v
-
-    q, k, v = (randn(1, 4, n, 64, requires_grad=True) for _ in range(3))
-    return fn, (q, k, v, 2 ** -torch.linspace(2, 8, 4))
