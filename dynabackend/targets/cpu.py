@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -21,9 +21,9 @@ from dynabackend_codegen.choices import Policy, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.cpu import sleef
 from dynabackend_codegen.cpu.host import Host, native_host
-from dynabackend_codegen.cpu.jit import register_symbols
 from dynabackend_codegen.cpu.machine import machine_of
-from dynabackend_codegen.cpu.native import OPENMP_SYMBOLS, CpuKernel, batch_runner
+from dynabackend_codegen.cpu.native import CpuKernel, batch_runner
+from dynabackend_codegen.cpu.threads import link_threads
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class CpuTarget(Target):
 
     def build(self, launch: Launch) -> NativeKernel:
         host = with_sleef(self.host)
-        usual = CpuKernel(launch.kernel, host, self.machine, _has_openmp(), self.policy)
+        usual = CpuKernel(launch.kernel, host, self.machine, _has_threads(), self.policy)
 
         def load(policy: Policy) -> NativeKernel:
             return NativeKernel(replace(usual, policy=policy), launch.fingerprint)
@@ -98,7 +98,10 @@ def _batch_runner(host: Host) -> Callable[..., int]:
 
 
 def _torch_libraries() -> list[Path]:
-    return list(Path(torch.__file__).parent.glob("lib/*torch_cpu.*"))
+    names = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
+    name = names.get(sys.platform, "libtorch_cpu.so")
+    # Some distributions keep it elsewhere. Its bare name then finds the copy that is loaded.
+    return [Path(torch.__file__).parent / "lib" / name, Path(name)]
 
 
 @functools.cache
@@ -108,24 +111,12 @@ def with_sleef(host: Host) -> Host:
 
 
 @functools.cache
-def _has_openmp() -> bool:
-    """Let kernels call the OpenMP runtime that torch has loaded, and return whether it was found.
-
-    A second thread pool would compete with torch's.
-    """
-    if torch.backends.openmp.is_available():
-        for path in _torch_libraries():
-            try:
-                library = ctypes.CDLL(str(path))  # a look-up searches its dependencies too
-                functions = {name: getattr(library, name) for name in OPENMP_SYMBOLS}
-            except (OSError, AttributeError):
-                continue
-            register_symbols(
-                {n: ctypes.cast(f, ctypes.c_void_p).value or 0 for n, f in functions.items()}
-            )
-            return True
+def _has_threads() -> bool:
+    """Let kernels use torch's threads, and return whether they can."""
+    if link_threads(_torch_libraries()):
+        return True
     warnings.warn(
-        "dynabackend cannot find torch's OpenMP runtime, so its CPU kernels run on one thread.",
+        "dynabackend cannot reach torch's thread pool, so its CPU kernels run on one thread.",
         stacklevel=2,
     )
     return False

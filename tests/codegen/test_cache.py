@@ -2,6 +2,7 @@ import errno
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -34,6 +35,11 @@ def test_the_environment_moves_the_directory(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert DiskCache().directory() == tmp_path / "dynabackend"
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setenv("LOCALAPPDATA", str(tmp_path / "Local"))
+    assert DiskCache().directory() == tmp_path / "Local" / "dynabackend"
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert DiskCache().directory() == Path.home() / "Library" / "Caches" / "dynabackend"
 
 
 def test_clearing_spares_other_files(cache):

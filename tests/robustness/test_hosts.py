@@ -1,25 +1,37 @@
-"""Other processors, and a torch whose OpenMP runtime is not found."""
+"""Other processors, and other runtimes for threads."""
 
+import ctypes
 import functools
+import itertools
 import platform
 import random
+import re
 import subprocess
 import sys
+import threading
 import warnings
 
 import pytest
 import torch
 
 from dynabackend.targets import cpu
+from dynabackend_codegen.cpu import jit
 from dynabackend_codegen.cpu.emit.module import emit_kernel
 from dynabackend_codegen.cpu.host import named_host, native_host
 from dynabackend_codegen.cpu.jit import compile_object
 from dynabackend_codegen.cpu.machine import machine_of
 from dynabackend_codegen.cpu.schedule.schedule import choose
+from dynabackend_codegen.cpu.threads import PARALLEL_FOR
 from tests.fuzz.harness import check_random_program
 from tests.support import check
 
 ELF_MACHINE_AARCH64 = 183
+PARALLEL_FOR_TYPE = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, *[ctypes.c_void_p] * 2)
+WORKER_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+
+
+def address_of(callback):
+    return ctypes.cast(callback, ctypes.c_void_p).value
 
 
 def assorted(x, weight, index):
@@ -52,15 +64,79 @@ def test_kernels_compile_for_aarch64():
         assert int.from_bytes(code[18:20], "little") == ELF_MACHINE_AARCH64
 
 
-def test_without_openmp_there_is_one_thread_and_one_warning(monkeypatch, threads):
+@pytest.fixture
+def hide(monkeypatch):
+    """Hides the functions with some prefixes in every library, and looks for threads afresh."""
+
+    def hide(*prefixes):
+        class Library(ctypes.CDLL):
+            def __getitem__(self, name):
+                if name.startswith(prefixes):
+                    raise AttributeError(name)
+                return super().__getitem__(name)
+
+        monkeypatch.setattr(ctypes, "CDLL", Library)
+        monkeypatch.setattr(cpu, "_has_threads", functools.cache(cpu._has_threads.__wrapped__))
+
+    return hide
+
+
+def causal_attention(q, k, v):
+    places = torch.arange(q.size(-2))
+    return (q @ k.mT / 4).masked_fill(places > places[:, None], -torch.inf).softmax(-1) @ v
+
+
+def test_threads_need_no_openmp_function(hide, threads, monkeypatch):
+    hide("GOMP_", "omp_", "__kmpc_")
+    assert cpu._has_threads()
+    real, ranges = PARALLEL_FOR_TYPE(jit._symbols[PARALLEL_FOR]), {}
+
+    @PARALLEL_FOR_TYPE
+    def spy(first, stop, grain, worker, shared):
+        @WORKER_TYPE
+        def noting(first, stop, shared):
+            ranges[first, stop] = threading.get_ident()
+            WORKER_TYPE(worker)(first, stop, shared)
+
+        return real(first, stop, grain, address_of(noting), shared)
+
+    monkeypatch.setitem(jit._symbols, PARALLEL_FOR, address_of(spy))
+    threads(3)
+    (compilation,) = check(lambda x: x.exp() * 1.125, torch.randn(1 << 18)).compilations
+    assert sorted(ranges) == [(0, 1), (1, 2), (2, 3)] and len(set(ranges.values())) == 3
+    (kernel,) = compilation.kernels.values()
+    assert not re.search(r"@(GOMP|omp|__kmpc)_", kernel.source)
+
+
+def test_a_pool_may_deal_out_the_parts_in_any_ranges(threads, monkeypatch):
+    assert cpu._has_threads()
+    cuts = []
+
+    @PARALLEL_FOR_TYPE
+    def pool(first, stop, grain, worker, shared):
+        for part in reversed(list(itertools.pairwise([first, *cuts, stop]))):
+            WORKER_TYPE(worker)(*part, shared)
+        return 0
+
+    monkeypatch.setitem(jit._symbols, PARALLEL_FOR, address_of(pool))
+    threads(7)
+    args = torch.randn(3, 4, 701, 32)
+    compiled = check(causal_attention, *args)
+    kernels = compiled.compilations[0].kernels.values()
+    assert any("%turn" in kernel.source for kernel in kernels)  # its parts come from both ends
+    expected = compiled(*args)
+    for cuts[:] in ([1], [3, 4], [2, 5, 6]):
+        assert torch.equal(compiled(*args), expected)
+
+
+def test_without_torchs_pool_there_is_one_thread_and_one_warning(hide, threads):
     threads(2)
-    monkeypatch.setattr(cpu, "OPENMP_SYMBOLS", ("a_function_that_no_library_has",))
-    monkeypatch.setattr(cpu, "_has_openmp", functools.cache(cpu._has_openmp.__wrapped__))
+    hide(PARALLEL_FOR)
     with warnings.catch_warnings(record=True, action="always") as caught:
         runs = [check(lambda x: x.exp() * scale, torch.randn(1 << 18)) for scale in (1.25, 1.75)]
-    assert sum("OpenMP" in str(warning.message) for warning in caught) == 1
+    assert sum("one thread" in str(warning.message) for warning in caught) == 1
     kernels = [kernel for run in runs for kernel in run.compilations[0].kernels.values()]
-    assert not any("GOMP_parallel" in kernel.source for kernel in kernels)
+    assert not any(PARALLEL_FOR in kernel.source for kernel in kernels)
 
 
 def test_a_cpu_graph_loads_none_of_the_gpu_target():

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
+import struct
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -41,6 +43,10 @@ class Host:
     @property
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
 
     @functools.cached_property
     def _enabled(self) -> frozenset[str]:
@@ -109,8 +115,9 @@ def _native_features() -> str:
 @functools.cache
 def _l2_bytes() -> int:
     """Return the size of the L2 data cache that one core sees."""
+    readers = {"darwin": _sysctl_l2_bytes, "win32": _windows_l2_bytes}
     try:
-        found = _sysctl_l2_bytes() if sys.platform == "darwin" else _sysfs_l2_bytes()
+        found = readers.get(sys.platform, _sysfs_l2_bytes)()
     except (OSError, ValueError):
         found = 0
     return found or _USUAL_L2_BYTES
@@ -127,3 +134,16 @@ def _sysfs_l2_bytes() -> int:
 def _sysctl_l2_bytes() -> int:
     command = ["/usr/sbin/sysctl", "-n", "hw.l2cachesize"]
     return int(subprocess.run(command, capture_output=True, text=True).stdout)
+
+
+def _windows_l2_bytes() -> int:
+    ask = ctypes.CDLL("kernel32").GetLogicalProcessorInformation
+    length = ctypes.c_uint32(0)
+    ask(None, ctypes.byref(length))
+    records = ctypes.create_string_buffer(length.value)
+    if ask(records, ctypes.byref(length)):
+        # Each is a SYSTEM_LOGICAL_PROCESSOR_INFORMATION, in which relation 2 describes a cache.
+        for relation, level, size in struct.iter_unpack("<8xI4xB3xI8x", records.raw):
+            if relation == 2 and level == 2:
+                return size
+    return 0

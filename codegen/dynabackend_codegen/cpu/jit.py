@@ -6,8 +6,9 @@ import ctypes
 import functools
 import hashlib
 import itertools
+import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,6 +53,19 @@ def register_symbols(addresses: Mapping[str, int]) -> None:
     """Lets code that is loaded from now on call these functions, beside the C library's."""
     with _lock:
         _symbols.update(addresses)
+
+
+def register_from(libraries: Iterable[Path], names: Sequence[str]) -> bool:
+    """Register functions from the first library that has them all, and return whether one has."""
+    for path in libraries:
+        try:
+            library = ctypes.CDLL(str(path))
+            found = {name: ctypes.cast(getattr(library, name), ctypes.c_void_p) for name in names}
+        except (OSError, AttributeError):
+            continue
+        register_symbols({name: pointer.value or 0 for name, pointer in found.items()})
+        return True
+    return False
 
 
 def compile_object(ir_text: str, host: Host) -> bytes:
@@ -103,7 +117,7 @@ def _optimized(ir_text: str, host: Host) -> Iterator[llvm.ModuleRef]:
     # A context of its own, since a context never frees the constants that were made in it.
     with llvm.create_context() as context, llvm.parse_assembly(ir_text, context) as module:
         machine = _machine(host)
-        module.triple = host.triple
+        module.triple = machine.triple
         module.data_layout = str(machine.target_data)
         module.verify()  # the code generator would abort the process instead of raising
         # The builder has hoisted and shared already, so only helpers and variables need a pass.
@@ -117,8 +131,13 @@ def _optimized(ir_text: str, host: Host) -> Iterator[llvm.ModuleRef]:
 def _machine(host: Host) -> llvm.TargetMachine:
     machines = vars(_per_thread).setdefault("machines", {})
     if host not in machines:
-        machines[host] = _target(host.triple).create_target_machine(
-            host.cpu, host.features, opt=2, reloc="pic", codemodel="small"
+        triple, addressing = host.triple, {"reloc": "pic", "codemodel": "small"}
+        if host.is_windows:
+            # The linker there may put code, constants and callees any distance apart, and it is
+            # reliable only for ELF objects. The calling convention is still that of Windows.
+            triple, addressing = f"{triple}-elf", {"reloc": "static", "codemodel": "large"}
+        machines[host] = _target(triple).create_target_machine(
+            host.cpu, host.features, opt=2, **addressing
         )
     return machines[host]
 
@@ -134,7 +153,8 @@ def _target(triple: str) -> llvm.Target:
 def _linker() -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True)
+    # On Windows, llvmlite has only LLVM's older linker, RuntimeDyld.
+    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
 def _link(code: bytes, name: str) -> Loaded:

@@ -24,12 +24,10 @@ from dynabackend_codegen.ir.kernel import FAULT_BITS, Kernel
 if TYPE_CHECKING:
     from dynabackend_codegen.cpu.schedule.schedule import Schedule
 
-OPENMP_SYMBOLS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-
 
 @dataclass(frozen=True)
 class CpuKernel:
-    """A kernel and how to schedule it. With `threaded`, OPENMP_SYMBOLS must resolve.
+    """A kernel and how to schedule it. With `threaded`, `link_threads` must have succeeded.
 
     The scheduler and the emitter are imported late, since a warm cache needs neither.
     """

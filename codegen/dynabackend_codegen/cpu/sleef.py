@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from dynabackend_codegen.cpu.host import Host
-from dynabackend_codegen.cpu.jit import register_symbols
+from dynabackend_codegen.cpu.jit import register_from
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import F32, F64, DType
 from dynabackend_codegen.ir.prims import Prim
@@ -33,15 +32,7 @@ def symbol(prim: Prim, dtype: DType, host: Host) -> str:
 
 def linked(host: Host, libraries: Iterable[Path]) -> Host:
     """Return `host` with SLEEF if one of the libraries has every function, or else as it is."""
-    if not host.has_fma or "windows" in host.triple:  # Windows passes vectors in another way
+    if not host.has_fma or host.is_windows:  # Windows passes vectors in another way
         return host
     names = [symbol(prim, dtype, host) for dtype, used in _USED.items() for prim in used]
-    for path in libraries:
-        try:
-            library = ctypes.CDLL(str(path))
-            found = {name: ctypes.cast(getattr(library, name), ctypes.c_void_p) for name in names}
-        except (OSError, AttributeError):
-            continue
-        register_symbols({name: pointer.value or 0 for name, pointer in found.items()})
-        return replace(host, has_sleef=True)
-    return host
+    return replace(host, has_sleef=True) if register_from(libraries, names) else host

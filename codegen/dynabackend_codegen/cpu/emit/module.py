@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from dynabackend_codegen.cpu.emit.accumulators import Tools
 from dynabackend_codegen.cpu.emit.axes import Integers, integer
-from dynabackend_codegen.cpu.emit.builder import Builder, Module, Value, constant
+from dynabackend_codegen.cpu.emit.builder import Builder, Module, Value
 from dynabackend_codegen.cpu.emit.instructions import Instructions
 from dynabackend_codegen.cpu.emit.loops import Emitter
 from dynabackend_codegen.cpu.emit.memory import Pointers
@@ -16,7 +16,8 @@ from dynabackend_codegen.cpu.emit.ranges import Share, iterations
 from dynabackend_codegen.cpu.emit.values import RUN_AGAIN, Status, Values
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.schedule.schedule import Schedule, StageSchedule
-from dynabackend_codegen.ir.dtypes import BOOL, F64, I32, I64, U8, DType
+from dynabackend_codegen.cpu.threads import PARALLEL_FOR
+from dynabackend_codegen.ir.dtypes import F64, I32, I64, U8, DType
 from dynabackend_codegen.ir.expr import Argument, Load
 from dynabackend_codegen.ir.kernel import OUT_OF_MEMORY, Kernel
 from dynabackend_codegen.ir.sizes import Size, estimate
@@ -25,7 +26,9 @@ from dynabackend_codegen.ir.traversal import postorder
 _ALIGNMENT = 64
 _MOST_STACK_BYTES = 32 << 10
 # What a kernel shares with its threads, in words. Pointers to its temporaries follow.
-_WORDS, _STATUS, _IS_TEAM, _TEMPORARIES = range(4)
+_WORDS, _STATUS, _PARTS, _TEMPORARIES = range(4)
+# A stage's loops are cut into equal parts, and each call of its worker runs a range of them.
+_FIRST_PART, _STOP_PART = Value("%first", I64), Value("%stop", I64)
 
 
 def emit_kernel(kernel: Kernel, schedule: Schedule, host: Host, threaded: bool) -> str:
@@ -121,7 +124,7 @@ class _KernelEmitter:
                 for array, pointer in zip(arrays, pointers, strict=True):
                     array.pointer = pointer
                 emitter.run(share)
-        builder.finish(f"internal void @{name}(ptr %shared) noinline")
+        builder.finish(f"internal void @{name}({_FIRST_PART}, {_STOP_PART}, {shared}) noinline")
         return is_parallel
 
     def _emitter(self, function: _Function, shared: Value, stage: StageSchedule) -> Emitter:
@@ -208,39 +211,28 @@ class _Function:
             builder.effect(builder.call_text("free", "void", [block]))
 
     def share_of(self, total: Value, shared: Value, turn: Value, turns: int) -> Share:
-        """Return this thread's part of `total` iterations; all of them outside our own team."""
+        """Return the iterations, out of `total`, that a worker runs in one of its turns."""
         builder, math = self.builder, self.integers
-        member, members = builder.variable(integer(0)), builder.variable(integer(1))
-        with builder.when(builder.compare("icmp ne", self.word(shared, _IS_TEAM, I64), integer(0))):
-            member.set(self._ask("omp_get_thread_num"))
-            members.set(self._ask("omp_get_num_threads"))
-        own, count = member.get(), math.mul(members.get(), integer(turns))
-        mirrored = math.sub(math.sub(count, integer(1)), math.add(own, own)) if turns > 1 else own
-        own = math.add(own, math.mul(turn, mirrored))
-        first, stop = (math.mul(total, n) for n in (own, math.add(own, integer(1))))
-        return Share(math.divide(first, count), math.divide(stop, count))
-
-    def _ask(self, query: str) -> Value:
-        answer = self.builder.here(self.builder.call_text(query, "i32", ()), I32)
-        return self.builder.convert("sext", answer, I64)
+        count = math.mul(self.word(shared, _PARTS, I64), integer(turns))
+        ends = [_FIRST_PART, _STOP_PART]
+        if turns > 1:
+            is_first = builder.compare("icmp eq", turn, integer(0))
+            mirrored = [math.sub(count, end) for end in reversed(ends)]
+            ends = [builder.select(is_first, *pair) for pair in zip(ends, mirrored, strict=True)]
+        return Share(*(math.divide(math.mul(total, end), count) for end in ends))
 
     def run_stage(self, name: str, shared: Value, work: Size, least: int) -> None:
-        builder, threads = self.builder, Value("%threads", I64)
+        builder, threads, zero, one = self.builder, Value("%threads", I64), integer(0), integer(1)
+        alone = f"call void @{name}({zero}, {one}, {shared})"
         if type(work) is int and work < least:
-            self.set_word(shared, _IS_TEAM, integer(0))
-            builder.effect(f"call void @{name}({shared})")
+            self.set_word(shared, _PARTS, one)
+            builder.effect(alone)
             return
         is_large = builder.compare("icmp sge", self.integers.size(work), integer(least))
-        is_team = builder.binary("and", is_large, builder.compare("icmp sgt", threads, integer(1)))
-        self.set_word(shared, _IS_TEAM, builder.convert("zext", is_team, I64))
-        # Always the whole team: OpenMP would otherwise stop and start the threads left out.
-        team = (
-            Value(f"@{name}", None),
-            shared,
-            builder.convert("trunc", threads, I32),
-            constant(0, I32),
-        )
-        with builder.when(is_team):
-            builder.effect(builder.call_text("GOMP_parallel", "void", team))
-        with builder.when(builder.compare("icmp eq", is_team, constant(False, BOOL))):
-            builder.effect(f"call void @{name}({shared})")
+        parts = builder.select(is_large, threads, one)
+        self.set_word(shared, _PARTS, parts)
+        with builder.when(builder.compare("icmp sgt", parts, one)):
+            arguments = (zero, parts, one, Value(f"@{name}", None), shared)
+            builder.effect(builder.call_text(PARALLEL_FOR, "i32", arguments))
+        with builder.when(builder.compare("icmp sle", parts, one)):
+            builder.effect(alone)
