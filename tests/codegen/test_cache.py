@@ -153,7 +153,9 @@ def test_processes_that_share_a_key_read_whole_entries(cache):
     racing = """
 for _ in range(100):
     cache.put("key", bytes([{}]) * 50_000)
-    assert cache.get("key") in (b"\\0" * 50_000, b"\\1" * 50_000)
+    found = cache.get("key")
+    is_missed = found is None and os.name == "nt"  # a file that is being replaced cannot be opened
+    assert is_missed or found in (b"\\0" * 50_000, b"\\1" * 50_000)
 """
     processes = [start(cache, racing.format(number)) for number in range(2)]
     assert [process.wait() for process in processes] == [0, 0]
