@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -41,8 +40,6 @@ class GpuTarget(Target):
 
     @staticmethod
     def of(device: torch.device, options: Options) -> GpuTarget:
-        if options.mode == "reduce-overhead":
-            _warn_of_no_cuda_graphs()
         arch = GpuArch.parse(options.target or _architecture(device))
         tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         return GpuTarget(machine_of(arch), arch, device, tf32, options.autotune, options.dry_run)
@@ -138,12 +135,3 @@ def _header(launch: Launch) -> str:
     types = [f"{buffer.name}: {tensor.type}" for buffer, tensor in pairs]
     sizes = [f"{n} = {size}" for n, size in zip(launch.kernel.sizes, launch.sizes, strict=True)]
     return "\n".join([f"Ops: {', '.join(launch.ops) or 'a copy'}", *types, *sizes])
-
-
-@functools.cache
-def _warn_of_no_cuda_graphs() -> None:
-    warnings.warn(
-        "dynabackend does not replay CUDA graphs, so mode='reduce-overhead' runs as the default "
-        "mode does. Its kernels never wait for the host: torch.cuda.graph can capture them.",
-        stacklevel=2,
-    )

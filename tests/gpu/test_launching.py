@@ -1,6 +1,5 @@
 """The path to a launch, with no GPU: fake tensors, and Triton's own launcher on a mock driver."""
 
-import warnings
 from types import SimpleNamespace
 from unittest import mock
 
@@ -120,16 +119,6 @@ def test_a_kernel_that_cannot_run_is_left_to_aten():
     compiled = compile_strict(scaled_softmax, target="cuda:90", strict=False)
     with pytest.warns(FallbackWarning, match="TRITON_INTERPRET=1"):
         assert torch.equal(compiled(x, 0.5), scaled_softmax(x, 0.5))
-
-
-def test_reduce_overhead_warns_once():
-    gpu._warn_of_no_cuda_graphs.cache_clear()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for fn in (torch.exp, torch.sin):
-            options = {"target": "cuda:90", "mode": "reduce-overhead"}
-            compile_strict(lambda x: fn(x), **options)(torch.empty(9, device="meta"))
-    assert sum("CUDA graphs" in str(warning.message) for warning in caught) == 1
 
 
 @pytest.mark.parametrize("host_cycles", [1000, 5_000_000, 200_000_000])
