@@ -1,5 +1,6 @@
-"""Kernels for AArch64 give the right answers. These tests skip without qemu and a cross compiler."""
+"""Kernels for AArch64 give the right answers. Without qemu and a cross compiler, this skips."""
 
+import functools
 import random
 import re
 
@@ -98,7 +99,7 @@ def test_a_layer_and_its_gradients_on_each_processor(host, monkeypatch):
 
 
 def test_threads_share_a_long_sum(request):
-    request.addfinalizer(lambda usual=torch.get_num_threads(): torch.set_num_threads(usual))
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(3)
     (kernel,) = run(lambda x: x.sin().mean(), randn(100_003))
     assert "torch_parallel_for" in kernel.source
