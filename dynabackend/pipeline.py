@@ -23,9 +23,11 @@ from dynabackend.graph.verify import verify
 from dynabackend.ops.registry import Context
 from dynabackend.options import Options
 from dynabackend.planning.analysis import Analysis, analyse
+from dynabackend.planning.capturing import plan_capture
 from dynabackend.planning.fusion.planner import form_regions
 from dynabackend.planning.in_place import find_destinations
 from dynabackend.planning.plan import Launch, Plan, make_plan
+from dynabackend.runtime.cuda_graphs import with_cuda_graphs
 from dynabackend.runtime.determinism import unless_deterministic
 from dynabackend.runtime.fallback import through_aten, warn_of_declined, warn_of_graph
 from dynabackend.runtime.frozen import with_frozen_values
@@ -55,6 +57,7 @@ class Compilation:
     seconds: dict[str, float] = field(default_factory=dict)  # for each stage
 
 
+# It runs before the program is written, and `explain` may swap in a plan and kernels that time it.
 Observer = Callable[[Compilation], None]
 
 
@@ -129,6 +132,7 @@ class Pipeline:
             sources = done.inputs.sources
             program = Program(done.plan, done.kernels, sources, role == "backward", verifier)
             run = (program if verifier else with_frozen_values(program)).function(next_variant())
+            run = with_cuda_graphs(run, plan_capture(done.plan, role, options))
             return unless_deterministic(run, done.targets, next_variant())
         except Exception as error:
             if options.strict:
