@@ -45,6 +45,8 @@ class Machine:
     panel_bytes: int = 0  # the width of the panels in which kernels read a packed operand
     channel_block: int = 1  # how many channels of a padded image are best side by side
     prices_aten: bool = False  # the rates of ATen's other kernels are known for this target
+    matrix_units: bool = False  # wide products add their terms in an order of the hardware's own
+    joined_tensors: int = 0  # independent kernels share a launch while it has no more tensors
     writes_race: bool = False  # colliding writes land in no fixed order
 
     def traffic(self, count: float) -> float:

@@ -183,6 +183,10 @@ def _magnitude(value: Expr) -> Expr:
         case Reduce(reducers.DOT, over, (a, b)):
             count = position(product(var.extent for var in over)).to(value.dtype)
             return _magnitude(a) * _magnitude(b) * count
+        case Apply(prims.CAST, (Apply(prims.CAST, (a,)) as half,)) if (
+            half.dtype.is_half and a.dtype is value.dtype
+        ):  # rounded to a half type, in which the bound may overflow too
+            return (_magnitude(a) * 1.01).to(half.dtype).to(value.dtype)
         case Apply(prims.MUL, (a, b)):
             return _magnitude(a) * _magnitude(b)
         case Apply(prims.DIV, (a, Const() as b)):
