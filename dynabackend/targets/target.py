@@ -5,13 +5,15 @@ from __future__ import annotations
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from dynabackend.planning.plan import Launch
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.cost.work import Estimator, kernel_seconds
+
+if TYPE_CHECKING:  # a warm start imports no planner
+    from dynabackend.planning.plan import Launch
 
 
 class CompiledKernel(ABC):
@@ -49,6 +51,14 @@ class Target(ABC):
 
     language: ClassVar[str | None] = None
     machine: Machine
+
+    @property
+    def identity(self) -> str | None:
+        """Return text that is equal in two processes only if they would generate the same code.
+
+        A target that has such text gives kernels that can be pickled. Others are never cached.
+        """
+        return None
 
     @property
     def compiles_on_any_thread(self) -> bool:
