@@ -84,7 +84,7 @@ def _expose_row_statistics(joint: Joint, facts: Facts) -> bool:
     found = [
         node
         for node in joint.nodes
-        if node in joint.forward and node.target in ops and node.meta["val"].dtype.itemsize >= 4
+        if node in joint.forward and node.target in ops
         if not node.args[2] and (node in facts.pairwise or is_large_product(node.args[0]))
     ]
     for node in found:
@@ -97,7 +97,10 @@ def _spell_out_softmax(node: fx.Node) -> None:
         return _call(node.graph, node, op, *args)
 
     x, dim, _ = node.args
+    dtype, convert = node.meta["val"].dtype, torch.ops.prims.convert_element_type.default
     with node.graph.inserting_before(node):
+        if dtype.itemsize < 4:  # it rounds only its result
+            x = call(convert, x, torch.float32)
         shifted = call(aten.sub.Tensor, x, call(aten.amax.default, x, [dim], True))
         powers = call(aten.exp.default, shifted)
         total = call(aten.sum.dim_IntList, powers, [dim], True)
@@ -105,6 +108,8 @@ def _spell_out_softmax(node: fx.Node) -> None:
             result = call(aten.mul.Tensor, powers, call(aten.reciprocal.default, total))
         else:
             result = call(aten.sub.Tensor, shifted, call(aten.log.default, total))
+        if dtype.itemsize < 4:
+            result = call(convert, result, dtype)
     node.target, node.args = aten.clone.default, (result,)
     node.kwargs = {"memory_format": torch.contiguous_format}
 
