@@ -32,6 +32,8 @@ class Node:
     result: Any = None
     reason: str = ""  # why it is not lowered
     stack_trace: str | None = None
+    # The source text and class of each module that was being called, outermost first.
+    modules: tuple[tuple[str, Any], ...] = ()
     # An op that mutates an argument ends an epoch. No work moves from one epoch to another.
     epoch: int = 0
     # Its results are recomputed in another graph and must have the same bits in both.

@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -25,6 +25,10 @@ aten = torch.ops.aten
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def _read_no_size(tensor: Any) -> NoReturn:
+    raise Unsupported("the size of its result depends on data")
+
+
 @dataclass(frozen=True)
 class Context:
     """Holds the settings that a lowering cannot learn from its tensors."""
@@ -35,6 +39,8 @@ class Context:
     machine_for: Callable[[torch.device], Machine | None]
     policy: Policy = by_cost
     is_training: bool = False  # the graph is a forward or a backward one
+    # Gives a symbol for the value of a 0-D integer tensor, which is then computed and read first.
+    read_size: Callable[[Any], Any] = _read_no_size
 
     def machine(self, device: torch.device) -> Machine:
         machine = self.machine_for(device)

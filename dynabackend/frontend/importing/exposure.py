@@ -18,7 +18,7 @@ from dynabackend.shapes.layout import is_dense
 
 aten = torch.ops.aten
 
-_ADDRESS_STORAGE = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
+ADDRESS_STORAGE = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 _CLONE_STORAGE = (aten.copy, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter)
 
 
@@ -31,7 +31,7 @@ class Exposure:
         self._graph = graph
         self._strides_seen = self._laid_out_like(graph.output_node().all_input_nodes)
         self._storage_seen = self._laid_out_like(
-            node.args[0] for node in graph.nodes if packet(node.target) in _ADDRESS_STORAGE
+            node.args[0] for node in graph.nodes if packet(node.target) in ADDRESS_STORAGE
         )
 
     def _laid_out_like(self, nodes: Iterable[Any]) -> set[fx.Node]:

@@ -9,6 +9,8 @@ from __future__ import annotations
 import logging
 import operator
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from dynabackend.frontend.importing.exposure import Exposure, packet
 from dynabackend.frontend.importing.meta import MetaKernels
 from dynabackend.frontend.importing.reinplacing import InPlace, find_in_place_calls
 from dynabackend.frontend.importing.signature import Inputs, is_plain
+from dynabackend.frontend.importing.splitting import is_complex_view
 from dynabackend.graph.graph import (
     Graph,
     Mutation,
@@ -161,6 +164,8 @@ class _Importer:
             kwargs = {"dtype": literal.dtype, "device": literal.device}
         node = Node(fx_node.name, op, args, kwargs, epoch=self.epoch)
         node.stack_trace = fx_node.meta.get("stack_trace")
+        modules = fx_node.meta.get("nn_module_stack") or fx_node.meta.get("fwd_nn_module_stack")
+        node.modules = tuple((modules or {}).values())
         node.replicated = fx_node.meta.get(REPLICATED, False)
         size = scalars.fold_integers(self.env, node)
         if size is not None:
@@ -183,7 +188,11 @@ class _Importer:
         if _is_barrier(node.op):
             node.epoch = self.epoch = self.epoch + 1
         route = Route.LIBRARY if node.op in LIBRARY_OPS else Route.FALLBACK
-        if packet(node.op) in _BOOKKEEPING or node.op is operator.getitem:
+        if (
+            packet(node.op) in _BOOKKEEPING
+            or node.op is operator.getitem
+            or is_complex_view(fx_node)
+        ):
             route = Route.PYTHON
         return self._add(node, route, result)
 
@@ -209,6 +218,12 @@ class _Importer:
             self.env.require(value, ">=")
         return self._add(node, Route.PYTHON, value)
 
+    def _read_size(self, node: Node, size: Tensor) -> Any:
+        """Add the steps that compute a size of the node's result, and read it back."""
+        self._add(replace(node, name=f"{node.name}_size"), Route.LOWERED, size)
+        reading = Node(node.name, aten._local_scalar_dense.default, (size,), {}, epoch=self.epoch)
+        return self._item(reading, is_nonnegative=True)
+
     def _lower(self, node: Node, fx_node: fx.Node) -> Any:
         if node.name in self.declined and not self._updates_input(fx_node):
             raise Unsupported(self.declined[node.name])
@@ -224,7 +239,7 @@ class _Importer:
             return self.lowered[key]
         args, kwargs = self._on_one_device(node)
         if lowering.takes_context:
-            args = (self.context, *args)
+            args = (replace(self.context, read_size=partial(self._read_size, node)), *args)
         try:
             result = lowering.function(*args, **kwargs)
         except (Unsupported, RecursionError):

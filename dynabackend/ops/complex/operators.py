@@ -1,0 +1,118 @@
+"""Defines the real ops that give one part of a complex function, such as `complex_exp`.
+
+Each has a lowering. Where a graph runs through ATen instead, as it does for the `verify` option, it
+calls eager's own complex op.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dynabackend.graph.values import Computed, Read, Tensor
+from dynabackend.ops.build import elementwise, reduction
+from dynabackend.ops.complex import functions
+from dynabackend.ops.registry import lowers
+from dynabackend_codegen.ir.expr import Const, Expr, Reducer, const
+from dynabackend_codegen.ir.reducers import wide
+
+_library = torch.library.Library("dynabackend", "FRAGMENT")
+
+
+def _define(name: str, arguments: str, eager: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Define an op whose last argument, 0 or 1, picks a part of what `eager` returns."""
+
+    def part(*args: Any) -> torch.Tensor:
+        return torch.view_as_real(eager(*args[:-1]))[..., args[-1]].clone()
+
+    _library.define(f"complex_{name}({arguments}, int part) -> Tensor")
+    _library.impl(f"complex_{name}", part, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.dynabackend, f"complex_{name}").default
+    torch.library.register_fake(op, lambda *args: fake(*args[:-1]), lib=_library)
+    return op
+
+
+def _constant_in(x: Tensor) -> Const | None:
+    """Return the value that fills a tensor, if it is known."""
+    body = x.base.body if isinstance(x.base, Computed) else None
+    if isinstance(body, Read):
+        return _constant_in(body.tensor)
+    return body if isinstance(body, Const) else None
+
+
+def _elementwise(name: str, formula: Callable[..., functions.Pair], eager: Any = None) -> Any:
+    """Define an op that takes the real and the imaginary part of each operand, in one list."""
+    eager = eager or getattr(torch, name)
+    op = _define(
+        name,
+        "Tensor[] parts",
+        lambda parts: eager(*(torch.complex(*pair) for pair in _pairs(parts))),
+        lambda parts: functools.reduce(torch.add, parts),
+    )
+
+    @lowers(op)
+    def lowering(parts: Sequence[Tensor], part: int) -> Tensor:
+        def body(*elements: Expr) -> Expr:
+            constants = zip(map(_constant_in, parts), elements, strict=True)
+            return formula(*_pairs([x if known is None else known for known, x in constants]))[part]
+
+        return elementwise(body, *parts)
+
+    return op
+
+
+def _pairs(parts: Sequence[Any]) -> list[tuple[Any, Any]]:
+    return list(zip(parts[::2], parts[1::2], strict=True))
+
+
+ADD = _elementwise("add", functions.add, lambda x, y, alpha: torch.add(x, y, alpha=alpha.item()))
+MUL = _elementwise("mul", functions.mul)
+DIV = _elementwise("div", functions.div)
+POW = _elementwise("pow", functions.pow_)
+UNARY = {
+    name: _elementwise(name, getattr(functions, name))
+    for name in ("exp", "log", "sqrt", "sgn", "sin", "cos", "sinh", "cosh")
+}
+
+_PRODUCT = Reducer(
+    "complex_prod",
+    init=lambda dtype, _: (const(1, dtype), const(0, dtype)),
+    combine=functions.mul,  # type: ignore[arg-type]
+    reference=lambda real, imag: (wide(real) + 1j * wide(imag)).prod(-1).imag,
+    rounds=True,
+    cost=6,
+)
+_PRODUCT_PARTS = (
+    replace(
+        _PRODUCT,
+        name="complex_prod.real",
+        finish=lambda state: state[0],
+        reference=lambda real, imag: (wide(real) + 1j * wide(imag)).prod(-1).real,
+        family=_PRODUCT,
+    ),
+    _PRODUCT,
+)
+
+
+def _eager_prod(real: Any, imag: Any, dims: Sequence[int], keepdim: bool) -> torch.Tensor:
+    result = torch.complex(real, imag)
+    for dim in sorted(dims, reverse=True):
+        result = result.prod(dim, keepdim)
+    return result
+
+
+PROD = _define(
+    "prod",
+    "Tensor real, Tensor imag, int[] dims, bool keepdim",
+    _eager_prod,
+    lambda real, imag, dims, keepdim: real.sum(dims, keepdim),
+)
+
+
+@lowers(PROD)
+def prod(real: Tensor, imag: Tensor, dims: Sequence[int], keepdim: bool, part: int) -> Tensor:
+    return reduction(_PRODUCT_PARTS[part], dims, real, imag, keepdim=keepdim)
