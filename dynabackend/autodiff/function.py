@@ -6,19 +6,18 @@ zeros, where eager gives None, to inputs that feed only unused outputs.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from dynabackend.autodiff.gradients import Gradients
 from dynabackend.autodiff.held import Held, rejoined
 from dynabackend.autodiff.replay import Call, Replay
 from dynabackend.autodiff.summary import JointSummary
 from dynabackend.torch_api import core
 from dynabackend.torch_api.aot import OutputType, ViewAndMutationMeta
-
-Gradients = Sequence[Tensor | None]
 
 
 def complete(function: Any, replay: Replay, joint: JointSummary) -> None:
@@ -62,7 +61,7 @@ def complete(function: Any, replay: Replay, joint: JointSummary) -> None:
             )
         reason = replay.refusal(call)
         if reason is None:
-            replayed = replay.gradients(call, tangents)
+            replayed = replay.gradients(call, tangents, _wanted(ctx, call), not is_vmapped)
             if call.is_private or is_vmapped:
                 return tuple(replayed)
             # A write through `.data` leaves no trace, and the compiled graph has its own copies.
@@ -75,6 +74,13 @@ def complete(function: Any, replay: Replay, joint: JointSummary) -> None:
         return _Final.apply(reason, lambda: run_compiled(ctx, tangents), *tangents, *_sources(call))
 
     function.forward, function.backward = staticmethod(forward), staticmethod(backward)
+
+
+def _wanted(ctx: Any, call: Call) -> list[int]:
+    """Return the positions of the inputs whose gradients the running backward pass will use."""
+    positions = [n for n, arg in enumerate(call.args) if isinstance(arg, Held | Tensor)]
+    edges = zip(positions, ctx.next_functions, strict=True)
+    return [n for n, (node, _) in edges if node is not None and core.backward_reaches(node)]
 
 
 def _sources(call: Call) -> list[Any]:

@@ -1,16 +1,17 @@
-"""Repeats a forward call eagerly, so that autograd can differentiate it any number of times."""
+"""Repeats a forward call, so that autograd can differentiate it any number of times."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.nn.attention import sdpa_kernel
 
+from dynabackend.autodiff.gradients import CompiledGradients, Compiler, Gradients
 from dynabackend.autodiff.held import Held
 from dynabackend.autodiff.summary import JointSummary
 from dynabackend.autodiff.traced import estimated_numel
@@ -37,7 +38,7 @@ class Call(NamedTuple):
 
 
 class Replay:
-    """Repeats the forward calls of one graph eagerly, to give differentiable gradients.
+    """Repeats the forward calls of one graph, to give differentiable gradients.
 
     It records torch's modes at trace time, since Dynamo's guards keep those in force.
     """
@@ -48,9 +49,8 @@ class Replay:
         examples: Sequence[Any],
         metadata: ViewAndMutationMeta,
         joint: JointSummary,
-        compiler: Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]],
+        compiler: Compiler,
     ) -> None:
-        self.compiler = compiler
         self.module = module
         self.metadata = metadata
         self.obstacle = _obstacle(module, len(examples), metadata, joint)
@@ -84,6 +84,7 @@ class Replay:
             if torch.amp.is_autocast_available(device)
         ]
         self.attention_kernels = core.enabled_attention_kernels()
+        self.compiled = CompiledGradients(self._differentiate, compiler, self.parameters)
 
     def record(self, args: Sequence[Any]) -> Call:
         """Keep what is needed to repeat the call, with copies of inputs where those are cheap."""
@@ -110,36 +111,47 @@ class Replay:
         ] and all(arg.is_intact for arg in call.args if isinstance(arg, Held))
         return self.obstacle if is_intact else "an input was modified in place after the call"
 
-    def gradients(self, call: Call, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """Return each input's gradient, given a tangent per output of the compiled function."""
-        create_graph = torch.is_grad_enabled()
+    def gradients(
+        self, call: Call, tangents: Gradients, wanted: Sequence[int], compiles: bool
+    ) -> Gradients:
+        """Return each input's gradient, or None if it is not `wanted`.
+
+        There is a tangent for each output of the compiled function.
+        """
         with torch.enable_grad():
             inputs = list(map(_restored, call.args))
-            outputs = self._outputs(inputs, call)
+        with contextlib.ExitStack() as modes:
+            for device, state in zip(self.random_devices, call.generators, strict=True):
+                modes.enter_context(_drawing_from(device, state))
+            found = (self.compiled if compiles else self._differentiate)(inputs, tangents, wanted)
+        return [*map(dict(zip(wanted, found, strict=True)).get, range(len(inputs)))]
+
+    def _differentiate(
+        self, inputs: Sequence[Any], tangents: Gradients, wanted: Sequence[int]
+    ) -> Gradients:
+        """Run the forward graph and its backward pass eagerly, unless this call is traced."""
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            outputs = self._outputs(inputs)
         pairs = [
             (output, tangent)
             for output, tangent in zip(outputs, tangents, strict=True)
             if tangent is not None and output.requires_grad
         ]
-        wanted = {n: x for n, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad}
-        found = {}
-        if pairs:
-            roots, seeds = zip(*pairs, strict=True)
-            gradients = torch.autograd.grad(
-                roots, [*wanted.values()], seeds, create_graph=create_graph, allow_unused=True
-            )
-            found = dict(zip(wanted, gradients, strict=True))
-        return [found.get(n) for n in range(len(inputs))]
+        if not (pairs and wanted):
+            return [None] * len(wanted)
+        (roots, seeds), sources = zip(*pairs, strict=True), [inputs[n] for n in wanted]
+        return torch.autograd.grad(
+            roots, sources, seeds, create_graph=create_graph, allow_unused=True
+        )
 
-    def _outputs(self, inputs: list[Any], call: Call) -> list[Any]:
+    def _outputs(self, inputs: Sequence[Any]) -> list[Any]:
         """Rerun the forward graph, and return its mutated inputs, its results and their bases."""
         args = [x.clone() if n in self.mutated else x for n, x in enumerate(inputs)]
         with contextlib.ExitStack() as modes:
             for kind, dtype, enabled in self.autocast:
                 modes.enter_context(torch.autocast(kind, dtype if enabled else None, enabled))
             modes.enter_context(sdpa_kernel(self.attention_kernels))
-            for device, state in zip(self.random_devices, call.generators, strict=True):
-                modes.enter_context(_drawing_from(device, state))
             modes.enter_context(torch.enable_grad())  # the graph may leave it off
             results = run_eagerly(self.module, *args)
         bases = [

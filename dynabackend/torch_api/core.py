@@ -31,6 +31,7 @@ with required():
     are_transforms_active = _C._are_functorch_transforms_active
     is_batched = _C._functorch.is_legacy_batchedtensor
     backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+    _will_execute = _C._will_engine_execute_node
     saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
     ProfilerEvent, spin_on_gpu = _C._profiler._RecordFunctionFast, torch.cuda._sleep
     output_metadata = reader(_C._FunctionBase, "_input_metadata")  # takes a function's `ctx`
@@ -46,3 +47,11 @@ HOOK_TABLES = PRE_HOOKS, _ = require(torch.nn.Module(), "_forward_pre_hooks", "_
 COMPILED_CALL, LOADER = require(torch.nn.Module, "_compiled_call_impl", "_load_from_state_dict")
 RNN_CACHE_PREFIX, EXPORT_RECORDS = "_flat_weight", ("_in_spec", "_out_spec", "range_constraints")
 GLOBAL_HOOK_TABLES = require(torch.nn.modules.module, *(f"_global{name}" for name in HOOK_TABLES))
+
+
+def backward_reaches(node: Any) -> bool:
+    """Return whether the running backward pass uses the gradient that goes to an autograd node."""
+    try:
+        return _will_execute(node)
+    except RuntimeError:  # it does not answer for a leaf whose gradient `autograd.grad` returns
+        return True

@@ -13,7 +13,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from tests.support import assert_same, compile_strict
+from dynabackend.errors import FallbackWarning
+from tests.support import assert_same, check, compile_strict
+
+pytestmark = pytest.mark.filterwarnings("error::dynabackend.errors.FallbackWarning")
 
 
 def leaf(*shape, dtype=torch.float64):
@@ -256,3 +259,84 @@ def test_what_cannot_be_replayed_raises_at_the_second_backward(fn, call, reason)
     assert_same(first, grad(call(fn, x).sum(), x))
     with pytest.raises(RuntimeError, match=reason):
         grad(first.sum() + x.sum(), x)
+
+
+def energy(x, charges):
+    squares = (x[:, None] - x).square().sum(-1)
+    return (charges[:, None] * charges * (squares + 0.5).rsqrt()).sum()
+
+
+def force_gradients(fn, x, charges):
+    (forces,) = grad(fn(x, charges), x, create_graph=True)
+    return forces, grad(forces.square().sum(), (x, charges))
+
+
+def roles(compiled):
+    return [done.role for done in compiled.compilations]
+
+
+def test_training_on_forces_is_compiled_and_takes_linear_memory():
+    compiled, x, charges = compile_strict(energy, memory_budget=0), leaf(600, 3), leaf(600)
+    compiled(x, charges)
+    assert roles(compiled) == ["forward", "backward"]  # nothing more until it is asked for
+    assert_same(force_gradients(compiled, x, charges), force_gradients(energy, x, charges))
+    assert roles(compiled) == ["forward", "backward"] * 2
+    assert max(t.estimated_numel for k in compiled.launches for t in k.tensors) < 10_000
+    with torch.profiler.profile() as profile:
+        force_gradients(compiled, x, charges)
+    assert not any(event.name == "aten::rsqrt" for event in profile.events())
+
+
+def test_sizes_that_change_become_symbols():
+    fn = lambda x, w: (x * w[: len(x), None]).sin().view(len(x) * 3).sum()
+    compiled = compile_strict(fn, dynamic=True)
+    for count in (5, 7, 9, 12):
+        x, w = leaf(count, 3), leaf(20)
+        assert_same(force_gradients(compiled, x, w), force_gradients(fn, x, w))
+    assert roles(compiled).count("forward") == 3
+
+
+def test_only_the_gradients_that_are_asked_for_are_compiled():
+    compiled, x, w = compile_strict(lambda x, w: (x * w).sin().sum()), leaf(5), leaf(5)
+    grad(compiled(x, w), x, create_graph=True)
+    results = compiled.compilations[2].plan.graph.outputs
+    assert sum(getattr(result, "origin", None) is not None for result in results) == 1
+
+
+def test_a_backward_pass_without_a_derivative_runs_eagerly():
+    fn, x, y = (
+        lambda x, y: F.scaled_dot_product_attention(x, y, y).sum(),
+        leaf(1, 2, 4, 8),
+        leaf(1, 2, 5, 8),
+    )
+    with pytest.warns(FallbackWarning, match="run eagerly"):
+        (first,) = grad(compile_strict(fn)(x, y), x, create_graph=True)
+    assert_same(first, grad(fn(x, y), x))
+    with pytest.raises(RuntimeError, match="not implemented"):
+        first.sum().backward()
+
+
+def rows(x, y):
+    return (-(x[:, None] - y).square().sum(-1)).exp().sum(1)
+
+
+def by_autograd(x, y):
+    return grad(rows(x, y).square().sum(), x, create_graph=True)[0].square().sum()
+
+
+INSIDE = {
+    "grad": lambda x, y: torch.func.grad(lambda x: rows(x, y).square().sum())(x),
+    "vmap": lambda x, y: torch.func.vmap(torch.func.grad(lambda p: rows(p[None], y)[0]))(x),
+    "jvp": lambda x, y: torch.func.jvp(lambda x: rows(x, y), (x,), (x.cos(),))[1],
+    "autograd": by_autograd,
+}
+
+
+@pytest.mark.parametrize("name", INSIDE)
+def test_a_gradient_inside_the_compiled_function_takes_linear_memory(name):
+    if name == "autograd" and not hasattr(torch._dynamo.config, "trace_autograd_ops"):
+        pytest.skip("this version of Dynamo does not trace autograd.grad")
+    settings = {"trace_autograd_ops": True} if name == "autograd" else {}
+    with torch._dynamo.config.patch(settings):
+        compiled = check(INSIDE[name], leaf(600, 3), leaf(700, 3), memory_budget=0)
+    assert max(t.estimated_numel for k in compiled.launches for t in k.tensors) < 10_000
