@@ -5,25 +5,29 @@ from __future__ import annotations
 import functools
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from dynabackend.options import Options
-from dynabackend.planning.plan import Launch
 from dynabackend.targets.caching import disk_cache
-from dynabackend.targets.cpu_tuning import fastest
 from dynabackend.targets.target import CompiledKernel, Target
 from dynabackend.torch_api.core import without_dispatch_modes
 from dynabackend_codegen.choices import Policy, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.cpu import sleef
 from dynabackend_codegen.cpu.host import Host, native_host
+from dynabackend_codegen.cpu.jit import COMPILER, Loaded, link
 from dynabackend_codegen.cpu.machine import machine_of
-from dynabackend_codegen.cpu.native import CpuKernel, batch_runner
+from dynabackend_codegen.cpu.native import CpuKernel, batch_runner, code_of_runner
 from dynabackend_codegen.cpu.threads import link_threads
+
+if TYPE_CHECKING:  # a warm start imports no planner
+    from dynabackend.planning.plan import Launch
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,10 @@ class CpuTarget(Target):
     def of(options: Options) -> CpuTarget:
         host = native_host()
         return CpuTarget(machine_of(host), host, autotunes=options.autotune)
+
+    @property
+    def identity(self) -> str:
+        return repr((COMPILER, self.machine, with_sleef(self.host), _has_threads()))
 
     @property
     def compiles_on_any_thread(self) -> bool:
@@ -58,20 +66,38 @@ class CpuTarget(Target):
 
         if not self.autotunes:
             return load(self.policy)
+        from dynabackend.targets.cpu_tuning import fastest
+
         with without_dispatch_modes():  # tracing may be under way, with its fake tensors
             return fastest(launch, load, repr((self.host, self.machine)))
 
 
-class NativeKernel(CompiledKernel):
-    """A kernel in machine code. A program passes several of them to one call of `run_batch`."""
+class MachineCode:
+    """A loaded kernel. A program passes several of them to one call of `run_batch`.
 
-    run_batch: Callable[..., int]
+    It is pickled as object code, for a process whose target has the same `identity`.
+    """
 
+    def __init__(self, code: Loaded, run_batch: Callable[..., int]) -> None:
+        self._code = code
+        self.address: Any = code.address
+        self.run_batch: Any = run_batch
+
+    def run(
+        self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
+    ) -> int:
+        words = [*(tensor.data_ptr() for tensor in tensors), *sizes]
+        header = (torch.get_num_threads(), 1, self.address, len(words) + len(scalars))
+        return self.run_batch(*header, *words, *map(float, scalars))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _linked_again, (self._code.code, code_of_runner(self.run_batch))
+
+
+class NativeKernel(MachineCode, CompiledKernel):
     def __init__(self, kernel: CpuKernel, fingerprint: str) -> None:
+        super().__init__(kernel.load(fingerprint, disk_cache()), _batch_runner(kernel.host))
         self.kernel = kernel
-        self._code = kernel.load(fingerprint, disk_cache())
-        self.address = self._code.address
-        self.run_batch = _batch_runner(kernel.host)
 
     @property
     def source(self) -> str:
@@ -84,17 +110,21 @@ class NativeKernel(CompiledKernel):
     def scratch_bytes(self, sizes: Sequence[int]) -> int:
         return self.kernel.scratch_bytes(sizes, torch.get_num_threads())
 
-    def run(
-        self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
-    ) -> int:
-        words = [*(tensor.data_ptr() for tensor in tensors), *sizes]
-        header = (torch.get_num_threads(), 1, self.address, len(words) + len(scalars))
-        return self.run_batch(*header, *words, *map(float, scalars))
+
+# Programs that hold the same code share one copy of it.
+_linked: weakref.WeakValueDictionary[bytes, MachineCode] = weakref.WeakValueDictionary()
+
+
+def _linked_again(code: bytes, runner: bytes) -> MachineCode:
+    if (found := _linked.get(code)) is None:
+        run_batch = _batch_runner(native_host(), runner)
+        found = _linked[code] = MachineCode(link(code, "kernel"), run_batch)
+    return found
 
 
 @functools.cache
-def _batch_runner(host: Host) -> Callable[..., int]:
-    return batch_runner(host, disk_cache())
+def _batch_runner(host: Host, code: bytes | None = None) -> Callable[..., int]:
+    return batch_runner(host, disk_cache(), code)
 
 
 def _torch_libraries() -> list[Path]:

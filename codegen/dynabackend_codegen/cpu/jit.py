@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import llvmlite
@@ -46,6 +46,7 @@ class Loaded:
     """A function in memory. Its code is freed when this object is dropped."""
 
     address: int
+    code: bytes = field(repr=False)  # the object code, which `link` loads again in another process
     _library: llvm.ResourceTracker
 
 
@@ -97,7 +98,7 @@ def assembly(ir_text: str, host: Host) -> str:
 
 
 def load_function(ir_text: str, name: str, host: Host) -> Loaded:
-    return _link(compile_object(ir_text, host), name)
+    return link(compile_object(ir_text, host), name)
 
 
 def cached_function(
@@ -109,7 +110,7 @@ def cached_function(
     if code is None:
         code = compile_object(make_ir(), host)
         cache.put(full_key, code)
-    return _link(code, name)
+    return link(code, name)
 
 
 @contextmanager
@@ -157,7 +158,8 @@ def _linker() -> llvm.LLJIT:
     return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
-def _link(code: bytes, name: str) -> Loaded:
+def link(code: bytes, name: str) -> Loaded:
+    """Load the function `name` from object code that was made for this processor."""
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     with _lock:
         for symbol, address in _symbols.items():
@@ -166,4 +168,4 @@ def _link(code: bytes, name: str) -> Loaded:
             library = builder.export_symbol(name).link(_linker(), f"k{next(_library_numbers)}")
         except RuntimeError as error:
             raise LinkError(f"cannot load {name}: {error}") from None
-    return Loaded(library[name], library)
+    return Loaded(library[name], code, library)

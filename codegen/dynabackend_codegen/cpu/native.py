@@ -18,7 +18,13 @@ from dynabackend_codegen.choices import Policy, Supplied, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.cost.work import Estimator
 from dynabackend_codegen.cpu.host import Host
-from dynabackend_codegen.cpu.jit import Loaded, cached_function, load_function, register_symbols
+from dynabackend_codegen.cpu.jit import (
+    Loaded,
+    cached_function,
+    link,
+    load_function,
+    register_symbols,
+)
 from dynabackend_codegen.ir.kernel import FAULT_BITS, Kernel
 
 if TYPE_CHECKING:
@@ -160,20 +166,28 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def batch_runner(host: Host, cache: DiskCache) -> Callable[..., int]:
+def batch_runner(host: Host, cache: DiskCache, code: bytes | None = None) -> Callable[..., int]:
     """Return a function that runs several kernels in one native call, without the GIL.
 
     It takes the thread count, the kernel count, and for each kernel its address, its number of
     words and those words, as ints and floats. It stops at a failure and returns
     `position << FAULT_BITS | status`. It is a built-in function, made through Python's stable ABI,
-    since a call through ctypes takes longer than a small kernel.
+    since a call through ctypes takes longer than a small kernel. With the `code` that
+    `code_of_runner` gave for this host, nothing is compiled.
     """
     api, names = ctypes.pythonapi, re.findall(r"declare \w+ @(\w+)", _BATCH_RUNNER)
     register_symbols({name: ctypes.cast(api[name], ctypes.c_void_p).value or 0 for name in names})
-    loaded = cached_function("batch", lambda: _BATCH_RUNNER, "builtin", host, cache)
+    if code is None:
+        loaded = cached_function("batch", lambda: _BATCH_RUNNER, "builtin", host, cache)
+    else:
+        loaded = link(code, "builtin")
     method = _MethodDef(b"run_batch", loaded.address, _METH_FASTCALL, None)
     signature = ctypes.PYFUNCTYPE(
         ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
     )
     # Its `self` keeps the definition and the code alive.
     return signature(("PyCFunction_NewEx", api))(ctypes.byref(method), (method, loaded), None)
+
+
+def code_of_runner(runner: Callable[..., int]) -> bytes:
+    return runner.__self__[1].code  # type: ignore[attr-defined]
