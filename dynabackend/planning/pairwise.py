@@ -46,10 +46,21 @@ class Pairwise:
         if tensor.reductions and any(map(env.proves_nonnegative, slacks)):
             return  # it has shrunk back to the size of a source, and counts as one
         self._sources[tensor] = sources
-        if _outgrows(sources, tensor.over):
+        operands = [read.tensor for read in tensor.reads]
+        # Pairs that are flattened or gathered span every source, so there only sizes can tell.
+        is_of_pairs = not self._found.isdisjoint(operands) and self._is_far_larger(tensor)
+        if is_of_pairs:
+            alike = (x for x in operands if x.estimated_numel >= tensor.estimated_numel)
+            self._found.update(filter(self._is_far_larger, alike))
+        if is_of_pairs or _outgrows(sources, tensor.over):
             self._found.add(tensor)
             if self._is_masked(tensor):
                 self.masked.add(tensor)
+
+    def _is_far_larger(self, tensor: Tensor) -> bool:
+        sizes = self._sources[tensor].sizes if tensor in self._sources else ()
+        largest = max(map(tensor.env.estimate, sizes), default=tensor.estimated_numel)
+        return tensor.estimated_numel > GROWTH * largest
 
     def _is_masked(self, tensor: Computed) -> bool:
         sources = [read.tensor for read in tensor.reads]

@@ -30,10 +30,9 @@ from dynabackend_codegen.ir.expr import (
     Reduce,
     Reducer,
     Scan,
-    combiner,
 )
 from dynabackend_codegen.ir.index import Index, Quotient, Var
-from dynabackend_codegen.ir.kernel import Kernel, Nest, StoreMode
+from dynabackend_codegen.ir.kernel import Kernel, Nest
 from dynabackend_codegen.ir.sizes import Size
 from dynabackend_codegen.ir.traversal import postorder
 
@@ -108,9 +107,9 @@ class _NestRun:
             offsets = self._flat(self._index(store.index), store.over)
             values = self._flat(self._values[store.value], store.over)
             self._require_in_bounds(store.buffer, offsets)
-            if store.mode is StoreMode.ADD:
+            if store.mode.combiner:
                 totals = _widened(from_storage(array, dtype))
-                np.add.at(totals, offsets, values)
+                _RUNNING[store.mode.combiner].at(totals, offsets, values)
                 values = totals[offsets]
             array[offsets] = to_storage(values, dtype)
 
@@ -191,8 +190,7 @@ class _NestRun:
                 return _convert(_reduce(reducer, terms, axes), node.dtype)
             case Scan(reducer, along, arg):
                 running = _widened(self._spread(values[arg], [along]))
-                ufunc = _RUNNING[combiner(reducer)]
-                return _convert(ufunc.accumulate(running, self._axis[along]), node.dtype)
+                return _convert(_scan(reducer, running, self._axis[along]), node.dtype)
         raise TypeError(f"not a kernel expression: {type(node).__name__}")
 
     def _load(self, buffer: Buffer, offsets: Array, mask: Expr) -> Array:
@@ -225,6 +223,13 @@ _RUNNING: dict[prims.Prim, np.ufunc] = {
     prims.MAX: np.maximum,
     prims.MIN: np.minimum,
 }
+
+
+def _scan(reducer: Reducer, terms: Array, axis: int) -> Array:
+    if reducer.prim:
+        return _RUNNING[reducer.prim].accumulate(terms, axis)
+    prefixes = (terms.take(range(n + 1), axis) for n in range(terms.shape[axis]))
+    return np.concatenate([_reduce(reducer, [prefix], (axis,)) for prefix in prefixes], axis)
 
 
 def _reduce(reducer: Reducer, terms: Sequence[Array], axes: tuple[int, ...]) -> Array:

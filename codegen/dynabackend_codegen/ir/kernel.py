@@ -8,6 +8,7 @@ from functools import cached_property
 
 import sympy
 
+from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.expr import Argument, Buffer, Check, Expr, Fault, Load, Reduce
 from dynabackend_codegen.ir.index import Index, Var
 from dynabackend_codegen.ir.sizes import is_nonnegative
@@ -22,6 +23,13 @@ class StoreMode(enum.Enum):
     ONCE = "="  # every point of the loops writes an element of its own
     LAST_WINS = ":="  # points may collide; on a CPU the last in the order of `over` wins
     ADD = "+="  # points may collide, and each adds to what is there
+    MAX = "max="  # likewise for the larger of two I32 or I64 values
+    MUL = "*="  # likewise for products, on a target whose writes do not race
+
+    @property
+    def combiner(self) -> prims.Prim | None:
+        """The primitive that merges a value with what is there, if the mode has one."""
+        return {"+=": prims.ADD, "max=": prims.MAX, "*=": prims.MUL}.get(self.value)
 
 
 @dataclass(frozen=True)

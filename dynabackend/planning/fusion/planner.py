@@ -257,6 +257,8 @@ class _Planner:
             region.unsplittable = {node.along for node in nodes if isinstance(node, Scan)}
             region.parallel = [var for var in loops if var not in region.unsplittable]
             region.is_closed = True
+            if write.mode.combiner:  # its loops may far outnumber the elements that it writes
+                region.footprints = []
             region.can_fail = any(isinstance(node, Check) for node in nodes)
             region.stores[tensor] = Write(loops, write.at, write.value, write.mode)
             region.nodes[tensor.origin] = None

@@ -27,7 +27,7 @@ from dynabackend_codegen.cpu.schedule.schedule import StageSchedule
 from dynabackend_codegen.cpu.schedule.tasks import Task
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import F32, I64, DType
-from dynabackend_codegen.ir.expr import Expr, Reduce, Scan, combiner, family_of, identity
+from dynabackend_codegen.ir.expr import Expr, Reduce, Reducer, Scan, family_of, identity
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Store, StoreMode
 
@@ -306,7 +306,8 @@ class Emitter:
         for kept, variable in self.scans[task]:
             total = variable.get()
             for point in ({**kept, **step} for step in self.axes.points([node.along])):
-                total = self.op(combiner(node.reducer), total, self.values.at(node.arg, point))
+                operands = total, self.values.at(node.arg, point)
+                (total,) = self.tools.instructions.evaluate(_merger(node.reducer), operands)
                 self.values.define(node, point, total)
             variable.set(total)
         self._keep(task)
@@ -341,16 +342,21 @@ class Emitter:
                 write(store.buffer, store.index, store.over, point, across, value)
                 continue
             new = value(point)
-            if store.mode is StoreMode.ADD:
-                new = self._added(
-                    memory.load(store.buffer, store.index, point, None, self.builder.depth), new
-                )
+            if store.mode.combiner:
+                old = memory.load(store.buffer, store.index, point, None, self.builder.depth)
+                new = self._combined(store.mode.combiner, old, new)
             memory.store(store.buffer, store.index, store.over, point, new)
 
-    def _added(self, old: Value, new: Value) -> Value:
+    def _combined(self, prim: prims.Prim, old: Value, new: Value) -> Value:
         assert old.dtype is not None
         wide = F32 if old.dtype.is_half else old.dtype
-        prim = prims.ADD if wide.is_float or wide.is_int else prims.OR
+        prim = prim if wide.is_float or wide.is_int else prims.OR
         return self._converted(
             self.op(prim, self._converted(old, wide), self._converted(new, wide)), old.dtype
         )
+
+
+@functools.cache
+def _merger(reducer: Reducer) -> Callable[[Expr, Expr], tuple[Expr, ...]]:
+    """Return `combine` as a function of two states that are one value each."""
+    return lambda a, b: reducer.combine((a,), (b,))
