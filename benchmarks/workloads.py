@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn, randn
 
-from benchmarks.programs import fields, models, streaming  # noqa: F401  (they fill the table)
+from benchmarks.programs import fields, models, science, streaming  # noqa: F401  (fill the table)
 from benchmarks.programs.registry import WORKLOADS, Program, Workload, workload
 
 __all__ = ["MEMORY_BOUND_SUITES", "SUITES", "WORKLOADS", "Program", "Workload", "select"]
@@ -24,6 +24,7 @@ SUITES = (
     "training",
     "streaming",
     "streaming_training",
+    "complex",
     "language",
     "language_extra",
     "vision",

@@ -21,6 +21,7 @@ class WrongResult(Exception):
 
 def error(actual: Tensor, exact: Tensor) -> float:
     """Return the worst error of an element, relative to its magnitude plus the mean magnitude."""
+    actual, exact = (torch.view_as_real(x) if x.is_complex() else x for x in (actual, exact))
     actual, exact = actual.detach().to(torch.float64, copy=True), exact.detach()
     finite = exact.isfinite()
     if not finite.all():
@@ -43,7 +44,7 @@ class Reference:
         self._eager_errors = {
             name: error(value, exact[name])
             for name, value in eager.items()
-            if value.is_floating_point()
+            if value.is_floating_point() or value.is_complex()
         }
 
     def check(self, results: Mapping[str, Tensor], leeway: float = 1) -> float:
@@ -61,7 +62,7 @@ class Reference:
             )
         if torch.equal(actual, eager):
             return self._eager_errors.get(name, 0.0)
-        if not actual.is_floating_point():
+        if name not in self._eager_errors:
             # Rounding decides a near tie of an arg-min, so either precision's answer will do.
             if differing := int(((actual != eager) & (actual != exact)).sum()):
                 raise WrongResult(f"{name} differs from eager in {differing} elements")

@@ -23,8 +23,9 @@ def in_float64(program: Program) -> Program:
     """The same program on the same values, in double precision. Its modules change in place."""
 
     def widen(arg: Any) -> Any:
-        if isinstance(arg, Tensor) and arg.is_floating_point():
-            return arg.detach().double().requires_grad_(arg.requires_grad)
+        if isinstance(arg, Tensor) and (arg.is_floating_point() or arg.is_complex()):
+            dtype = torch.promote_types(arg.dtype, torch.float64)
+            return arg.detach().to(dtype).requires_grad_(arg.requires_grad)
         return arg
 
     fn, args = program
