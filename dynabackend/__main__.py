@@ -30,7 +30,9 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "run a script, and report on whatever it gives to torch.compile"
     explain = commands.add_parser("explain", help=summary, description=summary)
-    explain.add_argument("--target", type=_target, help="cpu, or a GPU such as cuda:90")
+    kind = explain.add_mutually_exclusive_group()
+    kind.add_argument("--target", type=_target, help="cpu, or a GPU such as cuda:90")
+    kind.add_argument("--timed", action="store_true", help="measure each step as the script runs")
     explain.add_argument("--html", type=Path, metavar="FILE", help="also save the report as a page")
     explain.add_argument("script", type=_existing_file, help="a Python file")
     rest = explain.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
@@ -70,7 +72,9 @@ def _explain(arguments: argparse.Namespace) -> int:
     from dynabackend.report.script import explain_script
 
     page = arguments.html and arguments.html.resolve()  # the script may change directory
-    report, status = explain_script(arguments.script, arguments.arguments, arguments.target)
+    report, status = explain_script(
+        arguments.script, arguments.arguments, arguments.target, arguments.timed
+    )
     print(report)
     if page:
         report.save(page)

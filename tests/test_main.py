@@ -67,6 +67,13 @@ def test_explain_a_script(script, tmp_path, capsys):
     assert torch.compile is original
 
 
+def test_time_a_script(script, capsys):
+    assert main(["explain", "--timed", script, "--status", "0"]) == 0
+    output = capsys.readouterr().out
+    assert "as measured over the whole script" in output
+    assert sum(map(float, re.findall(r"([\d.]+)% .* kernel ", output))) == pytest.approx(100, 0.01)
+
+
 def test_a_script_that_raises_is_still_explained(script, capsys):
     assert main(["explain", "--target", "cuda:90", script]) == 1
     output = capsys.readouterr()

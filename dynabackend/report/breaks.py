@@ -11,8 +11,8 @@ from dataclasses import replace
 from typing import Any
 from unittest import mock
 
-from dynabackend.graph.source_lines import SourceLine, users_line
-from dynabackend.report.dynamo import name_of
+from dynabackend.graph.source_lines import SourceLine
+from dynabackend.report.dynamo import last_line, name_of
 from dynabackend.report.findings import GraphBreak
 from dynabackend.torch_api.dynamo import InstructionTranslatorBase, convert_frame
 
@@ -55,7 +55,6 @@ def collecting_breaks(breaks: list[GraphBreak]) -> Iterator[None]:
 
 def _line_of(error: Exception, code: types.CodeType) -> SourceLine:
     """Return the line at which tracing stopped, or the function's first if it never started."""
-    frames = getattr(error, "real_stack", None) or ()
     file, first = code.co_filename, code.co_firstlineno
-    line = users_line(SourceLine(f.filename, f.lineno or 0, f.line or "") for f in frames)
+    line = last_line(getattr(error, "real_stack", None) or ())
     return line or SourceLine(file, first, linecache.getline(file, first).strip())

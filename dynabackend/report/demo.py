@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from dynabackend.report import text
 from dynabackend.report.explain import Recorder, Report
+from dynabackend.report.render import text
 
 _ROUNDS = 9
 _SECONDS_A_ROUND = 0.05
@@ -47,7 +47,7 @@ def _show(title: str, program: Callable[..., Any], args: Sequence[torch.Tensor])
     report = Report()
     compiled = torch.compile(program, backend=Recorder(report), options={"strict": True})
     actual, expected = compiled(*args), program(*args)
-    print(f"  {text.summary(report.graphs, report.graph_breaks)}")
+    print(f"  {text.summary(report)}")
     fused_ops = Counter(", ".join(sorted(k.ops)) for k in report.kernels if len(k.ops) > 1)
     for ops, count in fused_ops.items():
         print(f"    fused in {text.counted(count, 'kernel')}: {ops}")

@@ -14,13 +14,15 @@ from dynabackend.graph.source_lines import source_lines
 from dynabackend.graph.values import Opaque, Tensor
 from dynabackend.options import Options
 from dynabackend.pipeline import Compilation
+from dynabackend.planning.capturing import plan_capture
 from dynabackend.planning.decision import Choice, Decision
-from dynabackend.planning.plan import Launch
+from dynabackend.planning.plan import Launch, Plan
 from dynabackend.report import advice, traffic
 from dynabackend.report.findings import (
     ATEN,
     TILED_KERNEL,
     Buffer,
+    Cause,
     DecisionReport,
     Fallback,
     GraphReport,
@@ -29,6 +31,8 @@ from dynabackend.report.findings import (
     LibraryCall,
     Step,
 )
+from dynabackend.report.labels import label_of
+from dynabackend.report.matrices import Matrices
 from dynabackend.report.prediction import predicted_seconds
 from dynabackend.shapes.env import Scalar
 from dynabackend.targets.selection import targets_for
@@ -49,10 +53,22 @@ class Origin:
     none_arguments: list[str]
     input_names: Mapping[str, str]  # the user's name for each placeholder of the ATen graph
     state: set[str]  # those of the user's names that are parameters or buffers
+    crossing: Cause | None = None  # why its results leave it, unless they are the program's own
     result_count: int | None = None  # a forward graph's later outputs are saved for backward
 
 
-def describe(compilation: Compilation, origin: Origin, names: dict[Any, str]) -> GraphReport:
+def shown_steps(plan: Plan) -> list[Launch | Node]:
+    """Return the steps of a plan that its report has, in the same order."""
+    return [
+        step
+        for step in plan.steps
+        if isinstance(step, Launch) or (isinstance(step, Node) and step.route is not Route.PYTHON)
+    ]
+
+
+def describe(
+    compilation: Compilation, origin: Origin, names: dict[Any, str], matrices: Matrices
+) -> GraphReport:
     """Return the report on one compilation.
 
     `names` holds the names of the kernels seen so far, and gains those of new ones.
@@ -73,22 +89,26 @@ def describe(compilation: Compilation, origin: Origin, names: dict[Any, str]) ->
         inputs.append(Input(name, _type(value), is_state))
         if isinstance(value, Tensor):
             writers[value] = inputs[-1]
+    state = {value for value, item in writers.items() if isinstance(item, Input) and item.is_state}
 
     reads: dict[Step, list[Step | Input]] = {}
-    for item in plan.steps:
+    for item in shown_steps(plan):
         step: Step
         if isinstance(item, Launch):
             step = _kernel(item, compilation, origin.options, reasons, names)
             operands, written = item.tensors, item.written
-        elif isinstance(item, Node) and item.route is not Route.PYTHON:
+        else:
             step = _call(item)
             operands, written = tensors_in((item.args, item.kwargs)), tensors_in(item.result)
-        else:
-            continue
         reads[step] = list(dict.fromkeys(writers[t.base] for t in operands if t.base in writers))
         writers |= dict.fromkeys(written, step)
 
     scratch = sum(step.scratch_bytes for step in reads if isinstance(step, Kernel))
+    items, predicted = (
+        dict(zip(reads, shown_steps(plan), strict=True)),
+        predicted_seconds(compilation),
+    )
+    crossing = origin.crossing if role != "backward" else None
     return GraphReport(
         origin.function,
         role,
@@ -98,6 +118,9 @@ def describe(compilation: Compilation, origin: Origin, names: dict[Any, str]) ->
         none_operands=[text for node in graph.nodes if (text := _none_operands(node))],
         steps=list(reads),
         reads=reads,
+        labels={step: label_of(item) for step, item in items.items()},
+        predicted={step: predicted.get(item, 0.0) for step, item in items.items()},
+        matrices=matrices.stored_by(compilation, results, state, crossing),
         tiled_products=[
             LibraryCall(node.op_name, TILED_KERNEL, _operands(node), source_lines([node]))
             for node in (each.subject for each in plan.decisions if each.choice is Choice.GEMM)
@@ -112,9 +135,15 @@ def describe(compilation: Compilation, origin: Origin, names: dict[Any, str]) ->
         bytes_moved=traffic.moved_by_plan(plan),
         eager_bytes_moved=traffic.moved_by_eager(graph),
         temporary_bytes=traffic.temporary_bytes(plan, results) + scratch,
-        predicted_seconds=sum(predicted_seconds(compilation).values()),
         seconds=dict(compilation.seconds),
+        cuda_graph=_cuda_graph(plan_capture(plan, role, origin.options)),
     )
+
+
+def _cuda_graph(capture: object) -> str:
+    if isinstance(capture, str):
+        return f"not captured, because {capture}"
+    return "captured at the second call" if capture else ""
 
 
 def _kernel(

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import html
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,14 @@ from dynabackend.options import parse_options
 from dynabackend.pipeline import Compilation
 from dynabackend.report import dynamo, isolation
 from dynabackend.report.breaks import collecting_breaks
-from dynabackend.report.describing import describe
-from dynabackend.report.findings import Fallback, GraphBreak, GraphReport, Kernel, LibraryCall
-from dynabackend.report.page import format_page
-from dynabackend.report.text import format_report
+from dynabackend.report.describing import describe, shown_steps
+from dynabackend.report.findings import Fallback, Findings, GraphReport, Kernel, Label, LibraryCall
+from dynabackend.report.matrices import Matrices
+from dynabackend.report.ranking import Cost, folded, ranked
+from dynabackend.report.render.page import format_page
+from dynabackend.report.render.text import format_report
+from dynabackend.report.timing import Stopwatch
+from dynabackend.torch_api.core import tree_leaves
 
 _WHOLE_GRAPH = Fallback(
     "the whole graph",
@@ -31,12 +36,13 @@ _WHOLE_GRAPH = Fallback(
 )
 
 
-@dataclass(repr=False)
-class Report:
+class Report(Findings):
     """Describes what the compiler made of a program. Print it, or `save` it as a page."""
 
-    graphs: list[GraphReport] = field(default_factory=list)
-    graph_breaks: list[GraphBreak] = field(default_factory=list)
+    @property
+    def ranking(self) -> list[Cost]:
+        """Return the steps, slowest first, with those that repeat in each layer folded."""
+        return ranked(folded(self))
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -57,37 +63,38 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one self-contained HTML page."""
-        Path(path).write_text(format_page(self.graphs, self.graph_breaks), encoding="utf-8")
+        Path(path).write_text(format_page(self), encoding="utf-8")
 
     def __repr__(self) -> str:
-        return format_report(self.graphs, self.graph_breaks)
+        return format_report(self)
 
     def _repr_html_(self) -> str:
-        page = html.escape(format_page(self.graphs, self.graph_breaks))
+        page = html.escape(format_page(self))
         style = "width: 100%; height: 640px; border: 0"
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
 
 
 def explain(
-    fn: Callable[..., Any], target: str | None = None, **compile_kwargs: Any
+    fn: Callable[..., Any], target: str | None = None, *, timed: bool = False, **compile_kwargs: Any
 ) -> Callable[..., Report]:
     """Return a function that compiles `fn`, calls it once, and returns a `Report` on that call.
 
     `target` is None for the inputs' device, "cpu", or a GPU such as "cuda:90" or "hip:gfx942", for
-    which CPU inputs will do. `compile_kwargs` are those of `torch.compile`.
+    which CPU inputs will do. With `timed`, it calls `fn` several more times and measures each step.
+    `compile_kwargs` are those of `torch.compile`.
     """
     if compile_kwargs.pop("backend", "dynabackend") != "dynabackend":
         raise ValueError("explain describes only backend='dynabackend'.")
     options = options_for(
-        target, compile_kwargs.pop("mode", None), compile_kwargs.pop("options", None)
+        target, compile_kwargs.pop("mode", None), compile_kwargs.pop("options", None), timed
     )
 
     def run(*args: Any, **kwargs: Any) -> Report:
         report = Report()
-        recorder = Recorder(report)
+        recorder = Recorder(report, timed)
 
         def record_inner(module: fx.GraphModule, examples: Sequence[Any], **given: Any) -> Any:
-            own = options_for(target, given.get("mode"), given.get("options"))
+            own = options_for(target, given.get("mode"), given.get("options"), timed)
             return recorder(module, examples, own)
 
         with (
@@ -96,21 +103,33 @@ def explain(
             collecting_breaks(report.graph_breaks),
         ):
             settings = {"backend": recorder, "options": options, **compile_kwargs}
-            isolation.compile_apart(fn, **settings)(*args, **kwargs)
+            call = functools.partial(isolation.compile_apart(fn, **settings), *args, **kwargs)
+            recorder.matrices.note_results(tree_leaves(call()))
+            if recorder.stopwatch:
+                recorder.stopwatch.time_calls(call, (args, kwargs))
         return report
 
     return run
 
 
 def options_for(
-    target: str | None, mode: str | None, options: Mapping[str, Any] | None
+    target: str | None, mode: str | None, options: Mapping[str, Any] | None, timed: bool
 ) -> dict[str, Any]:
     given = dict(options or {})
     if mode is not None:
         given["mode"] = mode
     if target is not None:
-        given |= {"target": target, "dry_run": True}
-    parse_options(options=given)  # so that a mistake is not wrapped in one of Dynamo's errors
+        given |= {"target": target, "dry_run": not (timed and target == "cpu")}
+    parsed = parse_options(options=given)  # here, a mistake is not wrapped in Dynamo's errors
+    if timed and parsed.dry_run:
+        raise ValueError(
+            "explain can time only kernels that run. Leave out `target` and the option 'dry_run', "
+            "and pass inputs on the device that you want to time."
+        )
+    if timed and parsed.verify:
+        raise ValueError("explain cannot time kernels under the option 'verify'.")
+    if timed:  # the steps of a replayed CUDA graph could not be told apart
+        given["mode"] = "max-autotune-no-cudagraphs" if parsed.autotune else "default"
     return given
 
 
@@ -119,7 +138,9 @@ class Recorder:
 
     __name__ = "dynabackend"
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, timed: bool = False) -> None:
+        self.stopwatch = Stopwatch(report) if timed else None
+        self.matrices = Matrices()
         self._report = report
         self._kernel_names: dict[Any, str] = {}
 
@@ -131,7 +152,12 @@ class Recorder:
     ) -> Callable[..., Any]:
         origin = dynamo.origin_of(module, parse_options(options=options))
         graphs, first = self._report.graphs, len(self._report.graphs)
-        failed = GraphReport(origin.function, "not compiled", steps=[_WHOLE_GRAPH])
+        failed = GraphReport(
+            origin.function,
+            "not compiled",
+            steps=[_WHOLE_GRAPH],
+            labels={_WHOLE_GRAPH: Label(_WHOLE_GRAPH.op)},
+        )
         since: float | None = time.perf_counter()
 
         def observe(compilation: Compilation) -> None:
@@ -142,7 +168,10 @@ class Recorder:
                 seconds, since = {"AOTAutograd": waited, **seconds}, None
             if compilation.role == "forward" and origin.result_count is None:
                 origin.result_count = dynamo.forward_result_count()
-            graph = describe(compilation, origin, self._kernel_names)
+            graph = describe(compilation, origin, self._kernel_names, self.matrices)
+            if self.stopwatch:
+                steps = zip(shown_steps(compilation.plan), graph.steps, strict=True)
+                self.stopwatch.instrument(compilation, dict(steps))
             # A graph whose input sizes depend on data is compiled only at its first call.
             graphs[:] = [other for other in graphs if other is not failed]
             graphs.append(replace(graph, seconds=seconds))

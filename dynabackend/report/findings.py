@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dynabackend.graph.source_lines import SourceLine
 
@@ -65,6 +66,48 @@ class Fallback:
 Step = Kernel | LibraryCall | Fallback
 
 
+class Layer(NamedTuple):
+    path: str  # it ends in a number, as in "encoder.layers.3"
+    kind: str  # the name of its class
+
+
+class Label(NamedTuple):
+    ops: str  # the heaviest comes first
+    shape: str = ""  # of the step's largest result
+    module: str = ""
+    layer: Layer | None = None  # the outermost numbered module around it
+    line: SourceLine | None = None
+
+
+class Cause(NamedTuple):
+    """Says why a matrix is stored, and what would end that."""
+
+    reason: str
+    advice: str
+    can_change: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class StoredMatrix:
+    type: str
+    bytes: int
+    line: SourceLine | None  # where it is made
+    causes: list[Cause]
+
+    @property
+    def is_avoidable(self) -> bool:
+        return all(cause.can_change for cause in self.causes)
+
+    @property
+    def reason(self) -> str:
+        return "; and ".join(dict.fromkeys(cause.reason for cause in self.causes))
+
+    @property
+    def advice(self) -> str:
+        causes = (cause for cause in self.causes if cause.can_change == self.is_avoidable)
+        return "; and also ".join(dict.fromkeys(cause.advice for cause in causes))
+
+
 @dataclass(frozen=True, eq=False)
 class DecisionReport:
     subject: str
@@ -96,13 +139,25 @@ class GraphReport:
     steps: list[Step] = field(default_factory=list)
     # The steps and inputs whose memory each step reads.
     reads: dict[Step, list[Step | Input]] = field(default_factory=dict)
+    labels: dict[Step, Label] = field(default_factory=dict)
+    predicted: dict[Step, float] = field(default_factory=dict)  # seconds, by the cost model
+    measured: dict[Step, float] | None = None
+    matrices: list[StoredMatrix] = field(default_factory=list)
     tiled_products: list[LibraryCall] = field(default_factory=list)
     decisions: list[DecisionReport] = field(default_factory=list)
     bytes_moved: int = 0
     eager_bytes_moved: int = 0
     temporary_bytes: int = 0
-    predicted_seconds: float = 0  # of one call, by the cost model
-    seconds: dict[str, float] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)  # for each stage of compiling it
+    cuda_graph: str = ""  # whether it is captured, if the mode asks for that
+
+    @property
+    def predicted_seconds(self) -> float:
+        return sum(self.predicted.values())
+
+    def seconds_of(self, step: Step) -> float:
+        """Return a step's measured time if the report is timed, and else its predicted one."""
+        return (self.predicted if self.measured is None else self.measured).get(step, 0.0)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -117,13 +172,44 @@ class GraphReport:
         return [step for step in self.steps if isinstance(step, Fallback)]
 
 
+class Timing(NamedTuple):
+    calls: int | None  # None stands for whatever calls a script has made, all added up
+    outside_seconds: float = 0.0  # the part of a call that is in no step
+
+
+@dataclass(repr=False)
+class Findings:
+    graphs: list[GraphReport] = field(default_factory=list)
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
+    timing: Timing | None = None
+
+    @property
+    def seconds(self) -> float:
+        """Return the time of a call: the measured one if there is one, or else the predicted."""
+        in_steps = sum(graph.seconds_of(step) for graph in self.graphs for step in graph.steps)
+        return in_steps + (self.timing.outside_seconds if self.timing else 0.0)
+
+    @property
+    def matrices(self) -> list[StoredMatrix]:
+        """Return the large stored matrices: first those that could be avoided, each by size."""
+        found = (matrix for graph in self.graphs for matrix in graph.matrices)
+        return sorted(found, key=lambda matrix: (not matrix.is_avoidable, -matrix.bytes))
+
+
+def kind_of(step: Step) -> object:
+    """Return a value that is equal for steps that do the same to the same types."""
+    if isinstance(step, Kernel):
+        return step.name
+    return step.op, step.operands, step.reason if isinstance(step, Fallback) else step.route
+
+
 def grouped(steps: Iterable[Step]) -> list[list[Step]]:
     """Group equal steps together, in the order of their first appearance."""
     groups: dict[object, list[Step]] = {}
     for step in steps:
-        if isinstance(step, Kernel):
-            key: object = step.name
-        else:
-            key = step.op, step.operands, step.reason if isinstance(step, Fallback) else step.route
-        groups.setdefault(key, []).append(step)
+        groups.setdefault(kind_of(step), []).append(step)
     return list(groups.values())
+
+
+def place_of(line: SourceLine) -> str:
+    return str(line._replace(text=""))

@@ -7,7 +7,7 @@ import platform
 
 import torch
 
-from dynabackend.report.text import format_bytes
+from dynabackend.report.render.text import format_bytes
 from dynabackend_codegen.cache import DiskCache
 from dynabackend_codegen.cpu.host import native_host
 

@@ -14,13 +14,16 @@ import torch
 
 from dynabackend.report.breaks import collecting_breaks
 from dynabackend.report.explain import Recorder, Report, options_for
+from dynabackend.report.findings import Timing
 from dynabackend.torch_api.dynamo import INTERNAL_CALLERS
 
 
-def explain_script(path: Path, arguments: Sequence[str], target: str | None) -> tuple[Report, int]:
+def explain_script(
+    path: Path, arguments: Sequence[str], target: str | None, timed: bool
+) -> tuple[Report, int]:
     """Run a script, and return its report and the status with which it would have exited."""
     report = Report()
-    recorder, original = Recorder(report), torch.compile
+    recorder, original = Recorder(report, timed), torch.compile
 
     def redirected(model: Callable[..., Any] | None = None, **settings: Any) -> Any:
         if model is None:
@@ -30,7 +33,7 @@ def explain_script(path: Path, arguments: Sequence[str], target: str | None) -> 
             return original(model, **settings)
         is_ours = settings.pop("backend", None) == "dynabackend"
         mode, options = settings.pop("mode", None), settings.pop("options", None)
-        options = options_for(target, mode, options if is_ours else None)
+        options = options_for(target, mode, options if is_ours else None, timed)
         return original(model, backend=recorder, options=options, **settings)
 
     with (
@@ -39,7 +42,10 @@ def explain_script(path: Path, arguments: Sequence[str], target: str | None) -> 
         mock.patch.object(sys, "path", [str(path.resolve().parent), *sys.path]),
         collecting_breaks(report.graph_breaks),
     ):
-        return report, _run(path)
+        status = _run(path)
+    if recorder.stopwatch:
+        recorder.stopwatch.finish(Timing(calls=None))
+    return report, status
 
 
 def _run(path: Path) -> int:

@@ -33,7 +33,7 @@ def moved_by_kernel(launch: Launch, env: SizeEnv) -> int:
 
 def moved_by_op(node: Node) -> int:
     """Return the bytes that an op reads and writes when it runs on its own, as in eager."""
-    if node.route is Route.PYTHON or _is_view(node):
+    if node.route is Route.PYTHON or is_view(node):
         return 0
     results = tensors_in(node.result)
     gathered = {
@@ -73,5 +73,5 @@ def _declares_alias(node: Node) -> bool:
     return hasattr(node.op, "overloadpacket") and may_alias(node.op)
 
 
-def _is_view(node: Node) -> bool:
+def is_view(node: Node) -> bool:
     return _declares_alias(node) and not is_mutating(node.op)

@@ -10,31 +10,128 @@ from dynabackend.report.findings import (
     ATEN,
     DecisionReport,
     Fallback,
+    Findings,
     GraphBreak,
     GraphReport,
     Kernel,
     Step,
+    StoredMatrix,
     grouped,
 )
+from dynabackend.report.ranking import Cost, folded, ranked
 
+MOST_RANKED = 10
+_MOST_MATRICES = 4
+_MOST_OPS = 4
 _WIDTH = 100
 _MOST_FORMULA_LINES = 12
 _MOST_SOURCE_LINES = 6
 _MOST_NAMED_STATE = 6
 
 
-def format_report(graphs: Sequence[GraphReport], breaks: Sequence[GraphBreak]) -> str:
-    blocks = [[summary(graphs, breaks)]]
-    for number, graph in enumerate(graphs, 1):
+def format_report(findings: Findings) -> str:
+    blocks = [[summary(findings)]]
+    costs = ranked(folded(findings))
+    if len(costs) > 1 or findings.timing:
+        blocks.append([time_heading(findings), *_indented(_ranking(findings, costs))])
+    matrices = matrix_groups(findings.matrices)
+    count = min(sum(group[0].is_avoidable for group in matrices) or 1, _MOST_MATRICES)
+    blocks += map(_matrix_lines, matrices[:count])
+    if rest := sum(map(len, matrices[count:])):
+        blocks.append([f"... and {rest} more, in the report's `matrices` and on its page"])
+    for number, graph in enumerate(findings.graphs, 1):
         blocks.append([heading(number, graph), *_indented(_table(facts(graph)))])
         blocks += [_indented(_step(group)) for group in grouped(graph.steps)]
         if graph.decisions:
             blocks.append(_indented(["decisions", *_indented(decision_lines(graph.decisions))]))
-    blocks += [break_lines(item) for item in breaks]
+    for item in findings.graph_breaks:
+        blocks.append([break_title(item), *_indented(_table(break_details(item)))])
     return "\n\n".join("\n".join(block) for block in blocks)
 
 
-def summary(graphs: Sequence[GraphReport], breaks: Sequence[GraphBreak]) -> str:
+def time_heading(findings: Findings) -> str:
+    timing, total = findings.timing, format_seconds(findings.seconds)
+    if timing is None:
+        return f"Where the time goes: {total}, as predicted for one run of each graph"
+    if timing.calls is None:
+        return f"Where the time goes: {total} in compiled steps, as measured over the whole script"
+    return f"Where the time goes: {total} a call, as measured over {timing.calls} calls"
+
+
+def cost_title(cost: Cost, has_module: bool = True) -> str:
+    step, count = cost.steps[0], len(cost.steps)
+    kind = {Kernel: "kernel", Fallback: "fallback"}.get(type(step), "library call")
+    ops = cost.ops.split(", ")
+    ops[_MOST_OPS:] = ["..."] * (len(ops) > _MOST_OPS)
+    parts = {
+        f"{kind} {', '.join(ops)}": True,
+        f" -> {cost.shape}": cost.shape,
+        f" in {cost.module}": has_module and cost.module,
+        " (backward)": cost.graph.role == "backward",
+        f", {count} times": count > 1,
+    }
+    return "".join(part for part, is_shown in parts.items() if is_shown)
+
+
+def remainders(findings: Findings, rest: Sequence[Cost]) -> dict[str, float]:
+    """Return the seconds that a ranking leaves over, when it stops short of the steps `rest`."""
+    found = {}
+    if rest:
+        count = sum(len(cost.steps) for cost in rest)
+        found[counted(count, "other step")] = sum(cost.seconds for cost in rest)
+    if findings.timing and findings.timing.calls:
+        parts = "guards, allocation" + ", code at graph breaks" * bool(findings.graph_breaks)
+        found[f"outside the steps: {parts}, Python"] = findings.timing.outside_seconds
+    return found
+
+
+def _ranking(findings: Findings, costs: Sequence[Cost]) -> list[str]:
+    def row(seconds: float, what: str) -> str:
+        share = format_share(seconds / (findings.seconds or 1))
+        return f"{share:>6} {format_seconds(seconds):>9}  {what}"
+
+    lines = []
+    for cost in costs[:MOST_RANKED]:
+        lines.append(row(cost.seconds, cost_title(cost)))
+        lines += [_clipped(f"{'':20}{cost.line}")] if cost.line else []
+    others = remainders(findings, costs[MOST_RANKED:])
+    return lines + [row(seconds, what) for what, seconds in others.items()]
+
+
+def matrix_groups(matrices: Iterable[StoredMatrix]) -> list[list[StoredMatrix]]:
+    """Group the matrices that are stored for one reason."""
+    groups: dict[str, list[StoredMatrix]] = {}
+    for matrix in matrices:
+        groups.setdefault(matrix.reason, []).append(matrix)
+    return list(groups.values())
+
+
+def matrix_title(group: Sequence[StoredMatrix]) -> str:
+    total = format_bytes(sum(matrix.bytes for matrix in group))
+    if len(group) == 1:
+        return f"Stored matrix: {total}"
+    return f"Stored matrices: {len(group)}, of {total} together"
+
+
+def matrix_origins(group: Sequence[StoredMatrix]) -> list[str]:
+    counts = Counter((matrix.type, matrix.bytes, matrix.line) for matrix in group)
+    return [
+        f"{f'{n} x ' * (n > 1)}{kind}, {format_bytes(size)}" + f", from {line}" * bool(line)
+        for (kind, size, line), n in counts.items()
+    ]
+
+
+def matrix_details(group: Sequence[StoredMatrix]) -> dict[str, str]:
+    return {"because": group[0].reason, "to change": group[0].advice}
+
+
+def _matrix_lines(group: Sequence[StoredMatrix]) -> list[str]:
+    origins = map(_clipped, _shortened(matrix_origins(group), _MOST_SOURCE_LINES))
+    return [matrix_title(group), *_indented([*origins, *_table(matrix_details(group))])]
+
+
+def summary(findings: Findings) -> str:
+    graphs, breaks = findings.graphs, findings.graph_breaks
     counts = {
         "graph": len(graphs),
         "kernel": sum(len(graph.kernels) for graph in graphs),
@@ -68,6 +165,7 @@ def facts(graph: GraphReport) -> dict[str, str]:
         "predicted time": format_seconds(graph.predicted_seconds)
         if graph.predicted_seconds
         else "",
+        "CUDA graph": graph.cuda_graph,
         "compile time": ", ".join(f"{stage} {s:.2f} s" for stage, s in graph.seconds.items()),
     }
     return {label: text for label, text in found.items() if text}
@@ -129,17 +227,25 @@ def decision_lines(decisions: Iterable[DecisionReport]) -> list[str]:
 
 
 def format_seconds(seconds: float | None) -> str:
-    value = seconds or 0.0
+    value = float(f"{seconds or 0:.3g}")  # so that 999.9 us becomes 1 ms
     unit, scale = ("s", 1) if value >= 1 else ("ms", 1e3) if value >= 1e-3 else ("us", 1e6)
     return f"{value * scale:.3g} {unit}"
 
 
-def break_lines(item: GraphBreak) -> list[str]:
+def format_share(share: float) -> str:
+    return f"{share:.1%}"
+
+
+def break_title(item: GraphBreak) -> str:
+    return f"Graph break: {item.reason}"
+
+
+def break_details(item: GraphBreak) -> dict[str, str]:
     found = {"at": str(item.line)}
     if item.uncompiled:
         found["runs uncompiled"] = f"{', '.join(item.uncompiled)}; Dynamo looks no further there"
     found["to change"] = item.advice
-    return [f"Graph break: {item.reason}", *_indented(_table(found))]
+    return found
 
 
 def counted(count: int, noun: str) -> str:
@@ -159,6 +265,10 @@ def _step(group: Sequence[Step]) -> list[str]:
     if isinstance(step, Kernel):
         body += [f"| {line}" for line in _shortened(step.formula.splitlines(), _MOST_FORMULA_LINES)]
     return [title(group), *_indented([*body, *_table(details(step))])]
+
+
+def _clipped(line: str) -> str:
+    return line if len(line) <= _WIDTH else line[: _WIDTH - 3] + "..."
 
 
 def _shortened(lines: list[str], limit: int) -> list[str]:

@@ -1,0 +1,242 @@
+"""Finds the large matrices that a plan stores, and traces each to what keeps it in memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from dynabackend.graph.graph import Node, Route, tensors_in
+from dynabackend.graph.source_lines import source_lines
+from dynabackend.graph.values import Assembled, Tensor
+from dynabackend.ops.registry import LIBRARY_OPS
+from dynabackend.pipeline import Compilation
+from dynabackend.planning.costs import nbytes
+from dynabackend.planning.decision import Choice
+from dynabackend.planning.pairwise import GROWTH
+from dynabackend.planning.plan import Launch
+from dynabackend.report import advice
+from dynabackend.report.findings import Cause, StoredMatrix, place_of
+from dynabackend.report.labels import short_name
+from dynabackend.report.traffic import is_view
+
+LARGE_BYTES = 2 << 20
+
+_Kind = tuple[tuple[int, ...], torch.dtype]
+
+
+class Matrices:
+    """Is shown the graphs of a program in order, since a matrix may pass from one to the next.
+
+    Dynamo does not say which output becomes which input, so they are matched by shape and dtype.
+    """
+
+    def __init__(self) -> None:
+        # These are the pairwise matrices that have left a graph, by where they went.
+        self._crossing: dict[_Kind, StoredMatrix] = {}
+        self._saved: dict[_Kind, StoredMatrix] = {}
+        self._returned: set[_Kind] = set()
+
+    def stored_by(
+        self,
+        compilation: Compilation,
+        results: Collection[Tensor],
+        state: Collection[Tensor],
+        crossing: Cause | None,
+    ) -> list[StoredMatrix]:
+        """`crossing` says why `results` leave the graph, unless they go to the program's caller."""
+        inputs = tensors_in(compilation.plan.graph.inputs)
+        arrived = [x for x in inputs if x not in state and _kind(x) in self._crossing]
+        saved = [x for x in inputs if compilation.role == "backward" and _kind(x) in self._saved]
+        search = _Search(compilation, results, state, [*arrived, *saved], crossing)
+        search.inherited = [cause for x in saved for cause in self._saved[_kind(x)].causes]
+        for tensor in arrived:
+            self._crossing[_kind(tensor)].causes.extend(_in_aten(search.readers[tensor]))
+        found = []
+        for tensor, causes in search.run():
+            line = next(iter(source_lines([tensor.origin])), None)
+            found.append(StoredMatrix(str(tensor.type), nbytes(tensor), line, causes))
+            if not search.is_pairwise(tensor):
+                continue
+            if tensor in search.saved:
+                self._saved[_kind(tensor)] = found[-1]
+            elif tensor in search.results and crossing:
+                self._crossing[_kind(tensor)] = found[-1]
+            elif tensor in search.results:
+                self._returned.add(_kind(tensor))
+        return found
+
+    def note_results(self, results: Iterable[Any]) -> None:
+        """A matrix that crosses a break and is returned in the end needs more than one change."""
+        kinds = {(x.shape, x.dtype) for x in results if type(x) is torch.Tensor and not x.is_nested}
+        for kind in self._crossing.keys() & kinds - self._returned:
+            self._crossing[kind].causes.append(advice.RETURNED)
+
+
+class _Search:
+    def __init__(
+        self,
+        compilation: Compilation,
+        results: Collection[Tensor],
+        state: Collection[Tensor],
+        pairwise_inputs: Collection[Tensor],
+        crossing: Cause | None,
+    ) -> None:
+        self.compilation, self.plan = compilation, compilation.plan
+        self.state, self.crossing = state, crossing
+        graph, owner = self.plan.graph, self._owner
+        self.results = set(map(owner, results))
+        self.saved = set(map(owner, graph.returned)) - self.results
+        self.decisions = {each.subject: each for each in self.plan.decisions}
+        self.reasons = self.plan.reasons
+        self.writers: dict[Tensor, Launch | Node] = {}
+        self.readers: dict[Tensor, list[Launch | Node]] = defaultdict(list)
+        inputs = set(tensors_in(graph.inputs))
+        for step in self.plan.steps:
+            if isinstance(step, Launch | Node) and not _is_free(step):
+                for tensor in map(owner, _operands(step)):
+                    if tensor in self.writers or tensor in inputs:
+                        self.readers[tensor].append(step)
+                for tensor in map(owner, _results(step)):
+                    if tensor not in inputs and tensor.origin:
+                        self.writers.setdefault(tensor, step)
+        # For each node, the size of the largest tensor behind it that is not pairwise itself.
+        self.behind: dict[Node, int] = {}
+        small = {tensor: tensor.estimated_numel // GROWTH**2 for tensor in pairwise_inputs}
+        for node in graph.nodes:
+            operands = (tensor.base for tensor in tensors_in((node.args, node.kwargs)))
+            self.behind[node] = max((small.get(x, x.estimated_numel) for x in operands), default=0)
+            for tensor in tensors_in(node.result):
+                if tensor.origin is node and self.is_pairwise(tensor):
+                    small[tensor] = self.behind[node]
+        self.causes: dict[Tensor, list[Cause]] = {}
+        self.inherited: list[Cause] = []  # those of the saved matrices that this graph starts from
+
+    def _owner(self, tensor: Tensor) -> Tensor:
+        return self.plan.destinations.get(tensor.base, tensor.base)
+
+    def is_pairwise(self, tensor: Tensor) -> bool:
+        behind = self.behind.get(tensor.origin, tensor.estimated_numel)
+        return tensor.estimated_numel > GROWTH * behind
+
+    def run(self) -> list[tuple[Tensor, list[Cause]]]:
+        """Visit later tensors first, since one may be stored only because they are."""
+        for tensor in filter(_is_large_matrix, reversed(self.writers)):
+            is_result = tensor in self.results and not self.crossing
+            if not is_result or (self.is_pairwise(tensor) and self.compilation.role != "backward"):
+                causes = [*self._obstacles(tensor)] or self._choices(tensor)
+                self.causes[tensor] = list(dict.fromkeys(causes))
+        return list(reversed(self.causes.items()))
+
+    def _obstacles(self, tensor: Tensor) -> Iterator[Cause]:
+        """Yield what leaves the plan no choice. Each has to go before the matrix does."""
+        writer = self.writers[tensor]
+        found = _in_aten([writer])
+        in_place = (each for each, place in self.plan.destinations.items() if place is tensor)
+        for each in (tensor, *in_place):
+            if isinstance(each, Assembled):
+                reason = f"{_named(each.origin)} writes it piece by piece"
+                found.append(Cause(reason, advice.for_assembled_matrix(short_name(each.origin))))
+        found += _in_aten(self.readers[tensor])
+        if tensor in self.results:
+            found.append(self.crossing or advice.RETURNED)
+        yield from found
+        if found and not self.is_pairwise(tensor):
+            yield from self._beside_products(tensor)
+
+    def _choices(self, tensor: Tensor) -> list[Cause]:
+        """Return why the plan stores a matrix that nothing forces into memory."""
+        writer, readers = self.writers[tensor], self.readers[tensor]
+        is_constant = all(x in self.state or x in _results(writer) for x in _operands(writer))
+        if is_constant and self.compilation.role == "inference" and not self.is_pairwise(tensor):
+            is_lowered = isinstance(writer, Launch)
+            return [advice.FROM_PARAMETERS] if is_lowered else self._unavoidable(tensor)
+        later = [self._owner(x) for step in readers for x in _results(step)]
+        later = [x for x in later if x in self.causes and nbytes(x) * GROWTH > nbytes(tensor)]
+        if later and self.is_pairwise(tensor):
+            return [cause for each in later for cause in self.causes[each]]
+        if self._spends_budget(tensor, is_reduced=not later):
+            return [advice.SAVED_IN_BUDGET if tensor in self.saved else advice.IN_BUDGET]
+        return self._unavoidable(tensor)
+
+    def _spends_budget(self, tensor: Tensor, is_reduced: bool) -> bool:
+        """Return whether the plan could do without a matrix, and would with no memory to spend."""
+
+        def has_alternative(subject: Tensor | Node, *choices: Choice) -> bool:
+            rejected = self.decisions[subject].rejected if subject in self.decisions else {}
+            return any(isinstance(rejected.get(choice), float) for choice in choices)
+
+        machine = self.compilation.machine_for(tensor.device)
+        if machine is None or nbytes(tensor) <= machine.cache_bytes:
+            return False
+        made_by, read_by = _products([self.writers[tensor]]), _products(self.readers[tensor])
+        if not self.is_pairwise(tensor):
+            is_outer = is_reduced and tensor not in self.saved and not read_by
+            return is_outer and any(has_alternative(node, Choice.FUSE) for node in made_by)
+        return (
+            tensor in self.saved
+            or has_alternative(tensor, Choice.INLINE, Choice.RECOMPUTE)
+            or any(has_alternative(node, Choice.FUSE) for node in (*made_by, *read_by))
+        )
+
+    def _unavoidable(self, tensor: Tensor) -> list[Cause]:
+        reason = self.reasons.get(tensor) or f"{_named(tensor.origin)} writes it"
+        if self.is_pairwise(tensor):
+            return self.inherited or [Cause(reason, advice.IN_CHUNKS)]
+        if tensor in self.saved:
+            return [advice.SAVED]
+        return self._beside_products(tensor) or [Cause(reason, advice.PROPORTIONAL, False)]
+
+    def _beside_products(self, tensor: Tensor) -> list[Cause]:
+        has_product = _products([self.writers[tensor], *self.readers[tensor]])
+        return [advice.BESIDE_PRODUCT] if has_product else []
+
+
+def _in_aten(steps: Iterable[Launch | Node]) -> list[Cause]:
+    return [
+        Cause(
+            f"{_named(step)} runs in ATen, as {step.reason}",
+            advice.for_matrix_in_aten(step, short_name(step)),
+        )
+        for step in steps
+        if isinstance(step, Node) and step.route is Route.FALLBACK
+    ]
+
+
+def _named(node: Node) -> str:
+    lines = source_lines([node])
+    return short_name(node) + (f" at {place_of(lines[0])}" if lines else "")
+
+
+def _products(steps: Iterable[Launch | Node]) -> list[Node]:
+    nodes = (
+        node for step in steps for node in (step.nodes if isinstance(step, Launch) else [step])
+    )
+    return [node for node in nodes if node.op in LIBRARY_OPS]
+
+
+def _is_free(step: Launch | Node) -> bool:
+    """Return whether a step allocates nothing in a call."""
+    if isinstance(step, Launch):
+        return step.is_frozen
+    return step.route is Route.PYTHON or is_view(step)
+
+
+def _operands(step: Launch | Node) -> list[Tensor]:
+    if isinstance(step, Launch):
+        return step.tensors
+    return [tensor.base for tensor in tensors_in((step.args, step.kwargs))]
+
+
+def _results(step: Launch | Node) -> list[Tensor]:
+    return step.written if isinstance(step, Launch) else tensors_in(step.result)
+
+
+def _kind(tensor: Tensor) -> _Kind:
+    return tuple(map(tensor.env.estimate, tensor.shape)), tensor.dtype
+
+
+def _is_large_matrix(tensor: Tensor) -> bool:
+    return nbytes(tensor) >= LARGE_BYTES and sum(size > 1 for size in _kind(tensor)[0]) > 1

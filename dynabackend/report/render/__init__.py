@@ -1,0 +1,1 @@
+"""Renders a report as text or as an HTML page."""
