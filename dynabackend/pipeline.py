@@ -18,6 +18,7 @@ from dynabackend.errors import CompileError
 from dynabackend.frontend.capture.autograd import compile_with_autograd
 from dynabackend.frontend.importing.importer import LoweringFailed, import_graph
 from dynabackend.frontend.importing.signature import Inputs, Signature
+from dynabackend.frontend.importing.splitting import split_complex
 from dynabackend.graph.graph import Graph
 from dynabackend.graph.verify import verify
 from dynabackend.ops.registry import Context
@@ -107,6 +108,8 @@ class Pipeline:
 
         `parameters` holds the positions of the inputs that the `freeze` option applies to.
         """
+        if role == "inference":  # a training graph was split before it was partitioned
+            split_complex(module)
         frozen = parameters if self.options.freeze else ()
         compiler = functools.partial(self._compile_variant, module, role)
         # A saved tensor may come back as a copy, made by a hook or by the forward graph.

@@ -11,7 +11,7 @@ import torch
 
 from dynabackend.errors import note_updated_inputs
 from dynabackend.frontend.importing.signature import Source as SymbolSource
-from dynabackend.graph.graph import Node, leaves, tensors_in
+from dynabackend.graph.graph import Node, Route, leaves, tensors_in
 from dynabackend.graph.values import Opaque, Stored, Tensor, View
 from dynabackend.planning.costs import nbytes
 from dynabackend.planning.plan import Allocation, Launch, Plan, Step
@@ -103,7 +103,7 @@ class _Writer:
         passed = [self.graph.outputs, [(node.args, node.kwargs) for node in self.graph.calls]]
         self.addressed.update(t.base for t in tensors_in(passed) if isinstance(t, View))
         # Memory that we held on to would be of no use to ATen, and would add to its peak.
-        results = tensors_in([node.result for node in self.graph.calls])
+        results = tensors_in([n.result for n in self.graph.calls if n.route is not Route.PYTHON])
         self.recycles = all(nbytes(tensor) < memory.LARGE_BUFFER_BYTES for tensor in results)
         self.defined: set[Any] = set()
         self.unchecked = list(self.graph.env.requirements)

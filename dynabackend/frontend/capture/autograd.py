@@ -19,6 +19,7 @@ from dynabackend.frontend.capture.flex import spell_out_flex_attention
 from dynabackend.frontend.capture.overlap import guard_overlaps, quick_overlap_test
 from dynabackend.frontend.capture.wrapped import mend_wrapped_numbers
 from dynabackend.frontend.eager import redo_updates, reporting_errors, run_eagerly
+from dynabackend.frontend.importing.splitting import split_complex
 from dynabackend.ops.registry import DECOMPOSITIONS, TRACING_KERNELS
 from dynabackend.torch_api import aot, core
 from dynabackend.torch_api.dynamo import guard_dual_level
@@ -161,6 +162,7 @@ class _Trace:
         self, module: fx.GraphModule, _: Any, *, num_fwd_outputs: int, **hints: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         mend_wrapped_numbers(module)
+        split_complex(module)
         self.joint = Joint(module, num_fwd_outputs)  # the outermost graph comes last
         return self.partitioner(module, num_fwd_outputs)
 
