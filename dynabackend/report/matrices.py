@@ -34,10 +34,11 @@ class Matrices:
     """
 
     def __init__(self) -> None:
-        # These are the pairwise matrices that have left a graph, by where they went.
+        # These are the matrices that have left a graph, by where they went.
         self._crossing: dict[_Kind, StoredMatrix] = {}
         self._saved: dict[_Kind, StoredMatrix] = {}
         self._returned: set[_Kind] = set()
+        self._pairwise: set[_Kind] = set()
 
     def stored_by(
         self,
@@ -47,31 +48,35 @@ class Matrices:
         crossing: Cause | None,
     ) -> list[StoredMatrix]:
         """`crossing` says why `results` leave the graph, unless they go to the program's caller."""
-        inputs = tensors_in(compilation.plan.graph.inputs)
-        arrived = [x for x in inputs if x not in state and _kind(x) in self._crossing]
-        saved = [x for x in inputs if compilation.role == "backward" and _kind(x) in self._saved]
-        search = _Search(compilation, results, state, [*arrived, *saved], crossing)
-        search.inherited = [cause for x in saved for cause in self._saved[_kind(x)].causes]
-        for tensor in arrived:
-            self._crossing[_kind(tensor)].causes.extend(_in_aten(search.readers[tensor]))
+        is_backward = compilation.role == "backward"
+        earlier = self._saved if is_backward else self._crossing
+        inputs = (x for x in tensors_in(compilation.plan.graph.inputs) if _kind(x) in earlier)
+        arrived = {x: earlier[_kind(x)] for x in inputs if is_backward or x not in state}
+        pairwise = [x for x in arrived if _kind(x) in self._pairwise]
+        inherited = [cause for x in pairwise if is_backward for cause in arrived[x].causes]
+        search = _Search(compilation, results, state, pairwise, crossing, inherited)
+        for tensor, matrix in arrived.items() if not is_backward else ():
+            matrix.causes.extend(_in_aten(search.readers[tensor]))
+            if tensor not in pairwise and _products(search.readers[tensor]):
+                matrix.causes.append(advice.BESIDE_PRODUCT)
         found = []
         for tensor, causes in search.run():
-            line = next(iter(source_lines([tensor.origin])), None)
+            line, kind = next(iter(source_lines([tensor.origin])), None), _kind(tensor)
             found.append(StoredMatrix(str(tensor.type), nbytes(tensor), line, causes))
-            if not search.is_pairwise(tensor):
-                continue
+            if search.is_pairwise(tensor):
+                self._pairwise.add(kind)
             if tensor in search.saved:
-                self._saved[_kind(tensor)] = found[-1]
+                self._saved[kind] = found[-1]
             elif tensor in search.results and crossing:
-                self._crossing[_kind(tensor)] = found[-1]
+                self._crossing[kind] = found[-1]
             elif tensor in search.results:
-                self._returned.add(_kind(tensor))
+                self._returned.add(kind)
         return found
 
     def note_results(self, results: Iterable[Any]) -> None:
         """A matrix that crosses a break and is returned in the end needs more than one change."""
         kinds = {(x.shape, x.dtype) for x in results if type(x) is torch.Tensor and not x.is_nested}
-        for kind in self._crossing.keys() & kinds - self._returned:
+        for kind in (self._crossing.keys() & self._pairwise & kinds) - self._returned:
             self._crossing[kind].causes.append(advice.RETURNED)
 
 
@@ -83,9 +88,11 @@ class _Search:
         state: Collection[Tensor],
         pairwise_inputs: Collection[Tensor],
         crossing: Cause | None,
+        inherited: list[Cause],
     ) -> None:
+        """`inherited` holds the causes of the saved matrices that a backward graph starts from."""
         self.compilation, self.plan = compilation, compilation.plan
-        self.state, self.crossing = state, crossing
+        self.state, self.crossing, self.inherited = state, crossing, inherited
         graph, owner = self.plan.graph, self._owner
         self.results = set(map(owner, results))
         self.saved = set(map(owner, graph.returned)) - self.results
@@ -112,7 +119,6 @@ class _Search:
                 if tensor.origin is node and self.is_pairwise(tensor):
                     small[tensor] = self.behind[node]
         self.causes: dict[Tensor, list[Cause]] = {}
-        self.inherited: list[Cause] = []  # those of the saved matrices that this graph starts from
 
     def _owner(self, tensor: Tensor) -> Tensor:
         return self.plan.destinations.get(tensor.base, tensor.base)
@@ -149,10 +155,10 @@ class _Search:
     def _choices(self, tensor: Tensor) -> list[Cause]:
         """Return why the plan stores a matrix that nothing forces into memory."""
         writer, readers = self.writers[tensor], self.readers[tensor]
-        is_constant = all(x in self.state or x in _results(writer) for x in _operands(writer))
-        if is_constant and self.compilation.role == "inference" and not self.is_pairwise(tensor):
-            is_lowered = isinstance(writer, Launch)
-            return [advice.FROM_PARAMETERS] if is_lowered else self._unavoidable(tensor)
+        sources = set(_operands(writer)).difference(_results(writer))
+        can_freeze = isinstance(writer, Launch) and self.compilation.role == "inference"
+        if can_freeze and sources and sources.issubset(self.state) and not self.is_pairwise(tensor):
+            return [advice.FROM_PARAMETERS]
         later = [self._owner(x) for step in readers for x in _results(step)]
         later = [x for x in later if x in self.causes and nbytes(x) * GROWTH > nbytes(tensor)]
         if later and self.is_pairwise(tensor):

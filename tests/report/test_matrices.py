@@ -166,3 +166,13 @@ def test_nothing_is_promised_for_the_activations_of_a_network():
         matrices = explain(layers)(randn(2048, 256)).matrices
     assert matrices and not any(matrix.is_avoidable for matrix in matrices)
     assert all(matrix.advice.startswith("nothing") for matrix in matrices)
+
+
+def test_nothing_is_promised_if_a_product_reads_it_after_the_break():
+    def program(x, w):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x @ w
+
+    (matrix,) = explain(program, dynamic=True)(randn(N, N), randn(N, 200)).matrices
+    assert "graph break" in matrix.reason and matrix.advice.startswith("nothing")
