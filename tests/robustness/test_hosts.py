@@ -1,9 +1,9 @@
 """Other processors, and other runtimes for threads."""
 
 import ctypes
+import dataclasses
 import functools
 import itertools
-import platform
 import random
 import re
 import subprocess
@@ -18,14 +18,13 @@ from dynabackend.targets import cpu
 from dynabackend_codegen.cpu import jit
 from dynabackend_codegen.cpu.emit.module import emit_kernel
 from dynabackend_codegen.cpu.host import named_host, native_host
-from dynabackend_codegen.cpu.jit import compile_object
 from dynabackend_codegen.cpu.machine import machine_of
 from dynabackend_codegen.cpu.schedule.schedule import choose
 from dynabackend_codegen.cpu.threads import PARALLEL_FOR
 from tests.fuzz.harness import check_random_program
 from tests.support import check
 
-ELF_MACHINE_AARCH64 = 183
+ELF, MACH_O = b"\x7fELF", b"\xcf\xfa\xed\xfe"
 PARALLEL_FOR_TYPE = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, *[ctypes.c_void_p] * 2)
 WORKER_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
@@ -45,7 +44,12 @@ def check_assorted():
     return check(assorted, x, weight, torch.randint(19, (23,)), rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are levels of x86-64")
+@pytest.fixture(scope="module")
+def launches():
+    return check_assorted().launches
+
+
+@pytest.mark.skipif(not native_host().is_x86, reason="these are levels of x86-64")
 @pytest.mark.parametrize("level", ["avx2", "baseline"])
 def test_a_lower_level_of_x86(level, monkeypatch):
     if level == "avx2" and not native_host().has("avx2"):
@@ -56,12 +60,25 @@ def test_a_lower_level_of_x86(level, monkeypatch):
     assert sum(check_random_program(random.Random(seed), "cpu") for seed in range(8))
 
 
-def test_kernels_compile_for_aarch64():
-    host = named_host("neon")
-    for launch in check_assorted().launches:
+@pytest.mark.parametrize(
+    ("level", "triple", "start"),
+    [
+        ("neon", "aarch64-unknown-linux-gnu", ELF),
+        ("neon", "arm64-apple-darwin23.0.0", MACH_O),
+        ("avx2", "x86_64-pc-windows-msvc", ELF),
+    ],
+)
+def test_kernels_compile_for_other_systems(level, triple, start, launches):
+    """They may call only functions that every system has, and none of a compiler's own library."""
+    host, called = dataclasses.replace(named_host(level), triple=triple), set()
+    for launch in launches:
         schedule = choose(launch.kernel, host, machine_of(host))
-        code = compile_object(emit_kernel(launch.kernel, schedule, host, threaded=True), host)
-        assert int.from_bytes(code[18:20], "little") == ELF_MACHINE_AARCH64
+        text = emit_kernel(launch.kernel, schedule, host, threaded=True)
+        assert jit.compile_object(text, host).startswith(start)
+        calls = re.findall(r"(?:\tbl?\t|\tmovabsq\t\$)(_*[a-z][\w.]+)", jit.assembly(text, host))
+        own = re.findall(r"^(?:define [^@]*)?@([\w.]+)", text, re.MULTILINE)
+        called |= {name.lstrip("_") for name in calls}.difference(own)
+    assert "sin" in called and called <= {"sin", "malloc", "free", "chkstk", PARALLEL_FOR}
 
 
 @pytest.fixture

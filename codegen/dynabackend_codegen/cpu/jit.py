@@ -19,6 +19,7 @@ from llvmlite.binding import ffi
 
 from dynabackend_codegen.cache import DiskCache
 from dynabackend_codegen.cpu.host import Host
+from dynabackend_codegen.ir.prims import PRIMS
 from dynabackend_codegen.locks import fork_safe_lock
 
 
@@ -154,18 +155,24 @@ def _target(triple: str) -> llvm.Target:
 def _linker() -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    # On Windows, llvmlite has only LLVM's older linker, RuntimeDyld.
-    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
+    if sys.platform != "win32":
+        return llvm.create_lljit_compiler(use_jit_link=True)
+    # A search of the process may find the obsolete msvcrt.dll before the C library of Python.
+    library = ctypes.CDLL("ucrtbase")
+    names = [name + suffix for name in (*PRIMS, "rint", "malloc", "free") for suffix in ("", "f")]
+    register_from([Path("ucrtbase")], [name for name in names if hasattr(library, name)])
+    return llvm.create_lljit_compiler()  # llvmlite has only the older linker, RuntimeDyld, here
 
 
 def link(code: bytes, name: str) -> Loaded:
     """Load the function `name` from object code that was made for this processor."""
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     with _lock:
+        linker = _linker()
         for symbol, address in _symbols.items():
             builder.import_symbol(symbol, address)
         try:
-            library = builder.export_symbol(name).link(_linker(), f"k{next(_library_numbers)}")
+            library = builder.export_symbol(name).link(linker, f"k{next(_library_numbers)}")
         except RuntimeError as error:
             raise LinkError(f"cannot load {name}: {error}") from None
     return Loaded(library[name], code, library)
