@@ -1,0 +1,179 @@
+"""The run-time side of AOTAutograd. Unlike `aot`, it imports nothing that Dynamo has not."""
+
+import dataclasses
+import inspect
+import io
+import pickle
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from dynabackend.torch_api import require, required
+
+with required():
+    from torch._functorch import config
+    from torch._functorch._aot_autograd import runtime_wrappers
+    from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
+    from torch._guards import TracingContext, tracing
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    without_autocast = torch._C._DisableAutocast
+    _mark: Any = getattr(runtime_wrappers, "maybe_mark_dynamic_helper", None) or (
+        runtime_wrappers.mark_dynamo_propagated_dynamic_indices
+    )
+
+require(config, "force_autograd_cache")
+# An attribute of a result that tells later graphs which dims vary, which saves a recompilation.
+_mark(_probe := SimpleNamespace(), {0})
+(VARYING_DIMS,) = vars(_probe)
+BOXED_FLAG = "_boxed_call"  # set on a function that takes its arguments as one list
+
+
+@required()
+def from_tracing(name: str) -> Any:
+    """Return an attribute of the current `TracingContext`, or None if there is no context."""
+    return getattr(context, name) if (context := TracingContext.try_get()) else None
+
+
+has_trial_run = partial(from_tracing, "fakify_first_call")  # DDP's, with fake tensors
+
+
+def is_compiling_ahead() -> bool:
+    """Return whether `aot_compile` has called the backend, and wants a result that it can save."""
+    return config.force_autograd_cache
+
+
+@required()
+def compiled_function(earlier: Collection[type]) -> Any:
+    """Return the `autograd.Function` of the training graph that was traced last.
+
+    Only closures refer to it, so it is found among the subclasses that are not in `earlier`.
+    """
+    for function in reversed(torch.autograd.Function.__subclasses__()):
+        if function not in earlier and hasattr(function, "compiled_fw"):
+            require(function, "metadata", "maybe_subclass_metadata")
+            return function
+    raise AttributeError("no new subclass of autograd.Function has the attribute 'compiled_fw'")
+
+
+@contextmanager
+def recording_wrappers() -> Iterator[list[bytes | Exception]]:
+    """Yield a list that gets, for each graph traced, its `Wrappers` pickled or why they cannot be.
+
+    They are taken where AOTAutograd would fill its own cache. That cache is of no use here: its key
+    takes longer to compute than a small model takes to trace. The caller holds the compile lock.
+    """
+    from torch._functorch._aot_autograd import graph_compile
+
+    recorded: list[bytes | Exception] = []
+
+    def spy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)  # it takes the fake tensors out of the metadata
+        try:
+            recorded.append(_pickled(inspect.signature(original).bind(*args, **kwargs).arguments))
+        except Exception as error:
+            recorded.append(error.with_traceback(None))
+        return result
+
+    names = ("_cache_inference_info", "_cache_autograd_info")
+    originals = {name: vars(graph_compile)[name] for name in names if name in vars(graph_compile)}
+    vars(graph_compile).update({name: partial(spy, each) for name, each in originals.items()})
+    try:
+        yield recorded
+    finally:
+        vars(graph_compile).update(originals)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # The fakes that are left stand for effect tokens, of which only the number matters.
+        return (type(None), ()) if isinstance(value, FakeTensor) else NotImplemented
+
+
+def _pickled(given: dict[str, Any]) -> bytes:
+    settings = given["aot_config"]
+    if settings.num_params_buffers:
+        raise ValueError("the graph has parameters or buffers that are not among its inputs")
+    if any(type(x).__name__ == "BackwardState" for x in given.get("flat_args", ())):
+        raise ValueError("the graph has hooks that need compiled autograd")
+    dropped = ["decompositions", "aot_autograd_arg_pos_to_source", "partition_fn"]
+    dropped += ["fw_compiler", "bw_compiler", "inference_compiler"]
+    fields = {
+        "settings": dataclasses.replace(settings, **dict.fromkeys(dropped)),
+        "metadata": given["fw_metadata"],
+        "subclasses": given["maybe_subclass_meta"],
+        "outermost": given["wrappers"],
+        "saved_count": given.get("num_fw_outs_saved_for_bw"),
+        "saved_sizes": given.get("num_symints_saved_for_bw"),
+        "detached": given.get("_indices_of_inps_to_detach", []),
+    }
+    with _disable_current_modes():
+        _Pickler(file := io.BytesIO()).dump(fields)
+    return file.getvalue()
+
+
+class Wrappers:
+    """What AOTAutograd puts around compiled graphs: for mutations, views, subclasses and autograd.
+
+    Its pickle suits only the version of torch that made it.
+    """
+
+    def __init__(self, pickled: bytes) -> None:
+        self._fields = SimpleNamespace(**pickle.loads(pickled))
+
+    @required()
+    def around(
+        self, forward: Any, backward: Any = None, backward_module: Any = None
+    ) -> Callable[..., Any]:
+        """Wrap boxed functions as tracing would have. `backward_module` gives that one's graph."""
+        known, trains = self._fields, backward is not None
+        torchs: Any = runtime_wrappers
+        subclasses = {"maybe_subclass_meta": known.subclasses}
+        inner = [
+            torchs.EffectTokensWrapper(),
+            torchs.AOTDispatchSubclassWrapper(
+                fw_only=None,
+                trace_joint=False,
+                num_fw_outs_saved_for_bw=known.saved_count,
+                **subclasses,
+            ),
+            torchs.FunctionalizedRngRuntimeWrapper(return_new_outs=not trains),
+        ]
+        common = {"disable_amp": torch._C._is_any_autocast_enabled()}
+        common["indices_of_inps_to_detach"] = known.detached
+        if not trains:
+            inner.append(torchs.RuntimeWrapper(trace_joint=False, **common))
+        for wrapper in inner:
+            setattr(forward, BOXED_FLAG, True)
+            forward = wrapper.post_compile(forward, known.settings, runtime_metadata=known.metadata)
+        if trains:
+            setattr(forward, BOXED_FLAG, True)
+            forward = _autograd_function(
+                compiled_fw_func=forward,
+                compiled_bw_func=backward,
+                num_symints_saved_for_bw=known.saved_sizes,
+                backward_state_indices=[],
+                lazy_backward_info=torchs.CachedAutogradLazyBackwardCompileInfo(backward_module),
+                aot_config=known.settings,
+                fw_metadata=known.metadata,
+                try_save_cache_entry=None,
+                **subclasses,
+                **common,
+            )
+        boxed, _ = torchs.post_compile(
+            known.outermost, forward, known.settings, runtime_metadata=known.metadata
+        )
+        return lambda *args: boxed(list(args))
+
+
+def _autograd_function(**given: Any) -> Any:
+    make: Any = runtime_wrappers.AOTDispatchAutograd.post_compile
+    if spec := getattr(runtime_wrappers, "AOTDispatchAutogradCompileSpec", None):
+        given["bw_compiler"] = None
+        return make(spec(**{field.name: given[field.name] for field in dataclasses.fields(spec)}))
+    return make(num_symints_saved_for_bw_=given.pop("num_symints_saved_for_bw"), **given)
