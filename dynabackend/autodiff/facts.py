@@ -14,6 +14,7 @@ from dynabackend.graph.values import Assembled, Computed, Tensor, View
 from dynabackend.ops.registry import LIBRARY_OPS, Context, Form
 from dynabackend.planning.analysis import Analysis
 from dynabackend.planning.costs import own_work
+from dynabackend.shapes.layout import contiguous_strides
 from dynabackend_codegen.cost.machine import Machine
 
 Analyser = Callable[[fx.GraphModule], tuple[Graph, Analysis, Context]]
@@ -39,6 +40,16 @@ class Facts:
         # The nodes whose matrix is stored only because it fits the memory budget.
         names = {tensor.origin.name for tensor in self._analysis.budget.allowed}
         self.budgeted = {node for node in self._results if node.name in names}
+
+    def has_channels_last(self, node: fx.Node) -> bool:
+        """Return whether planning gives channels last to a result that tracing did not."""
+        results, moved = self._results[node], self._analysis.former_types
+        is_image = len(results) == 1 and results[0].ndim == 4 and results[0] in moved
+        return (
+            is_image
+            and results[0].strides[1] == 1
+            and moved[results[0]].strides == contiguous_strides(results[0].shape)
+        )
 
     def machine(self, node: fx.Node) -> Machine | None:
         results = self._results[node]

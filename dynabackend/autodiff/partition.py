@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import fx
 
 from dynabackend.autodiff.budget import memory_budget_of
 from dynabackend.autodiff.facts import Analyser, Facts
 from dynabackend.autodiff.joint import Joint, ancestors
+from dynabackend.autodiff.rewrites import (
+    expose_row_statistics,
+    expose_selections,
+    with_channels_last,
+)
 from dynabackend.autodiff.saving import choose_saved
-from dynabackend.autodiff.traced import estimated_bytes
 from dynabackend.frontend.importing.importer import REPLICATED
 from dynabackend.graph.graph import leaves
-from dynabackend.ops.registry import Form, aten
-from dynabackend.torch_api.aot import detect_fake_mode, extract_forward_and_backward, partitioners
+from dynabackend.ops.registry import aten
+from dynabackend.torch_api.aot import extract_forward_and_backward, partitioners
 from dynabackend.torch_api.ops import is_mutating
 
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -29,7 +31,7 @@ def partition(
         module = partitioners.cleanup_recompute_tags(module, is_default_partition=False)
     partitioners.force_save_bw_mutation_src(module)
     joint, facts = Joint(module, num_fwd_outputs), Facts(module, analyse)
-    if _expose_row_statistics(joint, facts):
+    if expose_selections(joint, facts) | expose_row_statistics(joint, facts):
         joint, facts = Joint(module, num_fwd_outputs), Facts(module, analyse)
     saving = choose_saved(joint, facts, memory_budget_of(module))
     numbers = [node for node in saving.saved if isinstance(node.meta.get("val"), _NUMBERS)]
@@ -40,6 +42,8 @@ def partition(
 
     for node in saving.replicated:
         node.meta[REPLICATED] = True
+    moved = {x for x in tensors if facts.has_channels_last(x)} - saving.copied
+    tensors = [with_channels_last(node) if node in moved else node for node in tensors]
     forward, backward = extract_forward_and_backward(
         module, tensors, numbers, num_fwd_outputs=num_fwd_outputs
     )
@@ -57,61 +61,6 @@ def partition(
 
 def _mutates_midway(node: fx.Node) -> bool:
     return is_mutating(node.target) and node.target is not aten.copy_.default
-
-
-def _call(graph: fx.Graph, like: fx.Node, op: Any, *args: Any) -> fx.Node:
-    """A new node that belongs to the same line of the user's program as `like`."""
-    node = graph.call_function(op, args)
-    operands = fx.map_arg(args, lambda operand: operand.meta["val"])
-    with detect_fake_mode(operands):  # type: ignore[union-attr]
-        node.meta = {**like.meta, "val": op(*operands)}
-    node.meta.pop("tensor_meta", None)
-    return node
-
-
-def _expose_row_statistics(joint: Joint, facts: Facts) -> bool:
-    """Spell out each softmax of a matrix that need not be stored, so that its sums can be saved."""
-    ops = (aten._softmax.default, aten._log_softmax.default)
-
-    def is_large_product(x: Any) -> bool:
-        machine, behind = (
-            facts.machine(x),
-            ancestors([x], lambda n: facts.forms[n] in (Form.VIEW, Form.ELEMENTWISE)),
-        )
-        is_large = machine is not None and estimated_bytes(x) > machine.cache_bytes
-        return is_large and any(facts.forms[node] is Form.PRODUCT for node in behind)
-
-    found = [
-        node
-        for node in joint.nodes
-        if node in joint.forward and node.target in ops
-        if not node.args[2] and (node in facts.pairwise or is_large_product(node.args[0]))
-    ]
-    for node in found:
-        _spell_out_softmax(node)
-    return bool(found)
-
-
-def _spell_out_softmax(node: fx.Node) -> None:
-    def call(op: Any, *args: Any) -> fx.Node:
-        return _call(node.graph, node, op, *args)
-
-    x, dim, _ = node.args
-    dtype, convert = node.meta["val"].dtype, torch.ops.prims.convert_element_type.default
-    with node.graph.inserting_before(node):
-        if dtype.itemsize < 4:  # it rounds only its result
-            x = call(convert, x, torch.float32)
-        shifted = call(aten.sub.Tensor, x, call(aten.amax.default, x, [dim], True))
-        powers = call(aten.exp.default, shifted)
-        total = call(aten.sum.dim_IntList, powers, [dim], True)
-        if node.target is aten._softmax.default:
-            result = call(aten.mul.Tensor, powers, call(aten.reciprocal.default, total))
-        else:
-            result = call(aten.sub.Tensor, shifted, call(aten.log.default, total))
-        if dtype.itemsize < 4:
-            result = call(convert, result, dtype)
-    node.target, node.args = aten.clone.default, (result,)
-    node.kwargs = {"memory_format": torch.contiguous_format}
 
 
 def _drop_unused(graph: fx.Graph, names: set[str]) -> None:

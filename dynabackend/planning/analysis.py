@@ -5,6 +5,7 @@ Fusion and the partitioner both start from this, so they agree on what is stored
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dynabackend.graph.graph import Graph, Node, Route, tensors_in
@@ -12,11 +13,15 @@ from dynabackend.graph.values import Assembled, Computed, Stored, Tensor
 from dynabackend.ops.registry import Context
 from dynabackend.planning.budget import Budget
 from dynabackend.planning.calls import choose_calls
+from dynabackend.planning.contraction import Contraction
 from dynabackend.planning.decision import Choice, Decision
+from dynabackend.planning.layouts import move_channels, set_type
 from dynabackend.planning.packing import pack_operands
 from dynabackend.planning.pairwise import Pairwise
 from dynabackend.planning.patches import make_patches
 from dynabackend.planning.routes import Router
+from dynabackend.planning.sparse import follow_selections
+from dynabackend.shapes.types import TensorType
 
 
 @dataclass
@@ -27,43 +32,59 @@ class Analysis:
     pairwise: Pairwise = field(default_factory=Pairwise)
     gemms: set[Tensor] = field(default_factory=set)  # products that get a tiled kernel
     unpacked: set[Tensor] = field(default_factory=set)  # their operands that are made as they go
+    former_types: dict[Tensor, TensorType] = field(default_factory=dict)  # of those laid out anew
     decisions: list[Decision] = field(default_factory=list)
 
 
 def analyse(graph: Graph, context: Context) -> Analysis:
-    """Decide the patches and the routes of `graph`, and change it to match them."""
+    """Decide the layouts, patches and routes of `graph`, and change it to match them."""
     found = Analysis(Budget(context.options.memory_budget))
     _survey(graph, found)
-    for decision in choose_calls(found.tensors, found.required, context):
-        found.decisions.append(decision)
-        if decision.choice is Choice.LIBRARY and isinstance(decision.subject, Node):
-            _call_library(decision.subject)
-    if found.decisions:
+    # Calls are priced against kernels in their best layouts, which a call then constrains.
+    found.former_types = move_channels(found.tensors, found.required, context)
+    found.decisions += choose_calls(found.tensors, found.required, context)
+    if _call_libraries(found.decisions):
         _survey(graph, found)
-    found.decisions += make_patches(graph, found.tensors, context)
-    _survey(graph, found)
-    router = Router(found.tensors, set(found.required), found.pairwise, found.budget, context)
-    routed: set[Node] = set()
-    for tensor in found.tensors:
-        node = tensor.origin
-        if node in router.contractions and node not in routed:
-            routed.add(node)
-            found.decisions.append(router.route(node))
-            if found.decisions[-1].choice is Choice.LIBRARY:
-                _call_library(node)
-            elif found.decisions[-1].choice is Choice.GEMM:
-                (contraction,) = router.contractions[node]
-                found.gemms.add(contraction.tensor)
-                operands = (read.tensor for read in contraction.operands)
-                largest = max(operands, key=lambda operand: operand.estimated_numel)
-                if isinstance(largest, Computed) and router.is_unpacked(largest):
-                    found.unpacked.add(largest)
-                pack_operands(contraction, context.machine(tensor.device))
-        if isinstance(tensor, Computed) and tensor not in found.gemms:
-            found.pairwise.add(tensor)
-    if routed:
+    if patches := make_patches(graph, found.tensors, context):
+        found.decisions += patches
+        _survey(graph, found)
+    if sparse := follow_selections(found.tensors, found.required, context):
+        found.decisions += sparse
+        _survey(graph, found)
+    tiled = _route(graph, found, context)
+    if any(x in found.required or isinstance(x, Stored) for x in found.former_types):
+        for tensor, kind in found.former_types.items():
+            set_type(tensor, kind)
+        found.former_types = move_channels(found.tensors, found.required, context)
+    for contraction in tiled:
+        pack_operands(contraction, context.machine(contraction.tensor.device))
+    if tiled:
         _survey(graph, found)
     return found
+
+
+def _route(graph: Graph, found: Analysis, context: Context) -> list[Contraction]:
+    """Decide each product in order, and return those that get a tiled kernel."""
+    router = Router(found.tensors, set(found.required), found.pairwise, found.budget, context)
+    routes: dict[Node, Decision] = {}
+    tiled: list[Contraction] = []
+    for tensor in found.tensors:
+        node = tensor.origin
+        if node in router.contractions and node not in routes:
+            routes[node] = router.route(node)
+            _call_libraries([routes[node]])
+            for each in router.contractions[node] if routes[node].choice is Choice.GEMM else ():
+                tiled.append(each)
+                found.gemms.add(each.tensor)
+                largest = max((x.tensor for x in each.operands), key=lambda x: x.estimated_numel)
+                if isinstance(largest, Computed) and router.is_unpacked(largest):
+                    found.unpacked.add(largest)
+        if isinstance(tensor, Computed) and tensor not in found.gemms:
+            found.pairwise.add(tensor)
+    found.decisions += routes.values()
+    if any(decision.choice is Choice.LIBRARY for decision in routes.values()):
+        _survey(graph, found)
+    return tiled
 
 
 def _survey(graph: Graph, found: Analysis) -> None:
@@ -84,8 +105,13 @@ def _survey(graph: Graph, found: Analysis) -> None:
     found.required, found.tensors = required, sorted(live, key=lambda tensor: tensor.serial)
 
 
-def _call_library(node: Node) -> None:
-    node.route = Route.LIBRARY
-    for tensor in tensors_in(node.result):
-        tensor.become(Stored(tensor.env, tensor.type))
-        tensor.update = None
+def _call_libraries(decisions: Sequence[Decision]) -> bool:
+    """Turn the nodes that are left to a library into calls, and return whether there were any."""
+    subjects = (each.subject for each in decisions if each.choice is Choice.LIBRARY)
+    nodes = [subject for subject in subjects if isinstance(subject, Node)]
+    for node in nodes:
+        node.route = Route.LIBRARY
+        for tensor in tensors_in(node.result):
+            tensor.become(Stored(tensor.env, tensor.type))
+            tensor.update = None
+    return bool(nodes)

@@ -3,43 +3,65 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from dynabackend.graph.values import Computed, Read
+from dynabackend.graph.values import Assembled, Computed, Read, Tensor
 from dynabackend.ops.build import define
-from dynabackend.planning.routes import Contraction
+from dynabackend.ops.products.convolution import Padded
+from dynabackend.planning.contraction import Contraction
+from dynabackend.shapes.layout import memory_order, strides_in_order
 from dynabackend_codegen.cost.machine import Machine
-from dynabackend_codegen.ir.expr import Expr
+from dynabackend_codegen.ir.expr import TRUE, Expr
 from dynabackend_codegen.ir.index import Index, Var, dot, in_order
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import Rewriter
 
-_MANY_COLUMNS = 32
+_CONFLICTING_BYTES = 1024  # pixels a multiple of this apart fall into few sets of a cache
+_LINE_BYTES = 64
 
 
 def pack_operands(contraction: Contraction, machine: Machine) -> None:
-    """Redefine a product to read copies of those operands whose layout would slow it down."""
+    """Redefine a product and its operands, so that it reads them where that is quickest."""
     tensor, terms = contraction.tensor, list(contraction.total.over)
-    left, right = contraction.operands
-    replaced: dict[Expr, Expr] = {}
-    columns = contraction.own(1)
+    replaced: dict[Expr, Expr] = {
+        read: _behind_copies(read.tensor).at(read.at) for read in contraction.operands
+    }
+    right, columns = contraction.operands[1], contraction.own(1)
     if right.tensor.is_frozen and len(columns) == 1 and _is_dense_read(right):
         width = machine.panel_bytes // max(right.dtype.itemsize, 4)
         if width and is_static(columns[0].extent) and not columns[0].extent % width:
             others = [var for var in in_order(right.free) if var not in (*terms, *columns)]
             replaced[right] = _copy(tensor, right, [*others, *columns, *terms], columns[0], width)
-    # The smaller operand is read one element at a time, which must need no conversion.
-    smaller = int(right.tensor.estimated_numel < left.tensor.estimated_numel)
-    is_narrow = contraction.operands[smaller].dtype.is_half
-    side = smaller if is_narrow else contraction.transposed_side(tensor.env.estimate)
-    if side is not None and _is_dense_read(read := contraction.operands[side]):
-        kept = [var for var in in_order(read.free) if var not in terms]
-        factor = contraction.total.args[side]
-        replaced.pop(read, None)
-        replaced[factor] = _copy(tensor, factor, [*kept, *terms])
-    elif (blocked := _with_channels_blocked(contraction, machine.channel_block)) is not None:
-        replaced[left] = blocked
-    if replaced:
+    if any(old is not new for old, new in replaced.items()):
         tensor.define(Rewriter(replaced=replaced).expr(tensor.body))
+    for read in contraction.operands if machine.panel_bytes else ():
+        if isinstance(read.tensor, Padded):
+            _assemble(read.tensor)
+
+
+def _behind_copies(x: Tensor) -> Tensor:
+    """Return the tensor that `x` copies, if the two have one layout."""
+    while isinstance(x, Computed) and isinstance(x.body, Read) and x.body.mask is TRUE:
+        source, at = x.body.tensor, tuple(var.index for var in x.over)
+        is_whole = source.shape == x.shape and x.body.at == at
+        if not is_whole or dot(at, source.strides) is not dot(at, x.strides):
+            break
+        x = source
+    return x
+
+
+def _assemble(image: Padded) -> None:
+    """Turn a padded image into writes, with a gap after each pixel if that spreads them better."""
+    kind, channels, itemsize = image.type, image.shape[1], image.dtype.itemsize
+    if (
+        kind.strides[1] == 1
+        and is_static(channels)
+        and not channels * itemsize % _CONFLICTING_BYTES
+    ):
+        shape = (kind.shape[0], channels + _LINE_BYTES // itemsize, *kind.shape[2:])
+        strides = strides_in_order(shape, memory_order(image.env, kind))
+        kind = replace(kind, shape=shape, strides=strides)
+    image.become(Assembled(image.env, kind, image.as_writes()))
 
 
 def _is_dense_read(read: Read) -> bool:
@@ -57,37 +79,12 @@ def _copy(
         return Rewriter(place | ({split: place[split] * run + at[-1]} if split else {})).expr(value)
 
     shape = [var.extent // run if var is split else var.extent for var in order]
-    copy = _before(user, define(user.env, user.device, [*shape, run], formula))
+    copy = placed_before(user, define(user.env, user.device, [*shape, run], formula))
     at = [var.index // run if var is split else var.index for var in order]
     return copy.at([*at, split.index % run if split else 0])
 
 
-def _with_channels_blocked(contraction: Contraction, block: int) -> Expr | None:
-    """A padded image is copied anyway, so the copy can hold a few channels side by side."""
-    read, user = contraction.operands[0], contraction.tensor
-    image, channel = read.tensor, contraction.total.over[:1]
-    dims = [dim for dim, index in enumerate(read.at) if channel and index is channel[0].index]
-    if not (block > 1 and isinstance(image, Computed) and image.origin is user.origin and dims):
-        return None
-    (dim,), columns = dims, user.env.estimate(contraction.sizes[3])
-    if (
-        dot(read.at, image.strides).stride(channel[0]) == 1
-        or columns < _MANY_COLUMNS
-        or image.shape[dim] % block
-    ):
-        return None
-
-    def formula(at: list[Index]) -> Expr:
-        return image.at([*at[:dim], at[dim] * block + at[-1], *at[dim + 1 : -1]])
-
-    shape = [*image.shape[:dim], image.shape[dim] // block, *image.shape[dim + 1 :], block]
-    copy = _before(user, define(user.env, user.device, shape, formula))
-    return copy.at(
-        [*read.at[:dim], read.at[dim] // block, *read.at[dim + 1 :], read.at[dim] % block]
-    )
-
-
-def _before(user: Computed, copy: Computed) -> Computed:
+def placed_before(user: Tensor, copy: Tensor) -> Tensor:
     """Give a new tensor a place in the graph's order, just before its user."""
     copy.serial, copy.origin = user.serial - 1 / copy.serial, user.origin
     return copy

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 
 import sympy
 
@@ -13,78 +11,24 @@ from dynabackend.graph.graph import Node, tensors_in
 from dynabackend.graph.values import Computed, Read, Tensor
 from dynabackend.ops.registry import LIBRARY_OPS, Context
 from dynabackend.planning.budget import Budget
+from dynabackend.planning.contraction import Contraction
 from dynabackend.planning.costs import SHORT_EXTENT, own_work
 from dynabackend.planning.decision import Choice, Decision, decide
 from dynabackend.planning.pairwise import GROWTH, Pairwise
-from dynabackend_codegen.ir import reducers
-from dynabackend_codegen.ir.expr import Expr, Reduce
-from dynabackend_codegen.ir.index import Var, dot, in_order
-from dynabackend_codegen.ir.sizes import Size, estimate, is_static, product
-from dynabackend_codegen.ir.traversal import postorder
+from dynabackend_codegen.ir.sizes import Size, estimate, is_static
 
 # In simple vector instructions, for each element of an operand:
 PACKING = 6
 _LIBRARY_PACKING = 11
-TRANSPOSING = 30
-_UNCACHED_PANEL = 0.7  # the share of a product's time that such a panel adds
-_CACHE_LINE = 64
-_FEW_ROWS = 64
+_MOST_UNPACKING = 30
+_GROUPED_LIBRARY = 3  # a library's grouped convolution takes this many times as long as a dense one
 
-MANY_TERMS = 1024  # read down its columns, a taller operand misses the cache at each term
 _EXPANSION = 4  # a product is an outer one if it is this many times the size of its operands
 # A route is checked at sizes this many times larger. If it would change, half of that is guarded.
 _GROWTH_CHECKED = 8
 
 Estimate = Callable[[Size], int]
 Options = dict[Choice, float | str]
-
-
-@dataclass(frozen=True)
-class Contraction:
-    """A sum of products in which each factor lacks some of the result's variables."""
-
-    tensor: Computed
-    total: Reduce
-
-    @staticmethod
-    def of(tensor: Tensor) -> Contraction | None:
-        body = tensor.body if isinstance(tensor, Computed) else None
-        if not isinstance(body, Reduce) or body.reducer is not reducers.DOT:
-            return None
-        assert isinstance(tensor, Computed)
-        has_operands = all(len(_reads(factor)) == 1 for factor in body.args)
-        return Contraction(tensor, body) if has_operands else None
-
-    @cached_property
-    def operands(self) -> list[Read]:
-        return [_reads(factor)[0] for factor in self.total.args]
-
-    def own(self, side: int) -> list[Var]:
-        """Return the rows (side 0) or the columns (side 1): what only that factor depends on."""
-        return in_order(self.operands[side].free - self.operands[1 - side].free & self.total.free)
-
-    @cached_property
-    def sizes(self) -> tuple[Size, Size, Size, Size]:
-        """The numbers of matrices, rows, terms and columns."""
-        batch = self.total.free.difference(self.own(0), self.own(1))
-        groups = batch, self.own(0), self.total.over, self.own(1)
-        count, rows, terms, columns = (product(v.extent for v in group) for group in groups)
-        return count, rows, terms, columns
-
-    def transposed_side(self, size: Estimate) -> int | None:
-        """Return the operand to copy with its terms adjacent, if neither has its many terms so."""
-        (term, *others), reads = self.total.over or (None,), self.operands
-        if others or term is None or size(term.extent) < MANY_TERMS:
-            return None
-        if dot(reads[0].at, reads[0].tensor.strides).stride(term) == 1:
-            return None
-        if dot(reads[1].at, reads[1].tensor.strides).stride(term) == 1:
-            return None
-        return int(size(self.sizes[3]) < size(self.sizes[1]))
-
-
-def _reads(factor: Expr) -> list[Read]:
-    return [node for node in postorder([factor]) if isinstance(node, Read)]
 
 
 class Router:
@@ -126,6 +70,7 @@ class Router:
         spared += [read.tensor for read in contractions[0].operands if self._is_streamed(read)]
         if (
             len(contractions) == 1
+            and Choice.FUSE in options
             and _quickest(options) is not Choice.FUSE
             and not all(map(self._budget.allows, spared))
         ):
@@ -188,20 +133,21 @@ class Router:
         reading = sum(machine.traffic(nbytes(x)) for x in inputs if x not in computed)
         storing = {x: machine.round_trip(nbytes(x)) + machine.launch for x in computed}
         writing = sum(machine.round_trip(nbytes(x)) for x in tensors_in(node.result))
-        if len(contractions) > 1:  # attention, whose library stores no scores either
-            common = reading + sum(storing.values()) + writing
-            return {
-                Choice.FUSE: ours * (1 + machine.fusion_loss) + common,
-                Choice.LIBRARY: theirs + common,
-            }
-
         count, rows, terms, columns = map(size, first.sizes)
         is_thin = any(is_static(n) and n <= SHORT_EXTENT for n in first.sizes[1:])
-        transposed = first.transposed_side(size)
-        packed = (
-            0 if is_thin else count * terms * (min if transposed is None else max)(rows, columns)
+        common = reading + sum(storing.values()) + writing
+        if LIBRARY_OPS[node.op] == "attention_library":  # which stores no scores either
+            fused = ours * (1 + machine.fusion_loss) + common
+            return {Choice.FUSE: fused, Choice.LIBRARY: theirs + common}
+        is_plain = len(contractions) == 1 and (
+            node.replicated or (is_thin and not first.is_grouped)
         )
-        ours += packed * PACKING * unit
+        if first.is_convolution and not is_plain:
+            if machine.library_reorders_images:
+                theirs *= _GROUPED_LIBRARY if first.is_grouped else 1
+                theirs += sum(machine.round_trip(nbytes(x)) for x in inputs) + writing
+            return {Choice.LIBRARY: theirs + common, Choice.GEMM: ours + common}
+        ours += (0 if is_thin else count * terms * min(rows, columns)) * PACKING * unit
         theirs += count * terms * (columns + 0.1 * rows) * _LIBRARY_PACKING * unit
         # Fusion inlines an operand if that computes each element about once.
         unfused = sum(
@@ -215,11 +161,6 @@ class Router:
         gemm = (
             ours + reading + writing + sum(c for x, c in storing.items() if not self.is_unpacked(x))
         )
-        gemm += (transposed is not None) * count * terms * min(rows, columns) * TRANSPOSING * unit
-        if machine.panel_bytes and min(rows, columns) > _FEW_ROWS:
-            # The terms are not blocked, so a long panel or a wide transposed one leaves the cache.
-            panel = terms * (_CACHE_LINE if transposed is None else max(rows, columns) // 16)
-            gemm += ours * _UNCACHED_PANEL * (panel > machine.local_bytes)
         has_epilogue = any(
             self._readers[x.base] for x in tensors_in(node.result) if x.base in self._readers
         )
@@ -234,7 +175,7 @@ class Router:
         """Return whether a tensor is made element by element from far fewer bytes in memory."""
         machine = self._context.machine(tensor.device)
         pending, sources, work = [tensor], set[Tensor](), 0.0
-        while pending and work < TRANSPOSING:
+        while pending and work < _MOST_UNPACKING:
             each = pending.pop()
             if (
                 not isinstance(each, Computed)

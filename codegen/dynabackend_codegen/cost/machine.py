@@ -15,6 +15,8 @@ class ProductCosts(NamedTuple):
     matrix_library: float
     convolution_library: float
     attention_library: float
+    integer_library: float = 0  # int8 by int8, for which some processors have instructions
+    quantised_library: float = 0  # floats by int8
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Machine:
     parallel_work: float = 0  # fewer operations than this are not worth waking threads for
     largest_state: int = 8  # how many values a reducer can keep before a sort is quicker
     panel_bytes: int = 0  # the width of the panels in which kernels read a packed operand
-    channel_block: int = 1  # how many channels of a padded image are best side by side
+    library_reorders_images: bool = False  # it copies a convolution's tensors to its own layout
     prices_aten: bool = False  # the rates of ATen's other kernels are known for this target
     matrix_units: bool = False  # wide products add their terms in an order of the hardware's own
     joined_tensors: int = 0  # independent kernels share a launch while it has no more tensors
@@ -61,6 +63,7 @@ class Machine:
     def products(self, dtype: DType) -> ProductCosts:
         if dtype.is_half:
             return self.half_products
-        if not dtype.is_float:  # no library has a fast integer product
-            return ProductCosts(4 * self.single_products.ours, 100, 100, 100)
+        if not dtype.is_float:  # no library has a fast product that keeps an integer type
+            ours, *_, integer, _ = self.single_products
+            return ProductCosts(4 * ours, 100, 100, 100, integer)
         return ProductCosts(*(cost * (1 + (dtype is F64)) for cost in self.single_products))

@@ -19,12 +19,15 @@ def machine_of(host: Host) -> Machine:
     library = 1.15 * max(unit_bits / 256, 1) if is_amd else 1.05
     ours = 1.12 if host.vector_bits >= 256 else 2.5
     half_library = 0.2 if host.has("amx-bf16") else 0.7 if host.has("avx512bf16") else 4 * library
+    quantised = (0.4 if host.has("avx512vnni") else 20), 3.0
     return Machine(
         processors=_CORES,
         operation=32 / (unit_bits * _CORES * _INSTRUCTIONS_IN_A_SECOND),
         math_factor=1.0 if host.vector_bits > 256 else 1.6,
-        single_products=ProductCosts(ours, library, 1.3, 1.3 * library),
-        half_products=ProductCosts(ours, half_library, half_library, 1.3 * half_library),
+        single_products=ProductCosts(ours, library, 1.3, 1.3 * library, *quantised),
+        half_products=ProductCosts(
+            ours, half_library, half_library, 1.3 * half_library, *quantised
+        ),
         fusion_loss=0.05,
         cached_byte=1.5e-11,
         memory_byte=3.5e-11,
@@ -39,6 +42,5 @@ def machine_of(host: Host) -> Machine:
         largest_state=64,
         prices_aten=True,
         panel_bytes=host.vector_bits // 8 * (4 if host.vector_registers >= 32 else 2),
-        # A tile then uses the whole of each cache line, which pays beside small caches.
-        channel_block=8 if host.vector_bits == 256 else 1,
+        library_reorders_images=True,
     )

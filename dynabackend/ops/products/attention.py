@@ -7,16 +7,26 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
-from dynabackend.ops.build import define, elementwise, reduction, scalar, with_strides
+from dynabackend.ops.build import (
+    converted,
+    define,
+    elementwise,
+    reduction,
+    scalar,
+    widen,
+    with_strides,
+)
 from dynabackend.ops.movement import views
 from dynabackend.ops.products.contractions import product
 from dynabackend.ops.promotion import Number, same_dtype
 from dynabackend.ops.registry import Context, aten, library, lowers
 from dynabackend.shapes.layout import format_strides, strides_in_order
 from dynabackend_codegen.ir import prims, reducers
-from dynabackend_codegen.ir.dtypes import F64
+from dynabackend_codegen.ir.dtypes import F32, F64
 from dynabackend_codegen.ir.expr import Expr, apply, less, where
 from dynabackend_codegen.ir.index import Index
 from dynabackend_codegen.ir.sizes import exact_quotient, is_static
@@ -36,7 +46,7 @@ library(aten._native_multi_head_attention, aten._transformer_encoder_layer_fwd)
 
 def _check_operands(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> None:
     same_dtype(query, key, value)
-    if dropout_p != 0 or query.element.is_half or not query.ndim == key.ndim == value.ndim == 4:
+    if dropout_p != 0 or not query.ndim == key.ndim == value.ndim == 4:
         raise Unsupported("the library is the only route for it")
     if 0 in (*query.shape, *key.shape):
         raise Unsupported("it is empty")
@@ -53,11 +63,20 @@ def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
     return define(x.env, x.device, shape, lambda at: x.at(views.replaced(at, 1, at[1] // group)))
 
 
+def _for_each_group(x: Tensor, key: Tensor) -> Tensor:
+    """Add up the gradients of the query heads that share a key."""
+    if x.env.equal(x.shape[1], key.shape[1]):
+        return x
+    group = exact_quotient(x.shape[1], x.env.constant(key.shape[1]))
+    grouped = views.reshape(x, [x.shape[0], key.shape[1], group, *x.shape[2:]])
+    return reduction(reducers.SUM, [2], grouped)
+
+
 def _scale(query: Tensor, scale: Number | None) -> Expr:
-    features = query.shape[-1]
+    features, dtype = query.shape[-1], F32 if query.element.is_half else query.element
     if scale is None and not is_static(features):
-        return (1 / apply(prims.SQRT, scalar(features, F64))).to(query.element)
-    return scalar(1 / math.sqrt(features) if scale is None else scale, query.element)
+        return (1 / apply(prims.SQRT, scalar(features, F64))).to(dtype)
+    return scalar(1 / math.sqrt(features) if scale is None else scale, dtype)
 
 
 def _scores(
@@ -67,13 +86,13 @@ def _scores(
     keys = views.transpose(_for_each_head(key, query), -1, -2)
     products = product(query, keys, fixed_order=context.is_training)
     if mask is not None:
-        same_dtype(query, mask)
+        same_dtype(products if mask.dtype is torch.float32 else query, mask)
         mask = views.expand(mask, products.shape)
 
     def formula(at: list[Index]) -> Expr:
         score = products.at(at) * scale
         score = where(less(at[2], at[3]), -math.inf, score) if is_causal else score
-        return score if mask is None else score + mask.at(at)
+        return score if mask is None else score + widen(mask.at(at))
 
     return define(query.env, query.device, products.shape, formula)
 
@@ -104,7 +123,10 @@ def attention(
     context.env.unify(value.shape[3], query.shape[3])
     layout = format_strides(context.env, query.type, None)
     output = elementwise(
-        lambda x, r: x * r, weighted, elementwise(lambda s: 1 / s, total), strides=layout
+        lambda x, r: (x * r).to(query.element),
+        weighted,
+        elementwise(lambda s: 1 / s, total),
+        strides=layout,
     )
     log_total = views.select(elementwise(lambda m, s: m + apply(prims.LOG, s), peak, total), 3, 0)
     return output, with_strides(log_total, strides_in_order(log_total.shape, _POSITION_MAJOR[:3]))
@@ -126,20 +148,19 @@ def attention_backward(
     scale: Number | None = None,
 ) -> tuple[Tensor, ...]:
     _check_operands(query, key, value, dropout_p)
-    if not context.env.equal(key.shape[1], query.shape[1]):
-        raise Unsupported("the library is the fastest route for grouped heads")
-    same_dtype(query, log_total)  # torch 2.11 traces it as float32, whatever it is
     factor = _scale(query, scale)
     scores = _scores(context, query, key, is_causal, attn_mask, factor)
+    same_dtype(scores, log_total)  # torch 2.11 traces it as float32, whatever it is
     weights = elementwise(
         lambda s, log: apply(prims.EXP, s - log), scores, views.unsqueeze(log_total, 3)
     )
-    grad_weights = product(grad, views.transpose(value, -1, -2))
+    grad_weights = product(grad, views.transpose(_for_each_head(value, query), -1, -2))
     mean = reduction(reducers.DOT, [3], grad, output, keepdim=True)
     grad_products = elementwise(lambda w, g, m: w * (g - m) * factor, weights, grad_weights, mean)
     gradients = (
-        product(grad_products, key),
-        product(views.transpose(grad_products, -1, -2), query),
-        product(views.transpose(weights, -1, -2), grad),
+        product(grad_products, _for_each_head(key, query)),
+        _for_each_group(product(views.transpose(grad_products, -1, -2), query), key),
+        _for_each_group(product(views.transpose(weights, -1, -2), grad), key),
     )
-    return tuple(with_strides(x, strides_in_order(x.shape, _POSITION_MAJOR)) for x in gradients)
+    rounded = (converted(x, query.dtype) for x in gradients)
+    return tuple(with_strides(x, strides_in_order(x.shape, _POSITION_MAJOR)) for x in rounded)

@@ -12,16 +12,21 @@ from dynabackend.ops.promotion import Kind, Number, parameter, require, same_dty
 from dynabackend.ops.registry import aten, library, lowers
 from dynabackend.shapes.layout import contiguous_strides
 from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.dtypes import DType
 from dynabackend_codegen.ir.expr import Expr, Reduce, fma, where
 from dynabackend_codegen.ir.index import Index, Var
 
 library(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv, aten.dot)
 
 
-def product(a: Tensor, b: Tensor, fixed_order: bool = False) -> Computed:
-    """Build `a @ b`, plain or batched, as a fusible reduction. Half inputs give float32."""
+def product(
+    a: Tensor, b: Tensor, fixed_order: bool = False, dtype: DType | None = None
+) -> Computed:
+    """Build `a @ b`, plain or batched, as a fusible reduction.
+
+    The factors are converted to `dtype`. Without one, half types become float32.
+    """
     env = a.env
-    require(Kind.NUMERIC, same_dtype(a, b))
     batch = [
         env.unify(ours, theirs) for ours, theirs in zip(a.shape[:-2], b.shape[:-2], strict=True)
     ]
@@ -29,7 +34,8 @@ def product(a: Tensor, b: Tensor, fixed_order: bool = False) -> Computed:
 
     def formula(at: list[Index]) -> Expr:
         *place, row, column = at
-        factors = widen(a.at([*place, row, term.index])), widen(b.at([*place, term.index, column]))
+        elements = a.at([*place, row, term.index]), b.at([*place, term.index, column])
+        factors = tuple(x.to(dtype) if dtype else widen(x) for x in elements)
         if term.extent == 1:
             return factors[0] * factors[1]
         return Reduce(reducers.DOT, (term,), factors, fixed_order)
@@ -37,25 +43,26 @@ def product(a: Tensor, b: Tensor, fixed_order: bool = False) -> Computed:
     return define(env, a.device, [*batch, a.shape[-2], b.shape[-1]], formula)
 
 
-def _require_ranks(a: Tensor, b: Tensor, *ranks: int) -> None:
+def _check_operands(a: Tensor, b: Tensor, *ranks: int) -> None:
+    require(Kind.NUMERIC, same_dtype(a, b))
     if (a.ndim, b.ndim) != ranks:
         raise Unsupported(f"it takes operands of ranks {ranks}")
 
 
 def _matrix_vector(a: Tensor, v: Tensor) -> Tensor:
-    _require_ranks(a, v, 2, 1)
+    _check_operands(a, v, 2, 1)
     return views.select(product(a, views.unsqueeze(v, 1)), 1, 0)
 
 
 @lowers(aten.mm.default)
 def mm(a: Tensor, b: Tensor) -> Tensor:
-    _require_ranks(a, b, 2, 2)
+    _check_operands(a, b, 2, 2)
     return converted(product(a, b), a.dtype)
 
 
 @lowers(aten.bmm.default)
 def bmm(a: Tensor, b: Tensor) -> Tensor:
-    _require_ranks(a, b, 3, 3)
+    _check_operands(a, b, 3, 3)
     return converted(product(a, b), a.dtype)
 
 
@@ -95,14 +102,14 @@ def plus_scaled(x: Tensor, total: Tensor, beta: Number = 1, alpha: Number = 1) -
 
 @lowers(aten.addmm.default)
 def addmm(x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
-    _require_ranks(a, b, 2, 2)
+    _check_operands(a, b, 2, 2)
     same_dtype(x, a)
     return plus_scaled(x, product(a, b), **factors)
 
 
 @lowers(aten.baddbmm.default)
 def baddbmm(x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
-    _require_ranks(a, b, 3, 3)
+    _check_operands(a, b, 3, 3)
     same_dtype(x, a)
     return plus_scaled(x, product(a, b), **factors)
 

@@ -10,6 +10,7 @@ from dynabackend.planning.analysis import Analysis
 from dynabackend.planning.costs import ProducerCost, is_short, nbytes, points
 from dynabackend.planning.fusion.parallel_axes import can_narrow, evaluations, narrowed
 from dynabackend.planning.fusion.region import Region
+from dynabackend.shapes.layout import memory_order
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.ir.index import LONGEST_INDEX, Var
 
@@ -60,7 +61,8 @@ class Candidate:
             if read in region.inside_reductions:
                 self._check_nesting(region, axes, work)
             share = min(1.0, needed / max(tensor.estimated_numel, 1))
-            seconds += count * self.producer.work * machine.operation
+            # Packing hides a little arithmetic behind its wait for memory.
+            seconds += count * self.producer.work * machine.operation * (read not in region.packed)
             seconds += machine.traffic(self.producer.bytes_read) * share
         return Inlining(seconds, axes)
 
@@ -75,10 +77,12 @@ class Candidate:
             raise Refusal("the index arithmetic of its use would be too long")
         if tensor in self.analysis.gemms:
             dims = region.covering_loops(reads[0])
-            in_step = dims is not None and [v for loops in dims for v in loops] == region.parallel
-            if len(reads) > 1 or region.reductions or region.is_closed or not in_step:
+            order = memory_order(tensor.env, tensor.type)
+            in_step = dims is not None and [v for n in order for v in dims[n]] == region.parallel
+            is_taken = region.reductions or (region.is_closed and not region.is_piece)
+            if len(reads) > 1 or is_taken or not in_step:
                 raise Refusal("only elementwise ops in its own layout join a matrix product")
-        if costs.has_long_reduction(tensor) and region.is_closed and not self.is_streamed:
+        elif costs.has_long_reduction(tensor) and region.is_closed and not self.is_streamed:
             raise Refusal("a scatter, scan or matrix product takes no other reduction")
 
     def _check_sibling(self, region: Region, work: float) -> None:

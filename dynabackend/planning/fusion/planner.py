@@ -24,8 +24,9 @@ from dynabackend.planning.ordering import ScheduleNode
 from dynabackend.planning.patches import SMALL_SHARE
 from dynabackend.shapes.layout import memory_order
 from dynabackend_codegen.cost.machine import Machine
-from dynabackend_codegen.ir.expr import TRUE, Check, Scan
+from dynabackend_codegen.ir.expr import TRUE, Check, Const, Scan
 from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import postorder
 
@@ -68,6 +69,7 @@ class _Planner:
             t.update.under: t for t in self.tensors if t.update and isinstance(t, Assembled)
         }
         self.binders = {unknown.name: node for node in graph.nodes for unknown in node.binds}
+        self.new_values = {mutation.value for mutation in graph.mutations}
         self.frozen = frozen_values(graph, analysis)
         stored = analysis.gemms.union(analysis.required)
         self.producers = costs.producer_costs(self.tensors, stored, analysis.pairwise, context)
@@ -219,9 +221,7 @@ class _Planner:
         dims = region.covering_loops(read)
         if others or dims is None or not (read.free.issuperset(axes) or region.is_epilogue(read)):
             return False
-        if region.is_closed and (
-            read.free != set(axes) or isinstance(next(iter(region.stores)), Assembled)
-        ):
+        if region.is_closed and (read.free != set(axes) or not self._stores_more(region, tensor)):
             return False
         users = self._users(tensor, uses)
         if any(user is not region.place and user.may_reach(region.place) for user in users):
@@ -232,6 +232,14 @@ class _Planner:
         region.footprints.append(read.free)
         self._inline(region, read)
         return True
+
+    def _stores_more(self, region: Region, tensor: Computed) -> bool:
+        """Return whether a closed region can store a second tensor. Other writes might read it."""
+        first = next(iter(region.stores))
+        if not isinstance(first, Assembled):
+            return True
+        reading = [write for write in first.writes if not isinstance(write.value, Const)]
+        return region.is_piece and len(reading) == 1 and tensor not in self.new_values
 
     def _start_region(self, tensor: Computed) -> ScheduleNode:
         place = ScheduleNode(
@@ -259,6 +267,8 @@ class _Planner:
             region.is_closed = True
             if write.mode.combiner:  # its loops may far outnumber the elements that it writes
                 region.footprints = []
+            is_plain = write.mode is StoreMode.ONCE and not (region.unsplittable or tensor.update)
+            region.is_piece = is_plain and len(tensor.writes) > 1
             region.can_fail = any(isinstance(node, Check) for node in nodes)
             region.stores[tensor] = Write(loops, write.at, write.value, write.mode)
             region.nodes[tensor.origin] = None

@@ -42,6 +42,7 @@ class Region:
         self.points = points(env, loops)  # in its largest loop nest
         # Its rows are settled and it takes no reductions: a scatter, a scan or a matrix product.
         self.is_closed = False
+        self.is_piece = False  # it is closed as one plain write of a tensor, and takes a product
         # Where results are few, the loops of a long reduction serve as axes. The reads that are
         # not inside any reduction then belong to a short epilogue, which has none of those axes.
         self.reduced_axes: list[Var] = []
@@ -165,7 +166,7 @@ class Region:
         if tensor.reductions or read in self.inside_reductions:
             self.inside_reductions.update(sources)
         if read in self.packed:
-            self.packed.update(source for source in sources if source.free >= read.free)
+            self.packed.update(source for source in sources if is_short(read.free - source.free))
         return sources
 
     def _loop(self, extent: Size, taken: set[Var], whole: bool = False) -> Var:

@@ -95,3 +95,21 @@ def by_einsum(q, k, v):
 def test_written_by_hand_it_stores_no_scores(fn, dynamic):
     q, k, v = operands(200, 260)
     assert largest_temporary(check_fused(fn, q, k, v, dynamic=dynamic)) <= k.numel()
+
+
+@pytest.mark.parametrize(("dtype", "queries"), [(torch.bfloat16, 70), (torch.float16, 1)])
+def test_half_types_and_their_grouped_gradients_are_as_accurate_as_eagers(dtype, queries, lowered):
+    shapes = (2, 6, queries, 16), (2, 2, 70, 16), (2, 2, 70, 16)
+    args = [randn(shape).to(dtype).requires_grad_() for shape in shapes]
+    fn = lambda q, k, v: attend(q, k, v, is_causal=queries > 1, enable_gqa=True)
+    compiled = compile_strict(fn)
+
+    def results(function, dtype):
+        inputs = [x.detach().to(dtype).requires_grad_() for x in args]
+        output = function(*inputs)
+        return output, *torch.autograd.grad(output, inputs, args[0].detach().to(dtype))
+
+    found = results(compiled, dtype), results(fn, dtype), results(fn, torch.float64)
+    for ours, eager, exact in zip(*found, strict=True):
+        assert (ours - exact).abs().max() <= 2 * (eager - exact).abs().max()
+    assert compiled.launches and not compiled.library_calls

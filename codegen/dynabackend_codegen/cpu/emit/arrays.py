@@ -41,24 +41,33 @@ class LocalArray:
         self._tiled = sorted(array.tiled, key=lambda tile: tile[0] in mapping.lanes)
         lane = lane_of([*array.dims, *dict(array.tiled)], mapping.lanes)
         self._lanes = mapping.width if lane else 1
+        self._along, self._panel = array.packs_along, array.panel
+        self._panel_width = self._lanes * dict(array.tiled).get(array.panel, 1)  # type: ignore[arg-type]
+        adjacent = array.packs_along or (lane if lane in array.dims and not array.panel else None)
         stride = integer(self._lanes)
         self._strides: dict[Var, Value] = {}
-        if lane in array.dims:
-            self._strides[lane] = integer(1)
-            padding = integer(self._lanes * _MOST_VECTORS)
-            stride = integers.add(integers.size(lane.extent), padding)
-            stride = integers.mul(
-                integers.divide_up(stride, integer(self._lanes)), integer(self._lanes)
+        if adjacent:
+            self._strides[adjacent] = integer(1)
+            width = integer(mapping.width)
+            stride = integers.add(
+                integers.size(adjacent.extent), integer(mapping.width * _MOST_VECTORS)
             )
+            stride = integers.mul(integers.divide_up(stride, width), width)
         self._copy_stride = stride
         stride = integers.mul(stride, integer(math.prod(copies for _, copies in array.tiled)))
         for var in reversed(array.dims):
-            if var is not lane:
+            if var is not adjacent:
                 self._strides[var] = stride
-                stride = integers.mul(stride, integers.size(var.extent))
+                stride = integers.mul(stride, self._counted(var, integers.size(var.extent)))
         self._length = stride
         self.bytes = integers.mul(stride, integer(self._stored.itemsize))
         self.pointer = Value("null", None)
+
+    def _counted(self, var: Var, steps: Value) -> Value:
+        """Return so many steps of a dim in its own unit. A tile that steps back is the last one."""
+        if var is not self._panel:
+            return steps
+        return self._integers.divide_up(steps, integer(self._panel_width))
 
     def _address(self, point: Point) -> Value:
         integers = self._integers
@@ -66,6 +75,9 @@ class LocalArray:
         starts, shift = [], integers.mul(integer(copy), self._copy_stride)
         for var, stride in self._strides.items():
             start, steps = self._axes.position(var, point)
+            if var is self._panel:
+                place = self._axes.open[var].place_in_tile or integer(0)
+                start, steps = self._counted(var, integers.sub(start, place)), integer(0)
             starts.append(integers.mul(start, stride))
             shift = integers.add(shift, integers.mul(steps, stride))
         places = (self._axes.open[var].place_in_tile for var, _ in self._tiled)
@@ -81,7 +93,8 @@ class LocalArray:
         raw = self._instructions.to_memory(value._replace(dtype=self._held))
         scalar_dims = [var for var in self._strides if self._axes.open[var].lanes == 1]
         valid = self._axes.validity(scalar_dims, point)
-        self._pointers.write(self._address(point), self._builder.splat(raw, self._lanes), valid)
+        lanes = self._axes.open[self._along].lanes if self._along else self._lanes
+        self._pointers.write(self._address(point), self._builder.splat(raw, lanes), valid)
 
     def fill(self, value: float) -> None:
         raw = self._instructions.to_memory(constant(value, self._held, self._lanes))

@@ -121,6 +121,11 @@ class Builder:
         scope.written = {k: v for k, v in scope.written.items() if not k.startswith("load")}
         self.effect('fence syncscope("singlethread") seq_cst')
 
+    def pinned(self, value: Value, register: str) -> Value:
+        """Have `value` in a register of that class at this point, and not computed later."""
+        text = f'call {value.type} asm sideeffect "", "={register},0"({value})'
+        return self.here(text, value.dtype, value.lanes)
+
     def call_text(self, name: str, result: str, args: Sequence[Value]) -> str:
         """Declares an external function or intrinsic, and returns the text of a call to it."""
         if name not in self.module.declarations:

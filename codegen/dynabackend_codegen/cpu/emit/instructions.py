@@ -129,7 +129,11 @@ class Instructions:
         return tuple(self._splat(column[0], lanes) for column in results)
 
     def _expand(self, function: Callable[..., Expr], rows: Rows) -> list[Value]:
-        return list(self._inline(function, rows)[0])
+        """Interleave as many rows as hide the latency of each step, and fit in registers."""
+        groups = -(-len(rows) // (self._host.vector_registers // 4))
+        size = -(-len(rows) // groups)
+        parts = (rows[first : first + size] for first in range(0, len(rows), size))
+        return [value for part in parts for value in self._inline(function, part)[0]]
 
     def _inline(self, function: Callable[..., Any], rows: Rows) -> list[Sequence[Value]]:
         """Inline `function`, taking each of its steps in all rows before the next."""

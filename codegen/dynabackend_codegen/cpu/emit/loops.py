@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dynabackend_codegen.cpu.emit.accumulators import (
     Accumulator,
@@ -50,6 +50,7 @@ class _Stretch:
     copies: int
     is_whole: bool  # nothing needs a mask
     steps_back: bool = False  # the last iteration overlaps the one before it, so as to be whole
+    rounds: int = 1
 
 
 class Emitter:
@@ -133,29 +134,30 @@ class Emitter:
         return math.mul(first, unit), math.minimum(math.mul(last, unit), extent)
 
     def _iterate(self, loop: Loop, start: Value, stop: Value, share: Share) -> None:
-        rounds = loop.rounds if loop.block % loop.rounds == 0 else 1
         for stretch in self._stretches(loop, start, stop):
-            copies, end = stretch.copies, stretch.stop
+            copies, end, rounds = stretch.copies, stretch.stop, stretch.rounds
             advance = rounds * copies * loop.lanes
             with self.builder.loop(stretch.start, end, advance, loop.var.name) as position:
                 self.depth += 1
                 first = position
                 if stretch.steps_back:
-                    first = self.integers.minimum(position, integer(loop.var.extent - loop.step))
+                    first = self.integers.minimum(position, integer(loop.extent - loop.step))
                 limit = None if stretch.is_whole else end
                 for skipped in range(rounds):
                     axis = Axis(first, copies, loop.lanes, limit, skipped=skipped)
                     with self.values.inside(loop.var, axis), self._rolled(loop.rolls):
                         if skipped:
-                            self.builder.forget_loads()
+                            self._end_round()
                         else:
-                            self.prefetcher.step(loop, copies == loop.copies)
+                            self.prefetcher.step(loop, advance == loop.advance)
                         self._body(loop.body, self.ranges.inside(loop, position, share))
                 self.depth -= 1
 
     def _stretches(self, loop: Loop, start: Value, stop: Value) -> list[_Stretch]:
         """Return the whole iterations of a loop, and then its tail."""
         math, step, left = self.integers, loop.step, loop.leftover
+        if loop.rounds > 1:
+            return self._in_rounds(loop, start, stop)
         if step == 1 or left == 0:
             return [_Stretch(start, stop, loop.copies, is_whole=True)]
         if loop.tail is not Tail.PEELED:
@@ -169,6 +171,24 @@ class Emitter:
             rest = _Stretch(middle, stop, 1, is_whole=(left or 1) % loop.lanes == 0)
         both = _Stretch(start, middle, loop.copies, is_whole=True), rest
         return [x for x in both if x.start.known is None or x.start.known != x.stop.known]
+
+    def _end_round(self) -> None:
+        """Finish one round's sums before the next one's loads, or LLVM would hold all and spill."""
+        host = self.tools.host
+        for running in self.running.values():
+            for _, (total, *_) in running.states:
+                if total.dtype and total.dtype.bits * total.lanes == host.vector_bits:
+                    total.set(self.builder.pinned(total.get(), "v" if host.is_x86 else "w"))
+        self.builder.forget_loads()
+
+    def _in_rounds(self, loop: Loop, start: Value, stop: Value) -> list[_Stretch]:
+        math, rounds = self.integers, loop.rounds
+        if replace(loop, copies=rounds).leftover == 0:
+            return [_Stretch(start, stop, 1, is_whole=True, rounds=rounds)]
+        count = math.divide(math.maximum(math.sub(stop, start), integer(0)), integer(rounds))
+        middle = math.add(start, math.mul(count, integer(rounds)))
+        whole = _Stretch(start, middle, 1, is_whole=True, rounds=rounds)
+        return [whole, _Stretch(middle, stop, 1, is_whole=True)]
 
     @contextmanager
     def _rolled(self, lane: Var | None) -> Iterator[None]:

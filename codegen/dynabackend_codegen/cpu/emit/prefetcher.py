@@ -50,14 +50,15 @@ class Prefetcher:
             if isinstance(var, Var) and var in self._axes.open:
                 parts.append(math.mul(self._axes.open[var].start, math.size(stride)))
         offset = math.mul(math.total(parts), integer(prefetch.buffer.dtype.itemsize))
-        return self._pointers.advance(self._buffers[prefetch.buffer], U8, [offset])
+        # Left to itself, LLVM would work the address out again in the innermost loop.
+        return self._pointers.locate(self._buffers[prefetch.buffer], U8, [offset, integer(0)])
 
     def _fetch(self, prefetch: Prefetch) -> None:
         builder, math, block = self._builder, self._math, prefetch.block
         itemsize = prefetch.buffer.dtype.itemsize
         counts = (
             math.maximum(
-                math.divide(math.size(loop.var.extent), integer(loop.advance)),
+                math.divide(math.size(loop.extent), integer(loop.advance)),
                 integer(1),
             )
             for loop in prefetch.loops[1:]
@@ -65,13 +66,18 @@ class Prefetcher:
         steps = functools.reduce(math.mul, counts)
         start, cursor = self._cursors[prefetch]
         place, stride = cursor.get(), math.size(block.stride * itemsize)
+        length = math.size(block.length * itemsize)
         if block.rows == 1:
-            offset, end = place, math.size(block.length * itemsize)
+            offset, end = place, length
         else:
-            offset = math.mul(builder.binary("lshr", place, integer(_FRACTION_BITS)), stride)
-            end = math.size(block.rows * (1 << _FRACTION_BITS))
+            passed = builder.binary("lshr", place, integer(_FRACTION_BITS))
+            offset, end = math.mul(passed, stride), math.size(block.rows * (1 << _FRACTION_BITS))
+            if not prefetch.rows:
+                fraction = builder.binary("and", place, integer((1 << _FRACTION_BITS) - 1))
+                along = builder.binary("lshr", math.mul(fraction, length), integer(_FRACTION_BITS))
+                offset = math.add(offset, along)
         cursor.set(math.add(place, math.divide_up(end, steps)))
-        for row in range(prefetch.rows):
+        for row in range(max(prefetch.rows, 1)):
             for line in range(prefetch.lines):
                 shift = math.add(math.mul(integer(row), stride), integer(line * LINE_BYTES))
                 pointer = self._pointers.locate(start, U8, [offset, shift])

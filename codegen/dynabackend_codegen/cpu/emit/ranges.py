@@ -10,7 +10,7 @@ from math import lcm
 from dynabackend_codegen.cpu.emit.axes import Axes, Integers, integer
 from dynabackend_codegen.cpu.emit.builder import Value
 from dynabackend_codegen.cpu.schedule.loops import Loop, LoopTree, loops_in
-from dynabackend_codegen.cpu.schedule.staging import Stage
+from dynabackend_codegen.cpu.schedule.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Ranges:
     def of(self, loop: Loop, share: Share) -> tuple[Value, Value]:
         """Return this thread's start and stop in `loop`: multiples of its step, or its extent."""
         math, part = self.integers, self.stage.part
-        extent = math.size(loop.var.extent)
+        extent = math.size(loop.extent)
         if loop.var.limit is not None:
             extent = math.minimum(extent, self.axes.index(loop.var.limit, {}))
         if loop.is_parallel:

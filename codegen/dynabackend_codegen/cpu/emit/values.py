@@ -11,7 +11,7 @@ from dynabackend_codegen.cpu.emit.axes import Axes, Axis, Integers, Point, integ
 from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant
 from dynabackend_codegen.cpu.emit.math import EXP_OF_NONPOSITIVE
 from dynabackend_codegen.cpu.emit.memory import Memory
-from dynabackend_codegen.cpu.schedule.staging import SKIPPED_TOO_MUCH
+from dynabackend_codegen.cpu.schedule.stage import SKIPPED_TOO_MUCH
 from dynabackend_codegen.cpu.schedule.summation import Summation
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import I32, I64

@@ -26,6 +26,7 @@ LINE_BYTES = 64
 _SMALL_SHARE = 8  # a tensor this much smaller than the second cache is in it already
 _MOST_LINES_IN_A_STEP = 16
 _MOST_STEPS_FOR_A_LINE = 16
+_LINES_AT_ONCE = 8  # this many misses do not fill a core's buffers
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Prefetch:
     """Each iteration of `loops[0]` fetches the `block` at which `index` starts in the next one.
 
     The work is spread over the steps of the other `loops`, each inside the one before. A step
-    fetches `lines` lines from each of `rows` rows.
+    fetches `lines` lines from each of `rows` rows. If `rows` is 0, several steps share a row.
     """
 
     buffer: Buffer
@@ -53,7 +54,7 @@ class Prefetch:
     rows: int
 
 
-def choose_prefetches(tree: LoopTree, setting: Setting) -> list[Prefetch]:
+def choose_prefetches(tree: LoopTree, setting: Setting, stores: bool = True) -> list[Prefetch]:
     sizes, host = setting.sizes, setting.host
     work: dict[tuple[Loop, ...], float] = {}
     for task, path in tree.paths.items():
@@ -70,7 +71,7 @@ def choose_prefetches(tree: LoopTree, setting: Setting) -> list[Prefetch]:
     found: dict[tuple[Buffer, Index], Prefetch] = {}
     for task, path in tree.paths.items():
         accesses: list[Load | Store] = [node for node in task.nodes if isinstance(node, Load)]
-        accesses += [task.subject] if isinstance(task.subject, Store) else []
+        accesses += [task.subject] if stores and isinstance(task.subject, Store) else []
         for access in accesses:
             key = access.buffer, access.index
             if key not in found and (prefetch := chooser.choose(access, path)):
@@ -91,6 +92,10 @@ class _Chooser:
     sizes: Estimator
     host: Host
 
+    @property
+    def has_tiles(self) -> bool:
+        return any(loop.rounds > 1 for loop in self.busiest)
+
     def choose(self, access: Load | Store, path: tuple[Loop, ...]) -> Prefetch | None:
         index, itemsize, size = access.index, access.buffer.dtype.itemsize, self.sizes.size
         if not all(isinstance(atom, Var) for atom, _ in index.terms):
@@ -102,25 +107,35 @@ class _Chooser:
         block = None if depth is None else self._block(index, path[: depth + 1])
         if block is None:
             return None
-        if path == self.busiest and block.rows != 1:
+        is_shared = any(loop.var not in index.free for loop in path[depth:])
+        if path == self.busiest and block.rows != 1 and not is_shared:
             return None
         is_reread = any(loop.var not in index.free for loop in path[:depth])
         if is_reread and total <= self.host.l2_bytes / 2:
             return None
-        loops = self.busiest[depth:]
-        steps = math.prod(-(-self.sizes.extent(loop.var) // loop.advance) for loop in loops[1:])
         length, rows = size(block.length) * itemsize / LINE_BYTES, size(block.rows)
         if length * rows * LINE_BYTES > self.host.l2_bytes / 2:
             return None
-        if not 0 < steps <= length * rows * _MOST_STEPS_FOR_A_LINE:
+        loops, total = self.busiest[depth:], math.ceil(length) * rows
+        # A tile of products is best left alone, if the loop around it has steps enough.
+        while loops[2:] and (
+            loops[-1].rounds == loops[-1].extent
+            or (self.has_tiles and total <= self._steps(loops[:-1]) * _LINES_AT_ONCE)
+        ):
+            loops = loops[:-1]
+        steps = self._steps(loops) * all(x.rounds == 1 for x in loops[:-1])
+        if not 0 < steps <= total * _MOST_STEPS_FOR_A_LINE:
             return None
-        if block.rows == 1:
-            lines, rows = math.ceil(length / steps), 1
+        if block.rows == 1 or steps >= 2 * rows:
+            lines, rows = math.ceil(length * rows / steps), int(block.rows == 1)
         else:
             lines, rows = math.ceil(length), math.ceil(rows / steps)
         if lines * rows > _MOST_LINES_IN_A_STEP:
             return None
         return Prefetch(access.buffer, index, block, loops, lines, rows)
+
+    def _steps(self, loops: tuple[Loop, ...]) -> int:
+        return math.prod(-(-self.sizes.size(loop.extent) // loop.advance) for loop in loops[1:])
 
     def _depth(self, index: Index, path: tuple[Loop, ...]) -> int | None:
         """Of the innermost loop that moves the access, and repeats the busiest loop in full."""

@@ -11,7 +11,7 @@ from dynabackend_codegen.cost.access import access_cost, contiguous_variable
 from dynabackend_codegen.cost.work import operation_cost
 from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, lane_of
 from dynabackend_codegen.cpu.schedule.setting import Setting
-from dynabackend_codegen.cpu.schedule.staging import Stage
+from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.cpu.schedule.summation import SUM_BLOCK, Summation, summation_for
 from dynabackend_codegen.cpu.schedule.tasks import Task, find_tasks
 from dynabackend_codegen.ir import prims, reducers
@@ -19,11 +19,12 @@ from dynabackend_codegen.ir.dtypes import F32, F64, DType
 from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Store, StoreMode
-from dynabackend_codegen.ir.sizes import is_static
+from dynabackend_codegen.ir.sizes import Size, is_static
 
 _MOST_UNROLLED_WORK = 256
 _LONG_CHAIN = 8  # the cost of an operation whose steps wait for each other, as a polynomial's do
 _MOST_TAPS = 7
+_MOST_WINDOW = 9
 _ROUNDS = 4
 
 
@@ -41,6 +42,8 @@ class Loop:
     copies: int  # steps, or vectors, in each iteration
     lanes: int
     is_parallel: bool  # threads share it out
+    # Nested loops over adjacent memory run as one: the innermost has all steps, and the others one.
+    extent: Size
     body: list[Loop | Task] = field(default_factory=list)
     opens: list[Task] = field(default_factory=list)  # reductions and scans that start with it
     tail: Tail = Tail.MASKED
@@ -48,7 +51,7 @@ class Loop:
     flushes: list[Task] = field(default_factory=list)
     skips: int = 0  # if not 0, it keeps to the stage's masked range, in multiples of this
     rolls: Var | None = None  # its body takes the tile of this variable one vector at a time
-    rounds: int = 1  # how often its body is written out; it divides the extent
+    rounds: int = 1  # how often its body is written out; steps that are left run one by one
 
     @property
     def step(self) -> int:
@@ -58,12 +61,12 @@ class Loop:
     def leftover(self) -> int | None:
         """The steps after the last whole iteration, or None if their number is not fixed."""
         var = self.var
-        if not is_static(var.extent) or self.block % self.step:
+        if not is_static(self.extent) or self.block % self.step:
             return None
         if self.skips and self.skips % self.step:
             return None
         if var.limit is None:
-            return var.extent % self.step
+            return self.extent % self.step
         ends = [var.extent, var.limit.offset, *(step for _, step in var.limit.terms)]
         return 0 if all(is_static(end) and not end % self.step for end in ends) else None
 
@@ -87,6 +90,8 @@ class Array:
     tiled: tuple[tuple[Var, int], ...]
     dtypes: tuple[DType, ...]  # of the value, or of the state of a reduction that accumulates here
     depth: int  # the number of loops that its task shares with all of its users
+    packs_along: Var | None = None  # it is written by vectors along this dim, and read by elements
+    panel: Var | None = None  # this dim counts whole tiles of the lanes
 
 
 @dataclass(frozen=True)
@@ -155,7 +160,20 @@ class _TreeBuilder:
                     (loop.var, loop.copies) for loop in self.paths[task][:depth] if loop.var in free
                 ]
                 dims = tuple(var for var in task.loops[depth:] if var in free)
-                arrays[task] = Array(dims, tuple(tiled), self._held_dtypes(task), depth)
+                panel = self._panel(task, depth, tasks)
+                if panel:
+                    tiled.append((panel.var, panel.copies))
+                    dims = (panel.var, *(var for var in dims if var is not panel.var))
+                arrays[task] = Array(
+                    dims,
+                    tuple(tiled),
+                    self._held_dtypes(task),
+                    depth,
+                    task.packs_along
+                    if task.packs_along in set(dims) - self.mapping.lanes
+                    else None,
+                    panel.var if panel else None,
+                )
         sums = {
             task: self._summation(task)
             for task in tasks
@@ -170,6 +188,53 @@ class _TreeBuilder:
             loop.block = min((lengths[task] for task in loop.flushes), default=0)
             loop.rolls = self._rolled_lane(loop, arrays)
         return LoopTree(body, self.parallel, arrays, self.paths, sums)
+
+    def _panel(self, task: Task, depth: int, tasks: list[Task]) -> Loop | None:
+        """Return the loop over a packed factor's lanes, if all of its users take the same tiles."""
+        lane = self.stage.product_lane
+        if (
+            lane not in task.loops[depth:]
+            or not task.loops[depth + 1 :]
+            or isinstance(task.subject, Reduce)
+        ):
+            return None
+        users = [task, *(user for user in tasks if task in user.needs)]
+        loops = [loop for user in users for loop in self.paths[user] if loop.var is lane]
+        kinds = {(loop.step, loop.leftover == 0 or loop.tail) for loop in loops}
+        return loops[0] if len(kinds) == 1 and loops[0].tail is not Tail.PEELED else None
+
+    def _flat_loops(self, task: Task) -> tuple[Var, ...]:
+        """Return the innermost loops of a transposing copy that together walk adjacent memory."""
+        loads = [node for node in task.nodes if isinstance(node, Load)]
+        lane = self.stage.product_lane
+        is_copy = not (task.needs or isinstance(task.subject, Store | Reduce))
+        if not is_copy or len(loads) != 1 or any(x.indices for x in task.nodes if x not in loads):
+            return ()
+        flat, step = list[Var](), 1
+        for var in reversed(task.loops if lane in task.loops else ()):
+            is_whole = is_static(var.extent) and not var.limit and var not in self.blocks
+            if var is lane or var in self.mapping.parallel or var in self.mapping.tiles:
+                break
+            if not is_whole or loads[0].index.stride(var) != step:
+                break
+            flat.insert(0, var)
+            step *= var.extent
+        return tuple(flat) if len(flat) > 1 else ()
+
+    def _new_loop(
+        self, var: Var, tasks: list[Task], path: tuple[Loop, ...], name: str, is_parallel: bool
+    ) -> Loop:
+        width, flat = self.mapping.width, self._flat_loops(tasks[0])
+        outside = [loop.extent for loop in path if loop.var in flat]
+        if var in flat and len(tasks) == 1 and outside == [1] * flat.index(var):
+            extent = math.prod(each.extent for each in flat) if var is flat[-1] else 1
+            return Loop(var, min(width, extent), 1, False, extent, tail=Tail.OVERLAPPED)
+        if all(task.packs_along is var for task in tasks):
+            if var in self.mapping.lanes:
+                return Loop(var, self.mapping.tiles.get(var, 1), width, False, var.extent)
+            return Loop(var, 1, width, False, var.extent, tail=Tail.PEELED)
+        lanes = width if var in self.mapping.lanes else 1
+        return Loop(var, self._copies(var, tasks, path, name), lanes, is_parallel, var.extent)
 
     def _skipping_unit(self, var: Var, path: tuple[Loop, ...]) -> int:
         skipping = self.stage.skipping
@@ -220,6 +285,10 @@ class _TreeBuilder:
         is_fixed = is_static(var.extent) and not (var.limit or loop.skips)
         if is_fixed and var.extent > loop.step and all(self._is_repeatable(t, var) for t in tasks):
             legal.append(Tail.OVERLAPPED)
+        if all(task.packs_along is var for task in tasks):
+            return self.choices.take(
+                f"{name}.tail", legal[0 if self.outer_axis else -1], lambda: legal
+            )
         if loop.is_innermost:
             is_brief = is_static(var.extent) and var.extent < 8 * self.mapping.width
             is_one_vector = var in self.mapping.lanes and loop.copies == 1
@@ -246,17 +315,15 @@ class _TreeBuilder:
                 body += group
                 self.paths.update(dict.fromkeys(group, path))
                 continue
-            lanes = self.mapping.width if var in self.mapping.lanes else 1
             name, self.count = f"loop{self.count}", self.count + 1
-            copies = self._copies(var, group, path, name)
-            loop = Loop(var, copies, lanes, is_parallel=group is shared)
+            loop = self._new_loop(var, group, path, name, is_parallel=group is shared)
             loop.skips = self._skipping_unit(var, path)
             self.parallel += [loop] if loop.is_parallel else []
             for task in group:
                 is_scan = isinstance(task.subject, Scan) and task.subject.along is var
                 loop.opens += [task] if is_scan or task.result_depth == depth else []
             loop.body = self._arrange(group, (*path, loop))
-            if loop.step > 1:
+            if loop.step > 1 and loop.tail is Tail.MASKED:
                 loop.tail = self._tail(loop, group, name)
             loop.rounds = self._rounds(loop)
             body.append(loop)
@@ -282,14 +349,18 @@ class _TreeBuilder:
                 and all(isinstance(node, Load) or node is task.subject for node in task.nodes)
             )
 
-        is_plain = loop.step == 1 and var is not self.outer_axis and all(map(is_product, loop.body))
-        if not is_plain or not is_static(var.extent) or var.limit:
-            return 1
-        return (
-            var.extent
-            if 0 < var.extent <= _MOST_TAPS and not loop.skips
-            else math.gcd(var.extent, _ROUNDS)
-        )
+        is_single = loop.step == 1 and var is not self.outer_axis and not loop.is_parallel
+        (inner, *others), extent = loop.body, var.extent
+        if isinstance(inner, Loop) and is_single and not (others or var.limit or loop.skips):
+            is_window = (
+                inner.is_innermost and 1 < inner.rounds == inner.extent and is_static(extent)
+            )
+            is_window = is_window and all(t.binds(var) for t in inner.body if isinstance(t, Task))
+            return max(extent, 1) if is_window and extent * inner.rounds <= _MOST_WINDOW else 1
+        is_plain = is_single and all(map(is_product, loop.body))
+        if not is_plain or not is_static(var.extent) or var.extent > _MOST_TAPS:
+            return _ROUNDS if is_plain else 1
+        return 1 if var.limit or loop.skips else max(var.extent, 1)
 
     def _group(self, tasks: list[Task], following: dict[Task, Var | None]) -> list[list[Task]]:
         """Tasks that share their next loop, or have none, in the order in which they run."""
@@ -301,6 +372,10 @@ class _TreeBuilder:
             # A transposing task wants a tile of its own shape.
             is_alone = (
                 var and self._transposes(later, var) and len(earlier.loops) > len(later.loops)
+            )
+            is_epilogue = isinstance(later.subject, Store) and isinstance(earlier.subject, Reduce)
+            is_alone = is_alone or (
+                self.stage.defers_epilogue and is_epilogue and later.loops[-1] is var
             )
             return int(bool(var and (earlier.binds(var) or is_alone)))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,13 +16,15 @@ from dynabackend_codegen.cost.access import (
 )
 from dynabackend_codegen.cost.work import operation_cost
 from dynabackend_codegen.cpu.schedule.setting import Setting
-from dynabackend_codegen.cpu.schedule.staging import Stage
+from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.cpu.schedule.tiling import Tiler, Tiling, copies, has_long_code, tile_sizes
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import F64
-from dynabackend_codegen.ir.expr import Apply, Load, Reduce, Scan, loops_of
+from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var, in_order
+from dynabackend_codegen.ir.kernel import Nest
 from dynabackend_codegen.ir.sizes import is_static
+from dynabackend_codegen.ir.traversal import postorder
 
 SHORT_EXTENT = 8
 
@@ -33,6 +35,8 @@ ACROSS_LANES_COST = 12
 _LANES_ON_TERMS_COST = 0.15
 _LANES_ON_BATCH_COST = 0.5
 _HIDDEN_LOAD_COST = 0.9  # plain loads run beside the arithmetic
+_PACKING_COST = 0.5
+_ONE_VECTOR_COST = 0.3  # a tile that is one vector wide has a load for each multiplication
 _MASKED_STORE_COST = 12  # before AVX-512
 _STREAMED_ROWS = 4
 _MINOR_STORE = 16  # a store this many times smaller than all of them has no say in the mapping
@@ -61,8 +65,18 @@ def choose_mapping(stage: Stage, setting: Setting) -> LoopMapping:
     return _Mapper(stage, setting).run()
 
 
+def choose_product_lane(nest: Nest, setting: Setting) -> Var | None:
+    """Return the lanes of a product, whose broadcast factor is converted by whole vectors."""
+    factors = (x for node in nest.nodes if isinstance(node, Reduce) for x in node.args)
+    converted = postorder(factor for factor in factors if not isinstance(factor, Load))
+    return next(iter(_Mapper(Stage(nest), setting, set(converted)).choose_lanes()), None)
+
+
 class _Mapper:
-    def __init__(self, stage: Stage, setting: Setting) -> None:
+    def __init__(
+        self, stage: Stage, setting: Setting, packed: Container[Expr] | None = None
+    ) -> None:
+        self.packed = packed  # for a product, what is computed by vectors whatever the lanes
         self.stage = stage
         self.nest = nest = stage.nest
         self.sizes = sizes = setting.sizes
@@ -87,21 +101,22 @@ class _Mapper:
 
     def run(self) -> LoopMapping:
         take = self.choices.take
-        lanes = self._choose_lanes()
-        unrolled = take("unrolled", self._choose_unrolled(lanes), lambda: [()])
+        lane = self.stage.product_lane
+        lanes = frozenset([lane]) if lane else self.choose_lanes()
+        unrolled = () if lane else take("unrolled", self._choose_unrolled(lanes), lambda: [()])
         parallel = [var for var in self.nest.parallel if var not in unrolled]
         tiling = self._tile_reductions(parallel, lanes, unrolled)
-        if all(node.free.issuperset(parallel) for node in self.reductions):
+        if not lane and all(node.free.issuperset(parallel) for node in self.reductions):
             # An operand is packed, or at least cached, once for all the tasks that reuse it.
             parallel.sort(key=tiling.reusing.__contains__)
-        keeps_order = bool(self.stage.part or self.stage.blocks)
+        keeps_order = bool(self.stage.part or self.stage.blocks or lane)
         order = take(
             "order",
             tuple(parallel),
             lambda: [tuple(parallel)] if keeps_order else itertools.permutations(parallel),
         )
         bulky = [var for node in self.reductions if has_long_code(node) for var in node.free]
-        preferred = self._tile_transposes(lanes, (*unrolled, *bulky))
+        preferred = {} if lane else self._tile_transposes(lanes, (*unrolled, *bulky))
         preferred |= {var: tile for var, tile in tiling.tiles.items() if tile > 1}
         tiles = {
             var: take(f"tile.{var}", preferred.get(var, 1), partial(tile_sizes, var in lanes))
@@ -111,7 +126,7 @@ class _Mapper:
         tiles = {var: tile for var, tile in (preferred | tiles).items() if tile > 1}
         return LoopMapping(order, lanes, self.width, unrolled, tiles)
 
-    def _choose_lanes(self) -> frozenset[Var]:
+    def choose_lanes(self) -> frozenset[Var]:
         barred = self.stepwise | {var for n in self.reductions if n.fixed_order for var in n.over}
         for node in self.reductions:
             columns = node.free.difference(self.nest.parallel)
@@ -144,6 +159,8 @@ class _Mapper:
                 cost = access_cost(node.index, lane_of(node.free, lanes)) - _HIDDEN_LOAD_COST
             else:
                 cost = operation_cost(node)
+            if node in (self.packed or ()) and lanes.isdisjoint(node.free):
+                cost = (cost + _PACKING_COST * isinstance(node, Load)) / self.width
             total += cost * self._steps(loops_of(node), lanes)
             if isinstance(node, Reduce) and not lanes.isdisjoint(node.over):
                 total += ACROSS_LANES_COST * self._steps(node.free, lanes)
@@ -171,6 +188,8 @@ class _Mapper:
     def _ragged_share(self, lane: frozenset[Var]) -> float:
         """The work that is added when a product's vectors do not make whole tiles."""
         vectors = self._steps(lane, lane)
+        if vectors == 1 and lane and self.packed is not None:
+            return _ONE_VECTOR_COST
         widest = self.host.vector_registers // 5
         return min(-vectors % tile for tile in range(2, widest + 1)) / vectors if vectors > 1 else 0
 
@@ -227,9 +246,11 @@ class _Mapper:
         if not looped:
             return Tiling({}, [])
         free = [var for var in self.nest.variables if var not in (*unrolled, *self.stepwise)]
-        return Tiler(free, parallel, lanes, self.width, unrolled, self.sizes, self.host).tile(
-            looped
+        is_product = self.stage.product_lane is not None
+        tiler = Tiler(
+            free, parallel, lanes, self.width, unrolled, self.sizes, self.host, is_product
         )
+        return tiler.tile(looped)
 
     def _tile_transposes(self, lanes: frozenset[Var], unrolled: tuple[Var, ...]) -> dict[Var, int]:
         """Whole cache lines of an operand that lies across the lanes are read at once."""

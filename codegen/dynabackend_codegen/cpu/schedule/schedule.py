@@ -15,7 +15,8 @@ from dynabackend_codegen.cpu.schedule.loops import Loop, LoopTree, build_loops
 from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, choose_mapping
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.splitting import with_column_tasks, with_splits
-from dynabackend_codegen.cpu.schedule.staging import Stage, Stager, in_fixed_order
+from dynabackend_codegen.cpu.schedule.stage import Stage
+from dynabackend_codegen.cpu.schedule.staging import Stager, in_fixed_order
 from dynabackend_codegen.cpu.schedule.tasks import Task
 from dynabackend_codegen.cpu.schedule.timing import Timer
 from dynabackend_codegen.ir.expr import Apply, Buffer, Load, Reduce, Reducer, Scan, loops_of
@@ -58,7 +59,7 @@ class StageSchedule:
                 f"prefetches {', '.join(fetched)}": fetched,
             }
             listed = ", ".join(note for note, applies in notes.items() if applies)
-            yield f"for {item.var} < {item.var.extent}:{f'  # {listed}' if listed else ''}"
+            yield f"for {item.var} < {item.extent}:{f'  # {listed}' if listed else ''}"
             yield from (f"  {line}" for line in self._lines(item.body))
 
     def _task_line(self, task: Task) -> str:
@@ -117,7 +118,7 @@ def _schedule(stage: Stage, setting: Setting) -> StageSchedule:
         stage, setting = in_fixed_order(stage, repeated), setting.within("ordered")
         mapping = choose_mapping(stage, setting)
         tree = build_loops(stage, mapping, setting)
-    prefetches = choose_prefetches(tree, setting)
+    prefetches = choose_prefetches(tree, setting, not (stage.product_lane and stage.outer_axis))
     return StageSchedule(stage, mapping, tree, prefetches, work, int(setting.machine.parallel_work))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from dynabackend_codegen.cpu.schedule.setting import Setting
-from dynabackend_codegen.cpu.schedule.staging import MANY_TASKS, Stage
+from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, Stage
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.expr import Expr, Load, Reduce, Scan
 from dynabackend_codegen.ir.index import Var, as_index
@@ -28,7 +28,7 @@ def with_column_tasks(stage: Stage, setting: Setting) -> Stage:
     for var in splittable(stage):
         is_column = var not in nest.parallel and all(var in loops for loops in results)
         if is_column and sizes.extent(var) >= 2 * COLUMN_BLOCK:
-            split, _ = _split(stage, var, COLUMN_BLOCK)
+            split, _ = split_loop(stage, var, COLUMN_BLOCK)
             batch = [axis for axis in nest.parallel if axis is not stage.part]
             parallel = (*batch, *split.blocks, *nest.parallel[len(batch) :])
             return replace(split, nest=Nest(split.nest.stores, parallel))
@@ -63,7 +63,7 @@ def with_splits(stage: Stage, setting: Setting) -> Stage:
             return [n for n in blocks if not (n and var.limit and var.extent % n)]
 
         if block := setting.choices.take(f"split.{var}", preferred.get(var, 0), legal):
-            stage, inner = _split(stage, var, block)
+            stage, inner = split_loop(stage, var, block)
             pending.append(inner)
     return stage
 
@@ -73,6 +73,7 @@ def splittable(stage: Stage) -> list[Var]:
     nest = stage.nest
     if (
         stage.skipping
+        or stage.product_lane
         or any(s.colliding for s in nest.stores)
         or any(isinstance(n, Scan) for n in nest.nodes)
     ):
@@ -85,7 +86,7 @@ def splittable(stage: Stage) -> list[Var]:
     return [var for var in nest.variables if var not in taken]
 
 
-def _split(stage: Stage, var: Var, block: int) -> tuple[Stage, Var]:
+def split_loop(stage: Stage, var: Var, block: int) -> tuple[Stage, Var]:
     """Return the stage with `var` in blocks, and the variable that runs within a block."""
     limit = var.limit or (None if is_static(var.extent) and not var.extent % block else var.extent)
     outer_limit = var.limit and (var.limit + (block - 1)) // block

@@ -11,17 +11,18 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import takewhile
 
 from dynabackend_codegen.cost.work import MEMORY_ACCESS_COST
+from dynabackend_codegen.cpu.schedule.products import block_product
 from dynabackend_codegen.cpu.schedule.setting import Setting
+from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, SKIPPED_TOO_MUCH, Skipping, Stage
 from dynabackend_codegen.ir.dtypes import I64
 from dynabackend_codegen.ir.expr import (
     TRUE,
     Buffer,
     Expr,
-    Fault,
     Load,
     Reduce,
     Reducer,
@@ -40,7 +41,6 @@ from dynabackend_codegen.passes.mask_bounds import find_mask_bounds
 from dynabackend_codegen.passes.split_reduction import merged_from_parts
 
 _FEWEST_TASKS = 8
-MANY_TASKS = 64  # a large kernel is split for this many cores
 LONG_ROW = 1 << 15  # an idle core is worth the extra passes over the parts of such a row
 _CACHE_LINE = 64
 _MOST_PARTIAL_RESULTS = 1 << 21
@@ -48,35 +48,10 @@ _MOST_PARTIAL_RESULTS = 1 << 21
 _REGISTER_COLUMNS = 128
 
 
-# A stage reports this if it skipped terms that count. It then runs again without skipping.
-SKIPPED_TOO_MUCH = Fault(RuntimeError, "a masked term was not neutral")
-
-
-@dataclass(frozen=True)
-class Skipping:
-    """The range of `var` that each task needs, for as long as `switch` holds 1."""
-
-    var: Var
-    start: Expr
-    stop: Expr
-    switch: Buffer
-
-
-@dataclass(frozen=True)
-class Stage:
-    """Threads share out `nest.parallel`, which all of the stores have and no reduction binds."""
-
-    nest: Nest
-    # A reduced variable whose loop comes right after the parallel ones, outside all others.
-    outer_axis: Var | None = None
-    part: Var | None = None  # the last parallel axis, if that stands for a range of `outer_axis`
-    blocks: frozenset[Var] = frozenset()  # the variables that count the blocks of split loops
-    skipping: Skipping | None = None
-    enclosing: tuple[Var, ...] = ()  # every thread runs these loops, around the parallel ones
-
-
 class Stager:
     def __init__(self, setting: Setting) -> None:
+        self._setting = setting
+        self._products: list[Stage] = []
         self._sizes = setting.sizes
         self._host = setting.host
         self._choices = setting.choices
@@ -91,7 +66,7 @@ class Stager:
     def _with_skipping(self, stage: Stage) -> list[Stage]:
         """Return stages that find the range that a mask leaves, and one that keeps to it."""
         nest = stage.nest
-        variables = [] if stage.outer_axis else nest.variables
+        variables = [] if stage.outer_axis or stage.blocks else nest.variables
         bounds = find_mask_bounds(nest, variables, self._sizes)
         if not bounds or not self._choices.flag(f"skip{len(self.temporaries)}", True):
             return [stage]
@@ -121,9 +96,29 @@ class Stager:
             return [Stage(replace(nest, parallel=()))]
         if any(s.colliding for s in nest.stores) or any(isinstance(n, Scan) for n in nest.nodes):
             return [self._ordered_stage(nest)]
+        if blocked := block_product(nest, self._setting.within(f"product{len(self._products)}")):
+            self._products.append(blocked)
+            return self._product_stages(blocked)
         parallel, outer_axis = self._choose_parallel(nest)
         in_parts = outer_axis is not None and self._needs_parts(parallel, outer_axis)
         return self._peel(nest, parallel, outer_axis, in_parts)
+
+    def _product_stages(self, stage: Stage) -> list[Stage]:
+        """Have threads share out the terms of a product whose results make too few tasks."""
+        nest, axis, lane = stage.nest, stage.outer_axis, stage.product_lane
+        tasks = self._sizes.points(nest.parallel)
+        if not (axis and lane) or stage.blocks != {axis} or tasks >= _FEWEST_TASKS:
+            return [stage]
+        (total,) = (node for node in nest.nodes if isinstance(node, Reduce) and axis in node.over)
+        part, order, partials = self._part(axis, [total], tasks), nest.stores[0].over, list[Store]()
+        layout = (*(var for var in order if var is not lane), lane)
+        merged = merged_from_parts(
+            total, [part], lambda state: self._stored(state, [part, *layout], partials)
+        )
+        first = Nest((replace(partials[0], over=(part, *order)),), (*nest.parallel, part))
+        rewriter = Rewriter(replaced={total: merged})
+        last = tuple(replace(store.rewritten(rewriter), over=layout) for store in nest.stores)
+        return [replace(stage, nest=first, part=part), *self._split(Nest(last, layout))]
 
     def _ordered_stage(self, nest: Nest) -> Stage:
         """Return the stage of a scan or a scatter, some of whose loops must run in order."""

@@ -8,6 +8,7 @@ from math import prod
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.expr import Load, Reduce
 from dynabackend_codegen.ir.sizes import is_static
+from dynabackend_codegen.ir.traversal import postorder
 
 # Long float sums add this many steps at a time, then add that to a compensated total.
 SUM_BLOCK = 32
@@ -48,9 +49,12 @@ def summation_for(node: Reduce, lanes: int, step: int, copies: int) -> Summation
         return Summation()
     block = SUM_BLOCK
     if node.reducer is reducers.DOT and (node.fixed_order or copies >= _MATRIX_TILE):
-        is_stored = node.fixed_order or all(isinstance(arg, Load) for arg in node.args)
-        block = _MATRIX_BLOCK if is_stored else 2 * SUM_BLOCK
-    if steps is not None and steps <= block:
+        is_plain = all(isinstance(x, Load) or not x.free >= node.free for x in node.args)
+        is_plain &= not any(isinstance(x, Reduce) for x in postorder(node.args))
+        block = _MATRIX_BLOCK if is_plain or node.fixed_order else 2 * SUM_BLOCK
+    if steps is not None and steps <= block * (
+        2 if block == _MATRIX_BLOCK and not node.fixed_order else 1
+    ):
         return Summation()
     # Siblings share the shortest of their blocks, which must not change a fixed order.
     return in_blocks(SUM_BLOCK if node.fixed_order else block)

@@ -8,19 +8,23 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from dynabackend_codegen.cost.access import access_cost
+from dynabackend_codegen.cost.access import access_cost, contiguous_variable
 from dynabackend_codegen.cost.work import operation_cost
 from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, lane_of
+from dynabackend_codegen.cpu.schedule.products import packs_rows
 from dynabackend_codegen.cpu.schedule.setting import Setting
-from dynabackend_codegen.cpu.schedule.staging import Stage
-from dynabackend_codegen.ir.expr import Expr, Load, Reduce, Scan, loops_of
+from dynabackend_codegen.cpu.schedule.stage import Stage
+from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Store
 from dynabackend_codegen.ir.sizes import is_static
+from dynabackend_codegen.ir.traversal import postorder
 
 # Keeping a value costs a store, and a load for each use.
 _KEEPING_COST = 2.5
 _FEWEST_REUSES = 3
+_REUSES_OF_A_CAST = 8  # its copy is larger than what it is made from
 
 
 @dataclass(eq=False)
@@ -29,6 +33,8 @@ class Task:
     loops: tuple[Var, ...]  # outermost first
     needs: dict[Task, None] = field(default_factory=dict)
     nodes: list[Expr] = field(default_factory=list)  # what it evaluates itself
+    # A factor of a product is copied by vectors along this variable, even if users broadcast it.
+    packs_along: Var | None = None
 
     def binds(self, var: Var) -> bool:
         return isinstance(self.subject, Reduce) and var in self.subject.over
@@ -51,6 +57,10 @@ def find_tasks(
     return _TaskFinder(stage, mapping, setting).run(unshared)
 
 
+def _is_conversion(node: Expr) -> bool:
+    return isinstance(node, Apply) and node.prim is prims.CAST and isinstance(node.args[0], Load)
+
+
 class _TaskFinder:
     def __init__(self, stage: Stage, mapping: LoopMapping, setting: Setting) -> None:
         self.stage = stage
@@ -58,6 +68,11 @@ class _TaskFinder:
         self.sizes = sizes = setting.sizes
         self.host = setting.host
         self.choices = setting.choices
+        self.factors = self._packed_factors(setting)
+        products = (
+            x for x in stage.nest.nodes if isinstance(x, Reduce) and x.reducer is reducers.DOT
+        )
+        self.conversions = {x for node in products for x in node.args if _is_conversion(x)}
         self.costs: dict[Expr, float] = {}  # of one evaluation, given the reductions' results
         for node in stage.nest.nodes:
             if self._needs_loops(node):
@@ -71,6 +86,27 @@ class _TaskFinder:
                 x for x in set(node.operands) if self._looped(x.free) == self._looped(node.free)
             )
             self.costs[node] = min(repeats * (own + sum(self.costs[x] for x in varying)), 1e6)
+
+    def _packed_factors(self, setting: Setting) -> dict[Expr, Var | None]:
+        """Return the factors of a blocked product that must be kept, each with its own lanes."""
+        lane, found = self.stage.product_lane, dict[Expr, Var | None]()
+        for total in self.stage.nest.nodes if lane else ():
+            if lane and isinstance(total, Reduce) and total.reducer is reducers.DOT:
+                for factor in total.args:
+                    if packs_rows(factor, total, lane, setting):
+                        found[factor] = self._adjacent_variable(factor)
+                    elif not isinstance(factor, Load) and not factor.free >= total.free:
+                        found[factor] = None
+        return found
+
+    def _adjacent_variable(self, factor: Expr) -> Var | None:
+        """Return the long variable along which all loads of a factor are adjacent or the same."""
+        loads = [node for node in postorder([factor]) if isinstance(node, Load)]
+        loads.sort(key=lambda node: -self.sizes.points(node.free))
+        var = contiguous_variable(loads[0].index) if loads else None
+        if var is None or var in self.stage.blocks or self.sizes.extent(var) < self.mapping.width:
+            return None
+        return var if all(node.index.stride(var) in (0, 1) for node in loads) else None
 
     def _looped(self, variables: frozenset[Var]) -> frozenset[Var]:
         return variables.difference(self.mapping.unrolled)
@@ -99,9 +135,7 @@ class _TaskFinder:
                 groups = [[owner] for owner in owners] if node in unshared else [list(owners)]
                 owners = {}
                 for group in groups:
-                    tasks.append(
-                        Task(node, self._loops(node, max(group, key=lambda t: len(t.loops))))
-                    )
+                    tasks.append(self._task(node, max(group, key=lambda t: len(t.loops))))
                     owners[tasks[-1]] = None
                     for owner in group:
                         owner.needs[tasks[-1]] = None
@@ -111,6 +145,24 @@ class _TaskFinder:
                 users.setdefault(operand, {}).update(owners)
         return [*reversed(tasks), *stores]
 
+    def _task(self, node: Expr, user: Task) -> Task:
+        loops, along, lane = (
+            self._loops(node, user),
+            self.factors.get(node),
+            self.stage.product_lane,
+        )
+        if node in self.conversions and not lane and self.mapping.lanes.isdisjoint(node.free):
+            along = self._adjacent_variable(node)
+        along = None if along in (*self.mapping.parallel, self.stage.outer_axis) else along
+        if lane and lane in loops[:-1] and not isinstance(node, Reduce):
+            # Panels that are packed together are read row by row, in the order of their memory.
+            depth = loops.index(lane) + 1
+            is_apart = loops[:depth] != user.loops[:depth]
+            along = lane if is_apart and self._adjacent_variable(node) is lane else None
+        if along is None or along not in loops:
+            return Task(node, loops)
+        return Task(node, (*(var for var in loops if var is not along), along), packs_along=along)
+
     def _store_loops(self, store: Store) -> tuple[Var, ...]:
         mapping, outer_axis = self.mapping, self.stage.outer_axis
         outer = (*(v for v in self.stage.enclosing if v not in mapping.unrolled), *mapping.parallel)
@@ -119,7 +171,7 @@ class _TaskFinder:
         scanned = [node.along for node in self.stage.nest.nodes if isinstance(node, Scan)]
         if scanned:
             inner.sort(key=scanned.__contains__)  # running totals are held in registers
-        elif not store.colliding:
+        elif not (store.colliding or self.stage.product_lane):
             inner.sort(
                 key=lambda var: (
                     var is not outer_axis,
@@ -133,6 +185,8 @@ class _TaskFinder:
         """In the user's order, so that the two can share loops."""
         outer_axis, part = self.stage.outer_axis, self.stage.part
         wanted = node.free | {part} if part and outer_axis in loops_of(node) else node.free
+        if self.stage.product_lane:  # each block packs what it needs for itself
+            wanted |= self.stage.blocks
         kept = [var for var in user.loops if var in wanted]
         if not isinstance(node, Reduce):
             return tuple(kept)
@@ -151,17 +205,20 @@ class _TaskFinder:
         free = self._looped(node.free)
         if not free or not (node.operands or node.indices):
             return None
+        if node in self.factors:
+            return True
         cost = self.costs[node]
+        own = {self.stage.part, *(self.stage.blocks if self.stage.product_lane else ())}
         for user in users:
             order = user.loops[: max(map(user.loops.index, free)) + 1]
-            skipped = [var for var in order if var not in free and var is not self.stage.part]
+            skipped = [var for var in order if var not in free and var not in own]
             if skipped and self._trips(skipped) >= _FEWEST_REUSES:
                 # A loop that it does not depend on would compute it again at every step.
                 stored = order[order.index(skipped[0]) :]
                 is_costly = cost > _KEEPING_COST or self._is_scattered(node, order[-1])
-                return is_costly and self._fits(
-                    node, stored, 16 * self.host.l2_bytes, isinstance(node, Load)
-                )
+                is_costly |= node in self.conversions and self._trips(skipped) >= _REUSES_OF_A_CAST
+                is_copy = isinstance(node, Load) or node in self.conversions
+                return is_costly and self._fits(node, stored, 16 * self.host.l2_bytes, is_copy)
         if len(users) < 2:
             return None
         if cost <= _KEEPING_COST:

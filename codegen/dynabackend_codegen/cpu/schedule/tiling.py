@@ -21,6 +21,7 @@ LATENCY = 10
 _LOOP_COST = 1.0
 _SCALAR_LOAD_COST = 0.25
 _VECTOR_LOAD_COST = 0.5
+_PANEL_LOAD_COST = 0.8
 _UNCACHED_PANEL_COST = 1.2
 _MOST_WORK_IN_A_STEP = 160
 _MOST_VECTORS = 8
@@ -73,6 +74,7 @@ class Tiler:
     unrolled: Sequence[Var]
     sizes: Estimator
     host: Host
+    streams_panels: bool = False  # its vectors come from the second cache
 
     def tile(self, reductions: Sequence[Reduce]) -> Tiling:
         """The costliest reduction chooses first; others that matter tile what it leaves."""
@@ -137,9 +139,9 @@ class Tiler:
             return math.inf
         chain = 1 + arithmetic / count(main) / 3 if intermediate else 1
         time = max(arithmetic, LATENCY * chain if lane else 0, sum(map(count, step.inputs)))
+        vector_cost = _PANEL_LOAD_COST if self.streams_panels else _VECTOR_LOAD_COST
         time += _LOOP_COST + sum(
-            count(node)
-            * (_SCALAR_LOAD_COST if self.lanes.isdisjoint(node.free) else _VECTOR_LOAD_COST)
+            count(node) * (_SCALAR_LOAD_COST if self.lanes.isdisjoint(node.free) else vector_cost)
             for node in step.inputs
         )
         time *= math.prod(self._steps(var, n) for var, n in tiles.items())

@@ -13,7 +13,7 @@ from dynabackend_codegen.cost.work import Estimator, operation_cost
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.schedule.loops import Loop, LoopTree, Tail
 from dynabackend_codegen.cpu.schedule.mapping import ACROSS_LANES_COST, LoopMapping, lane_of
-from dynabackend_codegen.cpu.schedule.staging import Stage
+from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.cpu.schedule.tasks import Task
 from dynabackend_codegen.cpu.schedule.tiling import LATENCY, copies
 from dynabackend_codegen.ir.expr import Expr, Load, Reduce, loops_of
@@ -82,6 +82,7 @@ class Timer:
 
     def _trips(self, loop: Loop, whole: bool = False) -> float:
         extent = self._extent(loop.var, in_part=True) / (2 if loop.skips else 1)  # as if causal
+        extent = extent if loop.extent == loop.var.extent else loop.extent
         if loop.tail is Tail.PEELED and not whole:
             return math.ceil(extent / loop.lanes) / loop.copies
         return max(1, math.ceil(extent / loop.step))

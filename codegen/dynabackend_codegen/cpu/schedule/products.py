@@ -1,0 +1,284 @@
+"""Blocks a matrix product or a convolution for the caches.
+
+One factor is loaded as vectors, in *panels* that are a register tile wide. The other is broadcast,
+a few *rows* at a time. Either the panels or the rows are the outer loop, and what the inner loop
+walks must stay in a cache. Where it would not, rows, columns and terms are split into blocks.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from dynabackend_codegen.cost.access import access_cost, contiguous_variable
+from dynabackend_codegen.cost.work import operation_cost
+from dynabackend_codegen.cpu.schedule.mapping import SHORT_EXTENT, choose_product_lane
+from dynabackend_codegen.cpu.schedule.setting import Setting
+from dynabackend_codegen.cpu.schedule.splitting import split_loop
+from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, Stage
+from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.expr import Apply, Check, Expr, Load, Reduce
+from dynabackend_codegen.ir.index import Index, Var, unflatten
+from dynabackend_codegen.ir.kernel import Nest
+from dynabackend_codegen.ir.sizes import is_static, product
+from dynabackend_codegen.ir.traversal import Rewriter, postorder
+
+_TERMS_IN_A_BLOCK = 256  # a panel of this many terms stays in the first cache
+_ROWS_FOR_A_PANEL = 384  # beside so many rows, packing a panel again costs little
+_SHARED_CACHE_BYTES = 4 << 20
+_FAR_BYTES = 1024  # terms this far apart fall into few sets of a cache, and onto many pages
+_TILE_ROWS = 6
+_LONG_EPILOGUE = 15  # in simple instructions
+_TASKS_FOR_A_CORE = 8
+_TERMS_FOR_A_DIVISION = 32  # beside so many terms, finding a row by division costs little
+
+
+@dataclass(frozen=True)
+class _Product:
+    nest: Nest
+    total: Reduce
+    lane: Var
+    panel: Expr
+    row: Expr
+
+    @staticmethod
+    def of(nest: Nest, lane: Var) -> _Product:
+        (total,) = (node for node in nest.nodes if isinstance(node, Reduce))
+        panel, row = sorted(total.args, key=lambda x: (lane not in x.free, len(x.free)))
+        return _Product(nest, total, lane, panel, row)
+
+    def _kept(self, wanted: frozenset[Var]) -> list[Var]:
+        return [var for var in self.nest.stores[0].over if var in wanted and var is not self.lane]
+
+    @property
+    def rows(self) -> list[Var]:
+        """The variables that share a panel. One that is contiguous comes last, to be tiled."""
+        adjacent = {contiguous_variable(node.index) for node in _loads(self.row)}
+        return sorted(self._kept(self.total.free - self.panel.free), key=adjacent.__contains__)
+
+    @property
+    def columns(self) -> list[Var]:
+        return [*self._kept(self.total.free - self.row.free), self.lane]
+
+    @property
+    def batch(self) -> list[Var]:
+        return self._kept(self.panel.free & self.row.free)
+
+
+def block_product(nest: Nest, setting: Setting) -> Stage | None:
+    """Return the stage of a nest that is one product with an epilogue, or else None."""
+    sizes, reductions = setting.sizes, [node for node in nest.nodes if isinstance(node, Reduce)]
+    total = reductions[0] if len(reductions) == 1 else None
+    if (
+        total is None
+        or total.reducer is not reducers.DOT
+        or not total.dtype.is_float
+        or sizes.points(total.over) <= SHORT_EXTENT
+        or any(set(store.over) != total.free for store in nest.stores)
+        or any(isinstance(node, Check) for node in postorder([total]))
+        or not all(map(_loads, total.args))
+    ):
+        return None
+    own = [sizes.points(total.free - factor.free) for factor in total.args]
+    is_depthwise = min(own) == 1 and any(_slides(factor, total) for factor in total.args)
+    if min(own) < SHORT_EXTENT and not (is_depthwise and max(own) >= SHORT_EXTENT):
+        return None
+    lane = choose_product_lane(nest, setting)
+    if lane not in total.free or lane is None or not _Product.of(nest, lane).rows:
+        return None
+    return _Blocker(_with_flat_rows(_Product.of(nest, lane), setting), setting).run()
+
+
+def packs_rows(row: Expr, total: Reduce, lane: Var, setting: Setting) -> bool:
+    """Return whether the broadcast factor is copied first: it is converted, or lies far apart."""
+    if lane in row.free or not isinstance(row, Load):
+        return lane not in row.free
+    is_reused = setting.sizes.extent(lane) >= setting.machine.panel_bytes
+    return is_reused and _term_bytes(row, total, setting) > _FAR_BYTES
+
+
+def _term_bytes(factor: Expr, total: Reduce, setting: Setting) -> int:
+    """Return the least distance between two terms of a factor."""
+    largest = max(_loads(factor), key=lambda node: setting.sizes.points(node.free))
+    steps = (abs(setting.sizes.size(largest.index.stride(var) or 0)) for var in total.over)
+    return min(steps) * largest.dtype.itemsize
+
+
+def _loads(factor: Expr) -> list[Load]:
+    return [node for node in postorder([factor]) if isinstance(node, Load)]
+
+
+def _slides(factor: Expr, total: Reduce) -> bool:
+    """Return whether a factor is a window, whose elements each serve several terms."""
+    return factor.free >= total.free and any(
+        node.index.stride(term) == node.index.stride(var) or len(total.over) > 1
+        for node in _loads(factor)
+        for term in total.over
+        for var in total.free
+    )
+
+
+def _with_flat_rows(found: _Product, setting: Setting) -> _Product:
+    """Join the loops over an image's pixels into one, so that a tile can span several lines."""
+    rows, lane = found.rows, found.lane
+    is_worthwhile = setting.sizes.points(found.total.over) >= _TERMS_FOR_A_DIVISION
+    row = found.row
+    if lane in row.free or not isinstance(row, Load) or row.index.stride(rows[-1]) == 1:
+        return found
+
+    def cost(nest: Nest) -> float:
+        indices: list[Index] = [node.index for node in nest.nodes if isinstance(node, Load)]
+        return sum(
+            access_cost(index, lane) for index in [*indices, *(s.index for s in nest.stores)]
+        )
+
+    for joined in (rows[first:] for first in range(len(rows) - 1)):
+        extents = [var.extent for var in joined]
+        flat = Var(product(extents), "".join(var.name for var in joined))
+        rewriter = Rewriter(dict(zip(joined, unflatten(flat.index, extents), strict=True)))
+        order = [flat if var is joined[-1] else var for var in found.nest.stores[0].over]
+        over = tuple(var for var in order if var not in joined)
+        stores = (
+            replace(s, index=rewriter.index(s.index), value=rewriter.expr(s.value), over=over)
+            for s in found.nest.stores
+        )
+        nest = Nest(tuple(stores), over)
+        if cost(nest) <= cost(found.nest) and all(s.index.stride(lane) == 1 for s in nest.stores):
+            return _Product.of(nest, lane) if setting.choices.flag("flat", is_worthwhile) else found
+    return found
+
+
+class _Blocker:
+    def __init__(self, found: _Product, setting: Setting) -> None:
+        self.found, self.setting, self.sizes = found, setting, setting.sizes
+        self.rows, self.columns, self.terms = (
+            self.sizes.points(group) for group in (found.rows, found.columns, found.total.over)
+        )
+        itemsize = found.total.dtype.itemsize
+        self.room = setting.host.l2_bytes // 2 // itemsize  # in elements, as other sizes here are
+        self.width = setting.machine.panel_bytes // itemsize
+        self.packs_rows = packs_rows(found.row, found.total, found.lane, setting)
+        # Rows are read again from the shared cache at full speed only if their terms are adjacent.
+        is_adjacent = _term_bytes(found.row, found.total, setting) <= 4 * itemsize
+        most = _SHARED_CACHE_BYTES // itemsize if is_adjacent else self.room
+        self.has_few_rows = self._footprint(found.row) <= most
+
+    def _footprint(self, factor: Expr) -> int:
+        """Return how many elements a factor touches in one matrix of the batch."""
+        bounds = filter(None, (node.index.bounds() for node in _loads(factor)))
+        span = max((self.sizes.size(high - low) + 1 for low, high in bounds), default=math.inf)
+        return int(min(self.sizes.points(factor.free), span)) // self._batch_size
+
+    @property
+    def _batch_size(self) -> int:
+        return max(self.sizes.points(self.found.batch), 1)
+
+    def run(self) -> Stage:
+        rows, columns, terms, room = self.rows, self.columns, self.terms, self.room
+        is_converted = not isinstance(self.found.row, Load)
+        is_depthwise = self.found.lane in self.found.row.free
+        fits = terms * columns <= room
+        # Panels that all fit in the cache are packed once, and the rows stream past them.
+        if (columns <= rows or is_depthwise) and (is_converted or not self.packs_rows):
+            if is_converted and terms * columns <= room * 3 // 2:
+                return self._stage(True, 0, 0, 2 * _TERMS_IN_A_BLOCK)
+            if fits:
+                return self._stage(True, 0, 0, 0)
+        if is_depthwise or (columns <= rows and columns * _TERMS_IN_A_BLOCK <= room // 2):
+            most = max(room // columns // 2, _ROWS_FOR_A_PANEL)
+            return self._stage(
+                True, most, columns, max(room // 2 // columns, _TERMS_FOR_A_DIVISION)
+            )
+        # Or one panel is packed at a time, and rows that fit in the shared cache stream past it.
+        is_far = (
+            not fits and _term_bytes(self.found.panel, self.found.total, self.setting) > _FAR_BYTES
+        )
+        if self.has_few_rows and not self.packs_rows and (rows >= _ROWS_FOR_A_PANEL or not is_far):
+            return self._stage(False, 0, 0, 0 if terms * self.width <= room else _TERMS_IN_A_BLOCK)
+        most = room // _TERMS_IN_A_BLOCK
+        if self.packs_rows and not is_converted:
+            return self._stage(False, most * 3 // 4, 2 * most, _TERMS_IN_A_BLOCK)
+        return self._stage(
+            True, 4 * most, most * max(1, _TERMS_IN_A_BLOCK // terms), _TERMS_IN_A_BLOCK
+        )
+
+    def _stage(self, rows_lead: bool, most_rows: int, most_columns: int, most_terms: int) -> Stage:
+        """Return the stage with blocks of at most these sizes. A size of 0 leaves a loop whole."""
+        found, choices = self.found, self.setting.choices
+        rows_lead = choices.flag("rows_lead", rows_lead)
+        leading, following = (found.rows, found.columns)[:: 1 if rows_lead else -1]
+        order = [*found.batch, *leading, *following]
+        term, term_block = self._term_block(most_terms)
+        is_deferred = choices.flag("defers", self._epilogue_cost() > _LONG_EPILOGUE)
+        blocks = self._blocks(most_rows, most_columns, most_terms * bool(term_block))
+        if not found.total.fixed_order:
+            blocks[term] = term_block
+        stage, outer, inner = Stage(found.nest), dict[Var, Var](), {var: var for var in order}
+        for var, preferred in blocks.items():
+            if block := choices.take(f"block.{var}", preferred, functools.partial(_legal, var)):
+                before = stage.blocks
+                stage, inner[var] = split_loop(stage, var, block)
+                (outer[var],) = stage.blocks - before
+        parallel = [*found.batch, *(outer[var] for var in outer if var is not term)]
+        if not outer and not (self.packs_rows and most_columns):
+            has_tasks = self.sizes.points(
+                order[:-1]
+            ) >= _TASKS_FOR_A_CORE * self.setting.host.cores * (
+                _TILE_ROWS if rows_lead else self.width
+            )
+            parallel = order[:-1] if is_deferred and has_tasks else order
+        elif not (most_columns or any(var in outer for var in leading)):
+            parallel += leading
+        over = (*parallel, *(inner[var] for var in order if var not in parallel))
+        stores = tuple(replace(store, over=over) for store in stage.nest.stores)
+        nest, defers = Nest(stores, tuple(parallel)), is_deferred and over[-1] not in parallel
+        return replace(stage, nest=nest, product_lane=inner[found.lane], defers_epilogue=defers)
+
+    def _epilogue_cost(self) -> float:
+        """A long epilogue is slow while a tile's sums hold the registers, so it gets a loop."""
+        total = self.found.total
+        after = (x for x in self.found.nest.nodes if isinstance(x, Apply) and x.free == total.free)
+        return sum(map(operation_cost, after))
+
+    def _term_block(self, most: int) -> tuple[Var, int]:
+        """Return the outermost variable of the terms that can be split to size, and its block."""
+        over, extent = self.found.total.over, self.sizes.extent
+        term = next((v for v in over if self.terms <= 2 * most * extent(v)), max(over, key=extent))
+        if not most or self.terms < 2 * most or self.found.total.fixed_order:
+            return term, 0
+        block = max(most * extent(term) // self.terms, 1)
+        near = range(block * 3 // 2, block * 2 // 3, -1) if is_static(term.extent) else ()
+        even = [n for n in near if not term.extent % n and n < term.extent]
+        return term, min(even, key=lambda n: (n % 8 > 0, abs(n - block)), default=block)
+
+    def _blocks(self, most_rows: int, most_columns: int, most_terms: int) -> dict[Var, int]:
+        """Return a block of rows and one of columns, such that cores get equal numbers of them."""
+        found, extent = self.found, self.sizes.extent
+        row, column = (max(group, key=extent) for group in (found.rows, found.columns))
+        is_small = self.rows * self.columns <= self.room and self.terms > max(
+            self.rows, self.columns
+        )
+        if most_columns and is_small and 0 < 8 * most_terms <= self.terms:
+            return {row: 0, column: 0}  # threads share out the terms
+        counts = {
+            row: -(-self.rows // most_rows) if most_rows else 1,
+            column: -(-self.columns // most_columns) if most_columns else 1,
+        }
+        cores = min(self.setting.host.cores, MANY_TASKS) if most_columns else 1
+        while (
+            tasks := math.prod(counts.values()) * self._batch_size
+        ) % cores and tasks < 8 * cores:
+            counts[row if self.rows / counts[row] > self.columns / counts[column] else column] += 1
+        tiles = {found.rows[-1]: _TILE_ROWS, found.lane: self.width}
+        blocks = {v: _round_up(-(-extent(v) // n), tiles.get(v, 1)) for v, n in counts.items()}
+        return {var: block if block < extent(var) else 0 for var, block in blocks.items()}
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _legal(var: Var) -> Sequence[int]:
+    return [n for n in (0, 2, 5, 12, 48, 192, 256) if not is_static(var.extent) or n < var.extent]

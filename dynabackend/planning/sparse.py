@@ -1,0 +1,177 @@
+"""Sends the gradient of `topk` through the chosen elements only.
+
+That gradient is a matrix of zeros with a few entries in each row. Where all that is made of it
+keeps those zeros and ends in sums, each sum needs only the entries. But eager multiplies the zeros
+too, and gets NaN where they meet an infinity. So the terms that would be NaN are counted, which for
+a matrix product takes linear time, and a sum is NaN if any of them is not a chosen one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Update, Write
+from dynabackend.ops.build import define, indices_of, whole_write
+from dynabackend.ops.reduction.ranking import Selected
+from dynabackend.ops.registry import Context
+from dynabackend.planning.costs import points
+from dynabackend.planning.decision import Choice, Decision, decide
+from dynabackend.planning.packing import placed_before
+from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.expr import TRUE, Apply, Const, Expr, Reduce, const, position, where
+from dynabackend_codegen.ir.index import Index, Var, in_order
+from dynabackend_codegen.ir.kernel import StoreMode
+from dynabackend_codegen.ir.sizes import product
+from dynabackend_codegen.ir.traversal import Rewriter, postorder
+
+_ENTRY_COST = 20  # a gather and a scatter, in simple vector instructions
+
+
+@dataclass(frozen=True)
+class _Sum:
+    tensor: Computed
+    over: tuple[Var, ...]
+    term: Expr
+    read: Read  # of the selection, by plain variables
+
+
+def follow_selections(
+    tensors: Sequence[Tensor], stored: Collection[Tensor], context: Context
+) -> list[Decision]:
+    """Redefine the sums that each selection's gradient ends in, where that is possible and pays."""
+    decisions = []
+    for selected in [tensor for tensor in tensors if isinstance(tensor, Selected)]:
+        machine, sums = context.machine(selected.device), _sums_of(selected, tensors, stored)
+        terms = sum(points(x.tensor.env, (*x.tensor.over, *x.over)) for x in sums or ())
+        share = selected.values.estimated_numel / max(selected.estimated_numel, 1)
+        dense = selected.estimated_numel * selected.count + terms
+        options: dict[Choice, float | str] = {
+            Choice.INLINE: dense * machine.operation,
+            Choice.SPARSE: terms * share * _ENTRY_COST * machine.operation + 2 * machine.launch,
+        }
+        if sums is None:
+            options[Choice.SPARSE] = "more than sums of multiples is made of it"
+        elif machine.writes_race and torch.are_deterministic_algorithms_enabled():
+            options[Choice.SPARSE] = "its scatter would add in no fixed order"
+        decision = decide(selected, f"sparse.{selected.origin.name}", options, context.policy)
+        if sums and decision.choice is Choice.SPARSE:
+            decisions.append(decision)
+            for each in sums:
+                _visit_entries(each, selected)
+    return decisions
+
+
+def _sums_of(
+    selected: Selected, tensors: Sequence[Tensor], stored: Collection[Tensor]
+) -> list[_Sum] | None:
+    """Return the sums along the selection's dims that all of its uses end in, if they all do."""
+    bodies: dict[Tensor, Expr] = {selected: selected.at(indices_of(selected.over))}
+
+    def inlined(node: Expr) -> Expr:
+        if not isinstance(node, Read) or node.tensor not in bodies or node.mask is not TRUE:
+            return node
+        assert isinstance(node.tensor, Computed)
+        return Rewriter(dict(zip(node.tensor.over, node.at, strict=True))).expr(bodies[node.tensor])
+
+    sums = []
+    for tensor in tensors:
+        if not any(read.tensor in bodies for read in getattr(tensor, "reads", ())):
+            continue
+        if not isinstance(tensor, Computed):
+            return None
+        body = Rewriter(after=inlined).expr(tensor.body)
+        read, *others = (x for x in postorder([body]) if isinstance(x, Read) and x.tensor in bodies)
+        is_plain = read.tensor is selected and read.mask is TRUE and _has_own_variables(read)
+        if others or not is_plain or not _keeps_zeros(body, read):
+            return None
+        if read.free <= body.free:
+            bodies[tensor] = body
+        elif isinstance(body, Reduce) and read.free <= body.free.union(body.over):
+            sums.append(_Sum(tensor, body.over, body.reducer.lift(*body.args)[0], read))
+        else:
+            return None
+    return sums if bodies.keys().isdisjoint(stored) else None
+
+
+def _has_own_variables(read: Read) -> bool:
+    """Return whether each dim is walked from end to end by a variable of its own."""
+    dims = [(at, size) for at, size in zip(read.at, read.tensor.shape, strict=True) if size != 1]
+    walks = ([var.extent for var in at.digits() or ()] == [size] for at, size in dims)
+    return all(walks) and len(read.free) == len(dims)
+
+
+def _keeps_zeros(body: Expr, read: Read) -> bool:
+    """Return whether `body` is zero or NaN wherever `read` is zero."""
+    zeros: set[Expr] = {read}
+    for node in postorder([body]):
+        known = [x in zeros for x in node.operands]
+        match node:
+            case Const(value=0):
+                zeros.add(node)
+            case Apply(prims.MUL) | Reduce(reducers.DOT | reducers.SUM) if any(known):
+                zeros.add(node)
+            case Apply(prims.DIV | prims.NEG | prims.CAST) if known[0]:
+                zeros.add(node)
+            case Apply(prims.ADD | prims.SUB | prims.SELECT) if all(known[-2:]):
+                zeros.add(node)
+    return body in zeros and body.dtype.is_float
+
+
+def _visit_entries(total: _Sum, selected: Selected) -> None:
+    tensor, read, dtype = total.tensor, total.read, total.term.dtype
+    (along,), rank = read.at[selected.dim].free, Var(selected.count)
+    place, value = selected.entry(read.at, rank.index)
+    empty = Rewriter(replaced={read: const(0, read.dtype)}).expr(total.term)
+    spoils = empty.ne(empty).to(dtype)
+    spoilt = _count(tensor, total.over, spoils)
+    entry = Rewriter({along: place}, replaced={read: value}).expr(total.term)
+    entry_spoils = Rewriter({along: place}).expr(spoils)
+    over = tuple(rank if var is along else var for var in total.over)
+
+    def unless_spoilt(count: Expr) -> Expr:
+        return where(count > 0, const(math.nan, dtype), 0)
+
+    if along in total.over:
+        others = spoilt - _summed(over, entry_spoils)
+        tensor.define(_summed(over, entry) + unless_spoilt(others))
+        return
+    at = tuple(place if var is along else var.index for var in tensor.over)
+    loops = (*over, rank, *(var for var in tensor.over if var is not along))
+
+    def scattered(first: Expr, term: Expr) -> Assembled:
+        def formula(indices: list[Index]) -> Expr:
+            return Rewriter(dict(zip(tensor.over, indices, strict=True))).expr(first)
+
+        writes = (
+            whole_write(tensor.type, tensor.env, formula),
+            Write(loops, at, term, StoreMode.ADD),
+        )
+        return Assembled(tensor.env, tensor.type, writes)
+
+    # The counts are kept where the sums will be, and are overwritten in place.
+    counts = placed_before(tensor, scattered(spoilt, -entry_spoils))
+    sums = scattered(unless_spoilt(counts.at(indices_of(tensor.over))), entry)
+    tensor.become(sums)
+    tensor.update = Update(counts, sums.writes)
+
+
+def _summed(over: Sequence[Var], term: Expr) -> Expr:
+    loops = tuple(var for var in over if var in term.free)
+    repeats = position(product(var.extent for var in over if var not in loops)).to(term.dtype)
+    return (Reduce(reducers.SUM, loops, (term,), False) if loops else term) * repeats
+
+
+def _count(user: Computed, over: Sequence[Var], flags: Expr) -> Expr:
+    """Return the sum of `flags`, as a tensor of just the variables that it depends on."""
+    total = _summed(over, flags)
+    kept = in_order(total.free)
+
+    def formula(at: list[Index]) -> Expr:
+        return Rewriter(dict(zip(kept, at, strict=True))).expr(total)
+
+    counts = define(user.env, user.device, [var.extent for var in kept], formula)
+    return placed_before(user, counts).at(indices_of(kept))

@@ -1,0 +1,77 @@
+"""Matrix products that are blocked for the caches."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import randn
+
+from dynabackend.targets import cpu
+from dynabackend_codegen.cpu.host import native_host
+from tests.planning.plans import assert_accurate
+from tests.support import compile_strict, own_kernels
+
+
+@pytest.fixture(autouse=True)
+def small_caches(monkeypatch):
+    """With a small cache, small products need all the blocks that large ones do."""
+    monkeypatch.setattr(cpu, "native_host", lambda: replace(native_host(), l2_bytes=64 << 10))
+    own_kernels(monkeypatch)
+
+
+def stages_of(compiled):
+    kernels = (kernel for each in compiled.compilations for kernel in each.kernels.values())
+    return [each.stage for kernel in kernels for each in kernel.schedule.stages]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
+def test_any_layout_at_awkward_sizes(transposed, dynamic):
+    def operand(name, rows, columns):
+        return randn(columns, rows).t() if name in transposed else randn(rows, columns)
+
+    compiled = compile_strict(torch.mm, dynamic=dynamic)
+    assert_accurate(compiled, torch.mm, operand("a", 331, 1103), operand("b", 1103, 293))
+    (stage,) = stages_of(compiled)
+    assert stage.product_lane and stage.outer_axis in stage.blocks
+
+
+def test_threads_share_the_terms_of_a_small_result():
+    fn = lambda a, b: a.t() @ b
+    compiled = compile_strict(fn)
+    assert_accurate(compiled, fn, randn(9001, 40), randn(9001, 48))
+    assert stages_of(compiled)[0].part
+
+
+def test_a_long_epilogue_has_a_loop_of_its_own():
+    fn = lambda x, w, b: F.gelu(F.linear(x, w, b))
+    compiled = compile_strict(fn)
+    assert_accurate(compiled, fn, randn(4001, 24), randn(50, 24), randn(50))
+    (stage,) = stages_of(compiled)
+    assert stage.defers_epilogue
+
+
+def int8(packed, scale):
+    return packed.to(scale.dtype) * scale[:, :1]
+
+
+def int4_side_by_side(packed, scale):
+    nibbles = torch.stack((packed & 15, packed >> 4 & 15), -1).view(len(packed), -1, 32)
+    return ((nibbles.to(scale.dtype) - 8) * scale[..., None]).flatten(1)
+
+
+def int4_in_halves(packed, scale):
+    nibbles = torch.cat((packed & 15, packed >> 4 & 15), -1).view(len(packed), -1, 32)
+    return ((nibbles - 8).to(scale.dtype) * scale[..., None]).flatten(1)
+
+
+@pytest.mark.parametrize("rows", [1, 19])
+@pytest.mark.parametrize("unpack", [int8, int4_side_by_side])
+def test_quantised_weights_are_never_stored(unpack, rows):
+    fn = lambda x, packed, scale: F.linear(x, unpack(packed, scale))
+    packed = torch.randint(-128, 128, (8003, 1024 if unpack is int8 else 512), dtype=torch.int8)
+    compiled = compile_strict(fn)
+    assert_accurate(compiled, fn, randn(rows, 1024), packed, randn(8003, 32))
+    written = [tensor for launch in compiled.launches for tensor in launch.written]
+    assert [tensor.shape for tensor in written] == [(rows, 8003)]
