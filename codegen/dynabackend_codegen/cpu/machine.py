@@ -17,7 +17,7 @@ def machine_of(host: Host) -> Machine:
     unit_bits = host.vector_bits // (1 + splits)
     # MKL keeps to 256-bit vectors on processors that are not Intel's.
     library = 1.15 * max(unit_bits / 256, 1) if is_amd else 1.05
-    ours = 1.12 if host.vector_bits >= 256 else 2.5
+    ours = 1.12 if host.has_fma else 2.5  # with NEON too, a tile's loop is all multiply-adds
     half_library = 0.2 if host.has("amx-bf16") else 0.7 if host.has("avx512bf16") else 4 * library
     quantised = (0.4 if host.has("avx512vnni") else 20), 3.0
     return Machine(
