@@ -1,8 +1,8 @@
 """Reuses the memory of large results that the user has dropped.
 
 The C library returns such blocks to the system, so each call would fault every page of its results
-in anew, which takes longer than most kernels do. Blocks that are idle are let go before any new one
-is allocated, so keeping them never raises the peak of what our own programs hold.
+in anew, which takes longer than most kernels do. Idle blocks are let go as new ones are allocated,
+so that the pool never holds much more than our own programs once needed at one time.
 
 There is no lock for a fork, a signal handler or a finaliser to find held. A caller claims a block
 by popping it from the pool, which only one can do, and puts it back once it is visibly in use.
@@ -14,7 +14,7 @@ import math
 import operator
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -23,13 +23,15 @@ from dynabackend.torch_api.core import empty_on_cpu, reinterpret, storage_handle
 
 SMALLEST_BYTES = 512 << 10
 MOST_BYTES = 256 << 20
-MOST_BLOCKS = 32
+# A training step needs its blocks at different times, so together they exceed its peak.
+_SLACK = 1.5
 
 # Tensors hold a storage in C++; `untyped_storage()` hands out its one Python object.
 _COUNTERS = (storage_use_count, sys.getrefcount)
 
 # Tensors made in inference mode are of another kind than those made outside it.
 _Key = tuple[int, torch.dtype, bool]
+_SCRATCH = torch.bits8  # no result has this type
 
 
 class _Block:
@@ -58,6 +60,7 @@ class _Block:
 
 
 _pool: dict[_Block, bool] = {}  # an ordered set, with the most recently used last
+_peak = [0]  # the most bytes of the pool that were in use at once
 
 
 def recycled_empty_on_cpu(
@@ -68,35 +71,56 @@ def recycled_empty_on_cpu(
     if count * dtype.itemsize < SMALLEST_BYTES:
         return empty_on_cpu(shape, strides, dtype)
     key = (count, dtype, torch.is_inference_mode_enabled())
-    block = _claim(key)
+    block = _claim(block for block in reversed(list(_pool)) if block.key == key)
+    return _lent(block or _new_block(key), shape, strides)
+
+
+def recycled_scratch(shape: Sequence[int], strides: Sequence[int], _: torch.dtype) -> torch.Tensor:
+    """Allocate bytes that no user sees, for which any block that is large enough will do."""
+    (count,), mode = shape, torch.is_inference_mode_enabled()
+    blocks = [block for block in list(_pool) if block.key[1:] == (_SCRATCH, mode)]
+    block = _claim(sorted((b for b in blocks if b.nbytes >= count), key=lambda b: b.nbytes))
     if block is None:
-        _make_room(count * dtype.itemsize)
-        block = _Block(key)
+        while blocks:  # the new block serves for the idle ones too
+            if blocks[-1].is_idle():
+                _pool.pop(blocks[-1], None)
+            blocks.pop()
+    return _lent(block or _new_block((count, _SCRATCH, mode)), shape, strides)
+
+
+def _lent(block: _Block, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
     tensor = reinterpret(block.tensor, shape, strides, 0)
     if block.nbytes <= MOST_BYTES:
         _pool[block] = True
     return tensor
 
 
-def _claim(key: _Key) -> _Block | None:
-    for block in reversed(list(_pool)):
+def _claim(blocks: Iterable[_Block]) -> _Block | None:
+    for block in blocks:
         # Between the first look and the pop, another thread may have used it and put it back.
-        is_ours = block.key == key and block.is_idle() and _pool.pop(block, False)
-        if is_ours and block.is_idle() and block.is_intact():
+        if block.is_idle() and _pool.pop(block, False) and block.is_idle() and block.is_intact():
             return block
     return None
 
 
+def _new_block(key: _Key) -> _Block:
+    _make_room(key[0] * key[1].itemsize)
+    return _Block(key)
+
+
 def _make_room(needed: int) -> None:
-    """Drop all idle blocks from the pool, and the oldest busy ones until `needed` bytes fit."""
-    room, places = MOST_BYTES - needed, MOST_BLOCKS - 1
-    for block in reversed(list(_pool)):
-        if block.is_idle() or block.nbytes > room or not places:
+    """Drop the blocks that were used longest ago, idle ones first, until `needed` bytes fit."""
+    blocks = sorted(reversed(list(_pool)), key=_Block.is_idle)
+    _peak[0] = max(_peak[0], needed + sum(b.nbytes for b in blocks if not b.is_idle()))
+    room = min(_peak[0] * _SLACK, MOST_BYTES) - needed
+    for block in blocks:
+        if block.nbytes > room:
             _pool.pop(block, None)
         else:
-            room, places = room - block.nbytes, places - 1
+            room -= block.nbytes
 
 
 def release() -> None:
     """Empty the pool. Blocks in use are freed when their users drop them."""
     _pool.clear()
+    _peak[0] = 0

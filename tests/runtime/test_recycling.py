@@ -136,13 +136,33 @@ def test_idle_blocks_are_freed_before_another_size_is_allocated():
     assert first.expired()
 
 
-@pytest.mark.parametrize("count", [COUNT, recycling.MOST_BYTES // 20, recycling.MOST_BYTES // 3])
+@pytest.mark.parametrize("count", [recycling.MOST_BYTES // 20, recycling.MOST_BYTES // 3])
 def test_what_is_kept_is_bounded(count):
     held = [allocate(count) for _ in range(min(50, recycling.MOST_BYTES // count))]
     watched = [*map(watch, held)]
     held.clear()
     kept = sum(not reference.expired() for reference in watched)
-    assert kept == min(recycling.MOST_BLOCKS, recycling.MOST_BYTES // (4 * count))
+    assert kept == recycling.MOST_BYTES // (4 * count)
+
+
+def test_a_step_that_needs_many_sizes_in_turn_finds_them_all_again():
+    def step():
+        saved = [allocate(COUNT + n) for n in range(60)]
+        addresses = [tensor.data_ptr() for tensor in saved]
+        saved.clear()
+        return [*addresses, *(allocate(COUNT + 100 + n).data_ptr() for n in range(20))]
+
+    first = step()
+    assert step() == first and len(set(first)) == 80
+
+
+def test_one_block_of_scratch_serves_every_smaller_size():
+    def scratch(count):
+        return recycling.recycled_scratch((count,), (1,), torch.uint8)
+
+    small = watch(scratch(4 * COUNT))
+    address = scratch(16 * COUNT).data_ptr()
+    assert small.expired() and scratch(5 * COUNT).data_ptr() == address
 
 
 def test_resetting_dynamo_frees_what_is_kept():
