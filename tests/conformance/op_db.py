@@ -17,15 +17,21 @@ from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from dynabackend.backend import backend
-from tests.conformance.outcomes import AGREEING, Outcome, Verdict, differences, route_taken
+from tests.conformance.outcomes import (
+    AGREEING,
+    Outcome,
+    Verdict,
+    differences,
+    is_inexact,
+    route_taken,
+    widened,
+)
 from tests.support import run_with_gradients, twin
 from tests.tracing import Traced, through_aten
 
 ENTRIES = {entry.full_name: entry for entry in common_methods_invocations.op_db}
-DTYPES = [
-    getattr(torch, name)
-    for name in ("float32", "float64", "bfloat16", "float16", "int64", "int32", "uint8", "bool")
-]
+_FLOATING = ("float32", "float64", "bfloat16", "float16", "complex64", "complex128")
+DTYPES = [getattr(torch, name) for name in (*_FLOATING, "int64", "int32", "uint8", "bool")]
 VARIANTS = ["contiguous", "noncontiguous", "dynamic", "gradients", "errors"]
 
 # The sample generators of some entries yield thousands, with nothing new after the first.
@@ -45,7 +51,7 @@ def applies(entry, dtype, variant):
     if variant == "errors":
         return entry.error_inputs_func is not None and dtype == torch.float32
     if variant == "gradients":
-        return dtype.is_floating_point and dtype in entry.supported_backward_dtypes("cpu")
+        return is_inexact(dtype) and dtype in entry.supported_backward_dtypes("cpu")
     return entry.supports_dtype(dtype, "cpu")
 
 
@@ -111,9 +117,9 @@ class _Program:
     @functools.cached_property
     def in_float64(self):
         def widen(x):
-            if not (isinstance(x, torch.Tensor) and x.is_floating_point()):
+            if not (isinstance(x, torch.Tensor) and is_inexact(x.dtype)):
                 return twin(x)
-            return x.detach().double().requires_grad_(x.requires_grad)
+            return widened(x.detach()).requires_grad_(x.requires_grad)
 
         return self.observe(self, widen)
 

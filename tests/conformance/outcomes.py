@@ -32,6 +32,14 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
 
 
+def is_inexact(dtype):
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def widened(x):
+    return x.to(torch.promote_types(x.dtype, torch.float64))
+
+
 def differences(actual, expected, in_float64):
     """What is wrong with `actual`, by position. `in_float64` is called only if need be."""
     found = {}
@@ -47,14 +55,14 @@ def differences(actual, expected, in_float64):
 def _is_as_accurate(ours, theirs, in_float64):
     """Whether our error against float64 is at most twice eager's, or 4 ULP of the largest."""
     try:
-        true = in_float64().detach().double()
+        true = widened(in_float64().detach())
         finite = theirs.isfinite() & true.isfinite()
-        assert theirs.is_floating_point()
+        assert is_inexact(theirs.dtype)
         assert_same(ours, theirs, rtol=0, atol=float("inf"))
         assert_same(ours[~finite], theirs[~finite], strides=False)
     except (AssertionError, RuntimeError, AttributeError):
         return False
-    our_error, their_error = ((x.double() - true)[finite].abs().max() for x in (ours, theirs))
+    our_error, their_error = ((widened(x) - true)[finite].abs().max() for x in (ours, theirs))
     ulp = torch.finfo(theirs.dtype).eps * true[finite].abs().max()
     return bool(our_error <= max(2 * their_error, 4 * ulp))
 

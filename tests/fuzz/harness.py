@@ -216,6 +216,7 @@ class _Case:
         for seed, x in enumerate(results):
             if x.requires_grad:
                 tangent = torch.randint(-3, 4, x.shape, generator=torch.manual_seed(seed))
+                tangent = tangent * (2 - 1j) if x.is_complex() else tangent
                 outputs.append(x)
                 tangents.append(prepare(tangent.to(x.dtype)))
         gradients = [None] * len(sources)
@@ -225,7 +226,10 @@ class _Case:
         for (name, x), gradient in zip(sources.items(), gradients, strict=True):
             found = torch.zeros_like(x) if gradient is None else gradient.detach()
             seen[f"gradient of {name}"] = found
-        return seen
+        return {
+            name: torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+            for name, x in seen.items()
+        }
 
 
 def _named(inputs, results):

@@ -16,7 +16,9 @@ def tensor(shape, dtype, fill, seed, *, order=None, steps=None, specials=False, 
     """
     order, steps = order or range(len(shape)), steps or [1] * len(shape)
     memory = torch.zeros([shape[dim] * steps[dim] for dim in order], dtype=dtype)
-    memory.fill_(math.nan if dtype.is_floating_point else 1)  # a read of a gap stands out
+    memory.fill_(
+        math.nan if dtype.is_floating_point or dtype.is_complex else 1
+    )  # a read of a gap stands out
     x = memory.permute([order.index(dim) for dim in range(len(shape))])
     x = x[tuple(slice(None, None, step) for step in steps)]
     choices = random.Random(seed)
@@ -28,6 +30,10 @@ def tensor(shape, dtype, fill, seed, *, order=None, steps=None, specials=False, 
 
 
 def _values(shape, dtype, fill, generator, choices):
+    if dtype.is_complex:
+        return torch.view_as_complex(
+            _values([*shape, 2], dtype.to_real(), fill, generator, choices)
+        )
     if fill == "whole" or isinstance(fill, range):
         span = range(-3, 4) if fill == "whole" else fill
         return torch.randint(span.start, span.stop, shape, generator=generator).to(dtype)

@@ -29,6 +29,7 @@ _SUMS = _ops(
     "unfold_backward"
 )
 _PRODUCTS = _ops("mm bmm")
+_OF_COMPLEX = _ops("abs angle sgn polar vdot var std logsumexp linalg_vector_norm silu")
 _COMPOSITES = _ops(
     "var std logsumexp linalg_vector_norm silu silu_backward tanh_backward sigmoid_backward "
     "_softmax _softmax_backward_data _log_softmax _log_softmax_backward_data native_layer_norm "
@@ -122,13 +123,17 @@ def _is_float(x):
     return isinstance(x, torch.Tensor) and x.is_floating_point()
 
 
+def _is_complex(x):
+    return isinstance(x, torch.Tensor) and x.is_complex()
+
+
 def _widened(x):
-    if isinstance(x, torch.dtype) and x.is_floating_point:
-        return torch.float64
-    if not _is_float(x):
+    if isinstance(x, torch.dtype) and (x.is_floating_point or x.is_complex):
+        return torch.promote_types(x, torch.float64)
+    if not (_is_float(x) or _is_complex(x)):
         return x
     # The strides decide whether a later `reshape` or `contiguous` shares memory.
-    return torch.empty_strided(x.shape, x.stride(), dtype=torch.float64).copy_(x)
+    return torch.empty_strided(x.shape, x.stride(), dtype=_widened(x.dtype)).copy_(x)
 
 
 class _InFloat64(TorchFunctionMode):
@@ -155,7 +160,11 @@ class _AccurateStatistics(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, aten = kwargs or {}, torch.ops.aten
         results = func(*args, **kwargs)
-        if func in (aten.var.correction, aten.std.correction) and args[0].numel():
+        if (
+            func in (aten.var.correction, aten.std.correction)
+            and _is_float(args[0])
+            and args[0].numel()
+        ):
             _, squares, count = _moments(args[0], args[1] if args[1:] else None)
             lost = kwargs.get("correction")
             variance = squares / max(count - (1 if lost is None else lost), 0)
@@ -214,6 +223,9 @@ class _OtherRounding(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, op = kwargs or {}, func.overloadpacket
         results = func(*args, **kwargs)
+        if any(map(_is_complex, tree_leaves((args, results)))):
+            rounds = any(op in ops for ops in (_ARITHMETIC, _FUNCTIONS, _SUMS, _OF_COMPLEX))
+            return self._of_complex(func, args, kwargs, results) if rounds else results
         floats = [x for x in tree_leaves(results) if _is_float(x)]
         if not (floats and any(op in ops for ops in (_ARITHMETIC, _FUNCTIONS, _SUMS, _COMPOSITES))):
             return results
@@ -260,6 +272,25 @@ class _OtherRounding(TorchDispatchMode):
                     has_finite_terms = in_float64(lambda x: x * 0)[place].isfinite()
                     result.masked_fill_(is_nan & has_finite_terms, math.inf)
         return results
+
+    def _of_complex(self, func, args, kwargs, result):
+        """Every complex op has several steps, so its operands are off as well as its result."""
+        tensors = [x for x in (*tree_leaves(args), result) if _is_float(x) or _is_complex(x)]
+        parts = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in tensors]
+        limits = torch.finfo(result.dtype)
+        if all(_same(x, x.round()).all() and (x.abs() < 1 / limits.eps).all() for x in parts):
+            return result
+
+        def nudged(x, ulps=1):
+            if _is_complex(x):
+                x = _widened(x.clone())
+                return torch.complex(*(nudged(part, ulps) for part in (x.real, x.imag)))
+            if _is_float(x):
+                places = torch.randint(1 << 62, x.shape, generator=self.generator)
+                return self._nudged(x.double().contiguous(), limits, ulps, places)
+            return _widened(x)
+
+        return result.copy_(nudged(func(*tree_map(nudged, args), **tree_map(nudged, kwargs)), 2))
 
     def _nudged_factors(self, a, b, limits):
         """Each term of a product rounds on its own, even where a column of `b` is constant."""

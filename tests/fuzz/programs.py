@@ -11,6 +11,7 @@ import math
 import torch
 import torch.nn.functional as F
 
+from tests.conformance.outcomes import is_inexact
 from tests.fuzz.inputs import EXTREME_FILLS, tensor
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 64, 65, 100, 130, 300]
@@ -18,10 +19,12 @@ LARGEST = 60_000  # elements in an input
 LARGEST_FOR_A_GPU = 3_000  # Triton's interpreter is slow
 FLOATS = [torch.float32] * 8 + [torch.float64, torch.bfloat16, torch.float16]
 DTYPES = [*FLOATS, torch.int64, torch.int32, torch.uint8, torch.int8, torch.bool]
+COMPLEX = [torch.complex64] * 3 + [torch.complex128]
 NAMESPACE = {"torch": torch, "F": F, "tensor": tensor}
 
 # The share of programs that have each feature. Only training programs have updates.
 FEATURES = {"training": 0.4, "updates": 0.4, "view chain": 0.1, "extremes": 0.25, "dynamic": 0.12}
+FEATURES["complex"] = 0.12
 
 _SCRIPT = """\
 import torch
@@ -64,6 +67,7 @@ def rounded(grade):
 
 def random_features(random):
     features = {name for name, share in FEATURES.items() if random.random() < share}
+    features -= {"extremes"} if "complex" in features else set()
     return features if "training" in features else features - {"updates"}
 
 
@@ -80,9 +84,10 @@ class Generator:
         self.is_training = "training" in features
         self.is_dynamic = "dynamic" in features
         self.is_extreme = "extremes" in features
+        self.is_complex = "complex" in features
         count = 3 if self.is_dynamic else 1
         self.sizes = [self.extent(sizes, count) for sizes in (SIZES, SIZES, SIZES, SIZES[:7])]
-        self.has_specials = random.random() < 0.15
+        self.has_specials = random.random() < 0.15 and not self.is_complex
         self.has_fractions = random.random() < 0.3
         self.inputs = {}  # for each name, the text that makes it in each call
         self.trained = []  # the values that depend on an input which requires grad
@@ -102,6 +107,7 @@ class Generator:
         for _ in range(random.randint(1, 3)):
             rank = random.choice([0, 1, 2, 2, 2, 3, 3])
             dtype = random.choice(FLOATS) if self.is_training or self.is_extreme else None
+            dtype = random.choice(COMPLEX) if self.is_complex else dtype
             self.new_input([self.size() for _ in range(rank)], dtype)
         count = random.randint(2, 8 if self.is_training or self.is_dynamic else 14)
         chain_at = random.randrange(count) if "view chain" in self.features else None
@@ -155,8 +161,8 @@ class Generator:
         random, shape = self.random, list(shape)
         while any(math.prod(sizes) > self.largest for sizes in zip(*shape, strict=True)):
             shape[random.randrange(len(shape))] = self.fixed(3)
-        dtype = dtype or random.choice(DTYPES)
-        fill = fill or (self.any_fill() if dtype.is_floating_point else "whole")
+        dtype = dtype or random.choice([*COMPLEX, *FLOATS[6:9]] if self.is_complex else DTYPES)
+        fill = fill or (self.any_fill() if is_inexact(dtype) else "whole")
         order = sorted(
             range(len(shape)), key=lambda _: random.random() if random.random() < 0.3 else 0
         )
@@ -166,7 +172,7 @@ class Generator:
             "order": order != sorted(order) and order,
             "steps": set(steps) - {1} and steps,
             "specials": dtype.is_floating_point and self.has_specials,
-            "grad": dtype.is_floating_point and is_trained,
+            "grad": is_inexact(dtype) and is_trained,
         }
         keywords = "".join(f", {key}={value}" for key, value in extras.items() if value)
         texts = [
@@ -187,7 +193,8 @@ class Generator:
         return "normal" if self.has_fractions else "whole"
 
     def define(self, name, values, grade):
-        self.grades[name] = grade
+        # Whether eager fuses the steps of a complex product depends on how it was built.
+        self.grades[name] = summed(grade) if values[0].is_complex() else grade
         for call, value in zip(self.calls, values, strict=True):
             call[name] = value
 
@@ -196,6 +203,8 @@ class Generator:
         return names[-1] if self.random.random() < 0.55 else self.random.choice(names)
 
     def as_float(self, name):
+        if self.dtype(name).is_complex:
+            return name
         is_kept = self.dtype(name).is_floating_point and self.random.random() < 0.7
         return name if is_kept else f"{name}.float()"
 
@@ -228,6 +237,10 @@ class Generator:
         kinds += [self.window, self.weighted, self.nearest, self.masked, self.ranked, self.patched]
         kinds += [self.unary, self.view, self.outer, self.product, self.normalised] * 2
         kinds += [self.binary] * 4 + [self.reduction] * 3
+        if self.is_complex:  # the others cast to real types, or have no complex form
+            kinds = [self.joined, self.indexed, self.mutation, self.patched, self.outer]
+            kinds += [self.unary, self.view, self.product, self.binary, self.reduction] * 2
+            kinds += [self.on_parts] * 6
         if self.is_extreme:
             kinds += [self.normalised, self.weighted, self.reduction] * 3
         return self.random.choice(kinds)
@@ -245,6 +258,8 @@ class Generator:
         if any(value.numel() > 4 * self.largest for value in values):
             return
         if grade is Grade.WHOLE and any(map(_is_large, values)):
+            if values[0].is_complex():
+                return
             text, values = f"({text}) % 7", [value % 7 for value in values]
             if values[0].dtype.itemsize == 2:  # it may have been rounded
                 return
@@ -253,7 +268,7 @@ class Generator:
         name = f"v{len(self.lines)}"
         self.lines.append(f"{name} = {text}")
         self.define(name, values, grade)
-        if values[0].is_floating_point() and kind != self.mutation and {*used} & {*self.trained}:
+        if is_inexact(values[0].dtype) and kind != self.mutation and {*used} & {*self.trained}:
             self.trained.append(name)
 
     def evaluate(self, text, calls):
@@ -269,6 +284,21 @@ class Generator:
         forms = [f"-{x}", f"{x} * 2", f"{x} + 1", f"{x}.clone()"]
         forms += [f"{x}.abs()", f"{x}.relu()"] * self.takes_kinks(x)
         return choice(forms), moved
+
+    def on_parts(self):
+        """Goes between real and complex values. No argument comes near a branch cut."""
+        x = self.pick()
+        y, right = self.partner(x), f"({x} * {x}.conj() + {x} + 1)"
+        if self.dtype(x).is_complex:
+            exact = [f"{x}.real", f"{x}.imag", f"{x}.conj()", f"{x}.conj().imag", f"{x} * 1j"]
+            exact += [f"torch.view_as_real({x})", f"{x}.conj() * {y}", f"{x} ** 2", f"{x}.mH"]
+            others = [f"{right}.{name}()" for name in ("log", "sqrt", "abs", "angle", "sgn")]
+            others += [f"{y} / {right}", f"{right} ** (0.3 - 0.2j)", f"(-{right}).exp()"]
+        else:
+            exact = [f"torch.complex({x}, {y})", f"{x} * (1 - 2j)"]
+            exact += [f"torch.view_as_complex(torch.stack([{x}, -{x}], -1))"]
+            others = [f"(0.5j * {x}).exp()", f"torch.polar({x} * {x} + 1, {y})"]
+        return self.random.choice([(x, moved) for x in exact] + [(x, rounded) for x in others])
 
     def binary(self):
         x = self.pick()
@@ -501,4 +531,4 @@ class Generator:
 
 
 def _is_large(value):
-    return value.is_floating_point() and bool((value.nan_to_num(0, 0, 0).abs() > 100).any())
+    return is_inexact(value.dtype) and bool((value.abs().nan_to_num(0, 0, 0) > 100).any())

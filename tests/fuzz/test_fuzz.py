@@ -33,6 +33,7 @@ def outcomes(features, seeds, target="cpu"):
         (set(), "reference", range(50, 70)),
         ({"extremes"}, "cpu", range(100, 115)),
         ({"view chain"}, "cpu", range(200, 204)),
+        ({"complex"}, "cpu", range(700, 710)),
     ],
 )
 def test_inference_programs_give_eagers_results(features, target, seeds):
@@ -46,6 +47,7 @@ def test_inference_programs_give_eagers_results(features, target, seeds):
         (set(), "reference", range(320, 325)),
         ({"extremes"}, "cpu", range(400, 408)),
         ({"updates"}, "cpu", range(500, 512)),
+        ({"complex"}, "cpu", range(800, 805)),
     ],
 )
 def test_training_programs_give_eagers_gradients(features, target, seeds):
