@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dynabackend.graph.values import Tensor
+from dynabackend.ops.movement.joining import are_byte_blocks
 from dynabackend.ops.registry import ATEN_WORK, aten, overloads
 from dynabackend_codegen.ir.sizes import Size, is_static
 
@@ -126,6 +127,8 @@ def _narrow_copy(result: Tensor, runs: float) -> float | None:
 
 @_prices(aten.cat.default)
 def _cat(result: Tensor, pieces: Sequence[Tensor], dim: int = 0) -> float | None:
+    if are_byte_blocks(pieces, dim):
+        return None
     row = result.env.estimate(result.shape[dim] * result.strides[dim])
     return _narrow_copy(result, len(pieces) * result.estimated_numel / row)
 

@@ -29,6 +29,17 @@ def _common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
     return reduce(torch.promote_types, (x.dtype for x in tensors))
 
 
+def are_byte_blocks(pieces: Sequence[Tensor], dim: int) -> bool:
+    """Return whether two pieces are bytes in equal blocks of whole vectors, as nibbles are.
+
+    A reader then splits its loop at their edge, and needs no masks, which are slow for bytes.
+    """
+    if len(pieces) != 2 or pieces[0].shape != pieces[1].shape or pieces[0].dtype.itemsize > 1:
+        return False
+    length = pieces[0].shape[dim]
+    return type(length) is int and length > 0 and length % 16 == 0
+
+
 def joined(pieces: Sequence[Tensor], dim: int, dtype: torch.dtype, order: Sequence[int]) -> Tensor:
     """Concatenate the pieces along `dim`, with dims laid out in memory in the given `order`."""
     first = pieces[0]
@@ -51,13 +62,22 @@ def joined(pieces: Sequence[Tensor], dim: int, dtype: torch.dtype, order: Sequen
             value = where(less(at[dim], end), read, value)
         return value
 
+    def in_blocks(at: list[Index]) -> Expr:
+        length = pieces[0].shape[dim]
+        own = views.replaced(at, dim, at[dim] % length)
+        value = pieces[-1].at(own).to(element)
+        for number, piece in reversed(list(enumerate(pieces[:-1], 1))):
+            value = where(less(at[dim] // length, number), piece.at(own).to(element), value)
+        return value
+
     def write(piece: Tensor, start: Size) -> Write:
         window = TensorType(piece.shape, strides, dtype, first.device)
         own = whole_write(window, env, lambda at: piece.at(at).to(element))
         return Write(own.over, tuple(views.replaced(own.at, dim, own.at[dim] + start)), own.value)
 
     if len(pieces) <= MOST_PIECES_IN_A_FORMULA or 0 in shape:
-        return define(env, first.device, shape, formula, strides)
+        chosen = in_blocks if are_byte_blocks(pieces, dim) else formula
+        return define(env, first.device, shape, chosen, strides)
     layout = TensorType(shape, strides, dtype, first.device)
     return Assembled(env, layout, [write(piece, start) for piece, start, _ in spans])
 
