@@ -17,7 +17,7 @@ from dynabackend.autodiff.held import Held, rejoined
 from dynabackend.autodiff.replay import Call, Replay
 from dynabackend.autodiff.summary import JointSummary
 from dynabackend.torch_api import core
-from dynabackend.torch_api.aot import OutputType, ViewAndMutationMeta
+from dynabackend.torch_api.wrappers import OutputType, ViewAndMutationMeta
 
 
 def complete(function: Any, replay: Replay, joint: JointSummary) -> None:

@@ -17,9 +17,10 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from dynabackend.errors import CompileError, FallbackWarning
 from dynabackend.frontend.importing.signature import is_plain
-from dynabackend.torch_api import aot, core
+from dynabackend.torch_api import core
 from dynabackend.torch_api.dynamo import LocalSource, current_stance
 from dynabackend.torch_api.ops import compile_lock
+from dynabackend.torch_api.wrappers import TracingContext, tracing
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 Gradients = Sequence[Tensor | None]
@@ -100,7 +101,7 @@ class CompiledGradients:
             with mode:
                 examples = self._examples(args, traced)
             try:
-                with aot.tracing(aot.TracingContext(mode)):
+                with tracing(TracingContext(mode)):
                     run = self._compiler(_module_of(function, len(examples)), examples)
             except CompileError:
                 raise

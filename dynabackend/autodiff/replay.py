@@ -17,7 +17,7 @@ from dynabackend.autodiff.summary import JointSummary
 from dynabackend.autodiff.traced import estimated_numel
 from dynabackend.frontend.eager import run_eagerly
 from dynabackend.torch_api import core
-from dynabackend.torch_api.aot import OutputType, ViewAndMutationMeta
+from dynabackend.torch_api.wrappers import OutputType, ViewAndMutationMeta
 
 # Most calls are never repeated, so the copies that they make are limited to a share of the bytes
 # that the forward pass touches. The first call shows whether the program takes second derivatives.
