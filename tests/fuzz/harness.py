@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import mmap
+import sys
 from random import Random
 from unittest import mock
 
@@ -22,8 +23,16 @@ from tests.fuzz.programs import Generator, random_features
 from tests.support import twin
 from tests.tracing import Traced, through_aten
 
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_C_LIBRARY = None if sys.platform == "win32" else ctypes.CDLL(None)
+
+
+def _forbid_page(address):
+    page = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        no_access, earlier = 1, ctypes.c_uint32()
+        assert ctypes.windll.kernel32.VirtualProtect(*page, no_access, ctypes.byref(earlier))
+    else:
+        assert _C_LIBRARY.mprotect(*page, 0) == 0
 
 
 def guarded_empty(shape, strides, dtype, at_end=True):
@@ -36,7 +45,8 @@ def guarded_empty(shape, strides, dtype, at_end=True):
     block = mmap.mmap(-1, usable + 2 * page)
     block[page : page + usable] = b"\x7b" * usable
     address = ctypes.addressof(ctypes.c_char.from_buffer(block))
-    assert _mprotect(address, page, 0) == _mprotect(address + page + usable, page, 0) == 0
+    _forbid_page(address)
+    _forbid_page(address + page + usable)
     offset = page + usable - length if at_end else page
     storage = torch.frombuffer(block, dtype=dtype, count=count, offset=offset).untyped_storage()
     return torch.empty(0, dtype=dtype).set_(storage, 0, shape, strides)  # autograd sees no view
