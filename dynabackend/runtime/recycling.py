@@ -22,7 +22,7 @@ from dynabackend.targets import memory
 from dynabackend.torch_api.core import empty_on_cpu, reinterpret, storage_handle, storage_use_count
 
 SMALLEST_BYTES = 512 << 10
-MOST_BYTES = 256 << 20
+MOST_BYTES = 512 << 20
 # A training step needs its blocks at different times, so together they exceed its peak.
 _SLACK = 1.5
 
