@@ -1,5 +1,7 @@
 """Matrix products that are blocked for the caches."""
 
+import os
+import random
 from dataclasses import replace
 
 import pytest
@@ -9,6 +11,8 @@ from torch import randn
 
 from dynabackend.targets import cpu
 from dynabackend_codegen.cpu.host import native_host
+from tests.fuzz import harness
+from tests.fuzz.inputs import tensor
 from tests.planning.plans import assert_accurate
 from tests.support import compile_strict, own_kernels
 
@@ -75,3 +79,32 @@ def test_quantised_weights_are_never_stored(unpack, rows):
     assert_accurate(compiled, fn, randn(rows, 1024), packed, randn(8003, 32))
     written = [tensor for launch in compiled.launches for tensor in launch.written]
     assert [tensor.shape for tensor in written] == [(rows, 8003)]
+
+
+def random_product(draw):
+    """Return a product or a convolution with an epilogue, and its operands."""
+    dtype = draw.choice([torch.float32, torch.float32, torch.float64, torch.bfloat16])
+    epilogue = draw.choice([torch.clone, F.silu, lambda y: y * y.shape[-1] + 1])
+
+    def operand(*shape):
+        order = draw.sample(range(len(shape)), len(shape))
+        return tensor(shape, dtype, "normal", draw.randrange(999), order=order, grad=True)
+
+    if draw.random() < 0.5:
+        count, (rows, terms, columns) = draw.choice([1, 3]), draw.choices([9, 24, 50, 131], k=3)
+        operands = operand(count, rows, terms), operand(count, terms, columns)
+        return lambda a, b: (epilogue(a @ b),), operands
+    groups, stride, window = draw.choice([1, 1, 2, 20]), draw.choice([1, 2]), draw.choice([1, 3])
+    first, second = operand(20, 10, 1, 1), operand(20, 20 // groups, window, window)
+
+    def program(x, first, second):
+        return (epilogue(F.conv2d(F.conv2d(x, first), second, None, stride, 1, 1, groups)),)
+
+    return program, (operand(2, 10, 7, 9), first, second)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DYNABACKEND_PRODUCT_SEEDS", 6))))
+def test_random_blocks_tiles_and_layouts(seed):
+    draw = random.Random(seed)
+    program, operands = random_product(draw)
+    assert harness.check(program, [operands], decisions=seed, dynamic=seed % 4 == 3).kernels
