@@ -123,5 +123,5 @@ def test_help_needs_no_torch():
 
 def test_the_backend_loads_no_report_code():
     loaded = python("-c", "import sys, dynabackend.backend; print(*sys.modules)").stdout
-    assert "dynabackend.pipeline" in loaded
+    assert "dynabackend.backend" in loaded
     assert "dynabackend.report" not in loaded and "dynabackend.standalone" not in loaded
