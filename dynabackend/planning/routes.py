@@ -143,12 +143,16 @@ class Router:
             node.replicated or (is_thin and not first.is_grouped)
         )
         if first.is_convolution and not is_plain:
+            if machine.matrix_units:
+                reason = "only the library's convolutions use the matrix units"
+                return {Choice.LIBRARY: theirs + common, Choice.GEMM: reason}
             if machine.library_reorders_images:
                 theirs *= _GROUPED_LIBRARY if first.is_grouped else 1
                 theirs += sum(machine.round_trip(nbytes(x)) for x in inputs) + writing
             return {Choice.LIBRARY: theirs + common, Choice.GEMM: ours + common}
         ours += (0 if is_thin else count * terms * min(rows, columns)) * PACKING * unit
-        theirs += count * terms * (columns + 0.1 * rows) * _LIBRARY_PACKING * unit
+        packing = count * terms * (columns + 0.1 * rows) * _LIBRARY_PACKING * unit
+        theirs += packing
         # Fusion inlines an operand if that computes each element about once.
         unfused = sum(
             cost for x, cost in storing.items() if not is_thin and x not in self._pairwise
@@ -161,6 +165,8 @@ class Router:
         gemm = (
             ours + reading + writing + sum(c for x, c in storing.items() if not self.is_unpacked(x))
         )
+        if machine.matrix_units:  # a tiled kernel then starts and loads as the library's does
+            gemm += machine.call + packing
         has_epilogue = any(
             self._readers[x.base] for x in tensors_in(node.result) if x.base in self._readers
         )
