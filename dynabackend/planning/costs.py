@@ -71,12 +71,17 @@ def producer_costs(
         for source in {read.tensor for read in tensor.reads}
     )
     found: dict[Tensor, ProducerCost] = {}
+    # A source with several readers is computed once, however many paths lead to it. For an element
+    # of each tensor, these hold its own work, and how many elements of each such source it takes.
+    alone: dict[Tensor, float] = {}
+    shared: dict[Tensor, dict[Tensor, float]] = {}
     for tensor in tensors:
         if not isinstance(tensor, Computed):
             continue
         terms = points(tensor.env, {var for node in tensor.reductions for var in node.over})
         work = own_work(tensor, context.machine(tensor.device))
         bytes_read, reduces = 0.0, bool(tensor.reductions)
+        needs: dict[Tensor, float] = {}
         for source in dict.fromkeys(read.tensor for read in tensor.reads):
             comes_along = (
                 source in found
@@ -86,11 +91,16 @@ def producer_costs(
             )
             if comes_along:
                 share = min(source.estimated_numel / max(tensor.estimated_numel, 1), terms)
-                work += found[source].work * share
+                is_shared = readers[source] > 1 and len(shared[source]) < LARGEST_REGION
+                work += 0 if is_shared else alone[source] * share
+                for each, count in [*shared[source].items(), *[(source, 1.0)] * is_shared]:
+                    needs[each] = max(needs.get(each, 0), count * share)
                 bytes_read += found[source].bytes_read
                 reduces |= found[source].reduces
             else:
                 bytes_read += nbytes(source)
-        # Shared parts are counted once for each path to them, which would grow without bound.
+        alone[tensor], shared[tensor] = min(work, 1e9), needs
+        work += sum(alone[each] * count for each, count in needs.items())
+        # Bytes are counted once for each path to them, which would grow without bound.
         found[tensor] = ProducerCost(min(work, 1e9), min(bytes_read, 1e15), reduces)
     return found
