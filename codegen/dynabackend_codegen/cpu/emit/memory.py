@@ -154,11 +154,23 @@ class Memory:
             elif mask is None and len(picks) == max(picks) + 1:  # reversed, with no gaps
                 window = self._pointers.read(pointer, stored, lanes, None, floor)
                 raw = builder.shuffle(window, window, picks)
+            elif mask is None:
+                raw = self._read_strided(pointer, stored, picks, floor)
             else:
                 spread = self._spread(builder.splat(mask or constant(True, BOOL), lanes), picks)
                 window = self._pointers.read(pointer, stored, spread.lanes, spread, floor)
                 raw = builder.shuffle(window, window, picks)
         return self._instructions.from_memory(raw._replace(dtype=stored), buffer.dtype)
+
+    def _read_strided(self, pointer: Value, dtype: DType, picks: list[int], floor: int) -> Value:
+        """Read whole vectors, of which the last ends at the last pick, so that none has a mask."""
+        builder, pointers, lanes = self._builder, self._pointers, len(picks)
+        length, last = max(picks) // lanes * lanes, max(picks) + 1 - lanes
+        head = pointers.read(pointer, dtype, length, None, floor)
+        end = pointers.advance(pointer, dtype, [integer(last)])
+        tail = pointers.read(end, dtype, lanes, None, floor)
+        tail = builder.shuffle(tail, tail, [n % lanes for n in range(length)])
+        return builder.shuffle(head, tail, [n if n < length else length + n - last for n in picks])
 
     def store(
         self, buffer: Buffer, index: Index, loops: Sequence[Var], point: Point, value: Value
