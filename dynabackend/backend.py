@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
+from dynabackend.caching.programs import Compiler
+from dynabackend.caching.traces import trace
+from dynabackend.frontend.capture.autograd import compile_with_autograd
 from dynabackend.options import parse_options
-from dynabackend.pipeline import Observer, Pipeline
 from dynabackend.runtime import recycling
+from dynabackend.saved import SavedFunction
+from dynabackend.torch_api.wrappers import is_compiling_ahead
+
+if TYPE_CHECKING:
+    from dynabackend.pipeline import Observer
 
 
 def backend(
@@ -21,7 +29,10 @@ def backend(
     observer: Observer | None = None,
 ) -> Callable[..., Any]:
     """Compile a Dynamo graph. `observer` is shown each compilation, as `explain` needs."""
-    return Pipeline(parse_options(mode, options), observer).compile_captured(module, examples)
+    compiler = Compiler(parse_options(mode, options), observer)
+    if is_compiling_ahead():
+        return SavedFunction.compile(compiler, module, examples)
+    return compile_with_autograd(functools.partial(trace, compiler), module, examples)
 
 
 backend.reset = recycling.release  # type: ignore[attr-defined]  # `torch._dynamo.reset` calls it

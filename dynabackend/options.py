@@ -18,6 +18,7 @@ class Options:
     verify: bool = False  # check each kernel against ATen on every call
     reassociate: bool = False  # allow low-rank algebra, which changes rounding
     freeze: bool = False  # parameters never change: fold and pack them once
+    background: bool = False  # a general variant serves new sizes while a better one is built
     target: str | None = None  # generate code for this target whatever the tensors' device
     dry_run: bool = False  # generate kernels but run through ATen: for a GPU that is not here
     mode: str = "default"

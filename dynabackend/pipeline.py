@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,12 +15,14 @@ from torch import fx
 
 from dynabackend.autodiff.partition import partition
 from dynabackend.errors import CompileError
-from dynabackend.frontend.capture.autograd import compile_with_autograd
+from dynabackend.frontend.capture.autograd import Trace, compile_with_autograd
+from dynabackend.frontend.capture.tracing import GraphCompiler, trace
 from dynabackend.frontend.importing.importer import LoweringFailed, import_graph
 from dynabackend.frontend.importing.signature import Inputs, Signature
 from dynabackend.frontend.importing.splitting import split_complex
-from dynabackend.graph.graph import Graph
+from dynabackend.graph.graph import Graph, tensors_in
 from dynabackend.graph.verify import verify
+from dynabackend.ops.movement.determinism import depends_on_order
 from dynabackend.ops.registry import Context
 from dynabackend.options import Options
 from dynabackend.planning.analysis import Analysis, analyse
@@ -28,11 +30,11 @@ from dynabackend.planning.capturing import plan_capture
 from dynabackend.planning.fusion.planner import form_regions
 from dynabackend.planning.in_place import find_destinations
 from dynabackend.planning.plan import Launch, Plan, make_plan
-from dynabackend.runtime.cuda_graphs import with_cuda_graphs
-from dynabackend.runtime.determinism import unless_deterministic
-from dynabackend.runtime.fallback import through_aten, warn_of_declined, warn_of_graph
+from dynabackend.runtime.aten_graph import AtenGraph, TracedGraph, signature_of
+from dynabackend.runtime.executable import Executable, Request, Run
+from dynabackend.runtime.fallback import warn_of_declined, warn_of_graph
 from dynabackend.runtime.frozen import with_frozen_values
-from dynabackend.runtime.program import Program, Run
+from dynabackend.runtime.program import Program
 from dynabackend.runtime.variants import Variants
 from dynabackend.runtime.verify import Verifier
 from dynabackend.shapes.env import SizeEnv
@@ -41,6 +43,7 @@ from dynabackend.targets.selection import targets_for
 from dynabackend.targets.target import CompiledKernel, Target, Targets
 from dynabackend_codegen.choices import Policy, by_cost
 from dynabackend_codegen.cost.machine import Machine
+from dynabackend_codegen.ir.sizes import is_static
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +59,7 @@ class Compilation:
     kernels: dict[Launch, CompiledKernel]
     machine_for: Callable[[torch.device], Machine | None]
     seconds: dict[str, float] = field(default_factory=dict)  # for each stage
+    declined: dict[str, str] = field(default_factory=dict)  # the failure of each node that had one
 
 
 # It runs before the program is written, and `explain` may swap in a plan and kernels that time it.
@@ -72,13 +76,22 @@ class Pipeline:
     policy: Policy = by_cost  # it makes the plan's decisions
 
     def compile_captured(self, module: fx.GraphModule, examples: Sequence[Any]) -> Any:
-        """Trace Dynamo's graph to functional ATen graphs, partition them, and compile each."""
-        return compile_with_autograd(
+        """Return the function that replaces Dynamo's graph. No cache of graphs takes part."""
+        return compile_with_autograd(self.trace, module, examples)
+
+    def trace(
+        self, module: fx.GraphModule, examples: Sequence[Any], compiler: GraphCompiler | None = None
+    ) -> Trace:
+        """Trace Dynamo's graph to functional ATen graphs, partition them, and compile each.
+
+        A `compiler` takes the place of `compile_aten_graph`, and is given every graph at once.
+        """
+        return trace(
             module,
             examples,
             partitioner=functools.partial(partition, analyse=self._analyse_joint),
-            compiler=self.compile_aten_graph,
-            eager_backward=self.observer is not None,
+            compiler=compiler or self.compile_aten_graph,
+            eager_backward=bool(compiler or self.observer),
         )
 
     def _analyse_joint(self, module: fx.GraphModule) -> tuple[Graph, Analysis, Context]:
@@ -108,40 +121,49 @@ class Pipeline:
 
         `parameters` holds the positions of the inputs that the `freeze` option applies to.
         """
-        if role == "inference":  # a training graph was split before it was partitioned
-            split_complex(module)
-        frozen = parameters if self.options.freeze else ()
-        compiler = functools.partial(self._compile_variant, module, role)
-        # A saved tensor may come back as a copy, made by a hook or by the forward graph.
-        signature = Signature(examples, trusts_strides=role != "backward")
-        return Variants(module, signature, frozen, compiler).first()
+        graph = self.aten_graph(module, examples, role, parameters)
+        return Variants(graph, functools.partial(self.build, graph), self.options).first()
 
-    def _compile_variant(
+    def aten_graph(
         self,
         module: fx.GraphModule,
+        examples: Sequence[Any],
         role: str,
-        make_inputs: Callable[[], Inputs],
-        next_variant: Callable[[], Run],
-    ) -> Run:
-        """Compile the graph for one class of sizes, and write the program that runs it."""
-        options = self.options
+        parameters: Collection[int],
+    ) -> AtenGraph:
+        if role == "inference":  # a training graph was split before it was partitioned
+            split_complex(module)
+        frozen = list(parameters) if self.options.freeze else []
+        return TracedGraph(role, frozen, module, signature_of(examples, role))
+
+    def build(self, graph: AtenGraph, request: Request) -> Executable | None:
+        """Compile the graph for one class of sizes. With None, ATen is to run those calls."""
+        options, role = self.options, graph.role
+        planner = self
+        if request.is_general:
+            planner = replace(self, options=replace(options, memory_budget=0))
         try:
-            done = self.compile_module(module, role, make_inputs)
+            done = planner.compile_module(graph.module, role, lambda: _inputs(graph, request))
             if self.observer:
                 self.observer(done)
             if options.dry_run:
-                return through_aten(module)
+                return None
             verifier = Verifier(done.plan, role, options) if options.verify else None
             sources = done.inputs.sources
             program = Program(done.plan, done.kernels, sources, role == "backward", verifier)
-            run = (program if verifier else with_frozen_values(program)).function(next_variant())
-            run = with_cuda_graphs(run, plan_capture(done.plan, role, options))
-            return unless_deterministic(run, done.targets, next_variant())
+            return replace(
+                (program if verifier else with_frozen_values(program)).executable(),
+                has_races=_has_races(done.targets),
+                capture=plan_capture(done.plan, role, options),
+                request=request,
+                is_storable=not (verifier or done.declined),
+            )
         except Exception as error:
             if options.strict:
                 raise
-            warn_of_graph(module, f"compiling a graph failed with {type(error).__name__}: {error}")
-            return through_aten(module)
+            cause = f"compiling a graph failed with {type(error).__name__}: {error}"
+            warn_of_graph(graph.module, cause)
+            return None
 
     def compile_module(
         self, module: fx.GraphModule, role: str, make_inputs: Callable[[], Inputs]
@@ -180,7 +202,8 @@ class Pipeline:
         if declined:
             warn_of_declined(graph, declined)
         log.info("compiled a %s graph into %d kernels: %s", role, len(kernels), seconds)
-        return Compilation(role, inputs, plan, chosen, kernels, context.machine_for, seconds)
+        machine_for = context.machine_for
+        return Compilation(role, inputs, plan, chosen, kernels, machine_for, seconds, declined)
 
     def _context(self, env: SizeEnv, targets: Targets, is_training: bool) -> Context:
         def machine_for(device: torch.device) -> Machine | None:
@@ -188,6 +211,20 @@ class Pipeline:
             return target.machine if target else None
 
         return Context(env, self.options, machine_for, self.policy, is_training)
+
+
+def _inputs(graph: AtenGraph, request: Request) -> Inputs:
+    inputs = graph.signature.instantiate(request.values, request.is_specialised)
+    inputs.env.pins_sizes = request.pins_sizes
+    for tensor in tensors_in([inputs.values[position] for position in graph.frozen]):
+        tensor.is_frozen = all(map(is_static, (*tensor.shape, *tensor.strides)))
+    return inputs
+
+
+def _has_races(targets: Mapping[Launch, Target]) -> bool:
+    racing = [launch for launch, target in targets.items() if target.machine.writes_race]
+    stores = (store for launch in racing for nest in launch.kernel.nests for store in nest.stores)
+    return any(map(depends_on_order, stores))
 
 
 @contextmanager

@@ -27,3 +27,12 @@ def seed():
     import torch  # only after the variables above are set
 
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def own_graph_cache(request):
+    """A test that patches the compiler must not be served another test's programs."""
+    import torch
+
+    with torch.compiler.config.patch(cache_key_tag=request.node.nodeid):
+        yield

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
-from dynabackend.autodiff.joint import Joint, ancestors, has_effect, is_random, is_size
 from dynabackend.autodiff.traced import estimated_numel, tensors_of
+
+if TYPE_CHECKING:  # a warm start has no joint graph, and imports no partitioner
+    from dynabackend.autodiff.joint import Joint
 
 
 @dataclass(frozen=True)
 class JointSummary:
-    """It refers to no node, so it can be cached in place of the graph."""
+    """It refers to no node, so it is cached in place of the graph. Saved files hold its fields."""
 
     is_read: list[bool]  # for each input, whether a gradient depends on its values
     is_saved: list[bool]  # for each input, whether eager saves it
@@ -25,6 +28,8 @@ class JointSummary:
 
     @staticmethod
     def of(joint: Joint) -> JointSummary:
+        from dynabackend.autodiff.joint import ancestors, has_effect, is_random, is_size
+
         draws = [node for node in joint.forward if is_random(node)]
         read = ancestors([*joint.needed, *draws], lambda node: not is_size(node))
         values = (tensor for node in joint.forward for tensor in tensors_of(node))

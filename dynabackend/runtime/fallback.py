@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
+import operator
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
 from dynabackend.errors import FallbackWarning
-from dynabackend.graph.graph import Graph, tensors_in
+from dynabackend.frontend.importing.signature import expression, is_plain
+from dynabackend.graph.graph import Graph, leaves, tensors_in
 from dynabackend.planning.costs import nbytes
-from dynabackend.runtime.program import Run
-from dynabackend.torch_api.core import base_of
-from dynabackend.torch_api.symbols import hint_of
+from dynabackend.runtime.executable import Run
+from dynabackend.torch_api.ops import OpOverload
+from dynabackend.torch_api.symbols import hint_of, is_ragged
 
 _NOTABLE_BYTES = 16 << 20
 
@@ -25,6 +28,20 @@ def through_aten(module: fx.GraphModule) -> Run:
         return fx.Interpreter(module).boxed_run(args)
 
     return run
+
+
+def largest_result_bytes(module: fx.GraphModule, args: Sequence[Any]) -> float:
+    """Return the size of the largest tensor that ATen would make for a call, or infinity."""
+    values: dict[Any, int] = {}
+    for node, arg in zip(module.graph.find_nodes(op="placeholder"), args, strict=True):
+        traced = node.meta.get("val")
+        if isinstance(traced, torch.Tensor) and is_plain(traced):
+            values.update(zip(map(expression, traced.shape), arg.shape, strict=True))
+        elif isinstance(traced, torch.SymInt) and not is_ragged(traced):
+            values[expression(traced)] = arg
+    types = {(tuple(map(expression, x.shape)), x.itemsize) for x in _results(module) if is_plain(x)}
+    sizes = [sympy.Mul(*shape, itemsize).xreplace(values) for shape, itemsize in types]
+    return max((int(n) if sympy.S(n).is_number else math.inf for n in sizes), default=0)
 
 
 def warn_of_graph(module: fx.GraphModule, cause: str, is_failure: bool = True) -> None:
@@ -49,9 +66,13 @@ def _warn(cause: str, temporaries: Iterable[tuple[int, str]], is_failure: bool) 
 
 def _traced_results(module: fx.GraphModule) -> Iterator[tuple[int, str]]:
     """Yield the bytes and the type of each result, as far as tracing recorded them."""
+    for value in _results(module):
+        shape = [size if isinstance(size, int) else hint_of(size) or 1 for size in value.shape]
+        yield math.prod(shape) * value.element_size(), f"{value.dtype} {shape}"
+
+
+def _results(module: fx.GraphModule) -> Iterator[torch.Tensor]:
     for node in module.graph.nodes:
-        value = node.meta.get("val")
-        is_result = node.op == "call_function" and isinstance(value, torch.Tensor)
-        if is_result and base_of(value) is None:
-            shape = [size if isinstance(size, int) else hint_of(size) or 1 for size in value.shape]
-            yield math.prod(shape) * value.element_size(), f"{value.dtype} {shape}"
+        is_view = isinstance(node.target, OpOverload) and node.target.is_view
+        if node.op == "call_function" and not (is_view or node.target is operator.getitem):
+            yield from (x for x in leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))

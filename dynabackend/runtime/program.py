@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import sympy
 import torch
 
-from dynabackend.errors import note_updated_inputs
 from dynabackend.frontend.importing.signature import Source as SymbolSource
 from dynabackend.graph.graph import Node, Route, leaves, tensors_in
 from dynabackend.graph.values import Opaque, Stored, Tensor, View
 from dynabackend.planning.costs import nbytes
 from dynabackend.planning.plan import Allocation, Launch, Plan, Step
 from dynabackend.runtime import recycling
+from dynabackend.runtime.executable import OTHERWISE, PROFILED, Executable, raise_fault, raise_unmet
+from dynabackend.runtime.executable import Run as Run
 from dynabackend.runtime.source import Source
 from dynabackend.runtime.verify import Verifier
 from dynabackend.shapes.env import Scalar
 from dynabackend.targets import memory
 from dynabackend.targets.target import CompiledKernel
 from dynabackend.torch_api.core import PROFILER_FLAG, ProfilerEvent, empty_on_cpu, is_zero_tensor
-from dynabackend_codegen.ir.expr import Fault
-from dynabackend_codegen.ir.kernel import FAULT_BITS
 from dynabackend_codegen.ir.sizes import is_static
-
-Run = Callable[[list[Any]], Any]  # it empties the list, so that inputs can be freed early
 
 # A batch of kernels ends when this much memory is waiting for its end to be freed.
 _LARGEST_DELAYED_BYTES = 8 << 20
@@ -42,45 +40,18 @@ class Program:
     checks_inputs: bool
     verifier: Verifier | None = None
 
-    def function(self, otherwise: Run) -> Run:
-        """Return the plan as a boxed Python function. Calls that fail a guard go to `otherwise`."""
-        profiled: list[Run] = []
-
-        def run_profiled(args: list[Any]) -> Any:
-            if not profiled:
-                profiled.append(_Writer(self, profiles=True).write(otherwise).build())
-            return profiled[0](args)
-
-        writer = _Writer(self, profiles=False)
+    def executable(self, profiles: bool = False) -> Executable:
+        """Write the plan as Python. With `profiles`, each kernel is an event of the profiler."""
+        writer = _Writer(self, profiles)
         source = writer.source
-        flag = f"{source.bind(torch.autograd.profiler, 'profiler')}.{PROFILER_FLAG}"
-        source.add(f"if {flag}: return {source.bind(run_profiled)}(args)")
+        if not profiles:
+            flag = f"{source.bind(torch.autograd.profiler, 'profiler')}.{PROFILER_FLAG}"
+            source.add(f"if {flag}: return {PROFILED}(args)")
         source.bind(list(self.kernels.values()), "kernels")  # their code must outlive the function
-        run = writer.write(otherwise).build()
-        return _noting_updates(run) if self.plan.fails_after_updating else run
-
-
-def _noting_updates(run: Run) -> Run:
-    def noting(args: list[Any]) -> Any:
-        try:
-            return run(args)
-        except Exception as error:
-            note_updated_inputs(error)
-            raise
-
-    return noting
-
-
-def raise_fault(faults: Sequence[Sequence[Fault]], code: int) -> NoReturn:
-    kernel, number = divmod(code, 1 << FAULT_BITS)
-    if number > len(faults[kernel]):
-        raise torch.OutOfMemoryError("dynabackend: a kernel could not allocate its scratch memory")
-    fault = faults[kernel][number - 1]
-    raise fault.error(fault.message)
-
-
-def _raise_unmet(condition: str) -> NoReturn:
-    raise RuntimeError(f"data-dependent sizes do not fit together: expected {condition}")
+        writer.write()
+        with_events = functools.partial(self.executable, profiles=True)
+        fails = self.plan.fails_after_updating
+        return Executable(source.text, source.namespace, fails, with_events=with_events)
 
 
 class _Writer:
@@ -121,8 +92,8 @@ class _Writer:
             return self._owners(leaves((step.args, step.kwargs, step.result)))
         return self._owners(step.tensors if isinstance(step, Launch) else [step.tensor])
 
-    def write(self, otherwise: Run) -> Source:
-        self._guard(otherwise)
+    def write(self) -> None:
+        self._guard()
         self._take_inputs()
         steps, start = self.plan.steps, 0
         while start < len(steps):
@@ -143,9 +114,8 @@ class _Writer:
             if self.plan.destinations.get(update.value) is not update.target:
                 source.add(source.call(torch.ops.aten.copy_.default, update.target, update.value))
         source.add(f"return {source.value(self.graph.outputs, memory.view)}")
-        return source
 
-    def _guard(self, otherwise: Run) -> None:
+    def _guard(self) -> None:
         source, env = self.source, self.graph.env
         for symbol, origin in self.program.sources.items():
             source.add(f"{symbol} = {origin.code('args')}")
@@ -154,7 +124,7 @@ class _Writer:
         if env.guards:
             # In the order in which they were made, since a later one may divide by an earlier size.
             conditions = " and ".join(f"({source.formula(guard)})" for guard in env.guards)
-            source.add(f"if not ({conditions}): return {source.bind(otherwise, 'otherwise')}(args)")
+            source.add(f"if not ({conditions}): return {OTHERWISE}(args)")
 
     def _take_inputs(self) -> None:
         source = self.source
@@ -199,7 +169,7 @@ class _Writer:
         for condition in [c for c in self.unchecked if c.free_symbols <= self.known_symbols]:
             self.unchecked.remove(condition)
             text = source.formula(condition)
-            source.add(f"if not ({text}): {source.call(_raise_unmet, text)}")
+            source.add(f"if not ({text}): {source.call(raise_unmet, text)}")
         for tensor in tensors_in(node.result):
             if isinstance(tensor, Stored):
                 self._conform(tensor, node.op_name)
@@ -307,8 +277,8 @@ class _Writer:
             arguments = [pointers.get(t) or f"{source.name(t)}.data_ptr()" for t in launch.tensors]
             arguments += [*map(source.size, launch.sizes), *map("float({})".format, launch.scalars)]
             kernel: Any = self.program.kernels[launch]
-            words += [str(kernel.address), str(len(arguments)), *arguments]
-        source.add(f"code = {source.bind(kernel.run_batch, 'run_batch')}({', '.join(words)})")
+            words += [source.member(kernel, "address"), str(len(arguments)), *arguments]
+        source.add(f"code = {source.member(kernel, 'run_batch')}({', '.join(words)})")
         self._check_faults(launches)
         if lives:
             source.add("del scratch")

@@ -10,6 +10,7 @@ import sympy
 import torch
 
 from dynabackend.graph.values import Opaque, Tensor, View
+from dynabackend.runtime.executable import Member, Run, define
 from dynabackend.shapes.env import Scalar
 from dynabackend.torch_api.core import reinterpret
 from dynabackend.torch_api.symbols import PythonPrinter
@@ -23,6 +24,7 @@ class Source:
         self.namespace: dict[str, Any] = {"math": math, "torch": torch}
         self._names: dict[Any, str] = {}
         self._objects: dict[int, str] = {}
+        self._members: dict[tuple[int, str], Member] = {}
         self._printer = PythonPrinter()
 
     def add(self, line: str) -> None:
@@ -35,6 +37,11 @@ class Source:
             name = name if name.isidentifier() else f"op_{len(self._objects)}"
             self._objects[id(value)], self.namespace[name] = name, value
         return self._objects[id(value)]
+
+    def member(self, owner: Any, name: str) -> str:
+        """Like `bind`, for an attribute that is read anew in each process."""
+        member = self._members.setdefault((id(owner), name), Member(owner, name))
+        return self.bind(member, name)
 
     def name(self, value: Tensor | Opaque) -> str:
         """Return the name of the local variable that holds a value of the graph."""
@@ -79,6 +86,5 @@ class Source:
     def text(self) -> str:
         return "def run(args):\n" + "".join(f"    {line}\n" for line in self.lines)
 
-    def build(self) -> Callable[[list[Any]], Any]:
-        exec(compile(self.text, "<dynabackend program>", "exec"), self.namespace)
-        return self.namespace.pop("run")
+    def build(self) -> Run:
+        return define(self.text, self.namespace)

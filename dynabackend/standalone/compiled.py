@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from dynabackend.caching.programs import Compiler
 from dynabackend.errors import CompileError, FallbackWarning
 from dynabackend.options import parse_options
-from dynabackend.pipeline import Observer, Pipeline
+from dynabackend.pipeline import Observer
 from dynabackend.standalone.calling import Convention
 from dynabackend.standalone.examples import Examples, is_supported, kind_of
 from dynabackend.standalone.guards import Guard, write_guard
@@ -79,7 +80,7 @@ class CompiledGraph:
             )
         self._module = module
         self._options = parse_options(options=options)
-        self._compiler = Pipeline(self._options, observer).compile_aten_graph
+        self._compiler = Compiler(self._options, observer).compile_aten_graph
         self._warned: set[str] = set()
         self._start()
 

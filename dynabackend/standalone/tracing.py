@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from dynabackend.frontend.capture.autograd import GraphCompiler
-from dynabackend.frontend.capture.direct import call_directly, needs_no_wrapper
-from dynabackend.frontend.capture.overlap import guard_overlaps
+from dynabackend.frontend.capture.direct import DirectCall, call_directly, needs_no_wrapper
+from dynabackend.frontend.capture.overlap import guard_overlaps, traced_overlaps
+from dynabackend.frontend.capture.tracing import GraphCompiler
 from dynabackend.ops.registry import DECOMPOSITIONS, TRACING_KERNELS
 from dynabackend.standalone.examples import Examples, is_constant
 from dynabackend.torch_api import aot
@@ -77,7 +77,7 @@ def trace(
         )
         metadata, program = seen
         if needs_no_wrapper(metadata, inputs):
-            compiled = call_directly(program, metadata)
+            compiled = call_directly(program, DirectCall.of(metadata))
     structure = flat.structure
     constants = {n: x for n, x in enumerate(flat.results) if not isinstance(x, _COMPUTED)}
     is_one_value = structure.is_leaf() and not constants
@@ -94,7 +94,8 @@ def trace(
     updates = zip(passed, metadata.input_info, strict=True)
     mutated = {n for n, info in updates if info.mutates_data or info.mutates_metadata}
     is_static = not examples.shape_env.var_to_range
-    return guard_overlaps(run, if_overlapping, examples.values, mutated, is_static)
+    allowed = traced_overlaps(examples.values, mutated)
+    return guard_overlaps(run, if_overlapping, examples.values, mutated, is_static, allowed)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from dynabackend.torch_api import aot, core, dynamo, ops, require, required, symbols
+from dynabackend.torch_api import aot, core, dynamo, ops, require, required, symbols, wrappers
 from tests.support import compile_strict
 
 aten = torch.ops.aten
@@ -147,14 +147,14 @@ def test_what_dynamo_and_aot_autograd_tell_a_backend():
     def boxed(module, examples):
         seen["metadata"] = aot.traced_metadata()
         run = lambda args: module(*args)
-        setattr(run, aot.BOXED_FLAG, True)
+        setattr(run, wrappers.BOXED_FLAG, True)
         return run
 
     def backend(module, examples):
-        seen.update(code=dynamo.current_frame().f_code, has_trial_run=aot.has_trial_run())
+        seen.update(code=dynamo.current_frame().f_code, has_trial_run=wrappers.has_trial_run())
         earlier = set(torch.autograd.Function.__subclasses__())
         compiled = aot.aot_autograd(fw_compiler=boxed)(module, examples)
-        seen["function"] = aot.compiled_function(earlier)
+        seen["function"] = wrappers.compiled_function(earlier)
         return compiled
 
     def fn(x, y):

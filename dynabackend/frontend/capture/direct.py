@@ -8,15 +8,36 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from dynabackend.frontend.importing.signature import is_plain
-from dynabackend.torch_api.aot import VARYING_DIMS, OutputType, ViewAndMutationMeta, has_trial_run
 from dynabackend.torch_api.core import increment_versions, is_any_autocast_enabled
+from dynabackend.torch_api.wrappers import (
+    VARYING_DIMS,
+    OutputType,
+    ViewAndMutationMeta,
+    has_trial_run,
+)
 
 Run = Callable[[list[Any]], Any]
+
+
+class DirectCall(NamedTuple):
+    """The little that is left to do around such a call."""
+
+    input_count: int
+    versioned: list[int]  # the updated inputs, whose version counters must advance
+    varying_dims: list[list[int]]  # of each result
+
+    @staticmethod
+    def of(metadata: ViewAndMutationMeta) -> DirectCall:
+        return DirectCall(
+            len(metadata.input_info),
+            list(metadata.mutated_graph_handled_indices_seen_by_autograd),
+            [sorted(output.dynamic_dims or ()) for output in metadata.output_info],
+        )
 
 
 def needs_no_wrapper(metadata: ViewAndMutationMeta, examples: Sequence[Any]) -> bool:
@@ -39,7 +60,7 @@ def needs_no_wrapper(metadata: ViewAndMutationMeta, examples: Sequence[Any]) -> 
 
 def call_directly(
     run: Run,
-    metadata: ViewAndMutationMeta,
+    direct: DirectCall,
     on_error: Callable[..., None] | None = None,
     unless: tuple[str, Callable[..., Any]] | None = None,
 ) -> Callable[..., Any]:
@@ -50,18 +71,18 @@ def call_directly(
     """
     scope: dict[str, Any] = {"math": math, "torch": torch, "__name__": __name__}
     scope |= {"run": run, "increment_versions": increment_versions, "on_error": on_error}
-    args = "".join(f"a{n}, " for n in range(len(metadata.input_info)))
+    args = "".join(f"a{n}, " for n in range(direct.input_count))
     lines = [f"def call({args}):"]
     if unless:
         condition, scope["otherwise"] = unless
         lines.append(f"if {condition}: return otherwise({args})")
-    if mutated := metadata.mutated_graph_handled_indices_seen_by_autograd:
+    if mutated := direct.versioned:
         lines.append(f"increment_versions(({''.join(f'a{n}, ' for n in mutated)}))")
     lines.append(f"{'try: ' if on_error else ''}outputs = run([{args}])")
     if on_error:
         lines.append(f"except Exception as error: on_error(error, {args}); raise")
-    for n, output in enumerate(metadata.output_info):
-        if output.dynamic_dims:
-            lines.append(f"outputs[{n}].{VARYING_DIMS} = {set(output.dynamic_dims)}")
+    for n, dims in enumerate(direct.varying_dims):
+        if dims:
+            lines.append(f"outputs[{n}].{VARYING_DIMS} = {set(dims)}")
     exec(compile("\n    ".join([*lines, "return outputs"]), "<dynabackend call>", "exec"), scope)
     return scope.pop("call")

@@ -22,28 +22,35 @@ Overlap = tuple[int, int, int, int, int]
 _MOST_PAIRS = 64  # past this, sorting the addresses is quicker
 
 
+def traced_overlaps(examples: Sequence[Any], mutated: Collection[int]) -> list[Overlap]:
+    """Return the overlaps that tracing sees, which are those between views of one storage."""
+    positions = [n for n, example in enumerate(examples) if _has_memory(example)]
+    if not (mutated and positions) or isinstance(examples[positions[0]], FakeTensor):
+        return []
+    return [
+        overlap
+        for overlap in sorted(_overlaps(examples, positions, mutated))
+        if examples[overlap[0]].untyped_storage() is examples[overlap[1]].untyped_storage()
+    ]
+
+
 def guard_overlaps(
     compiled: Callable[..., Any],
     eager: Callable[..., Any],
     examples: Sequence[Any],
     mutated: Collection[int],
     is_static: bool,
+    allowed: Collection[Overlap],
 ) -> Callable[..., Any]:
     """Wrap `compiled` so that calls whose arguments overlap otherwise than in tracing run `eager`.
 
-    `mutated` holds the positions of the arguments that the graph may write to.
+    `mutated` holds the positions of the arguments that the graph may write to, and `allowed`
+    the overlaps that tracing saw.
     """
     positions = [n for n, example in enumerate(examples) if _has_memory(example)]
     if len(positions) < 2 or not any(position in mutated for position in positions):
         return compiled
-    traced = set()
-    if not isinstance(examples[positions[0]], FakeTensor):
-        # Tracing sees only those between views of one storage.
-        traced = {
-            overlap
-            for overlap in _overlaps(examples, positions, mutated)
-            if examples[overlap[0]].untyped_storage() is examples[overlap[1]].untyped_storage()
-        }
+    traced = set(allowed)
     cleared: list[int] = []
 
     def call(*args: Any) -> Any:
@@ -70,7 +77,7 @@ def quick_overlap_test(
     overlap, if there are too many pairs, or if the integer arguments do not give every size.
     """
     positions = [n for n, example in enumerate(examples) if _has_memory(example)]
-    if len(positions) * len(mutated) > _MOST_PAIRS or any(map(is_fake, examples)):
+    if not 0 < len(positions) * len(mutated) <= _MOST_PAIRS or any(map(is_fake, examples)):
         return None
     integers = [(n, expression(x)) for n, x in enumerate(traced) if isinstance(x, torch.SymInt)]
     names = {x: sympy.Symbol(f"a{n}") for n, x in integers if isinstance(x, sympy.Symbol)}

@@ -1,0 +1,1 @@
+"""Keeps traced graphs and their programs for other processes, which then import no compiler."""

@@ -1,0 +1,187 @@
+"""The keys of entries. Each covers all that its entry depends on, or else there is no entry."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+import dynabackend
+import dynabackend_codegen
+from dynabackend.caching.graph_format import GraphWriter
+from dynabackend.caching.names import NotStorable
+from dynabackend.frontend.capture.autograd import is_module_state
+from dynabackend.frontend.importing.signature import is_plain
+from dynabackend.options import Options
+from dynabackend.targets.selection import targets_for
+from dynabackend.torch_api import core, settings
+from dynabackend.torch_api.ops import HigherOrderOperator, OpOverload, OpOverloadPacket, schema_of
+from dynabackend.torch_api.saving import TRITON_CALLS
+from dynabackend.torch_api.shape_effects import KnownSizes
+from dynabackend.torch_api.wrappers import has_trial_run
+
+_TORCHS_NAMESPACES = ("aten", "prims", "quantized")
+_PYTHONS_MODULES = ("builtins", "math", "operator")
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode(errors="surrogatepass")).hexdigest()
+
+
+def _source_digest() -> str:
+    hasher = hashlib.sha256()
+    for package in (dynabackend, dynabackend_codegen):
+        for folder, subfolders, names in os.walk(package.__path__[0]):
+            subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+            for name in sorted(name for name in names if name.endswith((".py", ".pyc"))):
+                hasher.update(name.encode() + Path(folder, name).read_bytes())
+    return hasher.hexdigest()
+
+
+# Read on import, since the files may be upgraded while a process goes on running the old ones.
+SOFTWARE = digest(
+    _source_digest(),
+    str(torch.__version__),
+    torch.version.git_version,
+    sympy.__version__,
+    sys.version_info[:2],
+)
+
+
+def code_key(devices: Iterable[torch.device], options: Options) -> str:
+    """Return a key for the software and the hardware that programs on `devices` are made for."""
+    targets = filter(None, map(targets_for(options), devices))
+    identities = [target.identity for target in targets]
+    if None in identities:
+        raise NotStorable("the target's kernels cannot be stored")
+    return digest(SOFTWARE, identities)
+
+
+def program_key(graph: str, devices: Iterable[torch.device], options: Options, *facts: Any) -> str:
+    """Return the key of a program for the ATen graph with the digest `graph`."""
+    _refuse_changed_ops()
+    return digest(graph, facts, options, code_key(devices, options), settings.kernel_settings())
+
+
+def trace_key(
+    module: fx.GraphModule,
+    written: GraphWriter,
+    examples: Sequence[Any],
+    options: Options,
+    sizes: KnownSizes,
+) -> str:
+    """Return the key of the ATen graphs that Dynamo's graph is traced to."""
+    if written.has_tensors or has_trial_run() or settings.runs_users_code_in_tracing(module):
+        raise NotStorable("tracing would use more than the graph and its inputs")
+    _refuse_changed_ops()
+    for target, name in written.named.items():
+        _refuse_unknown_code(target, name)
+    placeholders = module.graph.find_nodes(op="placeholder")
+    storages: dict[int, int] = {}
+    inputs = [_input(node, x, storages) for node, x in zip(placeholders, examples, strict=True)]
+    tensors = [x for x in examples if isinstance(x, torch.Tensor)]
+    # What a training graph saves for its backward pass depends on sizes and on the machine.
+    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    devices = sorted({tensor.device for tensor in tensors}, key=str)
+    return digest(
+        SOFTWARE,
+        written.text,
+        inputs,
+        [*_custom_calls(module)],
+        options,
+        [_hardware(device, options) for device in devices],
+        settings.kernel_settings(),
+        settings.tracing_settings(),
+        sizes.description(),
+        sorted(sizes.hints.items()) if trains else None,
+    )
+
+
+def _hardware(device: torch.device, options: Options) -> Any:
+    target = targets_for(options)(device)
+    return target and (target.machine if device.type == "cpu" else target.identity)
+
+
+def _refuse_changed_ops() -> None:
+    """Nobody has registered a lowering or a decomposition if the ops are not imported yet."""
+    if (ops := sys.modules.get("dynabackend.ops")) and not ops.is_unchanged():
+        raise NotStorable("a lowering or a decomposition of the user's may take part")
+
+
+def _refuse_unknown_code(target: Any, name: str) -> None:
+    """Let through only what does the same wherever the versions of torch and Python are equal."""
+    module = name.partition(":")[0]
+    if isinstance(target, HigherOrderOperator):
+        is_known = module.startswith("torch.") and TRITON_CALLS not in name
+    else:
+        file = getattr(getattr(target, "__code__", None), "co_filename", _TORCH_FOLDER)
+        is_torchs = module.partition(".")[0] == "torch" and file.startswith(_TORCH_FOLDER)
+        is_known = is_torchs or module.lstrip("_") in _PYTHONS_MODULES
+        is_known &= not module.startswith(settings.STATEFUL_MODULES)
+    if not is_known:
+        raise NotStorable(f"the graph calls {name}, whose code may change")
+
+
+def _custom_calls(module: fx.GraphModule) -> Iterator[Any]:
+    """Yield all that tracing learns of each custom op, if none of them is traced through."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    for node in (node for graph in graphs for node in graph.nodes):
+        if not isinstance(node.target, OpOverload | OpOverloadPacket):
+            continue
+        target: Any = node.target
+        if str(target).partition(".")[0] in _TORCHS_NAMESPACES:
+            continue
+        is_packet = isinstance(target, OpOverloadPacket)
+        ops = [getattr(target, name) for name in target.overloads()] if is_packet else [target]
+        seen = [each.meta.get("example_value") for each in (node, *node.all_input_nodes)]
+        values = core.tree_leaves(seen)
+        needs_gradients = any(getattr(x, "requires_grad", False) for x in values)
+        if (
+            "example_value" not in node.meta
+            or (needs_gradients and _may_enable_gradients(module))
+            or core.is_any_autocast_enabled()
+            or any(map(settings.is_decomposed_in_tracing, ops))
+        ):
+            raise NotStorable(f"tracing runs code that is registered for {target}")
+        yield [(str(schema_of(op)), op.tags) for op in ops], [*map(_traced, values)]
+
+
+def _may_enable_gradients(module: fx.GraphModule) -> bool:
+    switches = module.graph.find_nodes(op="call_function", target=core.set_grad_enabled)
+    return torch.is_grad_enabled() or bool(switches)
+
+
+def _input(placeholder: fx.Node, example: Any, storages: dict[int, int]) -> Any:
+    traced = placeholder.meta.get("example_value")
+    if isinstance(example, torch.SymInt) and isinstance(traced, torch.SymInt):
+        return str(traced)
+    is_real = isinstance(example, torch.Tensor) and is_plain(example) and not core.is_fake(example)
+    if not (is_real and isinstance(traced, torch.Tensor)):
+        raise NotStorable(
+            f"the input {placeholder.name} is not a plain tensor that Dynamo has seen"
+        )
+    storage = storages.setdefault(core.storage_handle(example.untyped_storage()), len(storages))
+    flags = (example.requires_grad, example.is_leaf, example.is_inference())
+    is_view, gradient = core.base_of(example) is not None, _gradient_dtype(example)
+    state = (type(example), is_module_state(placeholder, example))
+    return _traced(traced), storage, flags, is_view, gradient, state
+
+
+def _gradient_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    return getattr(tensor, "grad_dtype", None) if tensor.requires_grad and tensor.is_leaf else None
+
+
+def _traced(value: Any) -> str:
+    if not isinstance(value, torch.Tensor):
+        return str(value)
+    if not is_plain(value):
+        raise NotStorable(f"a custom op takes or gives a {type(value).__name__}")
+    return str((value.shape, value.stride(), value.storage_offset(), value.dtype, value.device))

@@ -1,0 +1,181 @@
+"""Caches each variant of an ATen graph, so that another process neither plans nor emits it."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+from dynabackend.caching import keys, store
+from dynabackend.caching.graph_format import GraphReader, GraphWriter
+from dynabackend.caching.names import NotStorable
+from dynabackend.caching.pickling import pickled, unpickled
+from dynabackend.caching.traced_types import Hints
+from dynabackend.options import Options
+from dynabackend.runtime.aten_graph import AtenGraph, signature_of
+from dynabackend.runtime.executable import Executable, Request, Run
+from dynabackend.runtime.variants import Variants
+
+if TYPE_CHECKING:
+    from dynabackend.frontend.importing.signature import Signature
+    from dynabackend.pipeline import Observer, Pipeline
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """The pipeline, which is imported only when a cache cannot stand in for it."""
+
+    options: Options
+    observer: Observer | None = None
+
+    @functools.cached_property
+    def pipeline(self) -> Pipeline:
+        from dynabackend.pipeline import Pipeline
+
+        return Pipeline(self.options, self.observer)
+
+    @property
+    def uses_cache(self) -> bool:
+        """An observer is shown every compilation, and `verify` needs the user's source lines."""
+        is_disabled = torch.compiler.config.force_disable_caches
+        return not (is_disabled or self.observer or self.options.dry_run or self.options.verify)
+
+    def compile_aten_graph(self, module: fx.GraphModule, examples: Sequence[Any]) -> Run:
+        if not self.uses_cache:
+            return self.pipeline.compile_aten_graph(module, examples)
+        return Programs.of(self, module, examples, "inference", ()).variants.first()
+
+
+@dataclass(frozen=True)
+class StoredGraph:
+    """An ATen graph as text, which is read only as far as it is needed."""
+
+    role: str
+    frozen: Collection[int]
+    has_symbols: bool
+    text: str
+    hints: Hints
+
+    @functools.cached_property
+    def reader(self) -> GraphReader:
+        return GraphReader(self.text, [*self.hints.values()])
+
+    @property
+    def module(self) -> fx.GraphModule:
+        return self.reader.module
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        return signature_of(self.reader.examples, self.role)
+
+    def with_hints(self, hints: Mapping[str, int]) -> StoredGraph:
+        return replace(self, hints={name: hints.get(name, n) for name, n in self.hints.items()})
+
+
+class Programs:
+    """The variants of one graph. Each is read from the cache, or else built and written there."""
+
+    def __init__(self, compiler: Compiler, graph: AtenGraph, stored: StoredGraph | Exception):
+        """`stored` is the same graph as text, or the reason why it has none."""
+        self.stored = stored
+        self._builder = _Builder(compiler, graph, stored)
+        self.variants = Variants(graph, self._builder.build, compiler.options)
+
+    @staticmethod
+    def of(
+        compiler: Compiler,
+        module: fx.GraphModule,
+        examples: Sequence[Any],
+        role: str,
+        parameters: Collection[int],
+    ) -> Programs:
+        graph = compiler.pipeline.aten_graph(module, examples, role, parameters)
+        try:
+            written = GraphWriter(graph.module, examples)
+        except Exception as error:
+            log.info("a %s graph is not cached: %s", role, error)
+            return Programs(compiler, graph, NotStorable(str(error)))
+        stored = StoredGraph(role, graph.frozen, written.has_symbols, written.text, written.hints)
+        return Programs(compiler, graph, stored)
+
+    def code_key(self) -> str | None:
+        """Return what `dump` is valid for, or None if the target's kernels cannot be stored."""
+        assert isinstance(self.stored, StoredGraph)
+        try:
+            return keys.code_key(self.stored.reader.devices, self._builder.compiler.options)
+        except NotStorable:
+            return None
+
+    def dump(self) -> list[bytes]:
+        """Return each variant that has been built and can be stored."""
+        return [*filter(None, map(self._builder.dump, self.variants.built))]
+
+    def load(self, dumped: Sequence[bytes]) -> list[Executable]:
+        return [*map(self._builder.load, dumped)]
+
+
+@dataclass(frozen=True)
+class _Builder:
+    compiler: Compiler
+    graph: AtenGraph
+    stored: StoredGraph | Exception
+
+    def build(self, request: Request) -> Executable | None:
+        key = self._key(request)
+        try:
+            if key and (data := store.load(key)) is not None:
+                executable = self.load(data)
+                log.info("found a program of a %s graph in the cache", self.graph.role)
+                return executable
+        except Exception:
+            log.info("a cached program could not be loaded", exc_info=True)
+        built = self.compiler.pipeline.build(self.graph, request)
+        if key and built and (data := self.dump(built)):
+            store.save(key, data)
+        return built
+
+    def dump(self, executable: Executable) -> bytes | None:
+        try:
+            return pickled(executable, self._attributes) if executable.is_storable else None
+        except Exception as error:
+            log.info("a program is not stored: %s", error)
+            return None
+
+    def load(self, data: bytes) -> Executable:
+        executable = unpickled(data, self._attributes)
+        executable.with_events = functools.partial(self._with_events, executable.request)
+        return executable
+
+    def _with_events(self, request: Request) -> Executable | None:
+        built = self.compiler.pipeline.build(self.graph, request)
+        return built.with_events() if built and built.with_events else None
+
+    def _key(self, request: Request) -> str | None:
+        stored = self.stored
+        if not (isinstance(stored, StoredGraph) and self.compiler.uses_cache):
+            return None
+        # Sizes steer a plan, and so the order of sums. A general variant is promised no order.
+        wanted = request._replace(values=()) if request.is_general else request
+        facts = (stored.role, stored.frozen, wanted)
+        try:
+            graph = keys.digest(stored.text)
+            return keys.program_key(graph, stored.reader.devices, self.compiler.options, *facts)
+        except Exception as error:  # if the target is at fault, building will say so
+            log.info("a %s graph is not cached: %s", stored.role, error)
+            return None
+
+    @property
+    def _attributes(self) -> dict[str, Any]:
+        if isinstance(self.graph, StoredGraph):
+            return self.graph.reader.attributes
+        module = self.graph.module
+        names: Any = [node.target for node in module.graph.find_nodes(op="get_attr")]
+        return {name: attrgetter(name)(module) for name in names}

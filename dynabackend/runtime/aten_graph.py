@@ -1,0 +1,50 @@
+"""An ATen graph with the types of its inputs, which is all that a variant is built from."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch import fx
+
+if TYPE_CHECKING:
+    from dynabackend.frontend.importing.signature import Signature
+
+
+class AtenGraph(Protocol):
+    """One that comes from a cache makes its module and signature only when they are asked for."""
+
+    @property
+    def role(self) -> str: ...  # "inference", "forward" or "backward"
+
+    @property
+    def frozen(self) -> Collection[int]: ...  # the positions of the inputs that never change
+
+    @property
+    def has_symbols(self) -> bool: ...
+
+    @property
+    def module(self) -> fx.GraphModule: ...
+
+    @property
+    def signature(self) -> Signature: ...
+
+
+@dataclass(frozen=True)
+class TracedGraph:
+    role: str
+    frozen: Collection[int]
+    module: fx.GraphModule
+    signature: Signature
+
+    @property
+    def has_symbols(self) -> bool:
+        return bool(self.signature.likely_values)
+
+
+def signature_of(examples: Sequence[Any], role: str) -> Signature:
+    from dynabackend.frontend.importing.signature import Signature
+
+    # A saved tensor may come back as a copy, made by a hook or by the forward graph.
+    return Signature(examples, trusts_strides=role != "backward")

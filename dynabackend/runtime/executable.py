@@ -1,0 +1,112 @@
+"""A finished program: Python source and the objects that it names. It needs no plan to run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import torch
+
+from dynabackend.errors import note_updated_inputs
+from dynabackend_codegen.ir.kernel import FAULT_BITS
+
+if TYPE_CHECKING:
+    from dynabackend.planning.capturing import Capture
+    from dynabackend_codegen.ir.expr import Fault
+
+Run = Callable[[list[Any]], Any]  # it empties the list, so that inputs can be freed early
+
+# The globals that take a call which fails a guard, and one that is made under the profiler.
+OTHERWISE, PROFILED = "otherwise", "profiled"
+
+
+class Member(NamedTuple):
+    """Stands for an attribute whose value differs between processes, such as a kernel's address."""
+
+    owner: Any
+    name: str
+
+
+class Request(NamedTuple):
+    """Says which variant of a graph to build."""
+
+    values: tuple[int, ...] = ()  # of the signature's unknowns
+    is_specialised: bool = True  # it fixes short extents, and plans for small sizes
+    pins_sizes: bool = True  # an op may guard on a size's exact value
+    is_general: bool = False  # it stores nothing pairwise, so that no size is too large for it
+
+
+@dataclass
+class Executable:
+    text: str  # it defines `run`
+    namespace: dict[str, Any]
+    fails_after_updating: bool = False
+    has_races: bool = False  # some of its results depend on the order in which writes land
+    capture: Capture | str | None = None  # how to replay it as a CUDA graph
+    request: Request = field(default_factory=Request)
+    is_storable: bool = True  # running it in another process would hide no warning or check
+    # Gives the same program with an event around each kernel.
+    with_events: Callable[[], Executable | None] | None = None
+
+    def function(self, otherwise: Run, if_deterministic: Run) -> Run:
+        """Return the program as a boxed function. Calls that fail a guard go to `otherwise`."""
+        profiled: list[Run] = []
+        with_events = self.with_events
+
+        def run_profiled(args: list[Any]) -> Any:
+            if not profiled:
+                other = with_events() if with_events else None
+                profiled.append(other.defined(otherwise, otherwise) if other else otherwise)
+            return profiled[0](args)
+
+        run = self.defined(otherwise, run_profiled)
+        if self.fails_after_updating:
+            run = _noting_updates(run)
+        if self.capture is not None:
+            from dynabackend.runtime.cuda_graphs import with_cuda_graphs
+
+            run = with_cuda_graphs(run, self.capture)
+        return _unless_deterministic(run, if_deterministic) if self.has_races else run
+
+    def defined(self, otherwise: Run, profiled: Run) -> Run:
+        """Execute the source, and return the bare function that it defines."""
+        return define(self.text, self.namespace | {OTHERWISE: otherwise, PROFILED: profiled})
+
+
+def define(text: str, namespace: dict[str, Any]) -> Run:
+    scope = {name: getattr(*x) if type(x) is Member else x for name, x in namespace.items()}
+    exec(compile(text, "<dynabackend program>", "exec"), scope)
+    return scope.pop("run")
+
+
+def _noting_updates(run: Run) -> Run:
+    def noting(args: list[Any]) -> Any:
+        try:
+            return run(args)
+        except Exception as error:
+            note_updated_inputs(error)
+            raise
+
+    return noting
+
+
+def _unless_deterministic(run: Run, otherwise: Run) -> Run:
+    """Dynamo guards only forward passes on the setting, and `compile_graph` has no Dynamo."""
+
+    def guarded(args: list[Any]) -> Any:
+        return otherwise(args) if torch.are_deterministic_algorithms_enabled() else run(args)
+
+    return guarded
+
+
+def raise_fault(faults: Sequence[Sequence[Fault]], code: int) -> NoReturn:
+    kernel, number = divmod(code, 1 << FAULT_BITS)
+    if number > len(faults[kernel]):
+        raise torch.OutOfMemoryError("dynabackend: a kernel could not allocate its scratch memory")
+    fault = faults[kernel][number - 1]
+    raise fault.error(fault.message)
+
+
+def raise_unmet(condition: str) -> NoReturn:
+    raise RuntimeError(f"data-dependent sizes do not fit together: expected {condition}")

@@ -1,0 +1,87 @@
+"""What tracing does to Dynamo's knowledge of sizes, which a cached trace has to do as well."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import sympy
+
+from dynabackend.torch_api import required
+from dynabackend.torch_api.wrappers import from_tracing
+
+with required():
+    from torch._dynamo.exc import TensorifyScalarRestartAnalysis as FloatRestart
+    from torch._dynamo.symbolic_convert import TensorifyState
+
+
+@dataclass(frozen=True)
+class Effects:
+    guards: list[Any]
+    facts: list[str]  # what is known of the symbols once the guards are added
+
+
+class KnownSizes:
+    """Dynamo's shape environment, as it was when this object was made."""
+
+    @required()
+    def __init__(self) -> None:
+        self._env: Any = getattr(from_tracing("fake_mode"), "shape_env", None)
+        self._values = dict(self._env.backed_var_to_val) if self._env else {}
+        self._guard_count = len(self._env.guards) if self._env else 0
+        self._alias_guard_count = len(self._alias_guards())
+
+    @property
+    def hints(self) -> dict[str, int]:
+        """The value that each integer symbol has in this call."""
+        return {str(s): int(n) for s, n in self._values.items() if isinstance(n, sympy.Integer)}
+
+    @required()
+    def description(self) -> list[Any]:
+        """Return all that tracing may rely on without adding a guard."""
+        env = self._env
+        if not (env and env.var_to_range):
+            return []
+        asserted = {each.expr for group in env.deferred_runtime_asserts.values() for each in group}
+        groups = ({guard.expr for guard in env.guards}, asserted, env.divisible, env.size_like)
+        texts = [sorted(map(str, group)) for group in groups]
+        return [*texts, self._facts(env.var_to_range), sorted(specialised_floats())]
+
+    @required()
+    def effects(self) -> Effects | None:
+        """Return what has been added since, or None if another process could not add it."""
+        guards = [each.expr for each in self._env.guards[self._guard_count :]] if self._env else []
+        if len(self._alias_guards()) > self._alias_guard_count or not all(
+            guard.free_symbols <= self._values.keys() for guard in guards
+        ):
+            return None
+        return Effects([*dict.fromkeys(guards)], self._facts(self._values))
+
+    @required()
+    def repeat(self, effects: Effects) -> bool:
+        """Add the guards if they hold for this call, and return whether that had the effects."""
+        if not all(guard.xreplace(self._values) is sympy.true for guard in effects.guards):
+            return False
+        for guard in effects.guards:
+            self._env.evaluate_expr(guard)
+        return self._facts(self._values) == effects.facts
+
+    def _facts(self, symbols: Any) -> list[str]:
+        env = self._env
+        return sorted(f"{s} {env.replace(s)} {env.var_to_range.get(s)}" for s in symbols)
+
+    @staticmethod
+    def _alias_guards() -> list[Any]:
+        return getattr(from_tracing("guards_context"), "aotautograd_guards", [])
+
+
+def specialised_floats() -> set[str]:
+    """Return the symbols of the Python floats that Dynamo has been told to take as constants."""
+    return set(TensorifyState.force_specializations)
+
+
+def restart_with_constants(names: set[str]) -> NoReturn:
+    """Have Dynamo trace the frame again, with the named Python floats as constants."""
+    for name in names:
+        TensorifyState.specialize(name)
+    raise FloatRestart
