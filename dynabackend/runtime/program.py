@@ -295,14 +295,14 @@ class _Writer:
                 largest = f"max(0, {', '.join(map(source.size, sizes))})"
                 source.add(f"end{number} = {offset} + {largest} + {_ALIGNMENT - 1} & {-_ALIGNMENT}")
                 offset = f"end{number}"
-        allocate = self._cpu_allocator(offset)
+        allocate = self._cpu_allocator(offset, recycling.recycled_scratch)
         source.add(f"scratch = {allocate}(({offset},), (1,), {source.bind(torch.uint8)})")
         source.add("base = scratch.data_ptr()")
         return pointers
 
-    def _cpu_allocator(self, size: Any) -> str:
+    def _cpu_allocator(self, size: Any, recycled: Any = recycling.recycled_empty_on_cpu) -> str:
         """Return the code of an allocator for `size` bytes, given as a number or as code."""
-        large = recycling.recycled_empty_on_cpu if self.recycles else memory.large_empty_on_cpu
+        large = recycled if self.recycles else memory.large_empty_on_cpu
         bind, limit = self.source.bind, recycling.SMALLEST_BYTES
         if isinstance(size, str):
             return f"({bind(empty_on_cpu)} if {size} < {limit} else {bind(large)})"
