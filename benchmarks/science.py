@@ -65,7 +65,9 @@ def main() -> None:
     options = parser.parse_args()
     contestants, speeds, outcomes = [CONTESTANTS[name] for name in PEERS], [], []
     for builder in (pairwise_forces, mlp_forces):
-        outcome = race(Workload(builder.__name__, "training", builder), contestants, options.seconds)
+        outcome = race(
+            Workload(builder.__name__, "training", builder), contestants, options.seconds
+        )
         if outcome.failures:
             raise SystemExit(f"{outcome.workload}: {outcome.failures}")
         eager, ours = (outcome.timings[name].seconds for name in PEERS)

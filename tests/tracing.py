@@ -27,11 +27,14 @@ class Traced:
 
     def __call__(self, *tensors):
         if self.compiled is None:
-            mode = FakeTensorMode(shape_env=self.env)
-            self.examples = [mode.from_tensor(x, static_shapes=not self.dynamic) for x in tensors]
-            with tracing(TracingContext(mode)):
-                self.compiled = self.backend(self._module(len(tensors)), self.examples)
+            self.compile(*tensors)
         return self.compiled(*tensors)
+
+    def compile(self, *tensors):
+        mode = FakeTensorMode(shape_env=self.env)
+        self.examples = [mode.from_tensor(x, static_shapes=not self.dynamic) for x in tensors]
+        with tracing(TracingContext(mode)):
+            self.compiled = self.backend(self._module(len(tensors)), self.examples)
 
     def accepts(self, tensors):
         """Returns whether what tracing assumed of the first call's sizes holds for these too."""

@@ -32,14 +32,21 @@ class Facts:
             node: tensors_in(graph.values.get(node.name)) for node in module.graph.nodes
         }
         self.forms = {node: self._form(node) for node in self._results}
+        self._live = set(self._analysis.tensors)
         self.pairwise = {
             node
             for node, results in self._results.items()
-            if results and results[0].base in self._analysis.pairwise
+            if results and self._is_pairwise(results[0].base)
         }
         # The nodes whose matrix is stored only because it fits the memory budget.
         names = {tensor.origin.name for tensor in self._analysis.budget.allowed}
         self.budgeted = {node for node in self._results if node.name in names}
+
+    def _is_pairwise(self, tensor: Tensor) -> bool:
+        """Planning never sees a result that no kernel reads, which is as large as its sources."""
+        is_unread = isinstance(tensor, Computed) and tensor not in self._live
+        sources = [read.tensor for read in tensor.reads] if is_unread else []  # type: ignore[attr-defined]
+        return any(each in self._analysis.pairwise for each in (tensor, *sources))
 
     def has_channels_last(self, node: fx.Node) -> bool:
         """Return whether planning gives channels last to a result that tracing did not."""

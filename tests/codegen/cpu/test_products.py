@@ -71,7 +71,7 @@ def int4_in_halves(packed, scale):
 
 
 @pytest.mark.parametrize("rows", [1, 19])
-@pytest.mark.parametrize("unpack", [int8, int4_side_by_side])
+@pytest.mark.parametrize("unpack", [int8, int4_side_by_side, int4_in_halves])
 def test_quantised_weights_are_never_stored(unpack, rows):
     fn = lambda x, packed, scale: F.linear(x, unpack(packed, scale))
     packed = torch.randint(-128, 128, (8003, 1024 if unpack is int8 else 512), dtype=torch.int8)
