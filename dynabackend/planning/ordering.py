@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Iterable
+import bisect
+from collections.abc import Callable, Iterable, Sequence
 
 from dynabackend.graph.graph import Node
 
@@ -57,22 +57,34 @@ class ScheduleNode:
             earlier.precede(self)
 
 
-def in_running_order(nodes: Iterable[ScheduleNode]) -> list[ScheduleNode]:
-    """The order closest to the user's own that respects all dependencies."""
+Companions = Callable[[ScheduleNode, Sequence[ScheduleNode]], Iterable[ScheduleNode]]
+
+
+def in_running_order(
+    nodes: Iterable[ScheduleNode], companions: Companions = lambda node, ready: ()
+) -> list[list[ScheduleNode]]:
+    """The order closest to the user's own that respects all dependencies, in groups.
+
+    A group is a node and the `companions` that it picks from the others that could run by then.
+    """
     waiting = {node: len(node.predecessors) for node in nodes}
     number = {node: n for n, node in enumerate(waiting)}
 
-    def entry(node: ScheduleNode) -> tuple[int, float, int, ScheduleNode]:
-        return node.epoch, node.serial, number[node], node
+    def key(node: ScheduleNode) -> tuple[int, float, int]:
+        return node.epoch, node.serial, number[node]
 
-    ready = sorted(entry(node) for node, count in waiting.items() if count == 0)
-    order = []
+    ready = sorted((node for node, count in waiting.items() if count == 0), key=key)
+    groups = []
     while ready:
-        order.append(heapq.heappop(ready)[-1])
-        for later in order[-1].successors:
+        first = ready.pop(0)
+        others = list(companions(first, ready))
+        for node in others:
+            ready.remove(node)
+        groups.append([first, *others])
+        for later in (later for node in groups[-1] for later in node.successors):
             waiting[later] -= 1
             if waiting[later] == 0:
-                heapq.heappush(ready, entry(later))
-    if len(order) < len(waiting):
+                bisect.insort(ready, later, key=key)
+    if sum(map(len, groups)) < len(waiting):
         raise AssertionError("fusion made a cycle")
-    return order
+    return groups

@@ -15,10 +15,12 @@ from dynabackend.planning.freezing import FROZEN_EPOCH
 from dynabackend.planning.fusion.planner import Layout
 from dynabackend.planning.fusion.region import Region
 from dynabackend.planning.in_place import can_fail
+from dynabackend.planning.joining import Joiner
+from dynabackend.planning.matrix_units import with_routes_fixed, without_needless_disguise
 from dynabackend.planning.ordering import ScheduleNode, in_running_order
 from dynabackend_codegen.ir.expr import Buffer, Expr, load
 from dynabackend_codegen.ir.index import dot
-from dynabackend_codegen.ir.kernel import Kernel, Nest, Store, StoreMode
+from dynabackend_codegen.ir.kernel import Kernel, Nest, Store
 from dynabackend_codegen.ir.printing import fingerprint
 from dynabackend_codegen.ir.sizes import Size
 from dynabackend_codegen.ir.traversal import Rewriter
@@ -110,10 +112,13 @@ def make_plan(
     for region in layout.regions:
         regions.setdefault(region.place, []).append(region)
     steps: list[Step] = []
-    for place in in_running_order([*layout.calls.values(), *regions]):
-        steps += (
-            [place.call] if place.call else _kernel_steps(context, regions[place], destinations)
-        )
+    joiner = Joiner(regions, destinations, context)
+    for places in in_running_order([*layout.calls.values(), *regions], joiner.companions):
+        if places[0].call:
+            steps.append(places[0].call)
+        else:
+            joined = [region for place in places for region in regions[place]]
+            steps += _kernel_steps(context, joined, destinations)
     return Plan(graph, steps, destinations, layout.decisions)
 
 
@@ -121,6 +126,7 @@ def _kernel_steps(
     context: Context, regions: list[Region], destinations: dict[Tensor, Tensor]
 ) -> list[Step]:
     tensors: dict[Buffer, Tensor] = {}
+    has_matrix_units = context.machine(regions[0].device).matrix_units
 
     def locate(tensor: Tensor) -> tuple[Buffer, Tensor]:
         destination = destinations.get(tensor, tensor)
@@ -130,13 +136,14 @@ def _kernel_steps(
 
     def to_load(node: Expr) -> Expr:
         if not isinstance(node, Read):
-            return node
+            return without_needless_disguise(node) if has_matrix_units else node
         buffer, destination = locate(node.tensor)
         return load(buffer, dot(node.at, destination.strides), node.mask)
 
     nests = []
     for region in regions:
-        resolve = Rewriter(region.renames, to_load, definitions=region.definitions)
+        definitions = (with_routes_fixed if has_matrix_units else dict)(region.definitions)
+        resolve = Rewriter(region.renames, to_load, definitions=definitions)
         stores = []
         for tensor, write in sorted(region.stores.items(), key=lambda item: item[0].serial):
             if 0 in tensor.shape or any(var.extent == 0 for var in write.over):
@@ -144,7 +151,7 @@ def _kernel_steps(
             buffer, destination = locate(tensor)
             index = dot([resolve.index(index) for index in write.at], destination.strides)
             value = resolve.expr(write.value)
-            if write.mode is StoreMode.ADD or value is not load(buffer, index):
+            if write.mode.combiner or value is not load(buffer, index):
                 stores.append(Store(buffer, index, value, resolve.bound(write.over), write.mode))
         if stores:
             nest = with_shared_squares(Nest(tuple(stores), tuple(region.parallel)))

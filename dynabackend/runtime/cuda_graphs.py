@@ -9,6 +9,7 @@ is no need to know where a step begins.
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 import warnings
 import weakref
@@ -93,6 +94,7 @@ class _Recording:
         self._buffers = {n: _buffer_for(x) for n, x in tensors.items() if n in moving}
         tensors |= self._buffers
         given = [tensors.get(n, x) for n, x in enumerate(args)]
+        self.graph: Any
         self.graph, results = _record(lambda: run(given), device, sharing and sharing.graph)
         self._container = type(results)
         self._constants = [None if isinstance(x, torch.Tensor) else x for x in results]
@@ -115,7 +117,7 @@ class _Recording:
             if not isinstance(result, torch.Tensor):
                 continue
             if id(result) in places:
-                self._aliases[position] = lambda args, n=places[id(result)]: args[n]  # type: ignore[misc]
+                self._aliases[position] = operator.itemgetter(places[id(result)])
             elif sources := owners.get(handle := storage_handle(result.untyped_storage())):
                 if len(sources) > 1 or inputs[sources[0]].dtype != result.dtype:
                     raise RuntimeError("a result is a view of memory that several inputs share")

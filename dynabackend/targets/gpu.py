@@ -42,7 +42,14 @@ class GpuTarget(Target):
     def of(device: torch.device, options: Options) -> GpuTarget:
         arch = GpuArch.parse(options.target or _architecture(device))
         tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return GpuTarget(machine_of(arch), arch, device, tf32, options.autotune, options.dry_run)
+        return GpuTarget(
+            machine_of(arch, tf32), arch, device, tf32, options.autotune, options.dry_run
+        )
+
+    @property
+    def compiles_on_any_thread(self) -> bool:
+        # Triton compiles without the GIL. A test's policy may draw its choices in order.
+        return self.policy is by_cost and not self.dry_run and _is_real(self.device)
 
     def build(self, launch: Launch) -> TritonKernel:
         device, given = self.device, (launch.kernel, _name(launch), _header(launch), self.arch)
@@ -76,6 +83,7 @@ class TritonKernel(CompiledKernel):
         self._device = device
         self._autotuner = autotuner
         self._is_real = _is_real(device)
+        self._index = device.index if device.type == "cuda" else None
 
     @property
     def source(self) -> str:
@@ -91,17 +99,11 @@ class TritonKernel(CompiledKernel):
     def run(
         self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
     ) -> int:
-        device = self._device
         if not self._is_real:
             return 0
-        if device.type == "cuda" and torch.cuda.current_device() != device.index:
-            with torch.cuda.device(device):
-                return self._launch(tensors, sizes, scalars)
-        return self._launch(tensors, sizes, scalars)
-
-    def _launch(
-        self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
-    ) -> int:
+        if self._index is not None and torch.cuda.current_device() != self._index:
+            with torch.cuda.device(self._index):
+                return self.run(tensors, sizes, scalars)
         kernel = self.kernel
         if self._autotuner:
             kernel = self._autotuner.fastest(tensors, sizes, scalars, self._allocate)

@@ -14,9 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 
+from tests.gpu import streaming
 from tests.support import check, compare, compile_strict
 
-PROGRAMS = {}
+PROGRAMS = dict(streaming.PROGRAMS)
 FUZZ_SEEDS = range(12)
 
 
@@ -89,6 +90,18 @@ def gathers_and_scatters(device, **options):
     if device == "cpu":  # on a GPU, a failed assertion ends the process's use of the device
         with pytest.raises(IndexError):
             compiled(rows + 30, table)
+
+
+@program
+def many_tensors_share_launches(device, **options):
+    def fn(xs, ys, scale):
+        torch._foreach_mul_(xs, scale)
+        return torch._foreach_add(xs, ys), torch._foreach_norm(ys)
+
+    xs, ys = ([randn(n, 3, device=device) for n in (2, 300, 33)] for _ in range(2))
+    for dynamic in (False, True):
+        compiled = check(fn, xs, ys, 0.5, dynamic=dynamic, **options)
+        assert sum(kernel.launch_count for kernel in streaming.kernels(compiled)) == 1
 
 
 @contextmanager

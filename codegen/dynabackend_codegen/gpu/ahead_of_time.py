@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from dynabackend_codegen.gpu.arch import GpuArch
 from dynabackend_codegen.gpu.emit.emitter import pointer_name
@@ -28,6 +29,7 @@ class Binary:
     assembly: str = field(repr=False)  # PTX or AMDGCN
     registers: int  # per thread
     spilled_bytes: int  # per thread
+    shared_bytes: int
 
 
 def compile_module(module: Module, arch: GpuArch, values: SizeValues) -> list[Binary]:
@@ -69,34 +71,48 @@ def _compile(module: Module, function: Function, arch: GpuArch, values: SizeValu
     source = ASTSource(getattr(load(module.text), function.name), signature, constants, hints)
     is_cuda = arch.backend == "cuda"
     target = GPUTarget(arch.backend, int(arch.name) if is_cuda else arch.name, arch.warp_size)
-    compiled = triton.compile(source, target=target, options=function.options)
+    return binary_of(triton.compile(source, target=target, options=function.options), arch)
 
-    binary = compiled.asm["cubin" if is_cuda else "hsaco"]
-    assembly = compiled.asm["ptx" if is_cuda else "amdgcn"]
-    if is_cuda:
-        registers, spilled = _cuda_usage(compiled.asm["ptx"], arch, function)
+
+def binary_of(compiled: Any, arch: GpuArch) -> Binary:
+    """Describe a kernel that Triton has compiled."""
+    if arch.backend == "cuda":
+        binary, assembly = compiled.asm["cubin"], compiled.asm["ptx"]
+        registers, spilled = _cuda_usage(binary, assembly, arch)
     else:
+        binary, assembly = compiled.asm["hsaco"], compiled.asm["amdgcn"]
         registers = _figure(r"\.vgpr_count:\s+(\d+)", assembly)
         spilled = 4 * _figure(r"\.vgpr_spill_count:\s+(\d+)", assembly)
-    return Binary(function.name, binary, assembly, registers, spilled)
+    return Binary(compiled.name, binary, assembly, registers, spilled, compiled.metadata.shared)
 
 
-def _cuda_usage(ptx: str, arch: GpuArch, function: Function) -> tuple[int, int]:
-    """Return the registers and spilled bytes that the assembler reports.
+def _cuda_usage(cubin: bytes, ptx: str, arch: GpuArch) -> tuple[int, int]:
+    """Return a kernel's registers and spilled bytes.
 
-    A cubin states only the size of its stack, which sine and cosine use without spilling.
+    A cubin states only the size of its stack, which sine and cosine use without spilling. So if
+    there is one, the assembler runs again for its report.
     """
+    import triton
     from triton.backends.nvidia.compiler import get_ptxas
 
-    target = re.search(r"\.target (\w+)", ptx)
-    assert target is not None
+    def output(*command: object) -> str:
+        done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)
+        return done.stdout + done.stderr
+
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"{function.name}.ptx")
-        path.write_text(ptx)
-        command = [get_ptxas(int(arch.name)).path, "-v", "--fmad=false", f"--gpu-name={target[1]}"]
-        command += [str(path), "-o", str(path.with_suffix(".cubin"))]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    return _figure(r"Used (\d+) registers", report), _figure(r"(\d+) bytes spill stores", report)
+        source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        binary.write_bytes(cubin)
+        usage = output(triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary)
+        registers = _figure(r"REG:(\d+)", usage)
+        if not _figure(r"STACK:(\d+)", usage):
+            return registers, 0
+        source.write_text(ptx)
+        (target,) = re.findall(r"\.target (\w+)", ptx)
+        assembler = get_ptxas(int(arch.name)).path
+        report = output(
+            assembler, "-v", "--fmad=false", f"--gpu-name={target}", source, "-o", binary
+        )
+    return registers, _figure(r"(\d+) bytes spill stores", report)
 
 
 def _figure(pattern: str, text: str) -> int:

@@ -1,7 +1,8 @@
 """Corrections that make Triton's interpreter behave as a GPU does, so the same source runs on both.
 
 As it comes, the interpreter has no libdevice, does not round to bfloat16, rounds `tl.fma` twice,
-skips assertions, and reads masked lanes as zero. This is the one file that knows its internals.
+adds the terms of `tl.dot` in any order, skips assertions, and reads masked lanes as zero.
+This is the one file that knows its internals.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from dynabackend_codegen.ir.interpreter import apply_primitive, from_storage, to
 _LIBDEVICE = {prim.name: prim for prim in prims.PRIMS.values() if prim.is_math}
 _LIBDEVICE |= {"rint": prims.ROUND, "trunc": prims.TRUNC, "copysign": prims.COPYSIGN}
 _Builder = interpreter.InterpreterBuilder
-_cast, _dot, _load = _Builder.cast_impl, _Builder.create_dot, _Builder.create_masked_load
+_cast, _load = _Builder.cast_impl, _Builder.create_masked_load
 _splat = _Builder.create_splat
 _patch_lang_tensor = interpreter._patch_lang_tensor
 _patched_modules: set[str] = set()
@@ -52,7 +53,7 @@ def _corrections(failures: list[str]) -> Iterator[None]:
     replacements: list[tuple[Any, str, Any]] = [
         (tl, "device_assert", device_assert),
         (_Builder, "cast_impl", _cast_rounding),
-        (_Builder, "create_dot", _dot_widening),
+        (_Builder, "create_dot", _dot_in_order),
         (_Builder, "create_fma", _fused_multiply_add),
         (_Builder, "create_splat", _splat_keeping_bools),
         (_Builder, "create_masked_load", _load_with_garbage),
@@ -107,9 +108,18 @@ def _cast_rounding(builder: Any, source: Any, target: Any) -> Any:
     return _cast(builder, source, target)
 
 
-def _dot_widening(builder: Any, left: Any, right: Any, *rest: Any) -> Any:
-    left, right = (_cast_rounding(builder, factor, tl.float32) for factor in (left, right))
-    return _dot(builder, left, right, *rest)
+def _dot_in_order(builder: Any, left: Any, right: Any, total: Any, precision: Any, *_: Any) -> Any:
+    """Multiply with bits that do not depend on the tile, and that tell the instructions apart.
+
+    Plain float32 takes one term at a time. Tensor cores are taken to round after every few terms.
+    """
+    a, b = (_cast_rounding(builder, factor, tl.float32).data for factor in (left, right))
+    step = 16 if left.dtype.scalar != tl.float32 else 8 if "TF32" in str(precision).upper() else 1
+    a, b, result = a.astype(np.float64), b.astype(np.float64), total.data
+    for k in range(0, len(b), step):
+        terms = np.einsum("ik,kj->ij", a[:, k : k + step], b[k : k + step])
+        result = (result + terms).astype(np.float32)
+    return TensorHandle(result, tl.float32)
 
 
 def _fused_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:

@@ -6,16 +6,19 @@ from dynabackend_codegen.cost.machine import Machine, ProductCosts
 from dynabackend_codegen.gpu.arch import GpuArch
 
 _OPERATIONS_IN_A_SECOND = 2.3e11  # on one streaming multiprocessor
+_SINGLE_PRODUCTS = ProductCosts(1.5, 1.1, 0.3, 0.5)
+_TF32_PRODUCTS = ProductCosts(0.4, 0.16, 0.16, 0.3)
+_HALF_PRODUCTS = ProductCosts(0.15, 0.08, 0.08, 0.08)
 
 
-def machine_of(arch: GpuArch) -> Machine:
+def machine_of(arch: GpuArch, allow_tf32: bool = False) -> Machine:
     operation = 1 / (arch.processors * _OPERATIONS_IN_A_SECOND)
     return Machine(
         processors=arch.processors,
         operation=operation,
         math_factor=1.0,
-        single_products=ProductCosts(1.5, 1.1, 0.3, 0.5),
-        half_products=ProductCosts(0.2, 0.08, 0.08, 0.08),
+        single_products=_TF32_PRODUCTS if allow_tf32 and arch.has_tf32 else _SINGLE_PRODUCTS,
+        half_products=_HALF_PRODUCTS,
         fusion_loss=0.0,
         cached_byte=5 * operation,
         memory_byte=10 * operation,
@@ -26,5 +29,8 @@ def machine_of(arch: GpuArch) -> Machine:
         fewest_tasks=32,
         ample_tasks=1024,
         serial_points=1 << 15,
+        largest_state=64,
+        matrix_units=True,
+        joined_tensors=256,  # a launch takes 4 KiB of arguments
         writes_race=True,
     )

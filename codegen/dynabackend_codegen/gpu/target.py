@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from dynabackend_codegen.gpu.ahead_of_time import Binary, compile_module, warm_u
 from dynabackend_codegen.gpu.arch import GpuArch
 from dynabackend_codegen.gpu.emit.emitter import fault_message
 from dynabackend_codegen.gpu.emit.module import Module, write_example, write_module
+from dynabackend_codegen.gpu.launching import Allocate, Launcher, direct_launcher, launcher_through
 from dynabackend_codegen.gpu.loading import is_interpreting, load
 from dynabackend_codegen.gpu.machine import machine_of
 from dynabackend_codegen.gpu.schedule.extents import (
@@ -21,10 +22,9 @@ from dynabackend_codegen.gpu.schedule.extents import (
     evaluate,
     power_of_two_above,
 )
-from dynabackend_codegen.gpu.schedule.stages import Schedule
+from dynabackend_codegen.gpu.schedule.stages import Schedule, Stage
 from dynabackend_codegen.gpu.schedule.staging import choose
 from dynabackend_codegen.gpu.schedule.tiling import Hardware
-from dynabackend_codegen.ir.dtypes import DType
 from dynabackend_codegen.ir.kernel import Kernel
 from dynabackend_codegen.ir.sizes import estimate, is_static
 
@@ -37,17 +37,21 @@ _MOST_REMEMBERED_SIZES = 4096
 class _Variant:
     """The code for a size class and an index width."""
 
+    kernel: Kernel
     schedule: Schedule
     module: Module
+    arch: GpuArch
 
     @cached_property
-    def launch(self) -> Callable[..., list[str] | None]:
+    def launcher(self) -> Launcher:
         launch = load(self.module.text).launch
-        if not is_interpreting():
-            return launch
-        from dynabackend_codegen.gpu.emulation import emulated
+        if is_interpreting():
+            from dynabackend_codegen.gpu.emulation import emulated
 
-        return emulated(launch)
+            launch = emulated(launch)
+        elif self.arch.backend == "cuda":  # for AMD, Triton also specialises on the tensors' sizes
+            return direct_launcher(self.module, self.kernel, self.schedule)
+        return launcher_through(launch, self.kernel, self.schedule)
 
 
 class GpuKernel:
@@ -70,13 +74,13 @@ class GpuKernel:
         policy: Policy = by_cost,
     ) -> None:
         self.kernel, self.name, self.header = kernel, name, header
-        self._gpu = Hardware(arch, machine or machine_of(arch), allow_tf32, tile_scale)
+        self._gpu = Hardware(arch, machine or machine_of(arch, allow_tf32), allow_tf32, tile_scale)
         self._policy = policy
         extents = (var.extent for nest in kernel.nests for var in nest.variables)
         self._extents = [extent for extent in dict.fromkeys(extents) if not is_static(extent)]
         self._schedules: dict[tuple[int, ...], Schedule] = {}
-        self._variants: dict[tuple[Schedule, tuple[bool, ...]], _Variant] = {}
-        self._launches: dict[tuple[int, ...], tuple[_Variant, list[tuple[int, DType]]]] = {}
+        self._variants: dict[tuple[Schedule, frozenset[Stage]], _Variant] = {}
+        self._by_sizes: dict[tuple[int, ...], _Variant] = {}
         self._likely = {size.name: estimate(size, kernel.hints) for size in kernel.sizes}
         self._usual = self._variant(self._likely)
 
@@ -86,7 +90,7 @@ class GpuKernel:
 
     @property
     def launch_count(self) -> int:
-        return len(self.schedule.stages)
+        return sum(stages[0].runs(self._likely) for stages in self.schedule.launches)
 
     @cached_property
     def source(self) -> str:
@@ -94,37 +98,37 @@ class GpuKernel:
         return self._usual.module.text + write_example(self.kernel, self.schedule, self._likely)
 
     def scratch_bytes(self, sizes: Sequence[int]) -> int:
-        return sum(count * dtype.itemsize for count, dtype in self._prepare(tuple(sizes))[1])
+        schedule, values = self._schedule_at(sizes)
+        return sum(evaluate(n, values) * b.dtype.itemsize for b, n in schedule.scratch.items())
 
     def bytes_moved(self, sizes: Sequence[int], lengths: Sequence[int] = ()) -> int:
         """Count the bytes that all launches read and write, without running them.
 
         `lengths` of the buffers, in elements, tighten the count for masked loads.
         """
-        values = dict(zip(self._likely, sizes, strict=True))
+        schedule, values = self._schedule_at(sizes)
         known = dict(zip(self.kernel.buffers, lengths, strict=False))
-        return sum(
-            stage.bytes_moved(values, known) for stage in self._variant(values).schedule.stages
-        )
+        return sum(s.bytes_moved(values, known) * s.runs(values) for s in schedule.stages)
 
     def code_for(self, sizes: Sequence[int]) -> str:
         """Return the text of the variant that a launch with `sizes` runs."""
         key = tuple(sizes)
-        return (self._launches.get(key) or self._prepare(key))[0].module.text
+        return (self._by_sizes.get(key) or self._prepare(key)).module.text
 
     def warm_up(self) -> None:
         """Compiles for the current device now, so that a failure shows before any launch."""
-        warm_up(self._usual.module, self._likely)
+        warm_up(self._usual.module, self.schedule.at_last_chunks(self._likely))
 
     def compile_ahead_of_time(self) -> list[Binary]:
-        return compile_module(self._usual.module, self._gpu.arch, self._likely)
+        values = self.schedule.at_last_chunks(self._likely)
+        return compile_module(self._usual.module, self._gpu.arch, values)
 
     def launch(
         self,
         tensors: Sequence[Any],
         sizes: Sequence[int],
         arguments: Sequence[float],
-        allocate: Callable[[int, DType], Any],
+        allocate: Allocate,
     ) -> int:
         """Queues the kernel on the current device and stream, and returns 0.
 
@@ -132,21 +136,22 @@ class GpuKernel:
         as the fault's position plus one.
         """
         key = tuple(sizes)
-        variant, scratch = self._launches.get(key) or self._prepare(key)
-        temporaries = [allocate(count, dtype) for count, dtype in scratch]
-        failures = variant.launch(*tensors, *temporaries, *key, *map(float, arguments))
+        variant = self._by_sizes.get(key) or self._prepare(key)
+        failures = variant.launcher(tensors, key, arguments, allocate)
         if not failures:
             return 0
         return [fault_message(fault) for fault in self.kernel.faults].index(failures[0]) + 1
 
-    def _prepare(self, sizes: tuple[int, ...]) -> tuple[_Variant, list[tuple[int, DType]]]:
+    def _prepare(self, sizes: tuple[int, ...]) -> _Variant:
+        if len(self._by_sizes) >= _MOST_REMEMBERED_SIZES:
+            self._by_sizes.clear()
+        variant = self._by_sizes[sizes] = self._variant(dict(zip(self._likely, sizes, strict=True)))
+        return variant
+
+    def _schedule_at(self, sizes: Sequence[int]) -> tuple[Schedule, SizeValues]:
         values = dict(zip(self._likely, sizes, strict=True))
-        variant = self._variant(values)
-        scratch = [(evaluate(n, values), b.dtype) for b, n in variant.schedule.scratch.items()]
-        if len(self._launches) >= _MOST_REMEMBERED_SIZES:
-            self._launches.clear()
-        self._launches[sizes] = variant, scratch
-        return variant, scratch
+        schedule = self._variant(values).schedule
+        return schedule, schedule.at_last_chunks(values)
 
     def _variant(self, values: SizeValues) -> _Variant:
         ceilings = tuple(power_of_two_above(evaluate(extent, values)) for extent in self._extents)
@@ -154,8 +159,9 @@ class GpuKernel:
             sizes = SizeClass(dict(zip(self._extents, ceilings, strict=True)))
             self._schedules[ceilings] = choose(self.kernel, sizes, self._gpu, self._policy)
         schedule = self._schedules[ceilings]
-        wide = tuple(stage.needs_wide_indices(values) for stage in schedule.stages)
+        values = schedule.at_last_chunks(values)
+        wide = frozenset(stage for stage in schedule.stages if stage.needs_wide_indices(values))
         if (schedule, wide) not in self._variants:
             module = write_module(self.kernel, schedule, self.name, self.header, self._gpu, wide)
-            self._variants[schedule, wide] = _Variant(schedule, module)
+            self._variants[schedule, wide] = _Variant(self.kernel, schedule, module, self._gpu.arch)
         return self._variants[schedule, wide]

@@ -1,16 +1,20 @@
 """Kernels of every shape that fusion makes. Each is built with known sizes and with symbols."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
 
+from dynabackend_codegen.choices import Supplied
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, U8, DType
 from dynabackend_codegen.ir.expr import Reducer, Scan
 from dynabackend_codegen.ir.index import as_index
 from dynabackend_codegen.ir.kernel import StoreMode
+from dynabackend_codegen.ir.top_k import ranked
+from dynabackend_codegen.ir.traversal import Rewriter
 from tests.codegen.gpu.building import Builder, dense, reduce, total
 
 CASES = {}
@@ -367,6 +371,54 @@ def scans(b, rows, columns):
     b.output(Scan(reducers.PROD, j, b.input(i, j, dtype=I8) | 1), i, j)
     b.output(Scan(reducers.SUM, i, Scan(reducers.SUM, j, x)), i, j)
     b.output(reduce(reducers.MAX, j, Scan(reducers.SUM, j, x)), i)
+    b.nest(i)
+
+
+@case()
+def wide_product_in_chunks(b):
+    """The gradient of a loss over `x @ y.T`, with more features than registers hold."""
+    i, j, d = b.loops(24, 20, 260)
+    x, y = (
+        b.input(var, d, dtype=BF16, values=lambda n: b.random.integers(-2, 3, n)).to(F32)
+        for var in (i, j)
+    )
+    weights = (reduce(reducers.DOT, d, x, y, fixed_order=True) + ir.position(i.index).to(F32)).to(
+        BF16
+    )
+    b.output(reduce(reducers.DOT, j, weights.to(F32), y), i, d)
+    b.nest(i)
+    b.options["policy"] = Supplied({"step0.chunk_rows": "16"})
+    b.tolerance = 0
+
+
+@case((F32, 5, 300), (I64, 3, 2100), (F32, 4, 40))
+def top_k(b, dtype, k, length):
+    """With many ties, NaNs, and the least integer, which also marks an empty slot."""
+    i, j = b.loops(3, length)
+    x = b.input(i, j, dtype=dtype, values=lambda n: b.random.integers(-20, 20, n))
+    x = ir.where(x.eq(7) | ir.less(i.index, 1), math.nan if dtype.is_float else dtype.lowest, x)
+    for largest in (True, False):
+        for row in itertools.chain(*ranked(k, largest, dtype)):
+            b.output(reduce(row, j, x, ir.position(j.index).to(I32)), i)
+    b.nest(i)
+    b.options["policy"] = lambda name, preferred, legal: (
+        min(preferred, 512)
+        if ".block." in name
+        else preferred or (True in legal() and "split" in name)
+    )
+    b.tolerance = 0
+
+
+@case((40,), (150,))
+def fixed_order_sums_agree_in_lanes(b, length):
+    """One sum with its terms as an axis of the tiles, and one at a time. Every row finds itself."""
+    i, j, d = b.loops(40, 50, length)
+    x, y = b.input(i, d), b.input(j, d)
+    distance = total(d, abs(x - y), fixed_order=True)
+    first = Rewriter({j: as_index(0)}).expr(distance)
+    saved = b.output(first, i)
+    b.nest(i)
+    b.output(total(j, distance.eq(ir.load(saved, i.index)).to(I64)), i)
     b.nest(i)
 
 

@@ -11,11 +11,25 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from dynabackend_codegen.gpu.emit import values
-from dynabackend_codegen.gpu.emit.accumulators import Accumulator, accumulators, scan, start_scan
+from dynabackend_codegen.gpu.emit.accumulators import (
+    Accumulator,
+    ArgExtremum,
+    ByTable,
+    Ordered,
+    Plain,
+    scan,
+    start_scan,
+)
+from dynabackend_codegen.gpu.emit.products import MatrixElements, MatrixProduct, Online
+from dynabackend_codegen.gpu.emit.ranking import Ranking
 from dynabackend_codegen.gpu.emit.values import Value, call, infix
-from dynabackend_codegen.gpu.emit.writer import Writer
+from dynabackend_codegen.gpu.emit.writer import Writer, size
+from dynabackend_codegen.gpu.schedule.online import running_max_of
+from dynabackend_codegen.gpu.schedule.products import EXP_SUMS, factors, must_be_product
+from dynabackend_codegen.gpu.schedule.scratch import ranks_kept
+from dynabackend_codegen.gpu.schedule.stages import Skipping, Stage, has_fixed_order
 from dynabackend_codegen.ir import prims, reducers
-from dynabackend_codegen.ir.dtypes import I64
+from dynabackend_codegen.ir.dtypes import I32, I64
 from dynabackend_codegen.ir.expr import (
     TRUE,
     Apply,
@@ -30,6 +44,7 @@ from dynabackend_codegen.ir.expr import (
     Position,
     Reduce,
     Scan,
+    family_of,
     loops_of,
 )
 from dynabackend_codegen.ir.index import Index, Var
@@ -60,11 +75,18 @@ _RESULT_NAMES = {
 }
 
 
+@dataclass(frozen=True)
+class _Wanted:
+    """Values that are only to be computed."""
+
+    operands: tuple[Expr, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class _Task:
     """A store or an accumulation that is pending, with the loops still to be entered for it."""
 
-    goal: Store | Accumulator
+    goal: Store | Accumulator | _Wanted
     loops: tuple[Var, ...]
 
 
@@ -76,21 +98,48 @@ def fault_message(fault: Fault) -> str:
     return f"{fault.error.__name__}: {fault.message}"
 
 
-def emit_body(writer: Writer, dot_precision: str) -> None:
-    writer.open_program()
-    stage = writer.stage
+def emit_body(writer: Writer, number_of_program: str) -> None:
+    writer.open_program(number_of_program)
+    stage, emitter = writer.stage, _Emitter(writer)
     tasks = [_Task(store, stage.loops(store.over)) for store in stage.nest.stores]
-    _Emitter(writer, dot_precision).run(tasks)
+    if stage.skipping:
+        emitter.run_skipping(tasks, stage.skipping)
+    else:
+        emitter.run(tasks)
+
+
+def _accumulators(writer: Writer, nodes: Sequence[Reduce]) -> list[Accumulator]:
+    """Return accumulators that compute `nodes`. Those that can share a state share one."""
+    groups: dict[Expr, list[Reduce]] = {}
+    for node in nodes:
+        is_online = node.reducer in (reducers.RUNNING_MAX, *EXP_SUMS)
+        groups.setdefault(running_max_of(node) if is_online else family_of(node), []).append(node)
+    return [_kind_of(group[0], writer.stage)(writer, group) for group in groups.values()]
+
+
+def _kind_of(node: Reduce, stage: Stage) -> type[Accumulator]:
+    if node.reducer in (reducers.RUNNING_MAX, *EXP_SUMS):
+        return Online
+    if stage.is_matrix_product(node):
+        return MatrixProduct
+    if must_be_product(node):
+        return MatrixElements
+    if node.reducer in (reducers.ARGMAX, reducers.ARGMIN):
+        return ArgExtremum
+    if node.reducer in (reducers.SUM, reducers.DOT, reducers.PROD, reducers.MAX, reducers.MIN):
+        return Ordered if has_fixed_order(node) and len(node.over) == 1 else Plain
+    return Ranking if ranks_kept(node) else ByTable
 
 
 class _Emitter:
-    def __init__(self, writer: Writer, dot_precision: str) -> None:
+    def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._stage = writer.stage
-        self._dot_precision = dot_precision
+        reductions = (node for node in self._stage.nodes if isinstance(node, Reduce))
+        self._factors = {x for node in reductions if self._is_product(node) for x in factors(node)}
         self._carries: dict[Expr, Value] = {}
         self._users: dict[Expr, list[Expr | Store]] = defaultdict(list)
-        for node in self._stage.nest.nodes:
+        for node in self._stage.nodes:
             for operand in node.operands:
                 self._users[operand].append(node)
         for store in self._stage.nest.stores:
@@ -110,6 +159,32 @@ class _Emitter:
                 group = self._make_pass(reductions, ready, pending)
             pending = [task for task in pending if task not in group]
 
+    def run_skipping(self, tasks: Sequence[_Task], skipping: Skipping) -> None:
+        """Completes `tasks` with one loop shortened, and again in full if that was not enough."""
+        writer, var = self._writer, skipping.var
+        self.run([_Task(_Wanted((skipping.start, skipping.stop)), ())])
+        kind, step = I64 if writer.is_wide else I32, writer.stride_of_loop(var)
+        start, stop = (
+            values.convert(writer.values[end], I64, kind) for end in (skipping.start, skipping.stop)
+        )
+        start = writer.assign(f"{var.name}_first", infix(infix(start, "//", step), "*", step))
+        stop = writer.assign(f"{var.name}_end", stop)
+        writer.bounds[var] = start, stop
+        if skipping.holds is TRUE:
+            self.run(tasks)
+            return
+        end = call("tl.cast", size(var.extent), values.triton_type(kind))
+        is_due = writer.assign("is_due", infix(start, ">=", Value("0")))
+        with writer.block(f"while {is_due}"):
+            self.run([*tasks, _Task(_Wanted((skipping.holds,)), ())])
+            has_skipped = infix(infix(start, ">", Value("0")), "|", infix(stop, "<", end))
+            fails = values.primitive(
+                prims.NOT, [writer.values[skipping.holds]], skipping.holds.dtype
+            )
+            writer.update(is_due, infix(has_skipped, "&", fails))
+            writer.update(start, infix(start, "*", Value("0")))
+            writer.update(stop, end)
+
     def _missing(self, tasks: Iterable[_Task], known: Sequence[Expr] = ()) -> list[Expr]:
         roots = (operand for task in tasks for operand in task.goal.operands)
         return postorder(roots, lambda node: node in self._writer.values or node in known)
@@ -121,8 +196,12 @@ class _Emitter:
         """
         waiting: set[Expr] = set()
         reductions = []
-        for node in self._missing(tasks):
-            if not waiting.isdisjoint(node.operands):
+        missing = self._missing(tasks)
+        used = self._used(tasks, missing)
+        for node in missing:
+            if node not in used:  # such as the widening of a factor that stays in its half type
+                waiting.update([node] if not waiting.isdisjoint(node.operands) else [])
+            elif not waiting.isdisjoint(node.operands):
                 waiting.add(node)
             elif node.free <= self._writer.variables.keys() and node not in self._writer.values:
                 if isinstance(node, Reduce) and self._stage.loops(node.over):
@@ -131,6 +210,16 @@ class _Emitter:
                 elif not self._is_read_as_index(node):
                     self._compute(node)
         return waiting, reductions
+
+    def _used(self, tasks: Sequence[_Task], missing: Sequence[Expr]) -> set[Expr]:
+        used = {operand for task in tasks for operand in task.goal.operands}
+        for node in (node for node in reversed(missing) if node in used):
+            is_product = isinstance(node, Reduce) and self._is_product(node)
+            used.update(factors(node) if is_product else node.operands)  # type: ignore[arg-type]
+        return used
+
+    def _is_product(self, node: Reduce) -> bool:
+        return must_be_product(node) or self._stage.is_matrix_product(node)
 
     def _is_read_as_index(self, node: Expr) -> bool:
         """Return whether only argmax and argmin use `node`, as the position of their terms."""
@@ -145,7 +234,7 @@ class _Emitter:
         self, reductions: list[Reduce], ready: list[_Task], pending: list[_Task]
     ) -> list[_Task]:
         """Emit one loop with all the work that fits in it, and return the finished tasks."""
-        started = accumulators(self._writer, reductions, self._dot_precision)
+        started = _accumulators(self._writer, reductions)
         candidates = [*(_Task(each, each.loops) for each in started), *ready]
         for var in dict.fromkeys(task.loops[0] for task in candidates if task.loops):
             accumulating = [each for each in started if each.loops[0] is var]
@@ -204,8 +293,10 @@ class _Emitter:
         args = [self._address(store.buffer, store.index, axes), value.text]
         if mask is not None:
             args.append(f"mask={mask.along(axes)}")
-        if store.mode is StoreMode.ADD:
-            writer.line(f'tl.atomic_add({", ".join(args)}, sem="relaxed")')
+        if store.mode is StoreMode.MUL:
+            raise NotImplementedError("Triton has no atomic product")
+        if prim := store.mode.combiner:
+            writer.line(f'tl.atomic_{prim.name}({", ".join(args)}, sem="relaxed")')
         else:
             writer.line(f"tl.store({', '.join(args)})")
 
@@ -225,7 +316,7 @@ class _Emitter:
     def _compute(self, node: Expr) -> None:
         writer = self._writer
         if isinstance(node, Reduce):
-            (accumulator,) = accumulators(writer, [node], self._dot_precision)
+            (accumulator,) = _accumulators(writer, [node])
             accumulator.start()
             accumulator.add()
             accumulator.finish()
@@ -264,6 +355,8 @@ class _Emitter:
         wanted = None if node.mask is TRUE else writer.values[node.mask]
         mask = writer.all_of([writer.mask(node.free), wanted])
         masking = "" if mask is None else f", mask={mask.along(axes)}"
+        if masking and node in self._factors:  # so it need not pass through registers
+            masking += ", other=0.0"
         return Value(f"tl.load({self._address(node.buffer, node.index, axes)}{masking})", axes)
 
     def _apply(self, node: Apply) -> Value:

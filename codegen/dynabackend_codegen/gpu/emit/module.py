@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from dynabackend_codegen.gpu.emit.helpers import helpers_used_by
 from dynabackend_codegen.gpu.emit.values import PRODUCT, TYPE_NAMES
 from dynabackend_codegen.gpu.emit.writer import Writer, size
 from dynabackend_codegen.gpu.schedule.extents import SizeValues, evaluate, value_range
-from dynabackend_codegen.gpu.schedule.stages import MappingKind, Schedule, Stage
+from dynabackend_codegen.gpu.schedule.stages import Chunking, MappingKind, Schedule, Stage
 from dynabackend_codegen.gpu.schedule.tiling import Hardware
 from dynabackend_codegen.ir.expr import Argument, Buffer
 from dynabackend_codegen.ir.index import Index, Quotient
@@ -26,7 +27,7 @@ _LINE_LENGTH = 100
 
 @dataclass(frozen=True)
 class Function:
-    """The Triton function of one stage. Its parameters are in the order of these fields."""
+    """The Triton function of one launch. Its parameters are in the order of these fields."""
 
     name: str
     buffers: tuple[Buffer, ...]
@@ -36,6 +37,7 @@ class Function:
     options: dict[str, Any]
     grid: str
     text: str
+    chunking: Chunking | None
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,21 @@ class Module:
 
 
 def write_module(
-    kernel: Kernel, schedule: Schedule, name: str, header: str, gpu: Hardware, wide: Sequence[bool]
+    kernel: Kernel,
+    schedule: Schedule,
+    name: str,
+    header: str,
+    gpu: Hardware,
+    wide: Collection[Stage],
 ) -> Module:
-    count = len(schedule.stages)
+    """Write the module in which the stages of `wide` have 64-bit indices."""
+    count = len(schedule.launches)
     names = [name] if count == 1 else [f"{name}_stage{n + 1}" for n in range(count)]
     functions = tuple(
-        _function(kernel, stage, stage_name, gpu, is_wide)
-        for stage, stage_name, is_wide in zip(schedule.stages, names, wide, strict=True)
+        _joined(kernel, stages, own, gpu, wide)
+        if len(stages) > 1
+        else _function(kernel, stages[0], own, gpu, stages[0] in wide)
+        for stages, own in zip(schedule.launches, names, strict=True)
     )
     code = "\n".join(function.text for function in functions)
     imports = ["import triton", "import triton.language as tl"]
@@ -62,13 +72,14 @@ def write_module(
     comment = [*header.splitlines(), "", *format_kernel(kernel).splitlines()]
     opening = "\n".join(f"# {line}".rstrip() for line in comment) + "\n\n" + "\n".join(imports)
     parts = [opening, *helpers_used_by(code), *(function.text for function in functions)]
-    parts.append(_launcher(kernel, schedule, functions, all(wide)))
+    parts.append(_launcher(kernel, schedule, functions, len(wide) == len(schedule.stages)))
     return Module("\n\n\n".join(parts) + "\n", functions)
 
 
 def write_example(kernel: Kernel, schedule: Schedule, values: SizeValues) -> str:
     """Return a main program that launches the module's kernels on made-up data."""
-    lengths = dict.fromkeys(kernel.buffers, 0)
+    lengths, given = dict.fromkeys(kernel.buffers, 0), values
+    values = schedule.at_last_chunks(given)
     for stage in schedule.stages:
         for buffer, index in stage.accesses:
             lengths[buffer] = max(lengths.get(buffer, 0), value_range(index, values)[1] + 1)
@@ -84,7 +95,7 @@ def write_example(kernel: Kernel, schedule: Schedule, values: SizeValues) -> str
         dtype = f"torch.{TYPE_NAMES[buffer.dtype]}"
         lines.append(f"{buffer.name} = torch.{fill}({length}, dtype={dtype}, device=device)")
     args = [buffer.name for buffer in (*kernel.buffers, *schedule.scratch)]
-    args += [*map(str, values.values()), *("1.0" for _ in kernel.arguments)]
+    args += [*map(str, given.values()), *("1.0" for _ in kernel.arguments)]
     lines += [
         'if device == "cpu":  # the interpreter lacks libdevice, among other things',
         "    from dynabackend_codegen.gpu.emulation import emulated",
@@ -96,20 +107,25 @@ def write_example(kernel: Kernel, schedule: Schedule, values: SizeValues) -> str
     return '\n\nif __name__ == "__main__":\n' + _indented(lines) + "\n"
 
 
-def _function(kernel: Kernel, stage: Stage, name: str, gpu: Hardware, is_wide: bool) -> Function:
+def _function(
+    kernel: Kernel, stage: Stage, name: str, gpu: Hardware, is_wide: bool, is_part: bool = False
+) -> Function:
+    """Write one stage. As a part of another function, it takes the number of its program first."""
     accessed = dict.fromkeys(buffer for buffer, _ in stage.accesses)
     buffers = [buffer for buffer in kernel.buffers if buffer in accessed]
     buffers += [buffer for buffer in accessed if buffer not in buffers]
     symbols = {s for term in _sizes(stage) if not is_static(term) for s in term.free_symbols}
-    sizes = [symbol.name for symbol in kernel.sizes if symbol in symbols]
-    arguments = [node.name for node in stage.nest.nodes if isinstance(node, Argument)]
+    own = stage.chunking.symbols if stage.chunking else []
+    sizes = [symbol.name for symbol in (*kernel.sizes, *own) if symbol in symbols]
+    arguments = [node.name for node in stage.nodes if isinstance(node, Argument)]
 
-    parameters = [*map(pointer_name, buffers), *sizes]
-    writer = Writer(stage, [name, *parameters, *arguments], is_wide)
+    parameters = [*["number"] * is_part, *map(pointer_name, buffers), *sizes]
+    precision = "tf32" if gpu.uses_tf32 else "ieee"
+    writer = Writer(stage, [name, *parameters, *arguments], is_wide, precision)
     if is_wide:
         for symbol in sizes:
             writer.line(f"{symbol} = tl.cast({symbol}, tl.int64)")
-    emit_body(writer, "tf32" if gpu.uses_tf32 else "ieee")
+    emit_body(writer, "number" if is_part else "tl.program_id(0)")
     parameters += [f"{argument}: tl.float64" for argument in arguments]
     parameters += [f"{block}: tl.constexpr" for block in writer.block_names.values()]
     body = _indented(map(_wrapped, writer.lines))
@@ -117,18 +133,60 @@ def _function(kernel: Kernel, stage: Stage, name: str, gpu: Hardware, is_wide: b
     text = "\n\n\n".join([*writer.helpers.values(), definition])
 
     blocks = {block: stage.mappings[var].block for var, block in writer.block_names.items()}
-    options = _options(stage, gpu)
-    return Function(
-        name, tuple(buffers), tuple(sizes), tuple(arguments), blocks, options, _grid(stage), text
-    )
+    parts = tuple(buffers), tuple(sizes), tuple(arguments), blocks, _options([stage], gpu)
+    return Function(name, *parts, _grid(stage), text, stage.chunking)
 
 
-def _options(stage: Stage, gpu: Hardware) -> dict[str, Any]:
+def _joined(
+    kernel: Kernel, stages: Sequence[Stage], name: str, gpu: Hardware, wide: Collection[Stage]
+) -> Function:
+    """Write a function that gives each of `stages` a range of its programs."""
+    parts = [
+        _function(kernel, stage, f"{name}_part{n}", gpu, stage in wide, is_part=True)
+        for n, stage in enumerate(stages, 1)
+    ]
+    lines = ["program = tl.program_id(0)"]
+    starts = ["0"]
+    for number, part in enumerate(parts, 1):
+        if starts[-1].isdigit() and part.grid.isdigit():
+            starts.append(str(int(starts[-1]) + int(part.grid)))
+        elif number < len(parts):
+            lines.append(f"start_{number} = {starts[-1]} + {part.grid}")
+            starts.append(f"start_{number}")
+
+    def choose(first: int, end: int) -> list[str]:
+        if end - first > 1:
+            middle = (first + end) // 2
+            halves = (_indented(choose(*ends)) for ends in ((first, middle), (middle, end)))
+            return [f"if program < {starts[middle]}:", next(halves), "else:", next(halves)]
+        part = parts[first]
+        args = ["program" + f" - {starts[first]}" * (first > 0), *map(pointer_name, part.buffers)]
+        args += [*part.sizes, *part.arguments, *map(str, part.blocks.values())]
+        return [_call(part.name, args, indent=4 * len(parts).bit_length() + 4)]
+
+    buffers = tuple(dict.fromkeys(buffer for part in parts for buffer in part.buffers))
+    sizes = tuple(dict.fromkeys(symbol for part in parts for symbol in part.sizes))
+    arguments = tuple(dict.fromkeys(argument for part in parts for argument in part.arguments))
+    parameters = [*map(pointer_name, buffers), *sizes, *(f"{x}: tl.float64" for x in arguments)]
+    body = _indented([*lines, *choose(0, len(parts))])
+    definition = f"@triton.jit\n{_call(f'def {name}', parameters)}:\n{body}"
+    text = "\n\n\n".join([*(part.text for part in parts), definition])
+    grid = starts[-1] if len(starts) > len(parts) else " + ".join(part.grid for part in parts)
+    return Function(name, buffers, sizes, arguments, {}, _options(stages, gpu), grid, text, None)
+
+
+def _options(stages: Sequence[Stage], gpu: Hardware) -> dict[str, Any]:
+    warps = max(stage.warps for stage in stages)
     # Eager rounds every product, and keeps subnormal numbers.
-    options: dict[str, Any] = {"num_warps": stage.warps, "enable_fp_fusion": False}
+    options: dict[str, Any] = {"num_warps": warps, "enable_fp_fusion": False}
     if gpu.arch.backend == "cuda":
         options["enable_reflect_ftz"] = False
-    if stage.has_checks:  # assertions need debug mode, which also traps integers that wrap
+    if stages[0].pipelining:
+        options["num_stages"] = stages[0].pipelining
+        if gpu.arch.backend == "hip":  # one matrix instruction for all tiles
+            options["matrix_instr_nonkdim"] = 16
+    if any(stage.has_checks for stage in stages):
+        # Assertions need debug mode, which also traps integers that wrap.
         options |= {"debug": True, "sanitize_overflow": False}
     return options
 
@@ -143,7 +201,7 @@ def _sizes(stage: Stage) -> Iterable[Size]:
                 yield from of_index(atom.dividend)
 
     yield from (var.extent for var in stage.mappings)
-    for node in stage.nest.nodes:
+    for node in stage.nodes:
         for index in node.indices:
             yield from of_index(index)
     for store in stage.nest.stores:
@@ -157,9 +215,8 @@ def _grid(stage: Stage) -> str:
         if is_static(var.extent):
             known *= -(-var.extent // block)
         else:
-            factors.append(
-                f"triton.cdiv({extent}, {block})" if block > 1 else extent.binding(PRODUCT)
-            )
+            blocks = f"(({extent} + {block - 1}) // {block})"
+            factors.append(blocks if block > 1 else extent.binding(PRODUCT))
     return " * ".join([str(known)] * (known > 1 or not factors) + factors)
 
 
@@ -172,16 +229,36 @@ def _launcher(
     limits: dict[Size, int] = {}
     for stage in schedule.stages:
         for var, mapping in stage.mappings.items():
-            if mapping.kind is MappingKind.WHOLE and not is_static(var.extent):
+            is_chunk = stage.chunking and var.extent == stage.chunking.count
+            if mapping.kind is MappingKind.WHOLE and not (is_static(var.extent) or is_chunk):
                 limits[var.extent] = min(mapping.block, limits.get(var.extent, mapping.block))
     if kernel.sizes and not is_wide:
         lines.append('"""For tensors that are not empty, and that 32-bit indices can reach."""')
     lines += [f"assert {size(extent)} <= {limit}" for extent, limit in limits.items()]
-    for function in functions:
+
+    def launch(function: Function) -> list[str]:
         args = [*(b.name for b in function.buffers), *function.sizes, *function.arguments]
         args += [f"{key}={value}" for key, value in (function.blocks | function.options).items()]
-        lines.append(_call(f"{function.name}[({function.grid},)]", args, indent=4))
+        return [_call(f"{function.name}[({function.grid},)]", args, indent=8)]
+
+    lines += launch_lines(functions, launch)
     return f"{_call('def launch', parameters)}:\n{_indented(lines or ['pass'])}"
+
+
+def launch_lines(
+    functions: Sequence[Function], launch: Callable[[Function], list[str]]
+) -> list[str]:
+    """Return the statements that `launch` gives for each function, within the loops over chunks."""
+    lines = []
+    for chunking, group in itertools.groupby(functions, lambda function: function.chunking):
+        inner = [line for function in group for line in launch(function)]
+        if chunking:
+            start, end, step = chunking.start, size(chunking.extent), chunking.step
+            counts = [f"{count} = min({end} - {start}, {step})" for count in chunking.symbols[1:]]
+            lines.append(f"for {start} in range(0, {end}, {step}):")
+            inner = _indented([*counts, *inner]).splitlines()
+        lines += inner
+    return lines
 
 
 def _call(head: str, args: Sequence[str], indent: int = 0) -> str:

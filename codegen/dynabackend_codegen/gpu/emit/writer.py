@@ -7,11 +7,11 @@ import itertools
 import keyword
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from dynabackend_codegen.gpu.emit.helpers import HELPERS
 from dynabackend_codegen.gpu.emit.values import ATOM, PRODUCT, SUM, UNARY, Value, call, infix
-from dynabackend_codegen.gpu.schedule.stages import MappingKind, Stage
+from dynabackend_codegen.gpu.schedule.stages import ORDERED_LANES, MappingKind, Stage
 from dynabackend_codegen.ir.expr import Expr
 from dynabackend_codegen.ir.index import Atom, Index, Quotient, Var
 from dynabackend_codegen.ir.sizes import Size, is_nonnegative, is_static, normal
@@ -22,13 +22,17 @@ _RESERVED = {*keyword.kwlist, *HELPERS, "tl", "triton", "libdevice", "range", "f
 class Writer:
     """Knows what is in scope: the variables that have a value, and the values computed so far."""
 
-    def __init__(self, stage: Stage, parameters: Iterable[str], is_wide: bool) -> None:
+    def __init__(
+        self, stage: Stage, parameters: Iterable[str], is_wide: bool, dot_precision: str
+    ) -> None:
         self.stage = stage
         self.lines: list[str] = []
         self.helpers: dict[str, str] = {}
         self.values: dict[Expr | Quotient, Value] = {}
         self.variables: dict[Var, Value] = {}
         self.is_wide = is_wide
+        self.dot_precision = dot_precision
+        self.bounds: dict[Var, tuple[Value, Value]] = {}  # of the loops that skip blocks
         self._masks: dict[frozenset[Var], Value] = {}
         self._block_numbers: dict[Var, Value] = {}
         self._depth = 0
@@ -85,10 +89,10 @@ class Writer:
             return value
         return Value(f"tl.broadcast_to({value.along(axes)}, {self.shape(axes)})", axes)
 
-    def open_program(self) -> None:
+    def open_program(self, number_of_program: str) -> None:
         """Emit the values of the variables that are not looped over."""
         grid = self.stage.grid
-        program = Value("tl.program_id(0)" + ".to(tl.int64)" * self.is_wide)
+        program = Value(number_of_program + ".to(tl.int64)" * self.is_wide)
         if len(grid) > 1:
             program = self.assign("program", program)
         # One grid dimension serves all, since the other two end at 65535.
@@ -107,6 +111,20 @@ class Writer:
                 self._open(var, None)
 
     @contextmanager
+    def block(self, head: str) -> Iterator[None]:
+        self.line(f"{head}:")
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+    def stride_of_loop(self, var: Var) -> Value:
+        """Return how far a program moves along `var` in one step."""
+        step, part = Value(self.block_names.get(var, "1")), self.stage.mappings[var].part
+        if part is None:
+            return step
+        return infix(size(part.extent), "*", step) if var in self.block_names else size(part.extent)
+
+    @contextmanager
     def loop(self, var: Var) -> Iterator[None]:
         saved = self.values, self.variables, self._masks, self._taken
         self.values = {node: v for node, v in self.values.items() if var not in node.free}
@@ -115,23 +133,28 @@ class Writer:
 
         mapping, end = self.stage.mappings[var], size(var.extent)
         counter = Value(self.name(f"{var.name}_start" if mapping.block > 1 else var.name))
-        first, step = Value("0"), Value(self.block_names.get(var, "1"))
+        first, step = Value("0"), self.stride_of_loop(var)
         if mapping.part is not None:
-            first, count = self.variables[mapping.part], size(mapping.part.extent)
-            if mapping.block > 1:
-                first, count = infix(first, "*", step), infix(count, "*", step)
-            step = count
-        if self.is_wide:
+            first = self.variables[mapping.part]
+            first = infix(first, "*", Value(self.block_names[var])) if mapping.block > 1 else first
+        if var in self.bounds:
+            start, end = self.bounds[var]
+            first = start if mapping.part is None else infix(start, "+", first)
+        elif self.is_wide:
             end = call("tl.cast", end, "tl.int64")
-        bounds = str(end) if (first.text, step.text) == ("0", "1") else f"{first}, {end}, {step}"
-        self.line(f"for {counter} in range({bounds}):")
-        self._depth += 1
-        if mapping.block > 1:
-            self._open(var, counter)
-        else:
-            self.variables[var] = counter
-        yield
-        self._depth -= 1
+        with ExitStack() as loops:
+            if mapping.by_lanes and mapping.part is None:
+                first, step = Value(self.name("lane")), Value(str(ORDERED_LANES))
+                loops.enter_context(self.block(f"for {first} in range({step})"))
+            bounds = (
+                str(end) if (first.text, step.text) == ("0", "1") else f"{first}, {end}, {step}"
+            )
+            loops.enter_context(self.block(f"for {counter} in range({bounds})"))
+            if mapping.block > 1:
+                self._open(var, counter)
+            else:
+                self.variables[var] = counter
+            yield
         self.values, self.variables, self._masks, self._taken = saved
 
     def mask(self, variables: Iterable[Var]) -> Value | None:

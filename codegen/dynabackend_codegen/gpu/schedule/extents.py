@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType
 
-from dynabackend_codegen.ir.expr import Expr, Reduce, loops_of
+from dynabackend_codegen.ir.expr import Expr, Reduce, family_of, loops_of
 from dynabackend_codegen.ir.index import Index, Indirect, Var
 from dynabackend_codegen.ir.sizes import Size, is_static
 
@@ -32,7 +32,8 @@ class SizeClass:
 
     def work(self, nodes: Iterable[Expr]) -> int:
         """Return the total number of terms of the reductions among `nodes`."""
-        return sum(self.points(loops_of(node)) for node in nodes if isinstance(node, Reduce))
+        states = {family_of(node) for node in nodes if isinstance(node, Reduce)}
+        return sum(self.points(loops_of(node)) for node in states)
 
 
 def power_of_two_above(count: int) -> int:

@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from dynabackend_codegen.choices import Choices
 from dynabackend_codegen.gpu.schedule.extents import SizeClass
+from dynabackend_codegen.gpu.schedule.online import in_one_pass, in_two_passes
+from dynabackend_codegen.gpu.schedule.products import (
+    is_pairwise,
+    must_be_product,
+    precision_of,
+    product_axes,
+    spread_side,
+)
 from dynabackend_codegen.gpu.schedule.stages import has_fixed_order, labels
 from dynabackend_codegen.gpu.schedule.tiling import adjacent_variable, is_sequential
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import I32
-from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, combiner, loops_of
+from dynabackend_codegen.ir.expr import Apply, Const, Expr, Load, Reduce, Scan, combiner, loops_of
 from dynabackend_codegen.ir.index import Var, as_index, unflatten
 from dynabackend_codegen.ir.kernel import Nest, Store
 from dynabackend_codegen.ir.sizes import is_static, product
@@ -25,13 +34,14 @@ _MOST_UNROLLED_NODES = 600
 _VECTOR_ELEMENTS = 8
 
 
-def prepare(nest: Nest, sizes: SizeClass, choices: Choices) -> Nest:
+def prepare(nest: Nest, sizes: SizeClass, uses_tf32: bool, choices: Choices) -> Nest:
     nest = _drop_empty_loops(nest, sizes)
-    nest = nest.rewritten(Rewriter(after=_widen_narrow_reduction))
+    simplified = lambda node: _widen_narrow_reduction(_in_lanes(_without_division(node)))
+    nest = in_one_pass(nest.rewritten(Rewriter(after=simplified)), sizes)
     nest = _unroll_short_variables(nest, sizes, choices)
     # A variable has one block size, and sequential reductions must not impose theirs.
-    sequential = rebinder(lambda node: node.over if is_sequential(node, sizes) else ())
-    return _merge_ragged_rows(nest.rewritten(sequential), choices)
+    nest = nest.rewritten(rebinder(lambda node: node.over if is_sequential(node, sizes) else ()))
+    return _merge_ragged_rows(_rebind_looped_terms(nest, sizes, uses_tf32), choices)
 
 
 def rebinder(chosen: Callable[[Reduce], Collection[Var]]) -> Rewriter:
@@ -47,17 +57,48 @@ def rebinder(chosen: Callable[[Reduce], Collection[Var]]) -> Rewriter:
     return Rewriter(after=rebind)
 
 
-def running_max_of(node: Reduce) -> Reduce:
-    return Reduce(reducers.RUNNING_MAX, node.over, node.args[:1], node.fixed_order)
+def _rebind_looped_terms(nest: Nest, sizes: SizeClass, uses_tf32: bool) -> Nest:
+    """Free the features that a product loops over from the columns of a result that is held."""
+    columns = {var for store in nest.stores for var in store.over}
+    for node in nest.nodes:
+        if product := product_axes(node, sizes):
+            spread = spread_side(node, product)  # type: ignore[arg-type]
+            columns.update(spread[2:] if spread else ())
+
+    def looped_features(node: Reduce) -> list[Var]:
+        if not product_axes(node, sizes) or node.reducer is not reducers.DOT:
+            return []
+        (terms,) = node.over
+        is_held = precision_of(node, uses_tf32).holds_terms(sizes.ceiling(terms))
+        is_pairs = any(is_pairwise(arg, terms) for arg in node.args)
+        return [terms] if terms in columns and not (is_held or is_pairs) else []
+
+    return nest.rewritten(rebinder(looped_features))
 
 
-def expand_exp_sum(node: Reduce) -> Reduce:
-    """Rewrite an online softmax sum as two passes, which is cheaper for terms in registers."""
-    exponent, weight = node.args
-    power = ir.apply(prims.EXP, exponent - running_max_of(node))
-    if weight is ir.const(1, weight.dtype):
-        return Reduce(reducers.SUM, node.over, (power,), node.fixed_order)
-    return Reduce(reducers.DOT, node.over, (power, weight), node.fixed_order)
+def _without_division(node: Expr) -> Expr:
+    """Fold a division of constants, and multiply by a reciprocal that is exact."""
+    match node:
+        case Apply(prims.DIV, (dividend, Const(value=divisor))) if (
+            2**-126 <= abs(divisor) <= 2**126
+        ):
+            if isinstance(dividend, Const):
+                return ir.const(dividend.value / divisor, node.dtype)
+            if abs(math.frexp(divisor)[0]) == 0.5:
+                return dividend * (1 / divisor)
+    return node
+
+
+def _in_lanes(node: Expr) -> Expr:
+    """Turn a reduction of fixed order into a plain sum, unless it is a matrix product."""
+    if not (isinstance(node, Reduce) and has_fixed_order(node)):
+        return node
+    if node.reducer is reducers.EXP_SUM:
+        return in_two_passes(node)
+    is_short = all(is_static(var.extent) and var.extent <= _LONGEST_UNROLLED for var in node.over)
+    if node.reducer is reducers.DOT and (is_short or not must_be_product(node)):
+        return Reduce(reducers.SUM, node.over, (node.args[0] * node.args[1],), True)
+    return node
 
 
 def _drop_empty_loops(nest: Nest, sizes: SizeClass) -> Nest:
@@ -108,6 +149,8 @@ def _can_unroll(var: Var, nest: Nest) -> bool:
 def _pays(var: Var, nest: Nest, sizes: SizeClass) -> bool:
     """Return whether `var` is better unrolled than left as an axis of the tiles."""
     reductions = [node for node in nest.nodes if isinstance(node, Reduce)]
+    if any(var in node.free and product_axes(node, sizes) for node in reductions):
+        return False  # each copy of a matrix product would need as many registers
     if any(var in node.over for node in reductions):
         return True
     # Channels share all of a term but its last factor. Batch entries share nothing.

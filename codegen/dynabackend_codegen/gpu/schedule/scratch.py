@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir.dtypes import F32, I32, DType
-from dynabackend_codegen.ir.expr import Buffer, Expr, Reduce
-from dynabackend_codegen.ir.index import Var, flatten
+from dynabackend_codegen.ir.expr import Buffer, Expr, Reduce, State, family_of
+from dynabackend_codegen.ir.index import Var, as_index, flatten
 from dynabackend_codegen.ir.kernel import Nest, Store, StoreMode
+from dynabackend_codegen.ir.reducers import part_of
 from dynabackend_codegen.ir.sizes import Size, normal, product
+from dynabackend_codegen.ir.top_k import ranked
 from dynabackend_codegen.passes.split_reduction import merged_from_parts
 
 
@@ -38,8 +40,35 @@ class Scratch:
                 saved[node] = self.save(node, over, "partial")
             return saved[node][1]
 
-        finished: dict[Expr, Expr] = {n: merged_from_parts(n, parts, partial) for n in nodes}
-        return [store for store, _ in saved.values()], finished
+        finished: dict[Expr, Expr] = {}
+        stores: list[Store] = []
+        states: dict[Reduce, State] = {}
+        for node in nodes:
+            if not ranks_kept(node):
+                finished[node] = merged_from_parts(node, parts, partial)
+                continue
+            if (family := family_of(node)) not in states:
+                states[family] = self._merged_ranks(family, parts, order, stores)
+            finished[node] = node.reducer.finish(states[family])
+        return stores + [store for store, _ in saved.values()], finished
+
+    def _merged_ranks(
+        self, node: Reduce, parts: Sequence[Var], order: Sequence[Var], stores: list[Store]
+    ) -> State:
+        """Store each part's best keys and positions in a row, and return the best of all rows."""
+        count, rank = ranks_kept(node), Var(ranks_kept(node), "rank")
+        over = (*(var for var in order if var in node.free), *parts)
+        shape = [var.extent for var in (*over, rank)]
+        first = flatten([*(var.index for var in over), as_index(0)], shape)
+        terms = []
+        for side in (0, count):
+            buffer = self._allot("partial", node.initial[side].dtype, product(shape))
+            for n in range(count):
+                entry = Reduce(part_of(node.reducer, side + n), node.over, node.args, False)
+                stores.append(Store(buffer, first + n, entry, over))
+            terms.append(ir.load(buffer, first + rank.index))
+        keys, places = ranked(count, True, terms[0].dtype)
+        return tuple(Reduce(each, (*parts, rank), tuple(terms), False) for each in (*keys, *places))
 
     def widen_additions(self, nest: Nest) -> list[Nest]:
         """Rewrite atomic additions to narrow elements so that they work on 32-bit copies.
@@ -67,3 +96,14 @@ class Scratch:
         buffer = Buffer(f"{role}{len(self.lengths)}", dtype)
         self.lengths[buffer] = length
         return buffer
+
+
+def ranks_kept(node: Reduce) -> int:
+    """Return how many of the best terms `node` keeps, or 0 if it is no top-k reduction."""
+    count, family = len(node.initial) // 2, node.reducer.family or node.reducer
+    if not count or len(node.args) != 2 or family.absorb is None:
+        return 0
+    families = (
+        ranked(count, largest, node.args[0].dtype)[0][0].family for largest in (True, False)
+    )
+    return count if family in families else 0

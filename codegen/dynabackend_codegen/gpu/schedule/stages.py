@@ -12,17 +12,26 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+import sympy
+
 from dynabackend_codegen.choices import Choices
-from dynabackend_codegen.gpu.schedule.extents import SizeValues, evaluate, magnitude, value_range
-from dynabackend_codegen.ir import reducers
-from dynabackend_codegen.ir.dtypes import F32
+from dynabackend_codegen.gpu.schedule.extents import (
+    SizeValues,
+    ceil_div,
+    evaluate,
+    magnitude,
+    value_range,
+)
+from dynabackend_codegen.gpu.schedule.products import SMALLEST_DOT_BLOCK, may_be_product
 from dynabackend_codegen.ir.expr import Buffer, Check, Expr, Load, Reduce
 from dynabackend_codegen.ir.index import Index, Var
 from dynabackend_codegen.ir.kernel import Kernel, Nest
 from dynabackend_codegen.ir.printing import format_kernel
-from dynabackend_codegen.ir.sizes import Size
+from dynabackend_codegen.ir.sizes import Size, is_static
+from dynabackend_codegen.ir.traversal import postorder
 
-SMALLEST_DOT_BLOCK = 16
+# A sum of fixed order adds every 64th term in each of 64 lanes, and then the lanes in turn.
+ORDERED_LANES = 64
 
 # Loop counters run past their extent by less than the margin.
 _LARGEST_NARROW_INDEX = (1 << 31) - (1 << 24)
@@ -48,20 +57,58 @@ class LoopMapping:
     kind: MappingKind
     block: int
     part: Var | None = None
+    by_lanes: bool = False  # single values are taken lane by lane, for a sum of fixed order
 
     @property
     def is_looped(self) -> bool:
         return self.kind in (MappingKind.LOOP, MappingKind.SPLIT)
 
 
+@dataclass(frozen=True)
+class Skipping:
+    """A program loops only over the blocks of `var` that reach into `range(start, stop)`.
+
+    If `holds` is false after that, a skipped term counted, and the program runs again in full.
+    """
+
+    var: Var
+    start: Expr
+    stop: Expr
+    holds: Expr
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """Neighbouring stages run once for each `step` rows of `extent`, and reuse their scratch."""
+
+    start: sympy.Symbol
+    count: Size  # the rows of this chunk: a symbol, unless every chunk is full
+    extent: Size
+    step: int
+
+    @property
+    def symbols(self) -> list[sympy.Symbol]:
+        return [self.start] if is_static(self.count) else [self.start, self.count]
+
+
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """One launch. `mappings` is in the order of loops and of tile axes, outermost first."""
+    """Work that programs do without meeting. `mappings` is in the order of loops and axes."""
 
     nest: Nest
     mappings: Mapping[Var, LoopMapping]
     warps: int
     scope: str  # what the names of the choices of its blocks, warps and parts start with
+    pipelining: int | None = None  # for how many steps of a loop the factors of `tl.dot` are kept
+    skipping: Skipping | None = None
+    chunking: Chunking | None = None
+
+    @cached_property
+    def nodes(self) -> list[Expr]:
+        if self.skipping is None:
+            return self.nest.nodes
+        tests = self.skipping.start, self.skipping.stop, self.skipping.holds
+        return postorder([*self.nest.nodes, *tests])
 
     @cached_property
     def grid(self) -> list[Var]:
@@ -69,12 +116,12 @@ class Stage:
 
     @cached_property
     def accesses(self) -> list[tuple[Buffer, Index]]:
-        loads = [(node.buffer, node.index) for node in self.nest.nodes if isinstance(node, Load)]
+        loads = [(node.buffer, node.index) for node in self.nodes if isinstance(node, Load)]
         return loads + [(store.buffer, store.index) for store in self.nest.stores]
 
     @property
     def has_checks(self) -> bool:
-        return any(isinstance(node, Check) for node in self.nest.nodes)
+        return any(isinstance(node, Check) for node in self.nodes)
 
     def axes(self, variables: Iterable[Var]) -> tuple[Var, ...]:
         """Return the axes of a tile of values that depend on `variables`."""
@@ -91,7 +138,7 @@ class Stage:
 
     def is_matrix_product(self, node: Reduce) -> bool:
         """Return whether the tiles of `node`'s factors are matrices that suit `tl.dot`."""
-        if not may_be_matrix_product(node):
+        if not may_be_product(node):
             return False
         left, right = (set(self.axes(arg.free)) for arg in node.args)
         return (
@@ -101,7 +148,7 @@ class Stage:
         )
 
     def needs_wide_indices(self, values: SizeValues) -> bool:
-        indices = {index for node in self.nest.nodes for index in node.indices}
+        indices = {index for node in self.nodes for index in node.indices}
         indices.update(store.index for store in self.nest.stores)
         largest = [magnitude(index, values) for index in indices]
         largest += [evaluate(var.extent, values) for var in self.mappings]
@@ -110,9 +157,16 @@ class Stage:
 
     def bytes_moved(self, values: SizeValues, lengths: Mapping[Buffer, int]) -> int:
         """Return the bytes read plus the bytes written, counting each element once."""
-        loads = {(node.buffer, node.index) for node in self.nest.nodes if isinstance(node, Load)}
+        loads = {(node.buffer, node.index) for node in self.nodes if isinstance(node, Load)}
         stores = {(store.buffer, store.index) for store in self.nest.stores}
         return _footprint(loads, values, lengths) + _footprint(stores, values, lengths)
+
+    def runs(self, values: SizeValues) -> int:
+        return (
+            ceil_div(evaluate(self.chunking.extent, values), self.chunking.step)
+            if self.chunking
+            else 1
+        )
 
     def programs(self, values: SizeValues) -> int:
         return math.prod(
@@ -124,17 +178,33 @@ class Stage:
             f"{var} < {var.extent}: blocks of {mapping.block}, {mapping.kind.value}"
             for var, mapping in self.mappings.items()
         ]
+        if self.skipping:
+            lines.append(f"masked blocks of {self.skipping.var} are skipped")
+        if self.chunking:
+            lines.append(f"once for each {self.chunking.step} rows of {self.chunking.extent}")
         lines.append(f"{self.warps} warps; chosen by {self.scope}*")
         return "\n".join([format_kernel(Kernel((self.nest,), ())), *lines])
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """Stages run one after another, and pass values on through `scratch`."""
+    """Launches run one after another, and pass values on through `scratch`."""
 
-    stages: tuple[Stage, ...]
+    launches: tuple[tuple[Stage, ...], ...]  # the stages of one do not depend on each other
     scratch: Mapping[Buffer, Size]
     choices: Choices  # `supply` makes the same schedule of `choices.printed`
+
+    @cached_property
+    def stages(self) -> tuple[Stage, ...]:
+        return tuple(stage for launch in self.launches for stage in launch)
+
+    def at_last_chunks(self, values: SizeValues) -> dict[str, int]:
+        """Return `values` with upper bounds on the symbols that chunks bind."""
+        found = dict(values)
+        for chunking in filter(None, (stage.chunking for stage in self.stages)):
+            last = (evaluate(chunking.extent, values) - 1) // chunking.step * chunking.step
+            found |= zip(map(str, chunking.symbols), (last, chunking.step), strict=False)
+        return found
 
     def __str__(self) -> str:
         scratch = [f"scratch {b.name}: {b.dtype}[{count}]" for b, count in self.scratch.items()]
@@ -165,11 +235,6 @@ def _footprint(
 
 
 def has_fixed_order(node: Expr) -> bool:
-    """Return whether `node` must add its terms in order, so that tiling cannot change its bits."""
+    """Return whether `node` must add its terms in one order, whatever its tiles are."""
     is_fixed = isinstance(node, Reduce) and node.fixed_order and node.reducer.rounds
     return is_fixed and node.dtype.is_float
-
-
-def may_be_matrix_product(node: Reduce) -> bool:
-    multiplies = node.reducer in (reducers.DOT, reducers.EXP_SUM) and node.dtype is F32
-    return multiplies and len(node.over) == 1 and not node.fixed_order

@@ -13,6 +13,8 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import sympy
+
 from dynabackend_codegen.choices import Choices, Policy, Supplied, by_cost
 from dynabackend_codegen.gpu.schedule import rewrites
 from dynabackend_codegen.gpu.schedule.extents import (
@@ -21,8 +23,20 @@ from dynabackend_codegen.gpu.schedule.extents import (
     power_of_two_below,
     powers_of_two,
 )
+from dynabackend_codegen.gpu.schedule.joining import join
+from dynabackend_codegen.gpu.schedule.online import in_two_passes
+from dynabackend_codegen.gpu.schedule.products import (
+    EXP_SUMS,
+    WIDEST_HELD,
+    factors,
+    is_pairwise,
+    must_be_product,
+    spread_side,
+)
 from dynabackend_codegen.gpu.schedule.scratch import Scratch
+from dynabackend_codegen.gpu.schedule.skipping import find_bounds, skipping_within
 from dynabackend_codegen.gpu.schedule.stages import (
+    Chunking,
     LoopMapping,
     MappingKind,
     Schedule,
@@ -40,12 +54,16 @@ from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.expr import Buffer, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var, as_index
 from dynabackend_codegen.ir.kernel import Kernel, Nest, Store, StoreMode
+from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 
 _PROGRAMS_PER_PROCESSOR = 4
 _LANES = 32  # the least that a program takes of a contiguous variable
 _MOST_FEATURES_IN_PLACE = 8
 _READS_WORTH_A_COPY = 128
+_TILES_WORTH_A_COPY = 4
+_LAUNCHES_WORTH_SKIPPING = 1024  # tensor cores get through terms far faster than other loops
+_FEWEST_CHUNK_ROWS = 256  # with fewer, reading the other factor takes longer than multiplying
 
 
 def choose(kernel: Kernel, sizes: SizeClass, gpu: Hardware, policy: Policy = by_cost) -> Schedule:
@@ -54,12 +72,12 @@ def choose(kernel: Kernel, sizes: SizeClass, gpu: Hardware, policy: Policy = by_
     planner = _Planner(sizes, gpu, choices)
     stages: list[Stage] = []
     for number, nest in enumerate(kernel.nests):
-        prepared = rewrites.prepare(nest, sizes, choices.within(f"nest{number}"))
+        prepared = rewrites.prepare(nest, sizes, gpu.uses_tf32, choices.within(f"nest{number}"))
         for part in planner.scratch.widen_additions(prepared):
             stages += planner.plan_in_place(part)
     used = {buffer for stage in stages for buffer, _ in stage.accesses}
     scratch = {buffer: n for buffer, n in planner.scratch.lengths.items() if buffer in used}
-    return Schedule(tuple(stages), scratch, choices)
+    return Schedule(join(stages, gpu.machine, choices), scratch, choices)
 
 
 def supply(kernel: Kernel, sizes: SizeClass, gpu: Hardware, values: Mapping[str, str]) -> Schedule:
@@ -76,6 +94,7 @@ class _Planner:
         self._sizes, self._gpu = sizes, gpu
         self._steps = (choices.within(f"step{number}") for number in itertools.count())
         self.scratch = Scratch()
+        self._chunked: Var | None = None  # the rows of the chunk that is being planned
         # Work is counted in terms of reductions and in stored elements.
         serial = gpu.machine.serial_points
         self._one_program_work = serial // 4  # one program does this before another launch starts
@@ -119,14 +138,87 @@ class _Planner:
         tiling = choose_tiling(body, grid, (), self._sizes, self._gpu, choices)
         mappings = self._mappings(tiling, grid, {})
         whole = Nest((*own, *later), nest.parallel)
-        if early := self._find_early(body, mappings, (), choices):
+        if early := self._find_early(body, tiling, mappings, (), choices):
             return self._plan(nest, False) if side_outputs else self._plan_first(early, whole)
+        if stages := self._plan_wide_product(own, whole, grid, tiling, choices):
+            return stages
         if strided := self._find_strided_features(body, mappings, choices):
             untiled = [var for var in mappings if mappings[var].block == 1]
             return self._plan_first(strided, whole, untiled)
         if stages := self._split_long_reductions(body, whole, mappings, choices):
             return stages
-        return [_stage(own, mappings, tiling), *self._plan(Nest(tuple(later), nest.parallel))]
+        stages = self._with_skipping(_stage(own, mappings, tiling), choices)
+        return stages + self._plan(Nest(tuple(later), nest.parallel))
+
+    def _with_skipping(self, stage: Stage, choices: Choices) -> list[Stage]:
+        """Return the stages that test whether masked blocks can be skipped, and one that does."""
+        bounds = find_bounds(stage, self._sizes)
+        pays = self._work(stage.nest.stores) > self._free_repeated_work * _LAUNCHES_WORTH_SKIPPING
+        if not (bounds and choices.flag("skip", pays)):
+            return [stage]
+        saved = {
+            value: self.scratch.save(value, [var for var in stage.mappings if var in value.free])
+            for value in (bounds.premise, bounds.start, bounds.stop)
+            if any(isinstance(node, Reduce) for node in postorder([value]))
+        }
+        tests: list[Stage] = []
+        for number, (store, _) in enumerate(saved.values()):
+            nest, scope = Nest((store,), store.over), choices.within(f"test{number}")
+            tests += self._plan(rewrites.prepare(nest, self._sizes, self._gpu.uses_tf32, scope))
+        loads = {value: load for value, (_, load) in saved.items()}
+        return [*tests, replace(stage, skipping=skipping_within(bounds, loads))]
+
+    def _plan_wide_product(
+        self, own: list[Store], whole: Nest, grid: list[Var], tiling: Tiling, choices: Choices
+    ) -> list[Stage] | None:
+        """Store a pairwise factor, some rows at a time, if its product is too wide for registers.
+
+        Each block of columns would otherwise compute the factor again.
+        """
+        spread = ((n, found) for n, p in tiling.products.items() if (found := spread_side(n, p)))
+        wide = [
+            (node, factor, row)
+            for node, (factor, row, column) in spread
+            if self._sizes.ceiling(column) > WIDEST_HELD
+            and row in grid
+            and self._chunked in (None, row)
+            and node.reducer is reducers.DOT
+        ]
+        if not wide or whole.updated_in_place:
+            return None
+        node, factor, row = wide[0]
+        if not choices.flag("chunk", True):
+            return None
+        row_bytes = self._sizes.points(factor.free - {row}) * factor.dtype.itemsize
+        step = max(
+            power_of_two_below(self._gpu.machine.cache_bytes // row_bytes), _FEWEST_CHUNK_ROWS
+        )
+        if self._chunked is None:
+            step = choices.take("chunk_rows", step, lambda: powers_of_two(16, step))
+        if self._chunked or self._sizes.ceiling(row) <= step:
+            # Where a reduction reads the result, both of its passes would compute that.
+            is_reread = any(
+                isinstance(x, Reduce) and node in postorder(x.args) for x in whole.nodes
+            )
+            return self._plan_first([node if is_reread else factor], whole)
+
+        number = len(self.scratch.lengths)
+        start, count = sympy.symbols(f"start{number} count{number}", integer=True, nonnegative=True)
+        is_even = is_static(row.extent) and row.extent % step == 0
+        chunking = Chunking(start, step if is_even else count, row.extent, step)
+        inside = [store for store in own if row in store.over]
+        rows = Var(chunking.count, row.name)
+        shift = Rewriter({row: rows.index + start})
+        renamed = lambda variables: tuple(rows if var is row else var for var in variables)
+        stores = [
+            replace(s, index=shift.index(s.index), value=shift.expr(s.value), over=renamed(s.over))
+            for s in inside
+        ]
+        self._sizes, self._chunked = SizeClass({**self._sizes.ceilings, count: step}), rows
+        stages = self._plan(Nest(tuple(stores), renamed(grid)))
+        self._chunked = None
+        rest = Nest(tuple(store for store in whole.stores if store not in inside), whole.parallel)
+        return [replace(stage, chunking=chunking) for stage in stages] + self._plan(rest)
 
     def _work(self, stores: Sequence[Store]) -> int:
         stored = sum(self._sizes.points(store.over) for store in stores)
@@ -211,22 +303,27 @@ class _Planner:
         body = _nest_of([*own, *(_as_store(node, whole.variables) for node in nodes)])
         tiling = choose_tiling(body, grid, split, self._sizes, self._gpu, choices)
         parts = self._choose_parts(tiling, grid, split, choices)
+        is_whole = all(part.extent == 1 for part in parts.values())
+        if is_whole and not own and any(store.value not in nodes for store in later):
+            return self._plan_first(nodes, whole)  # by themselves, they keep all processors busy
         mappings = self._mappings(tiling, grid, parts)
         if own and any(mappings[var].is_looped for node in nodes for var in node.free):
             return None  # the partial results do not fit in registers beside the other values
-        if early := self._find_early(body, mappings, nodes, choices):
+        if early := self._find_early(body, tiling, mappings, nodes, choices):
             return self._plan_first(early, whole)
 
         stores, finished = self.scratch.save_partials(nodes, [*parts.values()], [*mappings])
         rest = Nest(tuple(later), parallel).rewritten(Rewriter(replaced=finished))
-        return [_stage([*own, *stores], mappings, tiling), *self._plan(rest)]
+        stages = self._with_skipping(_stage([*own, *stores], mappings, tiling), choices)
+        return stages + self._plan(rest)
 
     def _choose_parts(
         self, tiling: Tiling, grid: list[Var], split: list[Var], choices: Choices
     ) -> dict[Var, Var]:
         tiles = {v: ceil_div(self._sizes.ceiling(v), b) for v, b in tiling.blocks.items()}
         programs = math.prod(tiles[var] for var in grid if var not in split)
-        wanted = ceil_div(_PROGRAMS_PER_PROCESSOR * self._gpu.arch.processors, programs)
+        resident = _PROGRAMS_PER_PROCESSOR // (2 if tiling.products else 1)
+        wanted = ceil_div(resident * self._gpu.arch.processors, programs)
         parts = {}
         for var, label in sorted(labels(split).items(), key=lambda item: -tiles[item[0]]):
             # With several terms to each part, what is left to finish always shrinks.
@@ -261,9 +358,10 @@ class _Planner:
             return any(steps(v) >= 4 for v in node.over) if node.free <= stored else streams(node)
 
         def is_split(number: int, node: Reduce) -> bool:
+            is_held = not any(mappings[var].is_looped for var in node.free)
             pays = (
                 is_idle
-                and self._sizes.points(node.free) <= self._long_program_work
+                and (is_held or self._sizes.points(node.free) <= self._long_program_work)
                 and self._sizes.work(postorder([node])) * 2 > long_work // 4
                 and can_split(node)
             )
@@ -290,6 +388,7 @@ class _Planner:
     def _find_early(
         self,
         body: Nest,
+        tiling: Tiling,
         mappings: dict[Var, LoopMapping],
         partials: Collection[Expr],
         choices: Choices,
@@ -307,6 +406,8 @@ class _Planner:
                 found = kind in (MappingKind.GRID, MappingKind.SPLIT) or (
                     kind is MappingKind.LOOP and len(loops) > 1
                 )
+            elif must_be_product(node) and node not in tiling.products:
+                found = True
             elif isinstance(node, Reduce) and node not in partials:
                 covered = node.free.union(filter(None, (mappings[var].part for var in node.free)))
                 repeats = self._programs(mappings, set(mappings) - covered) - 1
@@ -321,7 +422,29 @@ class _Planner:
             return found
 
         postorder((x for store in body.stores for x in store.operands), is_early)
-        return early
+        return early or self._find_repeated_factors(tiling, mappings, choices)
+
+    def _find_repeated_factors(
+        self, tiling: Tiling, mappings: dict[Var, LoopMapping], choices: Choices
+    ) -> list[Expr]:
+        """Find the factors of products that many tiles would each compute from memory."""
+        found = []
+        for node, product in tiling.products.items():
+            others = product.sides[::-1] if product.column else []
+            for factor, other in zip(factors(node), others, strict=False):
+                loads = (x for x in postorder([factor]) if isinstance(x, Load) and x is not factor)
+                is_exponent = node.reducer in EXP_SUMS and factor is node.args[0]
+                if is_exponent or not any(load.free >= factor.free for load in loads):
+                    continue
+                is_kept = mappings[other].kind is MappingKind.LOOP and not any(
+                    mappings[var].is_looped for var in factor.free
+                )
+                tiles = ceil_div(self._sizes.ceiling(other), mappings[other].block)
+                pays = tiles >= _TILES_WORTH_A_COPY and not (
+                    is_kept or is_pairwise(factor, product.terms)
+                )
+                found.append((factor, pays))
+        return [x for n, (x, pays) in enumerate(found) if choices.flag(f"save_factor.{n}", pays)]
 
     def _find_strided_features(
         self, body: Nest, mappings: dict[Var, LoopMapping], choices: Choices
@@ -332,7 +455,7 @@ class _Planner:
             feature = adjacent_variable(load.index)
             return (
                 feature is not None
-                and mappings[feature] == LoopMapping(MappingKind.LOOP, 1)
+                and (mappings[feature].kind, mappings[feature].block) == (MappingKind.LOOP, 1)
                 and any(mappings[var].block > 1 for var in load.free)
                 and load.buffer not in self.scratch.lengths
             )
@@ -374,7 +497,7 @@ class _Planner:
                 kind = MappingKind.WHOLE
             else:
                 kind = MappingKind.GRID if var in grid else MappingKind.LOOP
-            mappings[var] = LoopMapping(kind, block, parts.get(var))
+            mappings[var] = LoopMapping(kind, block, parts.get(var), var in tiling.by_lanes)
         return mappings
 
 
@@ -422,14 +545,14 @@ def _rebind_crossing(
 
 def _stage(stores: Sequence[Store], mappings: dict[Var, LoopMapping], tiling: Tiling) -> Stage:
     def expand_if_held(node: Expr) -> Expr:
-        if not (isinstance(node, Reduce) and node.reducer is reducers.EXP_SUM):
+        if not (isinstance(node, Reduce) and node.reducer in EXP_SUMS):
             return node
         is_looped = any(mappings[var].is_looped for var in node.over)
-        return node if is_looped else rewrites.expand_exp_sum(node)
+        return node if is_looped else in_two_passes(node)
 
     new = Rewriter(after=expand_if_held)
     stores = [replace(s, index=new.index(s.index), value=new.expr(s.value)) for s in stores]
-    return Stage(_nest_of(stores), mappings, tiling.warps, tiling.scope)
+    return Stage(_nest_of(stores), mappings, tiling.warps, tiling.scope, tiling.pipelining)
 
 
 def _may_load_after_store(buffer: Buffer, stages: Sequence[Stage]) -> bool:

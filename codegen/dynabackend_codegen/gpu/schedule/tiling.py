@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from dynabackend_codegen.choices import Choices
@@ -18,15 +18,17 @@ from dynabackend_codegen.gpu.schedule.extents import (
     power_of_two_below,
     powers_of_two,
 )
-from dynabackend_codegen.gpu.schedule.stages import (
+from dynabackend_codegen.gpu.schedule.matrix_tiles import TENSOR_CORE_THREADS, MatrixTiles
+from dynabackend_codegen.gpu.schedule.products import (
     SMALLEST_DOT_BLOCK,
-    has_fixed_order,
-    labels,
-    may_be_matrix_product,
+    Product,
+    must_be_product,
+    product_axes,
 )
+from dynabackend_codegen.gpu.schedule.stages import ORDERED_LANES, has_fixed_order, labels
 from dynabackend_codegen.ir import reducers
-from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, loops_of
-from dynabackend_codegen.ir.index import Index, Quotient, Var, in_order
+from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, family_of, loops_of
+from dynabackend_codegen.ir.index import Index, Quotient, Var
 from dynabackend_codegen.ir.kernel import Nest
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import postorder
@@ -59,6 +61,9 @@ class Tiling:
     blocks: dict[Var, int]  # outermost first
     warps: int
     scope: str
+    products: Mapping[Reduce, Product]
+    pipelining: int | None
+    by_lanes: Collection[Var]
 
 
 def adjacent_variable(index: Index) -> Var | None:
@@ -75,32 +80,22 @@ def adjacent_variable(index: Index) -> Var | None:
     return None
 
 
-def matrix_axes(node: Expr, sizes: SizeClass) -> tuple[Var, Var, Var] | None:
-    """Return the row, column and summed variable of `node` if it is a sizeable matrix product."""
-    if not (isinstance(node, Reduce) and may_be_matrix_product(node)):
-        return None
-    left, right = (arg.free for arg in node.args)
-    if node.over[0] not in left & right or left <= right or right <= left:
-        return None
-    row, column = (max(in_order(own), key=sizes.ceiling) for own in (left - right, right - left))
-    axes = row, column, node.over[0]
-    return axes if all(sizes.ceiling(var) > SMALLEST_DOT_BLOCK // 2 for var in axes) else None
-
-
 def is_sequential(node: Reduce, sizes: SizeClass) -> bool:
     """Return whether `node` adds one term at a time to a tile of results.
 
-    A fixed summation order needs that. It also suits a sum over the features of point pairs, whose
-    tile is large without them.
+    That suits a sum over the features of point pairs, whose tile is large without them.
     """
-    if has_fixed_order(node):
+    if has_fixed_order(node) and len(node.over) != 1:
         return True
-    if node.reducer not in (reducers.SUM, reducers.DOT) or matrix_axes(node, sizes):
+    if node.reducer not in (reducers.SUM, reducers.DOT) or product_axes(node, sizes):
+        return False
+    inside = postorder(node.args)
+    tiled = (x for x in inside if isinstance(x, Scan) or product_axes(x, sizes))
+    if any(not x.free.isdisjoint(node.over) for x in tiled):
         return False
     terms = sizes.points(node.over)
     points = {var for var in node.free if sizes.ceiling(var) > max(terms // 4, SMALLEST_DOT_BLOCK)}
-    loads = [load for load in postorder(node.args) if isinstance(load, Load)]
-    return len(points) > 1 and not any(load.free >= points for load in loads)
+    return len(points) > 1 and not any(isinstance(x, Load) and x.free >= points for x in inside)
 
 
 def choose_tiling(
@@ -132,51 +127,82 @@ class _Tiler:
         self._sequential = {
             var for node in self._reductions if is_sequential(node, sizes) for var in node.over
         }.difference(grid, split)
+        ordered = [n for n in self._reductions if has_fixed_order(n) and not must_be_product(n)]
         # These take one value at a time, whatever a policy says.
-        self._untiled = {
-            var for node in self._reductions if has_fixed_order(node) for var in node.over
-        } & self._sequential
+        self._untiled = {var for node in ordered for var in node.over} & self._sequential
         self._products = self._find_matrix_products()
+        self._ordered = {node.over[0] for node in ordered if len(node.over) == 1}
+        # The other sums of fixed order take one term for each of their lanes.
+        self._pinned = {
+            var: min(ORDERED_LANES, power_of_two_above(sizes.ceiling(var)))
+            for var in self._ordered - self._untiled
+        }
         # The sets of variables that some tile spans. A matrix product never forms its terms.
         self._spaces = {n.free if n in self._products else loops_of(n) for n in nest.nodes}
         self._spaces.update(frozenset(store.over) for store in nest.stores)
         self._largest = max(map(sizes.points, self._spaces))
         self._streams = self._find_streams()
         self._lanes = self._find_lanes()
+        self._order = sorted(self._blocks, key=lambda var: var in self._lanes[:1])
+        self._order.sort(key=lambda var: var not in self._split and var not in self._grid)
+        self._matrices = MatrixTiles(self._products, self._order, sizes, gpu.uses_tf32)
+        self._pinned = {v: max(b, self._matrices.least.get(v, 1)) for v, b in self._pinned.items()}
+        self._blocks |= self._pinned
 
     def choose(self, choices: Choices) -> Tiling:
-        per_thread = self._tile_matrices() if self._products else self._tile_elements()
+        threads = self._tile_matrices() if self._products else 0
+        per_thread = 0 if threads else self._tile_elements()
         for var, label in labels(self._blocks).items():
             self._blocks[var] = choices.take(f"block.{label}", self._blocks[var], self._legal(var))
-        threads = min(max(self._tile() // per_thread, 1), _MOST_THREADS)
-        if self._tile() >= _THREADS:
-            threads = max(threads, _THREADS)
-        order = sorted(self._blocks, key=lambda var: var in self._lanes[:1])
-        order.sort(key=lambda var: var not in self._split and var not in self._grid)
-        warp = self._gpu.arch.warp_size
-        legal = functools.partial(powers_of_two, 1, _MOST_THREADS // warp)
+        if not threads:
+            threads = min(max(self._tile() // per_thread, 1), _MOST_THREADS)
+            threads = max(threads, _THREADS) if self._tile() >= _THREADS else threads
+        warp, is_fast = self._gpu.arch.warp_size, self._matrices.uses_tensor_cores
+        fewest, most = TENSOR_CORE_THREADS if is_fast else (warp, _MOST_THREADS)
+        legal = functools.partial(powers_of_two, fewest // warp, most // warp)
         warps = choices.take("warps", ceil_div(threads, warp), legal)
-        return Tiling({var: self._blocks[var] for var in order}, warps, choices.prefix)
+
+        blocks, pipelining = {var: self._blocks[var] for var in self._order}, None
+        if self._products:
+            looped = [var for var in (*self._split, *self._inner) if self._tiles(var) > 1]
+            deepest = self._matrices.pipelining(blocks, looped, self._gpu.arch)
+            pipelining = choices.take("pipelining", deepest, lambda: range(1, deepest + 1))
+        scanned = {node.along for node in self._nest.nodes if isinstance(node, Scan)}
+        single = (self._ordered & self._untiled) - scanned
+        by_lanes = {var for var in single if self._sizes.ceiling(var) > ORDERED_LANES}
+        return Tiling(blocks, warps, choices.prefix, self._products, pipelining, by_lanes)
 
     def _legal(self, var: Var) -> Callable[[], list[int]]:
         """Return a function that lists the legal blocks of `var`, given the others as they are."""
-        is_factor_axis = any(var in axes for axes in self._products.values())
-        room = self._fitting(var, _LARGEST_TILE)
-        most = (
-            1 if var in self._untiled else min(room, power_of_two_above(self._sizes.ceiling(var)))
-        )
-        return functools.partial(powers_of_two, SMALLEST_DOT_BLOCK if is_factor_axis else 1, most)
+        if var in self._untiled or var in self._pinned:
+            return lambda: [self._pinned.get(var, 1)]
+        most = min(self._fitting(var, _LARGEST_TILE), power_of_two_above(self._sizes.ceiling(var)))
+        return functools.partial(powers_of_two, self._matrices.least.get(var, 1), most)
 
-    def _find_matrix_products(self) -> dict[Expr, tuple[Var, Var, Var]]:
-        products: dict[Expr, tuple[Var, Var, Var]] = {}
-        for node in self._reductions:
-            axes = matrix_axes(node, self._sizes)
-            if axes and self._sequential.isdisjoint(axes):
-                batch = loops_of(node).difference(axes)
-                if all(batch.isdisjoint(other) for other in products.values()):
-                    products[node] = axes
-                    self._sequential |= batch
-                    self._untiled |= batch
+    def _find_matrix_products(self) -> dict[Reduce, Product]:
+        """Give axes to as many products as can agree on them. A batch variable is not tiled.
+
+        Those that must be products choose first, from the outermost in. Staging moves any of them
+        that is left out to an earlier stage.
+        """
+        products: dict[Reduce, Product] = {}
+        tiled: set[Var] = set()
+        batches: set[Var] = set()
+        required = [node for node in reversed(self._reductions) if must_be_product(node)]
+        for node in dict.fromkeys([*required, *self._reductions]):
+            product = product_axes(
+                node, self._sizes, batches if node in required else self._sequential
+            )
+            if product is None:
+                continue
+            axes = {*product.sides, product.terms}
+            batch = loops_of(node) - axes
+            if batch.isdisjoint(tiled):
+                products[node] = product
+                tiled |= axes
+                batches |= batch
+                self._sequential = (self._sequential | batch) - axes
+                self._untiled = (self._untiled | batch) - axes
         return products
 
     def _find_streams(self) -> list[tuple[Index, int]]:
@@ -195,22 +221,23 @@ class _Tiler:
         return [var for var, _ in traffic.most_common()]
 
     def _tile_matrices(self) -> int:
-        """Sets blocks around `tl.dot`, and returns the elements per thread."""
-        axes = list(dict.fromkeys(var for axes in self._products.values() for var in axes))
-        summed = {axes[2] for axes in self._products.values()}
-        self._blocks.update(dict.fromkeys(axes, SMALLEST_DOT_BLOCK))
-        # Without tensor cores, a thread holds whole rows and columns of the factors.
-        side, depth, limit = (64, 64, 8192) if self._gpu.uses_tf32 else (64, 16, 2048)
-        for var in axes:
-            if var in self._inner and var not in summed:
-                self._grow(var, 256, limit)  # another block would compute the factors again
-        for var in axes:
-            self._grow(var, depth if var in summed else side, limit)
+        """Sets blocks around `tl.dot`, and returns the number of threads."""
+
+        def is_enough(blocks: Mapping[Var, int]) -> bool:
+            self._blocks |= {var: n for var, n in blocks.items() if var not in self._pinned}
+            return self._programs() >= self._gpu.arch.processors
+
+        pairs = {frozenset(p.sides) for p in self._products.values() if p.column is not None}
+        states = {family_of(n) for n in self._reductions if any(s <= loops_of(n) for s in pairs)}
+        others = states - self._products.keys()
+        kept = sum(len(node.initial) > 2 or has_fixed_order(node) for node in others) + bool(others)
+        blocks, shape = self._matrices.choose(self._inner, kept, is_enough)
+        is_enough(blocks)
+        limit = shape.threads * 8
         for var in reversed(self._blocks):
-            if var not in axes:
-                self._grow(var, limit, limit // 2)
-        self._spread(self._grid, SMALLEST_DOT_BLOCK)
-        return limit // (2 * _THREADS)
+            if var not in blocks:
+                self._grow(var, limit, limit)
+        return shape.threads
 
     def _tile_elements(self) -> int:
         """Sets blocks for elementwise work and reductions, and returns the elements per thread."""
@@ -252,7 +279,8 @@ class _Tiler:
 
     def _live_tiles(self) -> int:
         """Estimate how many 32-bit tiles are in registers at once."""
-        held = [node for node in self._nest.nodes if isinstance(node, Load | Reduce)]
+        held: set[Expr] = {node for node in self._nest.nodes if isinstance(node, Load)}
+        held.update(map(family_of, self._reductions))
         large = [n for n in held if self._sizes.points(loops_of(n)) * 8 > self._largest]
         # Elements that are not neighbours need an address each.
         scattered = [x for x, _ in self._streams if all(step != 1 for _, step in x.terms)]
@@ -278,7 +306,7 @@ class _Tiler:
         return max(math.prod(self._blocks[var] for var in space) for space in spaces)
 
     def _room(self, var: Var, limit: int) -> int:
-        return 1 if var in self._sequential else self._fitting(var, limit)
+        return 1 if var in self._sequential or var in self._pinned else self._fitting(var, limit)
 
     def _fitting(self, var: Var, limit: int) -> int:
         """Return the largest block of `var` that keeps its tiles within `limit` elements."""

@@ -1,0 +1,168 @@
+"""Emits the reductions that go through `tl.dot`, and the online softmax, whose sums may."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dynabackend_codegen.gpu.emit.accumulators import Accumulator
+from dynabackend_codegen.gpu.emit.values import Value, call, constant, convert, typed
+from dynabackend_codegen.gpu.emit.writer import Writer
+from dynabackend_codegen.gpu.schedule.online import running_max_of
+from dynabackend_codegen.gpu.schedule.products import EXP_SUMS, factors, share
+from dynabackend_codegen.ir import expr as ir
+from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.expr import Expr, Load, Reduce, loops_of
+from dynabackend_codegen.ir.index import Var
+
+_SCALAR_ROWS = "64"
+
+
+def _dot(writer: Writer, left: str, right: str, addend: Value | None) -> str:
+    operands = [left, right, *([addend.text] if addend else [])]
+    operands.append(f'input_precision="{writer.dot_precision}"')
+    if addend is None:  # Triton would otherwise start the sum from whatever is added to it
+        operands.append("max_num_imprecise_acc=1")
+    return f"tl.dot({', '.join(operands)})"
+
+
+def _oriented(factor: Value, summed: Var, place: int) -> str:
+    return factor.text if factor.axes.index(summed) == place else f"tl.trans({factor})"
+
+
+class _WithFactors(Accumulator):
+    def _factor(self, factor: Expr, value: Value | None = None) -> Value:
+        """Return the tile of a factor, with zeros past the end of the terms."""
+        writer = self._writer
+        is_padded = not value and isinstance(factor, Load) and self._node.over[0] in factor.free
+        value = value or writer.values[factor]
+        value = value if is_padded else self._term(value, factor.dtype, 0)
+        return writer.broadcast(value, writer.stage.axes({*factor.free, *self._node.over}))
+
+    def _product(self, left: Value, right: Value, addend: Value | None) -> Value:
+        (summed,) = self._node.over
+        axes = self._writer.stage.axes({*left.axes, *right.axes} - {summed})
+        if axes[0] not in left.axes:
+            left, right = right, left
+        operands = _oriented(left, summed, 1), _oriented(right, summed, 0)
+        return Value(_dot(self._writer, *operands, addend), axes)
+
+
+class MatrixProduct(_WithFactors):
+    def start(self) -> None:
+        if self.loops:
+            axes = self._writer.stage.axes(self._node.free)
+            self._state = self._filled("dot", axes, 0, self._dtype)
+
+    def add(self) -> None:
+        left, right = map(self._factor, self.operands)
+        if self.loops:
+            self._writer.update(self._state, self._product(left, right, self._state))
+        else:
+            self._state = self._writer.assign("dot", self._product(left, right, None))
+
+    def finish(self) -> None:
+        self._writer.values[self._node] = self._state
+
+    def _operands(self, node: Reduce) -> Sequence[Expr]:
+        return factors(node)
+
+
+class MatrixElements(MatrixProduct):
+    """Computes scattered elements of a product as a tile's diagonal, for the same bits."""
+
+    def start(self) -> None:
+        writer = self._writer
+        self._rows = writer.stage.axes(self._node.free)
+        self._side = writer.block_names[self._rows[0]] if self._rows else _SCALAR_ROWS
+        zeros = Value(f"tl.zeros([{self._side}, {self._side}], tl.float32)")
+        self._state = writer.assign("dot", zeros)
+
+    def add(self) -> None:
+        writer, (summed,) = self._writer, self._node.over
+        operands = []
+        for place, factor in zip((1, 0), map(self._factor, self.operands), strict=True):
+            shape = [self._side, self._side]
+            shape[place] = writer.block_names[summed]
+            if len(factor.axes) == 2:
+                operands.append(_oriented(factor, summed, place))
+            else:
+                operands.append(
+                    f"tl.broadcast_to(tl.expand_dims({factor}, {1 - place}), [{', '.join(shape)}])"
+                )
+        writer.update(self._state, Value(_dot(writer, operands[0], operands[1], self._state)))
+
+    def finish(self) -> None:
+        writer = self._writer
+        steps = writer.assign("steps", Value(f"tl.arange(0, {self._side})"))
+        text = f"tl.sum(tl.where({steps}[:, None] == {steps}[None, :], {self._state}, 0.0), 1)"
+        if not self._rows:
+            text = f"tl.sum(tl.where({steps} == 0, {text}, 0.0), 0)"
+        writer.values[self._node] = writer.assign("diagonal", Value(text, self._rows))
+
+
+class Online(_WithFactors):
+    """Accumulates an online softmax: a running max, and sums that are rescaled as it rises."""
+
+    def start(self) -> None:
+        stage, dtype = self._writer.stage, self._dtype
+        self._sums: dict[Reduce, Value] = {}
+        if self.loops:
+            axes = stage.axes(running_max_of(self._node).free)
+            self._max = self._filled("running_max", axes, -dtype.largest_finite, dtype)
+        for node in self.nodes:
+            if node.reducer in EXP_SUMS:
+                has_lanes = self._keeps_lanes and not stage.is_matrix_product(node)
+                axes = stage.axes(loops_of(node) if has_lanes else node.free)
+                self._sums[node] = self._filled("exp_total_so_far", axes, 0, dtype)
+
+    def add(self) -> None:
+        writer, dtype = self._writer, self._dtype
+        exponent = typed(writer.values[self._node.args[0]], dtype)
+        lowest, highest = (constant(s * dtype.largest_finite, dtype) for s in (-1, 1))
+        counts = writer.all_of([writer.mask(self._node.over), writer.infix(exponent, ">", lowest)])
+        finite = writer.assign("candidate", writer.where(counts, exponent, lowest))
+        new_max = call("tl.minimum", self._across_lanes(reducers.RUNNING_MAX, finite), highest)
+        if not self.loops:
+            self._max = writer.assign("running_max", new_max)
+            return
+        new_max = writer.assign("new_max", call("tl.maximum", self._max, new_max))
+        if self._sums:
+            exp = lambda x: call("libdevice.exp", writer.infix(x, "-", new_max))
+            rescale = writer.assign("rescale", exp(self._max))
+            power = writer.assign("power", exp(exponent))
+            for node, total in self._sums.items():
+                self._add_powers(node, total, power, rescale)
+        writer.update(self._max, new_max)
+
+    def finish(self) -> None:
+        writer = self._writer
+        writer.values[running_max_of(self._node)] = self._max
+        for node, total in self._sums.items():
+            if self._keeps_lanes and not writer.stage.is_matrix_product(node):
+                total = writer.assign("exp_total", self._across_lanes(reducers.SUM, total))
+            writer.values[node] = total
+
+    def _operands(self, node: Reduce) -> Sequence[Expr]:
+        return factors(node) if self._writer.stage.is_matrix_product(node) else node.args
+
+    def _add_powers(self, node: Reduce, total: Value, power: Value, rescale: Value) -> None:
+        writer, dtype = self._writer, self._dtype
+        if writer.stage.is_matrix_product(node):
+            exponent, weight = factors(node)
+            if share(node) != 1:
+                power = writer.infix(power, "*", constant(share(node), dtype))
+            powers = self._factor(exponent, power)
+            if weight.dtype is not dtype:
+                powers = convert(powers, dtype, weight.dtype)
+            rescaled = writer.infix(total, "*", rescale)
+            writer.update(
+                total,
+                self._product(writer.assign("powers", powers), self._factor(weight), rescaled),
+            )
+            return
+        if node.args[1] is not ir.const(1, dtype):
+            power = writer.infix(power, "*", writer.values[node.args[1]])
+        term = self._term(power, dtype, 0)
+        if not self._keeps_lanes:
+            term = self._across_lanes(reducers.SUM, term)
+        writer.update(total, call("tl.fma", *writer.aligned(total, rescale, term)))

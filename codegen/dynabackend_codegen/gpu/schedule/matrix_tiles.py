@@ -1,0 +1,138 @@
+"""Chooses the blocks around `tl.dot`, from the factors' types and what registers can hold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from dynabackend_codegen.gpu.arch import GpuArch
+from dynabackend_codegen.gpu.schedule.extents import SizeClass, power_of_two_above
+from dynabackend_codegen.gpu.schedule.products import (
+    EXP_SUMS,
+    SMALLEST_DOT_BLOCK,
+    WIDEST_HELD,
+    Precision,
+    Product,
+    factors,
+    is_pairwise,
+    precision_of,
+    spread_side,
+)
+from dynabackend_codegen.ir.expr import Load, Reduce
+from dynabackend_codegen.ir.index import Var
+
+# With fewer rows or other numbers of threads, Triton takes another matrix instruction.
+_TENSOR_CORE_ROWS = 64
+TENSOR_CORE_THREADS = (128, 256)
+_DEEPEST_PIPELINE = 3
+
+
+class Shape(NamedTuple):
+    rows: int
+    columns: int
+    threads: int
+
+
+# The best first. Each warp of a tensor-core tile takes 16 whole rows.
+_TENSOR_CORE_SHAPES = [
+    Shape(*each)
+    for each in ((128, 128, 256), (128, 64, 256), (64, 64, 128), (64, 32, 128), (64, 16, 128))
+]
+_PLAIN_SHAPES = [
+    Shape(*each) for each in ((64, 64, 256), (64, 32, 256), (32, 32, 256), (16, 16, 256))
+]
+# Of a thread's 255 registers. Without tensor cores, it also holds rows and columns of the factors.
+_TENSOR_CORE_REGISTERS = 144
+_PLAIN_REGISTERS = 48
+
+
+class MatrixTiles:
+    def __init__(
+        self,
+        products: Mapping[Reduce, Product],
+        order: Sequence[Var],
+        sizes: SizeClass,
+        uses_tf32: bool,
+    ) -> None:
+        """`order` is that of the tiles' axes."""
+        self._products, self._sizes = products, sizes
+        self._precisions = {node: precision_of(node, uses_tf32) for node in products}
+        fast = [node for node in products if self._precisions[node] is not Precision.IEEE]
+        self.uses_tensor_cores = bool(fast)
+        self._is_all_fast = len(fast) == len(products)
+        first = {n: min(p.sides, key=order.index) for n, p in products.items() if p.sides}
+        self._rows = set(first.values())
+        axes = (var for product in products.values() for var in (*product.sides, product.terms))
+        self.least = dict.fromkeys(axes, SMALLEST_DOT_BLOCK)
+        self.least |= {first[node]: _TENSOR_CORE_ROWS for node in fast if node in first}
+
+    def choose(
+        self,
+        inner: Collection[Var],
+        other_tiles: int,
+        is_enough: Callable[[Mapping[Var, int]], bool],
+    ) -> tuple[dict[Var, int], Shape]:
+        """Return the largest blocks that fit in registers and leave enough programs.
+
+        `other_tiles` counts the tiles of pairs that reductions keep beside the products' own.
+        """
+        fixed = self._blocks_of_terms() | self._held_columns(inner)
+        shapes = _TENSOR_CORE_SHAPES if self._is_all_fast else _PLAIN_SHAPES
+        if self.uses_tensor_cores and not self._is_all_fast:
+            shapes = [shape._replace(rows=_TENSOR_CORE_ROWS) for shape in shapes]
+        options = [(self._blocks(fixed, shape), shape) for shape in shapes]
+        fitting = [each for each in options if self._fits(*each, other_tiles)] or options[-1:]
+        square = [each for each in fitting if each[1].rows <= each[1].columns < 128] or fitting
+        wanted = fitting[: fitting.index(square[0])]
+        return next((each for each in wanted if is_enough(each[0])), square[0])
+
+    def pipelining(self, blocks: Mapping[Var, int], looped: Collection[Var], arch: GpuArch) -> int:
+        """Return for how many steps of a loop the factors fit in shared memory."""
+        once = each_step = 0
+        for factor in {factor for node in self._products for factor in factors(node)}:
+            size = factor.dtype.itemsize * math.prod(blocks[var] for var in factor.free)
+            if isinstance(factor, Load) and not factor.free.isdisjoint(looped):
+                each_step += size
+            else:
+                once += size
+        # A factor that two products read in different directions is kept twice.
+        room = arch.shared_bytes * 2 // 3 - once
+        return max(1, min(_DEEPEST_PIPELINE, room // max(each_step, 1)))
+
+    def _whole(self, var: Var) -> int:
+        return max(power_of_two_above(self._sizes.ceiling(var)), self.least[var])
+
+    def _blocks_of_terms(self) -> dict[Var, int]:
+        """Return the blocks of the variables that products only sum over."""
+        sides = {var for product in self._products.values() for var in product.sides}
+        blocks: dict[Var, int] = {}
+        for node, (_, _, terms) in self._products.items():
+            precision = self._precisions[node]
+            if precision.holds_terms(self._sizes.ceiling(terms)) and not _streams(node, terms):
+                blocks[terms] = self._whole(terms)
+            elif terms not in sides:
+                blocks.setdefault(terms, precision.value)
+        return blocks
+
+    def _held_columns(self, inner: Collection[Var]) -> dict[Var, int]:
+        """Return the axes along which another block would compute a costly factor again."""
+        spread = filter(None, (spread_side(*each) for each in self._products.items()))
+        return {v: min(self._whole(v), WIDEST_HELD) for _, _, v in spread if v in inner}
+
+    def _blocks(self, fixed: Mapping[Var, int], shape: Shape) -> dict[Var, int]:
+        wanted = {var: shape.rows if var in self._rows else shape.columns for var in self.least}
+        blocks = {var: min(block, self._whole(var)) for var, block in wanted.items()} | dict(fixed)
+        return {var: max(block, self.least[var]) for var, block in blocks.items()}
+
+    def _fits(self, blocks: Mapping[Var, int], shape: Shape, other_tiles: int) -> bool:
+        results = [p.sides for p in self._products.values() if p.column is not None]
+        elements = sum(math.prod(blocks[var] for var in sides) for sides in results)
+        elements += other_tiles * shape.rows * shape.columns
+        registers = _TENSOR_CORE_REGISTERS if self._is_all_fast else _PLAIN_REGISTERS
+        return elements <= registers * shape.threads
+
+
+def _streams(node: Reduce, terms: Var) -> bool:
+    """Return whether the terms are the columns of a tile of pairs, rather than features."""
+    return node.reducer in EXP_SUMS or any(is_pairwise(x, terms) for x in node.args)

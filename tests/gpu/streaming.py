@@ -1,0 +1,168 @@
+"""Programs whose matrices are streamed by tiles, for a GPU or for Triton's interpreter.
+
+They are planned for a GPU with tiny caches, so that small sizes take the routes of large ones.
+"""
+
+import dataclasses
+import math
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+from torch import randn
+from torch.utils.checkpoint import checkpoint
+
+from dynabackend.targets import gpu
+from dynabackend_codegen.gpu.arch import GpuArch
+from dynabackend_codegen.gpu.machine import machine_of
+from dynabackend_codegen.ir.expr import Reduce
+from tests.planning.plans import largest_temporary
+from tests.support import assert_same, compile_strict, run_with_gradients, twin
+
+PROGRAMS = {}
+
+
+def small_machine(*args):
+    return dataclasses.replace(
+        machine_of(*args), cache_bytes=8 << 10, serial_points=64, launch=1e-9
+    )
+
+
+def program(test):
+    # With few processors there are few programs, each of which is slow to interpret.
+    with_few_processors = mock.patch.object(GpuArch, "processors", 4)(test)
+    PROGRAMS[test.__name__] = mock.patch.object(gpu, "machine_of", small_machine)(
+        with_few_processors
+    )
+    return test
+
+
+def streamed(fn, *args, matrix, **options):
+    """Compiles `fn`, which must be as accurate as eager and store nothing the size of `matrix`."""
+    compiled = compile_strict(fn, memory_budget=0, **options)
+    agrees(compiled, fn, *args)
+    assert compiled.launches and not compiled.library_calls + compiled.fallbacks
+    assert largest_temporary(compiled) < matrix
+    return compiled
+
+
+def agrees(compiled, fn, *args):
+    exact = [
+        x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+        for x in args
+    ]
+    runs = ((compiled, map(twin, args)), (fn, map(twin, args)), (fn, exact))
+    results = (torch.utils._pytree.tree_leaves(run_with_gradients(f, list(a))) for f, a in runs)
+    for ours, eagers, truth in zip(*results, strict=True):
+        if not ours.is_floating_point():
+            assert_same(ours, eagers)
+            continue
+        assert torch.equal(ours.isnan(), eagers.isnan()) and ours.dtype == eagers.dtype
+        error, allowed = ((x - truth).nan_to_num(0, 0, 0).abs().max() for x in (ours, eagers))
+        floor = 4 * torch.finfo(ours.dtype).eps * truth.nan_to_num(0, 0, 0).abs().max()
+        assert error <= max(2 * allowed, floor), (error, allowed)
+
+
+def kernels(compiled):
+    return [each.kernel for c in compiled.compilations for each in c.kernels.values()]
+
+
+def stages(compiled):
+    return [stage for kernel in kernels(compiled) for stage in kernel.schedule.stages]
+
+
+def products(stage):
+    return [x for x in stage.nest.nodes if isinstance(x, Reduce) and stage.is_matrix_product(x)]
+
+
+@contextmanager
+def tf32():
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+def heads(device, length, size=12, count=1, dtype=torch.float32, trains=False):
+    return [
+        randn(count, length, size, device=device).to(dtype).requires_grad_(trains) for _ in "qkv"
+    ]
+
+
+def causal_attention(q, k, v):
+    places = torch.arange(q.size(-2), device=q.device)
+    ahead = places[None] - places[:, None]
+    return (q @ k.mT / 4 + ahead.to(q.dtype) / 16).masked_fill(ahead > 0, -math.inf).softmax(-1) @ v
+
+
+@program
+def attention_takes_one_pass_and_skips_masked_blocks(device, **options):
+    def fn(q, k, v):
+        places = torch.arange(q.size(-2), device=q.device)
+        behind = places[:, None] - places[None]
+        return torch.where((behind >= 0) & (behind < 40), q @ k.mT / 4, -math.inf).softmax(-1) @ v
+
+    q, k, v = heads(device, 200, dtype=torch.bfloat16)
+    compiled = streamed(fn, q, k, v, matrix=200 * 200, **options)
+    (main,) = [stage for stage in stages(compiled) if products(stage)]
+    assert main.skipping and kernels(compiled)[0].source.count("tl.dot(") == 2
+    v[0, 190, 3], k[0, 5, 0] = math.inf, math.nan  # in eager, the first reaches every row
+    agrees(compiled, fn, q, k, v)
+
+
+@program
+def attention_gradients_recompute_tiles(device, **options):
+    for dtype in (torch.float32, torch.float16):
+        args = heads(device, 150, dtype=dtype, trains=True)
+        compiled = streamed(causal_attention, *args, matrix=150 * 150, **options)
+        tiled = [stage for stage in stages(compiled) if products(stage)]
+        assert len(tiled) >= 3 and all(stage.skipping for stage in tiled)
+
+
+@program
+def rows_that_are_masked_throughout_run_again(device, **options):
+    def fn(q, k, v, lengths):
+        is_padding = torch.arange(k.size(-2), device=k.device) >= lengths[:, None, None]
+        return (q @ k.mT).masked_fill(is_padding, torch.finfo(q.dtype).min).softmax(-1) @ v
+
+    lengths = torch.tensor([50, 0], device=device)
+    compiled = streamed(fn, *heads(device, 140, count=2), lengths, matrix=140 * 140, **options)
+    assert any("while " in kernel.source for kernel in kernels(compiled))
+
+
+@program
+def recomputed_elements_have_the_bits_of_their_tiles(device, **options):
+    def fn(x, y, target):
+        scores = x @ y.T
+        return (scores == scores.gather(1, target[:, None])).sum(1), (scores == scores[3, 5]).sum()
+
+    x, y = (randn(n, 20, device=device) for n in (170, 190))
+    target = torch.randint(190, (170,), device=device)
+    with tf32():
+        compiled = compile_strict(fn, memory_budget=0, **options)
+        per_row, overall = compiled(x, y, target)
+    assert (per_row >= 1).all() and overall >= 1 and not compiled.library_calls
+    assert all("tf32" in kernel.source for kernel in kernels(compiled) if "tl.dot" in kernel.source)
+
+
+@program
+def checkpointed_attention_keeps_tensor_cores(device, **options):
+    fn = lambda *args: checkpoint(causal_attention, *args, use_reentrant=False)
+    args = heads(device, 130, dtype=torch.bfloat16, trains=True)
+    streamed(fn, *args, matrix=130 * 130, **options)
+
+
+@program
+def nearest_neighbours_store_no_distances(device, **options):
+    fn = lambda x, y: (x[:, None] - y[None]).square().sum(-1).topk(16, largest=False)
+    x, y = (randn(n, 3, device=device) for n in (40, 500))
+    streamed(fn, x, y, matrix=40 * 500, **options)
+
+
+@program
+def retrieval_stores_no_scores(device, **options):
+    x, y = (randn(n, 12, device=device) for n in (60, 600))
+    compiled = streamed(lambda x, y: (x @ y.T).topk(10), x, y, matrix=60 * 600, **options)
+    assert any(map(products, stages(compiled)))
