@@ -1,18 +1,20 @@
 """Static counts for the GPU target beside Inductor's. It needs no GPU, and times nothing.
 
-Also compiles every kernel for each architecture, and reports its registers and spills.
+Both sides' kernels are compiled for an H100 and their machine code is compared. Ours are also
+compiled for the other architectures.
 """
 
 import math
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from benchmarks.harness.gpu_inductor import Counts, counting_backend
-from benchmarks.harness.output import ABSENT, command_line, progress, publish, ratio, table
+from benchmarks.harness.gpu_inductor import Counts, compile_kernel, counting_backend
+from benchmarks.harness.machine_code import MachineCode
+from benchmarks.harness.output import ABSENT, command_line, progress, publish, table
 from benchmarks.harness.step import Step
 from benchmarks.workloads import SUITES, Workload, select
 from dynabackend.backend import backend
@@ -20,17 +22,12 @@ from dynabackend.graph.graph import tensors_in
 from dynabackend.pipeline import Compilation
 from dynabackend.planning.plan import Launch
 from dynabackend.targets.gpu import TritonKernel
+from dynabackend_codegen.gpu.ahead_of_time import binary_of
+from dynabackend_codegen.gpu.arch import GpuArch
 from dynabackend_codegen.gpu.target import GpuKernel
 
 COUNTED_TARGET = "cuda:90"
 TARGETS = ("cuda:80", "cuda:90", "cuda:100", "hip:gfx942")
-
-
-@dataclass(frozen=True)
-class Resources:
-    functions: int
-    most_registers: int
-    spilling: list[str]
 
 
 def run_once(workload: Workload, compiler: Callable[..., Any]) -> None:
@@ -81,11 +78,28 @@ def inductor_counts(workload: Workload) -> Counts:
     return counts
 
 
-def resources(compilations: Sequence[Compilation]) -> Resources:
+def our_code(compilations: Sequence[Compilation]) -> MachineCode:
     kernels = dict.fromkeys(gpu_kernels(compilations).values())
-    binaries = [binary for kernel in kernels for binary in kernel.compile_ahead_of_time()]
-    registers = max((binary.registers for binary in binaries), default=0)
-    return Resources(len(binaries), registers, [b.name for b in binaries if b.spilled_bytes])
+    return MachineCode.of([each for kernel in kernels for each in kernel.compile_ahead_of_time()])
+
+
+def inductor_code(counts: Counts) -> MachineCode:
+    arch, compiled = (
+        GpuArch.parse(COUNTED_TARGET),
+        map(compile_kernel, dict.fromkeys(counts.sources)),
+    )
+    return MachineCode.of([binary_of(each, arch) for each in compiled])
+
+
+def cells(counts: Counts, code: MachineCode) -> list[object]:
+    used = code.registers, code.spilled_bytes, -(-code.shared_bytes // 1024)
+    return [
+        counts.launches,
+        megabytes(counts.bytes),
+        *used,
+        code.load_bits,
+        code.matrix_instructions,
+    ]
 
 
 def megabytes(count: int) -> str:
@@ -112,22 +126,29 @@ def main() -> int:
         progress(workload.name)
         plans = {t: compilations_of(workload, t) for t in {COUNTED_TARGET, *options.targets}}
         ours, theirs = our_counts(plans[COUNTED_TARGET]), inductor_counts(workload)
-        used = {target: resources(plans[target]) for target in options.targets}
-        launches = map(str, (ours.launches, theirs.launches))
-        moved = [megabytes(ours.bytes), megabytes(theirs.bytes), ratio(theirs.bytes / ours.bytes)]
-        counted.append([workload.name, *launches, *moved])
-        cells = (f"{r.most_registers}, {len(r.spilling) or ABSENT}" for r in used.values())
-        compiled.append([workload.name, *cells])
-        data[workload.name] = {"dynabackend": asdict(ours), "inductor": asdict(theirs)}
-        data[workload.name] |= {target: asdict(each) for target, each in used.items()}
+        used, peer = (
+            {target: our_code(plan) for target, plan in plans.items()},
+            inductor_code(theirs),
+        )
+        pairs = zip(cells(ours, used[COUNTED_TARGET]), cells(theirs, peer), strict=True)
+        counted.append([workload.name, *(f"{left} / {right}" for left, right in pairs)])
+        others = (used[target] for target in options.targets)
+        compiled.append(
+            [workload.name, *(f"{x.registers}, {x.spilled_bytes or ABSENT}" for x in others)]
+        )
+        sides = {"dynabackend": (ours, used[COUNTED_TARGET]), "inductor": (theirs, peer)}
+        data[workload.name] = {
+            name: {"launches": counts.launches, "bytes": counts.bytes, **asdict(code)}
+            for name, (counts, code) in sides.items()
+        } | {target: asdict(used[target]) for target in options.targets}
 
-    header = ["workload", "launches", "Inductor's", "MB moved", "Inductor's", "Inductor / ours"]
+    header = ["workload", "launches", "MB moved", "registers", "spilled bytes", "shared KiB"]
     sections = [
-        f"Static counts for {COUNTED_TARGET}; nothing ran on a GPU.",
-        table(header, counted),
+        f"Static counts for {COUNTED_TARGET}, as ours / Inductor's; nothing ran on a GPU.",
+        table([*header, "load bits", "MMA"], counted),
     ]
     if options.targets:
-        sections.append("The most registers per thread, and how many Triton functions spill:")
+        sections.append("The most registers per thread, and the most spilled bytes:")
         sections.append(table(["workload", *options.targets], compiled))
     publish(options.output, "GPU launches and traffic", sections, {"workloads": data})
     return 0

@@ -1,20 +1,23 @@
 """What Inductor would launch on an H100, found without one.
 
 Each graph that Inductor makes of a program on CPU tensors is moved to fake CUDA tensors and taken
-through its GPU scheduler and code generator. Nothing is compiled, and every result is zeros.
+through its GPU scheduler and code generator. Nothing runs, and every result is zeros.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 import torch._inductor.config
+import triton
 from torch import fx
 from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import ExternKernelSchedulerNode
@@ -47,6 +50,7 @@ class Counts:
 
     launches: int = 0
     bytes: int = 0
+    sources: list[str] = field(default_factory=list)  # of Inductor's Triton kernels
 
 
 class _Counted(BaseException):
@@ -69,6 +73,34 @@ def counting_backend(counts: Counts) -> Callable[..., Any]:
     return backend
 
 
+def load_kernel(source: str) -> Any:
+    """Inductor's object for one of its kernels, with the first of the tilings it would time."""
+    (name,) = re.findall(r"^def (triton_\w+)", source, re.MULTILINE)
+    with _pretend_gpu():
+        kernel = getattr(PyCodeCache.load(source), name)
+    kernel.configs = kernel.configs[:1]
+    return kernel
+
+
+def compile_kernel(source: str) -> Any:
+    """Triton's compiled kernel for one of Inductor's sources."""
+    compiled, kernel = [], load_kernel(source)
+
+    def keep(*args: Any, compile: Any = triton.compile, **kwargs: Any) -> Any:
+        compiled.append(compile(*args, **kwargs))
+        return compiled[-1]
+
+    with _pretend_gpu(), mock.patch.object(triton, "compile", keep):
+        kernel._precompile_config(kernel.configs[0])
+    return compiled[0]
+
+
+def make_launchable(kernel: Any) -> None:
+    """Compiles and loads a kernel of `load_kernel` through the driver that is in the process."""
+    with _pretend_gpu():
+        kernel.precompile()
+
+
 def _zeros_like(fake: torch.Tensor) -> torch.Tensor:
     length = int(fake.untyped_storage().nbytes()) // fake.itemsize
     return torch.zeros(length, dtype=fake.dtype).as_strided(fake.shape, fake.stride())
@@ -81,6 +113,7 @@ def _count(
         code = lowering.codegen()[0].value
         calls = [n for n in lowering.scheduler.nodes if isinstance(n, ExternKernelSchedulerNode)]
         counts.launches += code.count(".run(") + len(calls)
+        counts.sources += re.findall(r"async_compile\.triton\('\w+', '''(.*?)'''", code, re.DOTALL)
         counts.bytes += lowering.count_bytes()[0]
         raise _Counted
 
@@ -117,6 +150,9 @@ def _pretend_gpu() -> Iterator[None]:
         "torch.cuda.current_device": GPU.index,
         "torch._dynamo.device_interface.CudaInterface.is_bf16_supported": True,
         "torch._dynamo.device_interface.CudaInterface.get_device_properties": H100,
+        "torch._dynamo.device_interface.CudaInterface.synchronize": None,
+        "torch._dynamo.device_interface.DeviceGuard": nullcontext(),
+        "torch._inductor.runtime.triton_helpers.set_driver_to_gpu": None,
         "torch._inductor.scheduler.has_triton": True,
         "torch.utils._triton.triton_backend": make_backend(GPUTarget("cuda", 90, 32)),
     }

@@ -14,8 +14,10 @@ from dynabackend.planning.plan import Launch
 from dynabackend.shapes.types import TORCH_DTYPES
 from dynabackend.targets.gpu_tuning import TILE_SCALES, Autotuner
 from dynabackend.targets.target import CompiledKernel, Target
+from dynabackend.torch_api.cuda import current_device, native_launcher
 from dynabackend_codegen.choices import Policy, by_cost
 from dynabackend_codegen.cost.machine import Machine
+from dynabackend_codegen.gpu.launching import Allocate, Launcher
 from dynabackend_codegen.gpu.loading import is_interpreting
 from dynabackend_codegen.gpu.machine import machine_of
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
@@ -54,7 +56,12 @@ class GpuTarget(Target):
     def build(self, launch: Launch) -> TritonKernel:
         device, given = self.device, (launch.kernel, _name(launch), _header(launch), self.arch)
         build = functools.partial(
-            GpuKernel, *given, self.allow_tf32, machine=self.machine, policy=self.policy
+            GpuKernel,
+            *given,
+            self.allow_tf32,
+            machine=self.machine,
+            policy=self.policy,
+            native=native_launcher,
         )
         kernel = build()
         if self.dry_run or not _is_real(device):
@@ -82,8 +89,8 @@ class TritonKernel(CompiledKernel):
         self.kernel = kernel
         self._device = device
         self._autotuner = autotuner
-        self._is_real = _is_real(device)
-        self._index = device.index if device.type == "cuda" else None
+        self._index = device.index if device.type == "cuda" and _is_real(device) else None
+        self._launch: Launcher = self._choose_and_launch if _is_real(device) else lambda *_: 0
 
     @property
     def source(self) -> str:
@@ -99,15 +106,25 @@ class TritonKernel(CompiledKernel):
     def run(
         self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
     ) -> int:
-        if not self._is_real:
-            return 0
-        if self._index is not None and torch.cuda.current_device() != self._index:
+        if self._index is not None and current_device() != self._index:
             with torch.cuda.device(self._index):
-                return self.run(tensors, sizes, scalars)
+                return self._launch(tensors, sizes, scalars, self._allocate)
+        return self._launch(tensors, sizes, scalars, self._allocate)
+
+    def _choose_and_launch(
+        self,
+        tensors: Sequence[torch.Tensor],
+        sizes: Sequence[int],
+        scalars: Sequence[float],
+        allocate: Allocate,
+    ) -> int:
         kernel = self.kernel
         if self._autotuner:
-            kernel = self._autotuner.fastest(tensors, sizes, scalars, self._allocate)
-        return kernel.launch(tensors, sizes, scalars, self._allocate)
+            kernel = self._autotuner.fastest(tensors, sizes, scalars, allocate)
+        launcher = kernel.launcher_for(sizes)
+        if not (sizes or self._autotuner):  # there will never be another
+            self._launch = launcher
+        return launcher(tensors, sizes, scalars, allocate)
 
     def _allocate(self, count: int, dtype: DType) -> torch.Tensor:
         return torch.empty(count, dtype=TORCH_DTYPES[dtype], device=self._device)

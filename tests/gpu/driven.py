@@ -15,6 +15,7 @@ import triton
 from torch import randn
 
 from benchmarks.harness.stand_in_driver import STREAM, StandInDriver
+from dynabackend.targets.gpu import TritonKernel
 from dynabackend_codegen.gpu.arch import GpuArch
 from dynabackend_codegen.gpu.launching import launcher_through
 from dynabackend_codegen.gpu.loading import load
@@ -33,17 +34,17 @@ def program(test):
 
 def launches(driver, work):
     """What reaches the driver. Each launch must be the very one that Triton's own path makes."""
-    seen, direct = [], GpuKernel.launch
+    seen = []
 
-    def launch(kernel, tensors, sizes, arguments, allocate):
-        scratch = []
+    def run(compiled, tensors, sizes, arguments):
+        kernel, scratch = compiled.kernel, []
 
         def keep(*layout):
-            scratch.append(allocate(*layout))
+            scratch.append(compiled._allocate(*layout))
             return scratch[-1]
 
         with driver.recording() as ours:
-            direct(kernel, tensors, sizes, arguments, keep)
+            compiled._launch(tensors, sizes, arguments, keep)
         variant, again = kernel._by_sizes[tuple(sizes)], iter(scratch)
         usual = launcher_through(load(variant.module.text).launch, kernel.kernel, variant.schedule)
         with driver.recording() as tritons:
@@ -52,7 +53,7 @@ def launches(driver, work):
         seen.extend(ours)
         return 0
 
-    with mock.patch.object(GpuKernel, "launch", launch):
+    with mock.patch.object(TritonKernel, "run", run):
         work()
     assert seen
     return seen
@@ -60,7 +61,7 @@ def launches(driver, work):
 
 @program
 def forward_and_backward_at_any_size_and_alignment(driver):
-    fn = lambda x, keep: torch.where(keep, x.sigmoid(), 0.5)
+    fn = lambda x, keep: torch.where(keep, x.sigmoid(), 0.5) * x.size(0)
     compiled = compile_strict(fn, dynamic=True, target=TARGET)
 
     def vectorised(count, offset):
@@ -114,6 +115,14 @@ def an_optimizer_takes_few_launches(driver):
         parameter.grad = torch.ones_like(parameter)
     step = compile_strict(optimizer.step, fullgraph=False, target=TARGET)
     assert len(launches(driver, step)) <= 2
+
+
+@program
+def a_refused_quick_launch_takes_tritons_launcher(driver):
+    refusing = mock.Mock(side_effect=RuntimeError("invalid device context"))
+    with mock.patch("dynabackend.targets.gpu.native_launcher", lambda *_: refusing):
+        compiled = compile_strict(lambda x: x * 7, target=TARGET)
+        assert len(launches(driver, lambda: compiled(randn(64)))) == refusing.call_count == 1
 
 
 @program

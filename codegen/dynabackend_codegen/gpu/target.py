@@ -11,9 +11,14 @@ from dynabackend_codegen.choices import Policy, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.gpu.ahead_of_time import Binary, compile_module, warm_up
 from dynabackend_codegen.gpu.arch import GpuArch
-from dynabackend_codegen.gpu.emit.emitter import fault_message
 from dynabackend_codegen.gpu.emit.module import Module, write_example, write_module
-from dynabackend_codegen.gpu.launching import Allocate, Launcher, direct_launcher, launcher_through
+from dynabackend_codegen.gpu.launching import (
+    Allocate,
+    Launcher,
+    NativeLauncher,
+    direct_launcher,
+    launcher_through,
+)
 from dynabackend_codegen.gpu.loading import is_interpreting, load
 from dynabackend_codegen.gpu.machine import machine_of
 from dynabackend_codegen.gpu.schedule.extents import (
@@ -41,6 +46,7 @@ class _Variant:
     schedule: Schedule
     module: Module
     arch: GpuArch
+    native: NativeLauncher | None
 
     @cached_property
     def launcher(self) -> Launcher:
@@ -50,7 +56,7 @@ class _Variant:
 
             launch = emulated(launch)
         elif self.arch.backend == "cuda":  # for AMD, Triton also specialises on the tensors' sizes
-            return direct_launcher(self.module, self.kernel, self.schedule)
+            return direct_launcher(self.module, self.kernel, self.schedule, self.native)
         return launcher_through(launch, self.kernel, self.schedule)
 
 
@@ -72,10 +78,11 @@ class GpuKernel:
         tile_scale: float = 1.0,
         machine: Machine | None = None,
         policy: Policy = by_cost,
+        native: NativeLauncher | None = None,
     ) -> None:
         self.kernel, self.name, self.header = kernel, name, header
         self._gpu = Hardware(arch, machine or machine_of(arch, allow_tf32), allow_tf32, tile_scale)
-        self._policy = policy
+        self._policy, self._native = policy, native
         extents = (var.extent for nest in kernel.nests for var in nest.variables)
         self._extents = [extent for extent in dict.fromkeys(extents) if not is_static(extent)]
         self._schedules: dict[tuple[int, ...], Schedule] = {}
@@ -135,12 +142,12 @@ class GpuKernel:
         A failed check is a device-side assertion. Only in Triton's interpreter is it returned,
         as the fault's position plus one.
         """
+        return self.launcher_for(sizes)(tensors, sizes, arguments, allocate)
+
+    def launcher_for(self, sizes: Sequence[int]) -> Launcher:
+        """Return what `launch` calls for these sizes. Its first use binds the current device."""
         key = tuple(sizes)
-        variant = self._by_sizes.get(key) or self._prepare(key)
-        failures = variant.launcher(tensors, key, arguments, allocate)
-        if not failures:
-            return 0
-        return [fault_message(fault) for fault in self.kernel.faults].index(failures[0]) + 1
+        return (self._by_sizes.get(key) or self._prepare(key)).launcher
 
     def _prepare(self, sizes: tuple[int, ...]) -> _Variant:
         if len(self._by_sizes) >= _MOST_REMEMBERED_SIZES:
@@ -163,5 +170,7 @@ class GpuKernel:
         wide = frozenset(stage for stage in schedule.stages if stage.needs_wide_indices(values))
         if (schedule, wide) not in self._variants:
             module = write_module(self.kernel, schedule, self.name, self.header, self._gpu, wide)
-            self._variants[schedule, wide] = _Variant(self.kernel, schedule, module, self._gpu.arch)
+            self._variants[schedule, wide] = _Variant(
+                self.kernel, schedule, module, self._gpu.arch, self._native
+            )
         return self._variants[schedule, wide]
