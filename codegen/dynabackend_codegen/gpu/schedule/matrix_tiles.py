@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from dynabackend_codegen.gpu.arch import GpuArch
-from dynabackend_codegen.gpu.schedule.extents import SizeClass, power_of_two_above
+from dynabackend_codegen.gpu.schedule.extents import SizeClass, ceil_div, power_of_two_above
 from dynabackend_codegen.gpu.schedule.products import (
     EXP_SUMS,
     SMALLEST_DOT_BLOCK,
@@ -36,15 +36,14 @@ class Shape(NamedTuple):
 
 # The best first. Each warp of a tensor-core tile takes 16 whole rows.
 _TENSOR_CORE_SHAPES = [
-    Shape(*each)
-    for each in ((128, 128, 256), (128, 64, 256), (64, 64, 128), (64, 32, 128), (64, 16, 128))
+    Shape(rows, columns, threads=2 * rows)
+    for rows, columns in ((128, 128), (128, 64), (64, 64), (128, 32), (64, 32), (64, 16))
 ]
-_PLAIN_SHAPES = [
-    Shape(*each) for each in ((64, 64, 256), (64, 32, 256), (32, 32, 256), (16, 16, 256))
-]
-# Of a thread's 255 registers. Without tensor cores, it also holds rows and columns of the factors.
-_TENSOR_CORE_REGISTERS = 144
-_PLAIN_REGISTERS = 48
+_PLAIN_SHAPES = [Shape(64, 64, 256), Shape(32, 64, 128), Shape(32, 32, 128), Shape(16, 16, 128)]
+# How many of a thread's 255 registers results may take. Factors take more of them where the matrix
+# instruction cannot read shared memory, and most where there is none.
+_REGISTERS_BESIDE_SHARED_FACTORS, _REGISTERS, _REGISTERS_WITHOUT_TENSOR_CORES = 136, 104, 48
+_SPARE_SHARED_BYTES = 16 << 10  # for reductions and changes of layout
 
 
 class MatrixTiles:
@@ -53,10 +52,11 @@ class MatrixTiles:
         products: Mapping[Reduce, Product],
         order: Sequence[Var],
         sizes: SizeClass,
+        arch: GpuArch,
         uses_tf32: bool,
     ) -> None:
         """`order` is that of the tiles' axes."""
-        self._products, self._sizes = products, sizes
+        self._products, self._sizes, self._arch = products, sizes, arch
         self._precisions = {node: precision_of(node, uses_tf32) for node in products}
         fast = [node for node in products if self._precisions[node] is not Precision.IEEE]
         self.uses_tensor_cores = bool(fast)
@@ -81,24 +81,30 @@ class MatrixTiles:
         shapes = _TENSOR_CORE_SHAPES if self._is_all_fast else _PLAIN_SHAPES
         if self.uses_tensor_cores and not self._is_all_fast:
             shapes = [shape._replace(rows=_TENSOR_CORE_ROWS) for shape in shapes]
+        if any(p.terms in fixed and self._tiles(p.terms, fixed) == 1 for p in self._products.values()):
+            shapes = [s for s in shapes if s.columns < 128]  # held factors take much shared memory
         options = [(self._blocks(fixed, shape), shape) for shape in shapes]
         fitting = [each for each in options if self._fits(*each, other_tiles)] or options[-1:]
-        square = [each for each in fitting if each[1].rows <= each[1].columns < 128] or fitting
-        wanted = fitting[: fitting.index(square[0])]
-        return next((each for each in wanted if is_enough(each[0])), square[0])
+        fewest_rows = min(fitting, key=lambda each: max(each[1].rows, shapes[0].rows // 2))
+        wanted = fitting[: fitting.index(fewest_rows)]
+        return next((each for each in wanted if is_enough(each[0])), fewest_rows)
 
-    def pipelining(self, blocks: Mapping[Var, int], looped: Collection[Var], arch: GpuArch) -> int:
+    def pipelining(self, blocks: Mapping[Var, int], looped: Collection[Var]) -> int:
         """Return for how many steps of a loop the factors fit in shared memory."""
-        once = each_step = 0
-        for factor in {factor for node in self._products for factor in factors(node)}:
+        once, each_step = _SPARE_SHARED_BYTES, 0
+        for factor, node in {x: node for node in self._products for x in factors(node)}.items():
             size = factor.dtype.itemsize * math.prod(blocks[var] for var in factor.free)
+            is_half = self._precisions[node] is Precision.HALF
             if isinstance(factor, Load) and not factor.free.isdisjoint(looped):
                 each_step += size
-            else:
+                once += size * (not is_half)  # only half types can be read transposed
+            elif not (is_half and is_pairwise(factor, node.over[0])):
                 once += size
-        # A factor that two products read in different directions is kept twice.
-        room = arch.shared_bytes * 2 // 3 - once
+        room = self._arch.shared_bytes - once
         return max(1, min(_DEEPEST_PIPELINE, room // max(each_step, 1)))
+
+    def _tiles(self, var: Var, blocks: Mapping[Var, int]) -> int:
+        return ceil_div(self._sizes.ceiling(var), blocks[var])
 
     def _whole(self, var: Var) -> int:
         return max(power_of_two_above(self._sizes.ceiling(var)), self.least[var])
@@ -129,7 +135,9 @@ class MatrixTiles:
         results = [p.sides for p in self._products.values() if p.column is not None]
         elements = sum(math.prod(blocks[var] for var in sides) for sides in results)
         elements += other_tiles * shape.rows * shape.columns
-        registers = _TENSOR_CORE_REGISTERS if self._is_all_fast else _PLAIN_REGISTERS
+        registers = _REGISTERS if self._is_all_fast else _REGISTERS_WITHOUT_TENSOR_CORES
+        if self._arch.name in ("90", "100") and {*self._precisions.values()} == {Precision.HALF}:
+            registers = _REGISTERS_BESIDE_SHARED_FACTORS
         return elements <= registers * shape.threads
 
 

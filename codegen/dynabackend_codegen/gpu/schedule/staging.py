@@ -145,7 +145,7 @@ class _Planner:
         if strided := self._find_strided_features(body, mappings, choices):
             untiled = [var for var in mappings if mappings[var].block == 1]
             return self._plan_first(strided, whole, untiled)
-        if stages := self._split_long_reductions(body, whole, mappings, choices):
+        if stages := self._split_long_reductions(body, whole, tiling, mappings, choices):
             return stages
         stages = self._with_skipping(_stage(own, mappings, tiling), choices)
         return stages + self._plan(Nest(tuple(later), nest.parallel))
@@ -335,12 +335,16 @@ class _Planner:
         return parts
 
     def _split_long_reductions(
-        self, body: Nest, whole: Nest, mappings: dict[Var, LoopMapping], choices: Choices
+        self, body: Nest, whole: Nest, tiling: Tiling, mappings: dict[Var, LoopMapping], choices: Choices
     ) -> list[Stage] | None:
         """Divide the innermost long reductions among programs, if processors would be idle."""
         programs = self._programs(mappings, mappings)
         long_work = programs * self._long_program_work
-        is_idle = programs * 2 <= self._gpu.arch.processors and self._work(body.stores) > long_work
+        is_idle = programs * 2 <= self._gpu.arch.processors
+        if any(mappings[v].is_looped for each in tiling.products.values() for v in each.sides):
+            # Once it is split it can take larger tiles, which load less for each multiplication.
+            is_idle |= programs < self._gpu.arch.processors and tiling.warps <= 4
+        is_idle &= self._work(body.stores) > long_work
         stored = {var for store in body.stores for var in store.over}
         scanned = {node.along for node in body.nodes if isinstance(node, Scan)}
 

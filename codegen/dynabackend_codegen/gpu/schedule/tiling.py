@@ -33,6 +33,7 @@ from dynabackend_codegen.ir.kernel import Nest
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import postorder
 
+_BUSY_SHARE = 0.9  # of the processors; large tiles gain more than the idle rest loses
 _THREADS = 128
 _MOST_THREADS = 512
 _REGISTERS_FOR_TILES = 64  # of a thread's 128 or more; the rest go on addresses and temporaries
@@ -145,7 +146,7 @@ class _Tiler:
         self._lanes = self._find_lanes()
         self._order = sorted(self._blocks, key=lambda var: var in self._lanes[:1])
         self._order.sort(key=lambda var: var not in self._split and var not in self._grid)
-        self._matrices = MatrixTiles(self._products, self._order, sizes, gpu.uses_tf32)
+        self._matrices = MatrixTiles(self._products, self._order, sizes, gpu.arch, gpu.uses_tf32)
         self._pinned = {v: max(b, self._matrices.least.get(v, 1)) for v, b in self._pinned.items()}
         self._blocks |= self._pinned
 
@@ -165,7 +166,7 @@ class _Tiler:
         blocks, pipelining = {var: self._blocks[var] for var in self._order}, None
         if self._products:
             looped = [var for var in (*self._split, *self._inner) if self._tiles(var) > 1]
-            deepest = self._matrices.pipelining(blocks, looped, self._gpu.arch)
+            deepest = self._matrices.pipelining(blocks, looped)
             pipelining = choices.take("pipelining", deepest, lambda: range(1, deepest + 1))
         scanned = {node.along for node in self._nest.nodes if isinstance(node, Scan)}
         single = (self._ordered & self._untiled) - scanned
@@ -225,7 +226,7 @@ class _Tiler:
 
         def is_enough(blocks: Mapping[Var, int]) -> bool:
             self._blocks |= {var: n for var, n in blocks.items() if var not in self._pinned}
-            return self._programs() >= self._gpu.arch.processors
+            return self._programs() >= _BUSY_SHARE * self._gpu.arch.processors
 
         pairs = {frozenset(p.sides) for p in self._products.values() if p.column is not None}
         states = {family_of(n) for n in self._reductions if any(s <= loops_of(n) for s in pairs)}
