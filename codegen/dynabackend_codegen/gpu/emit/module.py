@@ -185,6 +185,8 @@ def _options(stages: Sequence[Stage], gpu: Hardware) -> dict[str, Any]:
         options["num_stages"] = stages[0].pipelining
         if gpu.arch.backend == "hip":  # one matrix instruction for all tiles
             options["matrix_instr_nonkdim"] = 16
+        elif warps <= 8:  # without a limit, the assembler spills a little to stay under 128
+            options["maxnreg"] = 255
     if any(stage.has_checks for stage in stages):
         # Assertions need debug mode, which also traps integers that wrap.
         options |= {"debug": True, "sanitize_overflow": False}

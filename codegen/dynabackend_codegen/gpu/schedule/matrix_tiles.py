@@ -42,7 +42,7 @@ _TENSOR_CORE_SHAPES = [
 _PLAIN_SHAPES = [Shape(64, 64, 256), Shape(32, 64, 128), Shape(32, 32, 128), Shape(16, 16, 128)]
 # How many of a thread's 255 registers results may take. Factors take more of them where the matrix
 # instruction cannot read shared memory, and most where there is none.
-_REGISTERS_BESIDE_SHARED_FACTORS, _REGISTERS, _REGISTERS_WITHOUT_TENSOR_CORES = 136, 104, 48
+_REGISTERS_BESIDE_SHARED_FACTORS, _REGISTERS, _REGISTERS_WITHOUT_TENSOR_CORES = 136, 104, 56
 _SPARE_SHARED_BYTES = 16 << 10  # for reductions and changes of layout
 
 
@@ -134,10 +134,12 @@ class MatrixTiles:
     def _fits(self, blocks: Mapping[Var, int], shape: Shape, other_tiles: int) -> bool:
         results = [p.sides for p in self._products.values() if p.column is not None]
         elements = sum(math.prod(blocks[var] for var in sides) for sides in results)
-        elements += other_tiles * shape.rows * shape.columns
         registers = _REGISTERS if self._is_all_fast else _REGISTERS_WITHOUT_TENSOR_CORES
-        if self._arch.name in ("90", "100") and {*self._precisions.values()} == {Precision.HALF}:
+        if self._arch.name == "90" and {*self._precisions.values()} == {Precision.HALF}:
             registers = _REGISTERS_BESIDE_SHARED_FACTORS
+        elif any(spread_side(*each) for each in self._products.items()):
+            other_tiles = max(other_tiles, 1)
+        elements += other_tiles * shape.rows * shape.columns
         return elements <= registers * shape.threads
 
 
