@@ -81,7 +81,9 @@ class MatrixTiles:
         shapes = _TENSOR_CORE_SHAPES if self._is_all_fast else _PLAIN_SHAPES
         if self.uses_tensor_cores and not self._is_all_fast:
             shapes = [shape._replace(rows=_TENSOR_CORE_ROWS) for shape in shapes]
-        if any(p.terms in fixed and self._tiles(p.terms, fixed) == 1 for p in self._products.values()):
+        if any(
+            p.terms in fixed and self._tiles(p.terms, fixed) == 1 for p in self._products.values()
+        ):
             shapes = [s for s in shapes if s.columns < 128]  # held factors take much shared memory
         options = [(self._blocks(fixed, shape), shape) for shape in shapes]
         fitting = [each for each in options if self._fits(*each, other_tiles)] or options[-1:]
@@ -92,7 +94,8 @@ class MatrixTiles:
     def pipelining(self, blocks: Mapping[Var, int], looped: Collection[Var]) -> int:
         """Return for how many steps of a loop the factors fit in shared memory."""
         once, each_step = _SPARE_SHARED_BYTES, 0
-        for factor, node in {x: node for node in self._products for x in factors(node)}.items():
+        users = {factor: node for node in self._products for factor in factors(node)}
+        for factor, node in users.items():
             size = factor.dtype.itemsize * math.prod(blocks[var] for var in factor.free)
             is_half = self._precisions[node] is Precision.HALF
             if isinstance(factor, Load) and not factor.free.isdisjoint(looped):

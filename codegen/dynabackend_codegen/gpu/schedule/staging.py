@@ -335,7 +335,12 @@ class _Planner:
         return parts
 
     def _split_long_reductions(
-        self, body: Nest, whole: Nest, tiling: Tiling, mappings: dict[Var, LoopMapping], choices: Choices
+        self,
+        body: Nest,
+        whole: Nest,
+        tiling: Tiling,
+        mappings: dict[Var, LoopMapping],
+        choices: Choices,
     ) -> list[Stage] | None:
         """Divide the innermost long reductions among programs, if processors would be idle."""
         programs = self._programs(mappings, mappings)
