@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn, randn
 
-from dynabackend.runtime import frozen
+from dynabackend.runtime import frozen_values
 from tests.support import assert_same, check, compare, compile_strict, own_kernels
 
 
@@ -82,8 +82,8 @@ def test_a_plain_attribute_is_not_frozen():
 
 def test_all_shapes_share_one_packed_copy():
     layer = nn.Linear(512, 384)
-    compiled, before = compile_strict(layer, freeze=True), len(frozen._shared)
+    compiled, before = compile_strict(layer, freeze=True), len(frozen_values._shared)
     for rows in (16, 17, 18, 100):
         compare(compiled, layer, randn(rows, 512), rtol=1e-4, atol=1e-5)
     assert sum(launch.is_frozen for launch in compiled.launches) == 4
-    assert len(frozen._shared) <= before + 1
+    assert len(frozen_values._shared) <= before + 1
