@@ -79,7 +79,8 @@ def _route(graph: Graph, found: Analysis, context: Context) -> list[Contraction]
                 largest = max((x.tensor for x in each.operands), key=lambda x: x.estimated_numel)
                 if isinstance(largest, Computed) and router.is_unpacked(largest):
                     found.unpacked.add(largest)
-        if isinstance(tensor, Computed) and tensor not in found.gemms:
+        is_layer = context.is_training and router.is_hidden_layer(tensor)
+        if isinstance(tensor, Computed) and not (is_layer or tensor in found.gemms):
             found.pairwise.add(tensor)
     found.decisions += routes.values()
     if any(decision.choice is Choice.LIBRARY for decision in routes.values()):

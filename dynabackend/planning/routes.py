@@ -26,6 +26,7 @@ _GROUPED_LIBRARY = 3  # a library's grouped convolution takes this many times as
 _EXPANSION = 4  # a product is an outer one if it is this many times the size of its operands
 # A route is checked at sizes this many times larger. If it would change, half of that is guarded.
 _GROWTH_CHECKED = 8
+_WIDEST_LAYER = 256
 
 Estimate = Callable[[Size], int]
 Options = dict[Choice, float | str]
@@ -88,6 +89,29 @@ class Router:
         if env.pins_sizes and costs[0] > 1.1 * costs[1]:  # type: ignore[operator]
             for symbol in sorted(symbols, key=str):
                 env.at_most(symbol, max(larger[symbol] // 2, SHORT_EXTENT))
+
+    def is_hidden_layer(self, tensor: Tensor) -> bool:
+        """Return whether a product widens a few features, for a product that stays about as wide.
+
+        It grows only by a constant, and treating it as pairwise would repeat all later layers.
+        """
+        own = [each for each in self.contractions.get(tensor.origin, ()) if each.tensor is tensor]
+        if not own or any(read.tensor in self._pairwise for read in own[0].operands):
+            return False
+        width = min(own[0].sizes[1::2], key=self._context.env.estimate)
+        if not (is_static(width) and width <= _WIDEST_LAYER):
+            return False
+        pending, seen = [tensor], set[Tensor]()
+        while pending:
+            for reader in self._readers[pending.pop()].keys() - seen:
+                seen.add(reader)
+                if found := Contraction.of(reader):
+                    stays_wide = reader.estimated_numel * 2 >= tensor.estimated_numel
+                    if found.sizes[2] == width and stays_wide:
+                        return True
+                elif reader.estimated_numel == tensor.estimated_numel:
+                    pending.append(reader)
+        return False
 
     def _is_streamed(self, read: Read) -> bool:
         return read.tensor in self._pairwise and read.tensor not in self._stored
