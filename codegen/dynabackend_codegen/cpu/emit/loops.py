@@ -147,7 +147,7 @@ class Emitter:
                     axis = Axis(first, copies, loop.lanes, limit, skipped=skipped)
                     with self.values.inside(loop.var, axis), self._rolled(loop.rolls):
                         if skipped:
-                            self._end_round()
+                            self._end_round(loop)
                         else:
                             self.prefetcher.step(loop, advance == loop.advance)
                         self._body(loop.body, self.ranges.inside(loop, position, share))
@@ -172,10 +172,10 @@ class Emitter:
         both = _Stretch(start, middle, loop.copies, is_whole=True), rest
         return [x for x in both if x.start.known is None or x.start.known != x.stop.known]
 
-    def _end_round(self) -> None:
+    def _end_round(self, loop: Loop) -> None:
         """Finish one round's sums before the next one's loads, or LLVM would hold all and spill."""
         host = self.tools.host
-        for running in self.running.values():
+        for running in (each for task, each in self.running.items() if task.binds(loop.var)):
             for _, (total, *_) in running.states:
                 if total.dtype and total.dtype.bits * total.lanes == host.vector_bits:
                     total.set(self.builder.pinned(total.get(), "v" if host.is_x86 else "w"))
