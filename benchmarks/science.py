@@ -4,6 +4,7 @@ Inductor has no second derivatives, so it is not raced. Measuring memory needs L
 """
 
 from dataclasses import asdict
+from functools import partial
 
 import torch
 from torch import nn, rand, randn
@@ -47,6 +48,28 @@ def mlp_forces(n: int = 8192) -> Program:
     return fn, (randn(n, 3, requires_grad=True), randn(n, 3))
 
 
+def shooting(n: int = 1000) -> Program:
+    """Landmarks follow a geodesic for three steps, each with the gradients of a Hamiltonian."""
+
+    def fn(q, p, target):
+        for _ in range(3):
+            kernel = (-(q[:, None] - q[None]).square().sum(-1)).exp()
+            energy = (p * (kernel @ p)).sum() / 2
+            by_q, by_p = torch.autograd.grad(energy, (q, p), create_graph=True)
+            q, p = q + 0.1 * by_p, p - 0.1 * by_q
+        return (q - target).square().mean()
+
+    return fn, (randn(n, 3, requires_grad=True), (randn(n, 3) / 10).requires_grad_(), randn(n, 3))
+
+
+# Each with whether Dynamo traces `autograd.grad`, which makes one graph of the whole step.
+RACED = {
+    "pairwise_forces": (pairwise_forces, False),
+    "mlp_forces": (mlp_forces, False),
+    "mlp_forces, 1,024 samples": (partial(mlp_forces, 1024), False),
+    "mlp_forces, traced": (mlp_forces, True),
+    "shooting, traced": (shooting, True),
+}
 MEASURED = {each.__name__: each for each in (pairwise_forces, fourier_sum, helmholtz_sum)}
 
 
@@ -64,10 +87,9 @@ def main() -> None:
     )
     options = parser.parse_args()
     contestants, speeds, outcomes = [CONTESTANTS[name] for name in PEERS], [], []
-    for builder in (pairwise_forces, mlp_forces):
-        outcome = race(
-            Workload(builder.__name__, "training", builder), contestants, options.seconds
-        )
+    for name, (builder, traces) in RACED.items():
+        with torch._dynamo.config.patch({"trace_autograd_ops": True} if traces else {}):
+            outcome = race(Workload(name, "training", builder), contestants, options.seconds)
         if outcome.failures:
             raise SystemExit(f"{outcome.workload}: {outcome.failures}")
         eager, ours = (outcome.timings[name].seconds for name in PEERS)
