@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+import dynabackend
 from dynabackend.backend import backend
 from tests.support import Compiled, assert_same, check, compare, compile_strict
 from tests.tracing import Traced
@@ -64,7 +65,7 @@ def test_results_and_gradients(name, dynamic):
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
 def test_arithmetic_has_eagers_bits(dtype):
     def fn(a, b):
-        return [a + b, a - b, a * b, a / b, a / b.real, a * 2, 1 - a]
+        return [a + b, a - b, a * b, a / b, a / b.real, a * 2, 1 - a, a * 1e300]
 
     values = torch.tensor([0.0, -0.0, 1.0, -2.0, math.inf, math.nan], dtype=dtype.to_real())
     parts = torch.cartesian_prod(*[values] * 4)
@@ -162,3 +163,11 @@ def test_second_derivatives():
     args = z(3, dtype=torch.complex128), z(3, dtype=torch.float64)
     assert torch.autograd.gradgradcheck(compiled, args)
     assert [done.role for done in compiled.compilations].count("backward") >= 2
+
+
+def test_reports_and_standalone_graphs():
+    fn, args = lambda a, r: (a * torch.exp(1j * r)).sum(0), (z(9, 4, grad=False), x(4, grad=False))
+    report = dynabackend.explain(fn)(*args)
+    assert len(report.kernels) == 1 and not report.fallbacks
+    standalone = dynabackend.compile_graph(torch.fx.symbolic_trace(fn), options={"strict": True})
+    assert_same(standalone(*args), fn(*args))

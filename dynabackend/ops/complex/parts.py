@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from dynabackend.ops.registry import Function, aten, overloads
+from dynabackend.shapes.types import KERNEL_DTYPES
 from dynabackend.torch_api.symbols import expr_of, hint_of
 
 
@@ -62,11 +63,11 @@ class Rewrite:
         if is_tensor(value):
             real = self.converted(value, dtype)
             return Complex(real, self.call(aten.zeros_like.default, real), Axis.REAL)
-        real, imag = (
-            self.call(aten.scalar_tensor.default, part, dtype=dtype, device=self.result.device)
-            for part in number_parts(value)
-        )
-        return Complex(real, imag, number_axis(value))
+        rounded = KERNEL_DTYPES[dtype].convert  # as in eager, one that is too large is infinite
+        parts = (x if isinstance(x, fx.Node) else rounded(x) for x in number_parts(value))
+        options = {"dtype": dtype, "device": self.result.device}
+        tensors = (self.call(aten.scalar_tensor.default, part, **options) for part in parts)
+        return Complex.of(tensors, number_axis(value))
 
     def converted(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         is_ready = node.meta["val"].dtype == dtype
