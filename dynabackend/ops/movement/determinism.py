@@ -26,7 +26,7 @@ def depends_on_order(write: Write | Store) -> bool:
     """Return whether the result depends on the order in which the elements are written."""
     if write.mode is StoreMode.ADD:
         return write.value.dtype.is_float  # integers add up to the same in any order
-    return write.mode is not StoreMode.ONCE
+    return write.mode not in (StoreMode.ONCE, StoreMode.MAX)
 
 
 def _assembled_for(node: Node, result: object) -> Iterator[Assembled]:

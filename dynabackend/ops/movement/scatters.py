@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,6 +47,19 @@ def scattered(
     strides: Shape | None = None,
     order: Sequence[int] | None = None,
 ) -> Tensor:
+    """Like `updated`, for updates that either replace elements or add to them."""
+    mode = StoreMode.ADD if accumulate else StoreMode.LAST_WINS
+    return updated(x, shape, update, mode, strides, order)
+
+
+def updated(
+    x: Tensor,
+    shape: Sequence[Size],
+    update: Update,
+    mode: StoreMode,
+    strides: Shape | None = None,
+    order: Sequence[int] | None = None,
+) -> Tensor:
     """Copy `x`, and update it once for each element of `shape`, whose dims nest in `order`.
 
     `update` gives the place and the value. A 0-D `x` is indexed as a vector.
@@ -54,15 +68,14 @@ def scattered(
     if 0 in shape:
         return with_strides(x, strides)
     if x.ndim == 0:
-        vector = scattered(at_least_1d(x), shape, update, accumulate=accumulate, order=order)
+        vector = updated(at_least_1d(x), shape, update, mode, order=order)
         return with_strides(views.squeeze(vector), ())
     element = x.element
-    if accumulate:
+    if mode.combiner:
         element = F32 if element.is_half else I64 if element is BOOL else element
     over = variables(shape)
     at, value = update(indices_of(over))
     loops = tuple(over if order is None else (over[dim] for dim in order))
-    mode = StoreMode.ADD if accumulate else StoreMode.LAST_WINS
     result = after_write(x, Write(loops, tuple(at), value.to(element), mode), strides)
     if element is x.element:
         return result
@@ -73,10 +86,8 @@ def _constant(value: Any, like: Tensor, shape: Sequence[Size]) -> Tensor:
     return define(like.env, like.device, shape, lambda at: parameter(value, like.element))
 
 
-@lowers(aten.scatter)
-def scatter(x: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None = None) -> Tensor:
-    if reduce not in (None, "add"):
-        raise Unsupported(f"no kernels scatter by {reduce!r}")
+def scatter_updates(x: Tensor, dim: int, index: Tensor, src: Any) -> tuple[Shape, Update]:
+    """Build the updates that send each element of `src` along `dim` to where `index` says."""
     require_positions(index)
     target, index, dim = at_least_1d(x), at_least_1d(index), wrap_dim(dim, x.ndim)
     source = at_least_1d(src) if isinstance(src, Tensor) else _constant(src, x, index.shape)
@@ -90,10 +101,18 @@ def scatter(x: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None 
         chosen = bounds.index(index.at(at), target.shape[dim])
         return views.replaced(at, dim, chosen), bounds.passed(source.at(at))
 
-    has_one_in_each_row = x.ndim > 0 and list(index.shape) == views.replaced(x.shape, dim, 1)
+    return index.shape, update
+
+
+@lowers(aten.scatter)
+def scatter(x: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None = None) -> Tensor:
+    if reduce not in (None, "add"):
+        raise Unsupported(f"no kernels scatter by {reduce!r}")
+    (shape, update), dim = scatter_updates(x, dim, index, src), wrap_dim(dim, x.ndim)
+    has_one_in_each_row = x.ndim > 0 and list(shape) == views.replaced(x.shape, dim, 1)
     if isinstance(x, Computed) and has_one_in_each_row:
         return _one_in_each_row(x, dim, update, accumulate=reduce is not None)
-    return scattered(x, index.shape, update, accumulate=reduce is not None)
+    return scattered(x, shape, update, accumulate=reduce is not None)
 
 
 def _one_in_each_row(x: Tensor, dim: int, update: Update, *, accumulate: bool) -> Tensor:
@@ -117,16 +136,7 @@ def scatter_add(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return scatter(x, dim, index, src, reduce="add")
 
 
-@lowers(aten.scatter_reduce)
-def scatter_reduce(
-    x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
-) -> Tensor:
-    if reduce != "sum":
-        raise Unsupported(f"no kernels scatter by {reduce!r}")
-    return scatter_add(x if include_self else scatter(x, dim, index, 0), dim, index, src)
-
-
-def _slices(
+def slice_updates(
     x: Tensor, dim: int, index: Tensor, source: Tensor, bounds: BoundsCheck
 ) -> tuple[Shape, Update]:
     """Build the updates that send slice `i` of `source` along `dim` to `x`'s slice `index[i]`."""
@@ -137,8 +147,9 @@ def _slices(
     require_indexable(x, target.shape[dim])
 
     def update(at: list[Index]) -> tuple[list[Index], Expr]:
-        chosen = bounds.index(index.at([at[dim]]), target.shape[dim])
-        return views.replaced(at, dim, chosen), bounds.passed(source.at(at))
+        own = copy.copy(bounds)  # the update may be made in several writes
+        chosen = own.index(index.at([at[dim]]), target.shape[dim])
+        return views.replaced(at, dim, chosen), own.passed(source.at(at))
 
     return source.shape, update
 
@@ -156,7 +167,7 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any 
     # Eager hands these cases to scatter_add, whose error is of another type.
     as_scatter = x.ndim > 1 and dim in (0, x.ndim - 1) and alpha == 1 and index.element is I64
     bounds = BoundsCheck(RuntimeError if as_scatter else IndexError, "index_add")
-    return scattered(x, *_slices(x, dim, index, source, bounds), accumulate=True)
+    return scattered(x, *slice_updates(x, dim, index, source, bounds), accumulate=True)
 
 
 @lowers(aten.index_copy)
@@ -164,7 +175,9 @@ def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     require_positions(index, takes_int32=False)
     same_dtype(x, source)
     bounds = BoundsCheck(IndexError, "index_copy")
-    return scattered(x, *_slices(x, wrap_dim(dim, x.ndim), index, source, bounds), accumulate=False)
+    return scattered(
+        x, *slice_updates(x, wrap_dim(dim, x.ndim), index, source, bounds), accumulate=False
+    )
 
 
 @lowers(aten.index_fill)
@@ -176,7 +189,9 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     require_shape(value, [])
     same_dtype(x, value)
     source = views.expand(value, views.replaced(at_least_1d(x).shape, dim, index.type.numel))
-    updates = _slices(x, dim, index, source, BoundsCheck(IndexError, "index_fill", wraps=True))
+    updates = slice_updates(
+        x, dim, index, source, BoundsCheck(IndexError, "index_fill", wraps=True)
+    )
     return scattered(x, *updates, accumulate=False, strides=like_strides(x))
 
 

@@ -12,15 +12,20 @@ from typing import Any
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
-from dynabackend.ops.build import converted, elementwise, reduction, widen
+from dynabackend.ops.build import converted, define, elementwise, reduction, widen
 from dynabackend.ops.movement import views
+from dynabackend.ops.operands import guarded, require_shape
 from dynabackend.ops.products.contractions import product
 from dynabackend.ops.promotion import Kind, pointwise, require, same_dtype
 from dynabackend.ops.reduction.reductions import norm_order, p_norm, sum_of_squares, vector_norm
 from dynabackend.ops.registry import aten, library, lowers
+from dynabackend.shapes.env import floor_divide
 from dynabackend.shapes.layout import broadcast_shapes, contiguous_strides
 from dynabackend_codegen.ir import prims, reducers
-from dynabackend_codegen.ir.expr import Expr, apply, const, fma, where
+from dynabackend_codegen.ir.dtypes import F64, I64
+from dynabackend_codegen.ir.expr import Expr, apply, const, fma, position, where
+from dynabackend_codegen.ir.index import Index
+from dynabackend_codegen.ir.sizes import Size
 
 # Differences take twice the arithmetic of a matrix product, which wins on longer rows.
 MOST_SUBTRACTED_FEATURES = 32
@@ -104,6 +109,45 @@ def cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: Any, distances: Tens
         grad = elementwise(lambda g, d: where(d.eq(0), 0, g / power(d)), grad, distances)
     per_pair = views.unsqueeze(grad, -1), views.unsqueeze(distances, -1)
     return reduction(reducers.DOT, [differences.ndim - 2], differences, *per_pair, term=term)
+
+
+def _pair_count(x: Tensor) -> Size:
+    if x.ndim != 2 or x.env.less(x.shape[0], 2):
+        raise Unsupported("it takes a matrix of at least two points")
+    return floor_divide(x.shape[0] * (x.shape[0] - 1), 2)
+
+
+def _first_pair(row: Expr, count: Size) -> Expr:
+    """Return where a row starts in the list of the pairs above the diagonal."""
+    return (row * (position(2 * count - 1) - row)) >> 1
+
+
+@lowers(aten._pdist_forward)
+def pdist(x: Tensor, p: Any = 2) -> Tensor:
+    pairs, count, distances = _pair_count(x), x.shape[0], cdist(x, x, p, None)
+
+    def formula(at: list[Index]) -> Expr:
+        # Counted from the end, the rows have 1, 2, 3, ... pairs.
+        root = apply(prims.SQRT, position(at[0] * -8 + (8 * pairs - 7)).to(F64))
+        row = position(count - 2) - ((root - 1) * 0.5).to(I64)
+        column = position(at[0]) - _first_pair(row, count) + row + 1
+        return distances.at([guarded(index, count)[0] for index in (row, column)])
+
+    return define(x.env, x.device, [pairs], formula)
+
+
+@lowers(aten._pdist_backward)
+def pdist_backward(grad: Tensor, x: Tensor, p: Any, distances: Tensor) -> Tensor:
+    pairs, count = _pair_count(x), x.shape[0]
+    require_shape(grad, [pairs])
+
+    def formula(at: list[Index]) -> Expr:
+        row, column = (apply(prim, *map(position, at)) for prim in (prims.MIN, prims.MAX))
+        pair, _ = guarded(_first_pair(row, count) + column - row - 1, pairs)
+        return where(row.eq(column), 0, grad.at([pair]))
+
+    square = define(x.env, x.device, [count, count], formula)
+    return cdist_backward(square, x, x, p, cdist(x, x, p, None))
 
 
 @lowers(aten.dist)

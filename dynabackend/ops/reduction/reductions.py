@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from dynabackend.errors import Unsupported
@@ -23,6 +24,7 @@ from dynabackend.ops.build import (
     widen,
 )
 from dynabackend.ops.movement import views
+from dynabackend.ops.pointwise.transcendental import logaddexp
 from dynabackend.ops.promotion import Kind, float_dtype, require
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.env import is_size
@@ -288,3 +290,19 @@ def cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
 @lowers(aten.cumprod)
 def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     return _scan(reducers.PROD, x, dim, dtype)
+
+
+_LOG_SUM_EXP = Reducer(
+    "log_sum_exp",
+    init=lambda dtype: (const(-math.inf, dtype),),
+    combine=lambda a, b: (logaddexp(a[0], b[0]),),
+    reference=lambda x: np.logaddexp.reduce(reducers.wide(x), -1),
+    rounds=True,
+    cost=prims.EXP.cost + prims.LOG1P.cost,
+)
+
+
+@lowers(aten.logcumsumexp, aten._logcumsumexp)
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    require(Kind.FLOAT, x.dtype)
+    return _scan(_LOG_SUM_EXP, x, dim, None)

@@ -48,3 +48,18 @@ def test_every_order_with_coincident_points(p):
     distances = assert_like_eager(aten._cdist_forward.default, x, y, p, 2)
     assert_like_eager(aten._cdist_backward.default, torch.randn(5, 6), x, y, p, distances)
     assert_like_eager(aten.dist.default, x, y[0], p)
+
+
+@pytest.mark.parametrize("p", [0.0, 0.5, 1.0, 2.0, 3.0, math.inf])
+def test_pdist(p):
+    for count in (2, 3, 17):
+        x, grad = torch.randn(count, 3).double(), torch.randn(count * (count - 1) // 2).double()
+        distances = assert_like_eager(aten._pdist_forward.default, x, p)
+        assert_like_eager(aten._pdist_backward.default, grad, x, p, distances)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_sum_over_pdist_trains_in_linear_memory(dynamic):
+    x = torch.randn(900, 3, dtype=torch.float64, requires_grad=True)
+    compiled = check(lambda x: (-torch.pdist(x)).exp().sum(), x, dynamic=dynamic, memory_budget=0)
+    assert max(t.estimated_numel for k in compiled.launches for t in k.tensors) < 10_000

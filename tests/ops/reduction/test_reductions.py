@@ -109,3 +109,11 @@ def test_variance_of_infinite_and_huge_values():
     x = torch.randn(20, 40)
     x[3, 7], x[5] = math.inf, x[5] * 1e19
     check(lambda x: (x.var(0), x.std(1), x.var()), x)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_logcumsumexp(dim):
+    x = torch.randn(9, 70) * 50
+    check(lambda x: x.logcumsumexp(dim), x.clone().requires_grad_(), rtol=1e-4, atol=1e-5)
+    x[:2, :2], x[4, 5], x[5, 9], x[7, 60] = -math.inf, math.inf, math.inf, math.nan
+    check(lambda x: x.logcumsumexp(dim), x)
