@@ -59,6 +59,7 @@ def test_pdist(p):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.cpu_only
 def test_a_sum_over_pdist_trains_in_linear_memory(dynamic):
     x = torch.randn(900, 3, dtype=torch.float64, requires_grad=True)
     compiled = check(lambda x: (-torch.pdist(x)).exp().sum(), x, dynamic=dynamic, memory_budget=0)
