@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,11 +17,17 @@ from dynabackend.frontend.capture.autograd import Calling, Trace, is_module_stat
 from dynabackend.frontend.capture.direct import DirectCall, Run, needs_no_wrapper
 from dynabackend.frontend.capture.flex import spell_out_flex_attention
 from dynabackend.frontend.capture.overlap import quick_overlap_test, traced_overlaps
+from dynabackend.frontend.capture.repeats.outline import Outline, outline_of
+from dynabackend.frontend.capture.repeats.samples import Mismatch
 from dynabackend.frontend.capture.wrapped import mend_wrapped_numbers
 from dynabackend.frontend.importing.splitting import split_complex
 from dynabackend.ops.registry import DECOMPOSITIONS, TRACING_KERNELS
 from dynabackend.torch_api import aot, core, wrappers
 from dynabackend.torch_api.ops import python_kernels
+from dynabackend.torch_api.settings import runs_users_code_in_tracing
+from dynabackend.torch_api.shape_effects import FloatRestart
+
+log = logging.getLogger(__name__)
 
 # Takes an ATen graph, its example inputs and a `role`; returns a boxed function.
 GraphCompiler = Callable[..., Run]
@@ -93,41 +100,67 @@ class _Tracer:
         self.is_repeatable = True
         self.inference: Run | None = None
         self.inputs: Sequence[Any] = ()  # the fake inputs of an inference graph
+        self.outline: Outline | None = None  # while it is being traced
         self.joint: Joint | None = None
         self.function: Any = None  # the `autograd.Function` of a training graph
 
     def run(
         self, module: fx.GraphModule, examples: Sequence[Any], eager_backward: bool
     ) -> Callable[..., Any]:
-        trace = aot.aot_autograd(
-            fw_compiler=functools.partial(self._compile, role="forward"),
-            bw_compiler=functools.partial(self.compiler, role="backward"),
-            inference_compiler=functools.partial(self._compile, role="inference"),
-            partition_fn=self._partition,
-            decompositions=DECOMPOSITIONS,
-            keep_inference_input_mutations=True,
-        )
         earlier = set(torch.autograd.Function.__subclasses__())
         # `aot_compile` turns on AOTAutograd's own cache, which cannot hold our programs.
         settings = aot.config.patch(
             force_non_lazy_backward_lowering=eager_backward, force_autograd_cache=False
         )
         with settings, aot.keeping_random_draws(), python_kernels(TRACING_KERNELS):
-            compiled = trace(module, examples)
+            compiled = self._trace_outline(module, examples) or self._trace(module, examples)
         if self.inference is None:
             self.function = wrappers.compiled_function(earlier)
             self.metadata = self.metadata or self.function.metadata
         return compiled
 
+    def _trace(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        return aot.aot_autograd(
+            fw_compiler=functools.partial(self._compile, role="forward"),
+            bw_compiler=functools.partial(self.compiler, role="backward"),
+            inference_compiler=functools.partial(self._compile, role="inference"),
+            partition_fn=self._partition,
+            decompositions=DECOMPOSITIONS,
+            keep_inference_input_mutations=True,
+        )(module, examples)
+
+    def _trace_outline(self, module: fx.GraphModule, examples: Sequence[Any]) -> Any:
+        """Trace each repeated call once. Return None if the graph is better traced whole."""
+        if runs_users_code_in_tracing(module) or wrappers.has_trial_run():
+            return None
+        try:
+            if outline := outline_of(module):
+                self.outline = outline
+                with outline:
+                    return self._trace(outline.module, examples)
+        except FloatRestart:
+            raise
+        except Exception:
+            if self.metadata:  # it came from the compiler
+                raise
+            log.info("a graph with repeated calls is traced whole", exc_info=True)
+        finally:
+            self.outline = None
+        return None
+
     def _partition(
         self, module: fx.GraphModule, _: Any, *, num_fwd_outputs: int, **hints: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        if self.outline:
+            raise Mismatch("an outline has no gradient")
         mend_wrapped_numbers(module)
         split_complex(module)
         self.joint = Joint(module, num_fwd_outputs)  # the outermost graph comes last
         return self.partitioner(module, num_fwd_outputs)
 
     def _compile(self, module: fx.GraphModule, examples: Sequence[Any], role: str) -> Run:
+        if self.outline:
+            self.outline.fill_in(module)
         if role == "inference":  # a training graph was mended before it was partitioned
             mend_wrapped_numbers(module)
         self.metadata = aot.traced_metadata()

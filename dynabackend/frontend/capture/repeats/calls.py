@@ -1,0 +1,155 @@
+"""Finds the calls of Dynamo's graph whose trace depends only on the types of their operands."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from dynabackend.frontend.importing.signature import expression, is_plain
+from dynabackend.graph.graph import leaves
+from dynabackend.torch_api import core, repeats
+from dynabackend.torch_api.ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from dynabackend.torch_api.settings import STATEFUL_MODULES
+from dynabackend.torch_api.symbols import hint_of
+
+_LITERALS = (type(None), type(...), bool, int, float, complex, str)
+_SETTINGS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
+_UPDATES = {
+    getattr(operator, name)
+    for name in ("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "iand", "ior", "ixor")
+}
+
+
+class Call(NamedTuple):
+    key: Hashable  # equal for calls that are traced alike
+    operands: list[fx.Node]  # its distinct tensors
+
+
+def value_of(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def type_of(value: Any) -> Hashable:
+    if isinstance(value, list | tuple):
+        return tuple(map(type_of, value))
+    if not isinstance(value, torch.Tensor):
+        return None
+    sizes = map(expression, (*value.shape, *value.stride(), value.storage_offset()))
+    return value.dtype, value.device, *sizes
+
+
+def is_element(node: fx.Node) -> bool:
+    """Return whether a node picks one of the results of another."""
+    return node.target is operator.getitem and isinstance(value_of(node.args[0]), list | tuple)  # type: ignore[arg-type]
+
+
+def may_train(module: fx.GraphModule) -> bool:
+    switches = module.graph.find_nodes(op="call_function", target=core.set_grad_enabled)
+    if not (torch.is_grad_enabled() or any(switch.args[0] for switch in switches)):
+        return False
+    values = leaves([*map(value_of, module.graph.nodes)])
+    return any(getattr(value, "requires_grad", False) for value in values)
+
+
+class Calls:
+    """`found` holds the calls that may be sampled, and `sizes` the nodes that only give sizes."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.found: dict[fx.Node, Call] = {}
+        self.sizes: set[fx.Node] = set()
+        self._types: dict[fx.Node, Hashable] = {}
+        inputs = map(value_of, module.graph.find_nodes(op="placeholder"))
+        self._symbols = {expression(x) for x in inputs if isinstance(x, torch.SymInt)}
+        for node in _in_the_callers_modes(module.graph):
+            if not _is_torchs(node) or _updates(node) or "custom" in node.meta:
+                continue
+            if self._is_size(value_of(node)) and not _results(node):
+                self.sizes.add(node)
+            elif not is_element(node) and self._type(node) and (call := self._call(node)):
+                self.found[node] = call
+
+    def _is_size(self, value: Any) -> bool:
+        """Return whether the graph's integer inputs give a size, or each size of a shape."""
+        if isinstance(value, torch.SymInt):
+            symbols = getattr(expression(value), "free_symbols", set())
+            return hint_of(value) is not None and symbols <= self._symbols
+        return type(value) is int or (isinstance(value, tuple) and all(map(self._is_size, value)))
+
+    def _type(self, node: fx.Node) -> Hashable:
+        """Return the types of a node's tensors, or None if there is more to know of them."""
+        if node not in self._types:
+            tensors = _results(node)
+            is_known = tensors and all(
+                type(x) is core.FakeTensor
+                and is_plain(x)
+                and x.constant is None
+                and self._is_size((*x.shape, *x.stride(), x.storage_offset()))
+                for x in tensors
+            )
+            needs_gradients = [x.requires_grad for x in tensors]
+            self._types[node] = (type_of(tensors), *needs_gradients) if is_known else None
+        return self._types[node]
+
+    def _call(self, node: fx.Node) -> Call | None:
+        operands: dict[fx.Node, int] = {}
+        facts: list[Hashable] = []
+
+        def note(arg: Any) -> None:
+            value = value_of(arg) if isinstance(arg, fx.Node) else None
+            if type(arg) in _LITERALS or isinstance(arg, _SETTINGS):
+                facts.append(repr(arg))  # as 1 == 1.0 and 0.0 == -0.0
+            elif isinstance(value, torch.Tensor) and self._type(arg):
+                facts.append((operands.setdefault(arg, len(operands)), self._type(arg)))
+            elif self._is_size(value):
+                facts.append((isinstance(value, tuple), *map(expression, leaves(value))))
+            else:
+                facts.append(None)
+
+        structure = repr(fx.node.map_aggregate((node.args, node.kwargs), note))
+        if None in facts:
+            return None
+        return Call((node.target, structure, self._type(node), *facts), list(operands))
+
+
+def _results(node: fx.Node) -> list[torch.Tensor]:
+    return [value for value in leaves(value_of(node)) if isinstance(value, torch.Tensor)]
+
+
+def _in_the_callers_modes(graph: fx.Graph) -> Iterator[fx.Node]:
+    """Yield the calls outside `autocast` blocks, up to any call that may switch some other mode."""
+    depth = 0
+    for node in graph.nodes:
+        if node.op not in ("call_function", "call_method"):
+            continue
+        if node.target in (core.enter_autocast, core.exit_autocast):
+            depth += 1 if node.target is core.enter_autocast else -1
+        elif repeats.starts_a_transform(node.target):
+            return
+        elif _results(node) or isinstance(value_of(node), (*_NUMBERS, torch.Size)):
+            if not depth:
+                yield node
+        elif not (_updates(node) or node.target in repeats.HARMLESS_CALLS or is_element(node)):
+            return
+
+
+def _is_torchs(node: fx.Node) -> bool:
+    target = node.target
+    if isinstance(target, OpOverload | OpOverloadPacket):
+        return str(target).startswith("aten.")
+    module = getattr(target, "__module__", None) or ""
+    is_torchs = module.partition(".")[0] == "torch" and not module.startswith(STATEFUL_MODULES)
+    is_plain_call = is_torchs and not isinstance(target, HigherOrderOperator)
+    return node.op == "call_method" or is_plain_call or module == operator.add.__module__
+
+
+def _updates(node: fx.Node) -> bool:
+    """Return whether a call says that it mutates. Its sample tells of any other that does."""
+    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+    is_named_so = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
+    is_asked_to = node.kwargs.get("inplace") or node.kwargs.get("out") is not None
+    return bool(is_named_so or is_asked_to or node.target in _UPDATES)
