@@ -1,29 +1,33 @@
-"""How long the first call takes in a fresh process, against aot_eager, which only traces.
+"""How long the first call takes in a fresh process, against backends that generate no code.
 
-The clock starts once torch and Dynamo are imported and the model is built, and so it includes
-importing the backend.
+`backend="eager"` is Dynamo alone, and aot_eager adds AOTAutograd's tracing. The clock starts once
+torch and Dynamo are imported and the model is built, and so it includes importing the backend.
 """
 
 import compileall
+import importlib
 import random
 import statistics
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.guards import CheckFunctionManager
 
 import dynabackend
 import dynabackend_codegen
-from benchmarks.harness.contestants import CONTESTANTS
+from benchmarks.harness.contestants import CONTESTANTS, Contestant
 from benchmarks.harness.isolation import in_fresh_process
 from benchmarks.harness.output import command_line, duration, progress, publish, ratio, table
-from benchmarks.harness.step import Step
+from benchmarks.harness.step import Step, modules_of
 from benchmarks.workloads import Program, Workload, select
 
-BASELINE = "aot_eager"
+DYNAMO, TRACING, OURS = "Dynamo alone", "aot_eager", "dynabackend"
 DEFAULT_WORKLOADS = ("bias_gelu", "softmax", "gaussian_matvec", "models", "decoder_layer")
 DEFAULT_NODES = (1_000, 10_000)
 # Inductor keeps its precompiled headers in the temporary directory, outside its cache.
@@ -51,27 +55,85 @@ def long_graph(nodes: int) -> Program:
     return fn, (torch.randn(64, 128), torch.randn(128, 128) / 128**0.5, torch.randn(128))
 
 
-def time_first_call(name: str, workload: Workload) -> float:
-    contestant, program = CONTESTANTS[name], workload.build()
+def time_first_call(name: str, workload: Workload, saves_to: Path | None = None) -> float:
+    contestant = Contestant(name, "eager") if name == DYNAMO else CONTESTANTS[name]
+    program = workload.build()
     start = time.perf_counter()
     with torch.set_grad_enabled(workload.trains), contestant.first_call():
         Step(program, workload.trains, contestant.compile).results()
+        seconds = time.perf_counter() - start
+        if saves_to:
+            save(program, contestant, saves_to)
+    return seconds
+
+
+def modules_by_name(program: Program) -> dict[str, torch.nn.Module]:
+    return {f"module {n}": module for n, module in enumerate(modules_of(program[0]))}
+
+
+def can_be_saved(guards: Sequence[Any]) -> list[bool]:
+    """As torch's own filter, which misses the identity checks that other guards are made of."""
+    refused = set(CheckFunctionManager.UNSUPPORTED_SERIALIZATION_GUARD_TYPES)
+    return [
+        not each.is_global and refused.isdisjoint((each.guard_type, *each.derived_guard_types))
+        for each in guards
+    ]
+
+
+def save(program: Program, contestant: Contestant, path: Path) -> None:
+    fn, args = program
+    options = {**contestant.options, "guard_filter_fn": can_be_saved}
+    backend = importlib.import_module("dynabackend.backend").backend
+    call = (lambda *args: fn(*args)) if isinstance(fn, torch.nn.Module) else fn
+    compiled = torch.compile(call, backend=backend, fullgraph=True, dynamic=False, options=options)
+    compiled.aot_compile((args, {})).save_compiled_function(str(path), modules_by_name(program))
+
+
+def time_loading(workload: Workload, path: Path) -> float:
+    program = workload.build()
+
+    def load(_: object) -> Callable[..., Any]:
+        with path.open("rb") as file:
+            return torch.compiler.load_compiled_function(file, external_data=modules)
+
+    modules, start = modules_by_name(program), time.perf_counter()
+    with torch.set_grad_enabled(workload.trains):
+        Step(program, workload.trains, load).results()
     return time.perf_counter() - start
 
 
 def measure(workload: Workload, names: Sequence[str], repeats: int) -> dict[str, float]:
-    """Median seconds by column. A warm run is a second process on the cold run's caches."""
+    """Median seconds by column. A warm run is a second process on the cold run's caches.
+
+    A saved function is loaded with empty caches.
+    """
     times: dict[str, list[float]] = {}
+
+    def run(column: str, caches: str, *call: Any) -> None:
+        seconds = in_fresh_process(*call, environment=dict.fromkeys(CACHE_VARIABLES, caches))
+        times.setdefault(column, []).append(seconds)
+        progress(f" {column} {duration(seconds)};", end="")
+
     progress(f"{workload.name}:", end="")
-    for name in [BASELINE, *names] * repeats:
-        with tempfile.TemporaryDirectory() as caches:
-            environment = dict.fromkeys(CACHE_VARIABLES, caches)
-            for column in [name] if name == BASELINE else [f"{name}, cold", f"{name}, warm"]:
-                seconds = in_fresh_process(time_first_call, name, workload, environment=environment)
-                times.setdefault(column, []).append(seconds)
-                progress(f" {column} {duration(seconds)};", end="")
+    for name in [DYNAMO, TRACING, *names] * repeats:
+        with tempfile.TemporaryDirectory() as caches, tempfile.TemporaryDirectory() as empty:
+            if name in (DYNAMO, TRACING):
+                run(name, caches, time_first_call, name, workload)
+                continue
+            file = Path(caches, "function") if name == OURS else None
+            run(f"{name}, cold", caches, time_first_call, name, workload)
+            run(f"{name}, warm", caches, time_first_call, name, workload, file)
+            if file:
+                run(f"{name}, saved", empty, time_loading, workload, file)
     progress("")
     return {column: statistics.median(each) for column, each in times.items()}
+
+
+def cell(times: Mapping[str, float], column: str) -> str:
+    if column in (DYNAMO, TRACING):
+        return duration(times[column])
+    baseline = times[TRACING if column.endswith("cold") else DYNAMO]
+    return f"{duration(times[column])} {ratio(times[column] / baseline):>6}"
 
 
 def main() -> None:
@@ -88,8 +150,8 @@ def main() -> None:
     parser.add_argument(
         "--peers",
         nargs="*",
-        choices=[name for name in CONTESTANTS if name != BASELINE],
-        default=["dynabackend"],
+        choices=[name for name in CONTESTANTS if name != TRACING],
+        default=[OURS],
         metavar="PEER",
         help="whom to time with empty and warm caches, such as inductor (default: dynabackend)",
     )
@@ -110,17 +172,13 @@ def main() -> None:
     for package in (dynabackend, dynabackend_codegen):
         compileall.compile_dir(package.__path__[0], quiet=1)
     results = {each.name: measure(each, options.peers, options.repeats) for each in workloads}
-    columns = [column for column in results[workloads[0].name] if column != BASELINE]
-    rows = [
-        [
-            name,
-            duration(times[BASELINE]),
-            *(f"{duration(times[c])} {ratio(times[c] / times[BASELINE]):>6}" for c in columns),
-        ]
-        for name, times in results.items()
-    ]
-    legend = f"Time of the first call, and its ratio to {BASELINE}: lower is better."
-    sections = [table(["program", BASELINE, *columns], rows), legend]
+    columns = list(results[workloads[0].name])
+    rows = [[name, *(cell(times, c) for c in columns)] for name, times in results.items()]
+    legend = (
+        f"Time of the first call, and its ratio to {TRACING} for a cold start, or to {DYNAMO} "
+        "for a warm or a saved one: lower is better."
+    )
+    sections = [table(["program", *columns], rows), legend]
     publish(options.output, "First call", sections, {"seconds": results})
 
 

@@ -7,11 +7,11 @@ import io
 import pickle
 import types
 from collections.abc import Mapping
-from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+from dynabackend.caching import kernel_ir
 from dynabackend.caching.names import find, name_of
-from dynabackend.runtime.executable import Executable
 from dynabackend.torch_api import core
 from dynabackend.torch_api.ops import OperatorBase, OpOverloadPacket
 
@@ -19,25 +19,44 @@ from dynabackend.torch_api.ops import OperatorBase, OpOverloadPacket
 _ALIASES = {id(x): f"{core.__name__}:{name}" for name, x in vars(core).items() if callable(x)}
 
 
-def pickled(executable: Executable, attributes: Mapping[str, Any]) -> bytes:
-    """Only the names of the graph's `attributes` are kept, since its owner may update them."""
+def pickled(value: Any, attributes: Mapping[str, Any]) -> bytes:
+    """Only the names of a graph's `attributes` are kept, since its owner may update them."""
+    names, pending = {id(each): name for name, each in attributes.items()}, list[Any]()
+
+    def dumps(value: Any) -> bytes:
+        _Pickler(file := io.BytesIO(), names, pending).dump(value)
+        return file.getvalue()
+
     with core.without_dispatch_modes():
-        _Pickler(file := io.BytesIO(), attributes).dump(replace(executable, with_events=None))
-    return file.getvalue()
+        body, nodes = dumps(value), {}
+        while pending:  # one at a time, since expressions are deeper than pickle can recurse
+            if (node := pending.pop()).serial not in nodes:
+                nodes[node.serial] = dumps(kernel_ir.node_recipe(node))
+    return pickle.dumps((sorted(nodes.items()), body))
 
 
-def unpickled(data: bytes, attributes: Mapping[str, Any]) -> Executable:
+def unpickled(data: bytes, attributes: Mapping[str, Any]) -> Any:
+    known: dict[Any, Any] = dict(attributes)
+    nodes, body = pickle.loads(data)
     with core.without_dispatch_modes():
-        return _Unpickler(io.BytesIO(data), attributes).load()
+        for serial, recipe in nodes:
+            make, fields = _Unpickler(recipe, known).load()
+            known[serial] = make(*fields)
+        return _Unpickler(body, known).load()
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, attributes: Mapping[str, Any]) -> None:
+    def __init__(self, file: io.BytesIO, names: Mapping[int, str], nodes: list[Any]) -> None:
+        """The IR nodes that it meets are added to `nodes`, and written as their serials."""
         super().__init__(file)
-        self._attributes = {id(value): name for name, value in attributes.items()}
+        self._names = names
+        self._nodes = nodes
 
-    def persistent_id(self, value: Any) -> str | None:
-        return self._attributes.get(id(value))
+    def persistent_id(self, value: Any) -> str | int | None:
+        if not kernel_ir.is_node(value):
+            return self._names.get(id(value))
+        self._nodes.append(value)
+        return value.serial
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType):
@@ -46,13 +65,23 @@ class _Pickler(pickle.Pickler):
             return find, (name_of(value),)
         if isinstance(value, types.BuiltinFunctionType) and id(value) in _ALIASES:
             return find, (_ALIASES[id(value)],)
+        return kernel_ir.recipe(value) or _without_cached_properties(value)
+
+
+def _without_cached_properties(value: Any) -> Any:
+    """Leave out what one of our objects can compute again, such as a loaded function."""
+    kind = type(value)
+    state = getattr(value, "__dict__", {}) if kind.__module__.startswith("dynabackend") else {}
+    cached = {name for name in state if isinstance(getattr(kind, name, None), cached_property)}
+    if not cached or kind.__reduce__ is not object.__reduce__:
         return NotImplemented
+    return object.__new__, (kind,), {name: state[name] for name in state if name not in cached}
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, attributes: Mapping[str, Any]) -> None:
-        super().__init__(file)
-        self._attributes = attributes
+    def __init__(self, data: bytes, known: Mapping[str | int, Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._known = known
 
-    def persistent_load(self, name: str) -> Any:
-        return self._attributes[name]
+    def persistent_load(self, name: str | int) -> Any:
+        return self._known[name]

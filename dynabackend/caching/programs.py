@@ -144,7 +144,8 @@ class _Builder:
 
     def dump(self, executable: Executable) -> bytes | None:
         try:
-            return pickled(executable, self._attributes) if executable.is_storable else None
+            bare = replace(executable, with_events=None)
+            return pickled(bare, self._attributes) if executable.is_storable else None
         except Exception as error:
             log.info("a program is not stored: %s", error)
             return None

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import operator
+import os
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import sympy
+import torch
 
 from dynabackend.torch_api import required
+from dynabackend.torch_api.symbols import expr_of
 from dynabackend.torch_api.wrappers import from_tracing
 
 with required():
     from torch._dynamo.exc import TensorifyScalarRestartAnalysis as FloatRestart
     from torch._dynamo.symbolic_convert import TensorifyState
+
+_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,26 @@ class KnownSizes:
 def specialised_floats() -> set[str]:
     """Return the symbols of the Python floats that Dynamo has been told to take as constants."""
     return set(TensorifyState.force_specializations)
+
+
+@required()
+def restart_early(module: torch.fx.GraphModule) -> None:
+    """Have Dynamo start again now, if AOTAutograd would make it do so after tracing `module`.
+
+    It does for each Python float that the graph does not use in arithmetic. Those that are unused,
+    or that an op has already taken as a constant, are known beforehand.
+    """
+    env: Any = getattr(from_tracing("fake_mode"), "shape_env", None)
+    values = env.backed_var_to_val if env else {}
+    floats = {s for s, value in values.items() if isinstance(value, sympy.Float)}
+    for node in module.graph.nodes if floats else ():
+        if isinstance(node.meta.get("example_value"), torch.SymFloat):
+            value = node.meta["example_value"]
+            is_arithmetic = any(user.target in _ARITHMETIC for user in node.users)
+            floats -= expr_of(value, simplified=not is_arithmetic).free_symbols
+    names = set(map(str, floats)) - specialised_floats()
+    if names and "TENSORIFY_PYTHON_SCALARS" not in os.environ:  # which can turn all this off
+        restart_with_constants(names)
 
 
 def restart_with_constants(names: set[str]) -> NoReturn:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import dynabackend
 from dynabackend.caching import keys
 from dynabackend.ops.registry import DECOMPOSITIONS
+from dynabackend.torch_api import aot
 from tests.support import assert_same, compare
 
 TABLE = [0.5, -1.0, float("inf"), 2.0]
@@ -197,3 +198,17 @@ def test_compile_graph_loads_its_programs(work):
         work.restart()
         compare(dynabackend.compile_graph(module, {"strict": True}), plain, randn(4))
     assert work.only_loaded
+
+
+def test_a_float_that_must_be_a_constant_is_found_without_tracing(work, monkeypatch):
+    traced = []
+    monkeypatch.setattr(
+        aot,
+        "aot_autograd",
+        lambda real=aot.aot_autograd, **given: traced.append(1) or real(**given),
+    )
+    fn = lambda x, eps, scale: F.layer_norm(x, [4], eps=eps) * scale
+    compiled = work.compile(fn, dynamic=True)
+    for scale in (0.5, 0.7):
+        compare(compiled, fn, randn(3, 4), 1e-3, scale)
+    assert work.traces == 2 and len(traced) == 1

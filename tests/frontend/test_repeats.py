@@ -81,6 +81,7 @@ def modes(x, w):
         x = F.dropout((x @ w).sin())
         with torch.autocast("cpu"):
             x = (x @ w).float()
+        x = F.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0]
         x = x * x.sum().gt(0) + torch.ones(x.shape)
     return x
 

@@ -25,7 +25,7 @@ from dynabackend.ops.registry import DECOMPOSITIONS, TRACING_KERNELS
 from dynabackend.torch_api import aot, core, wrappers
 from dynabackend.torch_api.ops import python_kernels
 from dynabackend.torch_api.settings import runs_users_code_in_tracing
-from dynabackend.torch_api.shape_effects import FloatRestart
+from dynabackend.torch_api.shape_effects import FloatRestart, restart_early
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ def trace(
 
     With `eager_backward`, it gets the backward graph now rather than at its first use.
     """
+    restart_early(module)
     spell_out_flex_attention(module)
     placeholders = module.graph.find_nodes(op="placeholder")
     tracer = _Tracer(partitioner, compiler, [*map(is_module_state, placeholders, examples)])

@@ -76,7 +76,7 @@ class Calls:
     def _is_size(self, value: Any) -> bool:
         """Return whether the graph's integer inputs give a size, or each size of a shape."""
         if isinstance(value, torch.SymInt):
-            symbols = getattr(expression(value), "free_symbols", set())
+            symbols: set[Any] = getattr(expression(value), "free_symbols", set())
             return hint_of(value) is not None and symbols <= self._symbols
         return type(value) is int or (isinstance(value, tuple) and all(map(self._is_size, value)))
 

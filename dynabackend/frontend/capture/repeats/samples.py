@@ -17,6 +17,7 @@ from dynabackend.frontend.importing.signature import expression
 from dynabackend.graph.graph import leaves
 from dynabackend.ops.registry import DECOMPOSITIONS
 from dynabackend.torch_api import aot, core, repeats
+from dynabackend.torch_api.ops import OpOverload, schema_of
 from dynabackend.torch_api.wrappers import OutputType, from_tracing
 
 _TAG = "dynabackend_sample"
@@ -166,6 +167,15 @@ def _is_pure(node: fx.Node) -> bool:
     results = leaves(node.meta.get("val"))
     return (
         node.op == "call_function"
-        and not (is_random(node) or has_effect(node) or node.meta.get("unbacked_bindings"))
+        and not (_draws(node) or has_effect(node) or node.meta.get("unbacked_bindings"))
         and all(value is None or isinstance(value, torch.Tensor | int) for value in results)
     )
+
+
+def _draws(node: fx.Node) -> bool:
+    """Attention is tagged as random, but is so only with dropout."""
+    if not (is_random(node) and isinstance(node.target, OpOverload)):
+        return is_random(node)
+    names = [argument.name for argument in schema_of(node.target).arguments]
+    given: dict[str, Any] = dict(zip(names, node.args, strict=False)) | node.kwargs
+    return "dropout_p" not in names or given.get("dropout_p", 0) != 0
