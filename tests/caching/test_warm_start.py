@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import dynabackend
 from dynabackend.caching import keys
 from dynabackend.ops.registry import DECOMPOSITIONS
+from dynabackend.runtime.frozen_values import FrozenValues
 from dynabackend.torch_api import aot
 from tests.support import assert_same, compare
 
@@ -212,3 +213,13 @@ def test_a_float_that_must_be_a_constant_is_found_without_tracing(work, monkeypa
     for scale in (0.5, 0.7):
         compare(compiled, fn, randn(3, 4), 1e-3, scale)
     assert work.traces == 2 and len(traced) == 1
+
+
+def test_frozen_values_come_from_the_parameters_of_this_process(work):
+    for _ in range(2):
+        model = torch.nn.BatchNorm1d(4).eval()
+        model.running_var.uniform_(1, 2)
+        with torch.no_grad():
+            compare(work.compile(model, freeze=True), model, randn(30, 4))
+    assert work.only_loaded
+    assert any(isinstance(x, FrozenValues) for x in work.loaded[0].namespace.values())
