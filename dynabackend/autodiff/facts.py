@@ -48,6 +48,16 @@ class Facts:
         sources = [read.tensor for read in tensor.reads] if is_unread else []  # type: ignore[attr-defined]
         return any(each in self._analysis.pairwise for each in (tensor, *sources))
 
+    def operands_in_memory(self, call: fx.Node) -> list[fx.Node]:
+        """Return the operands that a call needs stored. A convolution pads a copy of its own."""
+        results = self._results[call]
+        own = self._own.get(results[0].base.origin, ()) if results else ()
+        products = [x for x in own if isinstance(x, Computed) and x in self._analysis.gemms]
+        read = {each.tensor for x in products for each in x.reads}
+        if not any(isinstance(x, Assembled) and x in own for x in read):
+            return call.all_input_nodes
+        return [n for n in call.all_input_nodes if any(x.base in read for x in self._results[n])]
+
     def has_channels_last(self, node: fx.Node) -> bool:
         """Return whether planning gives channels last to a result that tracing did not."""
         results, moved = self._results[node], self._analysis.former_types

@@ -9,6 +9,7 @@ from dynabackend.autodiff.budget import memory_budget_of
 from dynabackend.autodiff.facts import Analyser, Facts
 from dynabackend.autodiff.joint import Joint, ancestors
 from dynabackend.autodiff.rewrites import (
+    expose_normalisation,
     expose_row_statistics,
     expose_selections,
     with_channels_last,
@@ -30,6 +31,7 @@ def partition(
     if partitioners.has_recomputable_ops(module):
         module = partitioners.cleanup_recompute_tags(module, is_default_partition=False)
     partitioners.force_save_bw_mutation_src(module)
+    expose_normalisation(module.graph)
     joint, facts = Joint(module, num_fwd_outputs), Facts(module, analyse)
     if expose_selections(joint, facts) | expose_row_statistics(joint, facts):
         joint, facts = Joint(module, num_fwd_outputs), Facts(module, analyse)

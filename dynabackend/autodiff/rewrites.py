@@ -12,7 +12,7 @@ from dynabackend.autodiff.facts import Facts
 from dynabackend.autodiff.joint import Joint, ancestors
 from dynabackend.autodiff.traced import estimated_bytes
 from dynabackend.ops.registry import Form, aten
-from dynabackend.torch_api.aot import detect_fake_mode
+from dynabackend.torch_api.aot import detect_fake_mode, must_recompute
 
 
 def _call(graph: fx.Graph, like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -112,3 +112,32 @@ def _is_gradient_of(ranking: fx.Node, zeros: fx.Node, dim: int, *entries: fx.Nod
     shapes = [str(node.meta["val"].shape) for node in (zeros, *entries)]
     is_alike = shapes[0] == str(matrix.shape) and shapes[1] == shapes[2]
     return is_alike and (dim - ranked_dim) % matrix.ndim == 0
+
+
+def expose_normalisation(graph: fx.Graph) -> None:
+    """Spell out what a batch norm does with its statistics, so that it can be done again."""
+    ops = aten._native_batch_norm_legit_functional.default
+    for node in graph.find_nodes(op="call_function", target=ops):
+        x, weight, bias, _, _, is_training, *_ = cast(Any, node.args)
+        parts = {user.args[1]: user for user in node.users}
+        operands = [each.meta["val"] for each in (x, weight, bias) if each is not None]
+        is_plain = len(operands) == 3 and all(each.dtype.itemsize >= 4 for each in operands)
+        if not (is_training and is_plain and parts.keys() >= {0, 1, 2}) or must_recompute(node):
+            continue
+        for part in parts.values():
+            node.append(part)
+        with graph.inserting_before(max(parts.values()).next):
+
+            def call(op: Any, *args: Any) -> fx.Node:
+                return _call(graph, parts[0], op, *args)
+
+            def by_channel(vector: fx.Node) -> fx.Node:
+                for dim in range(1, operands[0].ndim - 1):
+                    vector = call(aten.unsqueeze.default, vector, dim)
+                return vector
+
+            scale = by_channel(call(aten.mul.Tensor, parts[2], weight))
+            centred = call(aten.sub.Tensor, x, by_channel(parts[1]))
+            result = call(aten.addcmul.default, by_channel(bias), centred, scale)
+        if str(result.meta["val"].stride()) == str(parts[0].meta["val"].stride()):
+            parts[0].replace_all_uses_with(result)

@@ -82,10 +82,13 @@ class _Costs:
         self.largest_pairwise = facts.memory_budget
         calls = [node for node in joint.nodes if self.forms[node] in (Form.STORED, Form.PRODUCT)]
         self.stored_in_forward = joint.exposed | with_bases(
-            each for c in calls if c in joint.forward for each in (c, *c.all_input_nodes)
+            each for c in calls if c in joint.forward for each in (c, *facts.operands_in_memory(c))
         )
         self.stored_in_backward = with_bases(
-            each for call in calls if call not in joint.forward for each in call.all_input_nodes
+            each
+            for call in calls
+            if call not in joint.forward
+            for each in facts.operands_in_memory(call)
         )
         # Callers may modify an input or a result in place, unless eager saves it too.
         self.unsafe = {

@@ -82,3 +82,8 @@ def test_reductions_over_any_axes_fuse_with_what_feeds_and_follows(dims):
         return z.sum(dims).abs().sqrt(), z.amax(dims) * 2, z.square().mean(dims) + 1
 
     check_fused(fn, randn(20, 50, 70), randn(50, 1), kernels=1)
+
+
+def test_a_few_rows_share_one_pass_over_a_large_weight():
+    fn = lambda x, w: torch.nn.functional.linear(x.mean(-1), w)
+    assert len(check_fused(fn, randn(8, 640, 16), randn(500, 640)).launches) == 2

@@ -109,9 +109,18 @@ class Candidate:
             kept = self._fewer_axes(axes, used, int(max(region.points, work)))
         if kept and region.reduced_axes and kept[0] is not axes[0] and not self.is_streamed:
             kept = None
+        if kept and not self.is_streamed and self._spreads_a_weight(region, kept):
+            kept = None
         if kept is None and costs.has_long_reduction(self.tensor) and not self.is_streamed:
             raise Refusal("its uses need it whole, or across their rows")
         return axes if kept is None else kept
+
+    def _spreads_a_weight(self, region: Region, kept: list[Var]) -> bool:
+        """Return whether each of a few rows would read all of a product's large factor."""
+        factors = (x for node in region.reductions if len(node.args) > 1 for x in node.args)
+        spans = (region.live(factor.free) for factor in factors if is_short(kept))
+        sizes = (points(region.env, span) for span in spans if set(kept).isdisjoint(span))
+        return max(sizes, default=0) * 4 > self.machine.local_bytes
 
     def _fewer_axes(self, axes: list[Var], used: set[Var], work: int) -> list[Var] | None:
         env, machine = self.tensor.env, self.machine

@@ -196,7 +196,9 @@ class _Blocker:
             not fits and _term_bytes(self.found.panel, self.found.total, self.setting) > _FAR_BYTES
         )
         if self.has_few_rows and not self.packs_rows and (rows >= _ROWS_FOR_A_PANEL or not is_far):
-            return self._stage(False, 0, 0, 0 if terms * self.width <= room else _TERMS_IN_A_BLOCK)
+            return self._stage(
+                False, 0, 0, 0 if 2 * terms * self.width <= room else _TERMS_IN_A_BLOCK
+            )
         most = room // _TERMS_IN_A_BLOCK
         if self.packs_rows and not is_converted:
             return self._stage(False, most * 3 // 4, 2 * most, _TERMS_IN_A_BLOCK)
