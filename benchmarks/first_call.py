@@ -82,6 +82,7 @@ def can_be_saved(guards: Sequence[Any]) -> list[bool]:
 
 def save(program: Program, contestant: Contestant, path: Path) -> None:
     fn, args = program
+    torch._dynamo.config.enable_aot_compile = True  # it is off in torch 2.11
     options = {**contestant.options, "guard_filter_fn": can_be_saved}
     backend = importlib.import_module("dynabackend.backend").backend
     call = (lambda *args: fn(*args)) if isinstance(fn, torch.nn.Module) else fn

@@ -31,8 +31,9 @@ def arguments(fn, rows=5):
 def compile_ahead(fn, **options):
     args, options = arguments(fn), {"strict": True, **options}
     torch._dynamo.mark_dynamic(args[0], 0)
-    compiled = torch.compile(fn, backend=backend, fullgraph=True, options=options)
-    return compiled.aot_compile((args, {}))
+    with torch._dynamo.config.patch(enable_aot_compile=True):  # it is off in torch 2.11
+        compiled = torch.compile(fn, backend=backend, fullgraph=True, options=options)
+        return compiled.aot_compile((args, {}))
 
 
 def write_files():

@@ -70,10 +70,13 @@ def test_files_of_each_version_open(fn, version):
     written_by = json.loads(saved._members(ours)["function.json"])["torch"]
     if written_by == torch.__version__ and sys.version.split()[0].encode() in file:
         compare(load(file), fn, *arguments(fn, 9))
-    elif fn is serving or written_by == torch.__version__:  # torch refuses its own part
+    elif written_by == torch.__version__ or fn is serving:  # torch would refuse its own part
         graph = SavedFunction.deserialize_compile_artifacts(ours)
-        results = (lambda *args: (fn(*args),)) if fn is serving else fn
-        compare(lambda x, y: tuple(graph(len(x), x, y)), results, *arguments(fn, 9))
+        calls = {
+            serving: lambda x, total: graph(total, len(x), x)[0],
+            training: lambda x, weight: graph(len(x), x, weight),
+        }
+        compare(calls[fn], fn, *arguments(fn, 9))
     else:
         with pytest.raises(RuntimeError, match="was saved with torch"):
             SavedFunction.deserialize_compile_artifacts(ours)
