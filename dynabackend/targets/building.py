@@ -48,7 +48,10 @@ def _side_by_side(targets: Mapping[Launch, Target]) -> dict[Launch, Future[Compi
     try:
         for launch, target in targets.items():
             # Torch keeps its settings in context variables.
-            jobs[launch] = pool.submit(contextvars.copy_context().run, target.compile, launch)
+            try:
+                jobs[launch] = pool.submit(contextvars.copy_context().run, target.compile, launch)
+            except RuntimeError:  # the main thread has ended, so the caller compiles the rest
+                break
             if len(jobs) == 1:
                 wait(jobs.values())  # the first one loads the code generator
         wait(jobs.values())

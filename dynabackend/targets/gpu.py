@@ -6,6 +6,7 @@ import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -53,6 +54,13 @@ class GpuTarget(Target):
         # Triton compiles without the GIL. A test's policy may draw its choices in order.
         return self.policy is by_cost and not self.dry_run and _is_real(self.device)
 
+    @property
+    def identity(self) -> str:
+        import triton
+
+        can_run = (_is_real(self.device), is_interpreting())
+        return repr((triton.__version__, self.machine, self.arch, self.allow_tf32, can_run))
+
     def build(self, launch: Launch) -> TritonKernel:
         device, given = self.device, (launch.kernel, _name(launch), _header(launch), self.arch)
         build = functools.partial(
@@ -91,6 +99,9 @@ class TritonKernel(CompiledKernel):
         self._autotuner = autotuner
         self._index = device.index if device.type == "cuda" and _is_real(device) else None
         self._launch: Launcher = self._choose_and_launch if _is_real(device) else lambda *_: 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TritonKernel, (self.kernel, self._device, self._autotuner)
 
     @property
     def source(self) -> str:

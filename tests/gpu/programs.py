@@ -54,6 +54,18 @@ def special_functions(device, **options):
 
 
 @program
+def complex_numbers_and_segments(device, **options):
+    def fn(z, x, index):
+        field = torch.exp(2j * x[:, None] * x) @ (z.sqrt() / (z.log() + 5))
+        nearest = x[:4].scatter_reduce(0, index, field.abs(), "amin", include_self=False)
+        return field, z.prod(), nearest, x.histc(5, -1, 1)
+
+    z, index = randn(20, dtype=torch.complex64), torch.arange(20) % 4
+    args = z.to(device), randn(20, device=device), index.to(device)
+    check(fn, *args, rtol=1e-4, atol=1e-4, **options)
+
+
+@program
 def pairwise_gradients(device, **options):
     def fn(x, y):
         return (-(x[:, None] - y[None]).square().sum(-1)).exp().sum(1)

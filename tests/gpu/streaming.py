@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import randn
 from torch.utils.checkpoint import checkpoint
 
@@ -130,6 +131,16 @@ def rows_that_are_masked_throughout_run_again(device, **options):
     lengths = torch.tensor([50, 0], device=device)
     compiled = streamed(fn, *heads(device, 140, count=2), lengths, matrix=140 * 140, **options)
     assert any("while " in kernel.source for kernel in kernels(compiled))
+
+
+@program
+def losses_over_rows_and_columns_store_no_logits(device, **options):
+    def fn(x, y, target):
+        logits = F.normalize(x) @ y.T * 3
+        return F.cross_entropy(logits, target) + F.cross_entropy(logits.T, target)
+
+    x, y = (randn(100, 10, device=device, requires_grad=True) for _ in range(2))
+    streamed(fn, x, y, torch.randint(100, (100,), device=device), matrix=100 * 100, **options)
 
 
 @program

@@ -2,6 +2,7 @@
 
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
 from tests.codegen.gpu.cases import CASES, build
 from tests.codegen.gpu.interpreted import MARGINS, compare
 from tests.gpu.programs import PROGRAMS
-from tests.support import check, compile_strict
+from tests.support import assert_same, check, compile_strict, run_with_gradients
 
 IS_REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"
 HAS_GPU = torch.cuda.is_available() and not IS_REHEARSAL
@@ -76,3 +77,21 @@ def test_indices_beyond_32_bits():
     x[-2] = 7
     compiled = compile_strict(lambda x: (x + 1).argmax())
     assert compiled(x) == (1 << 31) + 3 and compiled.launches
+
+
+@not_rehearsed
+def test_replayed_graphs_train_as_eager_does():
+    layer = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).cuda()
+    compiled, kept = compile_strict(layer, mode="reduce-overhead"), []
+    replay = torch.cuda.CUDAGraph.replay
+    with mock.patch.object(
+        torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay
+    ) as spy:
+        for _ in range(6):
+            x = torch.randn(32, 64, device="cuda", requires_grad=True)
+            kept.append(
+                [run_with_gradients(f, [x], [*layer.parameters()]) for f in (compiled, layer)]
+            )
+    assert spy.call_count == 10
+    for ours, eagers in kept:
+        assert_same(ours, eagers, rtol=1e-4, atol=1e-4, strides=False)

@@ -316,7 +316,11 @@ class _Emitter:
     def _compute(self, node: Expr) -> None:
         writer = self._writer
         if isinstance(node, Reduce):
-            (accumulator,) = _accumulators(writer, [node])
+            family = [node]
+            if node.reducer.family:
+                others = (each for each in self._stage.nodes if isinstance(each, Reduce))
+                family = [each for each in others if family_of(each) is family_of(node)]
+            (accumulator,) = _accumulators(writer, family)
             accumulator.start()
             accumulator.add()
             accumulator.finish()

@@ -39,10 +39,10 @@ _TENSOR_CORE_SHAPES = [
     Shape(rows, columns, threads=2 * rows)
     for rows, columns in ((128, 128), (128, 64), (64, 64), (128, 32), (64, 32), (64, 16))
 ]
-_PLAIN_SHAPES = [Shape(64, 64, 256), Shape(32, 64, 128), Shape(32, 32, 128), Shape(16, 16, 128)]
+_PLAIN_SHAPES = [Shape(64, 64, 256), *(Shape(32, columns, 128) for columns in (64, 32, 16))]
 # How many of a thread's 255 registers results may take. Factors take more of them where the matrix
 # instruction cannot read shared memory, and most where there is none.
-_REGISTERS_BESIDE_SHARED_FACTORS, _REGISTERS, _REGISTERS_WITHOUT_TENSOR_CORES = 136, 104, 56
+_REGISTERS_BESIDE_SHARED_FACTORS, _REGISTERS, _REGISTERS_WITHOUT_TENSOR_CORES = 136, 104, 48
 _SPARE_SHARED_BYTES = 16 << 10  # for reductions and changes of layout
 
 
@@ -85,6 +85,9 @@ class MatrixTiles:
             p.terms in fixed and self._tiles(p.terms, fixed) == 1 for p in self._products.values()
         ):
             shapes = [s for s in shapes if s.columns < 128]  # held factors take much shared memory
+        is_chained = any(spread_side(*each) for each in self._products.items())
+        if is_chained and not self._is_all_fast and self._arch.name not in ("90", "100"):
+            shapes = [s for s in shapes if s.columns < 64]  # the assembler spills the factors
         options = [(self._blocks(fixed, shape), shape) for shape in shapes]
         fitting = [each for each in options if self._fits(*each, other_tiles)] or options[-1:]
         fewest_rows = min(fitting, key=lambda each: max(each[1].rows, shapes[0].rows // 2))

@@ -23,16 +23,11 @@ from dynabackend_codegen.gpu.schedule.extents import (
     power_of_two_below,
     powers_of_two,
 )
+from dynabackend_codegen.gpu.schedule.hazards import may_load_after_store
+from dynabackend_codegen.gpu.schedule.hoisting import Hoister, count_programs, work_of
 from dynabackend_codegen.gpu.schedule.joining import join
 from dynabackend_codegen.gpu.schedule.online import in_two_passes
-from dynabackend_codegen.gpu.schedule.products import (
-    EXP_SUMS,
-    WIDEST_HELD,
-    factors,
-    is_pairwise,
-    must_be_product,
-    spread_side,
-)
+from dynabackend_codegen.gpu.schedule.products import EXP_SUMS, WIDEST_HELD, spread_side
 from dynabackend_codegen.gpu.schedule.scratch import Scratch
 from dynabackend_codegen.gpu.schedule.skipping import find_bounds, skipping_within
 from dynabackend_codegen.gpu.schedule.stages import (
@@ -53,15 +48,12 @@ from dynabackend_codegen.gpu.schedule.tiling import (
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.expr import Buffer, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var, as_index
-from dynabackend_codegen.ir.kernel import Kernel, Nest, Store, StoreMode
+from dynabackend_codegen.ir.kernel import Kernel, Nest, Store
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 
 _PROGRAMS_PER_PROCESSOR = 4
 _LANES = 32  # the least that a program takes of a contiguous variable
-_MOST_FEATURES_IN_PLACE = 8
-_READS_WORTH_A_COPY = 128
-_TILES_WORTH_A_COPY = 4
 _LAUNCHES_WORTH_SKIPPING = 1024  # tensor cores get through terms far faster than other loops
 _FEWEST_CHUNK_ROWS = 256  # with fewer, reading the other factor takes longer than multiplying
 
@@ -100,12 +92,17 @@ class _Planner:
         self._one_program_work = serial // 4  # one program does this before another launch starts
         self._side_output_work = serial // 16  # every program may do this for a store of one
         self._long_program_work = serial * 2  # a program with more is split if processors are idle
+        self._fewest_split_terms = serial // 32  # beside a product, whose partial results are large
         self._free_repeated_work = serial * 8  # all programs repeat this in the time of a launch
+
+    @property
+    def _hoister(self) -> Hoister:
+        return Hoister(self._sizes, self._free_repeated_work, self.scratch.lengths)
 
     def plan_in_place(self, nest: Nest) -> list[Stage]:
         """Plan `nest`, first copying any input that it would overwrite before reading it."""
         stages = self._plan(nest)
-        unsafe = {b for b in nest.updated_in_place if _may_load_after_store(b, stages)}
+        unsafe = {b for b in nest.updated_in_place if may_load_after_store(b, stages)}
         if not unsafe:
             return stages
         loads = [n for n in nest.nodes if isinstance(n, Load) and n.buffer in nest.updated_in_place]
@@ -138,11 +135,11 @@ class _Planner:
         tiling = choose_tiling(body, grid, (), self._sizes, self._gpu, choices)
         mappings = self._mappings(tiling, grid, {})
         whole = Nest((*own, *later), nest.parallel)
-        if early := self._find_early(body, tiling, mappings, (), choices):
+        if early := self._hoister.early(body, tiling, mappings, (), choices):
             return self._plan(nest, False) if side_outputs else self._plan_first(early, whole)
         if stages := self._plan_wide_product(own, whole, grid, tiling, choices):
             return stages
-        if strided := self._find_strided_features(body, mappings, choices):
+        if strided := self._hoister.strided_features(body, mappings, choices):
             untiled = [var for var in mappings if mappings[var].block == 1]
             return self._plan_first(strided, whole, untiled)
         if stages := self._split_long_reductions(body, whole, tiling, mappings, choices):
@@ -221,8 +218,7 @@ class _Planner:
         return [replace(stage, chunking=chunking) for stage in stages] + self._plan(rest)
 
     def _work(self, stores: Sequence[Store]) -> int:
-        stored = sum(self._sizes.points(store.over) for store in stores)
-        return stored + self._sizes.work(_nodes(stores))
+        return work_of(stores, self._sizes)
 
     def _is_undivided(
         self, stores: Sequence[Store], work: int, name: str, choices: Choices
@@ -309,7 +305,7 @@ class _Planner:
         mappings = self._mappings(tiling, grid, parts)
         if own and any(mappings[var].is_looped for node in nodes for var in node.free):
             return None  # the partial results do not fit in registers beside the other values
-        if early := self._find_early(body, tiling, mappings, nodes, choices):
+        if early := self._hoister.early(body, tiling, mappings, nodes, choices):
             return self._plan_first(early, whole)
 
         stores, finished = self.scratch.save_partials(nodes, [*parts.values()], [*mappings])
@@ -343,7 +339,7 @@ class _Planner:
         choices: Choices,
     ) -> list[Stage] | None:
         """Divide the innermost long reductions among programs, if processors would be idle."""
-        programs = self._programs(mappings, mappings)
+        programs = count_programs(mappings, mappings, self._sizes)
         long_work = programs * self._long_program_work
         is_idle = programs * 2 <= self._gpu.arch.processors
         if any(mappings[v].is_looped for each in tiling.products.values() for v in each.sides):
@@ -370,6 +366,9 @@ class _Planner:
             is_held = not any(mappings[var].is_looped for var in node.free)
             pays = (
                 is_idle
+                and (
+                    not tiling.products or self._sizes.points(node.over) >= self._fewest_split_terms
+                )
                 and (is_held or self._sizes.points(node.free) <= self._long_program_work)
                 and self._sizes.work(postorder([node])) * 2 > long_work // 4
                 and can_split(node)
@@ -389,98 +388,6 @@ class _Planner:
         nodes = [node for node in first if split in node.over and node.free.issuperset(grid)]
         later, scope = list(whole.stores), choices.within("split")
         return self._plan_partials(nodes, [], later, grid, [split], whole.parallel, scope)
-
-    def _programs(self, mappings: dict[Var, LoopMapping], along: Iterable[Var]) -> int:
-        divided = [var for var in along if mappings[var].kind is MappingKind.GRID]
-        return math.prod(ceil_div(self._sizes.ceiling(v), mappings[v].block) for v in divided)
-
-    def _find_early(
-        self,
-        body: Nest,
-        tiling: Tiling,
-        mappings: dict[Var, LoopMapping],
-        partials: Collection[Expr],
-        choices: Choices,
-    ) -> list[Expr]:
-        """Find the values that an earlier stage must compute, or that are costly to repeat."""
-        allowance = max(self._work(body.stores) // 4, self._free_repeated_work)
-        numbers = itertools.count()
-        early: list[Expr] = []
-
-        def is_early(node: Expr) -> bool:
-            if isinstance(node, Scan):
-                # A running total is carried by the one loop around it, within one program.
-                kind = mappings[node.along].kind
-                loops = [var for var in node.free if mappings[var].is_looped]
-                found = kind in (MappingKind.GRID, MappingKind.SPLIT) or (
-                    kind is MappingKind.LOOP and len(loops) > 1
-                )
-            elif must_be_product(node) and node not in tiling.products:
-                found = True
-            elif isinstance(node, Reduce) and node not in partials:
-                covered = node.free.union(filter(None, (mappings[var].part for var in node.free)))
-                repeats = self._programs(mappings, set(mappings) - covered) - 1
-                found = repeats > 0 and choices.flag(
-                    f"hoist.{next(numbers)}",
-                    self._sizes.work(postorder([node])) * repeats > allowance,
-                )
-            else:
-                found = False
-            if found:
-                early.append(node)
-            return found
-
-        postorder((x for store in body.stores for x in store.operands), is_early)
-        return early or self._find_repeated_factors(tiling, mappings, choices)
-
-    def _find_repeated_factors(
-        self, tiling: Tiling, mappings: dict[Var, LoopMapping], choices: Choices
-    ) -> list[Expr]:
-        """Find the factors of products that many tiles would each compute from memory."""
-        found = []
-        for node, product in tiling.products.items():
-            others = product.sides[::-1] if product.column else []
-            for factor, other in zip(factors(node), others, strict=False):
-                loads = (x for x in postorder([factor]) if isinstance(x, Load) and x is not factor)
-                is_exponent = node.reducer in EXP_SUMS and factor is node.args[0]
-                if is_exponent or not any(load.free >= factor.free for load in loads):
-                    continue
-                is_kept = mappings[other].kind is MappingKind.LOOP and not any(
-                    mappings[var].is_looped for var in factor.free
-                )
-                tiles = ceil_div(self._sizes.ceiling(other), mappings[other].block)
-                pays = tiles >= _TILES_WORTH_A_COPY and not (
-                    is_kept or is_pairwise(factor, product.terms)
-                )
-                found.append((factor, pays))
-        return [x for n, (x, pays) in enumerate(found) if choices.flag(f"save_factor.{n}", pays)]
-
-    def _find_strided_features(
-        self, body: Nest, mappings: dict[Var, LoopMapping], choices: Choices
-    ) -> list[Expr]:
-        """Find the strided loads that are repeated so often that a transposed copy pays."""
-
-        def is_strided(load: Load) -> bool:
-            feature = adjacent_variable(load.index)
-            return (
-                feature is not None
-                and (mappings[feature].kind, mappings[feature].block) == (MappingKind.LOOP, 1)
-                and any(mappings[var].block > 1 for var in load.free)
-                and load.buffer not in self.scratch.lengths
-            )
-
-        def pays(load: Load) -> bool:
-            feature = adjacent_variable(load.index)
-            return (
-                feature is not None
-                and self._sizes.ceiling(feature) > _MOST_FEATURES_IN_PLACE
-                and self._sizes.points(load.free) * _READS_WORTH_A_COPY <= work
-                and self._free_repeated_work * _READS_WORTH_A_COPY < work
-            )
-
-        work = self._work(body.stores)
-        loads = [node for node in body.nodes if isinstance(node, Load) and is_strided(node)]
-        return [load for n, load in enumerate(loads) if choices.flag(f"transpose.{n}", pays(load))]
 
     def _plan_first(
         self, nodes: Sequence[Expr], nest: Nest, outermost: Collection[Var] = ()
@@ -562,37 +469,3 @@ def _stage(stores: Sequence[Store], mappings: dict[Var, LoopMapping], tiling: Ti
     new = Rewriter(after=expand_if_held)
     stores = [replace(s, index=new.index(s.index), value=new.expr(s.value)) for s in stores]
     return Stage(_nest_of(stores), mappings, tiling.warps, tiling.scope, tiling.pipelining)
-
-
-def _may_load_after_store(buffer: Buffer, stages: Sequence[Stage]) -> bool:
-    """Return whether an element of `buffer` might be loaded after it has been overwritten."""
-
-    def loads(nodes: Iterable[Expr]) -> list[Load]:
-        return [node for node in nodes if isinstance(node, Load) and node.buffer == buffer]
-
-    is_written = False
-    for stage in stages:
-        loaded = loads(stage.nest.nodes)
-        if loaded and is_written:
-            return True
-        stores = [store for store in stage.nest.stores if store.buffer == buffer]
-        is_written = is_written or bool(stores)
-        if not (loaded and stores):
-            continue
-        parts = {mapping.part for mapping in stage.mappings.values()}
-        divided = {
-            v for v, w in stage.mappings.items() if w.kind in (MappingKind.GRID, MappingKind.SPLIT)
-        } - parts
-        if any(s.mode is not StoreMode.ONCE or not divided.issubset(s.over) for s in stores):
-            return True
-        if not {load.index for load in loaded} <= {store.index for store in stores}:
-            return True
-        for node in stage.nest.nodes:
-            if (  # a pass over the elements that a loop may repeat after some have been stored
-                isinstance(node, Reduce)
-                and any(stage.mappings[var].kind is MappingKind.LOOP for var in node.free)
-                and any(var in store.over for var in stage.loops(node.over) for store in stores)
-                and loads(postorder(node.args))
-            ):
-                return True
-    return False

@@ -86,7 +86,7 @@ def is_sequential(node: Reduce, sizes: SizeClass) -> bool:
 
     That suits a sum over the features of point pairs, whose tile is large without them.
     """
-    if has_fixed_order(node) and len(node.over) != 1:
+    if has_fixed_order(node) and (len(node.over) != 1 or not node.reducer.prim):
         return True
     if node.reducer not in (reducers.SUM, reducers.DOT) or product_axes(node, sizes):
         return False

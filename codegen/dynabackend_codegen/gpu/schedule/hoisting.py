@@ -1,0 +1,135 @@
+"""Finds the values that a stage should load from scratch memory, and not compute itself."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+
+from dynabackend_codegen.choices import Choices
+from dynabackend_codegen.gpu.schedule.extents import SizeClass, ceil_div
+from dynabackend_codegen.gpu.schedule.products import (
+    EXP_SUMS,
+    factors,
+    is_pairwise,
+    must_be_product,
+)
+from dynabackend_codegen.gpu.schedule.stages import LoopMapping, MappingKind
+from dynabackend_codegen.gpu.schedule.tiling import Tiling, adjacent_variable
+from dynabackend_codegen.ir.expr import Buffer, Expr, Load, Reduce, Scan
+from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.kernel import Nest, Store
+from dynabackend_codegen.ir.traversal import postorder
+
+_MOST_FEATURES_IN_PLACE = 8
+_READS_WORTH_A_COPY = 128
+_TILES_WORTH_A_COPY = 4
+
+
+def work_of(stores: Sequence[Store], sizes: SizeClass) -> int:
+    """Count the terms of reductions and the stored elements."""
+    nodes = postorder(operand for store in stores for operand in store.operands)
+    return sum(sizes.points(store.over) for store in stores) + sizes.work(nodes)
+
+
+def count_programs(
+    mappings: Mapping[Var, LoopMapping], along: Iterable[Var], sizes: SizeClass
+) -> int:
+    divided = [var for var in along if mappings[var].kind is MappingKind.GRID]
+    return math.prod(ceil_div(sizes.ceiling(var), mappings[var].block) for var in divided)
+
+
+class Hoister:
+    def __init__(
+        self, sizes: SizeClass, free_repeated_work: int, scratch: Container[Buffer]
+    ) -> None:
+        """All programs together may repeat `free_repeated_work` in the time of a launch."""
+        self._sizes, self._free_repeated_work, self._scratch = sizes, free_repeated_work, scratch
+
+    def early(
+        self,
+        body: Nest,
+        tiling: Tiling,
+        mappings: dict[Var, LoopMapping],
+        partials: Collection[Expr],
+        choices: Choices,
+    ) -> list[Expr]:
+        """Find the values that an earlier stage must compute, or that are costly to repeat."""
+        allowance = max(work_of(body.stores, self._sizes) // 4, self._free_repeated_work)
+        numbers = itertools.count()
+        early: list[Expr] = []
+
+        def is_early(node: Expr) -> bool:
+            if isinstance(node, Scan):
+                # A running total is carried by the one loop around it, within one program.
+                kind = mappings[node.along].kind
+                loops = [var for var in node.free if mappings[var].is_looped]
+                found = kind in (MappingKind.GRID, MappingKind.SPLIT) or (
+                    kind is MappingKind.LOOP and len(loops) > 1
+                )
+            elif must_be_product(node) and node not in tiling.products:
+                found = True
+            elif isinstance(node, Reduce) and node not in partials:
+                covered = node.free.union(filter(None, (mappings[var].part for var in node.free)))
+                repeats = count_programs(mappings, set(mappings) - covered, self._sizes) - 1
+                found = repeats > 0 and choices.flag(
+                    f"hoist.{next(numbers)}",
+                    self._sizes.work(postorder([node])) * repeats > allowance,
+                )
+            else:
+                found = False
+            if found:
+                early.append(node)
+            return found
+
+        postorder((x for store in body.stores for x in store.operands), is_early)
+        return early or self._repeated_factors(tiling, mappings, choices)
+
+    def _repeated_factors(
+        self, tiling: Tiling, mappings: dict[Var, LoopMapping], choices: Choices
+    ) -> list[Expr]:
+        """Find the factors of products that many tiles would each compute from memory."""
+        found = []
+        for node, product in tiling.products.items():
+            others = product.sides[::-1] if product.column else []
+            for factor, other in zip(factors(node), others, strict=False):
+                loads = (x for x in postorder([factor]) if isinstance(x, Load) and x is not factor)
+                is_exponent = node.reducer in EXP_SUMS and factor is node.args[0]
+                if is_exponent or not any(load.free >= factor.free for load in loads):
+                    continue
+                is_kept = mappings[other].kind is MappingKind.LOOP and not any(
+                    mappings[var].is_looped for var in factor.free
+                )
+                tiles = ceil_div(self._sizes.ceiling(other), mappings[other].block)
+                pays = tiles >= _TILES_WORTH_A_COPY and not (
+                    is_kept or is_pairwise(factor, product.terms)
+                )
+                found.append((factor, pays))
+        return [x for n, (x, pays) in enumerate(found) if choices.flag(f"save_factor.{n}", pays)]
+
+    def strided_features(
+        self, body: Nest, mappings: dict[Var, LoopMapping], choices: Choices
+    ) -> list[Expr]:
+        """Find the strided loads that are repeated so often that a transposed copy pays."""
+
+        def is_strided(load: Load) -> bool:
+            feature = adjacent_variable(load.index)
+            return (
+                feature is not None
+                and (mappings[feature].kind, mappings[feature].block) == (MappingKind.LOOP, 1)
+                and any(mappings[var].block > 1 for var in load.free)
+                and load.buffer not in self._scratch
+            )
+
+        def pays(load: Load) -> bool:
+            feature = adjacent_variable(load.index)
+            return (
+                feature is not None
+                and self._sizes.ceiling(feature) > _MOST_FEATURES_IN_PLACE
+                and self._sizes.points(load.free) * _READS_WORTH_A_COPY <= work
+                and self._free_repeated_work * _READS_WORTH_A_COPY < work
+            )
+
+        work = work_of(body.stores, self._sizes)
+        loads = [node for node in body.nodes if isinstance(node, Load) and is_strided(node)]
+        return [load for n, load in enumerate(loads) if choices.flag(f"transpose.{n}", pays(load))]
