@@ -14,6 +14,7 @@ from dynabackend.caching import kernel_ir
 from dynabackend.caching.names import find, name_of
 from dynabackend.torch_api import core
 from dynabackend.torch_api.ops import OperatorBase, OpOverloadPacket
+from dynabackend.torch_api.wrappers import TorchPickler
 
 # Some of torch's built-in functions cannot be imported by the names that they give themselves.
 _ALIASES = {id(x): f"{core.__name__}:{name}" for name, x in vars(core).items() if callable(x)}
@@ -45,7 +46,7 @@ def unpickled(data: bytes, attributes: Mapping[str, Any]) -> Any:
         return _Unpickler(body, known).load()
 
 
-class _Pickler(pickle.Pickler):
+class _Pickler(TorchPickler):
     def __init__(self, file: io.BytesIO, names: Mapping[int, str], nodes: list[Any]) -> None:
         """The IR nodes that it meets are added to `nodes`, and written as their serials."""
         super().__init__(file)
@@ -65,7 +66,8 @@ class _Pickler(pickle.Pickler):
             return find, (name_of(value),)
         if isinstance(value, types.BuiltinFunctionType) and id(value) in _ALIASES:
             return find, (_ALIASES[id(value)],)
-        return kernel_ir.recipe(value) or _without_cached_properties(value)
+        found = kernel_ir.recipe(value) or _without_cached_properties(value)
+        return found or super().reducer_override(value)
 
 
 def _without_cached_properties(value: Any) -> Any:
@@ -74,7 +76,7 @@ def _without_cached_properties(value: Any) -> Any:
     state = getattr(value, "__dict__", {}) if kind.__module__.startswith("dynabackend") else {}
     cached = {name for name in state if isinstance(getattr(kind, name, None), cached_property)}
     if not cached or kind.__reduce__ is not object.__reduce__:
-        return NotImplemented
+        return None
     return object.__new__, (kind,), {name: state[name] for name in state if name not in cached}
 
 

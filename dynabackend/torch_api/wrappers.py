@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import io
 import pickle
+import pkgutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -89,10 +90,21 @@ def recording_wrappers() -> Iterator[list[bytes | Exception]]:
         vars(graph_compile).update(originals)
 
 
-class _Pickler(pickle.Pickler):
+class TorchPickler(pickle.Pickler):
+    """Left to itself, pickle finds a memory format in whichever module first imported torch."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.memory_format | torch.qscheme):
+            return pkgutil.resolve_name, (str(value).replace(".", ":"),)
+        return NotImplemented
+
+
+class _Pickler(TorchPickler):
     def reducer_override(self, value: Any) -> Any:
         # The fakes that are left stand for effect tokens, of which only the number matters.
-        return (type(None), ()) if isinstance(value, FakeTensor) else NotImplemented
+        return (
+            (type(None), ()) if isinstance(value, FakeTensor) else super().reducer_override(value)
+        )
 
 
 def _pickled(given: dict[str, Any]) -> bytes:

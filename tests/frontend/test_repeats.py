@@ -68,7 +68,8 @@ def steps(x, w):
 def updates(x, w):
     views = [torch.zeros(4).add_(w[0])]
     for _ in range(2):
-        y = (x @ w).tanh()
+        y = (x @ w).tanh_().mul_(x)  # nothing can see these
+        x[0].neg_()
         views.append(y.t()[1:])
         y.add_(1)  # the view above sees it
         F.relu(y[0], True)  # only its sample shows that this mutates

@@ -28,6 +28,9 @@ _UPDATES = {
 class Call(NamedTuple):
     key: Hashable  # equal for calls that are traced alike
     operands: list[fx.Node]  # its distinct tensors
+    # It updates its first operand, which nothing else uses. If that has memory of its own, then
+    # the call is as good as pure.
+    consumes: bool
 
 
 def value_of(node: fx.Node) -> Any:
@@ -66,7 +69,9 @@ class Calls:
         inputs = map(value_of, module.graph.find_nodes(op="placeholder"))
         self._symbols = {expression(x) for x in inputs if isinstance(x, torch.SymInt)}
         for node in _in_the_callers_modes(module.graph):
-            if not _is_torchs(node) or _updates(node) or "custom" in node.meta:
+            if not _is_torchs(node) or "custom" in node.meta:
+                continue
+            if _updates(node) and not (_results(node) and _is_only_use_of_first_operand(node)):
                 continue
             if self._is_size(value_of(node)) and not _results(node):
                 self.sizes.add(node)
@@ -113,11 +118,18 @@ class Calls:
         structure = repr(fx.node.map_aggregate((node.args, node.kwargs), note))
         if None in facts:
             return None
-        return Call((node.target, structure, self._type(node), *facts), list(operands))
+        key = (node.target, structure, self._type(node), *facts)
+        return Call(key, list(operands), consumes=_updates(node))
 
 
 def _results(node: fx.Node) -> list[torch.Tensor]:
     return [value for value in leaves(value_of(node)) if isinstance(value, torch.Tensor)]
+
+
+def _is_only_use_of_first_operand(node: fx.Node) -> bool:
+    first = node.args[0] if node.args else None
+    is_tensor = isinstance(first, fx.Node) and isinstance(value_of(first), torch.Tensor)
+    return is_tensor and len(first.users) == 1  # type: ignore[union-attr]
 
 
 def _in_the_callers_modes(graph: fx.Graph) -> Iterator[fx.Node]:

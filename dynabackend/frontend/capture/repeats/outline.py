@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,18 +73,21 @@ def outline_of(module: fx.GraphModule) -> Outline | None:
         return None
     calls = Calls(module)
     keys = {call.key for call in calls.found.values()}
-    runs = _runs(module.graph, calls, keys)
+    runs = _runs(module.graph, calls, calls.found)
     if len(calls.found) <= RUN_COST + SAMPLE_COST * len(keys) + STRETCH_COST * len(runs):
         return None
     return Outline(module, calls, trace_samples(calls.found))
 
 
-def _runs(graph: fx.Graph, calls: Calls, keys: Any) -> list[list[fx.Node]]:
-    """Return the longest runs of calls with one of `keys`, with the sizes and elements in them."""
+def _runs(graph: fx.Graph, calls: Calls, sampled: Container[fx.Node]) -> list[list[fx.Node]]:
+    """Return the longest runs of `sampled` calls, with the sizes and elements among them."""
     runs: list[dict[fx.Node, None]] = [{}]
     for node in graph.nodes:
-        is_sampled = node in calls.found and calls.found[node].key in keys
-        if is_sampled or node in calls.sizes or (is_element(node) and node.args[0] in runs[-1]):
+        if (
+            node in sampled
+            or node in calls.sizes
+            or (is_element(node) and node.args[0] in runs[-1])
+        ):
             runs[-1][node] = None
         elif runs[-1] and node.op != "placeholder":
             runs.append({})
@@ -98,9 +101,14 @@ class Outline:
         self, module: fx.GraphModule, calls: Calls, samples: Mapping[Hashable, Sample]
     ) -> None:
         self._calls = calls
-        self._samples = {n: samples[c.key] for n, c in calls.found.items() if c.key in samples}
+        self._samples: dict[fx.Node, Sample] = {}
+        for node, call in calls.found.items():
+            sample = samples.get(call.key)
+            owners = [sample, self._samples.get(call.operands[0])] if call.consumes else []
+            if sample and all(each and not each.is_view for each in owners):
+                self._samples[node] = sample
         self._stretches: dict[int, _Stretch] = {}
-        runs = _runs(module.graph, calls, samples)
+        runs = _runs(module.graph, calls, self._samples)
         by_end, inside = {run[-1]: run for run in runs}, {node for run in runs for node in run}
         graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         for node in module.graph.nodes:

@@ -47,10 +47,14 @@ def trace_samples(calls: Mapping[fx.Node, Call]) -> dict[Hashable, Sample]:
     inputs = traced.graph.find_nodes(op="placeholder")
     outputs = iter(zip(leaves(traced.graph.output_node().args), metadata.output_info, strict=True))
     samples = []
-    for (node, _), own in zip(chosen, places, strict=True):
+    for (node, call), own in zip(chosen, places, strict=True):
         results = [next(outputs) if _is_tensor(x) else None for x in leaves(value_of(node))]
         is_view = any(x and x[1].output_type is not OutputType.non_alias for x in results)
         samples.append(Sample([inputs[n] for n in own], [x and x[0] for x in results], is_view))
+        if call.consumes:
+            first = samples[-1].inputs[0]
+            clones = (user for user in first.users if user.target is torch.ops.aten.clone.default)
+            samples[-1].inputs[0] = next(clones, first)
     for each in traced.graph.nodes:
         number = each.meta.get("custom", {}).get(_TAG)
         if number is not None and each.op not in ("placeholder", "output") and not is_size(each):
@@ -97,6 +101,8 @@ def _sample_graph(
             own = {
                 operand: placeholder(_fresh_like(value_of(operand))) for operand in call.operands
             }
+            if call.consumes:  # an update of an input would be traced otherwise
+                own[call.operands[0]] = graph.call_method("clone", (own[call.operands[0]],))
             args = fx.map_arg((node.args, node.kwargs), lambda x: own.get(x) or size(value_of(x)))
             copy = graph.create_node(node.op, node.target, *args)
             copy.meta["custom"] = {_TAG: number}
