@@ -17,7 +17,6 @@ from dynabackend.planning.costs import nbytes
 from dynabackend.planning.plan import Allocation, Launch, Plan, Step
 from dynabackend.runtime import recycling
 from dynabackend.runtime.executable import OTHERWISE, PROFILED, Executable, raise_fault, raise_unmet
-from dynabackend.runtime.executable import Run as Run
 from dynabackend.runtime.source import Source
 from dynabackend.runtime.verify import Verifier
 from dynabackend.shapes.env import Scalar
