@@ -101,7 +101,7 @@ class Programs:
         try:
             written = GraphWriter(graph.module, examples)
         except Exception as error:
-            log.info("a %s graph is not cached: %s", role, error)
+            log.info("the %s graph is not cached: %s", role, error)
             return Programs(compiler, graph, NotStorable(str(error)))
         stored = StoredGraph(role, graph.frozen, written.has_symbols, written.text, written.hints)
         return Programs(compiler, graph, stored)
@@ -133,7 +133,7 @@ class _Builder:
         try:
             if key and (data := store.load(key)) is not None:
                 executable = self.load(data)
-                log.info("found a program of a %s graph in the cache", self.graph.role)
+                log.info("found a program of the %s graph in the cache", self.graph.role)
                 return executable
         except Exception:
             log.info("a cached program could not be loaded", exc_info=True)
@@ -170,7 +170,7 @@ class _Builder:
             graph = keys.digest(stored.text)
             return keys.program_key(graph, stored.reader.devices, self.compiler.options, *facts)
         except Exception as error:  # if the target is at fault, building will say so
-            log.info("a %s graph is not cached: %s", stored.role, error)
+            log.info("the %s graph is not cached: %s", stored.role, error)
             return None
 
     @property
