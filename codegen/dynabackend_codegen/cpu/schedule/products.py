@@ -32,7 +32,7 @@ _FAR_BYTES = 1024  # terms this far apart fall into few sets of a cache, and ont
 _TILE_ROWS = 6
 _LONG_EPILOGUE = 15  # in simple instructions
 _TASKS_FOR_A_CORE = 8
-_TERMS_FOR_A_DIVISION = 32  # beside so many terms, finding a row by division costs little
+_FEW_TERMS = 32  # with fewer, finding a row by division or adding a block's sums costs too much
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def _slides(factor: Expr, total: Reduce) -> bool:
 def _with_flat_rows(found: _Product, setting: Setting) -> _Product:
     """Join the loops over an image's pixels into one, so that a tile can span several lines."""
     rows, lane = found.rows, found.lane
-    is_worthwhile = setting.sizes.points(found.total.over) >= _TERMS_FOR_A_DIVISION
+    is_worthwhile = setting.sizes.points(found.total.over) >= _FEW_TERMS
     row = found.row
     if lane in row.free or not isinstance(row, Load) or row.index.stride(rows[-1]) == 1:
         return found
@@ -176,9 +176,14 @@ class _Blocker:
         return max(self.sizes.points(self.found.batch), 1)
 
     def run(self) -> Stage:
-        rows, columns, terms, room = self.rows, self.columns, self.terms, self.room
-        is_converted = not isinstance(self.found.row, Load)
-        is_depthwise = self.found.lane in self.found.row.free
+        found, rows, columns, terms, room = (
+            self.found,
+            self.rows,
+            self.columns,
+            self.terms,
+            self.room,
+        )
+        is_converted, is_depthwise = not isinstance(found.row, Load), found.lane in found.row.free
         fits = terms * columns <= room
         # Panels that all fit in the cache are packed once, and the rows stream past them.
         if (columns <= rows or is_depthwise) and (is_converted or not self.packs_rows):
@@ -186,25 +191,21 @@ class _Blocker:
                 return self._stage(True, 0, 0, 2 * _TERMS_IN_A_BLOCK)
             if fits:
                 return self._stage(True, 0, 0, 0)
+        # So are a few panels, a block of terms at a time.
         if is_depthwise or (columns <= rows and columns * _TERMS_IN_A_BLOCK <= room // 2):
-            most = max(room // columns // 2, _ROWS_FOR_A_PANEL)
-            return self._stage(
-                True, most, columns, max(room // 2 // columns, _TERMS_FOR_A_DIVISION)
-            )
+            most = room // 2 // columns
+            return self._stage(True, max(most, _ROWS_FOR_A_PANEL), columns, max(most, _FEW_TERMS))
         # Or one panel is packed at a time, and rows that fit in the shared cache stream past it.
-        is_far = (
-            not fits and _term_bytes(self.found.panel, self.found.total, self.setting) > _FAR_BYTES
-        )
+        is_far = not fits and _term_bytes(found.panel, found.total, self.setting) > _FAR_BYTES
         if self.has_few_rows and not self.packs_rows and (rows >= _ROWS_FOR_A_PANEL or not is_far):
-            return self._stage(
-                False, 0, 0, 0 if 2 * terms * self.width <= room else _TERMS_IN_A_BLOCK
-            )
+            is_long = 2 * terms * self.width > room
+            return self._stage(False, 0, 0, _TERMS_IN_A_BLOCK * is_long)
+        # Otherwise the cache holds a block of one factor: of the rows, if they must be transposed.
         most = room // _TERMS_IN_A_BLOCK
         if self.packs_rows and not is_converted:
             return self._stage(False, most * 3 // 4, 2 * most, _TERMS_IN_A_BLOCK)
-        return self._stage(
-            True, 4 * most, most * max(1, _TERMS_IN_A_BLOCK // terms), _TERMS_IN_A_BLOCK
-        )
+        wider = max(1, _TERMS_IN_A_BLOCK // terms)
+        return self._stage(True, 4 * most, most * wider, _TERMS_IN_A_BLOCK)
 
     def _stage(self, rows_lead: bool, most_rows: int, most_columns: int, most_terms: int) -> Stage:
         """Return the stage with blocks of at most these sizes. A size of 0 leaves a loop whole."""
@@ -225,11 +226,8 @@ class _Blocker:
                 (outer[var],) = stage.blocks - before
         parallel = [*found.batch, *(outer[var] for var in outer if var is not term)]
         if not outer and not (self.packs_rows and most_columns):
-            has_tasks = self.sizes.points(
-                order[:-1]
-            ) >= _TASKS_FOR_A_CORE * self.setting.host.cores * (
-                _TILE_ROWS if rows_lead else self.width
-            )
+            tiles = self.sizes.points(order[:-1]) // (_TILE_ROWS if rows_lead else self.width)
+            has_tasks = tiles >= _TASKS_FOR_A_CORE * self.setting.host.cores
             parallel = order[:-1] if is_deferred and has_tasks else order
         elif not (most_columns or any(var in outer for var in leading)):
             parallel += leading
@@ -259,19 +257,18 @@ class _Blocker:
         """Return a block of rows and one of columns, such that cores get equal numbers of them."""
         found, extent = self.found, self.sizes.extent
         row, column = (max(group, key=extent) for group in (found.rows, found.columns))
-        is_small = self.rows * self.columns <= self.room and self.terms > max(
-            self.rows, self.columns
-        )
-        if most_columns and is_small and 0 < 8 * most_terms <= self.terms:
+        is_small = self.rows * self.columns <= self.room
+        is_long = most_terms and self.terms >= max(self.rows, self.columns, 8 * most_terms)
+        if most_columns and is_small and is_long:
             return {row: 0, column: 0}  # threads share out the terms
         counts = {
             row: -(-self.rows // most_rows) if most_rows else 1,
             column: -(-self.columns // most_columns) if most_columns else 1,
         }
         cores = min(self.setting.host.cores, MANY_TASKS) if most_columns else 1
-        while (
-            tasks := math.prod(counts.values()) * self._batch_size
-        ) % cores and tasks < 8 * cores:
+        while math.prod(counts.values()) * self._batch_size < _TASKS_FOR_A_CORE * cores:
+            if not math.prod(counts.values()) * self._batch_size % cores:
+                break
             counts[row if self.rows / counts[row] > self.columns / counts[column] else column] += 1
         tiles = {found.rows[-1]: _TILE_ROWS, found.lane: self.width}
         blocks = {v: _round_up(-(-extent(v) // n), tiles.get(v, 1)) for v, n in counts.items()}
