@@ -76,8 +76,6 @@ def resnet50() -> Program:
 
 @workload("vision_training")
 def resnet18_step() -> Program:
-    # With seed 0, rounding decides on which side of a kink one activation falls, and so a gradient.
-    torch.manual_seed(1)
     return vision("resnet18", 8, 128, trains=True)
 
 
