@@ -13,6 +13,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
@@ -38,7 +39,7 @@ class Tensor:
         self.env = env
         self.type = type
         self.update: Update | None = None  # if it is another tensor with some elements replaced
-        self.serial: float = next_serial()  # later than that of every tensor it reads
+        self.serial: int | Fraction = next_serial()  # later than that of every tensor it reads
         self._origin: Callable[[], Any] = lambda: None
         self.is_frozen = False  # it comes from parameters alone, and `freeze` says that they stay
 

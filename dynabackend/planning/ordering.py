@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
 
 from dynabackend.graph.graph import Node
 
@@ -14,7 +15,7 @@ _SEARCH_BUDGET = 256
 class ScheduleNode:
     """A call if it has a node, else a kernel."""
 
-    def __init__(self, epoch: int, serial: float, call: Node | None = None) -> None:
+    def __init__(self, epoch: int, serial: int | Fraction, call: Node | None = None) -> None:
         self.epoch = epoch
         self.serial = serial  # where it stands in the user's program
         self.call = call
@@ -70,7 +71,7 @@ def in_running_order(
     waiting = {node: len(node.predecessors) for node in nodes}
     number = {node: n for n, node in enumerate(waiting)}
 
-    def key(node: ScheduleNode) -> tuple[int, float, int]:
+    def key(node: ScheduleNode) -> tuple[int, int | Fraction, int]:
         return node.epoch, node.serial, number[node]
 
     ready = sorted((node for node, count in waiting.items() if count == 0), key=key)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from fractions import Fraction
 
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor
 from dynabackend.ops.build import define
@@ -86,5 +87,6 @@ def _copy(
 
 def placed_before(user: Tensor, copy: Tensor) -> Tensor:
     """Give a new tensor a place in the graph's order, just before its user."""
-    copy.serial, copy.origin = user.serial - 1 / copy.serial, user.origin
+    # Floats would round neighbouring places to one, once the serial numbers are large.
+    copy.serial, copy.origin = user.serial - Fraction(1, copy.serial), user.origin
     return copy

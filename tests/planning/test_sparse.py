@@ -1,5 +1,6 @@
 """The gradient of a top-k of pairs goes through the chosen elements, and stores no matrix."""
 
+import itertools
 import math
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import randn
 
 from dynabackend.planning.decision import Choice
+from dynabackend_codegen.ir import interning
 from tests.planning.plans import largest_temporary
 from tests.support import check
 
@@ -55,3 +57,8 @@ def test_an_infinity_spoils_the_gradients_that_it_spoils_in_eager(side):
         args[0][5:, 2] *= -1
     fn = lambda x, y: (x @ y.T).topk(4).values
     assert is_sparse(check(fn, *(each.requires_grad_() for each in args), memory_budget=0))
+
+
+def test_added_tensors_keep_their_order_in_a_process_that_has_compiled_much():
+    interning._serials = itertools.count(interning.next_serial() + 10**9)  # it must never go back
+    assert is_sparse(check(SPARSE["retrieval"], *points(), memory_budget=0))
