@@ -82,7 +82,7 @@ def compile_only(name: str) -> Result:
     from benchmarks.workloads import WORKLOADS
 
     compilations = gpu_counts.compilations_of(WORKLOADS[name], gpu_counts.COUNTED_TARGET)
-    functions = gpu_counts.resources(compilations).functions
+    functions = gpu_counts.our_code(compilations).functions
     return Result("passed" if functions else "failed", f"{functions} Triton functions compiled")
 
 

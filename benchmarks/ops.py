@@ -67,8 +67,9 @@ class Result:
 
 
 def ops_without_a_case() -> list[str]:
-    # Tracing inserts `view_of` by itself, and refuses a program that calls it.
-    covered = {*map(op_of, CASES), torch.ops.prims.view_of}
+    # Tracing and the partitioner insert these two. A program's own call never arrives as either.
+    inserted = torch.ops.prims.view_of, torch.ops.aten.value_selecting_reduction_backward
+    covered = {*map(op_of, CASES), *inserted}
     ours = (op.overloadpacket for op in LOWERINGS if op.namespace in ("aten", "prims"))
     return sorted({str(op) for op in ours if op not in covered})
 

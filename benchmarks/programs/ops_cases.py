@@ -252,6 +252,7 @@ case("take", lambda t: [t.matrix, t.integers(t.count)])
 case("index _unsafe_index", lambda t: [t.matrix, [t.any_rows]])
 case("scatter scatter_add", lambda t: [t.matrix, 1, t.matrix.argsort(1), t.matrix])
 case("scatter_reduce", lambda t: [t.matrix, 1, t.any_columns, t.matrix, "sum"])
+case("index_reduce", lambda t: [t.matrix, 0, t.any_rows, t.matrix, "amax"])
 case("index_add", lambda t: [t.matrix, 0, t.any_rows, t.matrix])
 case("index_copy", lambda t: [t.matrix, 0, t.some_rows, t(t.rows // 2, t.columns)])
 case("index_fill", lambda t: [t.matrix, 0, t.some_rows, 2.0])
@@ -264,7 +265,7 @@ case("embedding_dense_backward", lambda t: [t.matrix, t.any_rows, t.rows, -1, Fa
 for _label, _dim in (("", 1), (":columns", 0)):
     _many = "sum nansum mean amax amin logsumexp var std var_mean std_mean count_nonzero"
     case(f"{_many} ".replace(" ", f"{_label} "), lambda t, dim=_dim: [t.matrix, [dim]])
-    _one = "max min argmax argmin cumsum"
+    _one = "max min argmax argmin cumsum logcumsumexp"
     case(f"{_one} ".replace(" ", f"{_label} "), lambda t, dim=_dim: [t.matrix, dim])
     case(
         f"prod{_label} cumprod{_label}",
@@ -282,7 +283,11 @@ case("_safe_softmax", lambda t: [t.x, -1])
 case("dist", lambda t: [t.x, t.x])
 case("_cdist_forward", lambda t: [t(t.rows // 4, 32), t(t.rows // 4, 32), 1.0, None])
 case("_euclidean_dist", lambda t: [t(t.rows, 32), t(t.rows, 32)])
-gradients("_cdist_forward")
+case("_pdist_forward", lambda t: [t(t.rows // 4, 64).contiguous(), 2.0])
+gradients("_cdist_forward _pdist_forward")
+case("_logcumsumexp", lambda t: [t.vector, 0])
+case("histc", lambda t: [t.x, 100, -3, 3])
+case("bincount", lambda t: [t.integers(1000, t.count)])
 
 
 # Norms and losses.
@@ -358,9 +363,16 @@ for _op in ("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2
 case("grid_sampler_2d", lambda t: [t.x, t(t.shape[0], t.side, t.side, 2, low=-1), 0, 0, False])
 case("grid_sampler_3d", lambda t: [t.image(3), t(t.shape[0], 8, 8, 8, 3, low=-1), 0, 0, False])
 
+
 # Products.
+def _bytes(t: Operands, rows: int) -> Tensor:
+    return t.integers(127, rows, t.columns, dtype=torch.int8)
+
+
 case("mm", lambda t: [t(t.rows // 4, t.columns), t.square])
 case("addmm", lambda t: [t.row, t(t.rows // 4, t.columns), t.square])
+case("_int_mm", lambda t: [_bytes(t, t.rows // 4), _bytes(t, t.columns)])
+case("_weight_int8pack_mm", lambda t: [t(16, t.columns), _bytes(t, t.rows), t(t.rows)])
 case("bmm", lambda t: [t.x.flatten(0, 1), t.x.flatten(0, 1)])
 case("baddbmm", lambda t: [t.x.flatten(0, 1) for _ in range(3)])
 case("mv", lambda t: [t.matrix, t.row])
@@ -374,4 +386,4 @@ case(
     "_scaled_dot_product_flash_attention_for_cpu",
     lambda t: [t(t.shape[0], 8, t.channels * 2, 64).contiguous() for _ in range(3)],
 )
-gradients("_scaled_dot_product_flash_attention_for_cpu")
+gradients("convolution _scaled_dot_product_flash_attention_for_cpu")

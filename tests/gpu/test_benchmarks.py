@@ -36,8 +36,11 @@ def test_enlarged_arguments_fit_their_programs(name):
     assert args[0].numel() >= 4 * usual[0].numel()
 
 
+LIBRARY_MODELS = ("models", "vision", "vision_training", "language")
+
+
 @pytest.mark.parametrize(
-    "name", [each.name for each in WORKLOADS.values() if each.suite != "models"]
+    "name", [each.name for each in WORKLOADS.values() if each.suite not in LIBRARY_MODELS]
 )
 def test_programs_make_their_tensors_where_their_arguments_are(name):
     """Dynamo in torch 2.11 does not follow `with device:`, so the programs cannot rely on it."""

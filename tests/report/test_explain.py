@@ -69,7 +69,8 @@ def test_library_calls_and_temporaries(route, monkeypatch):
     report = explain(lambda x, w, b: F.linear(x.sin(), w, b))(*randn(2, 200, 200), randn(200))
     assert [(c.op, c.route) for c in report.library_calls] == [("aten.addmm.default", route)]
     assert any("addmm" in kernel.ops for kernel in report.kernels) == (route != "ATen")
-    assert report.temporary_bytes == 4 * 200 * 200
+    panels = max(kernel.scratch_bytes for kernel in report.kernels)
+    assert report.temporary_bytes == 4 * 200 * 200 + panels
 
 
 def test_fallbacks_and_graph_breaks_come_with_advice():
