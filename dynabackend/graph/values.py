@@ -214,9 +214,9 @@ class Update:
 
 
 class Assembled(Tensor):
-    """The result of some writes, made in order, that together cover it. It is always stored.
+    """The result of some writes, made in order, that cover all that is read of it.
 
-    Scatters, scans and long concatenations take this form. Its strides are dense.
+    Scatters, scans and long concatenations take this form. It is always stored, with dense strides.
     """
 
     def __init__(self, env: SizeEnv, type: TensorType, writes: Sequence[Write]) -> None:

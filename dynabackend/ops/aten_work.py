@@ -120,6 +120,11 @@ def _scatter_add(result: Tensor, x: Tensor, dim: int, index: Tensor, *_: Any) ->
     return x.estimated_numel * _COPYING + index.estimated_numel * 65 if is_large else None
 
 
+@_prices(aten.logcumsumexp, aten._logcumsumexp)
+def _log_scan(result: Tensor, *_: Any) -> float:
+    return result.estimated_numel * 2500
+
+
 def _narrow_copy(result: Tensor, runs: float) -> float | None:
     """Price a copy in `runs` unbroken pieces, which beats our masked loads of narrow elements."""
     return result.estimated_numel * _COPYING + runs * 200 if result.dtype.itemsize < 4 else None

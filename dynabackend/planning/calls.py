@@ -15,7 +15,7 @@ from dynabackend.planning.costs import has_long_reduction, nbytes
 from dynabackend.planning.decision import Choice, Decision, decide
 from dynabackend_codegen.cost.access import access_cost
 from dynabackend_codegen.cost.work import operation_cost
-from dynabackend_codegen.ir.expr import TRUE, loops_of
+from dynabackend_codegen.ir.expr import TRUE, Scan, loops_of
 from dynabackend_codegen.ir.index import Index, Var, dot
 from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.traversal import postorder
@@ -25,6 +25,7 @@ _SCALAR_SHARE = 0.4  # integer arithmetic on positions runs beside the vector un
 _IRREGULAR = 2.5  # strided accesses and short loops take this many times their nominal cost
 _NARROW_MASK = 8  # a load of 8-bit or 16-bit elements with a mask that is not always true
 _SCATTERED_WRITE = 6  # in instructions, with the read that it must wait for
+_DEPENDENT = 20  # each operation of a scan waits for the one before it, on one core
 
 
 def choose_calls(
@@ -82,7 +83,8 @@ def _work(tensor: Computed | Assembled) -> float:
 
 def _possible_lanes(write: Write) -> list[Var]:
     if write.mode is StoreMode.ONCE:
-        return list(write.over)
+        scanned = {node.along for node in postorder(write.operands) if isinstance(node, Scan)}
+        return [var for var in write.over if var not in scanned]
     return [var for var in write.over if any(index is var.index for index in write.at)]
 
 
@@ -100,6 +102,8 @@ def _write_work(tensor: Tensor, write: Write, lane: Var | None) -> float:
         if isinstance(node, Read):
             cost = _access(dot(node.at, node.tensor.strides), lane if lane in loops else None)
             cost += _NARROW_MASK * (node.mask is not TRUE and node.dtype.itemsize < 4)
+        elif isinstance(node, Scan):
+            cost = node.reducer.cost * _DEPENDENT
         else:
             cost = operation_cost(node)
         cost *= 1 if loops.issubset(write.over) else _IRREGULAR

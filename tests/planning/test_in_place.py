@@ -161,3 +161,32 @@ def test_each_read_of_a_cache_sees_the_updates_before_it():
         return seen
 
     check(fn, randn(16, 24).t(), randn(30), exact=True)
+
+
+MERGES = {
+    "sum": lambda x, rows, new, own: x.index_add_(0, rows, new),
+    "scattered sum": lambda x, rows, new, own: x.scatter_reduce_(
+        0, rows[:, None].expand_as(new), new, "sum", include_self=own
+    ),
+    **{
+        kind: lambda x, rows, new, own, kind=kind: x.index_reduce_(
+            0, rows, new, kind, include_self=own
+        )
+        for kind in ("amax", "amin", "mean", "prod")
+    },
+}
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.parametrize("name", MERGES)
+@pytest.mark.parametrize(
+    ("dtype", "own", "dynamic"),
+    [(torch.float32, True, False), (torch.bfloat16, True, True), (torch.float16, False, False)],
+)
+def test_merging_a_few_rows_into_a_table_visits_only_those(name, dtype, own, dynamic):
+    def fn(*args):
+        MERGES[name](*args, own)
+
+    table, new = (torch.randint(-3, 4, (n, 24)).to(dtype) for n in (500, 5))
+    compiled = check(fn, table, torch.tensor([7, 499, 7, 0, 7]), new, dynamic=dynamic)
+    assert largest_loop(compiled) <= new.numel() and is_in_place(compiled)

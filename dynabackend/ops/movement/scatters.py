@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from dynabackend.errors import Unsupported
-from dynabackend.graph.values import Computed, Tensor, Write
+from dynabackend.graph.values import Assembled, Computed, Tensor, Write
 from dynabackend.ops.build import define, elementwise, indices_of, variables, widen, with_strides
 from dynabackend.ops.movement import views
 from dynabackend.ops.movement.gathers import (
@@ -28,14 +30,16 @@ from dynabackend.ops.operands import (
 from dynabackend.ops.promotion import Kind, parameter, require, same_dtype
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import contiguous_strides, wrap_dim
-from dynabackend.shapes.types import Shape
-from dynabackend_codegen.ir.dtypes import BOOL, F32, I64
+from dynabackend.shapes.types import TORCH_DTYPES, Shape
+from dynabackend_codegen.ir.dtypes import BOOL, F32, I64, DType
 from dynabackend_codegen.ir.expr import Expr, const, position, where
 from dynabackend_codegen.ir.index import Index, as_index, unflatten
 from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.sizes import Size
 
 Update = Callable[[list[Index]], tuple[Sequence[Index], Expr]]
+
+_COST_OF_REVISITING = 16  # three more scattered accesses, in elements of a plain pass
 
 
 def scattered(
@@ -70,16 +74,75 @@ def updated(
     if x.ndim == 0:
         vector = updated(at_least_1d(x), shape, update, mode, order=order)
         return with_strides(views.squeeze(vector), ())
-    element = x.element
-    if mode.combiner:
-        element = F32 if element.is_half else I64 if element is BOOL else element
-    over = variables(shape)
-    at, value = update(indices_of(over))
-    loops = tuple(over if order is None else (over[dim] for dim in order))
-    result = after_write(x, Write(loops, tuple(at), value.to(element), mode), strides)
+    element = _accumulator(x.element, mode)
+    if element is not x.element and is_small(x, shape):
+        return written_back(x, outcomes(x, shape, update, mode, order), update, strides, order)
+    result = after_write(x, _write(shape, update, mode, element, order), strides)
     if element is x.element:
         return result
     return elementwise(lambda v: v.to(x.element), result, strides=strides)
+
+
+def _accumulator(element: DType, mode: StoreMode) -> DType:
+    if not mode.combiner:
+        return element
+    return F32 if element.is_half else I64 if element is BOOL else element
+
+
+def _write(
+    shape: Sequence[Size],
+    update: Update,
+    mode: StoreMode,
+    element: DType,
+    order: Sequence[int] | None,
+) -> Write:
+    over = variables(shape)
+    at, value = update(indices_of(over))
+    loops = tuple(over if order is None else (over[dim] for dim in order))
+    return Write(loops, tuple(at), value.to(element), mode)
+
+
+def is_small(x: Tensor, shape: Sequence[Size]) -> bool:
+    """Return whether further passes over the updates cost less than one over all of `x`."""
+    return 0 < math.prod(map(x.env.estimate, shape)) * _COST_OF_REVISITING <= x.estimated_numel
+
+
+def outcomes(
+    x: Tensor,
+    shape: Sequence[Size],
+    update: Update,
+    mode: StoreMode,
+    order: Sequence[int] | None = None,
+) -> Tensor:
+    """Return, for each update, what its place in `x` would hold after all of them.
+
+    They meet in a tensor as large as `x`, of which only their places are ever written or read.
+    """
+
+    def start(at: list[Index]) -> tuple[Sequence[Index], Expr]:
+        place, _ = update(at)
+        return place, x.at(place)
+
+    element = _accumulator(x.element, mode)
+    layout = replace(x.type, strides=contiguous_strides(x.shape), dtype=TORCH_DTYPES[element])
+    steps = (start, StoreMode.LAST_WINS), (update, mode)
+    totals = Assembled(x.env, layout, [_write(shape, *step, element, order) for step in steps])
+    return define(x.env, x.device, shape, lambda at: totals.at(update(at)[0]).to(x.element))
+
+
+def written_back(
+    x: Tensor,
+    values: Tensor,
+    update: Update,
+    strides: Shape | None = None,
+    order: Sequence[int] | None = None,
+) -> Tensor:
+    """Return `x` with `values` in the places of an update."""
+
+    def replacing(at: list[Index]) -> tuple[Sequence[Index], Expr]:
+        return update(at)[0], values.at(at)
+
+    return updated(x, values.shape, replacing, StoreMode.LAST_WINS, strides, order)
 
 
 def _constant(value: Any, like: Tensor, shape: Sequence[Size]) -> Tensor:

@@ -31,7 +31,7 @@ def scatter_reduce(
     *,
     include_self: bool = True,
 ) -> Tensor:
-    if reduce == "sum":
+    if reduce == "sum" and (include_self or not x.element.is_half):
         start = x if include_self else scatters.scatter(x, dim, index, 0)
         return scatters.scatter_add(start, dim, index, src)
     updates = scatters.scatter_updates(x, dim, index, src)
@@ -51,6 +51,8 @@ def index_reduce(
 ) -> Tensor:
     require_positions(index)
     same_dtype(x, source)
+    if reduce == "sum":
+        raise Unsupported("eager refuses a sum")
     if x.ndim != source.ndim:
         raise Unsupported("the source has another rank")
     bounds = BoundsCheck(IndexError, "index_reduce")
@@ -62,33 +64,43 @@ def _reduced(
     context: Context, x: Tensor, shape: Shape, update: Update, reduce: str, include_self: bool
 ) -> Tensor:
     require(Kind.NUMERIC, x.dtype)
-    if reduce not in ("amax", "amin", "mean", "prod"):
+    if reduce not in ("amax", "amin", "mean", "prod", "sum"):
         raise Unsupported(f"no kernels scatter by {reduce!r}")
     if reduce == "prod" and context.machine(x.device).writes_race:
         raise Unsupported("this device has no atomic product")
 
-    def started(start: Tensor, neutral: int) -> Tensor:
-        if include_self:
-            return start
-        clearing = _writing(update, const(neutral, start.element))
-        return updated(start, shape, clearing, StoreMode.LAST_WINS)
+    is_small = scatters.is_small(x, shape)
 
-    if reduce == "prod":
-        return updated(started(x, 1), shape, update, StoreMode.MUL)
-    if reduce == "mean":
-        totals = updated(started(x, 0), shape, update, StoreMode.ADD)
-        none = define(x.env, x.device, x.shape, lambda at: const(include_self, I64))
-        counts = updated(none, shape, _writing(update, const(1, I64)), StoreMode.ADD)
-        counts = elementwise(lambda n: where(n.eq(0), 1, n).to(x.element), counts)
-        return div(totals, counts, rounding_mode=None if x.element.is_float else "floor")
+    def combined(start: Tensor, neutral: int, update: Update, mode: StoreMode) -> Tensor:
+        """Return the outcome for each update if they are few, or else for each element of `x`."""
+        blank = const(neutral, start.element)
+        if is_small:
+            start = start if include_self else elementwise(lambda _: blank, start)
+            return scatters.outcomes(start, shape, update, mode)
+        if not include_self:
+            start = updated(start, shape, _writing(update, blank), StoreMode.LAST_WINS)
+        return updated(start, shape, update, mode)
 
     def update_rank(at: list[Index]) -> tuple[list[Index], Expr]:
         place, value = update(at)
         return list(place), _rank(value, reduce == "amin")
 
-    own = define(x.env, x.device, x.shape, lambda at: _rank(x.at(at), reduce == "amin"))
-    ranks = updated(started(own, int(own.element.lowest)), shape, update_rank, StoreMode.MAX)
-    return elementwise(lambda rank: _value(rank, x.element, reduce == "amin"), ranks)
+    if reduce == "prod":
+        result = combined(x, 1, update, StoreMode.MUL)
+    elif reduce == "sum":
+        result = combined(x, 0, update, StoreMode.ADD)
+    elif reduce == "mean":
+        totals = combined(x, 0, update, StoreMode.ADD)
+        none = define(x.env, x.device, x.shape, lambda at: const(include_self, I64))
+        count = scatters.outcomes if is_small else updated
+        counts = count(none, shape, _writing(update, const(1, I64)), StoreMode.ADD)
+        counts = elementwise(lambda n: where(n.eq(0), 1, n).to(x.element), counts)
+        result = div(totals, counts, rounding_mode=None if x.element.is_float else "floor")
+    else:
+        own = define(x.env, x.device, x.shape, lambda at: _rank(x.at(at), reduce == "amin"))
+        ranks = combined(own, int(own.element.lowest), update_rank, StoreMode.MAX)
+        result = elementwise(lambda rank: _value(rank, x.element, reduce == "amin"), ranks)
+    return scatters.written_back(x, result, update) if is_small else result
 
 
 def _writing(update: Update, constant: Expr) -> Update:

@@ -23,11 +23,12 @@ def distances(x, y):
     return (x[:, None] - y).square().sum(-1).sqrt()
 
 
+@pytest.mark.parametrize("length", [7, 100])  # the second has far more rows than are updated
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_dtype(kind):
+def test_every_dtype(kind, length):
     dtypes = torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int8, torch.uint8
     for dtype, own in itertools.product(dtypes, (True, False)):
-        x, source = (torch.randint(-2, 3, (n, 4)).to(dtype) for n in (7, 5))
+        x, source = (torch.randint(-2, 3, (n, 4)).to(dtype) for n in (length, 5))
         index = torch.randint(6, (5, 4))
         assert_like_eager(aten.scatter_reduce.two, x, 0, index, source, kind, include_self=own)
         op, rows = aten.index_reduce.default, index[:, 0]
@@ -40,9 +41,10 @@ def test_nans_and_infinities(kind):
     assert_like_eager(aten.scatter_reduce.two, x, 0, torch.arange(len(x)), -source, kind)
 
 
+@pytest.mark.parametrize("length", [3, 99])
 @pytest.mark.parametrize("kind", KINDS)
-def test_an_index_out_of_range(kind):
-    args = torch.ones(3), 0, torch.tensor([0, 3]), torch.ones(2), kind
+def test_an_index_out_of_range(kind, length):
+    args = torch.ones(length), 0, torch.tensor([0, length]), torch.ones(2), kind
     assert assert_like_eager(aten.scatter_reduce.two, *args, include_self=False) is None
     assert assert_like_eager(aten.index_reduce.default, *args) is None
 
