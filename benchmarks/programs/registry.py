@@ -15,6 +15,7 @@ class Workload:
     name: str
     suite: str
     builder: Builder
+    seed: int = 0
 
     @property
     def trains(self) -> bool:
@@ -23,7 +24,7 @@ class Workload:
     def build(self) -> Program:
         """A fresh function and arguments: equal to every other build, sharing nothing with it."""
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
+            torch.manual_seed(self.seed)
             return self.builder()
 
 

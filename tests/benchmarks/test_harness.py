@@ -63,6 +63,13 @@ def test_a_wrong_result_is_refused_and_not_timed(wrong):
     assert list(found.timings) == ["eager"]
 
 
+def test_a_training_step_is_refused_only_if_every_draw_is_wrong():
+    first = Workload("example", "training", lambda: (None, torch.randn(100))).build()[1]
+    unlucky = Substitute("unlucky", fn=lambda x: x.exp() + torch.equal(x, first))
+    found = run(torch.exp, unlucky, Substitute("wrong", fn=torch.expm1), suite="training")
+    assert list(found.timings) == ["unlucky"] and found.failures["wrong"].startswith("WrongResult")
+
+
 def test_other_rounding_is_accepted():
     found = run(lambda x: x.exp(), Substitute("other", fn=lambda x: (x / 2).exp().square()))
     assert 0 < found.timings["other"].error < 1e-6
