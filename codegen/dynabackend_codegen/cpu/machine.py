@@ -23,7 +23,8 @@ def machine_of(host: Host) -> Machine:
     return Machine(
         processors=_CORES,
         operation=32 / (unit_bits * _CORES * _INSTRUCTIONS_IN_A_SECOND),
-        math_factor=1.0 if host.vector_bits > 256 else 1.6,
+        # Narrower vectors lack AVX-512's shortcuts, and Intel has only two ports for all of it.
+        math_factor=1.0 if is_amd and host.vector_bits > 256 else 1.6,
         single_products=ProductCosts(ours, library, 1.3, 1.3 * library, *quantised),
         half_products=ProductCosts(
             ours, half_library, half_library, 1.3 * half_library, *quantised
