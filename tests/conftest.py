@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import tempfile
 from contextlib import suppress
@@ -36,3 +37,14 @@ def own_graph_cache(request):
 
     with torch.compiler.config.patch(cache_key_tag=request.node.nodeid):
         yield
+
+
+@pytest.fixture
+def fixed_machine(monkeypatch):
+    """Plans with the costs of an AMD processor with AVX2, whichever one runs the kernels."""
+    from dynabackend.targets import cpu
+    from dynabackend_codegen.cpu.host import named_host
+
+    host = named_host("avx2")
+    machine = cpu.machine_of(dataclasses.replace(host, features=f"{host.features},+sse4a"))
+    monkeypatch.setattr(cpu, "machine_of", lambda _: machine)

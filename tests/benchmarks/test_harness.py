@@ -66,7 +66,8 @@ def test_a_wrong_result_is_refused_and_not_timed(wrong):
 def test_a_training_step_is_refused_only_if_every_draw_is_wrong():
     first = Workload("example", "training", lambda: (None, torch.randn(100))).build()[1]
     unlucky = Substitute("unlucky", fn=lambda x: x.exp() + torch.equal(x, first))
-    found = run(torch.exp, unlucky, Substitute("wrong", fn=torch.expm1), suite="training")
+    wrong = Substitute("wrong", fn=lambda x: x.expm1())
+    found = run(lambda x: x.exp(), unlucky, wrong, suite="training")
     assert list(found.timings) == ["unlucky"] and found.failures["wrong"].startswith("WrongResult")
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from torch import randn
 
 from dynabackend.ops.build import elementwise, reduction
-from dynabackend.ops.registry import lowers
+from dynabackend.ops.registry import LOWERINGS, lowers
 from dynabackend_codegen.ir import Reducer, apply, const, prims, reducers
 from dynabackend_codegen.ir.dtypes import I64
 from dynabackend_codegen.ir.reducers import part_of
@@ -57,7 +58,15 @@ for lowering, eager in {
 }.items():
     library.define(f"{lowering.__name__}(Tensor x, int dim) -> Tensor")
     library.impl(lowering.__name__, eager, "CompositeExplicitAutograd")
-    lowers(getattr(torch.ops.reducers, lowering.__name__))(lowering)
+
+
+@pytest.fixture(autouse=True)
+def lowerings():
+    """They are withdrawn afterwards, since no graph is cached beside a user's lowering."""
+    with mock.patch.dict(LOWERINGS):
+        for lowering in (margin, log_sum, least_key):
+            lowers(getattr(torch.ops.reducers, lowering.__name__))(lowering)
+        yield
 
 
 @pytest.mark.parametrize("name", ["margin", "log_sum", "least_key"])

@@ -36,7 +36,7 @@ def test_enlarged_arguments_fit_their_programs(name):
     assert args[0].numel() >= 4 * usual[0].numel()
 
 
-LIBRARY_MODELS = ("models", "vision", "vision_training", "language")
+LIBRARY_MODELS = ("models", "vision", "vision_training", "language", "language_extra")
 
 
 @pytest.mark.parametrize(

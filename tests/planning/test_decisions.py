@@ -14,6 +14,8 @@ from dynabackend.planning.decision import Choice
 from tests.planning.plans import largest_loop, largest_temporary
 from tests.support import check, compare, compile_strict
 
+pytestmark = pytest.mark.usefixtures("fixed_machine")
+
 
 def decisions(compiled, op):
     found = (d for c in compiled.compilations for d in c.plan.decisions)

@@ -178,7 +178,9 @@ MERGES = {
 
 
 @pytest.mark.filterwarnings("ignore:index_reduce")
-@pytest.mark.parametrize("name", MERGES)
+@pytest.mark.parametrize(  # a GPU has no atomic product
+    "name", [pytest.param(x, marks=[pytest.mark.cpu_only] * (x == "prod")) for x in MERGES]
+)
 @pytest.mark.parametrize(
     ("dtype", "own", "dynamic"),
     [(torch.float32, True, False), (torch.bfloat16, True, True), (torch.float16, False, False)],

@@ -6,6 +6,8 @@ from torch import nn, randn
 
 from dynabackend import explain
 
+pytestmark = pytest.mark.usefixtures("fixed_machine")
+
 N = 1024
 MATRIX_BYTES = 4 * N * N
 NO_BUDGET = {"memory_budget": 0}

@@ -39,7 +39,7 @@ def test_a_slow_step_that_the_cost_model_takes_for_quick():
             y = pause(y[:2])
         return y + 1
 
-    x = randn(200, 200)
+    x = randn(2000, 200)
     assert explain(program)(x).ranking[0].ops == "softmax"
     report = explain(program, timed=True)(x)
     first, *others = report.ranking
