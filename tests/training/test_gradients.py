@@ -116,14 +116,18 @@ def test_autocast_gives_eagers_dtypes(inside):
     assert compiled.launches and not compiled.fallbacks
 
 
-def test_a_small_gpt_follows_eagers_loss_curve():
+# Triton's interpreter takes many seconds for each step.
+@pytest.mark.parametrize("steps", [2, pytest.param(20, marks=pytest.mark.cpu_only)])
+def test_a_small_gpt_follows_eagers_loss_curve(steps):
     compiled = []
 
     def compile(fn):
         compiled.append(compile_strict(fn, fullgraph=False))
         return compiled[-1]
 
-    ours, theirs = (train(c, 20, layers=1, width=16, context=12) for c in (compile, lambda fn: fn))
+    ours, theirs = (
+        train(c, steps, layers=1, width=16, context=12) for c in (compile, lambda fn: fn)
+    )
     assert ours[-1] < ours[0]
     assert ours == pytest.approx(theirs, abs=1e-4)
     assert all(each.launches for each in compiled)

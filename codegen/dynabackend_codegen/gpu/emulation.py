@@ -29,6 +29,8 @@ _Builder = interpreter.InterpreterBuilder
 _cast, _load = _Builder.cast_impl, _Builder.create_masked_load
 _splat = _Builder.create_splat
 _patch_lang_tensor = interpreter._patch_lang_tensor
+# Half of the interpreter's time would go to overflow checks whose results it never reads.
+_OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
 _patched_modules: set[str] = set()
 
 
@@ -52,6 +54,7 @@ def _corrections(failures: list[str]) -> Iterator[None]:
 
     replacements: list[tuple[Any, str, Any]] = [
         (tl, "device_assert", device_assert),
+        (interpreter.interpreter_builder, "options", _OPTIONS),
         (_Builder, "cast_impl", _cast_rounding),
         (_Builder, "create_dot", _dot_in_order),
         (_Builder, "create_fma", _fused_multiply_add),
