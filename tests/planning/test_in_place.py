@@ -192,3 +192,12 @@ def test_merging_a_few_rows_into_a_table_visits_only_those(name, dtype, own, dyn
     table, new = (torch.randint(-3, 4, (n, 24)).to(dtype) for n in (500, 5))
     compiled = check(fn, table, torch.tensor([7, 499, 7, 0, 7]), new, dynamic=dynamic)
     assert largest_loop(compiled) <= new.numel() and is_in_place(compiled)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_strided_window_may_be_the_whole_tensor(dynamic):
+    def fn(x, new):
+        x = x.t() * 2
+        return torch.as_strided_scatter(x, new.sin(), x.shape, x.stride()) + x
+
+    check(fn, randn(5, 7), randn(7, 5), kernels=1, dynamic=dynamic)

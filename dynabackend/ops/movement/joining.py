@@ -165,11 +165,13 @@ def as_strided_scatter(
     offset: Size | None = None,
 ) -> Tensor:
     """Write into a strided view of a copy, which is how `fill_diagonal_` is traced."""
-    if x.ndim == 2 and isinstance(x, Computed | Assembled) and not offset:
-        diagonal = views.diagonal(x)
-        if (tuple(size), tuple(stride)) == (diagonal.shape, diagonal.strides):
+    if x.ndim and isinstance(x, Computed | Assembled) and not offset:
+        window = tuple(size), tuple(stride)
+        if window == (x.shape, x.strides):
+            return slice_scatter(x, source, 0, 0, x.shape[0], 1)
+        if x.ndim == 2 and window == ((diagonal := views.diagonal(x)).shape, diagonal.strides):
             return diagonal_scatter(x, source)
-    raise Unsupported("its window is not the diagonal of a computed matrix")
+    raise Unsupported("its window is neither all of a computed tensor nor its diagonal")
 
 
 def zeros(like: Tensor, shape: Sequence[Size]) -> Tensor:
