@@ -3,16 +3,10 @@
 Needs Linux with glibc.
 """
 
-import torch
-
 from benchmarks.harness.contestants import CONTESTANTS
-from benchmarks.harness.isolation import (
-    in_fresh_process,
-    peak_resident_bytes,
-    settled_resident_bytes,
-)
+from benchmarks.harness.footprint import footprint
+from benchmarks.harness.isolation import in_fresh_process
 from benchmarks.harness.output import command_line, progress, publish, table
-from benchmarks.harness.step import Step
 from benchmarks.programs import streaming
 from benchmarks.workloads import WORKLOADS
 from dynabackend.runtime import recycling
@@ -33,14 +27,10 @@ OURS = ("dynabackend", "dynabackend-dynamic")
 def added_bytes(name: str, size: int, contestant_name: str) -> int:
     """Return the peak of a second call, beyond its inputs, results and gradients."""
     contestant, trains = CONTESTANTS[contestant_name], WORKLOADS[name].trains
-    with torch.set_grad_enabled(trains):
-        with contestant.first_call():
-            step = Step(getattr(streaming, name)(size), trains, contestant.compile)
-            step.results()
-        recycling.release()  # blocks that the first call left would hide the second one's
-        before = settled_resident_bytes()
-        peak, results = peak_resident_bytes(step.results)
-    return max(0, peak - before - sum(result.nbytes for result in results.values()))
+    program = getattr(streaming, name)(size)
+    # Blocks that the first call left for reuse would hide the second one's.
+    found, _, results = footprint(contestant, program, trains, between_calls=recycling.release)
+    return max(0, found.call_bytes - sum(result.nbytes for result in results.values()))
 
 
 def main() -> None:

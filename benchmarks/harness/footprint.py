@@ -33,7 +33,10 @@ class Footprint:
 
 
 def footprint(
-    contestant: Contestant, program: Program, trains: bool
+    contestant: Contestant,
+    program: Program,
+    trains: bool,
+    between_calls: Callable[[], Any] = lambda: None,
 ) -> tuple[Footprint, Step, dict[str, Tensor]]:
     """Compiles `program` and measures its second call, whose step and results are returned too."""
     torch.compiler.reset()
@@ -42,6 +45,7 @@ def footprint(
         with contestant.first_call():
             step = Step(program, trains, contestant.compile)
             step.results()
+        between_calls()
         before_call = settled_resident_bytes()
         start = time.perf_counter()
         peak, results = peak_resident_bytes(step.results)
