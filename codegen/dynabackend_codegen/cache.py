@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 DEFAULT_LIMIT_BYTES = 512 << 20
 # Each shard keeps to its share of the limit, so a write never has to list the whole cache.
 SHARDS = 64
-_SUFFIX = ".entry"
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
+# A large entry is cut into pieces for successive shards, each a part of what a shard may hold.
+_PIECES_IN_A_SHARD = 4
+_SUFFIX, _LATER_PIECE = ".entry", "+"
+CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 class Usage(NamedTuple):
@@ -33,43 +36,59 @@ class DiskCache:
     def __init__(self, directory: Path | None = None, limit_bytes: int = DEFAULT_LIMIT_BYTES):
         self._root = directory or _default_directory()
         self._shard_bytes = limit_bytes // SHARDS
+        self._piece_bytes = self._shard_bytes // _PIECES_IN_A_SHARD
 
     def directory(self) -> Path:
         return self._root
 
     def get(self, key: str) -> bytes | None:
-        path = self._path(key)
+        pieces: dict[Path, bytes] = {}
         try:
-            if not (self._shard_bytes and self._is_trusted(self._root)):
+            if not (self._piece_bytes and self._is_trusted(self._root)):
                 return None
-            with path.open("rb") as file:
-                # Entries hold code that will run, so ask about the very file that was opened.
-                if not _is_private(os.fstat(file.fileno())):
-                    return None
-                checksum, data = file.read(_CHECKSUM_BYTES), file.read()
+            for path in self._paths(key):
+                with path.open("rb") as file:
+                    # Entries hold code that will run, so ask about the very file that was opened.
+                    if not is_private(os.fstat(file.fileno())):
+                        return None
+                    pieces[path] = file.read()
+                if len(pieces[path]) < self._piece_bytes:
+                    break
         except OSError:
             return None
-        if checksum != _checksum(path, data):
+        content = b"".join(pieces.values())
+        data = content[CHECKSUM_BYTES:]
+        if content[:CHECKSUM_BYTES] != checksum(key, data):
             return None
         with contextlib.suppress(OSError):
-            os.utime(path)
+            for path in pieces:
+                os.utime(path)
         return data
 
     def put(self, key: str, data: bytes) -> None:
-        path = self._path(key)
-        if _CHECKSUM_BYTES + len(data) > self._shard_bytes:
+        if not self._piece_bytes:
+            return
+        content, size = checksum(key, data) + data, self._piece_bytes
+        if len(content) >= size * _PIECES_IN_A_SHARD * SHARDS:
+            message = f"dynabackend cannot cache {len(data)} bytes, which exceed its cache's limit."
+            warnings.warn(message, stacklevel=1)
             return
         with contextlib.suppress(OSError):
-            for folder in (self._root, path.parent):
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                if not self._is_trusted(folder):
-                    return
-            _write_atomically(path, _checksum(path, data) + data)
-            self._trim(path.parent)
+            # The last piece is always short, which marks it as the last.
+            for start, path in zip(
+                range(0, len(content) + 1, size), self._paths(key), strict=False
+            ):
+                for folder in (self._root, path.parent):
+                    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                    if not self._is_trusted(folder):
+                        return
+                _write_atomically(path, content[start : start + size])
+                self._trim(path.parent)
 
     def usage(self) -> Usage:
         files = _entries(self._shards())
-        return Usage(len(files), sum(status.st_size for status in files.values()))
+        firsts = [path for path in files if _LATER_PIECE not in path.name]
+        return Usage(len(firsts), sum(status.st_size for status in files.values()))
 
     def clear(self) -> None:
         """Removes every entry, and nothing else that the directory may hold."""
@@ -79,12 +98,15 @@ class DiskCache:
     def _shards(self) -> list[Path]:
         return [self._root / f"{number:02x}" for number in range(SHARDS)]
 
-    def _path(self, key: str) -> Path:
-        digest = hashlib.sha256(key.encode(errors="surrogatepass")).digest()
-        return self._root / f"{digest[0] % SHARDS:02x}" / (digest.hex() + _SUFFIX)
+    def _paths(self, key: str) -> Iterator[Path]:
+        """Yield the file of each piece that the entry may have."""
+        digest = checksum(key, b"")
+        for number in itertools.count():
+            name = f"{digest.hex()}{_LATER_PIECE}{number}" if number else digest.hex()
+            yield self._root / f"{(digest[0] + number) % SHARDS:02x}" / (name + _SUFFIX)
 
     def _is_trusted(self, folder: Path) -> bool:
-        if _is_private(folder.stat()):
+        if is_private(folder.stat()):
             return True
         warnings.warn(
             f"dynabackend is not using its cache in {self._root}, since other users can write "
@@ -116,14 +138,14 @@ def _default_directory() -> Path:
     return Path(os.path.expanduser(base), "dynabackend")
 
 
-def _is_private(status: os.stat_result) -> bool:
+def is_private(status: os.stat_result) -> bool:
     if sys.platform == "win32":  # access lists, not modes, protect a user's profile there
         return True
     return status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
 
-def _checksum(path: Path, data: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + data).digest()
+def checksum(key: str, data: bytes) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogatepass") + b"\0" + data).digest()
 
 
 def _write_atomically(path: Path, content: bytes) -> None:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
+import warnings
 import zlib
 
 from dynabackend.targets.caching import disk_cache
 from dynabackend.torch_api.saving import artifact_folder, record_artifact
-
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
+from dynabackend_codegen.cache import CHECKSUM_BYTES, checksum, is_private
 
 
 def load(key: str) -> bytes | None:
@@ -31,7 +30,7 @@ def save(key: str, data: bytes) -> None:
 
 
 def _record(key: str, packed: bytes) -> None:
-    record_artifact(_artifact_key(key), _checksum(key, packed) + packed)
+    record_artifact(_artifact_key(key), checksum(key, packed) + packed)
 
 
 def _shipped(key: str) -> bytes | None:
@@ -39,20 +38,18 @@ def _shipped(key: str) -> bytes | None:
     with contextlib.suppress(OSError):
         for path in artifact_folder(_artifact_key(key)).iterdir():
             with path.open("rb") as file:
-                # Entries hold code that will run, and torch's folder is in a shared place.
-                status = os.fstat(file.fileno())
-                is_ours = not hasattr(os, "geteuid") or (
-                    status.st_uid == os.geteuid() and not status.st_mode & 0o002
+                status, content = os.fstat(file.fileno()), file.read()
+            packed = content[CHECKSUM_BYTES:]
+            if not is_private(status):  # it holds code, and torch's folder is in a shared place
+                warnings.warn(
+                    f"dynabackend is not using the cache artifacts in {path.parents[1]}, since "
+                    "other users can write them. Load them under a umask of 022.",
+                    stacklevel=1,
                 )
-                checksum, packed = file.read(_CHECKSUM_BYTES), file.read()
-            if is_ours and checksum == _checksum(key, packed):
+            elif content[:CHECKSUM_BYTES] == checksum(key, packed):
                 return packed
     return None
 
 
 def _artifact_key(key: str) -> str:
     return f"dynabackend-{key}"
-
-
-def _checksum(key: str, packed: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + packed).digest()

@@ -73,17 +73,27 @@ def test_an_entry_under_the_wrong_name_is_a_miss(cache):
 
 
 def test_size_is_bounded_and_entries_in_use_stay(tmp_path):
-    limit = SHARDS * 3500
+    limit = SHARDS * 1400
     cache = DiskCache(tmp_path / "cache", limit)
-    cache.put("in use", bytes(1000))
+    cache.put("in use", bytes(300))
     for number in range(600):
-        cache.put(str(number), bytes(1000))
-        os.utime(cache._path(str(number)), (number, number))  # file clocks tick too slowly
+        cache.put(str(number), bytes(300))
+        os.utime(next(cache._paths(str(number))), (number, number))  # file clocks tick too slowly
     assert limit / 2 < cache.usage().bytes <= limit
     assert cache.get("in use") and not cache.get("0")
-    assert cache.get("599") and cache._path("599").stat().st_mtime > 599
-    cache.put("in use", bytes(limit))
+    assert cache.get("599") and next(cache._paths("599")).stat().st_mtime > 599
+    with pytest.warns(UserWarning, match="exceed its cache's limit"):
+        cache.put("in use", bytes(limit))
     assert cache.usage().bytes <= limit
+
+
+def test_an_entry_may_be_larger_than_a_shard(tmp_path):
+    limit = SHARDS * 4000
+    cache = DiskCache(tmp_path / "cache", limit)
+    for size in (limit - 100, 4001, 1968, 968, 967):  # with its checksum, 968 fills a piece
+        cache.put("key", data := os.urandom(size))
+        assert cache.get("key") == data
+        assert cache.usage().entries == 1 and cache.usage().bytes <= limit
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
