@@ -42,6 +42,8 @@ def find(name: str) -> Any:
 
 
 def _at(module: str, path: str) -> Any:
+    if path.startswith("ops.dynabackend."):
+        module = "dynabackend.ops"
     found = importlib.import_module(module)  # which registers the operator, if it is one
     return attrgetter(path)(torch if path.startswith("ops.") else found)
 

@@ -20,7 +20,7 @@ from dynabackend.torch_api.wrappers import Wrappers, compiled_function
 
 Parts = dict[str, bytes]
 
-_INDEX, WRAPPERS = "trace.json", "wrappers.pickle"
+_INDEX, _WRAPPERS = "trace.json", "wrappers.pickle"
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Record:
             raise NotStorable("its inputs are not a flat list")
         if isinstance(self.wrappers, Exception):
             raise NotStorable(str(self.wrappers))
-        parts, graphs = {WRAPPERS: self.wrappers} if self.wrappers else {}, {}
+        parts, graphs = {_WRAPPERS: self.wrappers} if self.wrappers else {}, {}
         for role, programs in self.programs.items():
             if isinstance(graph := programs.stored, Exception):
                 raise NotStorable(str(graph))
@@ -51,7 +51,7 @@ class Record:
             text = parts[f"{role}.json"].decode()
             graph = StoredGraph(role, frozen, has_symbols, text, traced).with_hints(hints)
             programs[role] = Programs(compiler, graph, graph)
-        return Record(_calling(**index["calling"]), programs, parts.get(WRAPPERS))
+        return Record(_calling(**index["calling"]), programs, parts.get(_WRAPPERS))
 
     def trace(self, runs: Mapping[str, Run]) -> Trace:
         """Put the wrappers around each role's function, in the modes that its calls are made in."""

@@ -1,11 +1,14 @@
 """Saved functions and torch's cache artifacts, on a machine with empty caches."""
 
+import functools
+import importlib.util
 import io
 import json
+import os
 import pickle
-import pickletools
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import torch
@@ -13,9 +16,25 @@ from torch.autograd import forward_ad
 from torch.compiler._cache import CacheArtifactManager
 
 from dynabackend import saved
+from dynabackend.caching import store
 from dynabackend.saved import SavedFunction
-from tests.caching.shipped import FOLDER, arguments, compile_ahead, serving, training
+from dynabackend.torch_api.saving import artifact_folder
+from tests.caching.shipped import (
+    FOLDER,
+    arguments,
+    compile_ahead,
+    members,
+    our_part,
+    serving,
+    training,
+)
 from tests.support import assert_same, compare
+
+ROOT = FOLDER.parents[2]
+INDEX = {
+    version: json.loads((FOLDER / str(version) / "index.json").read_text())
+    for version in range(1, saved.VERSION + 1)
+}
 
 
 def file_of(function):
@@ -24,11 +43,6 @@ def file_of(function):
 
 def load(file):
     return torch.compiler.load_compiled_function(io.BytesIO(file))
-
-
-def our_part(file):
-    literals = (value for _, value, _ in pickletools.genops(file))
-    return next(value for value in literals if isinstance(value, bytes) and value[:2] == b"PK")
 
 
 @pytest.mark.parametrize("fn", [serving, training])
@@ -62,24 +76,74 @@ def test_a_loaded_function_has_derivatives_of_every_kind():
     assert_same(derivatives(loaded, *args), derivatives(training, *args))
 
 
-@pytest.mark.parametrize("version", range(1, saved.VERSION + 1))
-@pytest.mark.parametrize("fn", [serving, training])
-def test_files_of_each_version_open(fn, version):
-    file = (FOLDER / f"{fn.__name__}-{version}.bin").read_bytes()
-    ours = our_part(file)
-    written_by = json.loads(saved._members(ours)["function.json"])["torch"]
-    if written_by == torch.__version__ and sys.version.split()[0].encode() in file:
-        compare(load(file), fn, *arguments(fn, 9))
-    elif written_by == torch.__version__ or fn is serving:  # torch would refuse its own part
-        graph = SavedFunction.deserialize_compile_artifacts(ours)
-        calls = {
-            serving: lambda x, total: graph(total, len(x), x)[0],
-            training: lambda x, weight: graph(len(x), x, weight),
-        }
-        compare(calls[fn], fn, *arguments(fn, 9))
-    else:
-        with pytest.raises(RuntimeError, match="was saved with torch"):
-            SavedFunction.deserialize_compile_artifacts(ours)
+@functools.cache
+def opened_in_a_new_process(version):
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.caching.shipped", "open", str(version)],
+        cwd=ROOT,
+        env={**os.environ, "TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.xdist_group("saved files")
+@pytest.mark.parametrize(("version", "kind"), [(n, k) for n in INDEX for k in INDEX[n]["inputs"]])
+def test_files_of_each_version_and_kind_open(version, kind):
+    has_wrappers = "wrappers.pickle" in members((FOLDER / f"{version}/{kind}.bin").read_bytes())
+    if has_wrappers and INDEX[version]["torch"] != torch.__version__:
+        pytest.skip(f"it needs torch {INDEX[version]['torch']}, which .ci/run installs")
+    if kind == "gpu" and not importlib.util.find_spec("triton"):
+        pytest.skip("it needs Triton")
+    kernels = opened_in_a_new_process(version)[kind]
+    assert isinstance(kernels, int) and kernels > 0, kernels
+
+
+def test_ci_installs_the_torch_that_wrote_the_files():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    assert {f"torch=={index['torch'].partition('+')[0]}" for index in INDEX.values()} == set(
+        extras["ci"]
+    )
+    assert "use_environment test lint ci" in (ROOT / ".ci/run").read_text()
+
+
+def test_wrappers_of_another_torch_get_a_clear_error(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "3.0")
+    with pytest.raises(RuntimeError, match="was saved with torch"):
+        SavedFunction.deserialize_compile_artifacts(
+            our_part((FOLDER / "1/training.bin").read_bytes())
+        )
+
+
+def test_no_damaged_byte_in_the_list_of_members_goes_unnoticed():
+    ours = our_part((FOLDER / "1/serving.bin").read_bytes())
+    whole = saved._contents(ours)
+    for place in range(ours.index(b"PK\1\2"), len(ours)):
+        try:
+            assert saved._contents(ours[:place] + b"\x7f" + ours[place + 1 :]) == whole
+        except RuntimeError as error:
+            assert "truncated or damaged" in str(error)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="uses file modes")
+@pytest.mark.parametrize("mode", [0o664, 0o646])
+def test_an_artifact_that_others_can_write_is_refused(mode, empty_caches):
+    empty_caches()
+    with CacheArtifactManager.with_fresh_cache():
+        store.save("key", b"code")
+        artifacts, _ = torch.compiler.save_cache_artifacts()
+        empty_caches()
+        torch.compiler.load_cache_artifacts(artifacts)
+        (path,) = artifact_folder("dynabackend-key").iterdir()
+        path.chmod(mode)
+        with pytest.warns(UserWarning, match="other users can write"):
+            assert store.load("key") is None
+        path.chmod(0o644)
+        assert store.load("key") == b"code"
 
 
 def test_bad_files_get_clear_errors(monkeypatch):
@@ -115,6 +179,7 @@ import io, pathlib, sys, torch
 files = pathlib.Path({str(tmp_path)!r})
 assert torch.compiler.load_cache_artifacts((files / "artifacts").read_bytes())
 assert "dynabackend" not in sys.modules
+from dynabackend.torch_api.saving import artifact_folder
 from tests.caching.shipped import *
 with open(files / "function", "rb") as file:
     loaded = torch.compiler.load_compiled_function(file)
@@ -128,9 +193,7 @@ gradients = [torch.autograd.grad(fn(x, weight)[0].sum(), weight) for fn in (comp
 torch.testing.assert_close(*gradients)
 print(*sys.modules)
 """
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=FOLDER.parents[2], capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     compiler = ("dynabackend.ops", "dynabackend.planning", "dynabackend_codegen.cpu.emit")
     assert "dynabackend.targets.cpu" in done.stdout.split()

@@ -1,15 +1,8 @@
 """Our part of the file that `save_compiled_function` writes.
 
 Torch finds the reader by the name `dynabackend.saved.SavedFunction`, so that name stays. Our part
-is a zip archive. Version 1 has these members:
-
-    version             the number, as text
-    function.json       the options, the version of torch, and what the programs were built for
-    trace.json          how to call the graphs (`caching/records.py`)
-    eager.json          Dynamo's graph, for second derivatives and overlapping arguments
-    ROLE.json           each ATen graph (`caching/graph_format.py`)
-    wrappers.pickle     AOTAutograd's wrappers, if they have work
-    ROLE/N.pickle       each program with its kernels
+is a zip archive with a version, and each version has a reader that describes it. A new member, or a
+change to the fields of `Calling` or of its parts, makes a new version.
 
 Every later release reads all but the programs. Those are opened only by the very source that wrote
 them, on the same kind of processor, and are otherwise built again from the graphs.
@@ -18,9 +11,7 @@ them, on the same kind of processor, and are otherwise built again from the grap
 from __future__ import annotations
 
 import functools
-import io
 import json
-import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NoReturn
@@ -30,8 +21,8 @@ from torch import fx
 
 from dynabackend.caching.graph_format import GraphReader, GraphWriter
 from dynabackend.caching.names import NotStorable
-from dynabackend.caching.programs import Compiler
-from dynabackend.caching.records import WRAPPERS, Parts, Record
+from dynabackend.caching.programs import Compiler, Programs
+from dynabackend.caching.records import Parts, Record
 from dynabackend.caching.traces import recorded_trace, trace
 from dynabackend.frontend.capture.autograd import finish
 from dynabackend.frontend.capture.flex import spell_out_flex_attention
@@ -39,11 +30,13 @@ from dynabackend.frontend.eager import run_eagerly
 from dynabackend.options import Options, parse_options
 from dynabackend.runtime.collector import paused_collection
 from dynabackend.runtime.executable import Run
+from dynabackend.saved import archive, v1
 from dynabackend.torch_api.core import dual_level
 from dynabackend.torch_api.ops import compile_lock
 from dynabackend.torch_api.saving import TRITON_CALLS, SerializableCallable
 
-VERSION = 1
+_READERS = {1: v1.read}
+VERSION = max(_READERS)
 
 
 @dataclass(eq=False, repr=False)
@@ -96,7 +89,7 @@ class SavedFunction(SerializableCallable):
 
     @classmethod
     def serialize_compile_artifacts(cls, fn: SavedFunction) -> bytes:
-        return _archive(fn.parts())
+        return archive.pack(VERSION, fn.parts())
 
     def parts(self) -> Parts:
         try:
@@ -119,46 +112,33 @@ class SavedFunction(SerializableCallable):
 
     @classmethod
     def deserialize_compile_artifacts(cls, data: bytes) -> SavedFunction:
+        contents = _contents(data)
+        compiler = Compiler(parse_options(options=contents.options))
+        programs = {role: Programs(compiler, x, x) for role, x in contents.graphs.items()}
+        saved = cls(compiler, Record(contents.calling, programs, contents.wrappers), contents.eager)
         with compile_lock, paused_collection():
-            parts = _members(data)
-            index = json.loads(parts["function.json"])
-            if WRAPPERS in parts and index["torch"] != str(torch.__version__):
-                raise RuntimeError(
-                    f"dynabackend: this function was saved with torch {index['torch']}, and "
-                    f"cannot be loaded with {torch.__version__}. Compile and save it again."
-                )
-            compiler = Compiler(parse_options(options=index["options"]))
-            saved = cls(compiler, Record.read(parts, compiler, {}), parts.get("eager.json"))
-            for role, programs in saved.record.programs.items():
-                key, count = index["programs"][role]
-                count *= key == programs.code_key()
-                built = programs.load([parts[f"{role}/{n}.pickle"] for n in range(count)])
-                saved.runs[role] = programs.variants.first(is_lazy=True, built=built)
-            return saved
+            for role, each in programs.items():
+                key, dumped = contents.programs[role]
+                built = each.load(dumped if key == each.code_key() else [])
+                saved.runs[role] = each.variants.first(is_lazy=True, built=built)
+        return saved
 
 
-def _archive(parts: Parts) -> bytes:
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        for name, content in {"version": str(VERSION).encode(), **parts}.items():
-            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
-    return file.getvalue()
-
-
-def _members(data: bytes) -> Parts:
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            parts = {name: archive.read(name) for name in archive.namelist()}
-        version = int(parts["version"])
-    except Exception as error:  # each kind of damage has an exception of its own
-        raise RuntimeError(
-            f"dynabackend: the saved function is truncated or damaged ({error}). Save it again."
-        ) from None
+def _contents(data: bytes) -> archive.Contents:
+    version, parts = archive.unpack(data)
     if version > VERSION:
         raise RuntimeError(
             f"dynabackend: the function was saved in format {version}, and this release reads "
             f"formats up to {VERSION}. Upgrade dynabackend, or save the function again."
         )
-    return parts
+    with archive.reporting_damage():
+        contents = _READERS[version](parts)
+    if contents.wrappers and contents.torch_version != str(torch.__version__):
+        raise RuntimeError(
+            f"dynabackend: this function was saved with torch {contents.torch_version}, and "
+            f"cannot be loaded with {torch.__version__}. Compile and save it again."
+        )
+    return contents
 
 
 def _refusing(input_count: int, reason: str) -> fx.GraphModule:
