@@ -31,10 +31,10 @@ UNINITIALISED = object()
 
 def _device(device: torch.device | str | None, default: torch.device) -> torch.device:
     device = default if device is None else torch.device(device)
-    if device.type not in ("cpu", "cuda"):
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    if device.type != "cuda":
         raise Unsupported(f"no kernels are generated for {device.type} tensors")
-    if device.type == "cpu":
-        return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
