@@ -159,6 +159,24 @@ def recomputed_elements_have_the_bits_of_their_tiles(device, **options):
 
 
 @program
+def tf32_factors_are_rounded_to_nearest(device, **options):
+    def rounded(x):
+        mantissa, exponent = x.double().frexp()
+        return ((mantissa * 2**11 + 0.5).floor() / 2**11).ldexp(exponent)
+
+    x, y = (torch.rand(n, 20, device=device) / 32 for n in (70, 190))
+    expected = (rounded(x) @ rounded(y).T).amax(1)
+    # Rounding must make no zero of this NaN, and no infinity of the largest number.
+    x.view(torch.int32)[:2, 0] = torch.tensor([0x7FFFFFFF, 0x7F7FFFFF])
+    with tf32():
+        compiled = compile_strict(lambda x, y: (x @ y.T).amax(1), memory_budget=0, **options)
+        found = compiled(x, y)
+    assert any(map(products, stages(compiled))) and not compiled.library_calls
+    assert found[0].isnan() and found[1].isfinite()
+    torch.testing.assert_close(found[2:].double(), expected[2:], rtol=2e-6, atol=0)
+
+
+@program
 def checkpointed_attention_keeps_tensor_cores(device, **options):
     fn = lambda *args: checkpoint(causal_attention, *args, use_reentrant=False)
     args = heads(device, 130, dtype=torch.bfloat16, trains=True)

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 # Streaming multiprocessors or compute units on the usual card of each generation.
-_PROCESSORS = {"80": 108, "90": 132, "100": 148, "gfx942": 304}
+_PROCESSORS = {"75": 40, "80": 108, "90": 132, "100": 148, "gfx942": 304}
 _OTHER_PROCESSORS = 80
 # The most shared memory that one program can have, in KiB.
 _SHARED = {"80": 163, "87": 163, "90": 227, "100": 227, "103": 227, "86": 99, "89": 99, "120": 99}
@@ -40,6 +40,11 @@ class GpuArch:
     @property
     def shared_bytes(self) -> int:
         return _SHARED.get(self.name, _OTHER_SHARED) << 10
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Return whether Triton multiplies half floats on them. It leaves older ones unused."""
+        return self.backend != "cuda" or int(self.name) >= 80
 
     @property
     def has_tf32(self) -> bool:

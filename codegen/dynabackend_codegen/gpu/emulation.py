@@ -114,10 +114,13 @@ def _cast_rounding(builder: Any, source: Any, target: Any) -> Any:
 def _dot_in_order(builder: Any, left: Any, right: Any, total: Any, precision: Any, *_: Any) -> Any:
     """Multiply with bits that do not depend on the tile, and that tell the instructions apart.
 
-    Plain float32 takes one term at a time. Tensor cores are taken to round after every few terms.
+    Plain float32 takes one term at a time. Tensor cores are taken to round after every few terms,
+    and for tf32 they ignore the last 13 bits of each factor.
     """
     a, b = (_cast_rounding(builder, factor, tl.float32).data for factor in (left, right))
     step = 16 if left.dtype.scalar != tl.float32 else 8 if "TF32" in str(precision).upper() else 1
+    if step == 8:
+        a, b = ((x.view(np.int32) & -0x2000).view(np.float32) for x in (a, b))
     a, b, result = a.astype(np.float64), b.astype(np.float64), total.data
     for k in range(0, len(b), step):
         terms = np.einsum("ik,kj->ij", a[:, k : k + step], b[k : k + step])

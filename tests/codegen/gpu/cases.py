@@ -308,6 +308,8 @@ def attention(b, dtype, allow_tf32):
     b.output(weighted / weights, h, i, c)
     b.nest(h, i)
     b.options["allow_tf32"] = allow_tf32
+    if allow_tf32:  # the reference keeps all the bits of its factors, and tf32 keeps 11
+        b.tolerance = 2**-10
 
 
 @case()

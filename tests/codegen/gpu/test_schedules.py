@@ -15,7 +15,7 @@ from dynabackend_codegen.gpu.schedule.staging import choose, supply
 from dynabackend_codegen.gpu.schedule.tiling import Hardware
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
 from dynabackend_codegen.ir import reducers
-from dynabackend_codegen.ir.dtypes import BF16, F32, I64
+from dynabackend_codegen.ir.dtypes import BF16, F16, F32, I64
 from tests.codegen.gpu import cases
 from tests.codegen.gpu.building import Builder, reduce
 from tests.codegen.gpu.interpreted import drawn_policy
@@ -179,6 +179,19 @@ def test_matrix_products_use_tf32_only_if_allowed(allow_tf32):
     kernel = target(cases.attention, F32, allow_tf32)
     assert kernel.source.split("def kernel")[1].count("tl.dot") == 2  # scores are never stored
     assert any(".tf32" in binary.assembly for binary in compiled(kernel)) == allow_tf32
+
+
+def test_half_attention_fits_a_card_whose_tensor_cores_triton_leaves_unused():
+    def case(b):
+        h, i, j, d, c = b.loops(32, 4096, 4096, 128, 128)
+        q, k, v = (b.input(h, *over, dtype=F16).to(F32) for over in ((i, d), (j, d), (j, c)))
+        score = reduce(reducers.DOT, d, q, k)
+        b.output(reduce(reducers.DOT, j, cases.exp(score).to(F16).to(F32), v), h, i, c)
+        b.nest(h, i)
+
+    (binary,) = compiled(target(case, arch="cuda:75"))
+    assert binary.spilled_bytes == 0 and binary.shared_bytes <= 64 << 10
+    assert "mma" not in binary.assembly
 
 
 @pytest.mark.parametrize("columns", [100, 1 << 20])

@@ -33,6 +33,14 @@ def floor_divide(a, positive):
     return (a - tl.where(a < 0, positive - 1, 0)) // positive
 '''
 
+_ROUND_TO_TF32 = '''
+@triton.jit
+def round_to_tf32(a):
+    """Tensor cores would drop the last 13 bits, which makes every product too small."""
+    nearest = (a.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(tl.abs(a) < 3.4e38, nearest.to(tl.float32, bitcast=True), a)
+'''
+
 HELPERS = {
     "minimum": _EXTREME.format(name="minimum"),
     "maximum": _EXTREME.format(name="maximum"),
@@ -40,6 +48,7 @@ HELPERS = {
     "first_maximum": _POSITION_OF_EXTREME.format(name="first_maximum", beats=">"),
     "multiply": _MULTIPLY,
     "floor_divide": _FLOOR_DIVIDE,
+    "round_to_tf32": _ROUND_TO_TF32,
 }
 
 

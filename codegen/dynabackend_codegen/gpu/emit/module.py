@@ -120,8 +120,7 @@ def _function(
     arguments = [node.name for node in stage.nodes if isinstance(node, Argument)]
 
     parameters = [*["number"] * is_part, *map(pointer_name, buffers), *sizes]
-    precision = "tf32" if gpu.uses_tf32 else "ieee"
-    writer = Writer(stage, [name, *parameters, *arguments], is_wide, precision)
+    writer = Writer(stage, [name, *parameters, *arguments], is_wide, gpu.tensor_cores)
     if is_wide:
         for symbol in sizes:
             writer.line(f"{symbol} = tl.cast({symbol}, tl.int64)")

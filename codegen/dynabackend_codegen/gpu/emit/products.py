@@ -6,9 +6,14 @@ from collections.abc import Sequence
 
 from dynabackend_codegen.gpu.emit.accumulators import Accumulator
 from dynabackend_codegen.gpu.emit.values import Value, call, constant, convert, typed
-from dynabackend_codegen.gpu.emit.writer import Writer
 from dynabackend_codegen.gpu.schedule.online import running_max_of
-from dynabackend_codegen.gpu.schedule.products import EXP_SUMS, factors, share
+from dynabackend_codegen.gpu.schedule.products import (
+    EXP_SUMS,
+    Precision,
+    factors,
+    precision_of,
+    share,
+)
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.expr import Expr, Load, Reduce, loops_of
@@ -17,19 +22,24 @@ from dynabackend_codegen.ir.index import Var
 _SCALAR_ROWS = "64"
 
 
-def _dot(writer: Writer, left: str, right: str, addend: Value | None) -> str:
-    operands = [left, right, *([addend.text] if addend else [])]
-    operands.append(f'input_precision="{writer.dot_precision}"')
-    if addend is None:  # Triton would otherwise start the sum from whatever is added to it
-        operands.append("max_num_imprecise_acc=1")
-    return f"tl.dot({', '.join(operands)})"
-
-
 def _oriented(factor: Value, summed: Var, place: int) -> str:
     return factor.text if factor.axes.index(summed) == place else f"tl.trans({factor})"
 
 
 class _WithFactors(Accumulator):
+    def _dot(self, node: Reduce, left: str, right: str, addend: Value | None) -> str:
+        precision, operands = precision_of(node, self._writer.tensor_cores), [left, right]
+        is_tf32 = precision is Precision.TF32
+        if is_tf32:
+            operands = [f"round_to_tf32({x})" for x in operands]
+        elif precision is Precision.IEEE and factors(node)[1].dtype.is_half:
+            operands = [f"{x}.to(tl.float32)" for x in operands]  # Triton's own widening spills
+        operands += [addend.text] if addend else []
+        operands.append(f'input_precision="{"tf32" if is_tf32 else "ieee"}"')
+        if addend is None:  # Triton would otherwise start the sum from whatever is added to it
+            operands.append("max_num_imprecise_acc=1")
+        return f"tl.dot({', '.join(operands)})"
+
     def _factor(self, factor: Expr, value: Value | None = None) -> Value:
         """Return the tile of a factor, with zeros past the end of the terms."""
         writer = self._writer
@@ -38,13 +48,13 @@ class _WithFactors(Accumulator):
         value = value if is_padded else self._term(value, factor.dtype, 0)
         return writer.broadcast(value, writer.stage.axes({*factor.free, *self._node.over}))
 
-    def _product(self, left: Value, right: Value, addend: Value | None) -> Value:
+    def _product(self, node: Reduce, left: Value, right: Value, addend: Value | None) -> Value:
         (summed,) = self._node.over
         axes = self._writer.stage.axes({*left.axes, *right.axes} - {summed})
         if axes[0] not in left.axes:
             left, right = right, left
         operands = _oriented(left, summed, 1), _oriented(right, summed, 0)
-        return Value(_dot(self._writer, *operands, addend), axes)
+        return Value(self._dot(node, *operands, addend), axes)
 
 
 class MatrixProduct(_WithFactors):
@@ -56,9 +66,9 @@ class MatrixProduct(_WithFactors):
     def add(self) -> None:
         left, right = map(self._factor, self.operands)
         if self.loops:
-            self._writer.update(self._state, self._product(left, right, self._state))
+            self._writer.update(self._state, self._product(self._node, left, right, self._state))
         else:
-            self._state = self._writer.assign("dot", self._product(left, right, None))
+            self._state = self._writer.assign("dot", self._product(self._node, left, right, None))
 
     def finish(self) -> None:
         self._writer.values[self._node] = self._state
@@ -89,7 +99,8 @@ class MatrixElements(MatrixProduct):
                 operands.append(
                     f"tl.broadcast_to(tl.expand_dims({factor}, {1 - place}), [{', '.join(shape)}])"
                 )
-        writer.update(self._state, Value(_dot(writer, operands[0], operands[1], self._state)))
+        left, right = operands
+        writer.update(self._state, Value(self._dot(self._node, left, right, self._state)))
 
     def finish(self) -> None:
         writer = self._writer
@@ -155,10 +166,8 @@ class Online(_WithFactors):
             if weight.dtype is not dtype:
                 powers = convert(powers, dtype, weight.dtype)
             rescaled = writer.infix(total, "*", rescale)
-            writer.update(
-                total,
-                self._product(writer.assign("powers", powers), self._factor(weight), rescaled),
-            )
+            powers = writer.assign("powers", powers)
+            writer.update(total, self._product(node, powers, self._factor(weight), rescaled))
             return
         if node.args[1] is not ir.const(1, dtype):
             power = writer.infix(power, "*", writer.values[node.args[1]])

@@ -6,11 +6,12 @@ import functools
 import itertools
 import keyword
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from dynabackend_codegen.gpu.emit.helpers import HELPERS
 from dynabackend_codegen.gpu.emit.values import ATOM, PRODUCT, SUM, UNARY, Value, call, infix
+from dynabackend_codegen.gpu.schedule.products import Precision
 from dynabackend_codegen.gpu.schedule.stages import ORDERED_LANES, MappingKind, Stage
 from dynabackend_codegen.ir.expr import Expr
 from dynabackend_codegen.ir.index import Atom, Index, Quotient, Var
@@ -23,7 +24,11 @@ class Writer:
     """Knows what is in scope: the variables that have a value, and the values computed so far."""
 
     def __init__(
-        self, stage: Stage, parameters: Iterable[str], is_wide: bool, dot_precision: str
+        self,
+        stage: Stage,
+        parameters: Iterable[str],
+        is_wide: bool,
+        tensor_cores: Collection[Precision],
     ) -> None:
         self.stage = stage
         self.lines: list[str] = []
@@ -31,7 +36,7 @@ class Writer:
         self.values: dict[Expr | Quotient, Value] = {}
         self.variables: dict[Var, Value] = {}
         self.is_wide = is_wide
-        self.dot_precision = dot_precision
+        self.tensor_cores = tensor_cores
         self.bounds: dict[Var, tuple[Value, Value]] = {}  # of the loops that skip blocks
         self._masks: dict[frozenset[Var], Value] = {}
         self._block_numbers: dict[Var, Value] = {}

@@ -53,11 +53,11 @@ class MatrixTiles:
         order: Sequence[Var],
         sizes: SizeClass,
         arch: GpuArch,
-        uses_tf32: bool,
+        tensor_cores: Collection[Precision],
     ) -> None:
         """`order` is that of the tiles' axes."""
         self._products, self._sizes, self._arch = products, sizes, arch
-        self._precisions = {node: precision_of(node, uses_tf32) for node in products}
+        self._precisions = {node: precision_of(node, tensor_cores) for node in products}
         fast = [node for node in products if self._precisions[node] is not Precision.IEEE]
         self.uses_tensor_cores = bool(fast)
         self._is_all_fast = len(fast) == len(products)
@@ -88,6 +88,8 @@ class MatrixTiles:
         is_chained = any(spread_side(*each) for each in self._products.items())
         if is_chained and not self._is_all_fast and self._arch.name not in ("90", "100"):
             shapes = [s for s in shapes if s.columns < 64]  # the assembler spills the factors
+        if not self._arch.has_tensor_cores and max(fixed.values(), default=0) > 64:
+            shapes = [Shape(32, 16, 256)]  # with fewer threads, widened half floats spill
         options = [(self._blocks(fixed, shape), shape) for shape in shapes]
         fitting = [each for each in options if self._fits(*each, other_tiles)] or options[-1:]
         fewest_rows = min(fitting, key=lambda each: max(each[1].rows, shapes[0].rows // 2))

@@ -108,10 +108,10 @@ def unwidened(value: Expr) -> Expr:
     return value.operands[0] if is_cast and value.operands[0].dtype.is_half else value
 
 
-def precision_of(node: Reduce, uses_tf32: bool) -> Precision:
-    if factors(node)[1].dtype.is_half:
-        return Precision.HALF
-    return Precision.TF32 if uses_tf32 else Precision.IEEE
+def precision_of(node: Reduce, tensor_cores: Collection[Precision]) -> Precision:
+    """Return the arithmetic of a product, given the kinds for which tensor cores may be used."""
+    wanted = Precision.HALF if factors(node)[1].dtype.is_half else Precision.TF32
+    return wanted if wanted in tensor_cores else Precision.IEEE
 
 
 def is_pairwise(value: Expr, terms: Var) -> bool:

@@ -12,6 +12,7 @@ from dynabackend_codegen.choices import Choices
 from dynabackend_codegen.gpu.schedule.extents import SizeClass
 from dynabackend_codegen.gpu.schedule.online import in_one_pass, in_two_passes
 from dynabackend_codegen.gpu.schedule.products import (
+    Precision,
     is_pairwise,
     must_be_product,
     precision_of,
@@ -34,14 +35,16 @@ _MOST_UNROLLED_NODES = 600
 _VECTOR_ELEMENTS = 8
 
 
-def prepare(nest: Nest, sizes: SizeClass, uses_tf32: bool, choices: Choices) -> Nest:
+def prepare(
+    nest: Nest, sizes: SizeClass, tensor_cores: Collection[Precision], choices: Choices
+) -> Nest:
     nest = _drop_empty_loops(nest, sizes)
     simplified = lambda node: _widen_narrow_reduction(_in_lanes(_without_division(node)))
     nest = in_one_pass(nest.rewritten(Rewriter(after=simplified)), sizes)
     nest = _unroll_short_variables(nest, sizes, choices)
     # A variable has one block size, and sequential reductions must not impose theirs.
     nest = nest.rewritten(rebinder(lambda node: node.over if is_sequential(node, sizes) else ()))
-    return _merge_ragged_rows(_rebind_looped_terms(nest, sizes, uses_tf32), choices)
+    return _merge_ragged_rows(_rebind_looped_terms(nest, sizes, tensor_cores), choices)
 
 
 def rebinder(chosen: Callable[[Reduce], Collection[Var]]) -> Rewriter:
@@ -57,7 +60,7 @@ def rebinder(chosen: Callable[[Reduce], Collection[Var]]) -> Rewriter:
     return Rewriter(after=rebind)
 
 
-def _rebind_looped_terms(nest: Nest, sizes: SizeClass, uses_tf32: bool) -> Nest:
+def _rebind_looped_terms(nest: Nest, sizes: SizeClass, tensor_cores: Collection[Precision]) -> Nest:
     """Free the features that a product loops over from the columns of a result that is held."""
     columns = {var for store in nest.stores for var in store.over}
     for node in nest.nodes:
@@ -69,7 +72,7 @@ def _rebind_looped_terms(nest: Nest, sizes: SizeClass, uses_tf32: bool) -> Nest:
         if not product_axes(node, sizes) or node.reducer is not reducers.DOT:
             return []
         (terms,) = node.over
-        is_held = precision_of(node, uses_tf32).holds_terms(sizes.ceiling(terms))
+        is_held = precision_of(node, tensor_cores).holds_terms(sizes.ceiling(terms))
         is_pairs = any(is_pairwise(arg, terms) for arg in node.args)
         return [terms] if terms in columns and not (is_held or is_pairs) else []
 

@@ -64,7 +64,7 @@ def choose(kernel: Kernel, sizes: SizeClass, gpu: Hardware, policy: Policy = by_
     planner = _Planner(sizes, gpu, choices)
     stages: list[Stage] = []
     for number, nest in enumerate(kernel.nests):
-        prepared = rewrites.prepare(nest, sizes, gpu.uses_tf32, choices.within(f"nest{number}"))
+        prepared = rewrites.prepare(nest, sizes, gpu.tensor_cores, choices.within(f"nest{number}"))
         for part in planner.scratch.widen_additions(prepared):
             stages += planner.plan_in_place(part)
     used = {buffer for stage in stages for buffer, _ in stage.accesses}
@@ -161,7 +161,7 @@ class _Planner:
         tests: list[Stage] = []
         for number, (store, _) in enumerate(saved.values()):
             nest, scope = Nest((store,), store.over), choices.within(f"test{number}")
-            tests += self._plan(rewrites.prepare(nest, self._sizes, self._gpu.uses_tf32, scope))
+            tests += self._plan(rewrites.prepare(nest, self._sizes, self._gpu.tensor_cores, scope))
         loads = {value: load for value, (_, load) in saved.items()}
         return [*tests, replace(stage, skipping=skipping_within(bounds, loads))]
 

@@ -21,6 +21,7 @@ from dynabackend_codegen.gpu.schedule.extents import (
 from dynabackend_codegen.gpu.schedule.matrix_tiles import TENSOR_CORE_THREADS, MatrixTiles
 from dynabackend_codegen.gpu.schedule.products import (
     SMALLEST_DOT_BLOCK,
+    Precision,
     Product,
     must_be_product,
     product_axes,
@@ -53,8 +54,10 @@ class Hardware:
     tile_scale: float = 1.0
 
     @property
-    def uses_tf32(self) -> bool:
-        return self.allow_tf32 and self.arch.has_tf32
+    def tensor_cores(self) -> list[Precision]:
+        """Return the kinds of product that run on tensor cores."""
+        uses_tf32 = self.allow_tf32 and self.arch.has_tf32
+        return [Precision.HALF] * self.arch.has_tensor_cores + [Precision.TF32] * uses_tf32
 
 
 @dataclass(frozen=True)
@@ -146,7 +149,7 @@ class _Tiler:
         self._lanes = self._find_lanes()
         self._order = sorted(self._blocks, key=lambda var: var in self._lanes[:1])
         self._order.sort(key=lambda var: var not in self._split and var not in self._grid)
-        self._matrices = MatrixTiles(self._products, self._order, sizes, gpu.arch, gpu.uses_tf32)
+        self._matrices = MatrixTiles(self._products, self._order, sizes, gpu.arch, gpu.tensor_cores)
         self._pinned = {v: max(b, self._matrices.least.get(v, 1)) for v, b in self._pinned.items()}
         self._blocks |= self._pinned
 
