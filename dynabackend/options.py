@@ -9,6 +9,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
+# A stored matrix has about this many of its size alive beside it, which share the memory budget.
+LIVE_MATRICES = 4
 _GPU_TARGET = r"cuda:\d+|hip:gfx\w+"
 
 

@@ -139,11 +139,8 @@ class Pipeline:
     def build(self, graph: AtenGraph, request: Request) -> Executable | None:
         """Compile the graph for one class of sizes. With None, ATen is to run those calls."""
         options, role = self.options, graph.role
-        planner = self
-        if request.is_general:
-            planner = replace(self, options=replace(options, memory_budget=0))
         try:
-            done = planner.compile_module(graph.module, role, lambda: _inputs(graph, request))
+            done = self.compile_module(graph.module, role, lambda: _inputs(graph, request))
             if self.observer:
                 self.observer(done)
             if options.dry_run:
@@ -214,8 +211,9 @@ class Pipeline:
 
 
 def _inputs(graph: AtenGraph, request: Request) -> Inputs:
-    inputs = graph.signature.instantiate(request.values, request.is_specialised)
-    inputs.env.pins_sizes = request.pins_sizes
+    plans_ahead = not request.pins_sizes
+    inputs = graph.signature.instantiate(request.values, request.is_specialised, plans_ahead)
+    inputs.env.pins_sizes, inputs.env.is_general = request.pins_sizes, request.is_general
     for tensor in tensors_in([inputs.values[position] for position in graph.frozen]):
         tensor.is_frozen = all(map(is_static, (*tensor.shape, *tensor.strides)))
     return inputs

@@ -6,16 +6,25 @@ import math
 import operator
 from collections.abc import Callable
 
+import torch
 from torch import fx
 
 from dynabackend.autodiff.joint import is_view
+from dynabackend.autodiff.traced import hold_if_true, symbolic_bytes
 from dynabackend.graph.graph import Graph, Node, Route, tensors_in
 from dynabackend.graph.values import Assembled, Computed, Tensor, View
 from dynabackend.ops.registry import LIBRARY_OPS, Context, Form
+from dynabackend.options import LIVE_MATRICES
 from dynabackend.planning.analysis import Analysis
 from dynabackend.planning.costs import own_work
+from dynabackend.planning.pairwise import GROWTH
+from dynabackend.planning.routes import EXPANSION
 from dynabackend.shapes.layout import contiguous_strides
+from dynabackend.torch_api.dynamo import takes_size_guards
 from dynabackend_codegen.cost.machine import Machine
+from dynabackend_codegen.ir.sizes import estimate, is_static
+
+_FAR = 1 << 20  # at this value of its symbols, a size shows how it grows
 
 Analyser = Callable[[fx.GraphModule], tuple[Graph, Analysis, Context]]
 
@@ -38,9 +47,53 @@ class Facts:
             for node, results in self._results.items()
             if results and self._is_pairwise(results[0].base)
         }
-        # The nodes whose matrix is stored only because it fits the memory budget.
-        names = {tensor.origin.name for tensor in self._analysis.budget.allowed}
-        self.budgeted = {node for node in self._results if node.name in names}
+        self.may_guard = takes_size_guards()
+        self._hold_products()
+
+    def _hold_products(self) -> None:
+        """Find the stored products that may outgrow the budget, since one cut serves all sizes.
+
+        Dynamo traces again when one does. If it has already, or cannot, it counts as pairwise.
+        """
+        outer, budgeted = self._analysis.outer_products, self._analysis.budget.allowed
+        grown = {
+            node: self._grown_from(node)
+            for node, results in self._results.items()
+            if node.target in LIBRARY_OPS and node not in self.pairwise
+            if node.meta.get("partitioner_tag") != "is_backward"
+            if results and not is_static(results[0].type.numel)
+            if results[0] in outer or results[0] in budgeted
+        }
+        # A matrix that the caller gets is as large in any case.
+        grown = {node: own for node, own in grown.items() if not any(map(self._is_kept, own))}
+        total = sum(map(symbolic_bytes, grown))
+        excess = total * LIVE_MATRICES - self.memory_budget
+        for node, own in grown.items():
+            factors = sum(map(symbolic_bytes, node.all_input_nodes[-2:]))
+            widening = symbolic_bytes(node) - EXPANSION * factors
+            is_budgeted = self._results[node][0] in budgeted
+            overrun = excess if is_budgeted else torch.sym_min(excess, widening)
+            if not (self.may_guard and hold_if_true(overrun <= 0)):
+                self.pairwise |= own
+
+    def _is_kept(self, node: fx.Node) -> bool:
+        return any(user.op == "output" for user in node.users)
+
+    def _grown_from(self, product: fx.Node) -> set[fx.Node]:
+        """Return a product, and the formulas of it that grow as it does."""
+        numel = self._results[product][0].type.numel
+        far = dict.fromkeys(numel.free_symbols, _FAR)
+        found, pending = {product}, [product]
+        while pending:
+            for user in pending.pop().users.keys() - found:
+                results = self._results[user]
+                is_formula = self.forms[user] in (Form.VIEW, Form.ELEMENTWISE, Form.REDUCTION)
+                if not (is_formula and results) or user.target in LIBRARY_OPS:
+                    continue
+                if estimate(results[0].type.numel, far) * GROWTH > estimate(numel, far):
+                    found.add(user)
+                    pending.append(user)
+        return found
 
     def _is_pairwise(self, tensor: Tensor) -> bool:
         """Planning never sees a result that no kernel reads, which is as large as its sources."""

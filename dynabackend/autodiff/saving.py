@@ -7,21 +7,20 @@ from dataclasses import dataclass
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_true
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.utils.checkpoint import CheckpointPolicy
 
 from dynabackend.autodiff.budget import cut_within_budget
 from dynabackend.autodiff.facts import Facts
 from dynabackend.autodiff.joint import Joint, ancestors, with_bases
 from dynabackend.autodiff.min_cut import NEVER, Choice, cheapest_cut
-from dynabackend.autodiff.traced import estimated_bytes, tensors_of
+from dynabackend.autodiff.traced import estimated_bytes, hold_if_true, symbolic_bytes, tensors_of
 from dynabackend.ops.registry import ATEN_WORK, Form, aten
+from dynabackend.options import LIVE_MATRICES
 from dynabackend.torch_api.aot import must_recompute
 
 _TICK = 1e-12  # the cut needs whole numbers
 _HANDING_OVER = 2e-7  # the seconds that autograd takes to save one more tensor
-# Saving a pairwise value also stores its neighbours and its gradient, masked parts included.
-_PAIRWISE_COPIES = 4
 
 _SAVING_POLICIES = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 
@@ -46,8 +45,7 @@ def choose_saved(joint: Joint, facts: Facts, share: float) -> Saving:
         costs.largest_pairwise = max(map(estimated_bytes, optional)) - 1
     if share < 1:
         saved, recomputed = cut_within_budget(joint, facts, choices, saved, costs.unsafe, share)
-    for node in (optional & saved) | (facts.budgeted & joint.forward):
-        _guard_size(node, facts.memory_budget)
+    _guard_total(optional & saved, facts.memory_budget)
     # The gradient of a maximum finds its element by equality.
     compared = ancestors(node for node in joint.backward if node.target is aten.eq.Tensor)
     return Saving(
@@ -64,10 +62,11 @@ def choose_saved(joint: Joint, facts: Facts, share: float) -> Saving:
     )
 
 
-def _guard_size(node: fx.Node, budget: int) -> None:
-    """Have Dynamo trace again for a call in which the node's result outgrows the budget."""
-    for tensor in tensors_of(node)[:1]:
-        guard_or_true(tensor.numel() * tensor.dtype.itemsize <= budget)
+def _guard_total(matrices: set[fx.Node], budget: int) -> None:
+    """Have Dynamo trace again before saved matrices, and those beside them, outgrow the budget."""
+    total = sum(map(symbolic_bytes, matrices))
+    if not hold_if_true(total * LIVE_MATRICES <= budget):
+        hold_if_true(total <= budget)
 
 
 def pinned_by_checkpoint(joint: Joint) -> set[fx.Node]:
@@ -115,10 +114,11 @@ class _Costs:
         if must_recompute(node) or self.forms[node] is Form.VIEW:
             return NEVER
         if node in self.facts.pairwise:
-            fits = estimated_bytes(node) <= self.largest_pairwise and not free_unbacked_symbols(
+            is_bounded = not (free_unbacked_symbols if self.facts.may_guard else free_symbols)(
                 value
             )
-            return 3 * self._transfer(node) * _PAIRWISE_COPIES if fits else NEVER
+            fits = is_bounded and estimated_bytes(node) <= self.largest_pairwise
+            return 3 * self._transfer(node) * LIVE_MATRICES if fits else NEVER
         is_there = node in self.stored_in_forward and node not in self.unsafe
         return self._transfer(node) * (1 if is_there else 3)
 

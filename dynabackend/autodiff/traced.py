@@ -1,8 +1,9 @@
-"""Reads the values that tracing recorded, without adding guards to their sizes."""
+"""Reads the values that tracing recorded. Only `hold_if_true` adds a guard to their sizes."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import fx
@@ -22,6 +23,15 @@ def estimated_numel(tensor: torch.Tensor) -> int:
 
 def estimated_bytes(node: fx.Node) -> int:
     return sum(estimated_numel(tensor) * tensor.dtype.itemsize for tensor in tensors_of(node))
+
+
+def symbolic_bytes(node: fx.Node) -> Any:
+    return sum(tensor.numel() * tensor.dtype.itemsize for tensor in tensors_of(node))
+
+
+def hold_if_true(condition: Any) -> bool:
+    """Return whether this call meets a condition. If so, Dynamo traces again for one that fails."""
+    return condition if isinstance(condition, bool) else bool(hint_of(condition) and condition)
 
 
 def _estimate(size: int | torch.SymInt) -> int:

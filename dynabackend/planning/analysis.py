@@ -19,6 +19,7 @@ from dynabackend.planning.layouts import move_channels, set_type
 from dynabackend.planning.packing import pack_operands
 from dynabackend.planning.pairwise import Pairwise
 from dynabackend.planning.patches import make_patches
+from dynabackend.planning.ranges import suited_ranges
 from dynabackend.planning.routes import Router
 from dynabackend.planning.sparse import follow_selections
 from dynabackend.shapes.types import TensorType
@@ -32,14 +33,17 @@ class Analysis:
     pairwise: Pairwise = field(default_factory=Pairwise)
     gemms: set[Tensor] = field(default_factory=set)  # products that get a tiled kernel
     unpacked: set[Tensor] = field(default_factory=set)  # their operands that are made as they go
+    # Products that are pairwise at some sizes, whichever route they take at these.
+    outer_products: set[Tensor] = field(default_factory=set)
     former_types: dict[Tensor, TensorType] = field(default_factory=dict)  # of those laid out anew
     decisions: list[Decision] = field(default_factory=list)
 
 
 def analyse(graph: Graph, context: Context) -> Analysis:
     """Decide the layouts, patches and routes of `graph`, and change it to match them."""
-    found = Analysis(Budget(context.options.memory_budget))
+    found = Analysis(Budget(graph.env, context.options.memory_budget))
     _survey(graph, found)
+    graph.env.ranges = suited_ranges(graph.env, found.tensors)
     # Calls are priced against kernels in their best layouts, which a call then constrains.
     found.former_types = move_channels(found.tensors, found.required, context)
     found.decisions += choose_calls(found.tensors, found.required, context)
@@ -66,6 +70,8 @@ def analyse(graph: Graph, context: Context) -> Analysis:
 def _route(graph: Graph, found: Analysis, context: Context) -> list[Contraction]:
     """Decide each product in order, and return those that get a tiled kernel."""
     router = Router(found.tensors, set(found.required), found.pairwise, found.budget, context)
+    products = (each for own in router.contractions.values() for each in own)
+    found.outer_products = {each.tensor for each in products if each.may_outgrow_operands}
     routes: dict[Node, Decision] = {}
     tiled: list[Contraction] = []
     for tensor in found.tensors:

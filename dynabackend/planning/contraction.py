@@ -7,10 +7,11 @@ from functools import cached_property
 
 from dynabackend.graph.values import Computed, Read, Tensor
 from dynabackend.ops.registry import LIBRARY_OPS
+from dynabackend.planning.pairwise import GROWTH
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.expr import Expr, Reduce
 from dynabackend_codegen.ir.index import Var, in_order
-from dynabackend_codegen.ir.sizes import Size, product
+from dynabackend_codegen.ir.sizes import Size, is_static, normal, product
 from dynabackend_codegen.ir.traversal import postorder
 
 
@@ -45,6 +46,14 @@ class Contraction:
         groups = batch, self.own(0), self.total.over, self.own(1)
         count, rows, terms, columns = (product(v.extent for v in group) for group in groups)
         return count, rows, terms, columns
+
+    @property
+    def may_outgrow_operands(self) -> bool:
+        """Whether some values of its symbolic sizes make it far larger than both operands."""
+        _, rows, terms, columns = self.sizes
+        slacks = (normal(GROWTH * terms - size) for size in (rows, columns))
+        is_bounded = any(map(self.tensor.env.proves_nonnegative, slacks))
+        return not (is_bounded or self.is_convolution or is_static(self.tensor.type.numel))
 
     @property
     def is_convolution(self) -> bool:

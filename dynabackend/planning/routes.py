@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-
-import sympy
+from collections.abc import Sequence
 
 from dynabackend.graph.graph import Node, tensors_in
 from dynabackend.graph.values import Computed, Read, Tensor
 from dynabackend.ops.registry import LIBRARY_OPS, Context
 from dynabackend.planning.budget import Budget
 from dynabackend.planning.contraction import Contraction
-from dynabackend.planning.costs import SHORT_EXTENT, own_work
+from dynabackend.planning.costs import SHORT_EXTENT, nbytes, own_work
 from dynabackend.planning.decision import Choice, Decision, decide
 from dynabackend.planning.pairwise import GROWTH, Pairwise
-from dynabackend_codegen.ir.sizes import Size, estimate, is_static
+from dynabackend_codegen.ir.sizes import is_static
 
 # In simple vector instructions, for each element of an operand:
 PACKING = 6
@@ -23,12 +21,9 @@ _LIBRARY_PACKING = 11
 _MOST_UNPACKING = 30
 _GROUPED_LIBRARY = 3  # a library's grouped convolution takes this many times as long as a dense one
 
-_EXPANSION = 4  # a product is an outer one if it is this many times the size of its operands
-# A route is checked at sizes this many times larger. If it would change, half of that is guarded.
-_GROWTH_CHECKED = 8
+EXPANSION = 4  # a product is an outer one if it is this many times the size of its operands
 _WIDEST_LAYER = 256
 
-Estimate = Callable[[Size], int]
 Options = dict[Choice, float | str]
 
 
@@ -55,13 +50,9 @@ class Router:
 
     def route(self, node: Node) -> Decision:
         """Decide the route of a node. All tensors before it must be known to `pairwise`."""
-        env, contractions = self._context.env, self.contractions[node]
+        contractions = self.contractions[node]
         is_reduced = [self._is_reduced(each) for each in contractions]
-        options = self._options(node, is_reduced, env.estimate)
-        sizes = (size for each in contractions for size in each.sizes if not is_static(size))
-        symbols = {s for size in sizes for s in size.free_symbols} & env.hints.keys()
-        if symbols:
-            self._guard_growth(node, is_reduced, options, symbols)
+        options = self._options(node, is_reduced)
         # What the other routes would store, and fusion would not.
         spared: list[Tensor] = [
             each.tensor
@@ -78,17 +69,6 @@ class Router:
             reason = "the matrix that the other routes store is beyond the memory budget"
             options = {c: cost if c is Choice.FUSE else reason for c, cost in options.items()}
         return decide(node, f"route.{node.name}", options, self._context.policy)
-
-    def _guard_growth(
-        self, node: Node, is_reduced: list[bool], options: Options, symbols: set[sympy.Symbol]
-    ) -> None:
-        env = self._context.env
-        larger = env.estimates | {s: env.estimates[s] * _GROWTH_CHECKED for s in symbols}
-        later = self._options(node, is_reduced, lambda size: estimate(size, larger))
-        costs = later[_quickest(options)], later[_quickest(later)]
-        if env.pins_sizes and costs[0] > 1.1 * costs[1]:  # type: ignore[operator]
-            for symbol in sorted(symbols, key=str):
-                env.at_most(symbol, max(larger[symbol] // 2, SHORT_EXTENT))
 
     def is_hidden_layer(self, tensor: Tensor) -> bool:
         """Return whether a product widens a few features, for a product that stays about as wide.
@@ -120,7 +100,7 @@ class Router:
         """Return whether all that is made of a product is far smaller than it."""
         count, rows, terms, columns = map(self._context.env.estimate, contraction.sizes)
         # A second product would run on tiles of this one, which are few unless it is an outer one.
-        is_outer = count > 1 or rows * columns >= _EXPANSION * (rows + columns) * terms
+        is_outer = count > 1 or rows * columns >= EXPANSION * (rows + columns) * terms
         size = contraction.tensor.estimated_numel
         pending, seen = [contraction.tensor], set[Tensor]()
         while pending:
@@ -134,20 +114,17 @@ class Router:
                 if reader.origin in self.contractions and Contraction.of(reader):
                     if not is_outer:
                         return False
-                    if count > 1 or reader.estimated_numel * _EXPANSION <= size:
+                    if count > 1 or reader.estimated_numel * EXPANSION <= size:
                         continue
                 if reader.estimated_numel * GROWTH > size:
                     pending.append(reader)
         return True
 
-    def _options(self, node: Node, is_reduced: list[bool], size: Estimate) -> Options:
-        contractions = self.contractions[node]
+    def _options(self, node: Node, is_reduced: list[bool]) -> Options:
+        contractions, size = self.contractions[node], self._context.env.estimate
         first = contractions[0]
         machine = self._context.machine(first.tensor.device)
         rates, unit = machine.products(tensors_in(node.args)[0].element), machine.operation
-
-        def nbytes(tensor: Tensor) -> int:
-            return size(tensor.type.numel) * tensor.dtype.itemsize
 
         products = sum(math.prod(map(size, each.sizes)) for each in contractions)
         ours = products * rates.ours * unit

@@ -18,8 +18,9 @@ from dynabackend.planning.plan import Allocation, Launch, Plan, Step
 from dynabackend.runtime import recycling
 from dynabackend.runtime.executable import OTHERWISE, PROFILED, Executable, raise_fault, raise_unmet
 from dynabackend.runtime.source import Source
+from dynabackend.runtime.variants import ANY_SIZE
 from dynabackend.runtime.verify import Verifier
-from dynabackend.shapes.env import Scalar
+from dynabackend.shapes.env import Range, Scalar
 from dynabackend.targets import memory
 from dynabackend.targets.target import CompiledKernel
 from dynabackend.torch_api.core import PROFILER_FLAG, ProfilerEvent, empty_on_cpu, is_zero_tensor
@@ -120,10 +121,19 @@ class _Writer:
             source.add(f"{symbol} = {origin.code('args')}")
         for derived in env.derived:
             source.add(f"{derived.result.name} = {source.call(derived.function, *derived.args)}")
-        if env.guards:
-            # In the order in which they were made, since a later one may divide by an earlier size.
-            conditions = " and ".join(f"({source.formula(guard)})" for guard in env.guards)
-            source.add(f"if not ({conditions}): return {OTHERWISE}(args)")
+        # In the order in which they were made, since a later one may divide by an earlier size.
+        conditions = [f"({source.formula(guard)})" for guard in env.guards]
+        if env.ranges:
+            source.namespace[ANY_SIZE] = False
+            conditions.append(f"({ANY_SIZE} or {' and '.join(map(self._suits, env.ranges))})")
+        if conditions:
+            source.add(f"if not ({' and '.join(conditions)}): return {OTHERWISE}(args)")
+
+    def _suits(self, sizes: Range) -> str:
+        within = f"{sizes.least} <= {self.source.formula(sizes.size)} <= {sizes.most}"
+        if sizes.room is None:
+            return within
+        return f"({within} or {self.source.formula(sizes.room)} >= 0)"
 
     def _take_inputs(self) -> None:
         source = self.source

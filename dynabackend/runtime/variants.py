@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from dynabackend.options import Options
+from dynabackend.options import LIVE_MATRICES, Options
 from dynabackend.runtime.aten_graph import AtenGraph
 from dynabackend.runtime.background import Job
 from dynabackend.runtime.collector import paused_collection
@@ -15,11 +17,13 @@ from dynabackend.torch_api.dynamo import current_stance
 from dynabackend.torch_api.ops import compile_lock
 from dynabackend.torch_api.wrappers import BOXED_FLAG
 
-# The first variants fix short extents and plan for small sizes; later ones take any.
+# Variants take short extents as constants for this many different values of them.
 SPECIALISED_VARIANTS = 4
-# After this many, an op that needs a size as a constant is left to ATen and pins nothing.
+# After this many, a variant takes all sizes, and leaves to ATen an op that needs one as a constant.
 PINNING_VARIANTS = 12
 MOST_VARIANTS = 32
+# A program's global. If it is true, the program also takes the sizes that its plan does not suit.
+ANY_SIZE = "any_size"
 
 Builder = Callable[[Request], Executable | None]  # None leaves the calls to ATen
 _STANCES_WITHOUT_COMPILING = ("eager_on_recompile", "fail_on_recompile")
@@ -41,6 +45,7 @@ class Variants:
         self._count = 0
         self._general: Run | None = None
         self._job: Job | None = None
+        self._lenient: tuple[int, Run] | None = None  # a chain, with the number of its links
 
     def first(self, is_lazy: bool = False, built: Sequence[Executable] = ()) -> Run:
         """Return the boxed function that takes all calls, starting with the variants `built`.
@@ -59,7 +64,7 @@ class Variants:
             if values is not None and self._never_waits:
                 self._general = self._compile_general(values)
             elif values is not None:
-                run = self._compile(values)
+                run = self._compile(values, is_limited=False)
         setattr(run, BOXED_FLAG, True)
         return run
 
@@ -74,21 +79,32 @@ class Variants:
             if not compiled:
                 if never_waits:
                     return self._meanwhile(args, compiled)
-                values = self._values_in(args)
-                stance = current_stance() if self._count else "default"
-                if stance == "eager_on_recompile":
-                    return self._through_aten(args)
-                if stance == "fail_on_recompile":
-                    raise RuntimeError(
-                        "Detected recompile when torch.compile stance is 'fail_on_recompile': "
-                        f"dynabackend has no kernels for sizes like {values}. "
-                        "Warm up with such sizes first."
-                    )
+                if self._count and current_stance() in _STANCES_WITHOUT_COMPILING:
+                    return self._without_compiling(args)
+                is_limited = self._is_limited(args)
                 with compile_lock:
-                    compiled[:] = compiled or [self._compile(values)]
+                    compiled[:] = compiled or [self._compile(self._values_in(args), is_limited)]
             return compiled[0](args)
 
         return run
+
+    def _without_compiling(self, args: list[Any]) -> Any:
+        """Run the largest plan that is correct for a call, however ill it suits the sizes."""
+        if not self._lenient or self._lenient[0] != len(self.built):
+            run: Run = self._refuse
+            for executable in sorted(self.built, key=lambda each: math.prod(each.request.values)):
+                run = _for_any_size(executable).function(run, self._refuse)
+            self._lenient = len(self.built), run
+        return self._lenient[1](args)
+
+    def _refuse(self, args: list[Any]) -> Any:
+        if current_stance() == "fail_on_recompile":
+            raise RuntimeError(
+                "Detected recompile when torch.compile stance is 'fail_on_recompile': "
+                f"dynabackend has no kernels for sizes like {self._values_in(args)}. "
+                "Warm up with such sizes first."
+            )
+        return self._through_aten(args)
 
     def _meanwhile(self, args: list[Any], compiled: list[Run]) -> Any:
         """Run the general variant, and then have a better one put in `compiled`."""
@@ -100,26 +116,30 @@ class Variants:
             return self._general(args)
         if failure := self._job and self._job.take_error():
             raise failure  # only under `strict`
+        is_limited = self._is_limited(args)
         results = self._general(args)
 
         def build() -> None:
-            compiled[:] = compiled or [self._compile(values, never_waits=True)]
+            compiled[:] = compiled or [self._compile(values, is_limited, never_waits=True)]
 
         if current_stance() not in _STANCES_WITHOUT_COMPILING:
             self._job = Job(build)
         return results
 
     def _stopgap(self) -> Run:
-        """Return a function for the calls that even the general variant cannot take."""
+        """Return a function for the calls that no variant takes, or is going to."""
         waiting = self._next()
+        return lambda args: self._through_aten(args) if self._fits_aten(args) else waiting(args)
 
-        def run(args: list[Any]) -> Any:
-            from dynabackend.runtime.fallback import largest_result_bytes
+    def _is_limited(self, args: list[Any]) -> bool:
+        """Return whether the limits on variants apply. They give way to the memory budget."""
+        return self._count >= min(PINNING_VARIANTS, MOST_VARIANTS) and self._fits_aten(args)
 
-            fits = largest_result_bytes(self._graph.module, args) <= self._options.memory_budget
-            return self._through_aten(args) if fits else waiting(args)
+    def _fits_aten(self, args: list[Any]) -> bool:
+        from dynabackend.runtime.fallback import largest_result_bytes
 
-        return run
+        needed = largest_result_bytes(self._graph.module, args) * LIVE_MATRICES
+        return needed <= self._options.memory_budget
 
     @functools.cached_property
     def _through_aten(self) -> Run:
@@ -127,16 +147,24 @@ class Variants:
 
         return through_aten(self._graph.module)
 
-    def _compile(self, values: Sequence[int], never_waits: bool = False) -> Run:
+    def _compile(self, values: Sequence[int], is_limited: bool, never_waits: bool = False) -> Run:
         self._count += 1
-        if self._count > MOST_VARIANTS:  # the call is valid, so not even `strict` refuses it
+        if is_limited and self._count > MOST_VARIANTS:  # not even `strict` refuses a valid call
             from dynabackend.runtime.fallback import warn_of_graph
 
             cause = f"a graph's sizes call for more than {MOST_VARIANTS} variants"
             warn_of_graph(self._graph.module, cause, is_failure=False)
-            return self._general or self._through_aten
-        limits = (self._count <= SPECIALISED_VARIANTS, self._count <= PINNING_VARIANTS)
-        return self._function(Request(tuple(values), *limits), self._next(never_waits))
+            return self._general if never_waits and self._general else self._stopgap()
+        request = Request(tuple(values), self._may_specialise(values), pins_sizes=not is_limited)
+        return self._function(request, self._next(never_waits))
+
+    def _may_specialise(self, values: Sequence[int]) -> bool:
+        if len(self.built) < SPECIALISED_VARIANTS:
+            return True
+        requests = (each.request for each in self.built if each.request.is_specialised)
+        short_extents = self._graph.signature.short_extents
+        seen = {tuple(short_extents(request.values).items()) for request in requests}
+        return len(seen) < SPECIALISED_VARIANTS or tuple(short_extents(values).items()) in seen
 
     def _compile_general(self, values: Sequence[int]) -> Run:
         request = Request(tuple(values), is_specialised=False, pins_sizes=False, is_general=True)
@@ -149,3 +177,12 @@ class Variants:
                 return self._through_aten
             self.built.append(executable)
             return executable.function(otherwise, self._next())
+
+
+def _for_any_size(executable: Executable) -> Executable:
+    def with_events() -> Executable | None:
+        other = executable.with_events and executable.with_events()
+        return other and _for_any_size(other)
+
+    namespace = executable.namespace | {ANY_SIZE: True}
+    return replace(executable, namespace=namespace, with_events=with_events)

@@ -36,6 +36,16 @@ class Derived:
     args: tuple[Any, ...]
 
 
+@dataclass(frozen=True)
+class Range:
+    """The values of a size that a plan suits. It is still correct for others."""
+
+    size: Size
+    least: int
+    most: int
+    room: Size | None  # while this is not negative, too little work depends on the size to matter
+
+
 # A sympy boolean over sizes.
 Condition = Any
 _RELATIONS = {"==": sympy.Eq, "!=": sympy.Ne, ">=": sympy.Ge}
@@ -55,7 +65,9 @@ class SizeEnv:
         # Conditions on data-dependent sizes, which raise an error when they fail.
         self.requirements: dict[Condition, None] = {}
         self.data_dependent: list[sympy.Symbol] = []
-        self.pins_sizes = True  # `constant` may guard on a symbol's exact value
+        self.ranges: list[Range] = []
+        self.pins_sizes = True  # a symbol may be held to a range, or by `constant` to one value
+        self.is_general = False  # no pairwise value is stored by choice, since any size may come
         self._at_least_two: dict[sympy.Symbol, Size] = {}
         self._equals: dict[Size, Size] = {}
         self._proofs: dict[Size, bool] = {}

@@ -14,7 +14,9 @@ with required():
     from torch._dynamo.source import ConstantSource, GlobalStateSource, LocalSource
     from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
     from torch._dynamo.trace_rules import check as is_skipped
+    from torch._functorch import config as functorch_config
     from torch._guards import Guard, TracingContext
+    from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
 
     current_frame, WRAPPERS_FILE = InstructionTranslator.current_tx, external_utils.__file__
 
@@ -31,6 +33,19 @@ def guard_dual_level() -> None:
     """Make Dynamo recompile the current graph when forward-mode autograd is turned on or off."""
     if TracingContext.try_get():
         install_guard(Guard(GlobalStateSource(), GuardBuilder.DUAL_LEVEL))
+
+
+@required()
+def takes_size_guards() -> bool:
+    """Return whether a call that fails a new guard on sizes would get a graph of its own.
+
+    A saved function raises instead, and so does a range that was given to `mark_dynamic`.
+    """
+    fake_mode = getattr(TracingContext.try_get(), "fake_mode", None)
+    inputs = (fake_mode.shape_env.tracked_fakes if fake_mode and fake_mode.shape_env else ()) or ()
+    constraints = (getattr(x.symbolic_context, "constraint_sizes", None) or () for x in inputs)
+    has_range = any(isinstance(c, StrictMinMaxConstraint) for each in constraints for c in each)
+    return not (has_range or functorch_config.bundled_autograd_cache)
 
 
 @required()

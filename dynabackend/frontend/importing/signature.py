@@ -19,7 +19,6 @@ from dynabackend_codegen.ir.sizes import UNKNOWN_SIZE_ESTIMATE, Size, normal
 # A last dim this short (3 coordinates, say) is worth a variant in which it is a constant.
 SHORT_EXTENT = 16
 LARGE_EXTENT = 256
-LARGEST_GROWTH = 16
 
 
 @dataclass(frozen=True)
@@ -139,25 +138,29 @@ class Signature:
     def values_in(self, args: Sequence[Any]) -> list[int]:
         return [source.read(args) for source in self._sources.values()]
 
+    def short_extents(self, values: Sequence[int]) -> dict[sympy.Expr, int]:
+        """Return the unknowns that a specialised variant takes as constants, with their values."""
+        pairs = zip(self._sources, values, strict=True)
+        return {size: n for size, n in pairs if size in self._feature_dims and n <= SHORT_EXTENT}
+
     def instantiate(
-        self, values: Sequence[int], fix_short_extents: bool, plans_ahead: bool = True
+        self, values: Sequence[int], fix_short_extents: bool, plans_ahead: bool
     ) -> Inputs:
-        """Return typed inputs, with guards, for calls like the one whose symbols have `values`."""
+        """Return typed inputs, with guards, for calls like the one whose symbols have `values`.
+
+        With `plans_ahead`, the plan must suit any sizes, so it is made for large ones.
+        """
+        short = self.short_extents(values) if fix_short_extents else {}
         env = SizeEnv()
         sources, meanings = {}, {}
         for (unknown, source), value in zip(self._sources.items(), values, strict=True):
             is_layout = unknown in self._dims or unknown in self._strides
-            is_short = fix_short_extents and unknown in self._feature_dims and value <= SHORT_EXTENT
-            is_fixed = is_short or (is_layout and value < 2)
+            is_fixed = unknown in short or (is_layout and value < 2)
             symbol = env.input_symbol(value, is_layout)
             if is_fixed:
                 env.assume(symbol - value, "==")
-            elif plans_ahead and unknown in self._dims and value < LARGE_EXTENT:
-                # A plan that is made for a small size is not used for a far larger one.
-                if fix_short_extents:
-                    env.assume(max(LARGEST_GROWTH * value, LARGE_EXTENT // 2) - symbol, ">=")
-                else:
-                    env.estimates[symbol] = LARGE_EXTENT
+            elif plans_ahead and unknown in self._dims:
+                env.estimates[symbol] = max(value, LARGE_EXTENT)
             sources[symbol] = source
             meanings[unknown] = sympy.Integer(value) if is_fixed else symbol
 

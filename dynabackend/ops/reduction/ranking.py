@@ -28,7 +28,10 @@ def _of_ranks(
     k = ranks[-1] + 1 if ranks else 0
     if x.ndim == 0 or not 0 < 2 * k <= machine.largest_state or not env.at_most(k, x.shape[dim]):
         raise Unsupported("k is too large for a reducer, or out of range")
-    if x.estimated_numel < machine.fewest_tasks * env.estimate(x.shape[dim]):
+    # What a training graph saves is chosen once, so it cannot count on its rows staying few.
+    rows = views.replaced(x.shape, dim, 1)
+    is_settled = not context.is_training or all(type(size) is int for size in rows)
+    if is_settled and x.estimated_numel < machine.fewest_tasks * env.estimate(x.shape[dim]):
         raise Unsupported("with so few rows to fill the lanes, sorting is quicker")
     along = Var(x.shape[dim])
     width = I32 if env.less(along.extent, I32.highest, if_unknown=False) else I64

@@ -48,7 +48,14 @@ class Layout:
 
 
 def form_regions(graph: Graph, analysis: Analysis, context: Context) -> Layout:
-    return _Planner(graph, analysis, context).run()
+    layout = _Planner(graph, analysis, context).run()
+    stored = [tensor for region in layout.regions for tensor in region.stores]
+    stored += [tensor.base for tensor in tensors_in([node.result for node in graph.calls])]
+    kept = graph.returned.union(tensors_in(graph.inputs), (x.value for x in graph.mutations))
+    pairwise = (tensor for tensor in analysis.tensors if tensor in analysis.pairwise)
+    temporaries = (tensor for tensor in stored if tensor not in kept)
+    analysis.budget.guard(temporaries, [*pairwise, *analysis.outer_products])
+    return layout
 
 
 class _Planner:
