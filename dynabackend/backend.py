@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,9 @@ from torch import fx
 
 from dynabackend.caching.programs import Compiler
 from dynabackend.caching.traces import trace
+from dynabackend.errors import FallbackWarning, LeftToEager, TracingFailed
 from dynabackend.frontend.capture.autograd import compile_with_autograd
+from dynabackend.frontend.eager import EagerGraph
 from dynabackend.options import parse_options
 from dynabackend.runtime import recycling
 from dynabackend.saved import SavedFunction
@@ -32,7 +35,14 @@ def backend(
     compiler = Compiler(parse_options(mode, options), observer)
     if is_compiling_ahead():
         return SavedFunction.compile(compiler, module, examples)
-    return compile_with_autograd(functools.partial(trace, compiler), module, examples)
+    try:
+        return compile_with_autograd(functools.partial(trace, compiler), module, examples)
+    except LeftToEager as reason:
+        if compiler.options.strict and isinstance(reason, TracingFailed):
+            raise
+        message = f"dynabackend: a graph runs eagerly, since {reason}."
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+        return EagerGraph(module, str(reason))
 
 
 backend.reset = recycling.release  # type: ignore[attr-defined]  # `torch._dynamo.reset` calls it

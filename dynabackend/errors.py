@@ -13,6 +13,14 @@ class FallbackWarning(UserWarning):
     """Our compiler failed on a region or a graph, which now runs through ATen."""
 
 
+class LeftToEager(RuntimeError):
+    """Tracing would not give eager's behaviour for a graph. The message says why."""
+
+
+class TracingFailed(LeftToEager):
+    """AOTAutograd raised the error that is this one's cause."""
+
+
 class Unsupported(Exception):
     """Raised by a lowering that declines an op. The op is called through ATen instead.
 

@@ -27,6 +27,7 @@ from dynabackend.ops.registry import Context
 from dynabackend.options import Options
 from dynabackend.planning.analysis import Analysis, analyse
 from dynabackend.planning.capturing import plan_capture
+from dynabackend.planning.failures import Failures
 from dynabackend.planning.fusion.planner import form_regions
 from dynabackend.planning.in_place import find_destinations
 from dynabackend.planning.plan import Launch, Plan, make_plan
@@ -168,6 +169,7 @@ class Pipeline:
         """Import, plan and generate code. An op that fails is left to ATen in another attempt."""
         seconds: dict[str, float] = {}
         declined: dict[str, str] = {}
+        failing = Failures()
         targets = self.targets or targets_for(self.options)
 
         def decline(names: list[str], failure: CompileError) -> None:
@@ -185,9 +187,13 @@ class Pipeline:
                 decline([failure.node.name], failure)
                 continue
             with _timed(seconds, "fusion"):
-                analysis = analyse(graph, context)
-                layout = form_regions(graph, analysis, context)
-                plan = make_plan(graph, layout, find_destinations(graph, layout, context), context)
+                if role != "backward":  # the forward pass has made its checks
+                    failing.prepare(graph)
+                layout = form_regions(graph, analyse(graph, context), context)
+                destinations = find_destinations(graph, layout, context)
+                plan = make_plan(graph, layout, destinations, context)
+                if role != "backward" and failing.revise(plan, layout, destinations, context):
+                    continue
             with _timed(seconds, "code generation"):
                 chosen = {x: target for x in plan.launches if (target := targets(x.device))}
                 kernels, failures = compile_kernels(chosen)

@@ -106,8 +106,7 @@ class CompiledGradients:
             except CompileError:
                 raise
             except Exception as error:  # as when eager has no second derivative of some op
-                first_line, *_ = str(error).partition("\n")
-                _warn(f"tracing failed with {type(error).__name__}: {first_line}")
+                _warn(str(error).partition("\n")[0])
                 return _Variant(sizes, lambda _: True, None)
         if not any(varies):
             return _Variant(sizes, sizes.__eq__, run)

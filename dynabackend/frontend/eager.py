@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,22 +12,59 @@ from torch import fx
 
 from dynabackend.errors import CompileError, VerificationError, has_updated_inputs
 from dynabackend.torch_api.core import enter_autocast, exit_autocast
-from dynabackend.torch_api.ops import tag_activation_checkpoint
+from dynabackend.torch_api.ops import has_effects, is_custom_update, tag_activation_checkpoint
 
 
 def run_eagerly(module: fx.GraphModule, *args: Any) -> Any:
     return _Eager(module).run(*args)
 
 
+def repeat_eagerly(module: fx.GraphModule, *args: Any) -> Any:
+    """Run a graph whose side effects, such as printing, have already happened."""
+    return _Eager(module, is_repeated=True).run(*args)
+
+
+@dataclass(frozen=True)
+class EagerGraph:
+    """Stands in for a graph that is not compiled."""
+
+    module: fx.GraphModule
+    reason: str
+
+    def __call__(self, *args: Any) -> Any:
+        return run_eagerly(self.module, *args)
+
+
 def redo_updates(module: fx.GraphModule, error: Exception, *args: Any) -> None:
     """Update the inputs of a failed call as far as eager would have before it raised.
 
-    Compiled code writes to inputs only after every step that can fail, so the call can be repeated.
+    The call is repeated eagerly, unless the program has already seen to those updates.
     """
-    is_ours = isinstance(error, CompileError | VerificationError | torch.OutOfMemoryError)
-    if not (is_ours or has_updated_inputs(error)):
+    if isinstance(error, CompileError | VerificationError | torch.OutOfMemoryError):
+        return
+    is_updated = has_updated_inputs(error)
+    if not (is_updated or has_needed_effects(module)):
         with contextlib.suppress(Exception):  # it is the same error again
-            run_eagerly(module, *args)
+            repeat_eagerly(module, *args)
+    elif not is_updated or any(is_custom_update(node.target) for node in calls_in(module)):
+        error.add_note(
+            "dynabackend: the function has side effects, so its inputs may lack some of the "
+            "in-place updates that come before this error."
+        )
+
+
+def calls_in(module: fx.GraphModule) -> list[fx.Node]:
+    """Return the calls of a graph and of its subgraphs."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    return [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
+
+
+def has_needed_effects(module: fx.GraphModule) -> bool:
+    """Return whether a graph has a side effect that `repeat_eagerly` cannot leave out."""
+    return any(
+        "c10d" in str(node.target) or (node.users and has_effects(node.target))
+        for node in calls_in(module)
+    )
 
 
 def reporting_errors(compiled: Callable[..., Any], on_error: Callable[..., None]) -> Any:
@@ -43,8 +81,9 @@ def reporting_errors(compiled: Callable[..., Any], on_error: Callable[..., None]
 
 
 class _Eager(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, module: fx.GraphModule, is_repeated: bool = False) -> None:
         super().__init__(module)
+        self._is_repeated = is_repeated
         self.extra_traceback = False  # errors keep eager's messages
         self._autocasts: list[Any] = []
 
@@ -62,7 +101,9 @@ class _Eager(fx.Interpreter):
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Called as it stands, a traced checkpoint recomputes with fresh random numbers.
         if target is tag_activation_checkpoint:
-            return run_eagerly(*args)
+            return _Eager(args[0], self._is_repeated).run(*args[1:])
+        if self._is_repeated and has_effects(target):
+            return None
         result = super().call_function(target, args, kwargs)
         if target is enter_autocast:
             self._autocasts.append(result)

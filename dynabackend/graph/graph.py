@@ -67,6 +67,8 @@ class Graph:
     values: dict[str, Any] = field(default_factory=dict)  # by the name of each FX node
     outputs: Any = ()
     mutations: list[Mutation] = field(default_factory=list)
+    checks: list[Tensor] = field(default_factory=list)  # computed only because that may raise
+    checks_all: bool = False  # no other tensor's check can be the first to fail
 
     @property
     def returned(self) -> set[Tensor]:

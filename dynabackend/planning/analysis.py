@@ -102,6 +102,7 @@ def _survey(graph: Graph, found: Analysis) -> None:
             required.setdefault(tensor.base, f"{node.op_name} reads it from memory")
     required |= {mutation.value: "it is an input's new value" for mutation in graph.mutations}
     required |= {tensor.base: "it is an output" for tensor in tensors_in(graph.outputs)}
+    required |= dict.fromkeys(graph.checks, "it checks elements that may go unused")
     live, pending = set(required), list(required)
     while pending:
         tensor = pending.pop()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
+from dataclasses import dataclass
+from fractions import Fraction
 
 from dynabackend.graph.graph import Graph, Node, Route, may_alias, tensors_in
 from dynabackend.graph.values import Assembled, Stored, Tensor
@@ -11,20 +14,38 @@ from dynabackend.planning.costs import nbytes
 from dynabackend.planning.fusion.planner import Layout
 from dynabackend.planning.fusion.region import Region
 from dynabackend.planning.ordering import ScheduleNode
+from dynabackend.torch_api.ops import OperatorBase
 from dynabackend_codegen.ir.index import Index, Var
 
 _CHEAP_COPY_BYTES = 64 << 10
+_NEVER_RAISE = (operator.add, operator.sub, operator.mul, operator.neg, operator.getitem)
+
+
+def _is_arithmetic(call: Node) -> bool:
+    return call.route is Route.PYTHON and not isinstance(call.op, OperatorBase)
 
 
 def can_fail(call: Node) -> bool:
     """Return whether a call may raise for some values of its operands."""
+    if _is_arithmetic(call):
+        return call.op not in _NEVER_RAISE
     return call.route is Route.FALLBACK or call.op is aten._assert_scalar.default
 
 
-def find_destinations(graph: Graph, layout: Layout, context: Context) -> dict[Tensor, Tensor]:
-    """Return the tensor in whose memory each patch and each new value of an input is stored.
+@dataclass(frozen=True)
+class Destinations:
+    memory: dict[Tensor, Tensor]  # where each patch and each new value of an input is stored
+    # The inputs whose old values are still needed to repeat the call, once they are written.
+    irreversible: set[Tensor]
+    copied: set[Tensor]  # the inputs that a failed call restores from a copy
+    times: dict[Tensor, int | Fraction]  # for each input, the serial of its last update
 
-    This also adds the order between kernels that those writes need.
+
+def find_destinations(graph: Graph, layout: Layout, context: Context) -> Destinations:
+    """Decide what is written in place, and add the order between kernels that this needs.
+
+    With `graph.checks_all`, no input is written before a step that can fail, unless the call can
+    still be repeated.
     """
     finder = _Finder(graph, layout, context)
     final = {mutation.value for mutation in graph.mutations}
@@ -39,12 +60,21 @@ def find_destinations(graph: Graph, layout: Layout, context: Context) -> dict[Te
             finder.try_overwriting(
                 finder.tenant.get(mutation.target, mutation.target), mutation.value
             )
-    return finder.destinations
+    return Destinations(
+        finder.destinations, finder.irreversible - finder.copied, finder.copied, finder.times
+    )
 
 
 class _Finder:
     def __init__(self, graph: Graph, layout: Layout, context: Context) -> None:
         self.context = context
+        self.always_waits = graph.checks_all
+        self.irreversible: set[Tensor] = set()
+        self.copied: set[Tensor] = set()
+        updates = (node for node in graph.nodes if node.op is aten.copy_.default)
+        self.times = {
+            node.args[0]: node.args[1].serial for node in updates if tensors_in(node.args[1])
+        }
         self.destinations: dict[Tensor, Tensor] = {}
         self.tenant: dict[Tensor, Tensor] = {}  # the latest value in each destination
         self.returned = graph.returned
@@ -64,7 +94,10 @@ class _Finder:
                 self.readers[tensor.base].append(place)
                 self.calls[tensor.base].append(node)
         self.fallible = [place for node, place in layout.calls.items() if can_fail(node)]
-        self.fallible += [region.place for region in layout.regions if region.can_fail]
+        checking = [region for region in layout.regions if region.can_fail]
+        if graph.checks_all:
+            checking = [region for alone in graph.checks for region in self.writers[alone]]
+        self.fallible += [region.place for region in checking]
 
     def try_overwriting(self, old: Tensor, new: Tensor) -> None:
         """Store `new` in the memory of `old`, if all that reads `old` can come first."""
@@ -76,14 +109,28 @@ class _Finder:
             return
         loops = set(first.live(first.stores[new].over))
         others = [place for place in self.readers[old] if place is not first.place]
+        is_patch = isinstance(new, Assembled) and bool(new.update and new.update.under is old)
+        # A write of values that owe nothing to the old ones can simply be made again.
+        is_repeatable = (
+            destination not in self.irreversible
+            and not others
+            and not any(region.stores[new].mode.combiner for region in later)
+            and (old not in first.loads or is_patch)
+        )
+        is_copied = False
         if destination in self.mutated and not self.context.machine(new.device).writes_race:
             # Inputs are written after all that can fail, so that a failed call can be repeated
-            # eagerly. That is worth a copy of a small input, and not of a large one.
+            # eagerly. That is worth a copy of a small input, and of a large one only if it must be.
             waits = [place for place in self.fallible if place is not first.place]
-            if nbytes(destination) <= _CHEAP_COPY_BYTES or not any(
-                map(first.place.may_reach, waits)
-            ):
+            blocked = [*filter(first.place.may_reach, waits)]
+            is_small = nbytes(destination) <= _CHEAP_COPY_BYTES
+            if is_small and blocked and all(x.call and _is_arithmetic(x.call) for x in blocked):
+                is_copied = True  # beforehand, so that the kernel can still work in place
+            elif is_small or not blocked:
                 others += waits
+            elif self.always_waits:
+                time = self.times[destination]
+                others += [place for place in waits if place.serial < time or not is_repeatable]
         if (
             not first.can_fail  # eager would raise before it changed anything
             and _reads_only_what_it_writes(first, old, new)
@@ -93,6 +140,10 @@ class _Finder:
         ):
             self.destinations[new], self.tenant[destination] = destination, new
             self.updated_loops[first] = loops
+            if is_copied:
+                self.copied.add(destination)
+            elif not is_repeatable:
+                self.irreversible.add(destination)
             for place in others:
                 place.precede(first.place)
 

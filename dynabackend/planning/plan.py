@@ -14,7 +14,7 @@ from dynabackend.planning.decision import Choice, Decision
 from dynabackend.planning.freezing import FROZEN_EPOCH
 from dynabackend.planning.fusion.planner import Layout
 from dynabackend.planning.fusion.region import Region
-from dynabackend.planning.in_place import can_fail
+from dynabackend.planning.in_place import Destinations, can_fail
 from dynabackend.planning.joining import Joiner
 from dynabackend.planning.matrix_units import with_routes_fixed, without_needless_disguise
 from dynabackend.planning.ordering import ScheduleNode, in_running_order
@@ -77,6 +77,9 @@ class Plan:
     steps: list[Step]
     destinations: dict[Tensor, Tensor]  # for each tensor that is written in place, whose memory
     decisions: list[Decision]
+    # A step that can fail may run once an input's old values are lost, so no call is repeated.
+    fails_after_updating: bool
+    restored: tuple[int, ...]  # the positions of the inputs that a failed call puts back
 
     @property
     def reasons(self) -> dict[Tensor, str]:
@@ -88,30 +91,14 @@ class Plan:
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
 
-    @property
-    def fails_after_updating(self) -> bool:
-        """Return whether a step that can fail may run once an input has been written."""
-        updated, has_written = {mutation.target for mutation in self.graph.mutations}, False
-        for step in self.steps:
-            if isinstance(step, Launch):
-                has_written |= not updated.isdisjoint(step.written)
-                if has_written and step.kernel.faults:
-                    return True
-            elif isinstance(step, Node):
-                has_written |= step.epoch > 0
-                if has_written and can_fail(step):
-                    return True
-        return False
 
-
-def make_plan(
-    graph: Graph, layout: Layout, destinations: dict[Tensor, Tensor], context: Context
-) -> Plan:
+def make_plan(graph: Graph, layout: Layout, found: Destinations, context: Context) -> Plan:
     """Turn each region into a kernel, and put kernels and calls in order."""
     regions: dict[ScheduleNode, list[Region]] = {}
     for region in layout.regions:
         regions.setdefault(region.place, []).append(region)
     steps: list[Step] = []
+    destinations = found.memory
     joiner = Joiner(regions, destinations, context)
     for places in in_running_order([*layout.calls.values(), *regions], joiner.companions):
         if places[0].call:
@@ -119,7 +106,26 @@ def make_plan(
         else:
             joined = [region for place in places for region in regions[place]]
             steps += _kernel_steps(context, joined, destinations)
-    return Plan(graph, steps, destinations, layout.decisions)
+    lost = found.irreversible.intersection(mutation.target for mutation in graph.mutations)
+    restored = tuple(n for n, x in enumerate(graph.inputs) if x in found.copied)
+    fails = _fails_after(steps, lost, graph)
+    return Plan(graph, steps, destinations, layout.decisions, fails, restored)
+
+
+def _fails_after(steps: list[Step], inputs: set[Tensor], graph: Graph) -> bool:
+    """Return whether a step can fail once one of `inputs` or a mutating op's operand is written."""
+    checks, has_written = set(graph.checks), False
+    for step in steps:
+        if isinstance(step, Launch):
+            has_written |= not inputs.isdisjoint(step.written)
+            is_first = not graph.checks_all or not checks.isdisjoint(step.written)
+            if has_written and step.kernel.faults and is_first:
+                return True
+        elif isinstance(step, Node):
+            has_written |= step.epoch > 0
+            if has_written and can_fail(step):
+                return True
+    return False
 
 
 def _kernel_steps(

@@ -14,6 +14,7 @@ from typing import Any
 from torch import fx
 
 from dynabackend.backend import backend
+from dynabackend.frontend.eager import EagerGraph
 from dynabackend.options import parse_options
 from dynabackend.pipeline import Compilation
 from dynabackend.report import dynamo, isolation
@@ -27,13 +28,9 @@ from dynabackend.report.render.text import format_report
 from dynabackend.report.timing import Stopwatch
 from dynabackend.torch_api.core import tree_leaves
 
-_WHOLE_GRAPH = Fallback(
-    "the whole graph",
-    "compiling it failed",
-    "this is a bug in dynabackend; the option strict=True gives its traceback",
-    "",
-    [],
-)
+_FAILURE = "compiling it failed"
+_ON_FAILURE = "this is a bug in dynabackend; the option strict=True gives its traceback"
+_ON_EAGER = "move that part into a function under torch.compiler.disable, and the rest is compiled"
 
 
 class Report(Findings):
@@ -152,12 +149,7 @@ class Recorder:
     ) -> Callable[..., Any]:
         origin = dynamo.origin_of(module, parse_options(options=options))
         graphs, first = self._report.graphs, len(self._report.graphs)
-        failed = GraphReport(
-            origin.function,
-            "not compiled",
-            steps=[_WHOLE_GRAPH],
-            labels={_WHOLE_GRAPH: Label(_WHOLE_GRAPH.op)},
-        )
+        failed = _not_compiled(origin.function, _FAILURE, _ON_FAILURE)
         since: float | None = time.perf_counter()
 
         def observe(compilation: Compilation) -> None:
@@ -181,6 +173,13 @@ class Recorder:
         except BaseException:  # Dynamo may start this graph again
             del graphs[first:]
             raise
-        if len(graphs) == first:
+        if isinstance(compiled, EagerGraph):
+            graphs[first:] = [_not_compiled(origin.function, compiled.reason, _ON_EAGER)]
+        elif len(graphs) == first:
             graphs.append(failed)
         return compiled
+
+
+def _not_compiled(function: str, reason: str, advice: str) -> GraphReport:
+    whole = Fallback("the whole graph", reason, advice, "", [])
+    return GraphReport(function, "not compiled", steps=[whole], labels={whole: Label(whole.op)})

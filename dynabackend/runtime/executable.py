@@ -42,6 +42,7 @@ class Executable:
     text: str  # it defines `run`
     namespace: dict[str, Any]
     fails_after_updating: bool = False
+    restored: tuple[int, ...] = ()  # the positions of the inputs that a failed call puts back
     has_races: bool = False  # some of its results depend on the order in which writes land
     capture: Capture | str | None = None  # how to replay it as a CUDA graph
     request: Request = field(default_factory=Request)
@@ -61,6 +62,8 @@ class Executable:
             return profiled[0](args)
 
         run = self.defined(otherwise, run_profiled)
+        if self.restored:
+            run = _restoring(run, self.restored)
         if self.fails_after_updating:
             run = _noting_updates(run)
         if self.capture is not None:
@@ -78,6 +81,19 @@ def define(text: str, namespace: dict[str, Any]) -> Run:
     scope = {name: getattr(*x) if type(x) is Member else x for name, x in namespace.items()}
     exec(compile(text, "<dynabackend program>", "exec"), scope)
     return scope.pop("run")
+
+
+def _restoring(run: Run, positions: Sequence[int]) -> Run:
+    def restoring(args: list[Any]) -> Any:
+        copies = [(args[n], args[n].clone()) for n in positions]
+        try:
+            return run(args)
+        except Exception:
+            for tensor, copy in copies:
+                tensor.detach().copy_(copy)
+            raise
+
+    return restoring
 
 
 def _noting_updates(run: Run) -> Run:

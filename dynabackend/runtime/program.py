@@ -50,8 +50,8 @@ class Program:
         source.bind(list(self.kernels.values()), "kernels")  # their code must outlive the function
         writer.write()
         with_events = functools.partial(self.executable, profiles=True)
-        fails = self.plan.fails_after_updating
-        return Executable(source.text, source.namespace, fails, with_events=with_events)
+        fails, restored = self.plan.fails_after_updating, self.plan.restored
+        return Executable(source.text, source.namespace, fails, restored, with_events=with_events)
 
 
 class _Writer:

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from dynabackend.torch_api import reader, require, required
 
 with required():
+    from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
     from torch._prims_common import suggest_memory_format as memory_format_of
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
     from torch.nn.attention import _cur_sdpa_kernel_backends as enabled_attention_kernels
@@ -23,6 +24,7 @@ with required():
     empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
     reinterpret = _C._dynamo.guards._reinterpret_tensor  # `as_strided`, unknown to autograd
     is_zero_tensor = torch.Tensor._is_zerotensor  # all zeros, with no memory
+    has_storage = _C._has_storage  # the wrappers of `torch.func` have none
     increment_versions = _C._increment_version
     storage_use_count = _C._storage_Use_Count  # takes a `storage_handle`
     set_grad_enabled, is_any_autocast_enabled = _C._set_grad_enabled, _C._is_any_autocast_enabled

@@ -11,7 +11,7 @@ from dynabackend.torch_api import reader, require, required
 
 with required():
     from torch._dynamo.convert_frame import compile_lock
-    from torch._higher_order_ops import auto_functionalize, triton_kernel_wrap
+    from torch._higher_order_ops import auto_functionalize, effects, triton_kernel_wrap
     from torch._higher_order_ops.flex_attention import flex_attention
     from torch._higher_order_ops.flex_attention import sdpa_dense as dense_flex_attention
     from torch._higher_order_ops.wrap import tag_activation_checkpoint
@@ -37,6 +37,22 @@ require(inductor_fma, "py_kernels", "_dispatch_cache")
 
 def is_mutating(op: Any) -> bool:
     return isinstance(op, OpOverload) and op._schema.is_mutable
+
+
+def _overloads(op: Any) -> list[Any]:
+    if isinstance(op, OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op] if isinstance(op, OperatorBase) else []
+
+
+def is_custom_update(op: Any) -> bool:
+    """Return whether a call in Dynamo's graph is to a mutating op that is not ATen's."""
+    return any(is_mutating(each) and each.namespace != "aten" for each in _overloads(op))
+
+
+def has_effects(op: Any) -> bool:
+    """Return whether a call in Dynamo's graph is to an op with side effects, such as printing."""
+    return any(map(effects.has_effects, _overloads(op)))
 
 
 @required()

@@ -85,7 +85,7 @@ def finish(
     def redo(error: Exception, *args: Any) -> None:
         redo_updates(module(), error, *args)
 
-    on_error = redo if calling.mutated and calling.is_repeatable else None
+    on_error = redo if calling.mutated else None
     if calling.direct:
         compiled = call_directly(compiled, calling.direct, on_error)
     elif on_error:

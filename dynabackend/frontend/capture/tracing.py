@@ -13,16 +13,18 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from dynabackend.autodiff.joint import Joint, has_effect
 from dynabackend.autodiff.summary import JointSummary
+from dynabackend.errors import CompileError, TracingFailed
 from dynabackend.frontend.capture.autograd import Calling, Trace, is_module_state
 from dynabackend.frontend.capture.direct import DirectCall, Run, needs_no_wrapper
 from dynabackend.frontend.capture.flex import spell_out_flex_attention
 from dynabackend.frontend.capture.overlap import quick_overlap_test, traced_overlaps
 from dynabackend.frontend.capture.repeats.outline import Outline, outline_of
 from dynabackend.frontend.capture.repeats.samples import Mismatch
-from dynabackend.frontend.capture.wrapped import mend_wrapped_numbers
+from dynabackend.frontend.capture.screening import screen
 from dynabackend.frontend.importing.splitting import split_complex
 from dynabackend.ops.registry import DECOMPOSITIONS, TRACING_KERNELS
 from dynabackend.torch_api import aot, core, wrappers
+from dynabackend.torch_api.floats import keeping_python_arithmetic
 from dynabackend.torch_api.ops import python_kernels
 from dynabackend.torch_api.settings import runs_users_code_in_tracing
 from dynabackend.torch_api.shape_effects import FloatRestart, restart_early
@@ -47,6 +49,7 @@ def trace(
     With `eager_backward`, it gets the backward graph now rather than at its first use.
     """
     restart_early(module)
+    screen(module)
     spell_out_flex_attention(module)
     placeholders = module.graph.find_nodes(op="placeholder")
     tracer = _Tracer(partitioner, compiler, [*map(is_module_state, placeholders, examples)])
@@ -113,8 +116,17 @@ class _Tracer:
         settings = aot.config.patch(
             force_non_lazy_backward_lowering=eager_backward, force_autograd_cache=False
         )
-        with settings, aot.keeping_random_draws(), python_kernels(TRACING_KERNELS):
-            compiled = self._trace_outline(module, examples) or self._trace(module, examples)
+        kernels = python_kernels(TRACING_KERNELS)
+        with settings, aot.keeping_random_draws(), kernels, keeping_python_arithmetic():
+            try:
+                compiled = self._trace_outline(module, examples) or self._trace(module, examples)
+            except (*aot.HANDLED_BY_DYNAMO, CompileError):
+                raise
+            except Exception as error:
+                if self.metadata:  # it came from the compiler
+                    raise
+                cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+                raise TracingFailed(f"tracing failed with {cause}") from error
         if self.inference is None:
             self.function = wrappers.compiled_function(earlier)
             self.metadata = self.metadata or self.function.metadata
@@ -154,7 +166,6 @@ class _Tracer:
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
         if self.outline:
             raise Mismatch("an outline has no gradient")
-        mend_wrapped_numbers(module)
         split_complex(module)
         self.joint = Joint(module, num_fwd_outputs)  # the outermost graph comes last
         return self.partitioner(module, num_fwd_outputs)
@@ -162,8 +173,6 @@ class _Tracer:
     def _compile(self, module: fx.GraphModule, examples: Sequence[Any], role: str) -> Run:
         if self.outline:
             self.outline.fill_in(module)
-        if role == "inference":  # a training graph was mended before it was partitioned
-            mend_wrapped_numbers(module)
         self.metadata = aot.traced_metadata()
         if self.metadata:  # our backward pass follows the setting, so torch need not refuse it
             self.metadata.deterministic = None

@@ -234,6 +234,7 @@ class _Importer:
             raise Unsupported("" if node.op in LIBRARY_OPS else "it has no lowering")
         if self.exposure.needs_cloned_storage(fx_node, node.args):
             raise Unsupported("its result must keep the gaps and the offset of its first operand")
+        scalars.require_int64(self.env, node)
         key = (node.op, node.replicated, _hashable((node.args, node.kwargs)))
         if self.is_functional and key in self.lowered and fx_node not in self.escaping:
             return self.lowered[key]

@@ -9,10 +9,12 @@ from typing import Any
 import sympy
 import torch
 
+from dynabackend.errors import Unsupported
 from dynabackend.graph.graph import Node
 from dynabackend.graph.values import Opaque, Tensor
 from dynabackend.shapes.env import Derived, Scalar, SizeEnv, floor_divide, is_size
 from dynabackend.torch_api.ops import OperatorBase
+from dynabackend_codegen.ir.dtypes import I64
 from dynabackend_codegen.ir.sizes import Size, normal
 
 aten = torch.ops.aten
@@ -50,6 +52,20 @@ def _fold_nonlinear(env: SizeEnv, op: Any, a: Any, b: Any) -> Size | None:
     return None
 
 
+def require_int64(env: SizeEnv, node: Node) -> None:
+    """Leave an op to ATen for the calls in which an integer operand is too large for a kernel."""
+    for value in (*node.args, *node.kwargs.values()):
+        # A multiple of one of a tensor's sizes is far from the limit. Only sizes are positive.
+        if isinstance(value, sympy.Expr) and (
+            len(value.free_symbols) > 1
+            or value.has(sympy.Pow)
+            or not all(symbol.is_positive for symbol in value.free_symbols)
+        ):
+            limits = ((I64.lowest, value), (value, I64.highest))
+            if not all(env.at_most(a, b, if_unknown=True) for a, b in limits):
+                raise Unsupported(f"{value} does not fit in int64")
+
+
 def is_python_arithmetic(node: Node) -> bool:
     is_torch_op = isinstance(node.op, OperatorBase)
     numbers = Scalar | sympy.Expr | int | float
@@ -63,7 +79,7 @@ def derive(env: SizeEnv, node: Node) -> Any | None:
         return None
     try:
         value = node.op(*hints)
-    except ArithmeticError:
+    except (ArithmeticError, ValueError):
         return None
     if not any(isinstance(arg, Scalar | sympy.Expr) for arg in node.args):
         return value

@@ -1,0 +1,245 @@
+"""Finds in Dynamo's graph what AOTAutograd would trace to something other than eager's behaviour.
+
+Some of it is mended in the graph. For the rest, the graph is left to eager.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from dynabackend.errors import LeftToEager
+from dynabackend.frontend.eager import calls_in
+from dynabackend.frontend.importing.signature import is_plain
+from dynabackend.graph.graph import leaves
+from dynabackend.torch_api.core import base_of, has_storage, is_dense
+from dynabackend.torch_api.floats import floor_divide
+from dynabackend.torch_api.ops import is_custom_update
+
+aten = torch.ops.aten
+
+_ASSIGNMENTS = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow"}
+_ASSIGNMENTS |= {"iand", "ior", "ixor", "ilshift", "irshift"}
+_WRITE_NO_ELEMENTS = {"requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_"}
+# Parts of the names of the ops that check the values of integer operands.
+_INDEXING = ("index", "gather", "scatter", "take", "put", "etitem", "embed", "loss", "entropy")
+_DIVIDING = ("div", "mod", "remainder")
+
+
+def screen(module: fx.GraphModule) -> None:
+    """Mend the graph and its subgraphs, or raise `LeftToEager`."""
+    calls = calls_in(module)
+    # Tracing keeps the storage around a copy or an update of a part, but not around other updates.
+    is_observed = any("_strided" in _name(node) for node in calls)
+    replaced = {
+        _storage(x)
+        for node in (calls if is_observed else ())
+        for x in _written(node)
+        if _name(node) not in ("copy_", "setitem") and _is_whole(x)
+    }
+    inputs = {_storage(x) for node in module.graph.find_nodes(op="placeholder") for x in _of(node)}
+    for node in calls:
+        if reason := _hazard(node, replaced, inputs):
+            raise LeftToEager(reason)
+    for each in [each for each in module.modules() if isinstance(each, fx.GraphModule)]:
+        if _keep_unused_checks(each.graph) | _lay_out_scans(each.graph) | _keep_floors(each.graph):
+            each.recompile()
+
+
+def _hazard(node: fx.Node, replaced: set[Any], inputs: set[Any]) -> str | None:
+    name = _name(node)
+    if name == "to_mkldnn":
+        return "tracing takes the result of to_mkldnn() for a strided tensor"
+    is_one_sample = name == "multilabel_margin_loss" and all(x.ndim < 2 for x in _of(node.args))
+    if is_one_sample and any(x.ndim for x in _of(node)):
+        return "tracing gives the multilabel_margin_loss of one sample a dim too many"
+    if name.startswith("as_strided") and (viewed := _of(node.all_input_nodes[:1])):
+        is_updated = _storage(viewed[0]) in replaced or _is_written_through(node)
+        if is_updated and not _stays_inside(node, viewed[0], inputs):
+            return "as_strided addresses memory that is updated in place, which tracing copies"
+    made = _of(node) if name.endswith("empty_strided") else []
+    if any(_storage(x) in replaced and not is_dense(x) for x in made):
+        return "tracing loses the gaps of a new tensor that is updated in place"
+    if node.kwargs.get("out") is not None and _casts_to_out(node):
+        return f"tracing does not check the dtype that {name} gets as out="
+    if _overlaps(node):
+        return f"{name} writes to memory that overlaps, which tracing does not check"
+    return None
+
+
+def _name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+
+
+def _of(nodes: Any) -> list[Tensor]:
+    """Return the fake tensors that Dynamo has recorded for some nodes."""
+    values = [node.meta.get("example_value") for node in leaves(nodes) if isinstance(node, fx.Node)]
+    return [x for x in leaves(values) if isinstance(x, Tensor) and is_plain(x) and has_storage(x)]
+
+
+def _storage(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def _written(node: fx.Node) -> list[Tensor]:
+    """Return the tensors whose elements a call may write."""
+    name = _name(node)
+    if node.kwargs.get("out") is not None:
+        return _of(node.kwargs["out"])
+    if name.strip("_") in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__")):
+        return [] if name in _WRITE_NO_ELEMENTS else _of(node.args[:1] or node.all_input_nodes[:1])
+    if is_custom_update(node.target):
+        return _of(node.all_input_nodes)
+    if getattr(node.target, "__module__", None) == "torch.nn.functional":  # with `inplace=True`
+        return [x for x in _of(node) if any(x is y for y in _of(node.args[:1]))]
+    return []
+
+
+def _is_whole(x: Tensor) -> bool:
+    return base_of(x) is None or not guard_or_false(x.numel() < base_of(x).numel())
+
+
+def _is_written_through(view: fx.Node) -> bool:
+    """Return whether a call writes to a node's result, or to a view that is made from it."""
+    return any(
+        any(x is y for x in _written(user) for y in _of(view))
+        or ({*map(_storage, _of(user))} & {*map(_storage, _of(view))} and _is_written_through(user))
+        for user in view.users
+        if user.op != "output"
+    )
+
+
+def _stays_inside(node: fx.Node, viewed: Tensor, inputs: set[Any]) -> bool:
+    """Return whether `as_strided` gives the same on a dense copy of its operand."""
+    if _name(node) != "as_strided" or base_of(viewed) is not None or not is_dense(viewed):
+        return False
+    # Dynamo guards neither an input's offset nor the length of its storage.
+    has_offset = len(node.args) > 3 or "storage_offset" in node.kwargs
+    if has_offset and _storage(viewed) in inputs:
+        return False
+    (window,) = _of(node)
+    return guard_or_false(_end(window) <= _end(viewed))
+
+
+def _start(x: Tensor) -> Any:
+    return x.storage_offset() * x.itemsize
+
+
+def _end(x: Tensor) -> Any:
+    last = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    return _start(x) + (last + 1) * x.itemsize
+
+
+def _casts_to_out(node: fx.Node) -> bool:
+    """Return whether an op gets another dtype than it gives. Only pointwise ops all take that."""
+    outs, operands = _of(node.kwargs["out"]), _of(node.args)
+    packet = getattr(aten, _name(node), None)
+    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    if not (outs and operands) or any(torch.Tag.pointwise in op.tags for op in overloads):
+        return False
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.meta.get("example_value"))
+    function: Any = node.target
+    mode = outs[0].fake_mode  # type: ignore[attr-defined]
+    try:
+        with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), torch.no_grad():
+            natural = function(*args, **{key: x for key, x in kwargs.items() if key != "out"})
+    except Exception:
+        return outs[0].dtype != operands[0].dtype
+    return [x.dtype for x in leaves(natural)] != [x.dtype for x in outs]
+
+
+def _overlaps(node: fx.Node) -> bool:
+    """Return whether eager may refuse a write, because what it reads or writes overlaps it."""
+    written = _written(node)
+    if len(written) != 1 or is_custom_update(node.target):
+        return False
+    (target,) = written
+    operands = _of(
+        [*node.args[1:], *node.kwargs.values()] if "out" not in node.kwargs else node.args
+    )
+    operands = [x for x in operands if x is not target and _storage(x) == _storage(target)]
+    if node.target is operator.setitem and (operands or _repeats_elements(target)):
+        index = fx.map_arg(node.args[1], lambda x: x.meta.get("example_value"))
+        if any(isinstance(x, Tensor) for x in leaves(index)):
+            return bool(operands)
+        with target.fake_mode, torch.no_grad():  # type: ignore[attr-defined]
+            target = target[index]
+    return _repeats_elements(target) or any(_overlap_partly(target, x) for x in operands)
+
+
+def _repeats_elements(x: Tensor) -> bool:
+    dims = zip(x.shape, x.stride(), strict=True)
+    return any(type(step) is int and step == 0 and guard_or_false(n > 1) for n, step in dims)
+
+
+def _overlap_partly(a: Tensor, b: Tensor) -> bool:
+    """Apply eager's test, which judges only dense tensors."""
+    if not (is_dense(a) and is_dense(b)):
+        return False
+    if not (guard_or_false(_start(a) < _end(b)) and guard_or_false(_start(b) < _end(a))):
+        return False
+    pairs = [(_start(a), _start(b)), (_end(a), _end(b)), *zip(a.stride(), b.stride(), strict=False)]
+    return a.ndim != b.ndim or not all(guard_or_false(m == n) for m, n in pairs)
+
+
+def _keep_unused_checks(graph: fx.Graph) -> bool:
+    """Give a reader to each op that may raise and whose result is unused. Tracing would drop it."""
+    unused = [node for node in _unused(graph) if _checks_values(node)]
+    for node in unused:
+        result = node.args[0] if node.target is operator.setitem else node
+        with graph.inserting_after(node):
+            graph.call_function(aten._assert_tensor_metadata.default, (result,))
+    return bool(unused)
+
+
+def _unused(graph: fx.Graph) -> Iterator[fx.Node]:
+    """Yield the calls whose elements reach no output, no input and no call without a result."""
+    used: set[fx.Node] = set()
+    read = {_storage(x) for x in _of(graph.find_nodes(op="placeholder"))}
+    for node in reversed(graph.nodes):
+        written = _written(node) if node.op.startswith("call") else []
+        if node in used or not (written or _of(node)) or read.intersection(map(_storage, written)):
+            name = _name(node)
+            if not (name.endswith("_like") or name in ("size", "new_zeros", "new_ones")):
+                used.update(node.all_input_nodes)
+                read.update(map(_storage, _of(node.all_input_nodes)))
+        elif node.op.startswith("call"):
+            yield node
+
+
+def _checks_values(node: fx.Node) -> bool:
+    result = node.args[0] if node.target is operator.setitem else node
+    if not (isinstance(result, fx.Node) and isinstance(result.meta.get("example_value"), Tensor)):
+        return False
+    name = _name(node)
+    if any(part in name for part in _DIVIDING):
+        return bool(_of(node.args[1:])) and not any(x.is_floating_point() for x in _of(node))
+    operands = node.args[1:] if "etitem" in name else node.all_input_nodes
+    has_indices = any(x.dtype in (torch.int32, torch.int64) for x in _of(operands))
+    return has_indices and any(part in name for part in _INDEXING)
+
+
+def _lay_out_scans(graph: fx.Graph) -> bool:
+    """Make the results of `associative_scan` contiguous, as eager's are and traced ones are not."""
+    scans = [node for node in graph.nodes if _name(node) == "associative_scan"]
+    results = [user for node in scans for user in node.users]
+    for result in results:
+        with graph.inserting_after(result):
+            copy = graph.call_method("contiguous", (result,))
+        result.replace_all_uses_with(copy, lambda user: user is not copy)
+    return bool(results)
+
+
+def _keep_floors(graph: fx.Graph) -> bool:
+    """Keep each `//` of floats as it is. Tracing takes the floor of the rounded quotient."""
+    nodes = graph.find_nodes(op="call_function", target=operator.floordiv)
+    floats = [node for node in nodes if isinstance(node.meta.get("example_value"), torch.SymFloat)]
+    for node in floats:
+        node.target = floor_divide
+    return bool(floats)

@@ -1,0 +1,161 @@
+"""What AOTAutograd would trace to another behaviour is eager's all the same."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._higher_order_ops import associative_scan
+
+import dynabackend
+from dynabackend.errors import FallbackWarning
+from tests.support import assert_same, check, compile_strict, twin
+
+
+def outcome(fn, *args):
+    """The result or the type of the error, with the arguments' whole storages afterwards."""
+    args = [twin(arg) for arg in args]
+    try:
+        result = fn(*args)
+    except (ArithmeticError, IndexError, RuntimeError, ValueError) as error:
+        result = type(error)
+    return result, [x.untyped_storage().tolist() for x in args if isinstance(x, torch.Tensor)]
+
+
+def assert_same_outcome(compiled, fn, *args):
+    (ours, our_memory), (theirs, their_memory) = outcome(compiled, *args), outcome(fn, *args)
+    assert our_memory == their_memory
+    if isinstance(theirs, type) or isinstance(ours, type):
+        assert ours is theirs
+    else:
+        assert_same(ours, theirs, exact=True)
+
+
+def shift(x):
+    x[1:] = x[:-1]
+
+
+RAMP = torch.arange(16.0)
+LEFT_TO_EAGER = {
+    "gaps": (lambda x: x.add_(1).as_strided((8,), (1,)) * 2, RAMP[::2]),
+    "offset": (lambda x: x.add_(1).as_strided((4,), (1,), 0) * 2, RAMP[2:]),
+    "beyond the end": (lambda x: x.as_strided((8,), (1,)) * x.mul_(2).sum(), RAMP[:4]),
+    "write to a view": (lambda x: x[1:].as_strided((2,), (2,)).add_(1) * 2, RAMP),
+    "new gaps": (lambda x: torch.empty_strided((2, 2), (4, 1)).fill_(x[1]), RAMP),
+    "shifted": (lambda x: x[1:].add_(x[:-1]), RAMP),
+    "assigned": (shift, RAMP),
+    "transposed": (lambda x: x.add_(x.t()), RAMP.view(4, 4)),
+    "expanded": (lambda x: x.expand(2, 16).add_(1), RAMP),
+    "out": (lambda x: torch.amax(x, 0, out=torch.empty((), dtype=torch.float64)), RAMP),
+    "mkldnn": (lambda x: (x.to_mkldnn() * 2).to_dense() + 1, RAMP),
+    "one sample": (
+        lambda x: F.multilabel_margin_loss(x, torch.tensor([1, -1]), reduction="none"),
+        RAMP[:2],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LEFT_TO_EAGER)
+def test_a_graph_that_cannot_be_traced_faithfully_runs_eagerly(name):
+    if name == "mkldnn" and not torch.backends.mkldnn.is_available():
+        pytest.skip("this build of torch has no oneDNN")
+    fn, x = LEFT_TO_EAGER[name]
+    with pytest.warns(FallbackWarning, match="runs eagerly"):
+        assert_same_outcome(compile_strict(fn), fn, x)
+
+
+def test_harmless_updates_are_still_compiled():
+    def fn(x, out):
+        x[0] = x[1]
+        x[2] += x[3]
+        y = (x * 2).add_(1)
+        return y.as_strided((3,), (2,)) + torch.amax(x.mul_(x), 0, out=out)[:3]
+
+    check(fn, torch.randn(4, 4), torch.empty(4))
+
+
+def test_explain_says_why_a_graph_runs_eagerly():
+    fn, x = LEFT_TO_EAGER["gaps"]
+    with pytest.warns(FallbackWarning):
+        report = dynabackend.explain(fn)(twin(x))
+    assert "as_strided" in report.fallbacks[0].reason and "as_strided" in str(report)
+
+
+def test_a_graph_that_tracing_fails_on_runs_eagerly_unless_strict():
+    @torch.compiler.allow_in_graph
+    def hidden(x):
+        return x[1:].as_strided((2,), (2,)).add_(1)
+
+    fn = lambda x: hidden(x) * 2
+    with pytest.raises(RuntimeError, match="tracing failed"):
+        compile_strict(fn)(RAMP.clone())
+    with pytest.warns(FallbackWarning, match="tracing failed"):
+        assert_same_outcome(compile_strict(fn, strict=False), fn, RAMP)
+
+
+ARITHMETIC = {
+    "floor division": (lambda a: a // 0.1, 1.0),
+    "remainder": (lambda a: a % 0.1, -1.0),
+    "division by zero": (lambda a: 1 / a, 0.0),
+    "root": (math.sqrt, -1.0),
+    "overflow": (lambda a: 10.0**a, 400.0),
+    "cancellation": (lambda a: (a - 1e9) * 0.1, 1e9 + 0.5),
+    "large integer": (lambda a: (a + 1 - 2**60) * 0.5, 2**60),
+    "beyond int64": (lambda a: a * a, 2**40),
+    "within uint64": (lambda a: a, 2**63),
+}
+
+
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_numbers_that_change_follow_python(name):
+    arithmetic, hard = ARITHMETIC[name]
+
+    def fn(x, count, a):
+        count.add_(1)
+        return x * arithmetic(a)
+
+    compiled = compile_strict(fn, dynamic=True)
+    for a in (type(hard)(2), type(hard)(3), hard):
+        assert_same_outcome(compiled, fn, RAMP.double(), torch.zeros(()), a)
+    assert compiled.launches and compiled.dynamo_graphs == 1
+
+
+def test_gradients_use_pythons_arithmetic():
+    fn = lambda x, a: (x * (a // 0.1)).sin() * (x > a / 2)
+    compiled, x = compile_strict(fn, dynamic=True), torch.randn(8, requires_grad=True)
+    for a in (0.25, 1.0):
+        assert_same(*(torch.autograd.grad(f(x, a).sum(), x) for f in (compiled, fn)))
+    assert compiled.launches and compiled.dynamo_graphs == 1
+
+
+def overwrite(x, i):
+    x.clone()[i] = 1
+
+
+UNUSED = {
+    "assertion": lambda x, i: torch._assert_async((i > 0).all()),
+    "division": lambda x, i: i // i,
+    "gather": lambda x, i: x.gather(0, i - 1).sin(),
+    "shape": lambda x, i: torch.zeros_like(x[i - 17]).add_(1),
+    "assignment": lambda x, i: overwrite(x, i - 17),
+}
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("name", UNUSED)
+def test_an_op_whose_result_is_unused_still_raises(name, trains):
+    def fn(x, i):
+        UNUSED[name](x, i)
+        return x + 1
+
+    compiled, x = compile_strict(fn), RAMP.clone().requires_grad_(trains)
+    assert_same_outcome(compiled, fn, x, torch.tensor([1, 2]))
+    assert isinstance(outcome(fn, x, torch.tensor([1, 0]))[0], type)
+    assert_same_outcome(compiled, fn, x, torch.tensor([1, 0]))
+    assert compiled.launches
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="eager takes only GPU tensors there")
+def test_a_scan_has_eagers_strides():
+    fn = lambda x: associative_scan(torch.add, x, 1) * 2
+    check(fn, torch.randn(2, 4), fallbacks=1)
