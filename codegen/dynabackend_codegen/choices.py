@@ -1,44 +1,45 @@
 """The one door through which every choice of a plan or a schedule passes.
 
-Each choice has a name, the value that the cost model prefers, and the values that are legal. A
-policy picks among them, so a tuner, a test or the fuzzer can only ever build a legal schedule.
+Each choice has a name, a default, and the values that are legal. A plan's defaults come from
+estimates, and a schedule's from its target's rules. A policy picks among the legal values, so a
+tuner, a test or the fuzzer can only ever build a legal schedule.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Protocol, TypeVar
 
 Value = TypeVar("Value")
-# It takes the name, the preferred value, and a function that lists the legal values.
+# It takes the name, the default, and a function that lists the legal values.
 Policy = Callable[[str, Any, Callable[[], Iterable[Any]]], Any]
+# Values by name, as they print. A choice that is left out takes its default.
+Config = Mapping[str, str]
 
 
 class IllegalChoice(ValueError):
-    """A supplied schedule names a choice that does not exist, or a value that it cannot take."""
+    """A config names a choice that does not exist, or a value that it cannot take."""
 
 
-def by_cost(name: str, preferred: Value, legal: Callable[[], Iterable[Value]]) -> Value:
-    """Take what the cost model prefers. This is the policy that users get."""
-    return preferred
+def by_cost(name: str, default: Value, legal: Callable[[], Iterable[Value]]) -> Value:
+    """Take the default. This is the policy that users get."""
+    return default
 
 
 @dataclass(frozen=True, eq=False)
 class Supplied:
-    """A policy that takes the given values, as they print, and the preferred ones elsewhere."""
+    """A policy that takes a config's values where they are legal, and defaults elsewhere.
 
-    values: Mapping[str, str]
+    One config may so serve sizes at which other values are legal. `Space.build` is strict.
+    """
 
-    def __call__(self, name: str, preferred: Value, legal: Callable[[], Iterable[Value]]) -> Value:
-        if self.values.get(name, str(preferred)) == str(preferred):
-            return preferred
-        options = {str(option): option for option in (preferred, *legal())}
-        if self.values[name] not in options:
-            raise IllegalChoice(
-                f"{name} cannot be {self.values[name]}; it can be {' or '.join(options)}"
-            )
-        return options[self.values[name]]
+    values: Config
+
+    def __call__(self, name: str, default: Value, legal: Callable[[], Iterable[Value]]) -> Value:
+        wanted = self.values.get(name, str(default))
+        options = () if wanted == str(default) else legal()
+        return next((option for option in options if str(option) == wanted), default)
 
 
 @dataclass(frozen=True)
@@ -49,26 +50,75 @@ class Choices:
     prefix: str = ""
     made: dict[str, Any] = field(default_factory=dict)
     legal: dict[str, Callable[[], Iterable[Any]]] = field(default_factory=dict)
+    # A stage may be planned again once some work has left it, and then be given other defaults.
+    unsettled: set[str] = field(default_factory=set)
 
-    def take(self, name: str, preferred: Value, legal: Callable[[], Iterable[Value]]) -> Value:
+    def take(self, name: str, default: Value, legal: Callable[[], Iterable[Value]]) -> Value:
         name = self.prefix + name
-        self.made[name], self.legal[name] = self.policy(name, preferred, legal), legal
-        return self.made[name]
+        value = self.policy(name, default, legal)
+        if self.made.get(name, value) != value:
+            self.unsettled.add(name)
+        self.made[name], self.legal[name] = value, legal
+        return value
 
-    def flag(self, name: str, preferred: bool) -> bool:
-        return self.take(name, preferred, lambda: (False, True))
-
-    def require(self, names: Iterable[str]) -> None:
-        """Raise `IllegalChoice` unless each of `names` is a choice that was made."""
-        if unknown := set(names) - self.made.keys():
-            raise IllegalChoice(
-                f"the schedule has no choice {min(unknown)}; it has {', '.join(self.made)}"
-            )
+    def flag(self, name: str, default: bool) -> bool:
+        return self.take(name, default, lambda: (False, True))
 
     def within(self, scope: str) -> Choices:
-        return Choices(self.policy, f"{self.prefix}{scope}.", self.made, self.legal)
+        return replace(self, prefix=f"{self.prefix}{scope}.")
 
     @property
     def printed(self) -> dict[str, str]:
-        """The choices as `Supplied` takes them."""
-        return {name: str(value) for name, value in self.made.items()}
+        """The config that gives these choices again."""
+        return {name: str(x) for name, x in self.made.items() if name not in self.unsettled}
+
+
+class _HasChoices(Protocol):
+    @property
+    def choices(self) -> Choices: ...
+
+
+Schedule = TypeVar("Schedule", bound=_HasChoices)
+
+
+@dataclass(frozen=True)
+class Space(Generic[Schedule]):
+    """All the schedules of one kernel on one target."""
+
+    choose: Callable[[Policy], Schedule]
+    kinds: Sequence[str]  # the parts of names that mark choices worth timing, weightiest first
+
+    def default(self) -> Config:
+        return self.choose(by_cost).choices.printed
+
+    def build(self, config: Config) -> Schedule:
+        """Return the schedule of `config`, or raise `IllegalChoice` if there is none."""
+        schedule = self.choose(Supplied(config))
+        made, legal = schedule.choices.made, schedule.choices.legal
+        for name, value in config.items():
+            if name not in made:
+                raise IllegalChoice(f"the schedule has no choice {name}; it has {', '.join(made)}")
+            if value != str(made[name]):
+                options = dict.fromkeys(map(str, (made[name], *legal[name]())))
+                raise IllegalChoice(f"{name} cannot be {value}; it can be {' or '.join(options)}")
+        return schedule
+
+    def check(self, config: Config) -> str | None:
+        """Return why `config` is illegal, or None if it is legal."""
+        try:
+            self.build(config)
+        except IllegalChoice as reason:
+            return str(reason)
+        return None
+
+    def neighbours(self, config: Config) -> Iterator[Config]:
+        """Yield the legal configs in which one choice has moved to the next of its values."""
+        choices = self.build(config).choices
+        for kind in self.kinds:
+            for name in (name for name in choices.made if kind in name.split(".")):
+                value, legal = choices.made[name], list(choices.legal[name]())
+                place = legal.index(value) if value in legal else 0
+                for other in legal[max(place - 1, 0) : place + 2]:
+                    changed = {**config, name: str(other)}
+                    if other != value and self.check(changed) is None:
+                        yield changed

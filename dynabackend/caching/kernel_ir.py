@@ -7,10 +7,10 @@ from typing import Any
 from dynabackend.caching.names import NotStorable, find
 from dynabackend_codegen.choices import Choices
 from dynabackend_codegen.ir import reducers
-from dynabackend_codegen.ir.expr import Reducer
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.interning import Interned
 from dynabackend_codegen.ir.prims import PRIMS, Prim
+from dynabackend_codegen.ir.state import Reducer
 
 Recipe = tuple[Any, tuple[Any, ...]]  # a function and its arguments
 
@@ -43,8 +43,6 @@ def _reducer_recipe(reducer: Reducer) -> Recipe:
     for name, row in vars(reducers).items():
         if row is reducer:
             return find, (f"{reducers.__name__}:{name}",)
-    position = reducer.name.rpartition(".")[2]
-    part = (reducer.family, int(position)) if reducer.family and position.isdigit() else None
-    if part is None or reducers.part_of(*part) is not reducer:
+    if reducer.origin is None or reducer.origin[0](*reducer.origin[1]) is not reducer:
         raise NotStorable(f"the reducer {reducer} is made at run time")
-    return reducers.part_of, part
+    return reducer.origin

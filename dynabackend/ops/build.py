@@ -24,9 +24,10 @@ from dynabackend.shapes.layout import (
 from dynabackend.shapes.types import KERNEL_DTYPES, TORCH_DTYPES, Shape, TensorType
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.dtypes import BOOL, F32, F64, I64, DType
-from dynabackend_codegen.ir.expr import Argument, Expr, Reduce, Reducer, const, position
+from dynabackend_codegen.ir.expr import Argument, Expr, Reduce, const, position
 from dynabackend_codegen.ir.index import Index, Var, as_index
 from dynabackend_codegen.ir.sizes import Size, normal
+from dynabackend_codegen.ir.state import Reducer
 
 Formula = Callable[[list[Index]], Expr]
 
@@ -110,11 +111,13 @@ def reduction(
     *operands: Tensor,
     term: Callable[..., Expr | tuple[Expr, ...]] | None = None,
     keepdim: bool = False,
+    pick: int = 0,
 ) -> Computed:
     """Reduce the broadcast operands over the non-negative `dims`, to a contiguous result.
 
     `term` maps the operands' elements to the reducer's arguments, by default the elements,
     widened. An arg-reduction gets its positions added, in row-major order of the sorted `dims`.
+    `pick` chooses among the results of a row that has several.
     """
     first = operands[0]
     env = first.env
@@ -135,7 +138,8 @@ def reduction(
             for dim in sorted(bound):
                 place = place * shape[dim] + full[dim]
             args += (position(place),)
-        return Reduce(reducer, tuple(var for var in bound.values() if var.extent != 1), args, False)
+        over = tuple(var for var in bound.values() if var.extent != 1)
+        return Reduce(reducer, over, args, False, pick)
 
     sizes = [1 if dim in bound else n for dim, n in enumerate(shape) if keepdim or dim not in bound]
     return define(env, first.device, sizes, formula)

@@ -54,7 +54,6 @@ class Form(enum.Enum):
 
     VIEW = enum.auto()
     ELEMENTWISE = enum.auto()  # each element is a formula of a few elements of the operands
-    FILL = ELEMENTWISE
     REDUCTION = enum.auto()
     PRODUCT = enum.auto()  # a matrix product that reads its operands from memory
     STORED = enum.auto()  # its operands and results are in memory
@@ -90,13 +89,8 @@ def overloads(*ops: Any) -> list[Any]:
     return found
 
 
-def lowers(
-    *ops: Any, context: bool = False, form: Form | None = None
-) -> Callable[[Function], Function]:
-    """Registers a lowering. With `context`, its first argument is the `Context`.
-
-    `form` is accepted and not used, since planning finds the form of each result itself.
-    """
+def lowers(*ops: Any, context: bool = False) -> Callable[[Function], Function]:
+    """Registers a lowering. With `context`, its first argument is the `Context`."""
 
     def register(function: Function) -> Function:
         for op in overloads(*ops):

@@ -24,11 +24,7 @@ from dynabackend_codegen.ir.kernel import Kernel, Nest, Store
 from dynabackend_codegen.ir.printing import fingerprint
 from dynabackend_codegen.ir.sizes import Size
 from dynabackend_codegen.ir.traversal import Rewriter
-from dynabackend_codegen.passes.algebra import (
-    reassociated,
-    with_online_softmax,
-    with_shared_squares,
-)
+from dynabackend_codegen.passes.algebra import reassociated, with_shared_squares
 from dynabackend_codegen.passes.canonical import canonicalize
 from dynabackend_codegen.passes.conditions import with_index_conditions
 
@@ -161,7 +157,7 @@ def _kernel_steps(
                 stores.append(Store(buffer, index, value, resolve.bound(write.over), write.mode))
         if stores:
             nest = with_shared_squares(Nest(tuple(stores), tuple(region.parallel)))
-            nest = with_online_softmax(with_index_conditions(nest))
+            nest = with_index_conditions(nest)
             nests.append(reassociated(nest) if context.options.reassociate else nest)
     stored = dict.fromkeys(tensor for region in regions for tensor in region.stores)
     steps: list[Step] = [Allocation(t) for t in stored if 0 in t.shape and t not in destinations]

@@ -13,7 +13,6 @@ from dynabackend.ops.build import elementwise, reduction
 from dynabackend.ops.registry import LOWERINGS, lowers
 from dynabackend_codegen.ir import Reducer, apply, const, prims, reducers
 from dynabackend_codegen.ir.dtypes import I64
-from dynabackend_codegen.ir.reducers import part_of
 from tests.support import check
 
 
@@ -22,21 +21,21 @@ def _two_largest(a, b):
     return apply(prims.MAX, a[0], b[0]), runner_up
 
 
-SECOND = Reducer(
-    "second",
+TWO_LARGEST = Reducer(
+    "two_largest",
     init=lambda dtype: (const(-math.inf, dtype),) * 2,
     lift=lambda x: (x, const(-math.inf, x.dtype)),
     combine=_two_largest,
-    reference=lambda x: np.sort(x)[..., -2],
+    finish=lambda state: state,
+    reference=lambda x: (x.max(-1), np.sort(x)[..., -2]),
 )
-FIRST = dataclasses.replace(part_of(SECOND, 0), reference=lambda x: x.max(-1))
 # Copies are other reducers to a target, so it has no faster way for them.
 EXP_SUM, RUNNING_MAX = map(dataclasses.replace, (reducers.EXP_SUM, reducers.RUNNING_MAX))
 ARGMIN = dataclasses.replace(reducers.ARGMIN)
 
 
 def margin(x, dim):
-    pair = (reduction(row, [dim], x) for row in (FIRST, SECOND))
+    pair = (reduction(TWO_LARGEST, [dim], x, pick=n) for n in (0, 1))
     return elementwise(lambda a, b: a - b, *pair)
 
 

@@ -17,7 +17,7 @@ from dynabackend.targets import memory
 from dynabackend.targets.cpu import CpuTarget
 from dynabackend.targets.selection import targets_for
 from dynabackend_codegen.cpu.schedule import splitting, staging
-from dynabackend_codegen.passes import mask_bounds
+from dynabackend_codegen.staging import mask_bounds
 from tests.fuzz.judge import faults
 from tests.fuzz.programs import Generator, random_features
 from tests.support import twin

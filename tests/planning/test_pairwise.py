@@ -14,7 +14,6 @@ from tests.planning.plans import (
     check_fused,
     evaluations,
     largest_temporary,
-    nodes_of,
     passes_over,
 )
 from tests.support import check, compile_strict
@@ -97,7 +96,9 @@ def test_a_softmax_weighted_sum_is_online(dim):
         return (weights if dim else weights.T) @ b
 
     compiled = check_fused(fn, cloud(700, 3), cloud(700, 3), randn(700, 2), kernels=1)
-    outer = [n for n, _ in nodes_of(compiled) if isinstance(n, Reduce) and n.over[0].extent == 700]
+    (kernel,) = compiled.compilations[0].kernels.values()
+    nodes = [node for each in kernel.schedule.stages for node in each.stage.nest.nodes]
+    outer = [n for n in nodes if isinstance(n, Reduce) and n.over[0].extent == 700]
     assert {node.reducer for node in outer} == {reducers.EXP_SUM}
 
 

@@ -60,7 +60,7 @@ def test_gpu_scratch(dynamic):
     x = randn(4000, 1000)
     report = explain(lambda x: x.sum(0), "cuda:90", dynamic=dynamic)(x)
     parts, rest = divmod(report.temporary_bytes, x[0].nbytes)
-    assert parts > 1 and rest == 0 and "partial0" in report.kernels[0].source
+    assert parts > 1 and rest == 0 and "partial_" in report.kernels[0].source
 
 
 def test_the_interpreter_holds_pairwise_values_whole():

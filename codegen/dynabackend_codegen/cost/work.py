@@ -19,7 +19,7 @@ def operation_cost(node: Expr, machine: Machine | None = None) -> float:
     """Return the cost of one evaluation in simple vector instructions: nominal, or on a machine."""
     if isinstance(node, Apply | Reduce):
         cost = node.prim.cost if isinstance(node, Apply) else node.reducer.cost
-        if isinstance(node, Reduce) and node.reducer.family:
+        if isinstance(node, Reduce) and node.shares_state:
             cost /= len(node.initial)  # they share one state
         return cost * machine.math_factor if machine and cost >= prims.EXP.cost else cost
     return 1 if node.operands or node.indices or isinstance(node, Scan) else 0

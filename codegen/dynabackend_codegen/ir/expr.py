@@ -6,10 +6,9 @@ scheduler which loops it belongs in. Reductions are expressions too, so they nes
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import BOOL, F32, I64, DType, Number
@@ -17,6 +16,9 @@ from dynabackend_codegen.ir.index import Index, Indirect, Var, as_index
 from dynabackend_codegen.ir.interning import Interned
 from dynabackend_codegen.ir.prims import Prim
 from dynabackend_codegen.ir.sizes import Size, is_nonnegative
+
+if TYPE_CHECKING:
+    from dynabackend_codegen.ir.state import Reducer
 
 Operand: TypeAlias = "Expr | Number"
 
@@ -235,65 +237,45 @@ class Check(Expr):
         return check(new.expr(self.value), new.expr(self.ok), self.fault)
 
 
-State: TypeAlias = tuple[Expr, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Reducer:
-    """One way to reduce terms to a value. `ir/reducers.py` is the table of them.
-
-    The state is a tuple of scalars. Lanes, threads and GPU blocks each keep one and merge them with
-    `combine`, so that must be associative and commutative, up to rounding.
-    """
-
-    name: str
-    init: Callable[..., State]  # the state of no terms, given the dtypes of a term's arguments
-    combine: Callable[[State, State], State]
-    reference: Callable[..., Any]  # the result in numpy, over the last axis of each argument
-    lift: Callable[..., State] = lambda *args: args  # the state of one term
-    finish: Callable[[State], Expr] = lambda state: state[-1]
-    rounds: bool = False  # the order of the terms changes the bits of a float result
-    cost: float = 3  # of one term, in vector additions
-    prim: Prim | None = None  # the primitive that `combine` is, if the state is one value
-    # A reduction is split by way of its state. If results serve as terms, as partial sums do, it
-    # is split by way of those instead: the results of `state_before` and its own, as `merged_by`.
-    merges_its_results: bool = False
-    state_before: tuple[Reducer, ...] = ()
-    merged_by: Reducer | None = None
-    # Optional shortcuts: the state after one more term, and a cheap test that it might differ.
-    absorb: Callable[..., State] | None = None
-    may_change: Callable[..., Expr] | None = None
-    family: Reducer | None = None  # reducers of one family differ only in `finish`
-
-    def __repr__(self) -> str:
-        return self.name
-
-
 class Reduce(Expr):
-    """The reduction of `args` over all values of `over`, which it binds.
+    """A result of reducing `args` over all values of `over`, which it binds, in any order.
 
     A variable may be bound here and free elsewhere in the kernel; that is how the passes of a
     softmax come to share their loads. A reduction with `fixed_order` is computed in several
     places, so a target must add its terms in an order that depends on nothing but their number.
+    `pick` counts through the elements of the row's results, and then through those of its state.
     """
 
     reducer: Reducer
     over: tuple[Var, ...]
     args: tuple[Expr, ...]
     fixed_order: bool
+    pick: int = 0
 
     def _derive(self) -> None:
-        self.initial = _initial_state(self.reducer, tuple(arg.dtype for arg in self.args))
-        self._describe(self.reducer.finish(self.initial).dtype, self.args)
+        self.flat = self.reducer.flat(tuple(arg.dtype for arg in self.args))
+        self.initial = self.flat.initial
+        self.shares_state = self.pick > 0 or self.flat.result_count > 1
+        self._describe(self.flat.empty[self.pick].dtype, self.args)
         self.free = self.free.union(*(var.free for var in self.over)).difference(self.over)
 
     def rebuild(self, new: Mapper) -> Expr:
         args = tuple(new.expr(arg) for arg in self.args)
-        return Reduce(self.reducer, new.bound(self.over), args, self.fixed_order)
+        return Reduce(self.reducer, new.bound(self.over), args, self.fixed_order, self.pick)
+
+    def picking(self, pick: int) -> Reduce:
+        """Return another value of the same state. All that share a state agree on `picking(0)`."""
+        return Reduce(self.reducer, self.over, self.args, self.fixed_order, pick)
+
+    def in_fixed_order(self) -> Reduce:
+        return Reduce(self.reducer, self.over, self.args, True, self.pick)
 
 
 class Scan(Expr):
-    """The reduction of `arg` over `0..along`, inclusive, in that order. Its state is one value."""
+    """The reduction of `arg` over `0..along`, inclusive, in that order.
+
+    Its state is one value. A scan with any other state is a `Recurrence` of its kernel.
+    """
 
     reducer: Reducer
     along: Var
@@ -301,16 +283,11 @@ class Scan(Expr):
 
     def _derive(self) -> None:
         self._describe(self.arg.dtype, (self.arg,))
-        self.free = self.free | {self.along}
+        self.free = self.free | self.along.free
 
     def rebuild(self, new: Mapper) -> Expr:
         (along,) = new.bound((self.along,))
         return Scan(self.reducer, along, new.expr(self.arg))
-
-
-@functools.cache
-def _initial_state(reducer: Reducer, dtypes: tuple[DType, ...]) -> State:
-    return reducer.init(*dtypes)
 
 
 def loops_of(node: Expr) -> frozenset[Var]:
@@ -325,24 +302,6 @@ def const(value: Number, dtype: DType) -> Const:
 
 TRUE = const(True, BOOL)
 FALSE = const(False, BOOL)
-
-
-def family_of(node: Reduce) -> Reduce:
-    """Return the same node for all reductions that can share one state."""
-    return Reduce(node.reducer.family or node.reducer, node.over, node.args, node.fixed_order)
-
-
-def combiner(reducer: Reducer) -> Prim:
-    """Return the primitive that merges two results of a reducer whose state is one value."""
-    assert reducer.prim is not None
-    return reducer.prim
-
-
-def identity(reducer: Reducer, dtype: DType) -> Const:
-    """Return the first value of the state of no terms, for a first argument of type `dtype`."""
-    first = _initial_state(reducer, (dtype,))[0]
-    assert isinstance(first, Const)
-    return first
 
 
 def position(index: Index | Size) -> Expr:

@@ -23,6 +23,8 @@ class Interned(type):
     """A hash-consed node. A subclass's annotated names are its fields, passed by position."""
 
     def __call__(cls, *fields: Any) -> Any:
+        if len(fields) < len(cls.__match_args__):
+            fields += tuple(getattr(cls, name) for name in cls.__match_args__[len(fields) :])
         key = (cls, *fields)
         node = _nodes.get(key)
         if node is None:

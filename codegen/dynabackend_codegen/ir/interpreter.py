@@ -6,6 +6,7 @@ it does not depend on. Sums and math functions are computed in float64 and round
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -28,7 +29,6 @@ from dynabackend_codegen.ir.expr import (
     Load,
     Position,
     Reduce,
-    Reducer,
     Scan,
 )
 from dynabackend_codegen.ir.index import Index, Quotient, Var
@@ -118,9 +118,9 @@ class _NestRun:
         if not (isinstance(node, Reduce) and self._is_empty(node.over)):
             return False
         finds_position = node.reducer in (reducers.ARGMAX, reducers.ARGMIN)
-        result = node.reducer.finish(node.initial)
-        assert isinstance(result, Const)
-        self._values[node] = self._scalar(0 if finds_position else result.value, node.dtype)
+        result = node.flat.empty[node.pick]
+        (value,) = _applied(lambda: (result,), [], [])
+        self._values[node] = self._scalar(0 if finds_position else value.item(), node.dtype)
         return True
 
     def _size(self, size: Size) -> int:
@@ -184,13 +184,13 @@ class _NestRun:
                 if not values[ok].all():
                     self._faults.append(fault)
                 return values[value]
-            case Reduce(reducer, over, args):
+            case Reduce(_, over, args):
                 terms = np.broadcast_arrays(*(self._spread(values[arg], over) for arg in args))
                 axes = tuple(self._axis[var] for var in over)
-                return _convert(_reduce(reducer, terms, axes), node.dtype)
-            case Scan(reducer, along, arg):
+                return _convert(_reduce(node, terms, axes), node.dtype)
+            case Scan(_, along, arg):
                 running = _widened(self._spread(values[arg], [along]))
-                return _convert(_scan(reducer, running, self._axis[along]), node.dtype)
+                return _convert(_scan(node, running, self._axis[along]), node.dtype)
         raise TypeError(f"not a kernel expression: {type(node).__name__}")
 
     def _load(self, buffer: Buffer, offsets: Array, mask: Expr) -> Array:
@@ -225,19 +225,44 @@ _RUNNING: dict[prims.Prim, np.ufunc] = {
 }
 
 
-def _scan(reducer: Reducer, terms: Array, axis: int) -> Array:
-    if reducer.prim:
-        return _RUNNING[reducer.prim].accumulate(terms, axis)
+def _scan(node: Scan, terms: Array, axis: int) -> Array:
+    if node.reducer.prim:
+        return _RUNNING[node.reducer.prim].accumulate(terms, axis)
+    whole = Reduce(node.reducer, (node.along,), (node.arg,), False)
     prefixes = (terms.take(range(n + 1), axis) for n in range(terms.shape[axis]))
-    return np.concatenate([_reduce(reducer, [prefix], (axis,)) for prefix in prefixes], axis)
+    return np.concatenate([_reduce(whole, [prefix], (axis,)) for prefix in prefixes], axis)
 
 
-def _reduce(reducer: Reducer, terms: Sequence[Array], axes: tuple[int, ...]) -> Array:
-    """Reduce along `axes`, which are left with size 1."""
+def _reduce(node: Reduce, terms: Sequence[Array], axes: tuple[int, ...]) -> Array:
+    """Reduce along `axes`, which are left with size 1. Without a reference, follow the row."""
     kept = [1 if axis in axes else size for axis, size in enumerate(terms[0].shape)]
-    moved = (np.moveaxis(term, axes, range(-len(axes), 0)) for term in terms)
     count = math.prod(terms[0].shape[axis] for axis in axes)
-    return np.asarray(reducer.reference(*(term.reshape(*kept, count) for term in moved)))
+    rows = [np.moveaxis(term, axes, range(-len(axes), 0)).reshape(*kept, count) for term in terms]
+    if node.reducer.reference:
+        results = node.reducer.reference(*rows)
+        tensors = results if isinstance(results, tuple) else (results,)
+        elements = (np.moveaxis(np.reshape(each, (*kept, -1)), -1, 0) for each in tensors)
+        return [*itertools.chain(*elements)][node.pick]
+    state, given = _applied(lambda: node.initial, [], []), (*node.initial, *node.args)
+    for number in range(count):
+        state = _applied(node.flat.step, given, [*state, *(row[..., number] for row in rows)])
+    return _applied(node.flat.picks, node.initial, state)[node.pick]
+
+
+def _applied(
+    function: Callable[..., Sequence[Expr]], like: Sequence[Expr], operands: Sequence[Array]
+) -> list[Array]:
+    """Evaluate a function of expressions on arrays that have the types of `like`."""
+    leaves = [Argument(f"x{n}", each.dtype) for n, each in enumerate(like)]
+    known: dict[Expr, Array] = dict(zip(leaves, operands, strict=True))
+    results = function(*leaves)
+    for node in postorder(results, known.__contains__):
+        if isinstance(node, Apply):
+            known[node] = apply_primitive(node.prim, [known[x] for x in node.args], node.dtype)
+        else:
+            assert isinstance(node, Const)
+            known[node] = _convert(np.array(node.value), node.dtype)
+    return [known[result] for result in results]
 
 
 def apply_primitive(prim: prims.Prim, args: list[Array], dtype: DType) -> Array:

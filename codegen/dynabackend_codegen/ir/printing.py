@@ -109,8 +109,9 @@ def _format(node: Expr, text: Callable[[Expr], str]) -> str:
             return f"{dtype if prim is prims.CAST else prim}({listed(args)})"
         case Check(value, ok):
             return f"check({listed((value, ok))})"
-        case Reduce(reducer, over, args, fixed_order):
-            return f"{'fixed-order ' * fixed_order}{reducer}[{_ranges(over)}]({listed(args)})"
+        case Reduce(reducer, over, args, fixed_order, pick):
+            name = f"{'fixed-order ' * fixed_order}{reducer}{f'.{pick}' * node.shares_state}"
+            return f"{name}[{_ranges(over)}]({listed(args)})"
         case Scan(reducer, along, arg):
             return f"running {reducer}[{along.name}]({listed((arg,))})"
     raise TypeError(f"not a kernel expression: {type(node).__name__}")

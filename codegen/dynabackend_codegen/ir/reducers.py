@@ -15,7 +15,8 @@ import numpy as np
 
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import I64, DType, Number
-from dynabackend_codegen.ir.expr import Expr, Reducer, State, apply, const, where
+from dynabackend_codegen.ir.expr import Expr, Reduce, apply, const, where
+from dynabackend_codegen.ir.state import Reducer, State
 
 
 def wide(values: Any) -> Any:
@@ -63,6 +64,7 @@ def _position_of(extremum: Reducer) -> Reducer:
         return where(wins, b[0], a[0]), where(wins, b[1], a[1])
 
     def reference(x: Any, position: Any) -> Any:
+        assert extremum.reference is not None
         wins = (x == extremum.reference(x)[..., None]) | (x != x)
         return np.where(wins, position, I64.highest).min(-1)
 
@@ -116,26 +118,26 @@ EXP_SUM = Reducer(
     merges_its_results=True,
     state_before=(RUNNING_MAX,),
 )
+# The same sum, with each exponential rounded to the half type of its weight.
+ROUNDED_EXP_SUM = replace(EXP_SUM, name="rounded_exp_sum", merged_by=EXP_SUM)
+EXP_SUMS = (EXP_SUM, ROUNDED_EXP_SUM)
 
 
-@functools.cache
-def part_of(reducer: Reducer, position: int) -> Reducer:
-    """Return the reducer whose result is one value of the state of `reducer`."""
-    family = reducer.family or reducer
-    return replace(
-        family, name=f"{family}.{position}", finish=lambda state: state[position], family=family
-    )
+def running_max_of(node: Reduce) -> Reduce:
+    """Return the member of an online softmax's state that all sums of one logit share."""
+    return Reduce(RUNNING_MAX, node.over, node.args[:1], node.fixed_order)
 
 
 @functools.cache
 def merging(reducer: Reducer, dtypes: tuple[DType, ...]) -> Reducer:
     """Return the reducer whose terms are states of `reducer`, for arguments of types `dtypes`."""
-    return replace(
-        reducer,
-        name=f"merged_{reducer}",
-        init=lambda *_: reducer.init(*dtypes),
-        lift=lambda *state: state,
-        absorb=None,
-        may_change=None,
-        family=reducer.family and merging(reducer.family, dtypes),
+    flat = reducer.flat(dtypes)
+    return Reducer(
+        f"merged_{reducer}",
+        init=lambda *_: flat.initial,
+        combine=lambda a, b: flat.combine(*a, *b),
+        finish=lambda state: flat.picks(*state)[: flat.result_count],
+        rounds=reducer.rounds,
+        cost=reducer.cost,
+        origin=(merging, (reducer, dtypes)),
     )

@@ -49,6 +49,11 @@ class BlockCount(sympy.Function):
     def eval(cls, size: sympy.Expr, block: sympy.Integer) -> sympy.Integer | None:
         return (size + block - 1) // block if size.is_Integer else None
 
+    def _sympystr(self, _: Any) -> str:
+        """Print as Python, as every other size does."""
+        size, block = self.args
+        return f"(({size + block - 1}) // {block})"
+
 
 def block_count(size: Size, block: int) -> Size:
     return -(-size // block) if type(size) is int else BlockCount(size, block)

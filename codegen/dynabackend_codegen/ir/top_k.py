@@ -1,26 +1,26 @@
-"""The reducers that keep the best `k` terms `(x, position)`, in eager's order.
+"""The reducer that keeps the best `k` terms `(x, position)`, in eager's order.
 
 NaN is the largest value, and of equal values the one at the least position comes first. The state
-holds integer keys that sort as the values do, best first, and then their positions.
+is a vector of integer keys that sort as the values do, best first, and a vector of positions.
 """
 
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dynabackend_codegen.ir.dtypes import F32, I32, I64, DType
-from dynabackend_codegen.ir.expr import Expr, Reducer, State, bitcast, const, where
+from dynabackend_codegen.ir.expr import Expr, bitcast, const, where
+from dynabackend_codegen.ir.state import Indexed, Reducer, State
 
 Entry = tuple[Expr, Expr]  # a key and a position
 
 
 @functools.cache
-def ranked(k: int, largest: bool, dtype: DType) -> tuple[list[Reducer], list[Reducer]]:
-    """Return the reducers of the `k` best values, and those of their positions."""
+def ranked(k: int, largest: bool, dtype: DType) -> Reducer:
+    """Return the reducer whose results are the `k` best values and their positions."""
 
     def key_of(x: Expr) -> Expr:
         key = x
@@ -33,11 +33,12 @@ def ranked(k: int, largest: bool, dtype: DType) -> tuple[list[Reducer], list[Red
         key = key if largest else ~key
         return bitcast(_mirrored(key), dtype) if dtype.is_float else key
 
-    def init(_: DType, place: DType) -> State:
-        kind = key_of(const(0, dtype)).dtype
-        return (const(kind.lowest, kind),) * k + (const(place.highest, place),) * k
+    keys = key_of(const(0, dtype)).dtype
 
-    def absorb(state: State, x: Expr, place: Expr) -> State:
+    def vacant(place: DType) -> Entry:
+        return const(keys.lowest, keys), const(place.highest, place)
+
+    def step(state: State, x: Expr, place: Expr) -> State:
         new, old = (key_of(x), place), _entries(state)
         wins = [_beats(new, entry) for entry in old]
         pushed = [
@@ -47,42 +48,27 @@ def ranked(k: int, largest: bool, dtype: DType) -> tuple[list[Reducer], list[Red
         return _state([_chosen(*each) for each in zip(wins, pushed, old, strict=True)])
 
     def may_change(state: State, x: Expr, place: Expr) -> Expr:
-        worst = value_of(state[k - 1])  # at first it is NaN, or the worst integer
+        worst = value_of(state[0][k - 1])  # at first it is NaN, or the worst integer
         return ~(x < worst if largest else worst < x)
 
-    def order(x: Any, place: Any) -> Any:
+    def reference(x: Any, place: Any) -> Any:
         signed = -x if dtype.is_float else ~x
-        return np.lexsort((place, signed, x == x) if largest else (place, x), axis=-1)
+        order = np.lexsort((place, signed, x == x) if largest else (place, x), axis=-1)
+        return tuple(np.take_along_axis(each, order[..., :k], -1) for each in (x, place))
 
-    def reference(rank: int, side: int, *term: Any) -> Any:
-        return np.take_along_axis(term[side], order(*term)[..., rank : rank + 1], -1)[..., 0]
-
-    family = Reducer(
+    return Reducer(
         f"{'largest' if largest else 'smallest'}{k}",
-        init=init,
-        lift=lambda x, place: (
-            key_of(x),
-            *(s := init(dtype, place.dtype))[1:k],
-            place,
-            *s[k + 1 :],
-        ),
+        init=lambda _, place: _state([vacant(place)] * k),
+        lift=lambda x, place: _state([(key_of(x), place), *[vacant(place.dtype)] * (k - 1)]),
         combine=lambda a, b: _state(_best_of(_entries(a), _entries(b))),
-        reference=functools.partial(reference, k - 1, 1),
-        absorb=absorb,
+        finish=lambda state: (Indexed((k,), lambda rank: value_of(state[0][rank])), state[1]),
+        reference=reference,
+        step=step,
         may_change=may_change,
         cost=4,
+        of_entries=lambda: ranked(k, True, keys),
+        origin=(ranked, (k, largest, dtype)),
     )
-
-    def member(rank: int, side: int) -> Reducer:
-        return replace(
-            family,
-            name=f"{family}.{'position' if side else 'value'}{rank}",
-            finish=lambda state: state[k + rank] if side else value_of(state[rank]),
-            reference=functools.partial(reference, rank, side),
-            family=family,
-        )
-
-    return [member(rank, 0) for rank in range(k)], [member(rank, 1) for rank in range(k)]
 
 
 def _mirrored(bits: Expr) -> Expr:
@@ -91,11 +77,11 @@ def _mirrored(bits: Expr) -> Expr:
 
 
 def _entries(state: State) -> list[Entry]:
-    return list(zip(state[: len(state) // 2], state[len(state) // 2 :], strict=True))
+    return list(zip(state[0].elements, state[1].elements, strict=True))
 
 
 def _state(entries: list[Entry]) -> State:
-    return (*(key for key, _ in entries), *(place for _, place in entries))
+    return tuple(map(Indexed.of, zip(*entries, strict=True)))
 
 
 def _beats(a: Entry, b: Entry) -> Expr:

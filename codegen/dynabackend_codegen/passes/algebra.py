@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import TypeGuard
@@ -12,11 +11,9 @@ from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.expr import Apply, Expr, Reduce, const, position
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Nest
-from dynabackend_codegen.ir.sizes import is_static, product
+from dynabackend_codegen.ir.sizes import product
 from dynabackend_codegen.ir.traversal import Rewriter
 
-# An online sum takes new exponentials for each tile of its weights, so they must fit in one.
-_MOST_ONLINE_WEIGHTS = 8
 _MOST_FACTORS = 16
 
 
@@ -64,58 +61,6 @@ def with_shared_squares(nest: Nest) -> Nest:
         return squares.setdefault(frozenset(base.operands), node) if _is(base, prims.SUB) else node
 
     return nest.rewritten(Rewriter(after=rewrite))
-
-
-def with_online_softmax(nest: Nest) -> Nest:
-    """Turns each softmax-weighted sum into the quotient of two sums that take one pass."""
-    if not any(isinstance(node, Reduce) and node.reducer is reducers.MAX for node in nest.nodes):
-        return nest
-
-    def rewrite(node: Expr) -> Expr:
-        if not _is_sum(node) or any(set(node.over) <= set(s.over) for s in nest.stores):
-            return node
-        # Further factors are not regrouped, since their product alone might overflow.
-        pair = node.args[0].operands if _is(node.args[0], prims.MUL) else ()
-        for probability, weight in itertools.permutations(node.args if node.args[1:] else pair, 2):
-            logit = _softmax_logit(probability, node)
-            if logit is None:
-                continue
-            columns = product(var.extent for var in node.free - logit.free)
-            if is_static(columns) and columns <= _MOST_ONLINE_WEIGHTS:
-                # Exponentials add up to as much as their count, where probabilities add up to 1.
-                share = _share_of_one_term(node)
-                weighted, plain = (
-                    Reduce(reducers.EXP_SUM, node.over, (logit, factor), node.fixed_order)
-                    for factor in (weight * share, const(1, node.dtype))
-                )
-                return weighted / (plain * share)
-        return node
-
-    return nest.rewritten(Rewriter(after=rewrite))
-
-
-def _share_of_one_term(node: Reduce) -> Expr:
-    """Return a factor of at most one over the number of terms, which is exact if that is known."""
-    count = product(var.extent for var in node.over)
-    if is_static(count):
-        return const(2.0 ** -count.bit_length(), node.dtype)
-    return 0.5 / position(count).to(node.dtype)
-
-
-def _softmax_logit(probability: Expr, total: Reduce) -> Expr | None:
-    """Return `t`, if `probability` is the softmax of `t` along the variables that `total` binds."""
-    if not _is(probability, prims.MUL):
-        return None
-    power, scale = probability.operands
-    if not (_is(power, prims.EXP) and _is(power.operands[0], prims.SUB)):
-        return None
-    logit, top = power.operands[0].operands
-    is_shifted = isinstance(top, Reduce) and (top.reducer, top.over) == (
-        reducers.MAX,
-        total.over,
-    )
-    inverse = 1 / Reduce(reducers.SUM, total.over, (power,), total.fixed_order)
-    return logit if is_shifted and scale is inverse and top.operands == (logit,) else None
 
 
 def reassociated(nest: Nest) -> Nest:

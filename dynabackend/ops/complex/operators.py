@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,8 +16,9 @@ from dynabackend.graph.values import Computed, Read, Tensor
 from dynabackend.ops.build import elementwise, reduction
 from dynabackend.ops.complex import functions
 from dynabackend.ops.registry import lowers
-from dynabackend_codegen.ir.expr import Const, Expr, Reducer, const
+from dynabackend_codegen.ir.expr import Const, Expr, const
 from dynabackend_codegen.ir.reducers import wide
+from dynabackend_codegen.ir.state import Reducer
 
 _library = torch.library.Library("dynabackend", "FRAGMENT")
 
@@ -78,23 +78,20 @@ UNARY = {
     for name in ("exp", "log", "sqrt", "sgn", "sin", "cos", "sinh", "cosh")
 }
 
+
+def _reference_prod(real: Any, imag: Any) -> tuple[Any, Any]:
+    product = (wide(real) + 1j * wide(imag)).prod(-1)
+    return product.real, product.imag
+
+
 _PRODUCT = Reducer(
     "complex_prod",
     init=lambda dtype, _: (const(1, dtype), const(0, dtype)),
     combine=functions.mul,  # type: ignore[arg-type]
-    reference=lambda real, imag: (wide(real) + 1j * wide(imag)).prod(-1).imag,
+    finish=lambda state: state,
+    reference=_reference_prod,
     rounds=True,
     cost=6,
-)
-_PRODUCT_PARTS = (
-    replace(
-        _PRODUCT,
-        name="complex_prod.real",
-        finish=lambda state: state[0],
-        reference=lambda real, imag: (wide(real) + 1j * wide(imag)).prod(-1).real,
-        family=_PRODUCT,
-    ),
-    _PRODUCT,
 )
 
 
@@ -115,4 +112,4 @@ PROD = _define(
 
 @lowers(PROD)
 def prod(real: Tensor, imag: Tensor, dims: Sequence[int], keepdim: bool, part: int) -> Tensor:
-    return reduction(_PRODUCT_PARTS[part], dims, real, imag, keepdim=keepdim)
+    return reduction(_PRODUCT, dims, real, imag, keepdim=keepdim, pick=part)

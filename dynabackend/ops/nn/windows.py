@@ -20,20 +20,10 @@ from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.env import ceil_divide
 from dynabackend.shapes.layout import wrap_dim
 from dynabackend_codegen.ir import prims, reducers
-from dynabackend_codegen.ir.expr import (
-    FALSE,
-    TRUE,
-    Expr,
-    Reduce,
-    Reducer,
-    apply,
-    identity,
-    less,
-    position,
-    where,
-)
+from dynabackend_codegen.ir.expr import FALSE, TRUE, Expr, Reduce, apply, less, position, where
 from dynabackend_codegen.ir.index import Index, as_index
 from dynabackend_codegen.ir.sizes import Size, is_static, normal
+from dynabackend_codegen.ir.state import Reducer, identity
 
 LARGEST_UNROLLED_WINDOW = 16
 

@@ -14,7 +14,7 @@ from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.pointwise.series import SERIES
 from dynabackend.ops.promotion import float_dtype, pointwise
-from dynabackend.ops.registry import Form, aten, lowers
+from dynabackend.ops.registry import aten, lowers
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import F64, DType
 from dynabackend_codegen.ir.expr import Expr, Operand, apply, const, fma, where
@@ -115,7 +115,7 @@ def _y(order: int, series: Series, x: Expr) -> Expr:
 
 
 def _register(op: Any, formula: Callable[[Series, Expr], Expr], takes_halves: bool) -> None:
-    @lowers(op, form=Form.ELEMENTWISE)
+    @lowers(op)
     def lowering(x: Tensor) -> Tensor:
         dtype = float_dtype(x.dtype)
         if dtype.itemsize < 4 and not takes_halves:

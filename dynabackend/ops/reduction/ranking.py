@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Computed, Tensor
@@ -13,9 +14,10 @@ from dynabackend.ops.promotion import Kind, require
 from dynabackend.ops.registry import Context, aten, lowers
 from dynabackend.shapes.layout import wrap_dim
 from dynabackend_codegen.ir.dtypes import I32, I64
-from dynabackend_codegen.ir.expr import Expr, Reduce, const, less, position, where
+from dynabackend_codegen.ir.expr import Expr, const, position, where
 from dynabackend_codegen.ir.index import Index, Var, as_index
 from dynabackend_codegen.ir.sizes import Size
+from dynabackend_codegen.ir.state import reduced
 from dynabackend_codegen.ir.top_k import ranked
 
 
@@ -43,14 +45,9 @@ def _of_ranks(
                 value if value.dtype.itemsize >= 4 else value.to(I32),
                 position(along.index).to(width),
             )
-            rows = ranked(k, largest, term[0].dtype)[side]
-            found = [
-                Reduce(rows[rank], (along,) * (along.extent != 1), term, False) for rank in ranks
-            ]
-            chosen: Expr = found[-1]
-            for place in reversed(range(len(ranks) - 1)):
-                chosen = where(less(at[dim], place + 1), found[place], chosen)
-            return chosen.to(I64 if side else x.element)
+            row = ranked(k, largest, term[0].dtype)
+            best: Any = reduced(row, (along,) * (along.extent != 1), *term)[side]
+            return best[at[dim] + ranks[0]].to(I64 if side else x.element)
 
         return define(env, x.device, views.replaced(x.shape, dim, len(ranks)), formula)
 

@@ -31,8 +31,9 @@ from dynabackend.shapes.env import is_size
 from dynabackend.shapes.layout import contiguous_strides, wrap_dims
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import BOOL, F32, F64, I32, I64, DType
-from dynabackend_codegen.ir.expr import Expr, Reducer, Scan, apply, const, where
+from dynabackend_codegen.ir.expr import Expr, Scan, apply, const, where
 from dynabackend_codegen.ir.sizes import Size, product
+from dynabackend_codegen.ir.state import Reducer
 
 Dims = int | Sequence[int] | None
 

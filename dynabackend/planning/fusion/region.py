@@ -150,7 +150,7 @@ class Region:
                 self.can_fail = True
                 return check(node.value, node.ok | ~read.mask, node.fault)
             if isinstance(node, Reduce):
-                node = Reduce(node.reducer, node.over, node.args, fixed_order or node.fixed_order)
+                node = node.in_fixed_order() if fixed_order else node
                 if not is_short(node.over):
                     self.reductions.append(node)
             return node

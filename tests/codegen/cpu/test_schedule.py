@@ -14,7 +14,7 @@ from dynabackend_codegen.cpu.host import named_host, native_host
 from dynabackend_codegen.cpu.machine import machine_of
 from dynabackend_codegen.cpu.native import CpuKernel
 from dynabackend_codegen.cpu.schedule.loops import Tail
-from dynabackend_codegen.cpu.schedule.schedule import choose, supply
+from dynabackend_codegen.cpu.schedule.schedule import choose, space
 from tests.fuzz.harness import guarded_empty
 from tests.support import check, compare
 
@@ -142,25 +142,25 @@ def weighted_mean(q, k, v):
 def test_a_schedule_prints_and_is_made_again_from_its_choices():
     kernel = kernel_of(weighted_mean, randn(200, 5), randn(300, 5), randn(300, 3))
     usual = choose(kernel, HOST, MACHINE)
-    other = supply(kernel, HOST, MACHINE, {"stage0.tile.i": "3", "stage0.split.l": "64"})
+    other = space(kernel, HOST, MACHINE).build({"out0.tile.i": "3", "out0.split.l": "64"})
     assert "3 at a time" in str(other) and "for lo < 5" in str(other) and "lo <" not in str(usual)
     for schedule in (usual, other):
-        assert str(supply(kernel, HOST, MACHINE, schedule.choices.printed)) == str(schedule)
+        assert str(space(kernel, HOST, MACHINE).build(schedule.choices.printed)) == str(schedule)
 
 
 @pytest.mark.parametrize(
     ("values", "message"),
-    [({"stage0.tile.i": "99"}, "cannot be 99; it can be"), ({"tile": "2"}, "has no choice tile")],
+    [({"out0.tile.i": "99"}, "cannot be 99; it can be"), ({"tile": "2"}, "has no choice tile")],
 )
 def test_an_illegal_schedule_is_refused(values, message):
     with pytest.raises(IllegalChoice, match=message):
-        supply(kernel_of(torch.sin, randn(1000)), HOST, MACHINE, values)
+        space(kernel_of(torch.sin, randn(1000)), HOST, MACHINE).build(values)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("splits", [{"i": 48}, {"l": 64}, {"i": 48, "l": 96, "li": 32, "ii": 16}])
 def test_loops_split_at_any_depth(splits, dynamic):
-    values = {f"stage0.split.{var}": str(block) for var, block in splits.items()}
+    values = {f"out0.split.{var}": str(block) for var, block in splits.items()}
     host, seen = native_host(), []
     target = CpuTarget(machine_of(host), host, Supplied(values))
     pipeline = Pipeline(Options(strict=True), seen.append, lambda _: target)

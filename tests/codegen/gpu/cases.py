@@ -1,7 +1,6 @@
 """Kernels of every shape that fusion makes. Each is built with known sizes and with symbols."""
 
 import functools
-import itertools
 import math
 
 import numpy as np
@@ -10,9 +9,10 @@ from dynabackend_codegen.choices import Supplied
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, U8, DType
-from dynabackend_codegen.ir.expr import Reducer, Scan
+from dynabackend_codegen.ir.expr import Scan
 from dynabackend_codegen.ir.index import as_index
 from dynabackend_codegen.ir.kernel import StoreMode
+from dynabackend_codegen.ir.state import Reducer, reduced
 from dynabackend_codegen.ir.top_k import ranked
 from dynabackend_codegen.ir.traversal import Rewriter
 from tests.codegen.gpu.building import Builder, dense, reduce, total
@@ -389,7 +389,7 @@ def wide_product_in_chunks(b):
     )
     b.output(reduce(reducers.DOT, j, weights.to(F32), y), i, d)
     b.nest(i)
-    b.options["policy"] = Supplied({"step0.chunk_rows": "16"})
+    b.options["policy"] = Supplied({"out0.chunk_rows": "16"})
     b.tolerance = 0
 
 
@@ -400,8 +400,9 @@ def top_k(b, dtype, k, length):
     x = b.input(i, j, dtype=dtype, values=lambda n: b.random.integers(-20, 20, n))
     x = ir.where(x.eq(7) | ir.less(i.index, 1), math.nan if dtype.is_float else dtype.lowest, x)
     for largest in (True, False):
-        for row in itertools.chain(*ranked(k, largest, dtype)):
-            b.output(reduce(row, j, x, ir.position(j.index).to(I32)), i)
+        results = reduced(ranked(k, largest, dtype), [j], x, ir.position(j.index).to(I32))
+        for value in (value for result in results for value in result.elements):
+            b.output(value, i)
     b.nest(i)
     b.options["policy"] = lambda name, preferred, legal: (
         min(preferred, 512)

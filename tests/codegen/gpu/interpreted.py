@@ -46,10 +46,12 @@ def target_of(builder, kernel=None):
 
 def drawn_policy(seed):
     """Returns a policy that draws a legal value for about a third of the choices."""
-    random = Random(seed)
-    return lambda name, preferred, legal: (
-        random.choice([preferred, *legal()]) if random.random() < 0.35 else preferred
-    )
+
+    def policy(name, default, legal):
+        random = Random(f"{seed} {name}")
+        return random.choice([default, *legal()]) if random.random() < 0.35 else default
+
+    return policy
 
 
 def compare(builder, target, sizes=None, device="cpu", margin=MARGINS["unaligned"]):
@@ -134,7 +136,7 @@ def run(name):
         builder.options["policy"] = drawn_policy(int(name))
         compare(builder, target_of(builder))
     elif kind == "copied":
-        builder.options["policy"] = Supplied({f"step0.transpose.{n}": "True" for n in (0, 1)})
+        builder.options["policy"] = Supplied({f"out0.transpose.in{n}": "True" for n in (0, 1)})
         target = target_of(builder)
         assert len(target.schedule.scratch) >= 2
         compare(builder, target)

@@ -11,7 +11,7 @@ from dynabackend_codegen.choices import IllegalChoice
 from dynabackend_codegen.gpu.machine import machine_of
 from dynabackend_codegen.gpu.schedule.extents import SizeClass
 from dynabackend_codegen.gpu.schedule.stages import MappingKind
-from dynabackend_codegen.gpu.schedule.staging import choose, supply
+from dynabackend_codegen.gpu.schedule.staging import choose, space
 from dynabackend_codegen.gpu.schedule.tiling import Hardware
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
 from dynabackend_codegen.ir import reducers
@@ -116,23 +116,23 @@ def test_empty_work_launches_nothing():
 
 def test_blocks_warps_and_parts_can_be_supplied():
     values = {"block.i": "2", "warps": "2", "parts.i": "4"}
-    values = {f"step0.fused.{name}": value for name, value in values.items()}
-    first = supply(*setting("rows_and_columns-100-256"), values).stages[0]
+    values = {f"partial_sum_i.{name}": value for name, value in values.items()}
+    first = space(*setting("rows_and_columns-100-256")).build(values).stages[0]
     assert (blocks(first)["i"], first.warps, first.programs({})) == (2, 2, 4)
-    assert "step0.fused.*" in str(first)
+    assert "partial_sum_i.*" in str(first)
 
 
 @pytest.mark.parametrize(
     ("name", "values", "message"),
     [
-        ("transposed", {"step0.block.i": "3"}, "cannot be 3"),
-        ("transposed", {"step0.block.z": "4"}, "no choice step0.block.z"),
-        ("fixed_order_sums_agree-40", {"step0.block.kk": "8"}, "cannot be 8; it can be 1$"),
+        ("transposed", {"out0.block.i": "3"}, "cannot be 3"),
+        ("transposed", {"out0.block.z": "4"}, "no choice out0.block.z"),
+        ("fixed_order_sums_agree-40", {"nest0.out0.block.kk": "8"}, "cannot be 8; it can be 1$"),
     ],
 )
 def test_illegal_schedules_are_refused(name, values, message):
     with pytest.raises(IllegalChoice, match=message):
-        supply(*setting(name), values)
+        space(*setting(name)).build(values)
 
 
 @pytest.mark.parametrize("name", ["rows_and_columns-100-256", "forces", "scans-5-100"])
@@ -140,7 +140,7 @@ def test_a_schedule_is_rebuilt_from_its_printed_choices(name):
     given = setting(name)
     for seed in range(5):
         drawn = choose(*given, drawn_policy(seed))
-        assert str(supply(*given, drawn.choices.printed)) == str(drawn)
+        assert str(space(*given).build(drawn.choices.printed)) == str(drawn)
 
 
 def test_writing_source_imports_neither_triton_torch_nor_llvmlite(pytestconfig):

@@ -13,16 +13,8 @@ from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.schedule.summation import Summation
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import I64
-from dynabackend_codegen.ir.expr import (
-    TRUE,
-    Apply,
-    Const,
-    Expr,
-    Position,
-    Reduce,
-    Reducer,
-    combiner,
-)
+from dynabackend_codegen.ir.expr import Apply, Const, Expr, Position, Reduce
+from dynabackend_codegen.ir.state import combiner
 
 State = tuple[Value, ...]
 Item = TypeVar("Item")
@@ -156,18 +148,11 @@ class Accumulator:
 class TableAccumulator(Accumulator):
     """Accumulates any reducer by its row of the table alone."""
 
-    @property
-    def _flat(self) -> _Flat:
-        reducer = self.node.reducer
-        return _flattened(reducer.family or reducer, len(self.initial))._replace(
-            finish=_finish(reducer)
-        )
-
     def update_seldom(self, variables: Sequence[Variable], terms: Sequence[Term]) -> None:
         """Take each term behind a branch, for a reducer that most terms leave as it is."""
         for term in terms:
             state = tuple(variable.get() for variable in variables)
-            (changes,) = self.instructions.evaluate(self._flat.may_change, (*state, *term.args))
+            (changes,) = self.instructions.evaluate(self.node.flat.may_change, (*state, *term.args))
             changes = changes if term.valid is None else self.op(prims.AND, changes, term.valid)
             with self.builder.when(self.builder.any_lane(changes), rarely=True):
                 state = self.update(tuple(variable.get() for variable in variables), [term])
@@ -176,41 +161,15 @@ class TableAccumulator(Accumulator):
 
     def update(self, state: State, terms: Sequence[Term]) -> State:
         for term in terms:
-            merged = self.instructions.evaluate(self._flat.absorb, (*state, *term.args))
+            merged = self.instructions.evaluate(self.node.flat.step, (*state, *term.args))
             state = tuple(self._only_where(term, *pair) for pair in zip(merged, state, strict=True))
         return state
 
     def merge(self, a: State, b: State) -> State:
-        return self.instructions.evaluate(self._flat.combine, (*a, *b))
+        return self.instructions.evaluate(self.node.flat.combine, (*a, *b))
 
     def finish(self, state: State) -> Value:
-        return self.instructions.evaluate(self._flat.finish, state)[0]
-
-
-class _Flat(NamedTuple):
-    """A reducer's functions, each from some values to some values."""
-
-    absorb: Callable[..., Sequence[Expr]]
-    combine: Callable[..., Sequence[Expr]]
-    may_change: Callable[..., Sequence[Expr]]
-    finish: Callable[..., Sequence[Expr]]
-
-
-@functools.cache
-def _flattened(reducer: Reducer, count: int) -> _Flat:
-    absorb = reducer.absorb or (lambda state, *args: reducer.combine(state, reducer.lift(*args)))
-    may_change = reducer.may_change or (lambda *_: TRUE)
-    return _Flat(
-        lambda *values: absorb(values[:count], *values[count:]),
-        lambda *values: reducer.combine(values[:count], values[count:]),
-        lambda *values: (may_change(values[:count], *values[count:]),),
-        _finish(reducer),
-    )
-
-
-@functools.cache
-def _finish(reducer: Reducer) -> Callable[..., Sequence[Expr]]:
-    return lambda *state: (reducer.finish(state),)
+        return self.instructions.evaluate(self.node.flat.picker(self.node.pick), state)[0]
 
 
 def _is_never_minus_zero(node: Reduce) -> bool:

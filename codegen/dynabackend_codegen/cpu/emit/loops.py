@@ -27,9 +27,10 @@ from dynabackend_codegen.cpu.schedule.schedule import StageSchedule
 from dynabackend_codegen.cpu.schedule.tasks import Task
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import F32, I64, DType
-from dynabackend_codegen.ir.expr import Expr, Reduce, Reducer, Scan, family_of, identity
+from dynabackend_codegen.ir.expr import Expr, Reduce, Scan
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Store, StoreMode
+from dynabackend_codegen.ir.state import identity
 
 
 @dataclass
@@ -38,7 +39,7 @@ class _Running:
 
     accumulator: Accumulator
     states: Sequence[tuple[Point, list[Variable]]]
-    is_shared: bool = False  # another reduction of its family advances the same variables
+    is_shared: bool = False  # another reduction of the same state advances the same variables
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,7 @@ class Emitter:
         """Return the least range of a loop that holds the live terms of all of a tile."""
         math, builder, skipping = self.integers, self.builder, self.skipping
         assert skipping is not None
+        start, stop = skipping.ends
 
         def extreme(end: Expr, prim: prims.Prim) -> Value:
             self.values.evaluate([end])
@@ -129,8 +131,8 @@ class Emitter:
             return vector if vector.lanes == 1 else builder.call(name, I64, 1, vector)
 
         unit, extent = integer(loop.skips), math.size(loop.var.extent)
-        first = math.divide(math.maximum(extreme(skipping.start, prims.MIN), integer(0)), unit)
-        last = math.divide_up(extreme(skipping.stop, prims.MAX), unit)
+        first = math.divide(math.maximum(extreme(start, prims.MIN), integer(0)), unit)
+        last = math.divide_up(extreme(stop, prims.MAX), unit)
         return math.mul(first, unit), math.minimum(math.mul(last, unit), extent)
 
     def _iterate(self, loop: Loop, start: Value, stop: Value, share: Share) -> None:
@@ -206,7 +208,7 @@ class Emitter:
 
     def _open(self, loop: Loop) -> None:
         maxima: dict[tuple[Expr, tuple[int, ...]], Variable] = {}
-        families: dict[Reduce, _Running] = {}
+        sharing: dict[Reduce, _Running] = {}
         for task in loop.opens:
             node = task.subject
             assert isinstance(node, Reduce | Scan)
@@ -223,7 +225,7 @@ class Emitter:
                 continue
             accumulator = accumulator_for(node, lanes, self.tree.sums[task], self.tools)
             states: list[tuple[Point, list[Variable]]] = []
-            first = families.setdefault(family_of(node), _Running(accumulator, states))
+            first = sharing.setdefault(node.picking(0), _Running(accumulator, states))
             self.running[task] = _Running(
                 accumulator, first.states, is_shared=first.states is not states
             )
@@ -323,11 +325,12 @@ class Emitter:
                 self._store(store)
 
     def _scan(self, task: Task, node: Scan) -> None:
+        step = node.reducer.flat((node.dtype,)).step
         for kept, variable in self.scans[task]:
             total = variable.get()
             for point in ({**kept, **step} for step in self.axes.points([node.along])):
                 operands = total, self.values.at(node.arg, point)
-                (total,) = self.tools.instructions.evaluate(_merger(node.reducer), operands)
+                (total,) = self.tools.instructions.evaluate(step, operands)
                 self.values.define(node, point, total)
             variable.set(total)
         self._keep(task)
@@ -374,9 +377,3 @@ class Emitter:
         return self._converted(
             self.op(prim, self._converted(old, wide), self._converted(new, wide)), old.dtype
         )
-
-
-@functools.cache
-def _merger(reducer: Reducer) -> Callable[[Expr, Expr], tuple[Expr, ...]]:
-    """Return `combine` as a function of two states that are one value each."""
-    return lambda a, b: reducer.combine((a,), (b,))

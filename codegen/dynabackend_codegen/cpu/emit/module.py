@@ -69,14 +69,12 @@ class _KernelEmitter:
                 work = stage.work if self._worker(name, stage) else 0
                 before = entry.word(shared, _STATUS, I64) if stage.stage.skipping else None
                 entry.run_stage(name, shared, work, stage.parallel_work)
-                if stage.stage.skipping and before:
+                if stage.stage.switch and before:
                     code = entry.word(shared, _STATUS, I64)
                     with builder.when(
                         builder.compare("icmp eq", code, integer(RUN_AGAIN)), rarely=True
                     ):
-                        switch = entry.word(
-                            shared, self.positions[stage.stage.skipping.switch], None
-                        )
+                        switch = entry.word(shared, self.positions[stage.stage.switch], None)
                         entry.set_word(switch, 0, integer(0))
                         entry.set_word(shared, _STATUS, before)
                         entry.run_stage(name, shared, work, stage.parallel_work)
@@ -130,7 +128,7 @@ class _KernelEmitter:
     def _emitter(self, function: _Function, shared: Value, stage: StageSchedule) -> Emitter:
         builder, math, nest = function.builder, function.integers, stage.stage.nest
         skipping = stage.stage.skipping
-        ends = postorder([skipping.start, skipping.stop]) if skipping else []
+        ends = postorder(skipping.ends) if skipping else []
         loads = [node for node in (*nest.nodes, *ends) if isinstance(node, Load)]
         buffers = {
             buffer: function.word(

@@ -20,6 +20,7 @@ from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, loops_o
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Store, StoreMode
 from dynabackend_codegen.ir.sizes import Size, is_static
+from dynabackend_codegen.staging.names import label, labels
 
 _MOST_UNROLLED_WORK = 256
 _LONG_CHAIN = 8  # the cost of an operation whose steps wait for each other, as a polynomial's do
@@ -136,7 +137,7 @@ class _TreeBuilder:
         self.choices = setting.choices
         self.blocks = stage.blocks
         self.stage = stage
-        self.count = 0
+        self.names: dict[Task, str] = {}
         self.registers = setting.host.vector_registers
         self.mapping = mapping
         self.outer_axis = stage.outer_axis
@@ -145,6 +146,7 @@ class _TreeBuilder:
         self.parallel: list[Loop] = []
 
     def run(self, tasks: list[Task]) -> LoopTree:
+        self.names = labels(tasks, lambda task: label(task.subject))
         body = self._arrange(tasks, ())
         depths = {task: task.result_depth for task in tasks}
         for user in tasks:
@@ -245,9 +247,7 @@ class _TreeBuilder:
         is_fixed = any(
             isinstance(n, Reduce) and n.fixed_order and var in n.over for n in self.stage.nest.nodes
         )
-        return (SUM_BLOCK if is_fixed else 16) * (
-            skipping.start.free | skipping.stop.free <= shared
-        )
+        return (SUM_BLOCK if is_fixed else 16) * (skipping.is_on.free <= shared)
 
     def _held_dtypes(self, task: Task) -> tuple[DType, ...]:
         node = task.subject
@@ -315,7 +315,7 @@ class _TreeBuilder:
                 body += group
                 self.paths.update(dict.fromkeys(group, path))
                 continue
-            name, self.count = f"loop{self.count}", self.count + 1
+            name = f"{self.names[group[-1]]}.{var}"
             loop = self._new_loop(var, group, path, name, is_parallel=group is shared)
             loop.skips = self._skipping_unit(var, path)
             self.parallel += [loop] if loop.is_parallel else []

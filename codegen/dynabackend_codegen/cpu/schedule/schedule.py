@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dynabackend_codegen.choices import Choices, Policy, Supplied, by_cost
+from dynabackend_codegen.choices import Choices, Policy, Space, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.cost.work import MEMORY_ACCESS_COST, Estimator, element_cost
 from dynabackend_codegen.cpu.host import Host
@@ -19,10 +20,16 @@ from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.cpu.schedule.staging import Stager, in_fixed_order
 from dynabackend_codegen.cpu.schedule.tasks import Task
 from dynabackend_codegen.cpu.schedule.timing import Timer
-from dynabackend_codegen.ir.expr import Apply, Buffer, Load, Reduce, Reducer, Scan, loops_of
+from dynabackend_codegen.ir.expr import Apply, Buffer, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Kernel, Store
 from dynabackend_codegen.ir.sizes import Size, product
+from dynabackend_codegen.ir.state import Reducer
+from dynabackend_codegen.staging.names import labels
+from dynabackend_codegen.staging.scratch import Scratch
+
+# The choices that are worth timing, the weightiest first.
+_TUNED = ("lanes", "block", "tile", "prefetch", "copies", "skip", "order", "parts")
 
 
 @dataclass(frozen=True)
@@ -82,30 +89,29 @@ class Schedule:
 
     stages: tuple[StageSchedule, ...]
     temporaries: dict[Buffer, Size]  # with their lengths
-    choices: Choices  # `supply` makes the same schedule of `choices.printed`
+    choices: Choices
 
     def __str__(self) -> str:
         return "\n".join(
             line
-            for number, stage in enumerate(self.stages)
-            for line in (f"stage{number}:", *(f"  {text}" for text in stage.lines()))
+            for stage in self.stages
+            for line in (f"{stage.stage.name}:", *(f"  {text}" for text in stage.lines()))
         )
+
+
+def space(kernel: Kernel, host: Host, machine: Machine) -> Space[Schedule]:
+    return Space(functools.partial(choose, kernel, host, machine), _TUNED)
 
 
 def choose(kernel: Kernel, host: Host, machine: Machine, policy: Policy = by_cost) -> Schedule:
     """Return the schedule whose choices `policy` makes."""
-    setting = Setting(Estimator(kernel.hints), host, machine, Choices(policy))
-    stager = Stager(setting)
-    stages = [stage for nest in kernel.nests for stage in stager.stages(nest)]
-    scheduled = (_schedule(stage, setting.within(f"stage{n}")) for n, stage in enumerate(stages))
-    return Schedule(tuple(scheduled), stager.temporaries, setting.choices)
-
-
-def supply(kernel: Kernel, host: Host, machine: Machine, values: Mapping[str, str]) -> Schedule:
-    """Return the schedule with these choices, or raise `IllegalChoice` if there is none."""
-    schedule = choose(kernel, host, machine, Supplied(values))
-    schedule.choices.require(values)
-    return schedule
+    setting, scratch = Setting(Estimator(kernel.hints), host, machine, Choices(policy)), Scratch()
+    scheduled = []
+    for number, nest in enumerate(kernel.nests):
+        scope = setting.within(f"nest{number}") if kernel.nests[1:] else setting
+        names = labels(Stager(scope, scratch).stages(nest), lambda stage: stage.name)
+        scheduled += [_schedule(stage, scope.within(name)) for stage, name in names.items()]
+    return Schedule(tuple(scheduled), scratch.lengths, setting.choices)
 
 
 def _schedule(stage: Stage, setting: Setting) -> StageSchedule:

@@ -8,11 +8,11 @@ from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, Stage
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.expr import Expr, Load, Reduce, Scan
-from dynabackend_codegen.ir.index import Var, as_index
+from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Nest
-from dynabackend_codegen.ir.sizes import block_count, is_static
+from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
-from dynabackend_codegen.passes.split_reduction import merged_from_parts
+from dynabackend_codegen.staging.partials import in_blocks, merged_from_parts
 
 _BLOCKS = (0, *(factor << shift for shift in range(1, 13) for factor in (2, 3)))
 COLUMN_BLOCK = 1024  # a page of float32, which is as far as the hardware prefetches
@@ -88,10 +88,7 @@ def splittable(stage: Stage) -> list[Var]:
 
 def split_loop(stage: Stage, var: Var, block: int) -> tuple[Stage, Var]:
     """Return the stage with `var` in blocks, and the variable that runs within a block."""
-    limit = var.limit or (None if is_static(var.extent) and not var.extent % block else var.extent)
-    outer_limit = var.limit and (var.limit + (block - 1)) // block
-    outer = Var(block_count(var.extent, block), f"{var}o", outer_limit)
-    inner = Var(block, f"{var}i", limit and as_index(limit) - outer.index * block)
+    outer, inner = in_blocks(var, block)
     is_reduced = False
 
     def nested(node: Expr) -> Expr:
@@ -99,9 +96,8 @@ def split_loop(stage: Stage, var: Var, block: int) -> tuple[Stage, Var]:
         if not (isinstance(node, Reduce) and outer in node.over):
             return node
         is_reduced = True
-        within = Reduce(
-            node.reducer, tuple(v for v in node.over if v is not outer), node.args, False
-        )
+        over = tuple(v for v in node.over if v is not outer)
+        within = Reduce(node.reducer, over, node.args, False, node.pick)
         return merged_from_parts(within, [outer], lambda partial: partial)
 
     nest = stage.nest.rewritten(Rewriter({var: outer.index * block + inner.index}, nested))

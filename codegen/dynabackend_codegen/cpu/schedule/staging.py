@@ -7,8 +7,6 @@ do not depend on the number of threads.
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import replace
@@ -17,28 +15,21 @@ from itertools import takewhile
 from dynabackend_codegen.cost.work import MEMORY_ACCESS_COST
 from dynabackend_codegen.cpu.schedule.products import block_product
 from dynabackend_codegen.cpu.schedule.setting import Setting
-from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, SKIPPED_TOO_MUCH, Skipping, Stage
-from dynabackend_codegen.ir.dtypes import I64
-from dynabackend_codegen.ir.expr import (
-    TRUE,
-    Buffer,
-    Expr,
-    Load,
-    Reduce,
-    Reducer,
-    Scan,
-    check,
-    load,
-    loops_of,
-    position,
-    where,
-)
-from dynabackend_codegen.ir.index import Var, flatten, in_order
+from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, SKIPPED_TOO_MUCH, Stage
+from dynabackend_codegen.ir.expr import TRUE, Expr, Load, Reduce, Scan, check, loops_of
+from dynabackend_codegen.ir.index import Var, in_order
 from dynabackend_codegen.ir.kernel import Nest, Store
-from dynabackend_codegen.ir.sizes import Size, is_static, product
+from dynabackend_codegen.ir.reducers import SUM
+from dynabackend_codegen.ir.sizes import is_static
+from dynabackend_codegen.ir.state import Reducer
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
-from dynabackend_codegen.passes.mask_bounds import find_mask_bounds
-from dynabackend_codegen.passes.split_reduction import merged_from_parts
+from dynabackend_codegen.staging.mask_bounds import find_mask_bounds
+from dynabackend_codegen.staging.names import label
+from dynabackend_codegen.staging.partials import save_partials
+from dynabackend_codegen.staging.scans import in_chunks, scanned_variable
+from dynabackend_codegen.staging.scratch import Scratch
+from dynabackend_codegen.staging.skipping import skip_masked
+from dynabackend_codegen.staging.softmax import Rules, in_one_pass
 
 _FEWEST_TASKS = 8
 LONG_ROW = 1 << 15  # an idle core is worth the extra passes over the parts of such a row
@@ -49,18 +40,17 @@ _REGISTER_COLUMNS = 128
 
 
 class Stager:
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: Setting, scratch: Scratch) -> None:
         self._setting = setting
-        self._products: list[Stage] = []
+        self._scratch = scratch
         self._sizes = setting.sizes
         self._host = setting.host
         self._choices = setting.choices
         self._parallel_work = setting.machine.parallel_work
         self._parts: set[Var] = set()
-        self.temporaries: dict[Buffer, Size] = {}  # with their lengths
 
     def stages(self, nest: Nest) -> list[Stage]:
-        stages = _with_repeats_ordered(self._split(nest))
+        stages = _with_repeats_ordered(self._split(in_one_pass(nest, Rules())))
         return [each for stage in stages for each in self._with_skipping(stage)]
 
     def _with_skipping(self, stage: Stage) -> list[Stage]:
@@ -68,24 +58,18 @@ class Stager:
         nest = stage.nest
         variables = [] if stage.outer_axis or stage.blocks else nest.variables
         bounds = find_mask_bounds(nest, variables, self._sizes)
-        if not bounds or not self._choices.flag(f"skip{len(self.temporaries)}", True):
+        if not bounds or not self._choices.flag(f"{stage.name}.skip", True):
             return [stage]
-        stores: list[Store] = []
-        switch = self._stored(bounds.premise.to(I64), [], stores)
-        loops = [var for var in nest.parallel if var in bounds.start.free | bounds.stop.free]
-        start, stop = (self._stored(end, loops, stores) for end in (bounds.start, bounds.stop))
+        stores, skipping = skip_masked(bounds, self._scratch, nest.parallel, lambda _: True)
         # A row that is masked throughout has no neutral terms.
-        skips = switch.eq(1) & (start < stop)
-        start, stop = where(skips, start, 0), where(skips, stop, position(bounds.var.extent))
-        assert isinstance(switch, Load)
-        skipping = Skipping(bounds.var, start, stop, switch.buffer)
+        skipping = replace(skipping, is_on=skipping.is_on & (skipping.start < skipping.stop))
         # The test is the value of one more store, so that it runs once for each row.
-        tests = functools.reduce(operator.and_, bounds.conditions.values(), TRUE) | ~skips
-        stores_after = list(nest.stores)
+        tests, stores_after = skipping.holds | ~skipping.is_on, list(nest.stores)
         if tests is not TRUE:
             over = [var for var in nest.variables if var in tests.free or var in nest.parallel]
-            self._stored(check(TRUE, tests, SKIPPED_TOO_MUCH), over, stores_after)
-        last = replace(stage, nest=Nest(tuple(stores_after), nest.parallel), skipping=skipping)
+            self._scratch.save(check(TRUE, tests, SKIPPED_TOO_MUCH), over, stores_after)
+        nest = Nest(tuple(stores_after), nest.parallel)
+        last = replace(stage, nest=nest, skipping=skipping, switch=stores[0].buffer)
         return [*self._by_loops(stores), last]
 
     def _split(self, nest: Nest) -> list[Stage]:
@@ -95,9 +79,8 @@ class Stager:
         if is_fixed and sizes.work(nest.nodes) + stored < self._parallel_work:
             return [Stage(replace(nest, parallel=()))]
         if any(s.colliding for s in nest.stores) or any(isinstance(n, Scan) for n in nest.nodes):
-            return [self._ordered_stage(nest)]
-        if blocked := block_product(nest, self._setting.within(f"product{len(self._products)}")):
-            self._products.append(blocked)
+            return self._scan_in_chunks(nest) or [self._ordered_stage(nest)]
+        if blocked := block_product(nest, self._setting.within(label(nest.stores[0]))):
             return self._product_stages(blocked)
         parallel, outer_axis = self._choose_parallel(nest)
         in_parts = outer_axis is not None and self._needs_parts(parallel, outer_axis)
@@ -110,15 +93,35 @@ class Stager:
         if not (axis and lane) or stage.blocks != {axis} or tasks >= _FEWEST_TASKS:
             return [stage]
         (total,) = (node for node in nest.nodes if isinstance(node, Reduce) and axis in node.over)
-        part, order, partials = self._part(axis, [total], tasks), nest.stores[0].over, list[Store]()
+        part, order = self._part(axis, [total], tasks), nest.stores[0].over
         layout = (*(var for var in order if var is not lane), lane)
-        merged = merged_from_parts(
-            total, [part], lambda state: self._stored(state, [part, *layout], partials)
-        )
+        partials, merged = save_partials(self._scratch, [total], [part], layout)
         first = Nest((replace(partials[0], over=(part, *order)),), (*nest.parallel, part))
-        rewriter = Rewriter(replaced={total: merged})
+        rewriter = Rewriter(replaced=merged)
         last = tuple(replace(store.rewritten(rewriter), over=layout) for store in nest.stores)
         return [replace(stage, nest=first, part=part), *self._split(Nest(last, layout))]
+
+    def _scan_in_chunks(self, nest: Nest) -> list[Stage] | None:
+        """Have threads share a long scan that has too few rows or columns to share."""
+        along, sizes = scanned_variable(nest), self._sizes
+        scans = [node for node in nest.nodes if isinstance(node, Scan)]
+        # Regrouping must not show: a product might overflow, and a rising sum must keep rising.
+        is_wider = all(x.dtype.itemsize > nest.stores[0].buffer.dtype.itemsize for x in scans)
+        if along is None or not all(
+            not (x.reducer.rounds and x.dtype.is_float) or (x.reducer is SUM and is_wider)
+            for x in scans
+        ):
+            return None
+        length = sizes.extent(along)
+        pays = length >= LONG_ROW and sizes.points(nest.stores[0].over) == length
+        step = 1 << (length // MANY_TASKS).bit_length()
+        legal = lambda: [0, *(1 << n for n in range(1, (length - 1).bit_length()))]
+        if not (
+            step := self._choices.take(f"{label(nest.stores[0])}.scan_chunk", step * pays, legal)
+        ):
+            return None
+        nests = in_chunks(nest, along, step, self._scratch)
+        return [Stage(each, blocks=frozenset(each.parallel[-1:])) for each in nests]
 
     def _ordered_stage(self, nest: Nest) -> Stage:
         """Return the stage of a scan or a scatter, some of whose loops must run in order."""
@@ -227,10 +230,9 @@ class Stager:
                 stores = [store for store in stores if store not in along]
                 stage, replaced = self._stage_in_parts(across, along, stores, parallel, outer_axis)
                 stages.append(stage)
-            apart: list[Store] = []
-            replaced |= {
-                n: self._stored(n, in_order(n.free), apart) for n in ready if n not in across
-            }
+            early = [node for node in ready if node not in across]
+            apart, loads = self._scratch.hoist(early, in_order(nest.variables))
+            replaced |= loads
             stages += self._by_loops(apart)
             rewriter = Rewriter(replaced=replaced)
             stores = [store.rewritten(rewriter) for store in stores]
@@ -276,14 +278,14 @@ class Stager:
     ) -> tuple[Stage, dict[Expr, Expr]]:
         """For `along` and parts of the reductions; and what stands for its results in `later`."""
         part = self._part(outer_axis, reductions, self._sizes.points(parallel))
-        partials: list[Store] = []
-        replaced: dict[Expr, Expr] = {n: self._in_parts(n, part, partials) for n in reductions}
+        order = in_order({var for node in reductions for var in node.free})
+        partials, replaced = save_partials(self._scratch, reductions, [part], order)
         # A task's own reductions are kept for later stages rather than done again.
         done = set(postorder(reductions))
         for node in postorder((x for s in later for x in s.operands), replaced.__contains__):
             if node in done and isinstance(node, Reduce) and node.free == {*parallel, outer_axis}:
-                replaced[node] = self._stored(node, [*parallel, outer_axis], along)
-        nest = Nest((*along, *dict.fromkeys(partials)), (*parallel, part))
+                replaced[node] = self._scratch.save(node, [*parallel, outer_axis], along)
+        nest = Nest((*along, *partials), (*parallel, part))
         return Stage(nest, outer_axis, part), replaced
 
     def _by_loops(self, stores: Sequence[Store]) -> list[Stage]:
@@ -301,27 +303,10 @@ class Stager:
         wanted = min(MANY_TASKS, max(8 * MANY_TASKS // max(tasks, 1), 2))
         count = min(wanted, most, max(extent // 64, min(extent, _FEWEST_TASKS), 2))
         powers = lambda: (2, 4, 8, 16, 32, 64, 128)
-        name = f"parts{len(self._parts)}"
+        name = f"partial_{label(reductions[0])}.parts"
         part = Var(self._choices.take(name, 1 << count.bit_length() - 1, powers), "part")
         self._parts.add(part)
         return part
-
-    def _in_parts(self, node: Reduce, part: Var, partials: list[Store]) -> Reduce:
-        """The same value from the results of parts. Adds the stores of those to `partials`."""
-        loops = [part, *in_order(node.free)]
-        return merged_from_parts(node, [part], lambda state: self._stored(state, loops, partials))
-
-    def _stored(self, value: Expr, loops: Sequence[Var], stores: list[Store]) -> Expr:
-        """A load of `value` from a new temporary, unless one of `stores` holds it already."""
-        for store in stores:
-            if store.value is value and store.over == tuple(loops):
-                return load(store.buffer, store.index)
-        buffer = Buffer(f"partial{len(self.temporaries)}", value.dtype)
-        extents = [var.extent for var in loops]
-        self.temporaries[buffer] = product(extents)
-        index = flatten([var.index for var in loops], extents)
-        stores.append(Store(buffer, index, value, tuple(loops)))
-        return load(buffer, index)
 
 
 def _with_repeats_ordered(stages: list[Stage]) -> list[Stage]:
@@ -342,7 +327,7 @@ def in_fixed_order(stage: Stage, kinds: Container[tuple[Reducer, tuple[Var, ...]
 
     def order(node: Expr) -> Expr:
         if isinstance(node, Reduce) and (node.reducer, node.over) in kinds:
-            return Reduce(node.reducer, node.over, node.args, True)
+            return node.in_fixed_order()
         return node
 
     return replace(stage, nest=stage.nest.rewritten(Rewriter(after=order)))

@@ -20,6 +20,7 @@ from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Store
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import postorder
+from dynabackend_codegen.staging.names import labels
 
 # Keeping a value costs a store, and a load for each use.
 _KEEPING_COST = 2.5
@@ -127,10 +128,10 @@ class _TaskFinder:
             for operand in task.subject.operands:
                 users.setdefault(operand, {})[task] = None
         tasks = []
-        for number, node in reversed(list(enumerate(nest.nodes))):
+        for node, name in reversed(labels(nest.nodes).items()):
             owners = users[node]
             verdict = None if node in unshared else self._is_worth_keeping(node, list(owners))
-            is_kept = verdict is not None and self.choices.flag(f"keep.{number}", verdict)
+            is_kept = verdict is not None and self.choices.flag(f"keep.{name}", verdict)
             if is_kept or self._needs_loops(node):
                 groups = [[owner] for owner in owners] if node in unshared else [list(owners)]
                 owners = {}

@@ -167,7 +167,7 @@ def _own_nodes(reduction: Reduce, others: Sequence[Reduce]) -> list[Expr]:
 
 def _state_registers(node: Reduce) -> int:
     """Siblings share a running maximum, and a vector of positions takes two registers."""
-    if node.reducer.family:  # its members share one state, which is seldom in registers
+    if node.shares_state:  # such a state is seldom in registers
         return 0
     state = node.initial[1:] if node.reducer is reducers.EXP_SUM else node.initial
     return sum(2 if len(state) > 1 and value.dtype is I64 else 1 for value in state)

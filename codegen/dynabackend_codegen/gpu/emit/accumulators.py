@@ -21,7 +21,6 @@ from dynabackend_codegen.gpu.emit.values import (
 )
 from dynabackend_codegen.gpu.emit.writer import Writer
 from dynabackend_codegen.gpu.schedule.stages import ORDERED_LANES, has_fixed_order
-from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import I32, I64, DType
 from dynabackend_codegen.ir.expr import (
@@ -31,12 +30,11 @@ from dynabackend_codegen.ir.expr import (
     Expr,
     Position,
     Reduce,
-    Reducer,
     Scan,
-    combiner,
     loops_of,
 )
 from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.state import Flat, Reducer, combiner, identity
 from dynabackend_codegen.ir.traversal import postorder
 
 _NAMES = {
@@ -110,7 +108,7 @@ class Plain(Accumulator):
     """Accumulates sums, dot products, products, maxima and minima."""
 
     def start(self) -> None:
-        self._identity = ir.identity(self._node.reducer, self._dtype).value
+        self._identity = identity(self._node.reducer, self._dtype).value
         if self.loops:
             stem = _NAMES[self._node.reducer] + "_so_far"
             self._state = self._filled(stem, self._state_axes, self._identity, self._dtype)
@@ -159,7 +157,7 @@ class Ordered(Accumulator):
 
     def start(self) -> None:
         node, stage = self._node, self._writer.stage
-        self._identity = ir.identity(node.reducer, self._dtype).value
+        self._identity = identity(node.reducer, self._dtype).value
         self._is_tiled = bool(stage.axes(node.over))
         self._by_lanes = any(stage.mappings[var].by_lanes for var in node.over)
         self._lane = self._filled("lane_total", self._axes, self._identity, self._dtype)
@@ -200,7 +198,7 @@ class ArgExtremum(Accumulator):
     def start(self) -> None:
         node = self._node
         self._helper = "first_maximum" if node.reducer is reducers.ARGMAX else "first_minimum"
-        self._identity = ir.identity(node.reducer, self._dtype).value
+        self._identity = identity(node.reducer, self._dtype).value
         is_narrow = isinstance(node.args[1], Position) and not self._writer.is_wide
         self._position_type = I32 if is_narrow else I64
         if self.loops:
@@ -258,9 +256,7 @@ class ByTable(Accumulator):
     def add(self) -> None:
         writer, node = self._writer, self._node
         args = [(writer.values[arg], arg.dtype) for arg in node.args]
-        lifted = evaluate(
-            lambda *term: node.reducer.lift(*term), args, writer.aligned, writer.assign
-        )
+        lifted = evaluate(node.flat.lift, args, writer.aligned, writer.assign)
         terms = [
             writer.broadcast(typed(self._term(value, dtype, neutral), dtype), self._axes)
             for value, (neutral, dtype) in zip(lifted, self._initial, strict=True)
@@ -282,25 +278,24 @@ class ByTable(Accumulator):
             writer.line(f"{', '.join(map(str, state))} = {reduced}")
         parts = [(value, dtype) for value, (_, dtype) in zip(state, self._initial, strict=True)]
         for node in self.nodes:
-            finish = lambda *values: [node.reducer.finish(values)]
+            finish = node.flat.picker(node.pick)
             (writer.values[node],) = evaluate(finish, parts, writer.aligned, writer.assign)
 
     def _combiner(self) -> str:
-        return _combining_helper(self._writer, self._node.reducer, [t for _, t in self._initial])
+        return _combining_helper(self._writer, self._node.flat)
 
 
-def _combining_helper(writer: Writer, reducer: Reducer, dtypes: Sequence[DType]) -> str:
+def _combining_helper(writer: Writer, row: Flat) -> str:
     """Return the name of a Triton function that merges two states."""
-    count, lines = len(dtypes), list[str]()
-    names = [f"{side}{n}" for side in "ab" for n in range(count)]
+    dtypes, lines = [each.dtype for each in row.initial], list[str]()
+    names = [f"{side}{n}" for side in "ab" for n in range(len(dtypes))]
 
     def assign(stem: str, value: Value) -> Value:
         lines.append(f"{stem}{len(lines)} = {value}")
         return Value(f"{stem}{len(lines) - 1}")
 
     operands = [(Value(name), dtype) for name, dtype in zip(names, [*dtypes] * 2, strict=True)]
-    combine = lambda *both: reducer.combine(both[:count], both[count:])
-    results = evaluate(combine, operands, lambda *values: list(values), assign)
+    results = evaluate(row.combine, operands, lambda *values: list(values), assign)
     return writer.helper("combine", names, [*lines, f"return {', '.join(map(str, results))}"])
 
 
@@ -332,7 +327,7 @@ def evaluate(
 def start_scan(writer: Writer, node: Scan) -> Value:
     """Emit the initial value of the carry that a scan passes from each block to the next."""
     axes = writer.stage.axes(node.free - {node.along})
-    start = number(ir.identity(node.reducer, node.dtype).value, node.dtype)
+    start = number(identity(node.reducer, node.dtype).value, node.dtype)
     filled = f"tl.full({writer.shape(axes)}, {start}, {triton_type(node.dtype)})"
     return writer.assign("carry", Value(filled, axes))
 
@@ -360,7 +355,7 @@ def scan(writer: Writer, node: Scan, carry: Value | None) -> Value:
 
 def _scan_by_table(writer: Writer, node: Scan, block: Value, carry: Value | None) -> Value:
     """Emit the scan of one block for a reducer that is no single primitive."""
-    helper, running = _combining_helper(writer, node.reducer, [node.dtype]), block
+    helper, running = _combining_helper(writer, node.reducer.flat((node.dtype,))), block
     if node.along in block.axes:
         axis = block.axes.index(node.along)
         running = call("tl.associative_scan", block, str(axis), helper)

@@ -24,10 +24,8 @@ from dynabackend_codegen.gpu.emit.products import MatrixElements, MatrixProduct,
 from dynabackend_codegen.gpu.emit.ranking import Ranking
 from dynabackend_codegen.gpu.emit.values import Value, call, infix
 from dynabackend_codegen.gpu.emit.writer import Writer, size
-from dynabackend_codegen.gpu.schedule.online import running_max_of
-from dynabackend_codegen.gpu.schedule.products import EXP_SUMS, factors, must_be_product
-from dynabackend_codegen.gpu.schedule.scratch import ranks_kept
-from dynabackend_codegen.gpu.schedule.stages import Skipping, Stage, has_fixed_order
+from dynabackend_codegen.gpu.schedule.products import factors, must_be_product
+from dynabackend_codegen.gpu.schedule.stages import Stage, has_fixed_order
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import I32, I64
 from dynabackend_codegen.ir.expr import (
@@ -44,12 +42,13 @@ from dynabackend_codegen.ir.expr import (
     Position,
     Reduce,
     Scan,
-    family_of,
     loops_of,
 )
 from dynabackend_codegen.ir.index import Index, Var
 from dynabackend_codegen.ir.kernel import Store, StoreMode
+from dynabackend_codegen.ir.reducers import EXP_SUMS, running_max_of
 from dynabackend_codegen.ir.traversal import postorder
+from dynabackend_codegen.staging.skipping import Skipping
 
 _LONGEST_INLINE = 48
 _RESULT_NAMES = {
@@ -113,7 +112,7 @@ def _accumulators(writer: Writer, nodes: Sequence[Reduce]) -> list[Accumulator]:
     groups: dict[Expr, list[Reduce]] = {}
     for node in nodes:
         is_online = node.reducer in (reducers.RUNNING_MAX, *EXP_SUMS)
-        groups.setdefault(running_max_of(node) if is_online else family_of(node), []).append(node)
+        groups.setdefault(running_max_of(node) if is_online else node.picking(0), []).append(node)
     return [_kind_of(group[0], writer.stage)(writer, group) for group in groups.values()]
 
 
@@ -128,7 +127,7 @@ def _kind_of(node: Reduce, stage: Stage) -> type[Accumulator]:
         return ArgExtremum
     if node.reducer in (reducers.SUM, reducers.DOT, reducers.PROD, reducers.MAX, reducers.MIN):
         return Ordered if has_fixed_order(node) and len(node.over) == 1 else Plain
-    return Ranking if ranks_kept(node) else ByTable
+    return Ranking if node.reducer.of_entries else ByTable
 
 
 class _Emitter:
@@ -162,11 +161,9 @@ class _Emitter:
     def run_skipping(self, tasks: Sequence[_Task], skipping: Skipping) -> None:
         """Completes `tasks` with one loop shortened, and again in full if that was not enough."""
         writer, var = self._writer, skipping.var
-        self.run([_Task(_Wanted((skipping.start, skipping.stop)), ())])
+        self.run([_Task(_Wanted(skipping.ends), ())])
         kind, step = I64 if writer.is_wide else I32, writer.stride_of_loop(var)
-        start, stop = (
-            values.convert(writer.values[end], I64, kind) for end in (skipping.start, skipping.stop)
-        )
+        start, stop = (values.convert(writer.values[end], I64, kind) for end in skipping.ends)
         start = writer.assign(f"{var.name}_first", infix(infix(start, "//", step), "*", step))
         stop = writer.assign(f"{var.name}_end", stop)
         writer.bounds[var] = start, stop
@@ -317,9 +314,9 @@ class _Emitter:
         writer = self._writer
         if isinstance(node, Reduce):
             family = [node]
-            if node.reducer.family:
+            if node.shares_state:
                 others = (each for each in self._stage.nodes if isinstance(each, Reduce))
-                family = [each for each in others if family_of(each) is family_of(node)]
+                family = [each for each in others if each.picking(0) is node.picking(0)]
             (accumulator,) = _accumulators(writer, family)
             accumulator.start()
             accumulator.add()

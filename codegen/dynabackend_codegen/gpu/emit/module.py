@@ -201,7 +201,8 @@ def _sizes(stage: Stage) -> Iterable[Size]:
                 yield atom.divisor
                 yield from of_index(atom.dividend)
 
-    yield from (var.extent for var in stage.mappings)
+    for var in stage.mappings:
+        yield from (var.extent, *(of_index(var.limit) if var.limit else ()))
     for node in stage.nodes:
         for index in node.indices:
             yield from of_index(index)

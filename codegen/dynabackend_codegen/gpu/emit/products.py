@@ -6,18 +6,13 @@ from collections.abc import Sequence
 
 from dynabackend_codegen.gpu.emit.accumulators import Accumulator
 from dynabackend_codegen.gpu.emit.values import Value, call, constant, convert, typed
-from dynabackend_codegen.gpu.schedule.online import running_max_of
-from dynabackend_codegen.gpu.schedule.products import (
-    EXP_SUMS,
-    Precision,
-    factors,
-    precision_of,
-    share,
-)
+from dynabackend_codegen.gpu.schedule.products import Precision, factors, precision_of
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.expr import Expr, Load, Reduce, loops_of
 from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.reducers import EXP_SUMS, running_max_of
+from dynabackend_codegen.staging.softmax import share
 
 _SCALAR_ROWS = "64"
 

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dynabackend_codegen.gpu.emit.accumulators import Accumulator, evaluate
 from dynabackend_codegen.gpu.emit.values import Value, call, constant, infix, typed
 from dynabackend_codegen.gpu.schedule.extents import power_of_two_above
-from dynabackend_codegen.gpu.schedule.scratch import ranks_kept
 from dynabackend_codegen.ir.dtypes import DType
 from dynabackend_codegen.ir.index import Var
 
@@ -20,7 +19,7 @@ Entries = tuple[Value, Value]  # keys, of which the largest is best, and positio
 class Ranking(Accumulator):
     def start(self) -> None:
         writer, node = self._writer, self._node
-        self._count = ranks_kept(node)
+        self._count = len(node.initial) // 2
         self._types = keys, places = node.initial[0].dtype, node.initial[-1].dtype
         self._none = constant(keys.lowest, keys), constant(places.highest, places)
         self._rows = writer.stage.axes(node.free)
@@ -41,7 +40,7 @@ class Ranking(Accumulator):
     def add(self) -> None:
         writer, node = self._writer, self._node
         args = [(writer.values[arg], arg.dtype) for arg in node.args]
-        lift = lambda *term: node.reducer.lift(*term)[:: self._count]
+        lift = lambda *term: node.flat.lift(*term)[:: self._count]
         key, place = (
             writer.broadcast(writer.where(writer.mask(node.over), value, none), self._axes)
             for value, none in zip(
@@ -81,7 +80,7 @@ class Ranking(Accumulator):
         ranks = [self._take_best(entries, along) for _ in range(self._count)]
         state = [(rank[side], self._types[side]) for side in (0, 1) for rank in ranks]
         for node in self.nodes:
-            finish = lambda *values: [node.reducer.finish(values)]
+            finish = node.flat.picker(node.pick)
             (writer.values[node],) = evaluate(finish, state, writer.aligned, writer.assign)
 
     @property

@@ -15,7 +15,7 @@ from dynabackend_codegen.gpu.schedule.products import Precision
 from dynabackend_codegen.gpu.schedule.stages import ORDERED_LANES, MappingKind, Stage
 from dynabackend_codegen.ir.expr import Expr
 from dynabackend_codegen.ir.index import Atom, Index, Quotient, Var
-from dynabackend_codegen.ir.sizes import Size, is_nonnegative, is_static, normal
+from dynabackend_codegen.ir.sizes import BlockCount, Size, is_nonnegative, is_static, normal
 
 _RESERVED = {*keyword.kwlist, *HELPERS, "tl", "triton", "libdevice", "range", "float"}
 
@@ -122,6 +122,11 @@ class Writer:
         yield
         self._depth -= 1
 
+    def end(self, var: Var) -> Value:
+        """Return how many values `var` takes. The last block of a split loop has fewer."""
+        extent = size(var.extent)
+        return call("tl.minimum", self.index(var.limit), extent) if var.limit else extent
+
     def stride_of_loop(self, var: Var) -> Value:
         """Return how far a program moves along `var` in one step."""
         step, part = Value(self.block_names.get(var, "1")), self.stage.mappings[var].part
@@ -136,7 +141,7 @@ class Writer:
         self._masks = {key: mask for key, mask in self._masks.items() if var not in key}
         self.variables, self._taken = dict(self.variables), set(self._taken)
 
-        mapping, end = self.stage.mappings[var], size(var.extent)
+        mapping, end = self.stage.mappings[var], self.end(var)
         counter = Value(self.name(f"{var.name}_start" if mapping.block > 1 else var.name))
         first, step = Value("0"), self.stride_of_loop(var)
         if mapping.part is not None:
@@ -240,8 +245,8 @@ class Writer:
         lanes = Value(steps, (var,))
         value = self.assign(var.name, infix(start, "+", lanes) if start else lanes)
         self.variables[var] = value
-        if not is_static(var.extent) or var.extent % block:
-            inside = infix(value, "<", size(var.extent))
+        if var.limit or not is_static(var.extent) or var.extent % block:
+            inside = infix(value, "<", self.end(var))
             self._masks[frozenset([var])] = self.assign(f"{value}_mask", inside)
 
 
@@ -250,6 +255,9 @@ def size(polynomial: Size) -> Value:
         return Value(str(polynomial), (), UNARY if polynomial < 0 else ATOM)
     if polynomial.is_Symbol:
         return Value(polynomial.name)
+    if isinstance(polynomial, BlockCount):
+        count, block = polynomial.args
+        return Value(f"(({size(count + block - 1)}) // {block})")
     if polynomial.is_Pow:
         return Value(" * ".join([size(polynomial.base).text] * polynomial.exp), (), PRODUCT)
     if polynomial.is_Mul:

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType
 
-from dynabackend_codegen.ir.expr import Expr, Reduce, family_of, loops_of
+from dynabackend_codegen.cost.work import Estimator
+from dynabackend_codegen.ir.expr import Expr, Reduce, loops_of
 from dynabackend_codegen.ir.index import Index, Indirect, Var
-from dynabackend_codegen.ir.sizes import Size, is_static
+from dynabackend_codegen.ir.sizes import BlockCount, Size, is_static, normal
 
 SizeValues = Mapping[str, int]
 
@@ -25,14 +26,24 @@ class SizeClass:
 
     def ceiling(self, var: Var) -> int:
         """Return an upper bound on the extent of `var` that is less than twice the extent."""
-        return var.extent if is_static(var.extent) else self.ceilings[var.extent]
+        return self._ceiling(var.extent)
+
+    def _ceiling(self, size: Size) -> int:
+        if isinstance(size, BlockCount):
+            return ceil_div(*map(self._ceiling, map(normal, size.args)))
+        return size if is_static(size) else self.ceilings[size]
+
+    @property
+    def estimator(self) -> Estimator:
+        """Sizes as the code that both targets share takes them."""
+        return Estimator(self.ceilings)
 
     def points(self, variables: Iterable[Var]) -> int:
         return math.prod(self.ceiling(var) for var in variables)
 
     def work(self, nodes: Iterable[Expr]) -> int:
         """Return the total number of terms of the reductions among `nodes`."""
-        states = {family_of(node) for node in nodes if isinstance(node, Reduce)}
+        states = {node.picking(0) for node in nodes if isinstance(node, Reduce)}
         return sum(self.points(loops_of(node)) for node in states)
 
 

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 
 from dynabackend_codegen.choices import Choices
 from dynabackend_codegen.gpu.schedule.extents import SizeClass, ceil_div
-from dynabackend_codegen.gpu.schedule.products import (
-    EXP_SUMS,
-    factors,
-    is_pairwise,
-    must_be_product,
-)
+from dynabackend_codegen.gpu.schedule.products import factors, is_pairwise, must_be_product
 from dynabackend_codegen.gpu.schedule.stages import LoopMapping, MappingKind
 from dynabackend_codegen.gpu.schedule.tiling import Tiling, adjacent_variable
 from dynabackend_codegen.ir.expr import Buffer, Expr, Load, Reduce, Scan
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Nest, Store
+from dynabackend_codegen.ir.reducers import EXP_SUMS
 from dynabackend_codegen.ir.traversal import postorder
+from dynabackend_codegen.staging.names import labels
 
 _MOST_FEATURES_IN_PLACE = 8
 _READS_WORTH_A_COPY = 128
@@ -39,6 +35,33 @@ def count_programs(
     return math.prod(ceil_div(sizes.ceiling(var), mappings[var].block) for var in divided)
 
 
+def required(body: Nest, tiling: Tiling, mappings: dict[Var, LoopMapping]) -> list[Expr]:
+    """Find the values that a stage with these blocks cannot compute."""
+    return _outermost(body, lambda node: _cannot_stay(node, tiling, mappings))
+
+
+def _cannot_stay(node: Expr, tiling: Tiling, mappings: dict[Var, LoopMapping]) -> bool:
+    if not isinstance(node, Scan):
+        return must_be_product(node) and node not in tiling.products
+    # A running total is carried by the one loop around it, within one program.
+    kind = mappings[node.along].kind
+    loops = [var for var in node.free if mappings[var].is_looped]
+    return kind in (MappingKind.GRID, MappingKind.SPLIT) or (
+        kind is MappingKind.LOOP and len(loops) > 1
+    )
+
+
+def _outermost(body: Nest, is_wanted: Callable[[Expr], bool]) -> list[Expr]:
+    found: list[Expr] = []
+
+    def stops(node: Expr) -> bool:
+        found.extend([node] if is_wanted(node) else [])
+        return node in found
+
+    postorder((x for store in body.stores for x in store.operands), stops)
+    return found
+
+
 class Hoister:
     def __init__(
         self, sizes: SizeClass, free_repeated_work: int, scratch: Container[Buffer]
@@ -56,33 +79,17 @@ class Hoister:
     ) -> list[Expr]:
         """Find the values that an earlier stage must compute, or that are costly to repeat."""
         allowance = max(work_of(body.stores, self._sizes) // 4, self._free_repeated_work)
-        numbers = itertools.count()
-        early: list[Expr] = []
+        names = labels(node for node in body.nodes if isinstance(node, Reduce))
 
-        def is_early(node: Expr) -> bool:
-            if isinstance(node, Scan):
-                # A running total is carried by the one loop around it, within one program.
-                kind = mappings[node.along].kind
-                loops = [var for var in node.free if mappings[var].is_looped]
-                found = kind in (MappingKind.GRID, MappingKind.SPLIT) or (
-                    kind is MappingKind.LOOP and len(loops) > 1
-                )
-            elif must_be_product(node) and node not in tiling.products:
-                found = True
-            elif isinstance(node, Reduce) and node not in partials:
-                covered = node.free.union(filter(None, (mappings[var].part for var in node.free)))
-                repeats = count_programs(mappings, set(mappings) - covered, self._sizes) - 1
-                found = repeats > 0 and choices.flag(
-                    f"hoist.{next(numbers)}",
-                    self._sizes.work(postorder([node])) * repeats > allowance,
-                )
-            else:
-                found = False
-            if found:
-                early.append(node)
-            return found
+        def is_repeated(node: Expr) -> bool:
+            if not isinstance(node, Reduce) or node in partials:
+                return False
+            covered = node.free.union(filter(None, (mappings[var].part for var in node.free)))
+            repeats = count_programs(mappings, set(mappings) - covered, self._sizes) - 1
+            is_costly = self._sizes.work(postorder([node])) * repeats > allowance
+            return repeats > 0 and choices.flag(f"hoist.{names[node]}", is_costly)
 
-        postorder((x for store in body.stores for x in store.operands), is_early)
+        early = _outermost(body, lambda x: _cannot_stay(x, tiling, mappings) or is_repeated(x))
         return early or self._repeated_factors(tiling, mappings, choices)
 
     def _repeated_factors(
@@ -105,7 +112,8 @@ class Hoister:
                     is_kept or is_pairwise(factor, product.terms)
                 )
                 found.append((factor, pays))
-        return [x for n, (x, pays) in enumerate(found) if choices.flag(f"save_factor.{n}", pays)]
+        names = labels(dict(found))
+        return [x for x, pays in found if choices.flag(f"save_factor.{names[x]}", pays)]
 
     def strided_features(
         self, body: Nest, mappings: dict[Var, LoopMapping], choices: Choices
@@ -132,4 +140,6 @@ class Hoister:
 
         work = work_of(body.stores, self._sizes)
         loads = [node for node in body.nodes if isinstance(node, Load) and is_strided(node)]
-        return [load for n, load in enumerate(loads) if choices.flag(f"transpose.{n}", pays(load))]
+        return [
+            x for x, name in labels(loads).items() if choices.flag(f"transpose.{name}", pays(x))
+        ]

@@ -9,6 +9,7 @@ from dynabackend_codegen.choices import Choices
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.gpu.schedule.stages import Stage
 from dynabackend_codegen.ir.expr import Buffer
+from dynabackend_codegen.staging.names import labels
 
 _USUAL_WARPS = 4
 
@@ -25,7 +26,7 @@ def join(
 ) -> tuple[tuple[Stage, ...], ...]:
     """Put each stage in the first launch that it can share, after all that it depends on."""
     launches: list[_Launch] = []
-    for number, stage in enumerate(stages):
+    for stage, name in labels(stages, lambda stage: stage.scope.rstrip(".")).items():
         used = {buffer for buffer, _ in stage.accesses}
         written = {store.buffer for store in stage.nest.stores}
         chosen = None
@@ -35,7 +36,7 @@ def join(
             has_room = len(launch.used | used) <= machine.joined_tensors
             if has_room and _can_share(launch.stages[0], stage):
                 chosen = launch
-        if chosen is None or not choices.flag(f"join.{number}", True):
+        if chosen is None or not choices.flag(f"{name}.join", True):
             launches.append(chosen := _Launch())
         chosen.stages.append(stage)
         chosen.used |= used

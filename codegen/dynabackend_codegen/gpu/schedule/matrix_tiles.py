@@ -9,7 +9,6 @@ from typing import NamedTuple
 from dynabackend_codegen.gpu.arch import GpuArch
 from dynabackend_codegen.gpu.schedule.extents import SizeClass, ceil_div, power_of_two_above
 from dynabackend_codegen.gpu.schedule.products import (
-    EXP_SUMS,
     SMALLEST_DOT_BLOCK,
     WIDEST_HELD,
     Precision,
@@ -21,6 +20,7 @@ from dynabackend_codegen.gpu.schedule.products import (
 )
 from dynabackend_codegen.ir.expr import Load, Reduce
 from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.reducers import EXP_SUMS
 
 # With fewer rows or other numbers of threads, Triton takes another matrix instruction.
 _TENSOR_CORE_ROWS = 64

@@ -8,24 +8,20 @@ for all tiles that use one instruction.
 from __future__ import annotations
 
 import enum
-import math
 from collections.abc import Collection
-from dataclasses import replace
 from typing import NamedTuple
 
 from dynabackend_codegen.gpu.schedule.extents import SizeClass
-from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.dtypes import F32
-from dynabackend_codegen.ir.expr import Apply, Const, Expr, Load, Reduce
+from dynabackend_codegen.ir.expr import Expr, Load, Reduce
 from dynabackend_codegen.ir.index import Var, in_order
+from dynabackend_codegen.ir.reducers import EXP_SUMS, ROUNDED_EXP_SUM
 from dynabackend_codegen.ir.traversal import postorder
+from dynabackend_codegen.staging.softmax import unshared_weight, unwidened
 
 SMALLEST_DOT_BLOCK = 16
 WIDEST_HELD = 256  # a program keeps this many columns of a product's result in registers
-
-# An online softmax sum whose exponentials are rounded to the half type of its weights.
-ROUNDED_EXP_SUM = replace(reducers.EXP_SUM, name="rounded_exp_sum", merged_by=reducers.EXP_SUM)
-EXP_SUMS = (reducers.EXP_SUM, ROUNDED_EXP_SUM)
 
 
 class Precision(enum.Enum):
@@ -89,23 +85,10 @@ def factors(node: Reduce) -> tuple[Expr, Expr]:
     """
     first, second = node.args
     if node.reducer in EXP_SUMS:
-        second = second.operands[0] if share(node) != 1 else second
+        second = unshared_weight(node)
         return first, unwidened(second) if node.reducer is ROUNDED_EXP_SUM else second
     left, right = unwidened(first), unwidened(second)
     return (left, right) if left.dtype is right.dtype else (first, second)
-
-
-def share(node: Reduce) -> float:
-    """Return the power of two that keeps an online softmax sum from overflowing, or else 1."""
-    match node.args[1]:
-        case Apply(prims.MUL, (_, Const(value=value))) if 0 < value < 1:
-            return value if math.frexp(value)[0] == 0.5 else 1
-    return 1
-
-
-def unwidened(value: Expr) -> Expr:
-    is_cast = isinstance(value, Apply) and value.prim is prims.CAST
-    return value.operands[0] if is_cast and value.operands[0].dtype.is_half else value
 
 
 def precision_of(node: Reduce, tensor_cores: Collection[Precision]) -> Precision:

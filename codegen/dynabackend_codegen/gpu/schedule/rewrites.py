@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from dynabackend_codegen.choices import Choices
 from dynabackend_codegen.gpu.schedule.extents import SizeClass
-from dynabackend_codegen.gpu.schedule.online import in_one_pass, in_two_passes
 from dynabackend_codegen.gpu.schedule.products import (
+    WIDEST_HELD,
     Precision,
     is_pairwise,
     must_be_product,
@@ -19,18 +19,22 @@ from dynabackend_codegen.gpu.schedule.products import (
     product_axes,
     spread_side,
 )
-from dynabackend_codegen.gpu.schedule.stages import has_fixed_order, labels
+from dynabackend_codegen.gpu.schedule.stages import has_fixed_order
 from dynabackend_codegen.gpu.schedule.tiling import adjacent_variable, is_sequential
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import I32
-from dynabackend_codegen.ir.expr import Apply, Const, Expr, Load, Reduce, Scan, combiner, loops_of
+from dynabackend_codegen.ir.expr import Apply, Const, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var, as_index, unflatten
 from dynabackend_codegen.ir.kernel import Nest, Store
 from dynabackend_codegen.ir.sizes import is_static, product
+from dynabackend_codegen.ir.state import combiner, identity
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
+from dynabackend_codegen.staging.names import labels
+from dynabackend_codegen.staging.softmax import Rules, in_one_pass, in_two_passes
 
 _LONGEST_UNROLLED = 8
+_LONGEST_HELD = 64  # the passes of a softmax over a shorter row run in registers
 _MOST_UNROLLED_NODES = 600
 _VECTOR_ELEMENTS = 8
 
@@ -39,12 +43,27 @@ def prepare(
     nest: Nest, sizes: SizeClass, tensor_cores: Collection[Precision], choices: Choices
 ) -> Nest:
     nest = _drop_empty_loops(nest, sizes)
-    simplified = lambda node: _widen_narrow_reduction(_in_lanes(_without_division(node)))
-    nest = in_one_pass(nest.rewritten(Rewriter(after=simplified)), sizes)
+    nest = in_one_pass(nest.rewritten(Rewriter(after=_without_division)), _softmax_rules(sizes))
+    nest = nest.rewritten(Rewriter(after=lambda node: _widen_narrow_reduction(_in_lanes(node))))
     nest = _unroll_short_variables(nest, sizes, choices)
     # A variable has one block size, and sequential reductions must not impose theirs.
     nest = nest.rewritten(rebinder(lambda node: node.over if is_sequential(node, sizes) else ()))
     return _merge_ragged_rows(_rebind_looped_terms(nest, sizes, tensor_cores), choices)
+
+
+def _softmax_rules(sizes: SizeClass) -> Rules:
+    """A softmax over pairwise values takes one pass, so that each is computed once."""
+
+    def takes_row(top: Reduce) -> bool:
+        is_long = len(top.over) == 1 and sizes.points(top.over) > _LONGEST_HELD
+        return is_long and is_pairwise(top.args[0], top.over[0])
+
+    def takes_product(node: Reduce, columns: frozenset[Var]) -> bool:
+        found = product_axes(node, sizes)
+        widths = (sizes.ceiling(var) for var in columns.intersection(found.sides)) if found else ()
+        return found is not None and max(widths, default=0) <= WIDEST_HELD
+
+    return Rules(takes_row, takes_product, sizes.ceiling)
 
 
 def rebinder(chosen: Callable[[Reduce], Collection[Var]]) -> Rewriter:
@@ -108,7 +127,7 @@ def _drop_empty_loops(nest: Nest, sizes: SizeClass) -> Nest:
     def replace_empty(node: Expr) -> Expr:
         if isinstance(node, Reduce) and not sizes.points(node.over):
             is_position = node.reducer in (reducers.ARGMAX, reducers.ARGMIN)
-            return ir.const(0, node.dtype) if is_position else node.reducer.finish(node.initial)
+            return ir.const(0, node.dtype) if is_position else node.flat.empty[node.pick]
         return node
 
     stores = tuple(store for store in nest.stores if sizes.points(store.over))
@@ -123,7 +142,7 @@ def _widen_narrow_reduction(node: Expr) -> Expr:
 
     if isinstance(node, Reduce):
         args = tuple(widened(arg) for arg in node.args)
-        return Reduce(node.reducer, node.over, args, node.fixed_order).to(node.dtype)
+        return Reduce(node.reducer, node.over, args, node.fixed_order, node.pick).to(node.dtype)
     if isinstance(node, Scan):
         return Scan(node.reducer, node.along, widened(node.arg)).to(node.dtype)
     return node
@@ -131,8 +150,8 @@ def _widen_narrow_reduction(node: Expr) -> Expr:
 
 def _unroll_short_variables(nest: Nest, sizes: SizeClass, choices: Choices) -> Nest:
     """Unroll loops over coordinates and channels, so that tiles keep two axes."""
-    for var, label in reversed(labels(nest.variables).items()):
-        if _can_unroll(var, nest) and choices.flag(f"unroll.{label}", _pays(var, nest, sizes)):
+    for var, name in reversed(labels(nest.variables).items()):
+        if _can_unroll(var, nest) and choices.flag(f"unroll.{name}", _pays(var, nest, sizes)):
             nest = _unroll(var, nest)
     return nest
 
@@ -184,7 +203,7 @@ def _unroll(var: Var, nest: Nest) -> Nest:
 
 def _chain(node: Reduce, terms: Sequence[Sequence[Expr]]) -> Expr:
     """Combine the terms from left to right, with the same roundings as a loop."""
-    total: Expr | None = ir.identity(node.reducer, node.dtype) if has_fixed_order(node) else None
+    total: Expr | None = identity(node.reducer, node.dtype) if has_fixed_order(node) else None
     for term in terms:
         if total is not None and node.reducer is reducers.DOT and node.dtype.is_float:
             total = ir.fma(term[0], term[1], total)

@@ -2,41 +2,29 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
-from collections.abc import Mapping
 from dataclasses import replace
 
-from dynabackend_codegen.cost.work import Estimator
 from dynabackend_codegen.gpu.schedule.extents import SizeClass
-from dynabackend_codegen.gpu.schedule.products import ROUNDED_EXP_SUM
-from dynabackend_codegen.gpu.schedule.stages import Skipping, Stage
+from dynabackend_codegen.gpu.schedule.stages import Stage
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import I32
-from dynabackend_codegen.ir.expr import FALSE, TRUE, Apply, Const, Expr, Reduce, Reducer
-from dynabackend_codegen.ir.index import Var, in_order
+from dynabackend_codegen.ir.expr import FALSE, TRUE, Apply, Const, Expr, Reduce
+from dynabackend_codegen.ir.index import in_order
 from dynabackend_codegen.ir.kernel import Nest, StoreMode
+from dynabackend_codegen.ir.state import Reducer
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
-from dynabackend_codegen.passes.mask_bounds import MaskBounds, find_mask_bounds
-
-
-class _AtCeilings(Estimator):
-    def __init__(self, sizes: SizeClass) -> None:
-        super().__init__({})
-        self._sizes = sizes
-
-    def extent(self, var: Var) -> int:
-        return self._sizes.ceiling(var)
+from dynabackend_codegen.staging.mask_bounds import MaskBounds, find_mask_bounds
+from dynabackend_codegen.staging.skipping import Skipping
 
 
 def find_bounds(stage: Stage, sizes: SizeClass) -> MaskBounds | None:
     """Return bounds on one of the stage's loops, with conditions that each program can test."""
     held = tuple(var for var, mapping in stage.mappings.items() if not mapping.is_looped)
     looped = [var for var in stage.axes(stage.mappings) if var not in held]
-    nest = Nest(stage.nest.stores, held).rewritten(Rewriter(after=_unrounded))
-    bounds = find_mask_bounds(nest, looped, _AtCeilings(sizes))
+    nest = Nest(stage.nest.stores, held)
+    bounds = find_mask_bounds(nest, looped, sizes.estimator)
     if bounds is None:
         return None
     decided = Rewriter(after=_decided, replaced={n: n for n in bounds.conditions})
@@ -44,34 +32,33 @@ def find_bounds(stage: Stage, sizes: SizeClass) -> MaskBounds | None:
     tests = {node: test for node, test in tests.items() if test is not TRUE}
     can_repeat = not stage.has_checks and all(s.mode is StoreMode.ONCE for s in nest.stores)
     needed = {node for node in postorder(tests.values()) if isinstance(node, Reduce)}
+    present = {*stage.nodes, *(reducers.running_max_of(x) for x in _online_sums(stage))}
     if tests and not (
         can_repeat
         and all(test.free.issubset(held) for test in tests.values())
-        and all(node in stage.nodes or bounds.var not in node.over for node in needed)
+        and all(node in present or bounds.var not in node.over for node in needed)
     ):
         return None
     return replace(bounds, conditions=tests)
 
 
-def skipping_within(bounds: MaskBounds, saved: Mapping[Expr, Expr]) -> Skipping:
-    """Return each program's range. `saved` has loads of the values that earlier stages store."""
-    premise, start, stop = (saved.get(x, x) for x in (bounds.premise, bounds.start, bounds.stop))
-    end = ir.position(bounds.var.extent)
-    start = ir.apply(prims.MIN, _over_tile(reducers.MIN, start), end)
-    stop = ir.apply(prims.MAX, _over_tile(reducers.MAX, stop), 0)
-    tests = functools.reduce(operator.and_, bounds.conditions.values(), TRUE)
+def _online_sums(stage: Stage) -> list[Reduce]:
+    return [x for x in stage.nodes if isinstance(x, Reduce) and x.reducer in reducers.EXP_SUMS]
+
+
+def by_tiles(skipping: Skipping) -> Skipping:
+    """Return the range that covers all rows of a program, and the test of all of them."""
+    end = ir.position(skipping.var.extent)
+    start = ir.apply(prims.MIN, _over_tile(reducers.MIN, skipping.start), end)
+    stop = ir.apply(prims.MAX, _over_tile(reducers.MAX, skipping.stop), 0)
+    tests = skipping.holds
     holds = TRUE if tests is TRUE else _over_tile(reducers.MIN, tests.to(I32)).ne(0)
-    return Skipping(bounds.var, ir.where(premise, start, 0), ir.where(premise, stop, end), holds)
+    return replace(skipping, start=start, stop=stop, holds=holds)
 
 
 def _over_tile(reducer: Reducer, value: Expr) -> Expr:
     """Reduce over variables that are not looped, and so over the program's own blocks alone."""
     return Reduce(reducer, tuple(in_order(value.free)), (value,), False) if value.free else value
-
-
-def _unrounded(node: Expr) -> Expr:
-    is_rounded = isinstance(node, Reduce) and node.reducer is ROUNDED_EXP_SUM
-    return Reduce(reducers.EXP_SUM, node.over, node.args, False) if is_rounded else node  # type: ignore[attr-defined]
 
 
 def _decided(node: Expr) -> Expr:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import enum
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +28,7 @@ from dynabackend_codegen.ir.kernel import Kernel, Nest
 from dynabackend_codegen.ir.printing import format_kernel
 from dynabackend_codegen.ir.sizes import Size, is_static
 from dynabackend_codegen.ir.traversal import postorder
+from dynabackend_codegen.staging.skipping import Skipping
 
 # A sum of fixed order adds every 64th term in each of 64 lanes, and then the lanes in turn.
 ORDERED_LANES = 64
@@ -65,19 +65,6 @@ class LoopMapping:
 
 
 @dataclass(frozen=True)
-class Skipping:
-    """A program loops only over the blocks of `var` that reach into `range(start, stop)`.
-
-    If `holds` is false after that, a skipped term counted, and the program runs again in full.
-    """
-
-    var: Var
-    start: Expr
-    stop: Expr
-    holds: Expr
-
-
-@dataclass(frozen=True)
 class Chunking:
     """Neighbouring stages run once for each `step` rows of `extent`, and reuse their scratch."""
 
@@ -107,8 +94,7 @@ class Stage:
     def nodes(self) -> list[Expr]:
         if self.skipping is None:
             return self.nest.nodes
-        tests = self.skipping.start, self.skipping.stop, self.skipping.holds
-        return postorder([*self.nest.nodes, *tests])
+        return postorder([*self.nest.nodes, *self.skipping.ends, self.skipping.holds])
 
     @cached_property
     def grid(self) -> list[Var]:
@@ -192,7 +178,7 @@ class Schedule:
 
     launches: tuple[tuple[Stage, ...], ...]  # the stages of one do not depend on each other
     scratch: Mapping[Buffer, Size]
-    choices: Choices  # `supply` makes the same schedule of `choices.printed`
+    choices: Choices
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:
@@ -209,16 +195,6 @@ class Schedule:
     def __str__(self) -> str:
         scratch = [f"scratch {b.name}: {b.dtype}[{count}]" for b, count in self.scratch.items()]
         return "\n\n".join([*scratch, *map(str, self.stages)])
-
-
-def labels(variables: Iterable[Var]) -> dict[Var, str]:
-    """Give each variable a distinct name for use in choices, by adding primes to repeats."""
-    seen: Counter[str] = Counter()
-    found = {}
-    for var in variables:
-        found[var] = var.name + "'" * seen[var.name]
-        seen[var.name] += 1
-    return found
 
 
 def _footprint(

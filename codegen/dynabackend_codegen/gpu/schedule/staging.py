@@ -8,15 +8,15 @@ later stage to finish. No result depends on the order in which programs run.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 import sympy
 
-from dynabackend_codegen.choices import Choices, Policy, Supplied, by_cost
+from dynabackend_codegen.choices import Choices, Policy, Space, by_cost
 from dynabackend_codegen.gpu.schedule import rewrites
+from dynabackend_codegen.gpu.schedule.atomics import widen_additions
 from dynabackend_codegen.gpu.schedule.extents import (
     SizeClass,
     ceil_div,
@@ -24,12 +24,10 @@ from dynabackend_codegen.gpu.schedule.extents import (
     powers_of_two,
 )
 from dynabackend_codegen.gpu.schedule.hazards import may_load_after_store
-from dynabackend_codegen.gpu.schedule.hoisting import Hoister, count_programs, work_of
+from dynabackend_codegen.gpu.schedule.hoisting import Hoister, count_programs, required, work_of
 from dynabackend_codegen.gpu.schedule.joining import join
-from dynabackend_codegen.gpu.schedule.online import in_two_passes
-from dynabackend_codegen.gpu.schedule.products import EXP_SUMS, WIDEST_HELD, spread_side
-from dynabackend_codegen.gpu.schedule.scratch import Scratch
-from dynabackend_codegen.gpu.schedule.skipping import find_bounds, skipping_within
+from dynabackend_codegen.gpu.schedule.products import WIDEST_HELD, spread_side
+from dynabackend_codegen.gpu.schedule.skipping import by_tiles, find_bounds
 from dynabackend_codegen.gpu.schedule.stages import (
     Chunking,
     LoopMapping,
@@ -37,7 +35,6 @@ from dynabackend_codegen.gpu.schedule.stages import (
     Schedule,
     Stage,
     has_fixed_order,
-    labels,
 )
 from dynabackend_codegen.gpu.schedule.tiling import (
     Hardware,
@@ -49,44 +46,57 @@ from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.expr import Buffer, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var, as_index
 from dynabackend_codegen.ir.kernel import Kernel, Nest, Store
+from dynabackend_codegen.ir.reducers import EXP_SUMS
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
+from dynabackend_codegen.staging.names import label, labels
+from dynabackend_codegen.staging.partials import save_partials
+from dynabackend_codegen.staging.scans import in_chunks, scanned_variable
+from dynabackend_codegen.staging.scratch import Scratch
+from dynabackend_codegen.staging.skipping import skip_masked
+from dynabackend_codegen.staging.softmax import in_two_passes
 
 _PROGRAMS_PER_PROCESSOR = 4
 _LANES = 32  # the least that a program takes of a contiguous variable
 _LAUNCHES_WORTH_SKIPPING = 1024  # tensor cores get through terms far faster than other loops
 _FEWEST_CHUNK_ROWS = 256  # with fewer, reading the other factor takes longer than multiplying
+_SHORTEST_SCAN_CHUNK = 2048
+_SHORTEST_SPLIT = 256
+# The choices that are worth timing, the weightiest first.
+_TUNED = ("block", "warps", "pipelining", "parts", "split_reduction", "skip", "hoist", "chunk_rows")
+
+
+def space(kernel: Kernel, sizes: SizeClass, gpu: Hardware) -> Space[Schedule]:
+    return Space(functools.partial(choose, kernel, sizes, gpu), _TUNED)
 
 
 def choose(kernel: Kernel, sizes: SizeClass, gpu: Hardware, policy: Policy = by_cost) -> Schedule:
     """Return the schedule whose choices `policy` makes."""
-    choices = Choices(policy)
-    planner = _Planner(sizes, gpu, choices)
+    choices, scratch = Choices(policy), Scratch()
     stages: list[Stage] = []
     for number, nest in enumerate(kernel.nests):
-        prepared = rewrites.prepare(nest, sizes, gpu.tensor_cores, choices.within(f"nest{number}"))
-        for part in planner.scratch.widen_additions(prepared):
+        scope = choices.within(f"nest{number}") if kernel.nests[1:] else choices
+        planner = _Planner(sizes, gpu, scratch, scope)
+        for part in widen_additions(
+            rewrites.prepare(nest, sizes, gpu.tensor_cores, scope), scratch
+        ):
             stages += planner.plan_in_place(part)
     used = {buffer for stage in stages for buffer, _ in stage.accesses}
-    scratch = {buffer: n for buffer, n in planner.scratch.lengths.items() if buffer in used}
-    return Schedule(join(stages, gpu.machine, choices), scratch, choices)
-
-
-def supply(kernel: Kernel, sizes: SizeClass, gpu: Hardware, values: Mapping[str, str]) -> Schedule:
-    """Return the schedule with these choices, or raise `IllegalChoice` if there is none."""
-    schedule = choose(kernel, sizes, gpu, Supplied(values))
-    schedule.choices.require(values)
-    return schedule
+    lengths = {buffer: n for buffer, n in scratch.lengths.items() if buffer in used}
+    return Schedule(join(stages, gpu.machine, choices), lengths, choices)
 
 
 class _Planner:
-    """Plans in numbered steps. Each makes a stage of some stores, or divides them among steps."""
+    """Makes a stage of some stores, or divides them among several, by looking at default tiles.
 
-    def __init__(self, sizes: SizeClass, gpu: Hardware, choices: Choices) -> None:
-        self._sizes, self._gpu = sizes, gpu
-        self._steps = (choices.within(f"step{number}") for number in itertools.count())
-        self.scratch = Scratch()
+    A stage's own blocks are chosen last, so that they do not change which stages there are.
+    """
+
+    def __init__(self, sizes: SizeClass, gpu: Hardware, scratch: Scratch, choices: Choices) -> None:
+        self._sizes, self._gpu, self._choices = sizes, gpu, choices
+        self.scratch = scratch
         self._chunked: Var | None = None  # the rows of the chunk that is being planned
+        self._scanned: set[Var] = set()  # the variables that run within a chunk of a scan
         # Work is counted in terms of reductions and in stored elements.
         serial = gpu.machine.serial_points
         self._one_program_work = serial // 4  # one program does this before another launch starts
@@ -111,7 +121,9 @@ class _Planner:
     def _plan(self, nest: Nest, takes_side_outputs: bool = True) -> list[Stage]:
         if not nest.stores:
             return []
-        choices = next(self._steps)
+        choices = self._choices.within(label(nest.stores[0]))
+        if chunks := self._scan_in_chunks(nest, choices):
+            return chunks
         grid = self._choose_grid(nest, choices)
         own, later = _divide_stores(nest, grid)
         if later and self._is_undivided(
@@ -120,19 +132,19 @@ class _Planner:
             grid, own, later = [], list(nest.stores), []
         fused = self._find_fusible_partials(own, later, grid)
         if fused and choices.flag("fuse_partials", True):
-            split, scope = [var for var in grid if var in fused[0].over], choices.within("fused")
-            if stages := self._plan_partials(fused, own, later, grid, split, nest.parallel, scope):
+            split = [var for var in grid if var in fused[0].over]
+            if stages := self._plan_partials(fused, own, later, grid, split, nest.parallel):
                 return stages
 
         side_outputs = [
             store
-            for n, store in enumerate(later if takes_side_outputs else ())
-            if self._is_undivided([store], self._side_output_work, f"side_output.{n}", choices)
+            for store, name in labels(later if takes_side_outputs else ()).items()
+            if self._is_undivided([store], self._side_output_work, f"side_output.{name}", choices)
         ]
         later = [store for store in later if store not in side_outputs]
         own, later = _rebind_crossing(own + side_outputs, later, grid)
         body = _nest_of(own)
-        tiling = choose_tiling(body, grid, (), self._sizes, self._gpu, choices)
+        tiling = choose_tiling(body, grid, (), self._sizes, self._gpu, Choices())
         mappings = self._mappings(tiling, grid, {})
         whole = Nest((*own, *later), nest.parallel)
         if early := self._hoister.early(body, tiling, mappings, (), choices):
@@ -144,8 +156,32 @@ class _Planner:
             return self._plan_first(strided, whole, untiled)
         if stages := self._split_long_reductions(body, whole, tiling, mappings, choices):
             return stages
+        tiling = choose_tiling(body, grid, (), self._sizes, self._gpu, choices)
+        mappings = self._mappings(tiling, grid, {})
+        if early := required(body, tiling, mappings):
+            return self._plan_first(early, whole)
         stages = self._with_skipping(_stage(own, mappings, tiling), choices)
         return stages + self._plan(Nest(tuple(later), nest.parallel))
+
+    def _scan_in_chunks(self, nest: Nest, choices: Choices) -> list[Stage] | None:
+        """Divide a long scan among programs, if its rows alone would leave processors idle."""
+        along = scanned_variable(nest)
+        if along is None or along in self._scanned:
+            return None
+        length, rows = self._sizes.ceiling(along), self._sizes.points(nest.stores[0].over)
+        rows //= length
+        is_across = adjacent_variable(nest.stores[0].index) is not along
+        programs = ceil_div(rows, _LANES if is_across else 1)
+        wanted = ceil_div(_PROGRAMS_PER_PROCESSOR * self._gpu.arch.processors, programs)
+        shortest = _SHORTEST_SCAN_CHUNK // (min(rows, _LANES) if is_across else 1)
+        step = max(power_of_two_below(length // wanted), power_of_two_below(shortest))
+        pays = programs < self._gpu.arch.processors and length >= 4 * step
+        legal = lambda: [0, *powers_of_two(2, length - 1)]
+        if not (step := choices.take("scan_chunk", step * pays, legal)):
+            return None
+        totals, scans = in_chunks(nest, along, step, self.scratch)
+        self._scanned.update(node.along for node in scans.nodes if isinstance(node, Scan))
+        return self._plan(totals) + self._plan(scans)
 
     def _with_skipping(self, stage: Stage, choices: Choices) -> list[Stage]:
         """Return the stages that test whether masked blocks can be skipped, and one that does."""
@@ -153,17 +189,13 @@ class _Planner:
         pays = self._work(stage.nest.stores) > self._free_repeated_work * _LAUNCHES_WORTH_SKIPPING
         if not (bounds and choices.flag("skip", pays)):
             return [stage]
-        saved = {
-            value: self.scratch.save(value, [var for var in stage.mappings if var in value.free])
-            for value in (bounds.premise, bounds.start, bounds.stop)
-            if any(isinstance(node, Reduce) for node in postorder([value]))
-        }
+        has_loop = lambda value: any(isinstance(node, Reduce) for node in postorder([value]))
+        stores, skipping = skip_masked(bounds, self.scratch, [*stage.mappings], has_loop)
         tests: list[Stage] = []
-        for number, (store, _) in enumerate(saved.values()):
-            nest, scope = Nest((store,), store.over), choices.within(f"test{number}")
+        for store in stores:
+            nest, scope = Nest((store,), store.over), self._choices.within(label(store))
             tests += self._plan(rewrites.prepare(nest, self._sizes, self._gpu.tensor_cores, scope))
-        loads = {value: load for value, (_, load) in saved.items()}
-        return [*tests, replace(stage, skipping=skipping_within(bounds, loads))]
+        return [*tests, replace(stage, skipping=by_tiles(skipping))]
 
     def _plan_wide_product(
         self, own: list[Store], whole: Nest, grid: list[Var], tiling: Tiling, choices: Choices
@@ -255,8 +287,13 @@ class _Planner:
                 is_short = self._work(nest.stores) <= programs * self._long_program_work
                 if is_short or programs >= self._gpu.arch.processors:
                     grid = others
+        counting = {outer for var in nest.variables if var.limit for outer in var.limit.free}
         divisible = labels(var for var in main.over if var not in scanned)
-        return [v for v, label in divisible.items() if choices.flag(f"grid.{label}", v in grid)]
+        return [
+            v
+            for v, name in divisible.items()
+            if v in counting or choices.flag(f"grid.{name}", v in grid)
+        ]
 
     def _find_fusible_partials(
         self, own: list[Store], later: list[Store], grid: list[Var]
@@ -287,7 +324,6 @@ class _Planner:
         grid: list[Var],
         split: list[Var],
         parallel: tuple[Var, ...],
-        choices: Choices,
     ) -> list[Stage] | None:
         """Plan one stage for `own` and partial results of `nodes`, then stages for `later`."""
         divided = [*grid, *(var for var in split if var not in grid)]
@@ -297,6 +333,7 @@ class _Planner:
             return self._plan_first(crossing, whole)
 
         body = _nest_of([*own, *(_as_store(node, whole.variables) for node in nodes)])
+        choices = self._choices.within(f"partial_{label(nodes[0])}")
         tiling = choose_tiling(body, grid, split, self._sizes, self._gpu, choices)
         parts = self._choose_parts(tiling, grid, split, choices)
         is_whole = all(part.extent == 1 for part in parts.values())
@@ -308,7 +345,7 @@ class _Planner:
         if early := self._hoister.early(body, tiling, mappings, nodes, choices):
             return self._plan_first(early, whole)
 
-        stores, finished = self.scratch.save_partials(nodes, [*parts.values()], [*mappings])
+        stores, finished = save_partials(self.scratch, nodes, [*parts.values()], [*mappings])
         rest = Nest(tuple(later), parallel).rewritten(Rewriter(replaced=finished))
         stages = self._with_skipping(_stage([*own, *stores], mappings, tiling), choices)
         return stages + self._plan(rest)
@@ -321,11 +358,11 @@ class _Planner:
         resident = _PROGRAMS_PER_PROCESSOR // (2 if tiling.products else 1)
         wanted = ceil_div(resident * self._gpu.arch.processors, programs)
         parts = {}
-        for var, label in sorted(labels(split).items(), key=lambda item: -tiles[item[0]]):
+        for var, name in sorted(labels(split).items(), key=lambda item: -tiles[item[0]]):
             # With several terms to each part, what is left to finish always shrinks.
             most = power_of_two_below(min(tiles[var], self._sizes.ceiling(var) // 8))
             legal = functools.partial(powers_of_two, 1, most)
-            count = choices.take(f"parts.{label}", min(power_of_two_below(wanted), most), legal)
+            count = choices.take(f"parts.{name}", min(power_of_two_below(wanted), most), legal)
             parts[var] = Var(count, f"{var.name}_part")
             wanted //= count
         return parts
@@ -349,9 +386,11 @@ class _Planner:
         stored = {var for store in body.stores for var in store.over}
         scanned = {node.along for node in body.nodes if isinstance(node, Scan)}
 
+        def length(var: Var) -> int:
+            return 1 if var in scanned or var.limit else self._sizes.ceiling(var)
+
         def steps(var: Var) -> int:
-            is_divisible = mappings[var].is_looped and var not in scanned
-            return ceil_div(self._sizes.ceiling(var), mappings[var].block) if is_divisible else 1
+            return ceil_div(length(var), mappings[var].block)
 
         def streams(node: Reduce) -> bool:
             loads = (x for x in postorder(node.args) if isinstance(x, Load))
@@ -360,9 +399,10 @@ class _Planner:
         def can_split(node: Reduce) -> bool:
             if has_fixed_order(node):
                 return False
-            return any(steps(v) >= 4 for v in node.over) if node.free <= stored else streams(node)
+            is_long = any(length(var) >= _SHORTEST_SPLIT or steps(var) >= 4 for var in node.over)
+            return is_long if node.free <= stored else streams(node)
 
-        def is_split(number: int, node: Reduce) -> bool:
+        def is_split(node: Reduce, name: str) -> bool:
             is_held = not any(mappings[var].is_looped for var in node.free)
             pays = (
                 is_idle
@@ -371,36 +411,32 @@ class _Planner:
                 )
                 and (is_held or self._sizes.points(node.free) <= self._long_program_work)
                 and self._sizes.work(postorder([node])) * 2 > long_work // 4
+                and (not node.free <= stored or any(steps(var) >= 4 for var in node.over))
                 and can_split(node)
             )
             legal = lambda: (False, True) if can_split(node) else (False,)
-            return choices.take(f"split_reduction.{number}", pays, legal)
+            return choices.take(f"split_reduction.{name}", pays, legal)
 
         reductions = [node for node in body.nodes if isinstance(node, Reduce)]
-        long = [node for number, node in enumerate(reductions) if is_split(number, node)]
+        long = [node for node, name in labels(reductions).items() if is_split(node, name)]
         first = [node for node in long if set(long).isdisjoint(postorder(node.args))]
         if not first:
             return None
         if inner := [node for node in first if not node.free <= stored]:
             return self._plan_first(inner, whole)  # such as the rows' losses, before their mean
-        split = max(first[0].over, key=steps)
+        split = max(first[0].over, key=lambda var: (steps(var), length(var)))
         grid = [v for v in mappings if mappings[v].kind is MappingKind.GRID and v in first[0].free]
         nodes = [node for node in first if split in node.over and node.free.issuperset(grid)]
-        later, scope = list(whole.stores), choices.within("split")
-        return self._plan_partials(nodes, [], later, grid, [split], whole.parallel, scope)
+        return self._plan_partials(nodes, [], list(whole.stores), grid, [split], whole.parallel)
 
     def _plan_first(
         self, nodes: Sequence[Expr], nest: Nest, outermost: Collection[Var] = ()
     ) -> list[Stage]:
         """Plan stages that store `nodes` in scratch, then `nest` with loads in their place."""
         order = sorted(nest.variables, key=lambda var: var not in outermost)
-        saved = {
-            node: self.scratch.save(node, [var for var in order if var in node.free])
-            for node in dict.fromkeys(nodes)
-        }
-        first = Nest(tuple(store for store, _ in saved.values()), nest.parallel)
-        rest = nest.rewritten(Rewriter(replaced={node: load for node, (_, load) in saved.items()}))
-        return self._plan(first) + self._plan(rest)
+        stores, loads = self.scratch.hoist(nodes, order)
+        first = self._plan(Nest(tuple(stores), nest.parallel))
+        return first + self._plan(nest.rewritten(Rewriter(replaced=loads)))
 
     def _mappings(
         self, tiling: Tiling, grid: list[Var], parts: dict[Var, Var]

@@ -26,13 +26,14 @@ from dynabackend_codegen.gpu.schedule.products import (
     must_be_product,
     product_axes,
 )
-from dynabackend_codegen.gpu.schedule.stages import ORDERED_LANES, has_fixed_order, labels
+from dynabackend_codegen.gpu.schedule.stages import ORDERED_LANES, has_fixed_order
 from dynabackend_codegen.ir import reducers
-from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, family_of, loops_of
+from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Index, Quotient, Var
 from dynabackend_codegen.ir.kernel import Nest
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import postorder
+from dynabackend_codegen.staging.names import labels
 
 _BUSY_SHARE = 0.9  # of the processors; large tiles gain more than the idle rest loses
 _THREADS = 128
@@ -134,6 +135,8 @@ class _Tiler:
         ordered = [n for n in self._reductions if has_fixed_order(n) and not must_be_product(n)]
         # These take one value at a time, whatever a policy says.
         self._untiled = {var for node in ordered for var in node.over} & self._sequential
+        counting = {outer for var in nest.variables if var.limit for outer in var.limit.free}
+        self._sequential, self._untiled = self._sequential | counting, self._untiled | counting
         self._products = self._find_matrix_products()
         self._ordered = {node.over[0] for node in ordered if len(node.over) == 1}
         # The other sums of fixed order take one term for each of their lanes.
@@ -156,8 +159,8 @@ class _Tiler:
     def choose(self, choices: Choices) -> Tiling:
         threads = self._tile_matrices() if self._products else 0
         per_thread = 0 if threads else self._tile_elements()
-        for var, label in labels(self._blocks).items():
-            self._blocks[var] = choices.take(f"block.{label}", self._blocks[var], self._legal(var))
+        for var, name in labels(self._blocks).items():
+            self._blocks[var] = choices.take(f"block.{name}", self._blocks[var], self._legal(var))
         if not threads:
             threads = min(max(self._tile() // per_thread, 1), _MOST_THREADS)
             threads = max(threads, _THREADS) if self._tile() >= _THREADS else threads
@@ -232,7 +235,7 @@ class _Tiler:
             return self._programs() >= _BUSY_SHARE * self._gpu.arch.processors
 
         pairs = {frozenset(p.sides) for p in self._products.values() if p.column is not None}
-        states = {family_of(n) for n in self._reductions if any(s <= loops_of(n) for s in pairs)}
+        states = {n.picking(0) for n in self._reductions if any(s <= loops_of(n) for s in pairs)}
         others = states - self._products.keys()
         kept = sum(len(node.initial) > 2 or has_fixed_order(node) for node in others) + bool(others)
         blocks, shape = self._matrices.choose(self._inner, kept, is_enough)
@@ -284,7 +287,7 @@ class _Tiler:
     def _live_tiles(self) -> int:
         """Estimate how many 32-bit tiles are in registers at once."""
         held: set[Expr] = {node for node in self._nest.nodes if isinstance(node, Load)}
-        held.update(map(family_of, self._reductions))
+        held.update(node.picking(0) for node in self._reductions)
         large = [n for n in held if self._sizes.points(loops_of(n)) * 8 > self._largest]
         # Elements that are not neighbours need an address each.
         scattered = [x for x, _ in self._streams if all(step != 1 for _, step in x.terms)]

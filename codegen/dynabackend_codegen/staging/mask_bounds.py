@@ -62,6 +62,8 @@ def find_mask_bounds(nest: Nest, variables: Sequence[Var], sizes: Estimator) -> 
             or any(var in s.over for s in nest.stores)
         ):
             continue
+        maxima = [reducers.running_max_of(x) for x in reductions if x.reducer in reducers.EXP_SUMS]
+        reductions = list(dict.fromkeys([*reductions, *maxima]))
         is_plain = all(node.over == (var,) for node in reductions)
         for mask, is_masked in _masks(nest, var).items() if is_plain else ():
             if found := _bounds(var, mask, is_masked, reductions, sizes):
@@ -150,8 +152,8 @@ def _neutrality(node: Reduce, args: list[Expr]) -> list[Expr] | None:
     if row is reducers.DOT:
         zero, other = args if first is not node.args[0] else args[::-1]
         return [*_is_zero(zero), _is_finite(other)]
-    if row is reducers.EXP_SUM:
-        top = Reduce(reducers.RUNNING_MAX, node.over, node.args[:1], node.fixed_order)
+    if row in reducers.EXP_SUMS:
+        top = reducers.running_max_of(node)
         return [apply(prims.EXP, first - top).eq(0), _is_finite(args[1])]
     if row in (reducers.MAX, reducers.RUNNING_MAX, reducers.MIN):
         if row is reducers.MIN:
