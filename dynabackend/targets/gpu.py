@@ -13,7 +13,6 @@ import torch
 from dynabackend.options import Options
 from dynabackend.planning.plan import Launch
 from dynabackend.shapes.types import TORCH_DTYPES
-from dynabackend.targets.gpu_tuning import TILE_SCALES, Autotuner
 from dynabackend.targets.target import CompiledKernel, Target
 from dynabackend.torch_api.cuda import current_device, native_launcher
 from dynabackend_codegen.choices import Policy, by_cost
@@ -77,9 +76,6 @@ class GpuTarget(Target):
         if device.type == "cuda":
             with torch.cuda.device(device):
                 kernel.warm_up()
-            if self.autotunes:
-                others = [build(scale) for scale in TILE_SCALES]
-                return TritonKernel(kernel, device, Autotuner([kernel, *others], device))
         elif device.type != "cpu":
             raise RuntimeError(f"there is no code generator for {device.type} tensors")
         elif not is_interpreting():
@@ -91,17 +87,14 @@ class GpuTarget(Target):
 
 
 class TritonKernel(CompiledKernel):
-    def __init__(
-        self, kernel: GpuKernel, device: torch.device, autotuner: Autotuner | None = None
-    ) -> None:
+    def __init__(self, kernel: GpuKernel, device: torch.device) -> None:
         self.kernel = kernel
         self._device = device
-        self._autotuner = autotuner
         self._index = device.index if device.type == "cuda" and _is_real(device) else None
         self._launch: Launcher = self._choose_and_launch if _is_real(device) else lambda *_: 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TritonKernel, (self.kernel, self._device, self._autotuner)
+        return TritonKernel, (self.kernel, self._device)
 
     @property
     def source(self) -> str:
@@ -129,11 +122,8 @@ class TritonKernel(CompiledKernel):
         scalars: Sequence[float],
         allocate: Allocate,
     ) -> int:
-        kernel = self.kernel
-        if self._autotuner:
-            kernel = self._autotuner.fastest(tensors, sizes, scalars, allocate)
-        launcher = kernel.launcher_for(sizes)
-        if not (sizes or self._autotuner):  # there will never be another
+        launcher = self.kernel.launcher_for(sizes)
+        if not sizes:  # there will never be another
             self._launch = launcher
         return launcher(tensors, sizes, scalars, allocate)
 

@@ -14,7 +14,6 @@ from dynabackend.targets import gpu_tuning as autotuning
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
 from tests.codegen.gpu import cases
 from tests.codegen.gpu.building import Builder
-from tests.gpu.programs import deterministic
 from tests.support import compile_strict
 
 triton = pytest.importorskip("triton")
@@ -156,37 +155,3 @@ def test_the_time_of_a_slow_host_is_not_the_devices(host_cycles, monkeypatch):
     work, prepare = mock.Mock(side_effect=two_launches), mock.Mock()
     assert autotuning.device_seconds(work, torch.device("meta"), prepare) == 42
     assert prepare.call_count == work.call_count
-
-
-def test_autotuning_times_copies_and_remembers_its_choice(monkeypatch):
-    builder = Builder()
-    cases.swap_in_place(builder, 20000)
-    candidates = [gpu_kernel(builder, "tuned", tile_scale=scale) for scale in (1, 0.25, 2)]
-    timed = []
-
-    def launch(kernel, tensors, *others):
-        timed.append(kernel)
-        tensors[0] += 1
-
-    def device_seconds(work, device, prepare):
-        prepare()
-        work()
-        return 1.0 if timed[-1] is candidates[1] else 2.0
-
-    monkeypatch.setattr(GpuKernel, "launch", launch)
-    monkeypatch.setattr(autotuning, "device_seconds", device_seconds)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "mock")
-    tensors = [torch.zeros(60000), torch.zeros(60000)]
-
-    def choose():
-        return autotuning.Autotuner(candidates, tensors[0].device).fastest(
-            tensors, [], [], allocate
-        )
-
-    with deterministic():
-        assert choose() is candidates[0] and not timed
-    assert choose() is candidates[1]
-    assert candidates[0] in timed and not tensors[0].any()
-    timed.clear()
-    assert choose() is candidates[1] and not timed

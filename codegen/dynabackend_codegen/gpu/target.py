@@ -75,13 +75,12 @@ class GpuKernel:
         header: str,
         arch: GpuArch,
         allow_tf32: bool = False,
-        tile_scale: float = 1.0,
         machine: Machine | None = None,
         policy: Policy = by_cost,
         native: NativeLauncher | None = None,
     ) -> None:
         self.kernel, self.name, self.header = kernel, name, header
-        self._gpu = Hardware(arch, machine or machine_of(arch, allow_tf32), allow_tf32, tile_scale)
+        self._gpu = Hardware(arch, machine or machine_of(arch, allow_tf32), allow_tf32)
         self._policy, self._native = policy, native
         extents = (var.extent for nest in kernel.nests for var in nest.variables)
         self._extents = [extent for extent in dict.fromkeys(extents) if not is_static(extent)]

@@ -436,6 +436,17 @@ def fixed_order_sums_agree(b, features):
     b.output(total((j, i), hits))
 
 
+def blocks_up_to(largest):
+    """Returns a policy of small tiles, so that short loops take several steps."""
+
+    def policy(name, default, legal):
+        if "block" not in name.split(".") or default <= largest:
+            return default
+        return max((block for block in legal() if block <= largest), default=default)
+
+    return policy
+
+
 def random_case(b):
     """A random nest: nested reductions, shadowed variables, stores over any of them."""
     random = b.random
@@ -466,5 +477,5 @@ def random_case(b):
     if random.random() < 0.4:
         b.update(main, pool[-1] + main, *variables)
     b.nest(*subset(variables, 0.4))
-    b.options["tile_scale"] = pick([1, 1 / 16, 1 / 256, 1 / 1024])
+    b.options["policy"] = blocks_up_to(pick([1 << 20, 16, 4, 2]))
     b.tolerance = 1e-13

@@ -47,12 +47,11 @@ _LARGEST_TILE = 1 << 15  # elements; a larger one would not fit in a program's r
 
 @dataclass(frozen=True)
 class Hardware:
-    """Describes the GPU to the scheduler. `tile_scale` scales the preferred tiles, for tuning."""
+    """Describes the GPU to the scheduler."""
 
     arch: GpuArch
     machine: Machine
     allow_tf32: bool = False
-    tile_scale: float = 1.0
 
     @property
     def tensor_cores(self) -> list[Precision]:
@@ -252,7 +251,7 @@ class _Tiler:
         narrowest = min((itemsize for _, itemsize in self._streams), default=4)
         usual = 16 if self._reductions and self._streams else 8
         per_thread = max(min(usual, most_per_thread), _VECTOR_BYTES // max(narrowest, 2))
-        limit = power_of_two_below(int(per_thread * _THREADS * self._gpu.tile_scale))
+        limit = power_of_two_below(per_thread * _THREADS)
         line = _CACHE_LINE_BYTES // narrowest
         longest_row = max(most_per_thread, 4) * _MOST_THREADS
 
@@ -261,7 +260,7 @@ class _Tiler:
         inner = self._lanes_first(self._inner)
         for var in inner:
             if self._streams:
-                self._hold_whole(var, int(longest_row * min(self._gpu.tile_scale, 1)))
+                self._hold_whole(var, longest_row)
             elif all(var not in node.over for node in self._reductions):
                 self._grow(var, 64, limit)  # channels, which share the values of each pair
         if not inner and not self._split:
