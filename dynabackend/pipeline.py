@@ -36,6 +36,7 @@ from dynabackend.runtime.executable import Executable, Request, Run
 from dynabackend.runtime.fallback import warn_of_declined, warn_of_graph
 from dynabackend.runtime.frozen import with_frozen_values
 from dynabackend.runtime.program import Program
+from dynabackend.runtime.seeds import seed_inputs
 from dynabackend.runtime.variants import Variants
 from dynabackend.runtime.verify import Verifier
 from dynabackend.shapes.env import SizeEnv
@@ -152,6 +153,8 @@ class Pipeline:
             return replace(
                 (program if verifier else with_frozen_values(program)).executable(),
                 has_races=_has_races(done.targets),
+                tf32=_tf32_of(done.targets),
+                seeds=seed_inputs(graph.module),
                 capture=plan_capture(done.plan, role, options),
                 request=request,
                 is_storable=not (verifier or done.declined),
@@ -229,6 +232,11 @@ def _has_races(targets: Mapping[Launch, Target]) -> bool:
     racing = [launch for launch, target in targets.items() if target.machine.writes_race]
     stores = (store for launch in racing for nest in launch.kernel.nests for store in nest.stores)
     return any(map(depends_on_order, stores))
+
+
+def _tf32_of(targets: Mapping[Launch, Target]) -> bool | None:
+    settings = (target.tf32_in(launch) for launch, target in targets.items())
+    return next((setting for setting in settings if setting is not None), None)
 
 
 @contextmanager

@@ -66,6 +66,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     values: dict[str, Any] = field(default_factory=dict)  # by the name of each FX node
     outputs: Any = ()
+    first_saved: int | None = None  # of a forward graph's outputs, the first that it only saves
     mutations: list[Mutation] = field(default_factory=list)
     checks: list[Tensor] = field(default_factory=list)  # computed only because that may raise
     checks_all: bool = False  # no other tensor's check can be the first to fail

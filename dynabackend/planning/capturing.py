@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +14,15 @@ from dynabackend.planning.plan import Plan
 
 _MODES = ("reduce-overhead", "max-autotune")
 _WAITING_TAGS = {"data_dependent_output", "dynamic_output_shape"}
-_WAITING_OPS = ("aten._linalg_check_errors", "aten._linalg_eig", "aten._linalg_svd")
+# These read a device's values on the host, although no tag says so.
+_WAITING_OPS = re.compile(
+    r"aten\.(histc|_ctc_loss\w*|embedding_renorm\w*|_assert_scalar|_print)\."
+    r"|aten\.(masked_fill_?\.Tensor|index_fill_?\.int_Tensor|normal\.\w+_Tensor|l\w+space\.\w*Tensor)"
+)
+# Solvers read their status or their step count on the host, in ways that depend on the sizes.
+_SOLVERS = re.compile(
+    r"aten\._?(linalg_(?!cross|vector_norm)|cholesky|lu_(?!unpack)|geqrf|ormqr|triangular_solve)"
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,7 @@ class Capture:
     frozen: tuple[int, ...]  # results that were derived from these tensors are cached
     in_place: tuple[int, ...]  # a copy cannot stand in for these
     has_fixed_layouts: bool  # every call has the same shapes and strides
+    first_saved: int | None  # the results from this position on go only to the backward pass
 
 
 def plan_capture(plan: Plan, role: str, options: Options) -> Capture | str | None:
@@ -55,16 +65,21 @@ def plan_capture(plan: Plan, role: str, options: Options) -> Capture | str | Non
         frozen=tuple(n for n, tensor in inputs.items() if tensor.is_frozen),
         in_place=tuple(n for n, tensor in inputs.items() if is_unknown or tensor in updated),
         has_fixed_layouts=role != "backward" and not graph.env.hints,
+        first_saved=graph.first_saved,
     )
 
 
 def _obstacle(call: Node) -> str | None:
+    from dynabackend.torch_api.cuda_graphs import FORBIDDEN_CUDAGRAPH_OPS
+
     ops = (call.op, *call.args[:1])  # a wrapper takes a user's op as its first argument
     tags = {tag.name for op in ops for tag in getattr(op, "tags", ())}
-    if call.binds or tags & _WAITING_TAGS or call.op_name.startswith(_WAITING_OPS):
+    if call.binds or tags & _WAITING_TAGS or _WAITING_OPS.match(call.op_name) or _has_mask(call):
         return f"{call.op_name} waits for a value from the device"
-    if "cudagraph_unsafe" in tags:
-        return f"{call.op_name} is tagged as unsafe for CUDA graphs"
+    if _SOLVERS.match(call.op_name):
+        return f"{call.op_name} may wait for a value from the device"
+    if "cudagraph_unsafe" in tags or call.op_name in FORBIDDEN_CUDAGRAPH_OPS:
+        return f"torch marks {call.op_name} as unsafe for CUDA graphs"
     if any(isinstance(value, Opaque) for value in leaves((call.args, call.kwargs, call.result))):
         return f"{call.op_name} works on an object that a replay would not see"
     if getattr(call.op, "namespace", "") in ("streams", "profiler"):
@@ -73,3 +88,9 @@ def _obstacle(call: Node) -> str | None:
     if getattr(call.op, "namespace", "") == "higher_order" and not is_wrapper:
         return f"{call.op_name} runs Python that a replay would skip"
     return None
+
+
+def _has_mask(call: Node) -> bool:
+    """Return whether a call writes through a mask, whose elements ATen counts on the host."""
+    indices = tensors_in(call.args[1]) if re.match(r"aten\.\w*index_put", call.op_name) else []
+    return any(index.dtype in (torch.bool, torch.uint8) for index in indices)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import torch
 
 from dynabackend.errors import note_updated_inputs
+from dynabackend.runtime.seeds import with_seeds_on_host
+from dynabackend.torch_api.cuda import allows_tf32
 from dynabackend_codegen.ir.kernel import FAULT_BITS
 
 if TYPE_CHECKING:
@@ -41,16 +43,19 @@ class Request(NamedTuple):
 class Executable:
     text: str  # it defines `run`
     namespace: dict[str, Any]
+    guards: str  # the start of `text`, up to where it has accepted a call
     fails_after_updating: bool = False
     restored: tuple[int, ...] = ()  # the positions of the inputs that a failed call puts back
     has_races: bool = False  # some of its results depend on the order in which writes land
+    tf32: bool | None = None  # the setting that its products follow, if it may have any
+    seeds: tuple[int, ...] = ()  # the positions of the inputs that seed attention's dropout
     capture: Capture | str | None = None  # how to replay it as a CUDA graph
     request: Request = field(default_factory=Request)
     is_storable: bool = True  # running it in another process would hide no warning or check
     # Gives the same program with an event around each kernel.
     with_events: Callable[[], Executable | None] | None = None
 
-    def function(self, otherwise: Run, if_deterministic: Run) -> Run:
+    def function(self, otherwise: Run, if_settings_differ: Run) -> Run:
         """Return the program as a boxed function. Calls that fail a guard go to `otherwise`."""
         profiled: list[Run] = []
         with_events = self.with_events
@@ -66,11 +71,14 @@ class Executable:
             run = _restoring(run, self.restored)
         if self.fails_after_updating:
             run = _noting_updates(run)
-        if self.capture is not None:
-            from dynabackend.runtime.cuda_graphs import with_cuda_graphs
-
-            run = with_cuda_graphs(run, self.capture)
-        return _unless_deterministic(run, if_deterministic) if self.has_races else run
+        run = with_seeds_on_host(run, self.seeds)
+        if replay := _replayer(run, self.capture, self.seeds):
+            # Only the calls that this very program takes are captured.
+            ways = {OTHERWISE: otherwise, PROFILED: run, "replay": replay}
+            run = define(f"{self.guards}    return replay(args)\n", self.namespace | ways)
+        if self.has_races or self.tf32 is not None:
+            run = _guarding_settings(run, if_settings_differ, self.has_races, self.tf32)
+        return run
 
     def defined(self, otherwise: Run, profiled: Run) -> Run:
         """Execute the source, and return the bare function that it defines."""
@@ -107,11 +115,25 @@ def _noting_updates(run: Run) -> Run:
     return noting
 
 
-def _unless_deterministic(run: Run, otherwise: Run) -> Run:
-    """Dynamo guards only forward passes on the setting, and `compile_graph` has no Dynamo."""
+def _replayer(run: Run, capture: Capture | str | None, seeds: Sequence[int]) -> Run | None:
+    if capture is None or isinstance(capture, str) or not _has_graphs(capture.device):
+        return None
+    from dynabackend.runtime.cuda_graphs.replayer import Replayer
+
+    return Replayer(run, capture, seeds)
+
+
+def _has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_available()
+
+
+def _guarding_settings(run: Run, otherwise: Run, has_races: bool, tf32: bool | None) -> Run:
+    """Dynamo guards only forward passes on these settings, and `compile_graph` has no Dynamo."""
 
     def guarded(args: list[Any]) -> Any:
-        return otherwise(args) if torch.are_deterministic_algorithms_enabled() else run(args)
+        if has_races and torch.are_deterministic_algorithms_enabled():
+            return otherwise(args)
+        return run(args) if tf32 is None or tf32 == allows_tf32() else otherwise(args)
 
     return guarded
 

@@ -17,6 +17,7 @@ from dynabackend.frontend.importing.signature import expression, is_plain
 from dynabackend.graph.graph import Graph, leaves, tensors_in
 from dynabackend.planning.costs import nbytes
 from dynabackend.runtime.executable import Run
+from dynabackend.runtime.seeds import seed_inputs, with_seeds_on_host
 from dynabackend.torch_api.ops import OpOverload
 from dynabackend.torch_api.symbols import hint_of, is_ragged
 
@@ -27,7 +28,7 @@ def through_aten(module: fx.GraphModule) -> Run:
     def run(args: list[Any]) -> Any:
         return fx.Interpreter(module).boxed_run(args)
 
-    return run
+    return with_seeds_on_host(run, seed_inputs(module))
 
 
 def largest_result_bytes(module: fx.GraphModule, args: Sequence[Any]) -> float:

@@ -48,10 +48,14 @@ class Program:
             flag = f"{source.bind(torch.autograd.profiler, 'profiler')}.{PROFILER_FLAG}"
             source.add(f"if {flag}: return {PROFILED}(args)")
         source.bind(list(self.kernels.values()), "kernels")  # their code must outlive the function
+        writer.guard()
+        guards = source.text
         writer.write()
         with_events = functools.partial(self.executable, profiles=True)
         fails, restored = self.plan.fails_after_updating, self.plan.restored
-        return Executable(source.text, source.namespace, fails, restored, with_events=with_events)
+        return Executable(
+            source.text, source.namespace, guards, fails, restored, with_events=with_events
+        )
 
 
 class _Writer:
@@ -93,7 +97,6 @@ class _Writer:
         return self._owners(step.tensors if isinstance(step, Launch) else [step.tensor])
 
     def write(self) -> None:
-        self._guard()
         self._take_inputs()
         steps, start = self.plan.steps, 0
         while start < len(steps):
@@ -115,7 +118,7 @@ class _Writer:
                 source.add(source.call(torch.ops.aten.copy_.default, update.target, update.value))
         source.add(f"return {source.value(self.graph.outputs, memory.view)}")
 
-    def _guard(self) -> None:
+    def guard(self) -> None:
         source, env = self.source, self.graph.env
         for symbol, origin in self.program.sources.items():
             source.add(f"{symbol} = {origin.code('args')}")

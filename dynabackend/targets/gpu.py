@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
+from dynabackend.errors import CompileError, FallbackWarning
 from dynabackend.options import Options
 from dynabackend.planning.plan import Launch
 from dynabackend.shapes.types import TORCH_DTYPES
 from dynabackend.targets.target import CompiledKernel, Target
-from dynabackend.torch_api.cuda import current_device, native_launcher
+from dynabackend.torch_api.cuda import allows_tf32, current_device, native_launcher
 from dynabackend_codegen.choices import Policy, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.gpu.launching import Allocate, Launcher
@@ -22,8 +25,10 @@ from dynabackend_codegen.gpu.loading import is_interpreting
 from dynabackend_codegen.gpu.machine import machine_of
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
 from dynabackend_codegen.ir.dtypes import DType
+from dynabackend_codegen.ir.expr import Reduce
 
 _MOST_OPS_IN_A_NAME = 5
+_OLDEST_CAPABILITY = 7
 # Fake and meta tensors have no device to ask.
 _DEFAULT_ARCHITECTURE = "cuda:90"
 
@@ -41,9 +46,14 @@ class GpuTarget(Target):
     policy: Policy = by_cost  # it makes the choices of each schedule
 
     @staticmethod
-    def of(device: torch.device, options: Options) -> GpuTarget:
-        arch = GpuArch.parse(options.target or _architecture(device))
-        tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    def of(device: torch.device, options: Options) -> GpuTarget | None:
+        """Return the target for a device, or None if Triton cannot run kernels there."""
+        if not (options.dry_run and options.target) and (obstacle := _obstacle(device)):
+            if options.strict:
+                raise CompileError(f"dynabackend generates no kernels for {device}: {obstacle}")
+            _warn_once(f"dynabackend: {obstacle}, so ops on {device} run through ATen.")
+            return None
+        arch, tf32 = GpuArch.parse(options.target or _architecture(device)), allows_tf32()
         return GpuTarget(
             machine_of(arch, tf32), arch, device, tf32, options.autotune, options.dry_run
         )
@@ -59,6 +69,10 @@ class GpuTarget(Target):
 
         can_run = (_is_real(self.device), is_interpreting())
         return repr((triton.__version__, self.machine, self.arch, self.allow_tf32, can_run))
+
+    def tf32_in(self, launch: Launch) -> bool | None:
+        nodes = (node for nest in launch.kernel.nests for node in nest.nodes)
+        return self.allow_tf32 if any(isinstance(node, Reduce) for node in nodes) else None
 
     def build(self, launch: Launch) -> TritonKernel:
         device, given = self.device, (launch.kernel, _name(launch), _header(launch), self.arch)
@@ -134,6 +148,22 @@ class TritonKernel(CompiledKernel):
 def _is_real(device: torch.device) -> bool:
     """Return whether tensors on `device` have memory, unlike meta and fake CUDA tensors."""
     return torch.cuda.is_available() if device.type == "cuda" else device.type != "meta"
+
+
+def _obstacle(device: torch.device) -> str | None:
+    if device.type != "cuda" or not _is_real(device):
+        return None
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    card = torch.cuda.get_device_properties(device)
+    if not torch.version.hip and card.major < _OLDEST_CAPABILITY:
+        return f"Triton does not support the {card.name} (capability {card.major}.{card.minor})"
+    return None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
 def _architecture(device: torch.device) -> str:

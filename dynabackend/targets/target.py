@@ -64,6 +64,10 @@ class Target(ABC):
     def compiles_on_any_thread(self) -> bool:
         return False
 
+    def tf32_in(self, launch: Launch) -> bool | None:
+        """Return torch's setting for tf32 that a kernel follows, or None if that cannot matter."""
+        return None
+
     def compile(self, launch: Launch) -> CompiledKernel:
         """Return the kernel of `launch`, which is built only once for all equal launches."""
         key = (self, launch.fingerprint)

@@ -25,6 +25,7 @@ with required():
     reinterpret = _C._dynamo.guards._reinterpret_tensor  # `as_strided`, unknown to autograd
     is_zero_tensor = torch.Tensor._is_zerotensor  # all zeros, with no memory
     has_storage = _C._has_storage  # the wrappers of `torch.func` have none
+    copy_all = torch._foreach_copy_
     increment_versions = _C._increment_version
     storage_use_count = _C._storage_Use_Count  # takes a `storage_handle`
     set_grad_enabled, is_any_autocast_enabled = _C._set_grad_enabled, _C._is_any_autocast_enabled

@@ -1,5 +1,8 @@
 """The path to a launch, with no GPU: fake tensors, and Triton's own launcher on a mock driver."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,12 +12,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from dynabackend.errors import FallbackWarning
 from dynabackend.shapes.types import TORCH_DTYPES
-from dynabackend.targets import gpu
+from dynabackend.targets import gpu, selection
 from dynabackend.targets import gpu_tuning as autotuning
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
 from tests.codegen.gpu import cases
 from tests.codegen.gpu.building import Builder
-from tests.support import compile_strict
+from tests.support import compare, compile_strict
 
 triton = pytest.importorskip("triton")
 
@@ -86,6 +89,30 @@ def test_warming_up_finds_a_kernel_too_large_for_the_device(launches, monkeypatc
         gpu_kernel(cases.build("gather-9", symbolic=True), "warmed").warm_up()
 
 
+def test_first_launches_on_two_threads_both_get_a_loaded_function(launches, monkeypatch):
+    builder, functions, is_loading = Builder(symbolic=True), [], threading.Event()
+    cases.pointwise(builder, 4096)
+    kernel = gpu_kernel(builder, "raced")
+
+    def run(compiled):  # as in Triton, the launcher is there before the function is
+        if not is_loading.is_set():
+            is_loading.set()
+            threading.Event().wait(0.3)
+            compiled.function = 77
+        return lambda x, y, z, stream, function, *others: functions.append(function)
+
+    def launch():
+        kernel.launch([torch.empty(4096) for _ in range(4)], [4096], [0.5], allocate)
+
+    monkeypatch.setattr(triton.compiler.CompiledKernel, "run", property(run))
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(launch)
+        assert is_loading.wait(120)
+        launch()
+        first.result()
+    assert functions == [77, 77]
+
+
 def test_sizes_of_one_and_of_zero(launches):
     builder = Builder(symbolic=True)
     cases.softmax(builder, 40, 100)
@@ -118,6 +145,41 @@ def test_a_kernel_that_cannot_run_is_left_to_aten():
     compiled = compile_strict(scaled_softmax, target="cuda:90", strict=False)
     with pytest.warns(FallbackWarning, match="TRITON_INTERPRET=1"):
         assert torch.equal(compiled(x, 0.5), scaled_softmax(x, 0.5))
+
+
+@pytest.mark.parametrize("cause", ["does not support the Tesla P100", "Triton is not installed"])
+def test_a_device_that_triton_cannot_serve_trains_through_aten(cause, monkeypatch):
+    card, of = SimpleNamespace(name="Tesla P100", major=6, minor=0), gpu.GpuTarget.of
+    as_if_on_card = lambda device, options: of(torch.device("cuda", 0), options)
+    monkeypatch.setattr(selection, "_target_for", lambda *given: as_if_on_card(*given[::-1]))
+    monkeypatch.setattr(gpu, "_is_real", lambda device: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    if "installed" in cause:
+        monkeypatch.setattr(gpu, "find_spec", lambda name: None)
+    x, compiled = (
+        torch.randn(8, 10, requires_grad=True),
+        compile_strict(scaled_softmax, strict=False),
+    )
+    with pytest.warns(FallbackWarning, match=cause) as caught:
+        compare(compiled, scaled_softmax, x, 0.5)
+    assert len(caught) == 1 and not compiled.launches
+    with pytest.raises(RuntimeError, match=cause):
+        compile_strict(scaled_softmax)(x, 0.5)
+
+
+def test_a_backward_pass_follows_tf32_as_it_is_set_at_each_call(monkeypatch, request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    fn = lambda x, y: (x @ y.T).sin().sum()
+    x, y = (torch.empty(4096, 64, device="meta", requires_grad=True) for _ in range(2))
+    loss, sources = compile_strict(fn, target="cuda:90", memory_budget=0)(x, y), []
+    monkeypatch.setattr(gpu.TritonKernel, "run", lambda kernel, *_: sources.append(kernel.source))
+    for precision in ("ieee", "tf32", "ieee"):
+        matmul.fp32_precision = precision
+        sources.clear()
+        loss.backward(retain_graph=True)
+        products = [source for source in sources if "tl.dot" in source]
+        assert products and all(('"tf32"' in each) == (precision == "tf32") for each in products)
 
 
 @pytest.mark.parametrize("host_cycles", [1000, 5_000_000, 200_000_000])

@@ -6,11 +6,14 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from dynabackend.errors import FallbackWarning
 from dynabackend.targets.gpu_tuning import device_seconds
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
 from tests.codegen.gpu.cases import CASES, build
 from tests.codegen.gpu.interpreted import MARGINS, compare
+from tests.gpu import orders
 from tests.gpu.programs import PROGRAMS
 from tests.support import assert_same, check, compile_strict, run_with_gradients
 
@@ -95,3 +98,40 @@ def test_replayed_graphs_train_as_eager_does():
     assert spy.call_count == 10
     for ours, eagers in kept:
         assert_same(ours, eagers, rtol=1e-4, atol=1e-4, strides=False)
+
+
+@not_rehearsed
+def test_replayed_graphs_train_in_any_order_of_calls():
+    orders.check_all("cuda", mode="reduce-overhead")
+
+
+@not_rehearsed
+def test_replayed_attention_with_dropout_has_its_own_seed_in_the_backward_pass():
+    def fn(q, v):
+        return F.scaled_dot_product_attention(q, q, v, dropout_p=0.3)
+
+    q, v = (torch.randn(2, 2, 64, 32, device="cuda", requires_grad=True) for _ in range(2))
+    compiled = compile_strict(fn, mode="reduce-overhead")
+    compiled(q, v), compiled(q, v)  # so that the first backward pass follows a replay
+    for _ in range(4):
+        result = compiled(q, v)
+        (gradient,) = torch.autograd.grad(result.sum(), v)
+        # The result is linear in `v`, so the two agree only if both passes dropped the same terms.
+        torch.testing.assert_close((gradient * v).sum(), result.sum(), rtol=1e-3, atol=1e-2)
+
+
+@not_rehearsed
+def test_random_numbers_work_after_a_failed_capture():
+    @torch.library.custom_op("on_device::waiting", mutates_args=())
+    def waiting(x: torch.Tensor) -> torch.Tensor:
+        return x * x.sum().item()
+
+    waiting.register_fake(torch.empty_like)
+    compiled = compile_strict(lambda x: waiting(x + 1), mode="reduce-overhead")
+    x = torch.ones(4, device="cuda")
+    compiled(x)
+    with pytest.warns(FallbackWarning, match="capturing a CUDA graph failed"):
+        assert compiled(x).tolist() == [16] * 4
+    assert torch.rand(4, device="cuda").max() < 1
+    doubled = compile_strict(lambda x: x * 2, mode="reduce-overhead")
+    assert all(doubled(x).tolist() == [2] * 4 for _ in range(3))

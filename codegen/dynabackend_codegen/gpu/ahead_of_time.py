@@ -13,7 +13,7 @@ from dynabackend_codegen.gpu.arch import GpuArch
 from dynabackend_codegen.gpu.emit.emitter import pointer_name
 from dynabackend_codegen.gpu.emit.module import Function, Module
 from dynabackend_codegen.gpu.emit.values import triton_type
-from dynabackend_codegen.gpu.loading import is_interpreting, load
+from dynabackend_codegen.gpu.loading import is_interpreting, load, loading_lock
 from dynabackend_codegen.gpu.schedule.extents import SizeValues
 from dynabackend_codegen.ir.dtypes import BOOL, DType
 
@@ -50,7 +50,8 @@ def warm_up(module: Module, values: SizeValues) -> None:
         args += [*(values[name] for name in function.sizes), *(0.0 for _ in function.arguments)]
         jitted = getattr(load(module.text), function.name)
         compiled = jitted.warmup(*args, grid=(1,), **function.blocks, **function.options)
-        compiled[1, 1, 1]  # loads it, which fails if it needs more than the device has
+        with loading_lock:
+            compiled[1, 1, 1]  # loads it, which fails if it needs more than the device has
 
 
 def _compile(module: Module, function: Function, arch: GpuArch, values: SizeValues) -> Binary:

@@ -7,7 +7,7 @@ from typing import Any
 
 from dynabackend_codegen.gpu.emit.emitter import fault_message, pointer_name
 from dynabackend_codegen.gpu.emit.module import Function, Module, launch_lines
-from dynabackend_codegen.gpu.loading import load
+from dynabackend_codegen.gpu.loading import load, loading_lock
 from dynabackend_codegen.gpu.schedule.stages import Schedule
 from dynabackend_codegen.ir.dtypes import DType
 from dynabackend_codegen.ir.kernel import Kernel
@@ -88,7 +88,8 @@ def _adder(
 
     def add(key: Hashable, *args: Any) -> Any:
         compiled = jitted.warmup(*args, grid=(1,), **function.blocks, **function.options)
-        run, blocks = compiled.run, tuple(function.blocks.values())  # this loads it
+        with loading_lock:
+            run, blocks = compiled.run, tuple(function.blocks.values())  # this loads it
 
         def thorough(x: int, y: int, z: int, stream: int, *args: Any) -> None:
             handles = compiled.function, compiled.packed_metadata

@@ -7,6 +7,11 @@ import linecache
 from functools import cache
 from types import ModuleType
 
+from dynabackend_codegen.locks import fork_safe_lock
+
+# Triton publishes a kernel's launcher before it has loaded the kernel, so threads take turns.
+loading_lock = fork_safe_lock()
+
 
 @cache
 def load(text: str) -> ModuleType:

@@ -21,6 +21,7 @@ from dynabackend.frontend.capture.overlap import quick_overlap_test, traced_over
 from dynabackend.frontend.capture.repeats.outline import Outline, outline_of
 from dynabackend.frontend.capture.repeats.samples import Mismatch
 from dynabackend.frontend.capture.screening import screen
+from dynabackend.frontend.importing.importer import FIRST_SAVED
 from dynabackend.frontend.importing.splitting import split_complex
 from dynabackend.ops.registry import DECOMPOSITIONS, TRACING_KERNELS
 from dynabackend.torch_api import aot, core, wrappers
@@ -168,7 +169,9 @@ class _Tracer:
             raise Mismatch("an outline has no gradient")
         split_complex(module)
         self.joint = Joint(module, num_fwd_outputs)  # the outermost graph comes last
-        return self.partitioner(module, num_fwd_outputs)
+        forward, backward = self.partitioner(module, num_fwd_outputs)
+        forward.graph.output_node().meta[FIRST_SAVED] = num_fwd_outputs
+        return forward, backward
 
     def _compile(self, module: fx.GraphModule, examples: Sequence[Any], role: str) -> Run:
         if self.outline:

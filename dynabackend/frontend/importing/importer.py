@@ -45,6 +45,7 @@ from dynabackend_codegen.ir.traversal import postorder
 log = logging.getLogger(__name__)
 
 REPLICATED = "dynabackend_replicated"  # the key in `fx.Node.meta` for `Node.replicated`
+FIRST_SAVED = "dynabackend_first_saved"  # the key in the output node's for `Graph.first_saved`
 
 _BOOKKEEPING = (
     aten._assert_scalar,
@@ -123,6 +124,7 @@ class _Importer:
                 self.values[fx_node] = self._call(fx_node)
             elif fx_node.op == "output":
                 graph.outputs = self._arguments(fx_node.args[0])
+                graph.first_saved = fx_node.meta.get(FIRST_SAVED)
             else:
                 raise CompileError(f"{fx_node.format_node()} is not an ATen-level node")
         graph.values = {node.name: value for node, value in self.values.items()}
