@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import os
@@ -124,6 +125,18 @@ class DiskCache:
                 break
             path.unlink(missing_ok=True)
             excess -= files[path].st_size
+
+
+@functools.cache
+def source_digest(package_folder: str) -> str:
+    """Return a digest of a package's code, for the keys of entries that depend on it."""
+    hasher = hashlib.sha256()
+    for folder, subfolders, names in os.walk(package_folder):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for name in sorted(name for name in names if name.endswith((".py", ".pyc"))):
+            with open(f"{folder}/{name}", "rb", buffering=0) as file:
+                hasher.update(name.encode() + file.read())
+    return hasher.hexdigest()
 
 
 def _default_directory() -> Path:

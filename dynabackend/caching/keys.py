@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import sympy
@@ -15,40 +14,34 @@ from torch import fx
 
 import dynabackend
 import dynabackend_codegen
+from dynabackend.caching import torch_state
 from dynabackend.caching.graph_format import GraphWriter
 from dynabackend.caching.names import NotStorable
 from dynabackend.frontend.capture.autograd import is_module_state
 from dynabackend.frontend.importing.signature import is_plain
 from dynabackend.options import Options
 from dynabackend.targets.selection import targets_for
-from dynabackend.torch_api import core, settings
+from dynabackend.torch_api import core, modules, registrations, settings
 from dynabackend.torch_api.ops import HigherOrderOperator, OpOverload, OpOverloadPacket, schema_of
 from dynabackend.torch_api.saving import TRITON_CALLS
 from dynabackend.torch_api.shape_effects import KnownSizes
 from dynabackend.torch_api.wrappers import has_trial_run
+from dynabackend_codegen.cache import source_digest
 
-_TORCHS_NAMESPACES = ("aten", "prims", "quantized")
 _PYTHONS_MODULES = ("builtins", "math", "operator")
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+# The names of the functions by which a graph turns on autocast, gradients or a transform.
+_CASTING = re.compile("autocast")
+_TRANSFORMING = re.compile("functorch|vmap|forward_ad|dual|fwd_grad")
 
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode(errors="surrogatepass")).hexdigest()
 
 
-def _source_digest() -> str:
-    hasher = hashlib.sha256()
-    for package in (dynabackend, dynabackend_codegen):
-        for folder, subfolders, names in os.walk(package.__path__[0]):
-            subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
-            for name in sorted(name for name in names if name.endswith((".py", ".pyc"))):
-                hasher.update(name.encode() + Path(folder, name).read_bytes())
-    return hasher.hexdigest()
-
-
 # Read on import, since the files may be upgraded while a process goes on running the old ones.
 SOFTWARE = digest(
-    _source_digest(),
+    source_digest(dynabackend.__path__[0]),
+    source_digest(dynabackend_codegen.__path__[0]),
     str(torch.__version__),
     torch.version.git_version,
     sympy.__version__,
@@ -78,7 +71,10 @@ def trace_key(
     options: Options,
     sizes: KnownSizes,
 ) -> str:
-    """Return the key of the ATen graphs that Dynamo's graph is traced to."""
+    """Return the key of the ATen graphs that Dynamo's graph is traced to.
+
+    The entry itself holds the state of torch's modules, since tracing imports some of them.
+    """
     if written.has_tensors or has_trial_run() or settings.runs_users_code_in_tracing(module):
         raise NotStorable("tracing would use more than the graph and its inputs")
     _refuse_changed_ops()
@@ -90,16 +86,19 @@ def trace_key(
     tensors = [x for x in examples if isinstance(x, torch.Tensor)]
     # What a training graph saves for its backward pass depends on sizes and on the machine.
     trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    devices = sorted({tensor.device for tensor in tensors}, key=str)
+    # A graph may name a kind of device, and leave the choice to the current one.
+    values = (node.meta.get("example_value") for node in _nodes(module))
+    devices = sorted({x.device for x in values if isinstance(x, torch.Tensor)}, key=str)
     return digest(
         SOFTWARE,
         written.text,
         inputs,
-        [*_custom_calls(module)],
+        [*_custom_calls(module, " ".join(written.named.values()))],
         options,
-        [_hardware(device, options) for device in devices],
+        [(device, _hardware(device, options)) for device in devices],
         settings.kernel_settings(),
         settings.tracing_settings(),
+        registrations.effects_of_aten(),
         sizes.description(),
         sorted(sizes.hints.items()) if trains else None,
     )
@@ -122,22 +121,27 @@ def _refuse_unknown_code(target: Any, name: str) -> None:
     if isinstance(target, HigherOrderOperator):
         is_known = module.startswith("torch.") and TRITON_CALLS not in name
     else:
-        file = getattr(getattr(target, "__code__", None), "co_filename", _TORCH_FOLDER)
-        is_torchs = module.partition(".")[0] == "torch" and file.startswith(_TORCH_FOLDER)
-        is_known = is_torchs or module.lstrip("_") in _PYTHONS_MODULES
+        is_known = modules.is_watched(module) or module.lstrip("_") in _PYTHONS_MODULES
         is_known &= not module.startswith(settings.STATEFUL_MODULES)
     if not is_known:
         raise NotStorable(f"the graph calls {name}, whose code may change")
 
 
-def _custom_calls(module: fx.GraphModule) -> Iterator[Any]:
-    """Yield all that tracing learns of each custom op, if none of them is traced through."""
+def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    for node in (node for graph in graphs for node in graph.nodes):
-        if not isinstance(node.target, OpOverload | OpOverloadPacket):
-            continue
+    return (node for graph in graphs for node in graph.nodes)
+
+
+def _custom_calls(module: fx.GraphModule, names: str) -> Iterator[Any]:
+    """Yield all that tracing learns of each custom op, if it runs none of their rules.
+
+    Their fake rules have left their results in the graph. `names` are those of its functions.
+    """
+    casts = core.is_any_autocast_enabled() or settings.casts_in_backward() or _CASTING.search(names)
+    idle_rules = ("FuncTorch",) if casts else ("FuncTorch", "Autocast")
+    for node in _nodes(module):
         target: Any = node.target
-        if str(target).partition(".")[0] in _TORCHS_NAMESPACES:
+        if not isinstance(target, OpOverload | OpOverloadPacket) or registrations.is_torchs(target):
             continue
         is_packet = isinstance(target, OpOverloadPacket)
         ops = [getattr(target, name) for name in target.overloads()] if is_packet else [target]
@@ -147,16 +151,19 @@ def _custom_calls(module: fx.GraphModule) -> Iterator[Any]:
         if (
             "example_value" not in node.meta
             or (needs_gradients and _may_enable_gradients(module))
-            or core.is_any_autocast_enabled()
-            or any(map(settings.is_decomposed_in_tracing, ops))
+            or _TRANSFORMING.search(names)
+            # The op itself is run on constants, and its result then stands in the trace.
+            or any(getattr(x, "constant", None) is not None for x in values[:1])
+            or any(map(torch_state.is_in_a_table, (target, *ops)))
+            or any(not x.startswith(idle_rules) for op in ops for x in registrations.rules_of(op))
         ):
             raise NotStorable(f"tracing runs code that is registered for {target}")
-        yield [(str(schema_of(op)), op.tags) for op in ops], [*map(_traced, values)]
+        facts = [(str(schema_of(op)), op.tags, registrations.effect_of(op)) for op in ops]
+        yield facts, [*map(_traced, values)]
 
 
 def _may_enable_gradients(module: fx.GraphModule) -> bool:
-    switches = module.graph.find_nodes(op="call_function", target=core.set_grad_enabled)
-    return torch.is_grad_enabled() or bool(switches)
+    return torch.is_grad_enabled() or any(x.target is core.set_grad_enabled for x in _nodes(module))
 
 
 def _input(placeholder: fx.Node, example: Any, storages: dict[int, int]) -> Any:

@@ -9,23 +9,24 @@ from typing import Any
 
 from torch import fx
 
-from dynabackend.caching import keys, store
+from dynabackend.caching import keys, store, torch_state
 from dynabackend.caching.graph_format import GraphWriter
 from dynabackend.caching.names import NotStorable
 from dynabackend.caching.programs import Compiler, Programs
 from dynabackend.caching.records import Parts, Record
+from dynabackend.caching.torch_state import Digests
 from dynabackend.frontend.capture.autograd import Trace
 from dynabackend.frontend.capture.flex import spell_out_flex_attention
-from dynabackend.runtime.collector import paused_collection
+from dynabackend.runtime.compiling import compiling
 from dynabackend.runtime.executable import Run
 from dynabackend.torch_api import shape_effects
-from dynabackend.torch_api.ops import compile_lock
 from dynabackend.torch_api.shape_effects import Effects, FloatRestart, KnownSizes
 from dynabackend.torch_api.wrappers import recording_wrappers, without_autocast
 
 log = logging.getLogger(__name__)
 
-# Tracing may ask questions about sizes, so a key has a slot for each set of answers.
+# Tracing may ask questions about sizes, so a key has a slot for each set of answers, and for each
+# state of torch's modules.
 _SLOTS = 8
 
 # An entry is a trace with its guards, or the floats that tracing made Dynamo start again for.
@@ -34,7 +35,8 @@ _Entry = tuple[Effects, Parts] | set[str]
 
 def trace(compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any]) -> Trace:
     if not compiler.uses_cache:
-        return compiler.pipeline.trace(module, examples)
+        with compiling():
+            return compiler.pipeline.trace(module, examples)
     return recorded_trace(compiler, module, examples, is_lazy=True)[0]
 
 
@@ -42,16 +44,19 @@ def recorded_trace(
     compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any], is_lazy: bool
 ) -> tuple[Trace, Record]:
     """Trace through the cache. With `is_lazy`, a backward graph is compiled when it is used."""
-    with compile_lock, paused_collection():
+    with compiling():
         sizes = KnownSizes()
-        key = _key(compiler, module, examples, sizes)
+        key, state = _key(compiler, module, examples, sizes)
         slot = None
         for number in range(_SLOTS if key else 0):
             slot = f"{key}-{number}"
             try:
                 if (data := store.load(slot)) is None:
                     break
-                if found := _restore(pickle.loads(data), compiler, sizes, is_lazy):
+                traced_in, entry = pickle.loads(data)
+                if not torch_state.agree(traced_in, state):
+                    continue
+                if found := _restore(entry, compiler, sizes, is_lazy):
                     spell_out_flex_attention(module)
                     return found
             except FloatRestart:
@@ -63,22 +68,23 @@ def recorded_trace(
             traced, record = _trace(compiler, module, examples, is_lazy)
         except FloatRestart:
             if slot:
-                store.save(slot, pickle.dumps(shape_effects.specialised_floats()))
+                store.save(slot, pickle.dumps((state, shape_effects.specialised_floats())))
             raise
         if slot:
-            _save(slot, record, sizes)
+            _save(slot, record, sizes, state)
         return traced, record
 
 
 def _key(
     compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any], sizes: KnownSizes
-) -> str | None:
+) -> tuple[str | None, Digests]:
     try:
         if compiler.uses_cache:
-            return keys.trace_key(module, GraphWriter(module), examples, compiler.options, sizes)
+            state, written = torch_state.current(), GraphWriter(module)
+            return keys.trace_key(module, written, examples, compiler.options, sizes), state
     except Exception as error:
         log.info("a trace is not cached: %s", error)
-    return None
+    return None, {}
 
 
 def _restore(
@@ -97,12 +103,13 @@ def _restore(
     return record.trace(runs), record
 
 
-def _save(slot: str, record: Record, sizes: KnownSizes) -> None:
+def _save(slot: str, record: Record, sizes: KnownSizes, state: Digests) -> None:
     try:
         effects = sizes.effects()
         if effects is None or (record.calling and record.calling.overlaps):
             raise NotStorable("tracing relied on more than the values of sizes")
-        store.save(slot, pickle.dumps((effects, record.parts())))
+        state = torch_state.current() | state  # with the modules that tracing has imported
+        store.save(slot, pickle.dumps((state, (effects, record.parts()))))
     except Exception as error:
         log.info("a trace is not cached: %s", error)
 

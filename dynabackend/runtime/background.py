@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 
 from dynabackend.torch_api.ops import compile_lock
+from dynabackend_codegen.locks import undoing
 
 # A call takes the GIL back after each kernel, and would wait 5 ms for it every time.
 _SWITCH_SECONDS = 5e-5
@@ -34,10 +35,9 @@ class Job:
     def _run(self, work: Callable[[], None]) -> None:
         with compile_lock:
             usual = sys.getswitchinterval()
-            sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
-            try:
-                work()
-            except Exception as error:
-                self._error = error
-            finally:
-                sys.setswitchinterval(usual)
+            with undoing(lambda: sys.setswitchinterval(usual)):
+                sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
+                try:
+                    work()
+                except Exception as error:
+                    self._error = error

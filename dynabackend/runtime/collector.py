@@ -1,17 +1,15 @@
-"""Keeps Python's cycle collector from running during a compilation."""
+"""Keeps Python's cycle collector from running for a while."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dynabackend_codegen.locks import undoing
+
 
 @contextmanager
 def paused_collection() -> Iterator[None]:
-    """Compiling makes many objects that live on, and each full collection visits all of torch's."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
+    """Stop collections in all threads, though not in a child that one of them forks."""
+    with undoing(gc.enable if gc.isenabled() else lambda: None):
+        gc.disable()
         yield
-    finally:
-        if was_enabled:
-            gc.enable()

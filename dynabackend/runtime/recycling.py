@@ -22,12 +22,13 @@ from dynabackend.targets import memory
 from dynabackend.torch_api.core import empty_on_cpu, reinterpret, storage_handle, storage_use_count
 
 SMALLEST_BYTES = 512 << 10
-MOST_BYTES = 512 << 20
+MOST_BYTES = 256 << 20
 # A training step needs its blocks at different times, so together they exceed its peak.
 _SLACK = 1.5
 
 # Tensors hold a storage in C++; `untyped_storage()` hands out its one Python object.
 _COUNTERS = (storage_use_count, sys.getrefcount)
+_bytes_of = operator.attrgetter("nbytes")
 
 # Tensors made in inference mode are of another kind than those made outside it.
 _Key = tuple[int, torch.dtype, bool]
@@ -92,6 +93,9 @@ def _lent(block: _Block, shape: Sequence[int], strides: Sequence[int]) -> torch.
     tensor = reinterpret(block.tensor, shape, strides, 0)
     if block.nbytes <= MOST_BYTES:
         _pool[block] = True
+        # Other threads have made room for their own blocks only.
+        while sum(map(_bytes_of, blocks := list(_pool))) > MOST_BYTES:
+            _pool.pop(blocks[0], None)
     return tensor
 
 

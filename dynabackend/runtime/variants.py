@@ -11,7 +11,7 @@ from typing import Any
 from dynabackend.options import LIVE_MATRICES, Options
 from dynabackend.runtime.aten_graph import AtenGraph
 from dynabackend.runtime.background import Job
-from dynabackend.runtime.collector import paused_collection
+from dynabackend.runtime.compiling import compiling
 from dynabackend.runtime.executable import Executable, Request, Run
 from dynabackend.torch_api.dynamo import current_stance
 from dynabackend.torch_api.ops import compile_lock
@@ -171,7 +171,7 @@ class Variants:
         return self._function(request, self._stopgap())
 
     def _function(self, request: Request, otherwise: Run) -> Run:
-        with compile_lock, paused_collection():
+        with compiling():
             executable = self._build(request)
             if executable is None:
                 return self._through_aten

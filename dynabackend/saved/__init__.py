@@ -28,11 +28,10 @@ from dynabackend.frontend.capture.autograd import finish
 from dynabackend.frontend.capture.flex import spell_out_flex_attention
 from dynabackend.frontend.eager import run_eagerly
 from dynabackend.options import Options, parse_options
-from dynabackend.runtime.collector import paused_collection
+from dynabackend.runtime.compiling import compiling
 from dynabackend.runtime.executable import Run
 from dynabackend.saved import archive, v1
 from dynabackend.torch_api.core import dual_level
-from dynabackend.torch_api.ops import compile_lock
 from dynabackend.torch_api.saving import TRITON_CALLS, SerializableCallable
 
 _READERS = {1: v1.read}
@@ -69,7 +68,7 @@ class SavedFunction(SerializableCallable):
 
     def _finish(self, args: Sequence[Any]) -> Callable[..., Any]:
         """Wrap the programs at the first call, whose inputs and modes torch has checked."""
-        with compile_lock, paused_collection():
+        with compiling():
             if self.function is None:
                 module = functools.partial(self._eager_module, len(args))
                 tracer = functools.partial(trace, self.compiler)
@@ -116,7 +115,7 @@ class SavedFunction(SerializableCallable):
         compiler = Compiler(parse_options(options=contents.options))
         programs = {role: Programs(compiler, x, x) for role, x in contents.graphs.items()}
         saved = cls(compiler, Record(contents.calling, programs, contents.wrappers), contents.eager)
-        with compile_lock, paused_collection():
+        with compiling():
             for role, each in programs.items():
                 key, dumped = contents.programs[role]
                 built = each.load(dumped if key == each.code_key() else [])

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from dynabackend_codegen.locks import undoing
+
 
 @contextmanager
 def required() -> Iterator[None]:
@@ -23,6 +25,15 @@ def require(owner: object, *paths: str) -> tuple[str, ...]:
     with required():
         attrgetter(*paths)(owner)
     return paths
+
+
+@contextmanager
+def replacing(module: object, **values: Any) -> Iterator[None]:
+    """Replace names in a module of torch's compiler. The caller holds the compile lock."""
+    earlier = {name: getattr(module, name) for name in values}
+    with undoing(lambda: vars(module).update(earlier)):
+        vars(module).update(values)
+        yield
 
 
 def reader(sample: object, path: str) -> Callable[[Any], Any]:

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, handle_sym_dispatch
 
-from dynabackend.torch_api import required
+from dynabackend.torch_api import replacing, required
 from dynabackend.torch_api.shape_effects import restart_with_constants, specialised_floats
 from dynabackend.torch_api.symbols import expr_of
 
@@ -39,12 +39,8 @@ def keeping_python_arithmetic() -> Iterator[None]:
 
     Tensor ops never raise, round `//` otherwise, and get the formula as sympy has rearranged it.
     """
-    earlier = graph_compile.tensorify_python_scalars
-    vars(graph_compile)["tensorify_python_scalars"] = _tensorify_if_exact
-    try:
+    with replacing(graph_compile, tensorify_python_scalars=_tensorify_if_exact):
         yield
-    finally:
-        vars(graph_compile)["tensorify_python_scalars"] = earlier
 
 
 @required()

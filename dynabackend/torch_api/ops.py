@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from dynabackend.torch_api import reader, require, required
+from dynabackend_codegen.locks import undoing
 
 with required():
     from torch._dynamo.convert_frame import compile_lock
@@ -64,18 +65,15 @@ def unwrap_custom_op(op: Any) -> Any:
 def python_kernels(kernels: Mapping[tuple[Any, str], Callable[..., Any] | None]) -> Iterator[None]:
     """Set the kernels that tracing prefers to ATen's, by op and dispatch key. None removes one."""
 
-    def swap(op: Any, name: str, kernel: Callable[..., Any] | None) -> Any:
-        key = getattr(torch.DispatchKey, name)
-        earlier = op.py_kernels.pop(key, None)
-        if kernel is not None:
-            op.py_kernels[key] = kernel
-        op._dispatch_cache.clear()
-        return earlier
+    def install(kernels: Mapping[tuple[Any, str], Callable[..., Any] | None]) -> None:
+        for (op, name), kernel in kernels.items():
+            op.py_kernels.pop(key := getattr(torch.DispatchKey, name), None)
+            if kernel is not None:
+                op.py_kernels[key] = kernel
+            op._dispatch_cache.clear()
 
     with compile_lock:  # the tables are shared by all threads
-        earlier = {place: swap(*place, kernel) for place, kernel in kernels.items()}
-        try:
+        earlier = {(op, x): op.py_kernels.get(getattr(torch.DispatchKey, x)) for op, x in kernels}
+        with undoing(lambda: install(earlier)):
+            install(kernels)
             yield
-        finally:
-            for place, kernel in earlier.items():
-                swap(*place, kernel)

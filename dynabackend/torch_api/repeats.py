@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from dynabackend.torch_api import require, required
+from dynabackend.torch_api import replacing, require, required
 
 with required():
     from torch._functorch._aot_autograd import graph_compile
@@ -32,12 +32,8 @@ def starts_a_transform(target: Any) -> bool:
 @contextmanager
 def leaving_floats_alone() -> Iterator[None]:
     """Skip the pass that makes Dynamo start again for each float that a graph does not use."""
-    original = graph_compile.tensorify_python_scalars
-    vars(graph_compile)["tensorify_python_scalars"] = lambda *_: None
-    try:
+    with replacing(graph_compile, tensorify_python_scalars=lambda *_: None):
         yield
-    finally:
-        vars(graph_compile)["tensorify_python_scalars"] = original
 
 
 def copy_node(graph: fx.Graph, node: fx.Node, copies: Mapping[fx.Node, fx.Node]) -> fx.Node:

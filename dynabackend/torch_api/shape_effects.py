@@ -49,7 +49,8 @@ class KnownSizes:
         if not (env and env.var_to_range):
             return []
         asserted = {each.expr for group in env.deferred_runtime_asserts.values() for each in group}
-        groups = ({guard.expr for guard in env.guards}, asserted, env.divisible, env.size_like)
+        sizes = getattr(env, "size_like", ())  # torch 2.16 has no such symbols
+        groups = ({guard.expr for guard in env.guards}, asserted, env.divisible, sizes)
         texts = [sorted(map(str, group)) for group in groups]
         return [*texts, self._facts(env.var_to_range), sorted(specialised_floats())]
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from dynabackend.torch_api import require, required
+from dynabackend.torch_api import replacing, require, required
 
 with required():
     from torch._functorch import config
@@ -83,11 +83,8 @@ def recording_wrappers() -> Iterator[list[bytes | Exception]]:
 
     names = ("_cache_inference_info", "_cache_autograd_info")
     originals = {name: vars(graph_compile)[name] for name in names if name in vars(graph_compile)}
-    vars(graph_compile).update({name: partial(spy, each) for name, each in originals.items()})
-    try:
+    with replacing(graph_compile, **{name: partial(spy, x) for name, x in originals.items()}):
         yield recorded
-    finally:
-        vars(graph_compile).update(originals)
 
 
 class TorchPickler(pickle.Pickler):

@@ -142,7 +142,7 @@ def test_what_is_kept_is_bounded(count):
     watched = [*map(watch, held)]
     held.clear()
     kept = sum(not reference.expired() for reference in watched)
-    assert kept == recycling.MOST_BYTES // (4 * count)
+    assert kept == (256 << 20) // (4 * count)  # as documented
 
 
 def test_a_step_that_needs_many_sizes_in_turn_finds_them_all_again():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
 import itertools
 import sys
 import threading
@@ -17,22 +16,20 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
-from dynabackend_codegen.cache import DiskCache
+from dynabackend_codegen.cache import DiskCache, source_digest
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.ir.prims import PRIMS
-from dynabackend_codegen.locks import fork_safe_lock
-
-
-def _source_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
-
+from dynabackend_codegen.locks import fork_safe_lock, wait_at_forks
 
 # Read on import, since the files may be upgraded while a process goes on running the old ones.
-COMPILER = (_source_digest(), llvmlite.__version__, llvm.llvm_version_info)
+COMPILER = (
+    source_digest(str(Path(__file__).parents[1])),
+    llvmlite.__version__,
+    llvm.llvm_version_info,
+)
 _lock = fork_safe_lock()
+# A fork waits for the short calls that llvmlite makes under its lock, which leave LLVM in flux.
+wait_at_forks(ffi.lib._lock._lock)
 _per_thread = threading.local()
 _symbols: dict[str, int] = {}
 _library_numbers = itertools.count()

@@ -1,0 +1,46 @@
+"""The state of the process in which graphs are traced and compiled."""
+
+import functools
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from dynabackend.runtime.collector import paused_collection
+from dynabackend.torch_api.core import without_dispatch_modes
+from dynabackend.torch_api.ops import compile_lock
+from dynabackend_codegen.locks import undone_in_children
+
+_ENOUGH_FOR_THREADS = 1 << 17
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Hold the compile lock, and change nothing that another thread or a forked child can see."""
+    with compile_lock, undone_in_children(_free_cached_properties), ExitStack() as stack:
+        # Compiling makes many objects that live on, and each full collection visits all of torch's.
+        if threading.active_count() == 1:
+            stack.enter_context(paused_collection())
+        # Constants keep their values, so that the same code suits calls in either mode.
+        if _flushes_denormals():
+            with without_dispatch_modes():  # torch's threads take the mode in which they start
+                torch.ones(_ENOUGH_FOR_THREADS, device="cpu")
+            torch.set_flush_denormal(False)  # for this thread alone
+            stack.callback(torch.set_flush_denormal, True)
+        yield
+
+
+def _flushes_denormals() -> bool:
+    return sys.float_info.min / 2 == 0
+
+
+def _free_cached_properties() -> None:
+    """Python 3.11 computes a `cached_property` under a lock that all instances share."""
+    for name, module in list(sys.modules.items()) if sys.version_info < (3, 12) else ():
+        if name.startswith("dynabackend"):
+            classes = (x for x in vars(module).values() if isinstance(x, type))
+            for member in (member for each in classes for member in vars(each).values()):
+                if isinstance(member, functools.cached_property):
+                    vars(member)["lock"] = threading.RLock()
