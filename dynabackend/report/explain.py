@@ -7,17 +7,18 @@ import html
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from dynabackend.backend import backend
 from dynabackend.frontend.eager import EagerGraph
 from dynabackend.options import parse_options
 from dynabackend.pipeline import Compilation
-from dynabackend.report import dynamo, isolation
+from dynabackend.report import dynamo, isolation, meta_tensors
 from dynabackend.report.breaks import collecting_breaks
 from dynabackend.report.describing import describe, shown_steps
 from dynabackend.report.findings import Fallback, Findings, GraphReport, Kernel, Label, LibraryCall
@@ -77,25 +78,28 @@ def explain(
     """Return a function that compiles `fn`, calls it once, and returns a `Report` on that call.
 
     `target` is None for the inputs' device, "cpu", or a GPU such as "cuda:90" or "hip:gfx942", for
-    which CPU inputs will do. With `timed`, it calls `fn` several more times and measures each step.
-    `compile_kwargs` are those of `torch.compile`.
+    which CPU inputs will do. Meta inputs stand for those of a GPU. With `timed`, it calls `fn`
+    several more times and measures each step. `compile_kwargs` are those of `torch.compile`.
     """
     if compile_kwargs.pop("backend", "dynabackend") != "dynabackend":
         raise ValueError("explain describes only backend='dynabackend'.")
-    options = options_for(
-        target, compile_kwargs.pop("mode", None), compile_kwargs.pop("options", None), timed
-    )
+    mode, chosen = compile_kwargs.pop("mode", None), compile_kwargs.pop("options", None)
+    named = options_for(target, mode, chosen, timed).get("target")
 
     def run(*args: Any, **kwargs: Any) -> Report:
         report = Report()
         recorder = Recorder(report, timed)
+        is_meta = any(isinstance(x, Tensor) and x.is_meta for x in tree_leaves((args, kwargs)))
+        place = meta_tensors.TARGET if is_meta and named is None else target
+        options = options_for(place, mode, chosen, timed)
 
         def record_inner(module: fx.GraphModule, examples: Sequence[Any], **given: Any) -> Any:
-            own = options_for(target, given.get("mode"), given.get("options"), timed)
+            own = options_for(place, given.get("mode"), given.get("options"), timed)
             return recorder(module, examples, own)
 
         with (
             isolation.leaving_no_trace(),
+            meta_tensors.dispatching_as_on_a_gpu() if is_meta else nullcontext(),
             isolation.redirecting_backend(record_inner),
             collecting_breaks(report.graph_breaks),
         ):

@@ -11,6 +11,7 @@ from dynabackend.torch_api import reader, require, required
 from dynabackend_codegen.locks import undoing
 
 with required():
+    from torch._decomp import global_decomposition_table
     from torch._dynamo.convert_frame import compile_lock
     from torch._higher_order_ops import auto_functionalize, effects, triton_kernel_wrap
     from torch._higher_order_ops.flex_attention import flex_attention
@@ -18,6 +19,7 @@ with required():
     from torch._higher_order_ops.wrap import tag_activation_checkpoint
     from torch._inductor.inductor_prims import fma as inductor_fma
     from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
+    from torch._subclasses.fake_tensor import fake_tensor_tls
     from torch.fx._pytree import tree_flatten_spec
 
     # The functional forms of a user's mutating op and Triton kernel, and their implementations.
@@ -34,6 +36,7 @@ with required():
 schema_of, overload_name = reader(inductor_fma, "_schema"), reader(inductor_fma, "_overloadname")
 codegen_of = reader(torch.fx.Graph(), "_codegen")
 require(inductor_fma, "py_kernels", "_dispatch_cache")
+require(fake_tensor_tls, "allow_non_fake_inputs_override")
 
 
 def is_mutating(op: Any) -> bool:
@@ -59,6 +62,32 @@ def has_effects(op: Any) -> bool:
 @required()
 def unwrap_custom_op(op: Any) -> Any:
     return op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
+
+
+@required()
+def composites_with_meta_kernels() -> list[OpOverload]:
+    """List the ops that torch takes apart on a GPU, and keeps whole on meta tensors."""
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    ops = (op for table in global_decomposition_table.values() for op in table)
+    return [
+        op
+        for op in ops
+        if isinstance(op, OpOverload)
+        and torch.DispatchKey.Meta in op.py_kernels
+        and has(op.name(), "CompositeImplicitAutograd")
+        and not has(op.name(), "CUDA")
+    ]
+
+
+@contextmanager
+def faking_real_operands() -> Iterator[None]:
+    """Have tracing on this thread accept a real tensor as an operand, and make it a constant."""
+    earlier = fake_tensor_tls.allow_non_fake_inputs_override
+    fake_tensor_tls.allow_non_fake_inputs_override = True
+    try:
+        yield
+    finally:
+        fake_tensor_tls.allow_non_fake_inputs_override = earlier
 
 
 @contextmanager
