@@ -45,17 +45,17 @@ UNCHECKED_OUT = {"amax", "amin", "aminmax", "complex", "gather", "multinomial"}
 INEXACT_IN_EAGER = {f"special.bessel_{kind}" for kind in ("j0", "j1", "y0", "y1")}
 
 
-def applies(entry, dtype, variant):
+def applies(entry, dtype, variant, device="cpu"):
     if dtype == torch.float64 and entry.full_name in INEXACT_IN_EAGER:
         return False
     if variant == "errors":
         return entry.error_inputs_func is not None and dtype == torch.float32
     if variant == "gradients":
-        return is_inexact(dtype) and dtype in entry.supported_backward_dtypes("cpu")
-    return entry.supports_dtype(dtype, "cpu")
+        return is_inexact(dtype) and dtype in entry.supported_backward_dtypes(device)
+    return entry.supports_dtype(dtype, device)
 
 
-def check_entry(entry, dtype, variant, samples=4, seed=0, target=None):
+def check_entry(entry, dtype, variant, samples=4, seed=0, target=None, device="cpu"):
     """Returns an outcome for each of the chosen samples."""
     # Random ops reseed inside their entry, which a graph does not record. We seed around the call.
     unseeded = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -66,12 +66,12 @@ def check_entry(entry, dtype, variant, samples=4, seed=0, target=None):
         torch.manual_seed(seed)
         check = _Check(entry, variant, target)
         if variant == "errors":
-            return [check.of_invalid(error.sample_input) for error in entry.error_inputs("cpu")]
-        return check.of_valid(_choose_samples(entry, dtype, variant, samples, seed))
+            return [check.of_invalid(error.sample_input) for error in entry.error_inputs(device)]
+        return check.of_valid(_choose_samples(entry, dtype, variant, samples, seed, device))
 
 
-def _choose_samples(entry, dtype, variant, count, seed):
-    offered = entry.sample_inputs("cpu", dtype, variant == "gradients", set_seed=False)
+def _choose_samples(entry, dtype, variant, count, seed, device):
+    offered = entry.sample_inputs(device, dtype, variant == "gradients", set_seed=False)
     offered = [sample for sample, _ in zip(offered, range(SAMPLES_CONSIDERED), strict=False)]
     chosen = random.Random(seed).sample(offered, min(count, len(offered)))
     if variant == "noncontiguous":

@@ -14,9 +14,7 @@ from dynabackend.options import Options
 from dynabackend.pipeline import Pipeline
 from dynabackend.planning import costs
 from dynabackend.targets import memory
-from dynabackend.targets.cpu import CpuTarget
 from dynabackend.targets.selection import targets_for
-from dynabackend_codegen.cpu.schedule import splitting, staging
 from dynabackend_codegen.staging import mask_bounds
 from tests.fuzz.judge import faults
 from tests.fuzz.programs import Generator, random_features
@@ -66,9 +64,9 @@ def random_policy(seed, boldness):
     return policy
 
 
-def random_target(random, options, policy):
+def random_target(random, options, policy, device):
     """Returns a target so small that small programs take the paths of large ones."""
-    target = targets_for(options)(torch.device("cpu"))
+    target = targets_for(options)(device)
     machine = dataclasses.replace(
         target.machine,
         launch=target.machine.launch * random.choice([1e-5, 1e-2, 1]),
@@ -79,29 +77,33 @@ def random_target(random, options, policy):
     )
     if options.target == "reference":  # it has no schedules
         return dataclasses.replace(target, machine=machine)
-    if not isinstance(target, CpuTarget):
+    if target.language != "llvm":
         return dataclasses.replace(target, machine=machine, policy=policy)
     host = dataclasses.replace(target.host, l2_bytes=random.choice([256, 8192, 1 << 20]))
-    return CpuTarget(machine, dataclasses.replace(host, cores=random.choice([2, 64])), policy)
+    return type(target)(machine, dataclasses.replace(host, cores=random.choice([2, 64])), policy)
 
 
 @contextlib.contextmanager
-def random_pipeline(random, options, observer):
+def random_pipeline(random, options, observer, device):
     """Yields a compiler with random plans and schedules, and where it places the guard pages."""
     policy = random_policy(random.random(), random.choice([0, 0.1, 0.4]))
-    target, at_end = random_target(random, options, policy), random.random() < 0.7
+    target, at_end = random_target(random, options, policy, device), random.random() < 0.7
     patches = [
         (costs, "LARGEST_REGION", random.choice([10, 600, 600])),
         (mask_bounds, "SHORTEST_LOOP", random.choice([2, 2, 128])),
         (mask_bounds, "NEGLIGIBLE", random.choice([1e-3, 1e-3, 16])),
-        (splitting, "COLUMN_BLOCK", random.choice([16, 1024])),
-        (staging, "LONG_ROW", random.choice([16, 1 << 15])),
         (memory, "empty_on_cpu", lambda *layout: guarded_empty(*layout, at_end=at_end)),
     ]
+    if target.language == "llvm":  # a machine with a GPU need not have llvmlite
+        from dynabackend_codegen.cpu.schedule import splitting, staging
+
+        patches.append((splitting, "COLUMN_BLOCK", random.choice([16, 1024])))
+        patches.append((staging, "LONG_ROW", random.choice([16, 1 << 15])))
+    targets = lambda place: target if place == device else None
     with contextlib.ExitStack() as stack:
         for owner, name, value in patches:
             stack.enter_context(mock.patch.object(owner, name, value))
-        yield Pipeline(options, observer, lambda _: target, policy).compile_captured, at_end
+        yield Pipeline(options, observer, targets, policy).compile_captured, at_end
 
 
 @dataclasses.dataclass
@@ -117,28 +119,39 @@ def check_random_program(random, target_name="cpu"):
     return check_script(Generator(random, random_features(random), target_name).script()).kernels
 
 
-def check_script(script):
+def check_script(script, device="cpu"):
     namespace = {"__name__": __name__}
     exec(script, namespace)
     try:
-        return check(namespace["program"], namespace["calls"], **namespace["settings"])
+        calls = [[_moved(x, device) for x in inputs] for inputs in namespace["calls"]]
+        return check(namespace["program"], calls, device=device, **namespace["settings"])
     except Exception as error:
         error.add_note(f"\n{script}")
         raise
 
 
-def check(program, calls, target="cpu", decisions=0, reassociate=False, **settings):
+def _moved(x, device):
+    """Returns the tensor on `device`, with its strides and what lies in their gaps."""
+    if x is None or x.device.type == device:
+        return x
+    memory = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).to(device)
+    moved = memory.as_strided(x.shape, x.stride(), x.storage_offset())
+    return moved.detach().requires_grad_(x.requires_grad)
+
+
+def check(program, calls, target="cpu", decisions=0, reassociate=False, device="cpu", **settings):
     """Compiles `program` once, and raises if it differs from eager on the inputs of any call.
 
     `decisions` seeds the random plans and schedules. `settings` are the fields of `_Case`.
     """
     case, compilations, outcome = _Case(program, **settings), [], Outcome()
     options = Options(strict=True, target=target, reassociate=reassociate)
-    with random_pipeline(Random(decisions), options, compilations.append) as (backend, at_end):
+    device, observer = torch.empty(0, device=device).device, compilations.append
+    with random_pipeline(Random(decisions), options, observer, device) as (backend, at_end):
         ours = case.compiled(backend)
 
         def guarded(x):
-            return guarded_empty(x.shape, x.stride(), x.dtype, at_end).copy_(x)
+            return guarded_empty(x.shape, x.stride(), x.dtype, at_end).copy_(x) if x.is_cpu else x
 
         for number, inputs in enumerate(calls):
             if number and not ours.accepts([x for x in inputs if x is not None]):
@@ -228,7 +241,7 @@ class _Case:
                 tangent = torch.randint(-3, 4, x.shape, generator=torch.manual_seed(seed))
                 tangent = tangent * (2 - 1j) if x.is_complex() else tangent
                 outputs.append(x)
-                tangents.append(prepare(tangent.to(x.dtype)))
+                tangents.append(prepare(tangent.to(x)))
         gradients = [None] * len(sources)
         if outputs:
             settings = {"allow_unused": True, "create_graph": self.create_graph}

@@ -300,7 +300,7 @@ class _OtherRounding(TorchDispatchMode):
     def _nudged(self, x, limits, ulps, groups=0):
         """Equal elements of a group move alike, so ties stay ties and constant rows constant."""
         salt, factor = self.random.getrandbits(63), self.random.getrandbits(63) | 1
-        bits = x.view(torch.int64) ^ groups
+        bits = x.view(torch.int64) ^ torch.as_tensor(groups, device=x.device)
         noise = ((bits ^ (bits >> 32) ^ salt) * factor).double() * (ulps / 2**63)
         moved = x + noise * x.abs().clamp(min=limits.tiny) * limits.eps
         stays = (x == 0) | ~x.isfinite() | ((x.abs() <= limits.max) & (moved.abs() > limits.max))

@@ -456,12 +456,13 @@ class Generator:
         """Masked terms of a reduction may be skipped."""
         x, random = self.pick(), self.random
         f, reach = f"{x}.float()", random.choice([1, 3, 20])
-        ahead = f"(torch.arange({x}.shape[-1]) - torch.arange({x}.shape[-2])[:, None])"
+        row, column = (f"torch.arange({x}.shape[{dim}], device={x}.device)" for dim in (-2, -1))
+        ahead = f"({column} - {row}[:, None])"
         masks = [f"{ahead} > {random.randint(-2, 2)}", f"{ahead}.abs() > {reach}"]
         masks += [f"({ahead} > 0) | ({ahead} < -{reach})", f"{ahead} // {reach} != 0"]
         if random.random() < 0.25:
             lengths = self.new_input([self.shape(x)[-2]], torch.int64, None, self.shape(x)[-1])
-            masks = [f"torch.arange({x}.shape[-1]) >= {lengths}[:, None]"]
+            masks = [f"{column} >= {lengths}[:, None]"]
         mask, dim = random.choice(masks), random.choice([-1, -1, -2])
         fill = random.choice(["-torch.inf", "torch.finfo(torch.float32).min", "-1e9"])
         filled, y = f"{f}.masked_fill({mask}, {fill})", self.partner(x)
