@@ -12,7 +12,16 @@ import torch
 
 from benchmarks.harness.race import seconds_per_call
 
-_PACKAGES = ("dynabackend", "torch", "llvmlite", "transformers", "timm", "openvino", "pykeops")
+_PACKAGES = (
+    "dynabackend",
+    "torch",
+    "triton",
+    "llvmlite",
+    "transformers",
+    "timm",
+    "openvino",
+    "pykeops",
+)
 
 
 def proc_field(file: str, name: str) -> str:

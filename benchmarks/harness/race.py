@@ -139,10 +139,12 @@ def undisturbed() -> Iterator[None]:
         raise NotCompiled("Dynamo compiled again while the contestants were timed")
 
 
-def take_turns(turns: Sequence[Callable[[], object]], seconds: float) -> None:
+def take_turns(
+    turns: Sequence[Callable[[], object]], seconds: float, least_rounds: int = MIN_ROUNDS
+) -> None:
     """Rotates the order from round to round, so that the host's drift falls on all alike."""
     deadline, rounds = time.perf_counter() + seconds, 0
-    while rounds < MIN_ROUNDS or time.perf_counter() < deadline:
+    while rounds < least_rounds or time.perf_counter() < deadline:
         first = rounds % len(turns)
         for turn in (*turns[first:], *turns[:first]):
             turn()

@@ -36,7 +36,8 @@ def in_float64(program: Program) -> Program:
 
 def cotangent(output: Tensor) -> Tensor:
     """The gradient fed to `output`: the same values whatever its precision and strides."""
-    return torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
+    generator = torch.Generator(output.device).manual_seed(1)
+    return torch.randn(output.shape, generator=generator, device=output.device).to(output)
 
 
 class Step:

@@ -1,13 +1,14 @@
 """The table of workloads, which the modules that define them fill."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 Program = tuple[Callable[..., Any], tuple[Any, ...]]
 Builder = Callable[[], Program]
+T = TypeVar("T", bound=Any)
 
 
 @dataclass(frozen=True)
@@ -37,3 +38,14 @@ def workload(suite: str) -> Callable[[Builder], Builder]:
         return builder
 
     return register
+
+
+def chosen(names: Sequence[str], table: Mapping[str, T]) -> list[T]:
+    """Return the workloads of `table` that `names` name, directly or by their suite."""
+    suites = dict.fromkeys(each.suite for each in table.values())
+    if unknown := [name for name in names if name not in suites and name not in table]:
+        raise ValueError(
+            f"unknown name {', '.join(unknown)}; the suites are {', '.join(suites)}, "
+            f"and the workloads are {', '.join(table)}"
+        )
+    return [each for each in table.values() if each.name in names or each.suite in names]

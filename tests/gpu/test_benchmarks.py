@@ -4,13 +4,13 @@ import itertools
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 pytest.importorskip("triton")
 
-from benchmarks import gpu, gpu_counts
-from benchmarks.harness.contestants import CONTESTANTS, Contestant
+from benchmarks import gpu_counts
+from benchmarks.gpu import race, resources, workloads
 from benchmarks.workloads import WORKLOADS
+from dynabackend_codegen.gpu.arch import GpuArch
 from tests.support import compile_strict
 
 
@@ -27,65 +27,34 @@ def test_a_kernel_product_moves_a_tenth_of_inductors_bytes():
     assert 4096 * (3 + 3 + 4 + 4) * 4 <= ours.bytes <= theirs.bytes / 10
 
 
-@pytest.mark.parametrize("name", gpu.GROWTH)
-def test_enlarged_arguments_fit_their_programs(name):
-    with torch.device("meta") as device:
-        _, usual = WORKLOADS[name].build()
-        fn, args = gpu.enlarged(WORKLOADS[name], device).build()
-        fn(*args)
-    assert args[0].numel() >= 4 * usual[0].numel()
-
-
-LIBRARY_MODELS = ("models", "vision", "vision_training", "language", "language_extra")
-
-
-@pytest.mark.parametrize(
-    "name", [each.name for each in WORKLOADS.values() if each.suite not in LIBRARY_MODELS]
-)
-def test_programs_make_their_tensors_where_their_arguments_are(name):
-    """Dynamo in torch 2.11 does not follow `with device:`, so the programs cannot rely on it."""
-    with torch.device("meta") as device:
-        fn, args = gpu.enlarged(WORKLOADS[name], device).build()
-    assert all(result.is_meta for result in tree_leaves(fn(*args)))
-
-
 def test_each_kernel_is_timed_on_its_own():
     compiled = compile_strict(torch.sin, target="cuda:90")
     x = torch.empty(1000, device="meta", requires_grad=True)
     readings = itertools.cycle([1.0, 3.0])
 
-    def timer(work, device):
+    def timer(work):
         work()
         return next(readings)
 
     step = lambda: torch.autograd.grad(compiled(x), x, torch.empty_like(x))
     step()  # as in a race, the kernels are compiled before they are timed
-    forward, backward = gpu.time_kernels(step, x.device, timer)
-    assert forward == gpu.KernelTime("sin_kernel", 8000, 1.0)
-    assert (backward.bytes_moved, backward.seconds) == (12000, 3.0)
+    forward, backward = race.time_kernels(step, timer)
+    assert forward == ("sin_kernel", 1.0) and backward[1] == 3.0
 
 
-def test_a_race_checks_and_times_each_contestant(monkeypatch):
-    """On the CPU, with a peer that gives wrong results."""
-    wrong = Contestant("inductor", lambda module, examples: lambda x, y: (x,))
-    monkeypatch.setitem(CONTESTANTS, "inductor", wrong)
-    device = torch.device("cpu")
-    outcome = gpu.race(gpu.enlarged(WORKLOADS["tiny_chain"], device), device, lambda *_: 1.0)
-    assert outcome.seconds == {"eager": 1.0, "dynabackend": 1.0}
-    assert outcome.wall_seconds.keys() == outcome.seconds.keys()
-    assert outcome.failures["inductor"].startswith("WrongResult")
+@pytest.mark.parametrize("name", ["causal_attention_step", "contrastive_loss_step"])
+def test_matrices_stream_on_ordinary_cards(name):
+    cards = ["cuda:75", "cuda:86", "cuda:120"]
+    for plans in resources.plans_of(workloads.WORKLOADS[name], cards).values():
+        assert [each.role for each in plans] == ["forward", "backward"]
+        assert all(each.kernels and not each.plan.graph.calls for each in plans)
+        assert resources.largest_bytes(plans) <= 64 << 20  # the matrix has 512 MiB or more
 
 
-def test_a_failed_contestant_leaves_no_mean():
-    times = {"eager": 4e-3, "inductor": 2e-3, "dynabackend": 1e-3}
-    walls = times | {"dynabackend": 3e-3}
-    outcomes = [
-        gpu.Outcome("fine", "outer", [gpu.KernelTime("add_kernel", 10**9, 1e-3)], times, walls),
-        gpu.Outcome("broken", "reduction", [], {"eager": 1e-3}, {}, {"dynabackend": "wrong"}),
-    ]
-    rows, means, walls, kernels, failures = gpu.sections(outcomes, bandwidth=2e12)
-    assert rows.splitlines()[2].replace(" ", "").endswith("|4.00x|2.00x|")
-    assert kernels.replace(" ", "").splitlines()[2:] == ["|fine|add_kernel|1000.000|1ms|50%|"]
-    assert [line.split("|")[2].strip() for line in means.splitlines()[2:]] == ["2.00x", "-"]
-    assert walls.replace(" ", "").splitlines()[2] == "|fine|4ms|2ms|3ms|"
-    assert failures == "- broken, dynabackend: wrong"
+def test_attention_at_full_size_fits_ordinary_cards(monkeypatch):
+    found = resources.usages_of(workloads.WORKLOADS["causal_attention"], ["cuda:75", "cuda:89"])
+    for usage in found.values():
+        assert usage.launches and usage.registers and not (usage.failures or usage.spilled_bytes)
+    monkeypatch.setattr(GpuArch, "shared_bytes", 0)
+    usage = resources.usages_of(workloads.WORKLOADS["softmax"], ["cuda:75"])["cuda:75"]
+    assert "more shared memory" in usage.failures[0]

@@ -6,12 +6,12 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 pytest.importorskip("triton")
 
-from benchmarks import gpu, gpu_check
-from benchmarks.jobs import Result
+from benchmarks.gpu import card, check, race
+from benchmarks.harness.contestants import Contestant
+from benchmarks.harness.jobs import Pool, Result
 
 
 @pytest.fixture
@@ -19,58 +19,72 @@ def command(pytestconfig, tmp_path):
     def run(*arguments, python=sys.executable):
         script = pytestconfig.rootpath / "scripts" / "gpu-check"
         environment = os.environ | {"PYTHON": str(python), "PYTHONPATH": ""}
-        done = subprocess.run(
-            [script, "out", *arguments], cwd=tmp_path, env=environment, capture_output=True
-        )
-        return done.returncode, json.loads((tmp_path / "out" / "results.json").read_text())
+        settings = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True}
+        return subprocess.run([script, "out", *arguments], **settings)
 
     return run
 
 
-def statuses(part):
-    return [result["status"] for result in part.values()]
-
-
-def test_a_rehearsal_runs_tests_and_compiles_workloads(command):
-    status, results = command("--rehearse", "--tests=outer_product", "--workloads=tiny_chain")
-    assert status == 0, results
-    assert statuses(results["tests"]) == ["passed"] * 2  # aligned and unaligned
-    assert results["benchmarks"]["tiny_chain"]["detail"] == "1 Triton functions compiled"
+def test_a_rehearsal_tests_and_races(command, tmp_path):
+    chosen = ["--tests=outer_product", "--samples=1", "--workloads=swiglu_step", "--processes=1"]
+    done = command("--rehearse", *chosen)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads((tmp_path / "out" / "results.json").read_text())
+    parts = (results[part].values() for part in ("tests", "OpInfo", "fuzzer", "workloads"))
+    assert [each["status"] for part in parts for each in part] == ["passed"] * 5
+    data = results["workloads"]["swiglu_step"]["data"]
+    assert len(data["kernels"]) == 2 and data["work"] == {"copy": 5 * 128 * 90 * 2}
+    assert all(x["error"] and x["device_seconds"] for x in data["entries"].values())
 
 
 def test_missing_packages_are_named(command, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
-    status, results = command(python=tmp_path / "bare" / "bin" / "python")
-    assert status == 1
-    assert [problem.split()[0] for problem in results["problems"]] == ["torch", "triton", "numpy"]
+    done = command(python=tmp_path / "bare" / "bin" / "python")
+    assert done.returncode == 1 and "lacks torch, triton, numpy" in done.stderr
+
+
+def test_a_wrong_result_fails_its_row_and_is_not_timed(monkeypatch):
+    wrong = Contestant("dynabackend", lambda module, examples: lambda x: (x,))
+    monkeypatch.setattr(race, "CONTESTANTS", (wrong, Contestant("eager")))
+    monkeypatch.setattr(race, "SECONDS", 0)
+    monkeypatch.setattr(card, "IS_REHEARSAL", True)
+    monkeypatch.setattr(card, "DEVICE", "cpu")
+    result = race.measure("softmax")
+    assert result.status == "failed" and result.detail.startswith("dynabackend: WrongResult")
+    assert [bool(x["device_seconds"]) for x in result.data["entries"].values()] == [False, True]
 
 
 def test_an_interrupted_run_keeps_its_results(monkeypatch, tmp_path):
-    def run_jobs(function, jobs, **settings):
-        if function.endswith("survey"):
-            yield jobs[0], Result("passed", data={"card": "A mock", "bandwidth": 1e12})
-        elif function.endswith("list_tests"):
-            yield jobs[0], Result("passed", data=["good", "bad", "slow"])
-        elif function.endswith("run_test"):
-            yield "good", Result("passed")
-            yield "bad", Result("failed", "in test_bad\nE   AssertionError: wrong\nE   more")
-        else:
-            outcome = gpu.Outcome(jobs[0], "elementwise", seconds=dict.fromkeys(gpu.RACED, 1e-3))
-            yield jobs[0], Result("passed", data=outcome)
-            raise KeyboardInterrupt
+    rates = {"copy": 1e12, "torch.float32": 5e13, "torch.bfloat16": 5e14}
+    answers = {
+        "": Result("passed", data={"name": "A mock", "memory": 16 << 30, "rates": rates}),
+        "some": Result("passed", data=["good", "bad", "slow"]),
+        "good": Result("passed"),
+        "bad": Result("failed", "in test_bad\nE   AssertionError: wrong\nE   more"),
+    }
 
-    monkeypatch.setattr(gpu_check, "run_jobs", run_jobs)
-    monkeypatch.setattr(gpu_check.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(sys, "argv", ["", str(tmp_path), "--workloads", "swiglu", "softmax"])
-    assert gpu_check.main() == 1
+    def run(pool, jobs, deadline):
+        yield from ((job, answers[job.argument]) for job in jobs if job.argument in answers)
 
-    assert (tmp_path / "summary.md").read_text().splitlines()[-4:] == [
+    def run_in_waves(pool, pairs, *limits):
+        seconds = {"eager": 4e-3, "inductor": 2e-3, "dynabackend": 1e-3}
+        entries = {name: {"device_seconds": each} for name, each in seconds.items()}
+        work = {"copy": 1e8, "torch.bfloat16": 2.5e11}
+        yield pairs[0][1], Result("passed", data={"entries": entries, "work": work})
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Pool, "run", run)
+    monkeypatch.setattr(Pool, "run_in_waves", run_in_waves)
+    chosen = ["--tests=some", "--samples=0", "--workloads", "swiglu", "softmax"]
+    assert check.main([str(tmp_path), *chosen]) == 1
+
+    summary = json.loads((tmp_path / "results.json").read_text())["summary"]
+    assert summary.splitlines()[-4:] == [
         "- The run was interrupted",
         "- tests: 1 passed, 1 failed, 1 out of time",
-        "  - `bad`: AssertionError: wrong",
-        "- benchmarks: 1 passed, 1 out of time",
+        "  - bad, failed: AssertionError: wrong",
+        "- workloads: 1 passed, 1 out of time",
     ]
-    speed = (tmp_path / "speed.md").read_text()
-    assert "|swiglu|1ms|1ms|1ms|1.00x|1.00x|" in speed.replace(" ", "")
-    assert "- softmax, all: out of time" in speed
+    rows = summary.replace(" ", "").splitlines()
+    assert "|swiglu|4ms|2ms|-|1ms|-|4.00x|2.00x|-|50%ofGEMM|" in rows
+    assert "|bandwidth|-|-|-|" in rows  # a mean must not gain from a missing row

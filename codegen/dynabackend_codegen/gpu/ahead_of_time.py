@@ -18,6 +18,7 @@ from dynabackend_codegen.gpu.schedule.extents import SizeValues
 from dynabackend_codegen.ir.dtypes import BOOL, DType
 
 _ALIGNMENT = 16
+_REGISTERS, _TENSOR_MEMORY_COLUMNS = 1 << 16, 512  # the most that one program can have
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,16 @@ class Binary:
     registers: int  # per thread
     spilled_bytes: int  # per thread
     shared_bytes: int
+    threads: int
+    tensor_memory_columns: int  # where sm_100 keeps the results of products
+
+    def lacks_on(self, arch: GpuArch) -> str | None:
+        """Return the resource for want of which a driver would refuse to launch this, if any."""
+        if self.shared_bytes > arch.shared_bytes:
+            return "shared memory"
+        if arch.backend == "cuda" and self.registers * self.threads > _REGISTERS:
+            return "registers"
+        return "tensor memory" if self.tensor_memory_columns > _TENSOR_MEMORY_COLUMNS else None
 
 
 def compile_module(module: Module, arch: GpuArch, values: SizeValues) -> list[Binary]:
@@ -84,7 +95,11 @@ def binary_of(compiled: Any, arch: GpuArch) -> Binary:
         binary, assembly = compiled.asm["hsaco"], compiled.asm["amdgcn"]
         registers = _figure(r"\.vgpr_count:\s+(\d+)", assembly)
         spilled = 4 * _figure(r"\.vgpr_spill_count:\s+(\d+)", assembly)
-    return Binary(compiled.name, binary, assembly, registers, spilled, compiled.metadata.shared)
+    used = compiled.metadata
+    threads, columns = used.num_warps * arch.warp_size, getattr(used, "tmem_size", None) or 0
+    return Binary(
+        compiled.name, binary, assembly, registers, spilled, used.shared, threads, columns
+    )
 
 
 def _cuda_usage(cubin: bytes, ptx: str, arch: GpuArch) -> tuple[int, int]:

@@ -1,0 +1,1 @@
+"""Measurements of the GPU target: on a device, and as far as they go without one."""
