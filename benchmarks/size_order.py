@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import permutations
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from benchmarks.harness.output import command_line, progress, publish, ratio, ta
 from benchmarks.harness.race import Runner, reference_for, take_turns, undisturbed
 from benchmarks.harness.step import Step
 from benchmarks.workloads import Program, Workload
-from dynabackend.planning.ranges import REACH
+from dynabackend.planning.ranges import reach_of
 
 SLOWEST = 1.25
 _OURS = CONTESTANTS["dynabackend-dynamic"]
@@ -91,27 +91,31 @@ def normalise(columns: int) -> Program:
 
 
 def _ladder(least: int, most: int) -> list[int]:
-    """Return sizes that hold, for nearly each, the furthest ones that its plan still serves."""
-    return [least] + (_ladder(least * REACH, most) if least * REACH <= most else [])
+    """Return sizes of which each is the longest that the last one's plan suits, or one more."""
+    longest = max(reach_of(least)[1], least + 1)
+    return [least] + (_ladder(longest, most) if longest <= most else [])
 
 
 FAMILIES = {
-    "linear_relu": Family(linear_relu, _ladder(6, 6144)),
-    "mlp": Family(mlp, _ladder(2, 2048)),
-    "attention": Family(attention, _ladder(7, 1792)),
-    "attention_training": Family(attention_training, _ladder(10, 640), "training"),
-    "decoding": Family(decoding, _ladder(5, 5120)),
-    "diffusion_map": Family(diffusion_map, _ladder(10, 640)),
-    "nearest": Family(nearest, _ladder(2, 512)),
-    "normalise": Family(normalise, _ladder(5, 5120)),
+    "linear_relu": Family(linear_relu, _ladder(2, 3000)),
+    "mlp": Family(mlp, _ladder(2, 1000)),
+    "attention": Family(attention, _ladder(2, 1000)),
+    "attention_training": Family(attention_training, _ladder(2, 1000), "training"),
+    "decoding": Family(decoding, _ladder(2, 3000)),
+    "diffusion_map": Family(diffusion_map, _ladder(2, 1000)),
+    "nearest": Family(nearest, _ladder(2, 1000)),
+    "normalise": Family(normalise, _ladder(2, 3000)),
 }
 
 
 def histories(sizes: Sequence[int]) -> Iterator[tuple[str, Iterable[int], int]]:
     """Yield each order's kind, the sizes that come first, and the size that is timed."""
-    for first, later in permutations(sizes, 2):
-        yield "growing" if first < later else "shrinking", [first], later
-    for later in sizes[1:]:
+    # Beyond its neighbours on the ladder, a size gets a variant of its own, as the two ends do.
+    for small, large in [*pairwise(sizes), (sizes[0], sizes[-1])]:
+        if large > small + 1:
+            yield "growing", [small], large
+            yield "shrinking", [large], small
+    for later in (24, 100, sizes[-1]):
         steps = range(100)
         yield "creeping", [round(sizes[0] * (later / sizes[0]) ** (n / 100)) for n in steps], later
 

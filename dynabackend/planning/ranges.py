@@ -12,31 +12,44 @@ from dynabackend.shapes.env import Range, SizeEnv
 from dynabackend_codegen.ir.sizes import UNKNOWN_SIZE_ESTIMATE, Size, is_static, normal, product
 
 # A plan suits an extent up to this many times longer or shorter than the one that it was made for.
-REACH = 4
+_REACH = 3
+# Nor does it pass these lengths, since a short loop is scheduled to fill whole tiles and vectors.
+_STEPS = (4, 8, 16, 32)
 # No plan is much quicker than another over a part of the work that is this many times smaller.
 _MINOR = 4
 _POINTS_OF_A_CALL = 1 << 16  # a loop this long takes about as long as a call that does nothing
 
 
 def suited_ranges(env: SizeEnv, tensors: Sequence[Tensor]) -> list[Range]:
-    """Return a range for each symbolic extent of the tensors, and for the symbols in them."""
+    """Return a range for each set of symbols that makes an extent, by its busiest such extent."""
     if not (env.hints and env.pins_sizes):
         return []
     guesses = dict.fromkeys(env.data_dependent, sympy.Integer(UNKNOWN_SIZE_ESTIMATE))
-    loops = Counter(map(_extents, tensors))
-    terms = [sympy.S(product((count, *each))).xreplace(guesses) for each, count in loops.items()]
-    extents = {n for each in loops for n in each if not is_static(n) and env.hint(n) is not None}
-    # An extent that follows one symbol needs no range of its own.
-    sizes = {symbol for n in extents for symbol in n.free_symbols}
-    sizes |= {n.primitive()[1] for n in extents if len(n.free_symbols) > 1}
-    ranges = []
-    for size in sorted(sizes, key=str):
-        own = sum(term for term in terms if term.free_symbols & size.free_symbols)
-        room = normal(sum(terms) - own + _POINTS_OF_A_CALL - _MINOR * own)
-        value, is_minor = env.estimate(size), env.estimate(room) >= 0
-        least, most = sorted((value // REACH, (value or 1) * REACH))
-        ranges.append(Range(size, least, most, room if is_minor else None))
+    work = {
+        loops: sympy.S(product((count, *loops))).xreplace(guesses)
+        for loops, count in Counter(map(_extents, tensors)).items()
+    }
+    groups: dict[frozenset[sympy.Symbol], dict[tuple[Size, ...], Size]] = {}
+    for loops in work:
+        for extent in loops:
+            if not is_static(extent) and env.hint(extent) is not None:
+                groups.setdefault(frozenset(extent.free_symbols), {})[loops] = extent
+    ranges, total = [], sum(work.values())
+    for group in groups.values():
+        extent = group[max(group, key=lambda loops: env.estimate(work[loops]))]
+        own = sum(work[loops] for loops in group)
+        room = normal(total - own + _POINTS_OF_A_CALL - _MINOR * own)
+        is_minor = env.estimate(room) >= 0
+        ranges.append(Range(extent, *reach_of(env.estimate(extent)), room if is_minor else None))
     return ranges
+
+
+def reach_of(length: int) -> tuple[int, int]:
+    """Return the shortest and the longest extent that a plan made for `length` suits."""
+    if length <= _STEPS[0]:
+        return min(length, 0), _STEPS[0]
+    least = max(length // _REACH, *(step + 1 for step in _STEPS if step < length))
+    return least, min([length * _REACH, *(step for step in _STEPS if step >= length)])
 
 
 def _extents(tensor: Tensor) -> tuple[Size, ...]:
