@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -110,11 +109,14 @@ FAMILIES = {
 
 def histories(sizes: Sequence[int]) -> Iterator[tuple[str, Iterable[int], int]]:
     """Yield each order's kind, the sizes that come first, and the size that is timed."""
-    # Beyond its neighbours on the ladder, a size gets a variant of its own, as the two ends do.
-    for small, large in [*pairwise(sizes), (sizes[0], sizes[-1])]:
-        if large > small + 1:
-            yield "growing", [small], large
-            yield "shrinking", [large], small
+    yield "growing", [sizes[0]], sizes[-1]
+    yield "shrinking", [sizes[-1]], sizes[0]
+    for first in sizes:  # the worst later calls are at the ends of what its plan still serves
+        least, most = reach_of(first)
+        if first < most <= sizes[-1]:
+            yield "growing", [first], most
+        if least >= 2:
+            yield "shrinking", [first], least
     for later in (24, 100, sizes[-1]):
         steps = range(100)
         yield "creeping", [round(sizes[0] * (later / sizes[0]) ** (n / 100)) for n in steps], later

@@ -33,7 +33,7 @@ def _of_ranks(
     # What a training graph saves is chosen once, so it cannot count on its rows staying few.
     rows = views.replaced(x.shape, dim, 1)
     is_settled = not context.is_training or all(type(size) is int for size in rows)
-    if is_settled and x.estimated_numel < machine.fewest_tasks * env.estimate(x.shape[dim]):
+    if is_settled and 2 * x.estimated_numel <= machine.fewest_tasks * env.estimate(x.shape[dim]):
         raise Unsupported("with so few rows to fill the lanes, sorting is quicker")
     along = Var(x.shape[dim])
     width = I32 if env.less(along.extent, I32.highest, if_unknown=False) else I64

@@ -39,6 +39,7 @@ _PACKING_COST = 0.5
 _ONE_VECTOR_COST = 0.3  # a tile that is one vector wide has a load for each multiplication
 _MASKED_STORE_COST = 12  # before AVX-512
 _STREAMED_ROWS = 4
+_LONG_TERMS = 128  # beside so many, adding across the lanes costs little
 _MINOR_STORE = 16  # a store this many times smaller than all of them has no say in the mapping
 
 
@@ -145,8 +146,22 @@ class _Mapper:
 
         starts = [frozenset([var]) for var in reversed(allowed)]
         found = sorted([*dict.fromkeys(map(completed, starts)), frozenset()], key=self._cost)
+        found.sort(key=self._is_along_long_terms, reverse=True)
         options = [tuple(in_order(lanes)) for lanes in found]
         return frozenset(self.choices.take("lanes", options[0], lambda: options))
+
+    def _is_along_long_terms(self, lanes: frozenset[Var]) -> bool:
+        """Return whether the lanes spare a product of a few rows the transposing of a factor."""
+        total = self.reductions[0] if len(self.reductions) == 1 else None
+        if total is None or len(total.args) != 2 or len(lanes) != 1 or lanes != set(total.over):
+            return False
+        (term,) = lanes
+        rows, columns = sorted(self.sizes.points(total.free - x.free) for x in total.args)
+        return (
+            all(isinstance(x, Load) and x.index.stride(term) == 1 for x in total.args)
+            and SHORT_EXTENT <= rows <= 3 * self.width // 2
+            and min(columns, self.sizes.extent(term)) >= _LONG_TERMS
+        )
 
     def _steps(self, loops: Iterable[Var], lanes: frozenset[Var]) -> int:
         extent, width = self.sizes.extent, self.width
