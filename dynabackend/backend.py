@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 from torch import fx
 
 from dynabackend.caching.programs import Compiler
-from dynabackend.caching.traces import trace
+from dynabackend.driver import drive
 from dynabackend.errors import FallbackWarning, LeftToEager, TracingFailed
-from dynabackend.frontend.capture.autograd import compile_with_autograd
 from dynabackend.frontend.eager import EagerGraph
 from dynabackend.options import parse_options
 from dynabackend.runtime import recycling
@@ -36,7 +34,7 @@ def backend(
     if is_compiling_ahead():
         return SavedFunction.compile(compiler, module, examples)
     try:
-        return compile_with_autograd(functools.partial(trace, compiler), module, examples)
+        return drive(compiler, module, examples)
     except LeftToEager as reason:
         if compiler.options.strict and isinstance(reason, TracingFailed):
             raise

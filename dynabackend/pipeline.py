@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,9 +14,11 @@ import torch
 from torch import fx
 
 from dynabackend.autodiff.partition import partition
+from dynabackend.autodiff.unused import WithoutTangents
 from dynabackend.errors import CompileError
-from dynabackend.frontend.capture.autograd import Trace, compile_with_autograd
-from dynabackend.frontend.capture.tracing import GraphCompiler, trace
+from dynabackend.frontend.capture.autograd import Compiled, replacement, runs_eagerly_now
+from dynabackend.frontend.capture.tracing import Captured, trace
+from dynabackend.frontend.eager import run_eagerly
 from dynabackend.frontend.importing.importer import LoweringFailed, import_graph
 from dynabackend.frontend.importing.signature import Inputs, Signature
 from dynabackend.frontend.importing.splitting import split_complex
@@ -31,7 +33,7 @@ from dynabackend.planning.failures import Failures
 from dynabackend.planning.fusion.planner import form_regions
 from dynabackend.planning.in_place import find_destinations
 from dynabackend.planning.plan import Launch, Plan, make_plan
-from dynabackend.runtime.aten_graph import AtenGraph, TracedGraph, signature_of
+from dynabackend.runtime.aten_graph import AtenGraph, TracedGraph
 from dynabackend.runtime.executable import Executable, Request, Run
 from dynabackend.runtime.fallback import warn_of_declined, warn_of_graph
 from dynabackend.runtime.frozen import with_frozen_values
@@ -43,6 +45,7 @@ from dynabackend.shapes.env import SizeEnv
 from dynabackend.targets.building import compile_kernels
 from dynabackend.targets.selection import targets_for
 from dynabackend.targets.target import CompiledKernel, Target, Targets
+from dynabackend.torch_api.wrappers import without_autocast
 from dynabackend_codegen.choices import Policy, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.ir.sizes import is_static
@@ -79,22 +82,23 @@ class Pipeline:
 
     def compile_captured(self, module: fx.GraphModule, examples: Sequence[Any]) -> Any:
         """Return the function that replaces Dynamo's graph. No cache of graphs takes part."""
-        return compile_with_autograd(self.trace, module, examples)
+        if runs_eagerly_now():
+            return functools.partial(run_eagerly, module)
+        captured = self.trace(module, examples)
+        graphs = captured.graphs
+        with without_autocast():
+            runs = {role: self._variants(graph).first() for role, graph in graphs.items()}
 
-    def trace(
-        self, module: fx.GraphModule, examples: Sequence[Any], compiler: GraphCompiler | None = None
-    ) -> Trace:
-        """Trace Dynamo's graph to functional ATen graphs, partition them, and compile each.
+        def backward_without(absent: int) -> Run:
+            return self._variants(WithoutTangents(graphs["backward"], absent)).first(is_lazy=True)
 
-        A `compiler` takes the place of `compile_aten_graph`, and is given every graph at once.
-        """
-        return trace(
-            module,
-            examples,
-            partitioner=functools.partial(partition, analyse=self._analyse_joint),
-            compiler=compiler or self.compile_aten_graph,
-            eager_backward=bool(compiler or self.observer),
-        )
+        compiled = Compiled(captured.wrap(runs), captured.calling, graphs, backward_without)
+        return replacement(compiled, module, examples, self.compile_captured)
+
+    def trace(self, module: fx.GraphModule, examples: Sequence[Any]) -> Captured:
+        """Trace Dynamo's graph to functional ATen graphs. A training graph is partitioned."""
+        partitioner = functools.partial(partition, analyse=self._analyse_joint)
+        return trace(module, examples, partitioner, self.options.freeze)
 
     def _analyse_joint(self, module: fx.GraphModule) -> tuple[Graph, Analysis, Context]:
         """Plan a joint graph as far as the partitioner needs: routes, and what is pairwise."""
@@ -112,31 +116,16 @@ class Pipeline:
                 continue
             return graph, analyse(graph, context), context
 
-    def compile_aten_graph(
-        self,
-        module: fx.GraphModule,
-        examples: Sequence[Any],
-        role: str = "inference",
-        parameters: Collection[int] = (),
-    ) -> Run:
-        """Return a boxed function for an ATen graph whose inputs have the types of `examples`.
+    def compile_aten_graph(self, module: fx.GraphModule, examples: Sequence[Any]) -> Run:
+        """Return a boxed function for an ATen graph whose inputs have the types of `examples`."""
+        return self._variants(self.inference_graph(module, examples)).first()
 
-        `parameters` holds the positions of the inputs that the `freeze` option applies to.
-        """
-        graph = self.aten_graph(module, examples, role, parameters)
-        return Variants(graph, functools.partial(self.build, graph), self.options).first()
+    def inference_graph(self, module: fx.GraphModule, examples: Sequence[Any]) -> TracedGraph:
+        split_complex(module)
+        return TracedGraph("inference", (), module, examples)
 
-    def aten_graph(
-        self,
-        module: fx.GraphModule,
-        examples: Sequence[Any],
-        role: str,
-        parameters: Collection[int],
-    ) -> AtenGraph:
-        if role == "inference":  # a training graph was split before it was partitioned
-            split_complex(module)
-        frozen = list(parameters) if self.options.freeze else []
-        return TracedGraph(role, frozen, module, signature_of(examples, role))
+    def _variants(self, graph: AtenGraph) -> Variants:
+        return Variants(graph, functools.partial(self.build, graph), self.options)
 
     def build(self, graph: AtenGraph, request: Request) -> Executable | None:
         """Compile the graph for one class of sizes. With None, ATen is to run those calls."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -24,12 +24,12 @@ class Held:
     neither would ever be freed.
     """
 
-    __slots__ = ("history", "layout", "unpack", "values", "version", "witness")
+    __slots__ = ("history", "layout", "strides", "unpack", "values", "version", "witness")
 
     def __init__(self, tensor: Tensor, matters: bool, copies: bool, hooks: Hooks | None) -> None:
         """Hold `tensor`. `matters` says whether any gradient depends on its values."""
         self.history = _history(tensor) if tensor.requires_grad else None
-        self.unpack = self.layout = None
+        self.unpack = self.layout = self.strides = None
         self.values: object = None
         self.witness: Tensor | None = None  # it shares the tensor's version counter
         is_borrowed = False
@@ -39,6 +39,8 @@ class Held:
             values = tensor.detach().clone() if copies else tensor.detach()
             self.values, self.unpack = (hooks[0](values), hooks[1]) if hooks else (values, None)
             is_borrowed = not (copies or hooks)
+            if not (is_borrowed or tensor.is_nested) and tensor.layout is torch.strided:
+                self.strides = tensor.stride()  # a copy or a hook may give others
             if matters and not (copies or tensor.is_inference()):
                 self.witness = _without_memory(tensor.detach()) if hooks else values
         self.version = None if self.witness is None else version_of(self.witness)
@@ -61,6 +63,14 @@ class Held:
 def rejoined(values: Tensor, history: Tensor) -> Tensor:
     """Return a tensor with the values of one tensor and the autograd history of another."""
     return _Rejoin.apply(values.detach(), history)
+
+
+def with_strides(x: Tensor, strides: Sequence[int]) -> Tensor:
+    """Return a copy of `x` with the given strides, which may leave gaps or be 0."""
+    copy = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
+    distinct = tuple(slice(None if step else 1) for step in strides)
+    copy[distinct] = x[distinct]
+    return copy
 
 
 def _without_memory(alias: Tensor) -> Tensor:

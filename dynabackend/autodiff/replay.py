@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.nn.attention import sdpa_kernel
 
+from dynabackend.autodiff import recovery
 from dynabackend.autodiff.gradients import CompiledGradients, Compiler, Gradients
-from dynabackend.autodiff.held import Held
+from dynabackend.autodiff.held import Held, rejoined, with_strides
+from dynabackend.autodiff.randomness import ReusingDraws, count_draws, generator_state, rewound
 from dynabackend.autodiff.summary import JointSummary
 from dynabackend.autodiff.traced import estimated_numel
-from dynabackend.frontend.eager import run_eagerly
-from dynabackend.torch_api import core
+from dynabackend.frontend.eager import has_needed_effects, repeat_eagerly
+from dynabackend.frontend.importing.signature import is_plain
+from dynabackend.runtime.aten_graph import AtenGraph
+from dynabackend.runtime.draws import giving_draws, keeping_draws
+from dynabackend.torch_api import core, wrappers
 from dynabackend.torch_api.wrappers import OutputType, ViewAndMutationMeta
 
 # Most calls are never repeated, so the copies that they make are limited to a share of the bytes
@@ -27,14 +33,18 @@ _MOST_COPIED = 16 << 20
 _COPIED_IN_THE_FIRST_CALL = 64 << 20
 
 
+class Refusal(Exception):
+    """Says why a call cannot be repeated."""
+
+
 class Call(NamedTuple):
     """Holds what is needed to repeat one forward call."""
 
     args: list[Any]
     versions: list[int]  # of the parameters
+    borrowed: list[int]  # the inputs that the caller is free to change, and that were not copied
     generators: list[Tensor]
-    # False if an input that the caller is free to change was too large to copy.
-    is_private: bool
+    draws: list[Any]
 
 
 class Replay:
@@ -47,12 +57,16 @@ class Replay:
         self,
         module: fx.GraphModule,
         examples: Sequence[Any],
-        metadata: ViewAndMutationMeta,
+        function: Any,
+        graph: AtenGraph,
         joint: JointSummary,
         compiler: Compiler,
     ) -> None:
-        self.module = module
-        self.metadata = metadata
+        """`function` is the `autograd.Function` that was made of `module`, and runs `graph`."""
+        self.module, self.graph = module, graph
+        self.compiled_forward = function.forward
+        self.metadata = metadata = function.metadata
+        self.has_effects = joint.has_effects
         self.obstacle = _obstacle(module, len(examples), metadata, joint)
         inputs = metadata.input_info
         self.mutated = {n for n, info in enumerate(inputs) if info.mutates_data}
@@ -67,6 +81,7 @@ class Replay:
             tensors.keys() - saved - self.immaterial - self.mutated,
             key=lambda n: estimated_numel(tensors[n]),
         )
+        self.private = self.mutated.union(self.changeable)
         self.parameters = [
             n
             for n, example in tensors.items()
@@ -86,13 +101,14 @@ class Replay:
         self.attention_kernels = core.enabled_attention_kernels()
         self.compiled = CompiledGradients(self._differentiate, compiler, self.parameters)
 
-    def record(self, args: Sequence[Any]) -> Call:
-        """Keep what is needed to repeat the call, with copies of inputs where those are cheap."""
-        copied, room = set(self.mutated), self.allowance
+    def forward(self, ctx: Any, args: Sequence[Any]) -> Any:
+        """Make a call, and keep what is needed to repeat it. Inputs are copied if that is cheap."""
+        borrowed, room = [], self.allowance
         for n in self.changeable:
             room -= args[n].numel() * args[n].element_size()
-            if room >= 0:
-                copied.add(n)
+            if room < 0:
+                borrowed.append(n)
+        copied = self.private.difference(borrowed) if borrowed else self.private
         if self.allowance < math.inf:
             self.allowance = self.usual_allowance
         held, hooks = list(args), core.saved_tensor_hooks(False)
@@ -100,66 +116,175 @@ class Replay:
             if isinstance(args[n], Tensor):
                 held[n] = Held(args[n], n not in self.immaterial, n in copied, hooks)
         versions = [core.version_of(args[n]) for n in self.parameters]
-        return Call(held, versions, [*map(_generator_state, self.random_devices)], room >= 0)
-
-    def refusal(self, call: Call) -> str | None:
-        """Return why the call cannot be repeated, if it cannot."""
-        if not self.obstacle:
-            self.allowance = math.inf  # beside a replay, no copy is dear
-        is_intact = call.versions == [
-            core.version_of(call.args[n]) for n in self.parameters
-        ] and all(arg.is_intact for arg in call.args if isinstance(arg, Held))
-        return self.obstacle if is_intact else "an input was modified in place after the call"
+        if not self.random_devices:
+            ctx.call = Call(held, versions, borrowed, [], [])
+            return self.compiled_forward(ctx, *args)
+        draws: list[Any] = []
+        ctx.call = Call(
+            held, versions, borrowed, [*map(generator_state, self.random_devices)], draws
+        )
+        results = keeping_draws(draws, self.compiled_forward, ctx, *args)
+        plain = (x for x in results if isinstance(x, Tensor) and is_plain(x)) if draws else ()
+        returned = [x.untyped_storage() for x in plain]
+        for n, drawn in enumerate(draws):
+            is_returned = drawn.untyped_storage() in returned
+            if hooks or is_returned:
+                draws[n] = Held(drawn, True, is_returned, hooks)
+        return results
 
     def gradients(
-        self, call: Call, tangents: Gradients, wanted: Sequence[int], compiles: bool
+        self, ctx: Any, call: Call, tangents: Gradients, wanted: Sequence[int], compiles: bool
     ) -> Gradients:
-        """Return each input's gradient, or None if it is not `wanted`.
+        """Return each input's gradient, or None if it is not `wanted`. It may raise `Refusal`.
 
-        There is a tangent for each output of the compiled function.
+        There is a tangent or None for each output of the compiled function.
         """
-        with torch.enable_grad():
-            inputs = list(map(_restored, call.args))
-        with contextlib.ExitStack() as modes:
-            for device, state in zip(self.random_devices, call.generators, strict=True):
-                modes.enter_context(_drawing_from(device, state))
-            found = (self.compiled if compiles else self._differentiate)(inputs, tangents, wanted)
-        return [*map(dict(zip(wanted, found, strict=True)).get, range(len(inputs)))]
+        if self.obstacle:
+            raise Refusal(self.obstacle)
+        self.allowance = math.inf  # beside a replay, no copy is dear
+        kept = [
+            x for n, x in enumerate(call.args) if isinstance(x, Held) and n not in call.borrowed
+        ]
+        versions = [core.version_of(call.args[n]) for n in self.parameters]
+        if versions != call.versions or not all(x.is_intact for x in kept):
+            raise Refusal("an input was modified in place after the call")
+        has_draws = not self.random_devices or len(call.draws) == self._draw_count
+        states = [] if has_draws else [*zip(self.random_devices, call.generators, strict=True)]
+
+        def drawing_again(function: Callable[..., Any], *args: Any) -> Any:
+            with contextlib.ExitStack() as modes:
+                for device, state in states:
+                    modes.enter_context(rewound(device, state))
+                return function(*args)
+
+        with core.outside_vmap(), torch.enable_grad():
+            inputs = [*map(_restored, call.args)]
+            draws = [*map(_restored, call.draws)] if has_draws else []
+            saved = wrappers.saved_by(ctx) if call.borrowed else []
+            # A write through `.data` leaves no trace, so the values themselves are compared.
+            is_changed = call.borrowed and not drawing_again(
+                self._saves, saved, call, inputs, draws
+            )
+        if is_changed:
+            found = self._recover(call, inputs, draws, saved, tangents, wanted, drawing_again)
+        else:
+            differentiate = self.compiled if compiles else self._differentiate
+            found = drawing_again(differentiate, [*inputs, *draws], tangents, wanted)
+        return tuple(map(dict(zip(wanted, found, strict=True)).get, range(len(inputs))))
+
+    @functools.cached_property
+    def _draw_count(self) -> int:
+        return count_draws(self.graph.module)
+
+    def _as_called(self, call: Call, inputs: list[Any]) -> list[Any]:
+        """Return the inputs with the strides that they had, and copies of those to be updated."""
+        args = [x.detach() if isinstance(x, Tensor) else x for x in inputs]
+        for n, held in enumerate(call.args):
+            if isinstance(held, Held) and held.strides not in (None, args[n].stride()):
+                args[n] = with_strides(args[n], held.strides)
+        return [_private(x) if n in self.mutated else x for n, x in enumerate(args)]
+
+    def _saves(self, saved: list[Any], call: Call, inputs: list[Any], draws: list[Tensor]) -> bool:
+        """Return whether the compiled graph saves the same for `inputs` as it did in the call."""
+        if self.has_effects:  # which must not happen twice
+            return all(call.args[n].is_intact for n in call.borrowed)
+        again = wrappers.BareContext()
+        with torch.no_grad():
+            giving_draws(draws, self.compiled_forward, again, *self._as_called(call, inputs))
+            return all(map(_is_same, saved, wrappers.saved_by(again)))
+
+    def _recover(
+        self,
+        call: Call,
+        inputs: list[Any],
+        draws: list[Tensor],
+        saved: list[Any],
+        tangents: Gradients,
+        wanted: Sequence[int],
+        drawing_again: Callable[..., Any],
+    ) -> Gradients:
+        """Differentiate eagerly, with saved values in place of what changed inputs give."""
+        if not recovery.can_follow(self.graph.module, inputs):
+            raise Refusal(recovery.REASON)
+        create_graph = torch.is_grad_enabled()
+        try:
+            with core.outside_vmap(), torch.enable_grad():
+                args = self._as_called(call, inputs)
+                for n in call.borrowed:
+                    args[n] = _private(args[n])
+                follower = recovery.Recovery([args[n] for n in call.borrowed])
+                with follower, ReusingDraws(draws) if draws else contextlib.nullcontext():
+                    copies = [x.clone() if n in self.mutated else x for n, x in enumerate(args)]
+                    results = drawing_again(fx.Interpreter(self.graph.module).run, *copies)
+                computed = [
+                    x for x in results[self.metadata.num_forward :] if isinstance(x, Tensor)
+                ]
+                follower.learn(computed, [x for x in saved if isinstance(x, Tensor)])
+                for n, x in enumerate(inputs):
+                    if isinstance(x, Tensor) and x.requires_grad:
+                        args[n] = rejoined(args[n], x)
+                with follower.watching():
+                    outputs = drawing_again(self._outputs, [*args, *draws])
+            return _backward(outputs, tangents, [args[n] for n in wanted], create_graph)
+        except Exception as error:  # the new values may also be ones that an op refuses
+            raise Refusal(recovery.REASON) from error
 
     def _differentiate(
         self, inputs: Sequence[Any], tangents: Gradients, wanted: Sequence[int]
     ) -> Gradients:
         """Run the forward graph and its backward pass eagerly, unless this call is traced."""
         create_graph = torch.is_grad_enabled()
-        with torch.enable_grad():
+        with core.outside_vmap(), torch.enable_grad():
             outputs = self._outputs(inputs)
-        pairs = [
-            (output, tangent)
-            for output, tangent in zip(outputs, tangents, strict=True)
-            if tangent is not None and output.requires_grad
-        ]
-        if not (pairs and wanted):
-            return [None] * len(wanted)
-        (roots, seeds), sources = zip(*pairs, strict=True), [inputs[n] for n in wanted]
-        return torch.autograd.grad(
-            roots, sources, seeds, create_graph=create_graph, allow_unused=True
-        )
+        return _backward(outputs, tangents, [inputs[n] for n in wanted], create_graph)
 
-    def _outputs(self, inputs: Sequence[Any]) -> list[Any]:
-        """Rerun the forward graph, and return its mutated inputs, its results and their bases."""
-        args = [x.clone() if n in self.mutated else x for n, x in enumerate(inputs)]
+    def _outputs(self, given: Sequence[Any]) -> list[Any]:
+        """Rerun the forward graph, and return its mutated inputs, its results and their bases.
+
+        It is `given` its inputs, and then its random draws if those were kept.
+        """
+        count = len(self.metadata.input_info)
+        args = [x.clone() if n in self.mutated else x for n, x in enumerate(given[:count])]
         with contextlib.ExitStack() as modes:
             for kind, dtype, enabled in self.autocast:
                 modes.enter_context(torch.autocast(kind, dtype if enabled else None, enabled))
             modes.enter_context(sdpa_kernel(self.attention_kernels))
             modes.enter_context(torch.enable_grad())  # the graph may leave it off
-            results = run_eagerly(self.module, *args)
+            if draws := given[count:]:
+                modes.enter_context(ReusingDraws(draws))
+            results = repeat_eagerly(self.module, *args)
         bases = [
             core.base_of(result)
             for result, info in zip(results, self.metadata.output_info, strict=True)
             if info.output_type is OutputType.alias_of_intermediate_save_as_output
         ]
         return [*(args[n] for n in self.metadata.mutated_inp_runtime_indices), *results, *bases]
+
+
+def _backward(
+    outputs: Sequence[Any], tangents: Gradients, sources: Sequence[Tensor], create_graph: bool
+) -> Gradients:
+    pairs = [
+        (output, tangent)
+        for output, tangent in zip(outputs, tangents, strict=True)
+        if tangent is not None and output.requires_grad
+    ]
+    if not (pairs and sources):
+        return [None] * len(sources)
+    roots, seeds = zip(*pairs, strict=True)
+    return torch.autograd.grad(roots, sources, seeds, create_graph=create_graph, allow_unused=True)
+
+
+def _private(x: Tensor) -> Tensor:
+    return with_strides(x, x.stride()) if is_plain(x) else x.clone()
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if not isinstance(a, Tensor):
+        return not isinstance(a, int | float) or a == b
+    if core.is_traceable_wrapper_subclass(a):
+        return all(_is_same(getattr(a, x), getattr(b, x)) for x in a.__tensor_flatten__()[0])
+    return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 def _restored(arg: Any) -> Any:
@@ -172,37 +297,10 @@ def _restored(arg: Any) -> Any:
 def _obstacle(
     module: fx.GraphModule, input_count: int, metadata: ViewAndMutationMeta, joint: JointSummary
 ) -> str | None:
-    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
-    targets = {getattr(node.target, "__name__", "") for graph in graphs for node in graph.nodes}
-    if "autograd_function_apply" in targets:
-        return "Dynamo traces the backward of a custom autograd.Function with gradients off"
-    if joint.has_effects:
+    if joint.has_effects and has_needed_effects(module):
         return "it communicates or has other side effects, which must not happen twice"
     if len(metadata.input_info) != input_count:
         return "it mutates an input that shares memory with another"
     if any(info.mutates_metadata for info in metadata.input_info):
         return "it changes the shape or strides of an input in place"
     return None
-
-
-def _generator_state(device: torch.device) -> Tensor:
-    if device.type in ("cpu", "meta"):
-        return torch.get_rng_state()
-    return torch.get_device_module(device).get_rng_state(device)
-
-
-def _set_generator_state(device: torch.device, state: Tensor) -> None:
-    if device.type in ("cpu", "meta"):
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)
-
-
-@contextlib.contextmanager
-def _drawing_from(device: torch.device, state: Tensor) -> Iterator[None]:
-    current = _generator_state(device)
-    _set_generator_state(device, state)
-    try:
-        yield
-    finally:
-        _set_generator_state(device, current)

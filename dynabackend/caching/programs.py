@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
+from dynabackend.autodiff.unused import WithoutTangents
 from dynabackend.caching import keys, store
 from dynabackend.caching.graph_format import GraphReader, GraphWriter
 from dynabackend.caching.names import NotStorable
 from dynabackend.caching.pickling import pickled, unpickled
 from dynabackend.caching.traced_types import Hints
 from dynabackend.options import Options
-from dynabackend.runtime.aten_graph import AtenGraph, signature_of
+from dynabackend.runtime.aten_graph import AtenGraph, TracedGraph, signature_of
 from dynabackend.runtime.executable import Executable, Request, Run
 from dynabackend.runtime.variants import Variants
 
@@ -51,7 +52,7 @@ class Compiler:
     def compile_aten_graph(self, module: fx.GraphModule, examples: Sequence[Any]) -> Run:
         if not self.uses_cache:
             return self.pipeline.compile_aten_graph(module, examples)
-        return Programs.of(self, module, examples, "inference", ()).variants.first()
+        return Programs.of(self, self.pipeline.inference_graph(module, examples)).variants.first()
 
 
 @dataclass(frozen=True)
@@ -83,28 +84,32 @@ class StoredGraph:
 class Programs:
     """The variants of one graph. Each is read from the cache, or else built and written there."""
 
-    def __init__(self, compiler: Compiler, graph: AtenGraph, stored: StoredGraph | Exception):
-        """`stored` is the same graph as text, or the reason why it has none."""
-        self.stored = stored
-        self._builder = _Builder(compiler, graph, stored)
-        self.variants = Variants(graph, self._builder.build, compiler.options)
+    def __init__(
+        self, compiler: Compiler, graph: AtenGraph, stored: StoredGraph | Exception, absent: int = 0
+    ) -> None:
+        """`stored` is the same graph as text, or the reason why it has none.
+
+        `absent` has a bit for each tangent that a backward graph is to do without.
+        """
+        self.graph, self.stored = graph, stored
+        self._builder = _Builder(compiler, graph, stored, absent)
+        self.variants = Variants(self._builder.graph, self._builder.build, compiler.options)
 
     @staticmethod
-    def of(
-        compiler: Compiler,
-        module: fx.GraphModule,
-        examples: Sequence[Any],
-        role: str,
-        parameters: Collection[int],
-    ) -> Programs:
-        graph = compiler.pipeline.aten_graph(module, examples, role, parameters)
+    def of(compiler: Compiler, graph: TracedGraph) -> Programs:
         try:
-            written = GraphWriter(graph.module, examples)
+            written = GraphWriter(graph.module, graph.examples)
         except Exception as error:
-            log.info("the %s graph is not cached: %s", role, error)
+            log.info("the %s graph is not cached: %s", graph.role, error)
             return Programs(compiler, graph, NotStorable(str(error)))
-        stored = StoredGraph(role, graph.frozen, written.has_symbols, written.text, written.hints)
+        text, hints = written.text, written.hints
+        stored = StoredGraph(graph.role, list(graph.frozen), written.has_symbols, text, hints)
         return Programs(compiler, graph, stored)
+
+    def without(self, absent: int) -> Run:
+        """Return the backward pass for calls in which some tangents are absent."""
+        programs = Programs(self._builder.compiler, self.graph, self.stored, absent)
+        return programs.variants.first(is_lazy=True)
 
     def code_key(self) -> str | None:
         """Return what `dump` is valid for, or None if the target's kernels cannot be stored."""
@@ -125,8 +130,13 @@ class Programs:
 @dataclass(frozen=True)
 class _Builder:
     compiler: Compiler
-    graph: AtenGraph
+    whole: AtenGraph
     stored: StoredGraph | Exception
+    absent: int
+
+    @functools.cached_property
+    def graph(self) -> AtenGraph:
+        return WithoutTangents(self.whole, self.absent) if self.absent else self.whole
 
     def build(self, request: Request) -> Executable | None:
         key = self._key(request)
@@ -165,7 +175,7 @@ class _Builder:
             return None
         # Sizes steer a plan, and so the order of sums. A general variant is promised no order.
         wanted = request._replace(values=()) if request.is_general else request
-        facts = (stored.role, stored.frozen, wanted)
+        facts = (stored.role, stored.frozen, self.absent, wanted)
         try:
             graph = keys.digest(stored.text)
             return keys.program_key(graph, stored.reader.devices, self.compiler.options, *facts)
@@ -175,8 +185,8 @@ class _Builder:
 
     @property
     def _attributes(self) -> dict[str, Any]:
-        if isinstance(self.graph, StoredGraph):
-            return self.graph.reader.attributes
-        module = self.graph.module
+        if isinstance(self.whole, StoredGraph):
+            return self.whole.reader.attributes
+        module = self.whole.module
         names: Any = [node.target for node in module.graph.find_nodes(op="get_attr")]
         return {name: attrgetter(name)(module) for name in names}

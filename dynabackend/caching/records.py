@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -12,11 +12,12 @@ import torch
 from dynabackend.autodiff.summary import JointSummary
 from dynabackend.caching.names import NotStorable
 from dynabackend.caching.programs import Compiler, Programs, StoredGraph
-from dynabackend.frontend.capture.autograd import Calling, Trace
+from dynabackend.frontend.capture.autograd import Calling, Compiled, Wrapped
 from dynabackend.frontend.capture.direct import DirectCall
+from dynabackend.runtime.compiling import compiling
 from dynabackend.runtime.executable import Run
 from dynabackend.torch_api.ops import compile_lock
-from dynabackend.torch_api.wrappers import Wrappers, compiled_function
+from dynabackend.torch_api.wrappers import Wrappers, compiled_function, without_autocast
 
 Parts = dict[str, bytes]
 
@@ -28,6 +29,7 @@ class Record:
     calling: Calling | None
     programs: dict[str, Programs]  # by role
     wrappers: bytes | Exception | None  # a direct call has none
+    wrap: Callable[[Mapping[str, Run]], Wrapped] | None = None  # those of a fresh trace
 
     def parts(self) -> Parts:
         if self.calling is None:
@@ -53,20 +55,33 @@ class Record:
             programs[role] = Programs(compiler, graph, graph)
         return Record(_calling(**index["calling"]), programs, parts.get(_WRAPPERS))
 
-    def trace(self, runs: Mapping[str, Run]) -> Trace:
+    def compiled(self, runs: Mapping[str, Run]) -> Compiled:
         """Put the wrappers around each role's function, in the modes that its calls are made in."""
+        graphs = {role: each.graph for role, each in self.programs.items()}
+        without = lambda absent: self.programs["backward"].without(absent)
+        return Compiled((self.wrap or self._rewrap)(runs), self.calling, graphs, without)
+
+    def start(self, is_lazy: bool) -> dict[str, Run]:
+        """Compile each graph. With `is_lazy`, a backward graph is compiled when it is used."""
+        with compiling(), without_autocast():
+            return {
+                role: programs.variants.first(is_lazy and role == "backward")
+                for role, programs in self.programs.items()
+            }
+
+    def _rewrap(self, runs: Mapping[str, Run]) -> Wrapped:
         if not isinstance(self.wrappers, bytes):
-            return Trace(runs["inference"], self.calling)
+            return Wrapped(runs["inference"])
         wrappers = Wrappers(self.wrappers)
         if "inference" in runs:
-            return Trace(wrappers.around(runs["inference"]), self.calling)
+            return Wrapped(wrappers.around(runs["inference"]))
         backward: Any = self.programs["backward"].stored
         with compile_lock:
             earlier = set(torch.autograd.Function.__subclasses__())
             # Compiled autograd takes the graph apart, so it gets one of its own.
             fresh = lambda: replace(backward).module
-            compiled = wrappers.around(runs["forward"], runs["backward"], fresh)
-            return Trace(compiled, self.calling, compiled_function(earlier))
+            call = wrappers.around(runs["forward"], runs["backward"], fresh)
+            return Wrapped(call, compiled_function(earlier))
 
 
 def _plain(value: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import pickle
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
@@ -15,13 +15,10 @@ from dynabackend.caching.names import NotStorable
 from dynabackend.caching.programs import Compiler, Programs
 from dynabackend.caching.records import Parts, Record
 from dynabackend.caching.torch_state import Digests
-from dynabackend.frontend.capture.autograd import Trace
 from dynabackend.frontend.capture.flex import spell_out_flex_attention
 from dynabackend.runtime.compiling import compiling
-from dynabackend.runtime.executable import Run
 from dynabackend.torch_api import shape_effects
 from dynabackend.torch_api.shape_effects import Effects, FloatRestart, KnownSizes
-from dynabackend.torch_api.wrappers import recording_wrappers, without_autocast
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +30,8 @@ _SLOTS = 8
 _Entry = tuple[Effects, Parts] | set[str]
 
 
-def trace(compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any]) -> Trace:
-    if not compiler.uses_cache:
-        with compiling():
-            return compiler.pipeline.trace(module, examples)
-    return recorded_trace(compiler, module, examples, is_lazy=True)[0]
-
-
-def recorded_trace(
-    compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any], is_lazy: bool
-) -> tuple[Trace, Record]:
-    """Trace through the cache. With `is_lazy`, a backward graph is compiled when it is used."""
+def capture(compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any]) -> Record:
+    """Return the ATen graphs of Dynamo's graph, from the cache or else by tracing it."""
     with compiling():
         sizes = KnownSizes()
         key, state = _key(compiler, module, examples, sizes)
@@ -56,7 +44,7 @@ def recorded_trace(
                 traced_in, entry = pickle.loads(data)
                 if not torch_state.agree(traced_in, state):
                     continue
-                if found := _restore(entry, compiler, sizes, is_lazy):
+                if found := _restore(entry, compiler, sizes):
                     spell_out_flex_attention(module)
                     return found
             except FloatRestart:
@@ -65,14 +53,14 @@ def recorded_trace(
                 log.info("a cached trace could not be loaded", exc_info=True)
                 break
         try:
-            traced, record = _trace(compiler, module, examples, is_lazy)
+            record = _trace(compiler, module, examples)
         except FloatRestart:
             if slot:
                 store.save(slot, pickle.dumps((state, shape_effects.specialised_floats())))
             raise
         if slot:
             _save(slot, record, sizes, state)
-        return traced, record
+        return record
 
 
 def _key(
@@ -87,9 +75,7 @@ def _key(
     return None, {}
 
 
-def _restore(
-    entry: _Entry, compiler: Compiler, sizes: KnownSizes, is_lazy: bool
-) -> tuple[Trace, Record] | None:
+def _restore(entry: _Entry, compiler: Compiler, sizes: KnownSizes) -> Record | None:
     """Do what tracing did, or return None if its guards do not hold for this call."""
     if isinstance(entry, set):
         shape_effects.restart_with_constants(entry)
@@ -97,10 +83,7 @@ def _restore(
     if not sizes.repeat(effects):
         return None
     log.info("found a trace in the cache")
-    record = Record.read(parts, compiler, sizes.hints)
-    with without_autocast():  # as in tracing
-        runs = {role: _first(each, role, is_lazy) for role, each in record.programs.items()}
-    return record.trace(runs), record
+    return Record.read(parts, compiler, sizes.hints)
 
 
 def _save(slot: str, record: Record, sizes: KnownSizes, state: Digests) -> None:
@@ -114,24 +97,7 @@ def _save(slot: str, record: Record, sizes: KnownSizes, state: Digests) -> None:
         log.info("a trace is not cached: %s", error)
 
 
-def _first(programs: Programs, role: str, is_lazy: bool) -> Run:
-    return programs.variants.first(is_lazy and role == "backward")
-
-
-def _trace(
-    compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any], is_lazy: bool
-) -> tuple[Trace, Record]:
-    programs: dict[str, Programs] = {}
-
-    def compile_graph(
-        graph: fx.GraphModule, inputs: Sequence[Any], role: str, parameters: Collection[int] = ()
-    ) -> Run:
-        programs[role] = Programs.of(compiler, graph, inputs, role, parameters)
-        return _first(programs[role], role, is_lazy)
-
-    pipeline = compiler.pipeline
-    with recording_wrappers() as recorded:
-        traced = pipeline.trace(module, examples, compile_graph)
-    wrappers = recorded[-1] if recorded else NotStorable("this version of torch hides its wrappers")
-    is_direct = traced.calling and traced.calling.direct
-    return traced, Record(traced.calling, programs, None if is_direct else wrappers)
+def _trace(compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any]) -> Record:
+    captured = compiler.pipeline.trace(module, examples)
+    programs = {role: Programs.of(compiler, graph) for role, graph in captured.graphs.items()}
+    return Record(captured.calling, programs, captured.wrappers, captured.wrap)

@@ -11,8 +11,13 @@ import torch
 from torch import fx
 
 from dynabackend.errors import CompileError, VerificationError, has_updated_inputs
-from dynabackend.torch_api.core import enter_autocast, exit_autocast
-from dynabackend.torch_api.ops import has_effects, is_custom_update, tag_activation_checkpoint
+from dynabackend.torch_api.core import enter_autocast, exit_autocast, set_grad_enabled
+from dynabackend.torch_api.ops import (
+    autograd_function_apply,
+    has_effects,
+    is_custom_update,
+    tag_activation_checkpoint,
+)
 
 
 def run_eagerly(module: fx.GraphModule, *args: Any) -> Any:
@@ -81,9 +86,12 @@ def reporting_errors(compiled: Callable[..., Any], on_error: Callable[..., None]
 
 
 class _Eager(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, is_repeated: bool = False) -> None:
+    def __init__(
+        self, module: fx.GraphModule, is_repeated: bool = False, keeps_grad_mode: bool = False
+    ) -> None:
         super().__init__(module)
         self._is_repeated = is_repeated
+        self._keeps_grad_mode = keeps_grad_mode
         self.extra_traceback = False  # errors keep eager's messages
         self._autocasts: list[Any] = []
 
@@ -102,7 +110,11 @@ class _Eager(fx.Interpreter):
         # Called as it stands, a traced checkpoint recomputes with fresh random numbers.
         if target is tag_activation_checkpoint:
             return _Eager(args[0], self._is_repeated).run(*args[1:])
+        if target is autograd_function_apply and self._is_repeated:
+            return _apply_differentiably(*args, **kwargs)
         if self._is_repeated and has_effects(target):
+            return None
+        if self._keeps_grad_mode and target is set_grad_enabled:
             return None
         result = super().call_function(target, args, kwargs)
         if target is enter_autocast:
@@ -110,3 +122,31 @@ class _Eager(fx.Interpreter):
         elif target is exit_autocast and args[0] in self._autocasts:
             self._autocasts.remove(args[0])
         return result
+
+
+def _apply_differentiably(
+    forward: fx.GraphModule, backward: fx.GraphModule, *args: Any, **marks: Any
+) -> Any:
+    """Call a custom `autograd.Function` that Dynamo has traced, with a differentiable backward.
+
+    Torch's own stand-in runs the backward with gradients off, on values that have no history.
+    """
+
+    class Traced(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *args: Any) -> Any:
+            results, saved = _Eager(forward, is_repeated=True, keeps_grad_mode=True).run(*args)
+            listed = results if isinstance(results, tuple | list) else [results]
+            ctx.mark_dirty(*(listed[n] for n in marks.get("dirty_idx", ())))
+            ctx.mark_non_differentiable(*(listed[n] for n in marks["non_differentiable_idx"]))
+            ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in saved))
+            ctx.others = [None if isinstance(x, torch.Tensor) else x for x in saved]
+            return results
+
+        @staticmethod
+        def backward(ctx: Any, *tangents: Any) -> Any:
+            pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
+            saved = [other if tensor is None else tensor for tensor, other in pairs]
+            return _Eager(backward, keeps_grad_mode=True).run(*tangents, *saved)
+
+    return Traced.apply(*args)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
@@ -36,7 +37,11 @@ class TracedGraph:
     role: str
     frozen: Collection[int]
     module: fx.GraphModule
-    signature: Signature
+    examples: Sequence[Any]
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        return signature_of(self.examples, self.role)
 
     @property
     def has_symbols(self) -> bool:

@@ -16,6 +16,7 @@ from dynabackend.graph.values import Opaque, Stored, Tensor, View
 from dynabackend.planning.costs import nbytes
 from dynabackend.planning.plan import Allocation, Launch, Plan, Step
 from dynabackend.runtime import recycling
+from dynabackend.runtime.draws import draw, is_draw
 from dynabackend.runtime.executable import OTHERWISE, PROFILED, Executable, raise_fault, raise_unmet
 from dynabackend.runtime.source import Source
 from dynabackend.runtime.variants import ANY_SIZE
@@ -24,6 +25,7 @@ from dynabackend.shapes.env import Range, Scalar
 from dynabackend.targets import memory
 from dynabackend.targets.target import CompiledKernel
 from dynabackend.torch_api.core import PROFILER_FLAG, ProfilerEvent, empty_on_cpu, is_zero_tensor
+from dynabackend.torch_api.ops import is_mutating
 from dynabackend_codegen.ir.sizes import is_static
 
 # A batch of kernels ends when this much memory is waiting for its end to be freed.
@@ -173,7 +175,14 @@ class _Writer:
         source = self.source
         arguments = [*map(source.value, node.args)]
         arguments += [f"**{source.value(node.kwargs)}"] if node.kwargs else []
-        source.add(f"result = {source.bind(node.op)}({', '.join(arguments)})")
+        function, result = node.op, node.result
+        is_one = isinstance(result, Tensor) and result.device.type == "cpu"
+        if is_one and is_draw(node.op, node.args, node.kwargs) and not is_mutating(node.op):
+            is_overwritten = (
+                self.graph.nodes[-1].epoch > 0 or result in self.plan.destinations.values()
+            )
+            function, arguments = draw, [source.bind(node.op), str(is_overwritten), *arguments]
+        source.add(f"result = {source.bind(function)}({', '.join(arguments)})")
         unbound = {unknown.name for unknown in node.binds}
         self._unpack(node.result, "result", unbound)
         source.add("del result")

@@ -23,7 +23,8 @@ from dynabackend.caching.graph_format import GraphReader, GraphWriter
 from dynabackend.caching.names import NotStorable
 from dynabackend.caching.programs import Compiler, Programs
 from dynabackend.caching.records import Parts, Record
-from dynabackend.caching.traces import recorded_trace, trace
+from dynabackend.caching.traces import capture
+from dynabackend.driver import drive
 from dynabackend.frontend.capture.autograd import finish
 from dynabackend.frontend.capture.flex import spell_out_flex_attention
 from dynabackend.frontend.eager import run_eagerly
@@ -57,8 +58,9 @@ class SavedFunction(SerializableCallable):
             eager = GraphWriter(module).text.encode()
         except NotStorable:
             eager = None
-        traced, record = recorded_trace(compiler, module, examples, is_lazy=False)
-        function = finish(traced, functools.partial(trace, compiler), lambda: module, examples)
+        record = capture(compiler, module, examples)
+        compiled = record.compiled(record.start(is_lazy=False))
+        function = finish(compiled, lambda: module, examples, functools.partial(drive, compiler))
         return SavedFunction(compiler, record, eager, module=module, function=function)
 
     def __call__(self, *args: Any) -> Any:
@@ -71,8 +73,8 @@ class SavedFunction(SerializableCallable):
         with compiling():
             if self.function is None:
                 module = functools.partial(self._eager_module, len(args))
-                tracer = functools.partial(trace, self.compiler)
-                self.function = finish(self.record.trace(self.runs), tracer, module, args)
+                again = functools.partial(drive, self.compiler)
+                self.function = finish(self.record.compiled(self.runs), module, args, again)
             return self.function
 
     def _eager_module(self, input_count: int) -> fx.GraphModule:

@@ -12,8 +12,8 @@ from torch import fx
 
 from dynabackend.frontend.capture.direct import DirectCall, call_directly, needs_no_wrapper
 from dynabackend.frontend.capture.overlap import guard_overlaps, traced_overlaps
-from dynabackend.frontend.capture.tracing import GraphCompiler
 from dynabackend.ops.registry import DECOMPOSITIONS, TRACING_KERNELS
+from dynabackend.runtime.executable import Run
 from dynabackend.standalone.examples import Examples, is_constant
 from dynabackend.torch_api import aot
 from dynabackend.torch_api.core import FakeTensor, tree_flatten, tree_unflatten
@@ -47,7 +47,7 @@ class _Flat(torch.nn.Module):
 def trace(
     function: Callable[[list[Any]], Any],
     examples: Examples,
-    compiler: GraphCompiler,
+    compiler: Callable[[fx.GraphModule, Sequence[Any]], Run],
     if_overlapping: Callable[..., Any],
 ) -> Callable[..., Any]:
     """Trace and compile `function`, and return a function that takes all the leaves of a call.

@@ -6,7 +6,6 @@ from dynabackend.torch_api import require, required
 from dynabackend.torch_api.wrappers import OutputType, ViewAndMutationMeta, from_tracing
 
 with required():
-    from torch._dispatch.python import enable_python_dispatcher
     from torch._dynamo.backends.common import aot_autograd
     from torch._dynamo.exc import TorchDynamoException, exceptions_allowed_to_be_fallback
     from torch._functorch import config, partitioners

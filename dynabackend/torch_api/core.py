@@ -1,5 +1,7 @@
 """Private parts of tensors, modules, autograd and dispatch modes. None of them loads Dynamo."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,6 +11,8 @@ from torch.autograd import forward_ad
 from dynabackend.torch_api import reader, require, required
 
 with required():
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
     from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
     from torch._prims_common import suggest_memory_format as memory_format_of
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
@@ -33,6 +37,7 @@ with required():
     active_fake_mode = partial(_C._get_dispatch_mode, _C._TorchDispatchModeKey.FAKE)
     are_transforms_active = _C._are_functorch_transforms_active
     is_batched = _C._functorch.is_legacy_batchedtensor
+    _VMAP_MODE = _C.DispatchKeySet(_C._parse_dispatch_key("VmapMode"))
     backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
     _will_execute = _C._will_engine_execute_node
     saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
@@ -58,3 +63,12 @@ def backward_reaches(node: Any) -> bool:
         return _will_execute(node)
     except RuntimeError:  # it does not answer for a leaf whose gradient `autograd.grad` returns
         return True
+
+
+@contextmanager
+def outside_vmap() -> Iterator[None]:
+    """Step out of the vmap around a batched backward pass, which refuses random ops."""
+    with _C._ExcludeDispatchKeyGuard(_VMAP_MODE), ExitStack() as stack:
+        if are_transforms_active():
+            stack.enter_context(temporarily_clear_interpreter_stack())
+        yield

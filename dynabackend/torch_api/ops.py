@@ -13,6 +13,7 @@ from dynabackend_codegen.locks import undoing
 with required():
     from torch._decomp import global_decomposition_table
     from torch._dynamo.convert_frame import compile_lock
+    from torch._functorch.autograd_function import autograd_function_apply
     from torch._higher_order_ops import auto_functionalize, effects, triton_kernel_wrap
     from torch._higher_order_ops.flex_attention import flex_attention
     from torch._higher_order_ops.flex_attention import sdpa_dense as dense_flex_attention

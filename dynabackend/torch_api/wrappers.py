@@ -186,3 +186,68 @@ def _autograd_function(**given: Any) -> Any:
         given["bw_compiler"] = None
         return make(spec(**{field.name: given[field.name] for field in dataclasses.fields(spec)}))
     return make(num_symints_saved_for_bw_=given.pop("num_symints_saved_for_bw"), **given)
+
+
+@required()
+def tangent_counts(function: Any) -> dict[int, int]:
+    """Return, for each output of a training graph's function that has tangents, how many."""
+
+    def count(layout: Any) -> int:
+        return sum(map(count, layout.attrs.values())) if hasattr(layout, "attrs") else 1
+
+    metadata = function.metadata
+    kinds = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
+    mutated = [metadata.input_info[n] for n in metadata.mutated_inp_runtime_indices]
+    has_tangent = [info.mutates_data and info.requires_grad for info in mutated]
+    has_tangent += [
+        info.output_type in kinds
+        and getattr(info, "requires_grad_for_backward", info.requires_grad)
+        for info in metadata.output_info
+    ]
+    has_tangent += [True] * metadata.num_intermediate_bases
+    slots = [slot for slot, has in enumerate(has_tangent) if has]
+    counts = [*map(count, metadata.subclass_tangent_meta)]
+    return dict(zip(slots, counts, strict=True)) if len(slots) == len(counts) else {}
+
+
+@required()
+def gradient_parts(function: Any) -> list[slice]:
+    """Return, for each input of such a function, which results of the graph make its gradient."""
+    if function.maybe_subclass_metadata is None:
+        return [slice(n, n + 1) for n in range(len(function.metadata.input_info))]
+    return [
+        slice(x.flat_tensor_start_idx, x.flat_tensor_start_idx + x.arg_count)
+        if hasattr(x, "attrs")
+        else slice(x.unwrapped_idx, x.unwrapped_idx + 1)
+        for x in function.maybe_subclass_metadata.grad_input_metas
+    ]
+
+
+@required()
+def choose_backward(function: Any, choose: Callable[[Any], Callable[..., Any] | None]) -> None:
+    """Have each backward pass run the boxed function that `choose` gives for its `ctx`, if any."""
+    usual = function._backward_impl
+
+    def run(ctx: Any, args: list[Any]) -> Any:
+        if (chosen := choose(ctx)) is None:
+            return usual(ctx, args)
+        ctx.maybe_clear_saved_tensors()
+        with without_autocast():
+            return chosen(args)
+
+    function._backward_impl = staticmethod(run)
+
+
+class BareContext:
+    """Stands in for the `ctx` of a training graph's function, outside autograd."""
+
+    def save_for_backward(self, *tensors: torch.Tensor) -> None:
+        self.saved_tensors = tensors
+
+    def mark_non_differentiable(self, *tensors: torch.Tensor) -> None:
+        pass
+
+
+def saved_by(ctx: Any) -> list[Any]:
+    """Return the tensors and then the numbers that a training graph has saved, in its order."""
+    return [*ctx.saved_tensors, *getattr(ctx, "_tensors_no_vc_check", ()), *ctx.symints]

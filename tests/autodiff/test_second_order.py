@@ -1,5 +1,6 @@
 """Second derivatives are eager's, or an error: never a silent zero."""
 
+import functools
 import gc
 import weakref
 
@@ -13,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from dynabackend.autodiff import replay
 from dynabackend.errors import FallbackWarning
 from tests.support import assert_same, check, compile_strict
 
@@ -91,6 +93,36 @@ def test_random_numbers_are_replayed(dynamic):
         return F.dropout(x.exp(), 0.4) * torch.rand_like(x)
 
     check_penalty(fn, leaf(6, 9), dynamic=dynamic)
+
+
+def noisy(x):
+    noise = torch.empty_like(x).normal_()
+    kept = F.dropout((x + noise).t().exp(), 0.4) * torch.bernoulli(x.sigmoid().detach()).t()
+    return F.dropout1d(kept) * torch.randn(4, dtype=x.dtype), noise
+
+
+DERIVATIVES = {
+    "third": lambda y, x: functools.reduce(
+        lambda y, _: grad(y.square().sum(), x, create_graph=True)[0], range(3), y
+    ),
+    "batched": lambda y, x: grad(y, x, torch.ones(2, *y.shape).to(y), is_grads_batched=True),
+    "vmap": lambda y, x: torch.vmap(lambda t: grad(y, x, t))(torch.ones(2, *y.shape).to(y)),
+}
+
+
+@pytest.mark.parametrize("name", DERIVATIVES)
+def test_a_replay_reuses_the_draws_and_leaves_the_generator_alone(name, monkeypatch):
+    compiled, x, found = compile_strict(noisy), leaf(4, 4), []
+    for fn in (compiled, noisy):
+        fn(x)
+        torch.manual_seed(0)
+        y, noise = fn(x)
+        noise.zero_()
+        with monkeypatch.context() as patch:
+            patch.setattr(replay, "rewound", None)
+            found.append((DERIVATIVES[name](y, x), torch.rand(3)))
+    assert_same(*found, strides=False)
+    assert compiled.launches
 
 
 def test_autocast_is_replayed():
@@ -246,18 +278,39 @@ def overlapping(f, x):
     return f(h[:3], h[1:4])
 
 
-@pytest.mark.parametrize(
-    ("fn", "call", "reason"),
-    [
-        (lambda x: Cube.apply(x), lambda f, x: f(x), "custom autograd.Function"),
-        (lambda a, b: a.mul_(2).exp() + b, overlapping, "shares memory"),
-    ],
-)
-def test_what_cannot_be_replayed_raises_at_the_second_backward(fn, call, reason):
-    x = leaf(5)
-    (first,) = grad(call(compile_strict(fn), x).sum(), x, create_graph=True)
-    assert_same(first, grad(call(fn, x).sum(), x))
-    with pytest.raises(RuntimeError, match=reason):
+class Exp(torch.autograd.Function):
+    """It saves its result, and its forward pass alone would have the derivative 0."""
+
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.save_for_backward(result := x.detach().exp())
+        ctx.factor = factor
+        ctx.mark_non_differentiable(sign := x.sign())
+        return result, sign
+
+    @staticmethod
+    def backward(ctx, gradient, _):
+        return ctx.saved_tensors[0] * gradient * ctx.factor, None
+
+
+def test_custom_functions_have_second_derivatives():
+    check_penalty(lambda x: Cube.apply(x.cos()) * torch.mul(*Exp.apply(x, 2)), leaf(5))
+
+
+def test_a_print_happens_once(capfd):
+    def fn(x):
+        torch.ops.aten._print("forward")
+        return x.exp()
+
+    check_penalty(fn, leaf(5))
+    assert capfd.readouterr().out.count("forward") == 2  # one is eager's
+
+
+def test_what_cannot_be_replayed_raises_at_the_second_backward():
+    fn, x = lambda a, b: a.mul_(2).exp() + b, leaf(5)
+    (first,) = grad(overlapping(compile_strict(fn), x).sum(), x, create_graph=True)
+    assert_same(first, grad(overlapping(fn, x).sum(), x))
+    with pytest.raises(RuntimeError, match="shares memory"):
         grad(first.sum() + x.sum(), x)
 
 

@@ -39,18 +39,14 @@ def outlined(monkeypatch):
         filled.append(self)
 
     def trace(self, module, examples, real=Pipeline.trace):
-        graphs, numbers = [], {}
-
-        def keep(graph, *_, **__):
-            graphs.append(formulas(graph, numbers))
-            return lambda args: None
-
         with monkeypatch.context() as whole:
             whole.setattr(tracing, "outline_of", lambda _: None)
-            expected = real(self, module, examples, keep).calling
-        assert real(self, module, examples, keep).calling == expected
-        assert graphs[0] == graphs[1]
-        return real(self, module, examples)
+            expected = real(self, module, examples)
+        actual, numbers = real(self, module, examples), {}
+        assert actual.calling == expected.calling
+        for role, graph in expected.graphs.items():
+            assert formulas(actual.graphs[role].module, numbers) == formulas(graph.module, numbers)
+        return actual
 
     monkeypatch.setattr(outline.Outline, "fill_in", fill_in)
     monkeypatch.setattr(Pipeline, "trace", trace)
@@ -92,7 +88,7 @@ def test_programs(fn, dynamic, outlined):
     compiled = compile_strict(fn, dynamic=dynamic)
     for rows in (3, 5)[: 1 + dynamic]:
         compare(compiled, fn, randn(rows, 4), randn(4, 4))
-    assert compiled.launches and len(outlined) == 2
+    assert compiled.launches and len(outlined) == 1
 
 
 def test_layers_are_sampled_once_and_keep_their_own_source(monkeypatch):

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn, randn
 from torch.autograd import grad
 from torch.autograd.graph import saved_tensors_hooks
@@ -63,8 +64,8 @@ def test_what_eager_does_not_save_may_change(change, hooks, order):
 
 @pytest.mark.parametrize("hooks", HOOKS)
 @pytest.mark.parametrize("change", CHANGES)
-def test_first_derivatives_are_right_when_inputs_are_too_large_to_copy(change, hooks):
-    agree(CHANGES[change], HOOKS[hooks], 1, size=100_000, calls=2)
+def test_derivatives_are_right_when_inputs_are_too_large_to_copy(change, hooks):
+    agree(CHANGES[change], HOOKS[hooks], 2, size=100_000, calls=2)
 
 
 def test_a_program_that_takes_second_derivatives_gets_copies_of_large_inputs():
@@ -79,17 +80,51 @@ def test_a_program_that_takes_second_derivatives_gets_copies_of_large_inputs():
     assert compiled.launches
 
 
-def test_a_large_input_that_was_not_copied_refuses_a_second_derivative():
-    x = randn(1 << 20, requires_grad=True)
-    compiled = compile_strict(torch.exp)
-    compiled(x * 1)
-    h = x * 1
-    y = compiled(h)
-    h.zero_()
+def after_a_change(fn, change, x, w):
+    """The first two derivatives, after a call that copies no large input."""
+    fn(x * 1, w).sum().backward()
+    torch.manual_seed(0)
+    y = fn(h := x * 1, w)
+    change(h)
     (first,) = grad(y.sum(), x, create_graph=True)
-    assert_same(first, x.exp())
+    yield first
+    yield grad(first.square().sum(), x)
+
+
+SAVED_IN_ITS_PLACE = {
+    "result": lambda x, w: x.exp(),
+    "bias": lambda x, w: F.gelu(x + w[0]),
+    "frozen layer": lambda x, w: (x.t().t() @ w).tanh(),
+    "in place": lambda x, w: (x * 2).add_(1).sigmoid_(),
+    "loss": lambda x, w: F.cross_entropy(x, torch.zeros(len(x), dtype=torch.int64)),
+    "dropout": lambda x, w: F.dropout(x * 2).exp(),
+    "strided": lambda x, w: (x[:, ::2] + 1).sin(),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_IN_ITS_PLACE)
+def test_saved_values_stand_in_for_a_large_input_that_has_changed(name):
+    fn, x, w = (
+        SAVED_IN_ITS_PLACE[name],
+        randn(1024, 32).double().requires_grad_(),
+        randn(32, 32).double(),
+    )
+    compiled = compile_strict(fn)
+    ours, theirs = ([*after_a_change(f, CHANGES["through data"], x, w)] for f in (compiled, fn))
+    assert_same(ours, theirs, strides=False)
+    assert compiled.launches
+
+
+def test_a_changed_input_that_cannot_be_followed_refuses_a_second_derivative():
+    def fn(x, w):
+        torch.ops.aten._print("")
+        return x.exp()
+
+    x = randn(100_000, requires_grad=True)
+    derivatives = after_a_change(compile_strict(fn), CHANGES["in place"], x, None)
+    assert_same(next(derivatives), x.exp())
     with pytest.raises(RuntimeError, match="modified in place"):
-        grad(first.sum(), x)
+        next(derivatives)
 
 
 def test_a_view_that_aten_makes_is_copied_too():

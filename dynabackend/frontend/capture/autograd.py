@@ -1,21 +1,23 @@
-"""Makes the function that replaces Dynamo's graph, from a fresh trace or from a stored one."""
+"""Makes the function that replaces Dynamo's graph, around its compiled graphs."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from dynabackend.autodiff.function import complete
+from dynabackend.autodiff.gradients import Compiler
 from dynabackend.autodiff.replay import Replay
 from dynabackend.autodiff.summary import JointSummary
 from dynabackend.frontend.capture.direct import DirectCall, call_directly
 from dynabackend.frontend.capture.overlap import Overlap, guard_overlaps
 from dynabackend.frontend.eager import redo_updates, reporting_errors, run_eagerly
+from dynabackend.runtime.aten_graph import AtenGraph
+from dynabackend.runtime.executable import Run
 from dynabackend.torch_api import core
 from dynabackend.torch_api.dynamo import guard_dual_level
 from dynabackend.torch_api.wrappers import has_trial_run
@@ -34,50 +36,61 @@ class Calling:
     joint: JointSummary | None
 
 
-@dataclass(frozen=True)
-class Trace:
-    compiled: Callable[..., Any]  # the boxed program if it is called directly, or else its wrappers
-    calling: Calling | None = None
+class Wrapped(NamedTuple):
+    call: Callable[..., Any]  # the boxed program if it is called directly, or else its wrappers
     function: Any = None  # the `autograd.Function` of a training graph
 
 
-Tracer = Callable[[fx.GraphModule, Sequence[Any]], Trace]
+@dataclass(frozen=True)
+class Compiled:
+    """The compiled graphs of one of Dynamo's, inside AOTAutograd's wrappers."""
+
+    wrapped: Wrapped
+    calling: Calling | None
+    graphs: Mapping[str, AtenGraph]  # by role
+    backward_without: Callable[[int], Run]  # it compiles the backward graph for absent tangents
 
 
-def compile_with_autograd(
-    tracer: Tracer, module: fx.GraphModule, examples: Sequence[Any]
-) -> Callable[..., Any]:
-    """Return the function that replaces Dynamo's graph, which `tracer` traces and compiles."""
-    # Kernels would drop the tangents of dual tensors, and Dynamo does not tell those apart.
+def runs_eagerly_now() -> bool:
+    """Return whether forward mode is on, in which kernels would drop tangents. It adds a guard."""
     guard_dual_level()
-    if core.dual_level() >= 0:
-        return functools.partial(run_eagerly, module)
-    compiled = finish(tracer(module, examples), tracer, lambda: module, examples)
+    return core.dual_level() >= 0
+
+
+def replacement(
+    compiled: Compiled, module: fx.GraphModule, examples: Sequence[Any], compile_again: Compiler
+) -> Callable[..., Any]:
+    """Return the function that replaces Dynamo's graph."""
+    function = finish(compiled, lambda: module, examples, compile_again)
     has_inputs = any(isinstance(example, torch.Tensor) for example in examples)
     if has_inputs and not any(map(core.is_fake, examples)):
-        return compiled  # Dynamo guards on the types of inputs
+        return function  # Dynamo guards on the types of inputs
     if has_trial_run():
-        return compiled  # AOTAutograd itself answers DDP's trial run
+        return function  # AOTAutograd itself answers DDP's trial run
 
     # Fake tensors have no memory. A graph that was compiled with them may still get real ones.
     def call(*args: Any) -> Any:
         is_faking = core.active_fake_mode() is not None or any(map(core.is_fake, args))
-        return run_eagerly(module, *args) if is_faking else compiled(*args)
+        return run_eagerly(module, *args) if is_faking else function(*args)
 
     return call
 
 
 def finish(
-    trace: Trace, tracer: Tracer, module: Callable[[], fx.GraphModule], examples: Sequence[Any]
+    compiled: Compiled,
+    module: Callable[[], fx.GraphModule],
+    examples: Sequence[Any],
+    compile_again: Compiler,
 ) -> Callable[..., Any]:
     """Add what AOTAutograd lacks: second derivatives, and eager's handling of updated inputs."""
-    compiled, calling = trace.compiled, trace.calling
+    (inner, function), calling = compiled.wrapped, compiled.calling
     if calling is None:
-        return compiled
-    if calling.joint:
-        compile_again = functools.partial(compile_with_autograd, tracer)
-        replay = Replay(module(), examples, trace.function.metadata, calling.joint, compile_again)
-        complete(trace.function, replay, calling.joint)
+        return inner
+    if joint := calling.joint:
+        replay = Replay(
+            module(), examples, function, compiled.graphs["forward"], joint, compile_again
+        )
+        complete(function, replay, joint, compiled.backward_without)
 
     def eager(*args: Any) -> Any:
         return run_eagerly(module(), *args)
@@ -85,18 +98,15 @@ def finish(
     def redo(error: Exception, *args: Any) -> None:
         redo_updates(module(), error, *args)
 
-    on_error = redo if calling.mutated else None
+    on_error, call = redo if calling.mutated else None, inner
     if calling.direct:
-        compiled = call_directly(compiled, calling.direct, on_error)
+        call = call_directly(inner, calling.direct, on_error)
     elif on_error:
-        compiled = reporting_errors(compiled, on_error)
+        call = reporting_errors(inner, on_error)
     mutated = set(calling.mutated)
-    guarded = guard_overlaps(
-        compiled, eager, examples, mutated, calling.is_static, calling.overlaps
-    )
-    if guarded is not compiled and calling.direct and calling.overlap_test:
-        unless = (calling.overlap_test, guarded)
-        return call_directly(trace.compiled, calling.direct, on_error, unless)
+    guarded = guard_overlaps(call, eager, examples, mutated, calling.is_static, calling.overlaps)
+    if guarded is not call and calling.direct and calling.overlap_test:
+        return call_directly(inner, calling.direct, on_error, (calling.overlap_test, guarded))
     return guarded
 
 

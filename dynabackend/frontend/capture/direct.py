@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dynabackend.frontend.importing.signature import is_plain
+from dynabackend.runtime.executable import Run
 from dynabackend.torch_api.core import increment_versions, is_any_autocast_enabled
 from dynabackend.torch_api.wrappers import (
     VARYING_DIMS,
@@ -20,8 +21,6 @@ from dynabackend.torch_api.wrappers import (
     ViewAndMutationMeta,
     has_trial_run,
 )
-
-Run = Callable[[list[Any]], Any]
 
 
 class DirectCall(NamedTuple):

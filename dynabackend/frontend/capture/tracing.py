@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from dynabackend.autodiff.joint import Joint, has_effect
+from dynabackend.autodiff.joint import Joint, ancestors, has_effect, is_random, is_size
 from dynabackend.autodiff.summary import JointSummary
-from dynabackend.errors import CompileError, TracingFailed
-from dynabackend.frontend.capture.autograd import Calling, Trace, is_module_state
-from dynabackend.frontend.capture.direct import DirectCall, Run, needs_no_wrapper
+from dynabackend.autodiff.traced import estimated_numel, tensors_of
+from dynabackend.errors import TracingFailed
+from dynabackend.frontend.capture.autograd import Calling, Wrapped, is_module_state
+from dynabackend.frontend.capture.direct import DirectCall, needs_no_wrapper
 from dynabackend.frontend.capture.flex import spell_out_flex_attention
 from dynabackend.frontend.capture.overlap import quick_overlap_test, traced_overlaps
 from dynabackend.frontend.capture.repeats.outline import Outline, outline_of
@@ -24,6 +26,8 @@ from dynabackend.frontend.capture.screening import screen
 from dynabackend.frontend.importing.importer import FIRST_SAVED
 from dynabackend.frontend.importing.splitting import split_complex
 from dynabackend.ops.registry import DECOMPOSITIONS, TRACING_KERNELS
+from dynabackend.runtime.aten_graph import TracedGraph
+from dynabackend.runtime.executable import Run
 from dynabackend.torch_api import aot, core, wrappers
 from dynabackend.torch_api.floats import keeping_python_arithmetic
 from dynabackend.torch_api.ops import python_kernels
@@ -32,49 +36,88 @@ from dynabackend.torch_api.shape_effects import FloatRestart, restart_early
 
 log = logging.getLogger(__name__)
 
-# Takes an ATen graph, its example inputs and a `role`; returns a boxed function.
-GraphCompiler = Callable[..., Run]
 # Takes a joint graph and the number of its forward outputs; returns a forward and a backward graph.
 Partitioner = Callable[[fx.GraphModule, int], tuple[fx.GraphModule, fx.GraphModule]]
 
 
-def trace(
-    module: fx.GraphModule,
-    examples: Sequence[Any],
-    partitioner: Partitioner,
-    compiler: GraphCompiler,
-    eager_backward: bool,
-) -> Trace:
-    """Trace and partition Dynamo's graph, and hand each ATen graph to `compiler`.
+@dataclass(frozen=True)
+class Captured:
+    graphs: dict[str, TracedGraph]  # by role
+    calling: Calling | None  # there is none if the inputs are not a flat list
+    wrap: Callable[[Mapping[str, Run]], Wrapped]  # it takes a boxed function for each graph
+    wrappers: bytes | Exception | None  # AOTAutograd's, pickled, unless the call is direct
 
-    With `eager_backward`, it gets the backward graph now rather than at its first use.
+
+def trace(
+    module: fx.GraphModule, examples: Sequence[Any], partitioner: Partitioner, freezes: bool
+) -> Captured:
+    """Trace and partition Dynamo's graph. It may raise `LeftToEager`.
+
+    With `freezes`, an inference graph takes the parameters that it does not update as constants.
     """
     restart_early(module)
     screen(module)
     spell_out_flex_attention(module)
-    placeholders = module.graph.find_nodes(op="placeholder")
-    tracer = _Tracer(partitioner, compiler, [*map(is_module_state, placeholders, examples)])
-    compiled = tracer.run(module, examples, eager_backward)
-    metadata, traced, joint = tracer.metadata, tracer.inputs, tracer.joint
-    tracer.inputs, tracer.joint = (), None
+    tracer, earlier = _Tracer(partitioner), set(torch.autograd.Function.__subclasses__())
+    with wrappers.recording_wrappers() as recorded:
+        compiled = tracer.run(module, examples)
+    graphs, runs, inference = tracer.graphs, tracer.runs, tracer.graphs.get("inference")
+    function = None if inference else wrappers.compiled_function(earlier)
+    metadata = tracer.metadata or (function and function.metadata)
+    calling = None
     # Compiled autograd passes lists, which AOTAutograd flattens behind a wrapper of its own.
-    if metadata is None or any(isinstance(x, list | tuple | dict) for x in examples):
-        return Trace(compiled)
+    if metadata and not any(isinstance(x, list | tuple | dict) for x in examples):
+        calling = _calling(module, examples, metadata, graphs, tracer.joint if function else None)
+        if freezes and inference and len(inference.examples) == len(metadata.input_info):
+            graphs["inference"] = replace(inference, frozen=_constants(module, examples, metadata))
+    is_direct = calling and calling.direct
+
+    def wrap(given: Mapping[str, Run]) -> Wrapped:
+        runs.update(given)
+        return Wrapped(given["inference"] if is_direct else compiled, function)
+
+    pickled = recorded[-1] if recorded else ValueError("this version of torch hides its wrappers")
+    return Captured(graphs, calling, wrap, None if is_direct else pickled)
+
+
+def _calling(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    metadata: aot.ViewAndMutationMeta,
+    graphs: Mapping[str, TracedGraph],
+    joint: Joint | None,
+) -> Calling:
     mutated = [n for n, info in enumerate(metadata.input_info) if info.mutates_data]
     if mutated and len(metadata.input_info) != len(examples):
         mutated = list(range(len(examples)))  # the positions are those of rearranged arguments
-    run = tracer.inference
-    is_direct = run and needs_no_wrapper(metadata, examples) and not _gives_subclass(module)
-    calling = Calling(
+    first = graphs.get("inference") or graphs["forward"]
+    is_direct = not joint and needs_no_wrapper(metadata, examples) and not _gives_subclass(module)
+    return Calling(
         mutated=mutated,
         overlaps=traced_overlaps(examples, set(mutated)),
-        is_static=tracer.is_static,
-        is_repeatable=tracer.is_repeatable,
+        is_static=not has_free_symbols([x for x in first.examples if isinstance(x, torch.Tensor)]),
+        is_repeatable=not any(map(has_effect, first.module.graph.nodes)),
         direct=DirectCall.of(metadata) if is_direct else None,
-        overlap_test=quick_overlap_test(examples, traced, set(mutated)) if is_direct else None,
-        joint=JointSummary.of(joint) if tracer.function and joint else None,
+        overlap_test=quick_overlap_test(examples, first.examples, mutated) if is_direct else None,
+        joint=joint and _summary(joint),
     )
-    return Trace(run if run and is_direct else compiled, calling, tracer.function)
+
+
+def _summary(joint: Joint) -> JointSummary:
+    draws = [node for node in joint.forward if is_random(node)]
+    read = ancestors([*joint.needed, *draws], lambda node: not is_size(node))
+    values = (tensor for node in joint.forward for tensor in tensors_of(node))
+    tangents = (tangent.meta["val"] for tangent in joint.tangents)
+    return JointSummary(
+        is_read=[primal in read for primal in joint.primals],
+        is_saved=[primal in joint.saved_by_eager for primal in joint.primals],
+        device_types={t.device.type for node in joint.primals for t in tensors_of(node)},
+        random_devices=list({t.device for node in draws for t in tensors_of(node)}),
+        has_effects=any(map(has_effect, joint.forward)),
+        forward_bytes=sum(estimated_numel(t) * t.dtype.itemsize for t in values),
+        tangent_types=[(tangent.dtype, tangent.device) for tangent in tangents],
+        tangents_behind=[joint.tangents_behind.get(node, 0) for node in joint.gradients],
+    )
 
 
 def _gives_subclass(module: fx.GraphModule) -> bool:
@@ -84,60 +127,47 @@ def _gives_subclass(module: fx.GraphModule) -> bool:
     )
 
 
-def _constant_inputs(metadata: aot.ViewAndMutationMeta | None, state: Sequence[bool]) -> list[int]:
+def _constants(
+    module: fx.GraphModule, examples: Sequence[Any], metadata: aot.ViewAndMutationMeta
+) -> list[int]:
     """Return the positions of the parameters and buffers that the graph does not update."""
-    if metadata is None or len(metadata.input_info) != len(state):
+    state = [*map(is_module_state, module.graph.find_nodes(op="placeholder"), examples)]
+    if len(metadata.input_info) != len(state):
         return []
     return [n for n, info in enumerate(metadata.input_info) if state[n] and not info.mutates_data]
 
 
 class _Tracer:
-    """Runs AOTAutograd once and records what its callbacks saw. It lives as long as the graph."""
+    """Runs AOTAutograd once. In place of compiling each graph, it keeps it and leaves a slot."""
 
-    def __init__(
-        self, partitioner: Partitioner, compiler: GraphCompiler, state: Sequence[bool]
-    ) -> None:
+    def __init__(self, partitioner: Partitioner) -> None:
         self.partitioner = partitioner
-        self.compiler = compiler
-        self.state = state  # for each input, whether it is a parameter or a buffer
+        self.graphs: dict[str, TracedGraph] = {}
+        self.runs: dict[str, Run] = {}  # the slots, which AOTAutograd's wrappers call
         self.metadata: aot.ViewAndMutationMeta | None = None
-        self.is_static = False
-        self.is_repeatable = True
-        self.inference: Run | None = None
-        self.inputs: Sequence[Any] = ()  # the fake inputs of an inference graph
         self.outline: Outline | None = None  # while it is being traced
         self.joint: Joint | None = None
-        self.function: Any = None  # the `autograd.Function` of a training graph
 
-    def run(
-        self, module: fx.GraphModule, examples: Sequence[Any], eager_backward: bool
-    ) -> Callable[..., Any]:
-        earlier = set(torch.autograd.Function.__subclasses__())
+    def run(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         # `aot_compile` turns on AOTAutograd's own cache, which cannot hold our programs.
-        settings = aot.config.patch(
-            force_non_lazy_backward_lowering=eager_backward, force_autograd_cache=False
+        lowering = aot.config.patch(
+            force_non_lazy_backward_lowering=True, force_autograd_cache=False
         )
         kernels = python_kernels(TRACING_KERNELS)
-        with settings, aot.keeping_random_draws(), kernels, keeping_python_arithmetic():
-            try:
-                compiled = self._trace_outline(module, examples) or self._trace(module, examples)
-            except (*aot.HANDLED_BY_DYNAMO, CompileError):
-                raise
-            except Exception as error:
-                if self.metadata:  # it came from the compiler
-                    raise
-                cause = f"{type(error).__name__}: {error}".partition("\n")[0]
-                raise TracingFailed(f"tracing failed with {cause}") from error
-        if self.inference is None:
-            self.function = wrappers.compiled_function(earlier)
-            self.metadata = self.metadata or self.function.metadata
-        return compiled
+        try:
+            with lowering, aot.keeping_random_draws(), kernels, keeping_python_arithmetic():
+                return self._trace_outline(module, examples) or self._trace(module, examples)
+        except aot.HANDLED_BY_DYNAMO:
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+            raise TracingFailed(f"tracing failed with {cause}") from error
 
     def _trace(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         return aot.aot_autograd(
-            fw_compiler=functools.partial(self._compile, role="forward"),
-            bw_compiler=functools.partial(self.compiler, role="backward"),
-            inference_compiler=functools.partial(self._compile, role="inference"),
+            fw_compiler=functools.partial(self._keep, role="forward"),
+            bw_compiler=functools.partial(self._keep, role="backward"),
+            inference_compiler=functools.partial(self._keep, role="inference"),
             partition_fn=self._partition,
             decompositions=DECOMPOSITIONS,
             keep_inference_input_mutations=True,
@@ -155,9 +185,8 @@ class _Tracer:
         except FloatRestart:
             raise
         except Exception:
-            if self.metadata:  # it came from the compiler
-                raise
             log.info("a graph with repeated calls is traced whole", exc_info=True)
+            self.graphs.clear()
         finally:
             self.outline = None
         return None
@@ -173,19 +202,19 @@ class _Tracer:
         forward.graph.output_node().meta[FIRST_SAVED] = num_fwd_outputs
         return forward, backward
 
-    def _compile(self, module: fx.GraphModule, examples: Sequence[Any], role: str) -> Run:
+    def _keep(self, module: fx.GraphModule, examples: Sequence[Any], role: str) -> Run:
         if self.outline:
             self.outline.fill_in(module)
-        self.metadata = aot.traced_metadata()
+        if role == "inference":  # a training graph was split before it was partitioned
+            split_complex(module)
+        if role != "backward":
+            self.metadata = aot.traced_metadata()
         if self.metadata:  # our backward pass follows the setting, so torch need not refuse it
             self.metadata.deterministic = None
-        tensors = [example for example in examples if isinstance(example, torch.Tensor)]
-        self.is_repeatable &= not any(map(has_effect, module.graph.nodes))
-        self.is_static = not has_free_symbols(tensors)
-        parameters = _constant_inputs(self.metadata, self.state) if role == "inference" else []
-        if len(examples) != len(self.state):  # tensor subclasses were taken apart
-            parameters = []
-        run = self.compiler(module, examples, role=role, parameters=parameters)
-        if role == "inference":
-            self.inference, self.inputs = run, examples
+        self.graphs[role], runs = TracedGraph(role, (), module, list(examples)), self.runs
+
+        def run(args: list[Any]) -> Any:
+            return runs[role](args)
+
+        setattr(run, wrappers.BOXED_FLAG, True)
         return run

@@ -21,8 +21,12 @@ from dynabackend.graph.values import Opaque, Stored, Tensor
 from dynabackend.ops.registry import TRACING_KERNELS
 from dynabackend.shapes.env import Scalar, SizeEnv
 from dynabackend.shapes.types import TensorType
-from dynabackend.torch_api.aot import enable_python_dispatcher, tracing
-from dynabackend.torch_api.core import FakeTensorMode, without_dispatch_modes
+from dynabackend.torch_api.aot import tracing
+from dynabackend.torch_api.core import (
+    FakeTensorMode,
+    enable_python_dispatcher,
+    without_dispatch_modes,
+)
 from dynabackend.torch_api.dynamo import ConstantSource
 from dynabackend.torch_api.ops import python_kernels
 from dynabackend.torch_api.symbols import assume, expr_of, is_ragged

@@ -19,8 +19,7 @@ from dynabackend.frontend.importing.exposure import ADDRESS_STORAGE, packet
 from dynabackend.graph.graph import leaves, may_alias
 from dynabackend.ops.complex.parts import RULES, Complex, Rewrite, likely
 from dynabackend.ops.registry import aten
-from dynabackend.torch_api.aot import enable_python_dispatcher
-from dynabackend.torch_api.core import FakeTensor
+from dynabackend.torch_api.core import FakeTensor, enable_python_dispatcher
 from dynabackend.torch_api.ops import OpOverload, is_mutating
 
 _SPLIT_DTYPES = (torch.complex64, torch.complex128)

@@ -115,7 +115,7 @@ def _sample_graph(
 
 
 def _fresh_like(value: torch.Tensor) -> torch.Tensor:
-    with from_tracing("fake_mode"), aot.enable_python_dispatcher(), torch.no_grad():
+    with from_tracing("fake_mode"), core.enable_python_dispatcher(), torch.no_grad():
         shape, strides, offset = value.shape, value.stride(), value.storage_offset()
         if expression(offset) == 0:
             fresh = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)

@@ -1,0 +1,145 @@
+"""Leaves the outputs that received no gradient out of a backward pass, as eager does.
+
+AOTAutograd differentiates them on zeros. That gives zeros where eager gives None, and NaN wherever
+their derivative is infinite.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx
+
+from dynabackend.autodiff.gradients import Gradients
+from dynabackend.autodiff.summary import JointSummary
+from dynabackend.graph.graph import may_alias
+from dynabackend.runtime.aten_graph import AtenGraph
+from dynabackend.torch_api import core, wrappers
+
+if TYPE_CHECKING:
+    from dynabackend.frontend.importing.signature import Signature
+
+
+class Unused:
+    """Relates a function's outputs and inputs to the tangents and gradients of its graph.
+
+    Sets of the graph's tangents are bit masks. A tensor subclass has a tangent for each part.
+    """
+
+    def __init__(self, function: Any, joint: JointSummary) -> None:
+        self._types = joint.tangent_types
+        self._bits: dict[int, int] = {}  # by the place among the function's outputs
+        start = 0
+        for slot, count in wrappers.tangent_counts(function).items():
+            self._bits[slot], start = (1 << count) - 1 << start, start + count
+        self._behind = [
+            functools.reduce(operator.or_, joint.tangents_behind[part], 0) & (1 << start) - 1
+            for part in wrappers.gradient_parts(function)
+        ]
+        self.is_possible = len(self._bits) > 1
+        self._has_subclasses = function.maybe_subclass_metadata is not None
+
+    def watch(self, ctx: Any, results: Sequence[Any]) -> None:
+        """Have the backward pass of a call get None for each tangent that is absent."""
+        ctx.set_materialize_grads(False)
+        if self._has_subclasses:
+            ctx.zeros = {slot: _zeros_like(results[slot]) for slot in self._bits}
+
+    def fill(self, ctx: Any, tangents: list[Any]) -> int:
+        """Replace absent tangents by zeros, and return those that were absent."""
+        absent = 0
+        for slot, bits in self._bits.items():
+            if tangents[slot] is None and self._has_subclasses:
+                absent, tangents[slot] = absent | bits, ctx.zeros[slot]()
+            elif tangents[slot] is None:
+                dtype, device = self._types[bits.bit_length() - 1]
+                shape = core.output_metadata(ctx)[slot].shape
+                absent, tangents[slot] = (
+                    absent | bits,
+                    torch.zeros(shape, dtype=dtype, device=device),
+                )
+        return absent
+
+    def is_mixed(self, absent: int) -> bool:
+        """Return whether any gradient depends on both absent and present tangents."""
+        return any(behind & absent and behind & ~absent for behind in self._behind)
+
+    def omit(self, gradients: Gradients, absent: int) -> Gradients:
+        pairs = itertools.zip_longest(gradients, self._behind[: len(gradients)])
+        return tuple(x if not behind or behind & ~absent else None for x, behind in pairs)
+
+
+def _zeros_like(x: Any) -> Callable[[], Any]:
+    """Return a function that makes a zero tangent for `x`, and does not keep its values alive."""
+    if core.is_traceable_wrapper_subclass(x):
+        names, context = x.detach().__tensor_flatten__()
+        parts = {name: _zeros_like(getattr(x, name)) for name in names}
+        make, layout = type(x).__tensor_unflatten__, (x.shape, x.stride())
+        return lambda: make({name: part() for name, part in parts.items()}, context, *layout)
+    if _is_inexact(x):
+        return functools.partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
+    return lambda: x  # such as the offsets of a jagged tensor
+
+
+@dataclass(frozen=True)
+class WithoutTangents:
+    """A backward graph in which all that depends only on the `absent` tangents is zero."""
+
+    whole: AtenGraph
+    absent: int
+    role: str = "backward"
+    frozen: Collection[int] = ()
+
+    @property
+    def has_symbols(self) -> bool:
+        return self.whole.has_symbols
+
+    @property
+    def signature(self) -> Signature:
+        return self.whole.signature
+
+    @functools.cached_property
+    def module(self) -> fx.GraphModule:
+        graph = copy.deepcopy(self.whole.module.graph)
+        zero = _depending_only_on(graph, self.absent)
+        pending = [x for node in graph.nodes if node not in zero for x in node.all_input_nodes]
+        while pending:
+            if (node := pending.pop()) not in zero:
+                continue
+            zero.remove(node)
+            if node.op == "call_function" and _is_view(node):  # which keeps its strides
+                pending += node.all_input_nodes
+            elif node.op == "call_function" and _is_inexact(node.meta.get("val")):
+                with graph.inserting_after(node):
+                    zeros = graph.call_function(torch.ops.aten.zeros_like.default, (node,))
+                zeros.meta = dict(node.meta)
+                node.replace_all_uses_with(zeros, functools.partial(operator.is_not, zeros))
+        return fx.GraphModule(self.whole.module, graph)
+
+
+def _depending_only_on(graph: fx.Graph, absent: int) -> set[fx.Node]:
+    inputs: Sequence[Any] = graph.find_nodes(op="placeholder")
+    tangents = [node for node in inputs if node.target.startswith("tangents")]
+    behind = {node: 1 << number for number, node in enumerate(tangents)}
+    for node in graph.nodes:
+        if node.op == "call_function" and not isinstance(node.meta.get("val"), torch.SymInt):
+            masks = (behind.get(operand, 0) for operand in node.all_input_nodes)
+            behind[node] = functools.reduce(operator.or_, masks, 0)
+    return {node for node, bits in behind.items() if bits and not bits & ~absent}
+
+
+def _is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.all_input_nodes[0])
+    return hasattr(node.target, "overloadpacket") and may_alias(node.target)
+
+
+def _is_inexact(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
