@@ -33,7 +33,7 @@ def compiled_step(build: Callable[[], Program], ready: bool) -> Step:
         return torch._dynamo.lookup_backend("dynabackend")(module, examples)
 
     step = Step(build(), True, lambda fn: torch.compile(fn, backend=backend))
-    without = mock.patch("dynabackend.frontend.capture.autograd.complete")
+    without = mock.patch("dynabackend.calling.wrapping.complete")
     with contextlib.nullcontext() if ready else without:
         step.results()
     return step

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from torch import fx
 
 from dynabackend.caching.programs import Compiler
+from dynabackend.calling.eager import EagerGraph
 from dynabackend.driver import drive
 from dynabackend.errors import FallbackWarning, LeftToEager, TracingFailed
-from dynabackend.frontend.eager import EagerGraph
 from dynabackend.options import parse_options
 from dynabackend.runtime import recycling
 from dynabackend.saved import SavedFunction

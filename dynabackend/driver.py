@@ -10,8 +10,8 @@ from torch import fx
 
 from dynabackend.caching.programs import Compiler
 from dynabackend.caching.traces import capture
-from dynabackend.frontend.capture.autograd import replacement, runs_eagerly_now
-from dynabackend.frontend.eager import run_eagerly
+from dynabackend.calling.eager import run_eagerly
+from dynabackend.calling.wrapping import replacement, runs_eagerly_now
 
 
 def drive(

@@ -14,16 +14,16 @@ import torch
 from torch import fx
 
 from dynabackend.autodiff.partition import partition
-from dynabackend.autodiff.unused import WithoutTangents
+from dynabackend.calling.eager import run_eagerly
+from dynabackend.calling.unused import WithoutTangents
+from dynabackend.calling.wrapping import Compiled, replacement, runs_eagerly_now
+from dynabackend.capture.tracing import Captured, trace
 from dynabackend.errors import CompileError
-from dynabackend.frontend.capture.autograd import Compiled, replacement, runs_eagerly_now
-from dynabackend.frontend.capture.tracing import Captured, trace
-from dynabackend.frontend.eager import run_eagerly
-from dynabackend.frontend.importing.importer import LoweringFailed, import_graph
-from dynabackend.frontend.importing.signature import Inputs, Signature
-from dynabackend.frontend.importing.splitting import split_complex
 from dynabackend.graph.graph import Graph, tensors_in
 from dynabackend.graph.verify import verify
+from dynabackend.importing.importer import LoweringFailed, import_graph
+from dynabackend.importing.signature import Inputs, Signature
+from dynabackend.importing.splitting import split_complex
 from dynabackend.ops.movement.determinism import depends_on_order
 from dynabackend.ops.registry import Context
 from dynabackend.options import Options

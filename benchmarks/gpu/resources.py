@@ -21,8 +21,8 @@ from benchmarks.gpu_counts import gpu_kernels
 from benchmarks.harness.output import command_line, progress, publish, table
 from benchmarks.harness.race import describe
 from dynabackend.autodiff.partition import partition
-from dynabackend.frontend.capture.autograd import compile_with_autograd
-from dynabackend.frontend.capture.tracing import trace
+from dynabackend.calling.wrapping import compile_with_autograd
+from dynabackend.capture.tracing import trace
 from dynabackend.graph.graph import Route, tensors_in
 from dynabackend.options import Options
 from dynabackend.pipeline import Compilation, Pipeline

@@ -15,8 +15,8 @@ from dynabackend.autodiff.rewrites import (
     with_channels_last,
 )
 from dynabackend.autodiff.saving import choose_saved
-from dynabackend.frontend.importing.importer import REPLICATED
 from dynabackend.graph.graph import leaves
+from dynabackend.importing.importer import REPLICATED
 from dynabackend.ops.registry import aten
 from dynabackend.torch_api.aot import extract_forward_and_backward, partitioners
 from dynabackend.torch_api.ops import is_mutating

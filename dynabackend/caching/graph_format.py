@@ -20,7 +20,7 @@ from torch import fx
 
 from dynabackend.caching.names import NotStorable, find, name_of
 from dynabackend.caching.traced_types import Hints, TypeReader, TypeWriter
-from dynabackend.frontend.importing.signature import is_plain
+from dynabackend.importing.signature import is_plain
 from dynabackend.targets.memory import span
 from dynabackend.torch_api.core import is_fake, without_dispatch_modes
 from dynabackend.torch_api.saving import LazyGraphModule

@@ -17,8 +17,8 @@ import dynabackend_codegen
 from dynabackend.caching import torch_state
 from dynabackend.caching.graph_format import GraphWriter
 from dynabackend.caching.names import NotStorable
-from dynabackend.frontend.capture.autograd import is_module_state
-from dynabackend.frontend.importing.signature import is_plain
+from dynabackend.calling.wrapping import is_module_state
+from dynabackend.importing.signature import is_plain
 from dynabackend.options import Options
 from dynabackend.targets.selection import targets_for
 from dynabackend.torch_api import core, modules, registrations, settings

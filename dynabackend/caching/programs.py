@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from dynabackend.autodiff.unused import WithoutTangents
 from dynabackend.caching import keys, store
 from dynabackend.caching.graph_format import GraphReader, GraphWriter
 from dynabackend.caching.names import NotStorable
 from dynabackend.caching.pickling import pickled, unpickled
 from dynabackend.caching.traced_types import Hints
+from dynabackend.calling.unused import WithoutTangents
 from dynabackend.options import Options
 from dynabackend.runtime.aten_graph import AtenGraph, TracedGraph, signature_of
 from dynabackend.runtime.executable import Executable, Request, Run
 from dynabackend.runtime.variants import Variants
 
 if TYPE_CHECKING:
-    from dynabackend.frontend.importing.signature import Signature
+    from dynabackend.importing.signature import Signature
     from dynabackend.pipeline import Observer, Pipeline
 
 log = logging.getLogger(__name__)

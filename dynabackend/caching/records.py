@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from dynabackend.autodiff.summary import JointSummary
 from dynabackend.caching.names import NotStorable
 from dynabackend.caching.programs import Compiler, Programs, StoredGraph
-from dynabackend.frontend.capture.autograd import Calling, Compiled, Wrapped
-from dynabackend.frontend.capture.direct import DirectCall
+from dynabackend.calling.direct import DirectCall
+from dynabackend.calling.summary import JointSummary
+from dynabackend.calling.wrapping import Calling, Compiled, Wrapped
 from dynabackend.runtime.compiling import compiling
 from dynabackend.runtime.executable import Run
 from dynabackend.torch_api.ops import compile_lock

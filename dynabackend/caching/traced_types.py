@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from dynabackend.frontend.importing.signature import is_plain
+from dynabackend.importing.signature import is_plain
 from dynabackend.torch_api.core import FakeTensorMode, without_dispatch_modes
 from dynabackend.torch_api.dynamo import ConstantSource
 from dynabackend.torch_api.saving import size_functions, values_in_tracing

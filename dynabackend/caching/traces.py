@@ -15,7 +15,7 @@ from dynabackend.caching.names import NotStorable
 from dynabackend.caching.programs import Compiler, Programs
 from dynabackend.caching.records import Parts, Record
 from dynabackend.caching.torch_state import Digests
-from dynabackend.frontend.capture.flex import spell_out_flex_attention
+from dynabackend.capture.flex import spell_out_flex_attention
 from dynabackend.runtime.compiling import compiling
 from dynabackend.torch_api import shape_effects
 from dynabackend.torch_api.shape_effects import Effects, FloatRestart, KnownSizes

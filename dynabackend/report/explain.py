@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from dynabackend.backend import backend
-from dynabackend.frontend.eager import EagerGraph
+from dynabackend.calling.eager import EagerGraph
 from dynabackend.options import parse_options
 from dynabackend.pipeline import Compilation
 from dynabackend.report import dynamo, isolation, meta_tensors

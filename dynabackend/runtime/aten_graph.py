@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from torch import fx
 
 if TYPE_CHECKING:
-    from dynabackend.frontend.importing.signature import Signature
+    from dynabackend.importing.signature import Signature
 
 
 class AtenGraph(Protocol):
@@ -49,7 +49,7 @@ class TracedGraph:
 
 
 def signature_of(examples: Sequence[Any], role: str) -> Signature:
-    from dynabackend.frontend.importing.signature import Signature
+    from dynabackend.importing.signature import Signature
 
     # A saved tensor may come back as a copy, made by a hook or by the forward graph.
     return Signature(examples, trusts_strides=role != "backward")

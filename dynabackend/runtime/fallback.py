@@ -13,8 +13,8 @@ import torch
 from torch import fx
 
 from dynabackend.errors import FallbackWarning
-from dynabackend.frontend.importing.signature import expression, is_plain
 from dynabackend.graph.graph import Graph, leaves, tensors_in
+from dynabackend.importing.signature import expression, is_plain
 from dynabackend.planning.costs import nbytes
 from dynabackend.runtime.executable import Run
 from dynabackend.runtime.seeds import seed_inputs, with_seeds_on_host

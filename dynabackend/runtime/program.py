@@ -10,9 +10,9 @@ from typing import Any
 import sympy
 import torch
 
-from dynabackend.frontend.importing.signature import Source as SymbolSource
 from dynabackend.graph.graph import Node, Route, leaves, tensors_in
 from dynabackend.graph.values import Opaque, Stored, Tensor, View
+from dynabackend.importing.signature import Source as SymbolSource
 from dynabackend.planning.costs import nbytes
 from dynabackend.planning.plan import Allocation, Launch, Plan, Step
 from dynabackend.runtime import recycling

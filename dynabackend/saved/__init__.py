@@ -24,10 +24,10 @@ from dynabackend.caching.names import NotStorable
 from dynabackend.caching.programs import Compiler, Programs
 from dynabackend.caching.records import Parts, Record
 from dynabackend.caching.traces import capture
+from dynabackend.calling.eager import run_eagerly
+from dynabackend.calling.wrapping import finish
+from dynabackend.capture.flex import spell_out_flex_attention
 from dynabackend.driver import drive
-from dynabackend.frontend.capture.autograd import finish
-from dynabackend.frontend.capture.flex import spell_out_flex_attention
-from dynabackend.frontend.eager import run_eagerly
 from dynabackend.options import Options, parse_options
 from dynabackend.runtime.compiling import compiling
 from dynabackend.runtime.executable import Run

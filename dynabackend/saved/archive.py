@@ -11,7 +11,7 @@ from typing import Any
 
 from dynabackend.caching.programs import StoredGraph
 from dynabackend.caching.records import Parts
-from dynabackend.frontend.capture.autograd import Calling
+from dynabackend.calling.wrapping import Calling
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dynabackend.autodiff.summary import JointSummary
 from dynabackend.caching.programs import StoredGraph
 from dynabackend.caching.records import Parts
-from dynabackend.frontend.capture.autograd import Calling
-from dynabackend.frontend.capture.direct import DirectCall
+from dynabackend.calling.direct import DirectCall
+from dynabackend.calling.summary import JointSummary
+from dynabackend.calling.wrapping import Calling
 from dynabackend.saved.archive import Contents
 
 

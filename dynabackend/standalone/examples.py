@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from dynabackend.frontend.importing.signature import is_plain
+from dynabackend.importing.signature import is_plain
 from dynabackend.torch_api.core import FakeTensorMode, TreeSpec
 from dynabackend.torch_api.dynamo import LocalSource
 

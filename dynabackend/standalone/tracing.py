@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from dynabackend.frontend.capture.direct import DirectCall, call_directly, needs_no_wrapper
-from dynabackend.frontend.capture.overlap import guard_overlaps, traced_overlaps
+from dynabackend.calling.direct import DirectCall, call_directly, needs_no_wrapper
+from dynabackend.calling.overlap import guard_overlaps, traced_overlaps
 from dynabackend.ops.registry import DECOMPOSITIONS, TRACING_KERNELS
 from dynabackend.runtime.executable import Run
 from dynabackend.standalone.examples import Examples, is_constant

@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from dynabackend.caching.graph_format import GraphReader, GraphWriter
 from dynabackend.caching.names import NotStorable
-from dynabackend.frontend.importing.signature import Signature
+from dynabackend.importing.signature import Signature
 
 LITERALS = (
     *(1, 1.0, True, 0.0, -0.0, float("inf"), 2j, "1", None, ..., (1,), [1]),

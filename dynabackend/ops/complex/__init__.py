@@ -1,1 +1,1 @@
-"""Complex ops, in terms of real ones. `frontend.importing.splitting` applies them to a graph."""
+"""Complex ops, in terms of real ones. `importing.splitting` applies them to a graph."""

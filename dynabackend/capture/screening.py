@@ -14,10 +14,10 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from dynabackend.calling.eager import calls_in
 from dynabackend.errors import LeftToEager
-from dynabackend.frontend.eager import calls_in
-from dynabackend.frontend.importing.signature import is_plain
 from dynabackend.graph.graph import leaves
+from dynabackend.importing.signature import is_plain
 from dynabackend.torch_api.core import base_of, has_storage, is_dense
 from dynabackend.torch_api.floats import floor_divide
 from dynabackend.torch_api.ops import is_custom_update

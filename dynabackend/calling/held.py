@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from dynabackend.frontend.importing.signature import is_plain
+from dynabackend.importing.signature import is_plain
 from dynabackend.torch_api.core import version_of
 
 Hooks = tuple[Callable[[Tensor], object], Callable[[object], Tensor]]

@@ -15,9 +15,9 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from dynabackend.frontend.importing.signature import expression, is_plain
 from dynabackend.graph.graph import Node, map_leaves
 from dynabackend.graph.values import Opaque, Stored, Tensor
+from dynabackend.importing.signature import expression, is_plain
 from dynabackend.ops.registry import TRACING_KERNELS
 from dynabackend.shapes.env import Scalar, SizeEnv
 from dynabackend.shapes.types import TensorType

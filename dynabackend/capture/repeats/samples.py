@@ -12,9 +12,9 @@ import torch
 from torch import fx
 
 from dynabackend.autodiff.joint import has_effect, is_random
-from dynabackend.frontend.capture.repeats.calls import Call, type_of, value_of
-from dynabackend.frontend.importing.signature import expression
+from dynabackend.capture.repeats.calls import Call, type_of, value_of
 from dynabackend.graph.graph import leaves
+from dynabackend.importing.signature import expression
 from dynabackend.ops.registry import DECOMPOSITIONS
 from dynabackend.torch_api import aot, core, repeats
 from dynabackend.torch_api.ops import OpOverload, schema_of

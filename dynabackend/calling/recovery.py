@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from dynabackend.frontend.importing.signature import is_plain
 from dynabackend.graph.graph import leaves, map_leaves, may_alias
+from dynabackend.importing.signature import is_plain
 from dynabackend.torch_api import core
 from dynabackend.torch_api.ops import OpOverload, is_mutating, schema_of
 

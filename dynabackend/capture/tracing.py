@@ -13,18 +13,18 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from dynabackend.autodiff.joint import Joint, ancestors, has_effect, is_random, is_size
-from dynabackend.autodiff.summary import JointSummary
 from dynabackend.autodiff.traced import estimated_numel, tensors_of
+from dynabackend.calling.direct import DirectCall, needs_no_wrapper
+from dynabackend.calling.overlap import quick_overlap_test, traced_overlaps
+from dynabackend.calling.summary import JointSummary
+from dynabackend.calling.wrapping import Calling, Wrapped, is_module_state
+from dynabackend.capture.flex import spell_out_flex_attention
+from dynabackend.capture.repeats.outline import Outline, outline_of
+from dynabackend.capture.repeats.samples import Mismatch
+from dynabackend.capture.screening import screen
 from dynabackend.errors import TracingFailed
-from dynabackend.frontend.capture.autograd import Calling, Wrapped, is_module_state
-from dynabackend.frontend.capture.direct import DirectCall, needs_no_wrapper
-from dynabackend.frontend.capture.flex import spell_out_flex_attention
-from dynabackend.frontend.capture.overlap import quick_overlap_test, traced_overlaps
-from dynabackend.frontend.capture.repeats.outline import Outline, outline_of
-from dynabackend.frontend.capture.repeats.samples import Mismatch
-from dynabackend.frontend.capture.screening import screen
-from dynabackend.frontend.importing.importer import FIRST_SAVED
-from dynabackend.frontend.importing.splitting import split_complex
+from dynabackend.importing.importer import FIRST_SAVED
+from dynabackend.importing.splitting import split_complex
 from dynabackend.ops.registry import DECOMPOSITIONS, TRACING_KERNELS
 from dynabackend.runtime.aten_graph import TracedGraph
 from dynabackend.runtime.executable import Run

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from dynabackend.autodiff.gradients import memory_order
-from dynabackend.frontend.eager import calls_in
+from dynabackend.calling.eager import calls_in
+from dynabackend.calling.gradients import memory_order
 from dynabackend.runtime.draws import is_draw
 from dynabackend.torch_api.core import TorchDispatchMode
 from dynabackend.torch_api.ops import OpOverload, is_mutating

@@ -17,14 +17,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx
 
-from dynabackend.autodiff.gradients import Gradients
-from dynabackend.autodiff.summary import JointSummary
+from dynabackend.calling.gradients import Gradients
+from dynabackend.calling.summary import JointSummary
 from dynabackend.graph.graph import may_alias
 from dynabackend.runtime.aten_graph import AtenGraph
 from dynabackend.torch_api import core, wrappers
 
 if TYPE_CHECKING:
-    from dynabackend.frontend.importing.signature import Signature
+    from dynabackend.importing.signature import Signature
 
 
 class Unused:

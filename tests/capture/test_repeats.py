@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 
-from dynabackend.frontend.capture import tracing
-from dynabackend.frontend.capture.repeats import outline
-from dynabackend.frontend.importing.signature import expression
+from dynabackend.capture import tracing
+from dynabackend.capture.repeats import outline
+from dynabackend.importing.signature import expression
 from dynabackend.pipeline import Pipeline
 from tests.support import compare, compile_strict
 

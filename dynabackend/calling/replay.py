@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, fx
 from torch.nn.attention import sdpa_kernel
 
-from dynabackend.autodiff import recovery
-from dynabackend.autodiff.gradients import CompiledGradients, Compiler, Gradients
-from dynabackend.autodiff.held import Held, rejoined, with_strides
-from dynabackend.autodiff.randomness import ReusingDraws, count_draws, generator_state, rewound
-from dynabackend.autodiff.summary import JointSummary
 from dynabackend.autodiff.traced import estimated_numel
-from dynabackend.frontend.eager import has_needed_effects, repeat_eagerly
-from dynabackend.frontend.importing.signature import is_plain
+from dynabackend.calling import recovery
+from dynabackend.calling.eager import has_needed_effects, repeat_eagerly
+from dynabackend.calling.gradients import CompiledGradients, Compiler, Gradients
+from dynabackend.calling.held import Held, rejoined, with_strides
+from dynabackend.calling.randomness import ReusingDraws, count_draws, generator_state, rewound
+from dynabackend.calling.summary import JointSummary
+from dynabackend.importing.signature import is_plain
 from dynabackend.runtime.aten_graph import AtenGraph
 from dynabackend.runtime.draws import giving_draws, keeping_draws
 from dynabackend.torch_api import core, wrappers

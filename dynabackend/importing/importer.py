@@ -17,12 +17,6 @@ import torch
 from torch import fx
 
 from dynabackend.errors import CompileError, Unsupported
-from dynabackend.frontend.importing import scalars
-from dynabackend.frontend.importing.exposure import Exposure, packet
-from dynabackend.frontend.importing.meta import MetaKernels
-from dynabackend.frontend.importing.reinplacing import InPlace, find_in_place_calls
-from dynabackend.frontend.importing.signature import Inputs, is_plain
-from dynabackend.frontend.importing.splitting import is_complex_view
 from dynabackend.graph.graph import (
     Graph,
     Mutation,
@@ -34,6 +28,12 @@ from dynabackend.graph.graph import (
     tensors_in,
 )
 from dynabackend.graph.values import Assembled, Computed, Opaque, Read, Stored, Tensor
+from dynabackend.importing import scalars
+from dynabackend.importing.exposure import Exposure, packet
+from dynabackend.importing.meta import MetaKernels
+from dynabackend.importing.reinplacing import InPlace, find_in_place_calls
+from dynabackend.importing.signature import Inputs, is_plain
+from dynabackend.importing.splitting import is_complex_view
 from dynabackend.ops.build import broadcast_at, define, scalar, with_strides
 from dynabackend.ops.movement.determinism import check_determinism
 from dynabackend.ops.registry import LIBRARY_OPS, LOWERINGS, Context, aten

@@ -13,15 +13,9 @@ import sympy
 import torch
 from torch import fx
 
-from dynabackend.frontend.capture.repeats.calls import (
-    Calls,
-    is_element,
-    may_train,
-    type_of,
-    value_of,
-)
-from dynabackend.frontend.capture.repeats.samples import Mismatch, Sample, is_size, trace_samples
-from dynabackend.frontend.importing.signature import expression
+from dynabackend.capture.repeats.calls import Calls, is_element, may_train, type_of, value_of
+from dynabackend.capture.repeats.samples import Mismatch, Sample, is_size, trace_samples
+from dynabackend.importing.signature import expression
 from dynabackend.torch_api import repeats
 from dynabackend.torch_api.wrappers import from_tracing
 

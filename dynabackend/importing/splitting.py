@@ -15,8 +15,8 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from dynabackend.errors import Unsupported
-from dynabackend.frontend.importing.exposure import ADDRESS_STORAGE, packet
 from dynabackend.graph.graph import leaves, may_alias
+from dynabackend.importing.exposure import ADDRESS_STORAGE, packet
 from dynabackend.ops.complex.parts import RULES, Complex, Rewrite, likely
 from dynabackend.ops.registry import aten
 from dynabackend.torch_api.core import FakeTensor, enable_python_dispatcher

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from dynabackend.errors import CompileError, FallbackWarning
-from dynabackend.frontend.importing.signature import is_plain
+from dynabackend.importing.signature import is_plain
 from dynabackend.torch_api import core
 from dynabackend.torch_api.dynamo import LocalSource, current_stance
 from dynabackend.torch_api.ops import compile_lock

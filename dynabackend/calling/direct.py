@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dynabackend.frontend.importing.signature import is_plain
+from dynabackend.importing.signature import is_plain
 from dynabackend.runtime.executable import Run
 from dynabackend.torch_api.core import increment_versions, is_any_autocast_enabled
 from dynabackend.torch_api.wrappers import (

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from dynabackend.frontend.importing.signature import expression, is_plain
 from dynabackend.graph.graph import leaves
+from dynabackend.importing.signature import expression, is_plain
 from dynabackend.torch_api import core, repeats
 from dynabackend.torch_api.ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from dynabackend.torch_api.settings import STATEFUL_MODULES

@@ -13,7 +13,7 @@ from typing import Any
 import sympy
 import torch
 
-from dynabackend.frontend.importing.signature import expression
+from dynabackend.importing.signature import expression
 from dynabackend.torch_api.core import FakeTensor, is_fake, is_traceable_wrapper_subclass
 from dynabackend.torch_api.symbols import PythonPrinter
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from dynabackend.autodiff.function import complete
-from dynabackend.autodiff.gradients import Compiler
-from dynabackend.autodiff.replay import Replay
-from dynabackend.autodiff.summary import JointSummary
-from dynabackend.frontend.capture.direct import DirectCall, call_directly
-from dynabackend.frontend.capture.overlap import Overlap, guard_overlaps
-from dynabackend.frontend.eager import redo_updates, reporting_errors, run_eagerly
+from dynabackend.calling.direct import DirectCall, call_directly
+from dynabackend.calling.eager import redo_updates, reporting_errors, run_eagerly
+from dynabackend.calling.function import complete
+from dynabackend.calling.gradients import Compiler
+from dynabackend.calling.overlap import Overlap, guard_overlaps
+from dynabackend.calling.replay import Replay
+from dynabackend.calling.summary import JointSummary
 from dynabackend.runtime.aten_graph import AtenGraph
 from dynabackend.runtime.executable import Run
 from dynabackend.torch_api import core

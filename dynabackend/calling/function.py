@@ -13,11 +13,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from dynabackend.autodiff.gradients import Gradients
-from dynabackend.autodiff.held import Held
-from dynabackend.autodiff.replay import Call, Refusal, Replay
-from dynabackend.autodiff.summary import JointSummary
-from dynabackend.autodiff.unused import Unused
+from dynabackend.calling.gradients import Gradients
+from dynabackend.calling.held import Held
+from dynabackend.calling.replay import Call, Refusal, Replay
+from dynabackend.calling.summary import JointSummary
+from dynabackend.calling.unused import Unused
 from dynabackend.runtime.executable import Run
 from dynabackend.torch_api import core, wrappers
 

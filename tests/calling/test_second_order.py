@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from dynabackend.autodiff import replay
+from dynabackend.calling import replay
 from dynabackend.errors import FallbackWarning
 from tests.support import assert_same, check, compile_strict
 

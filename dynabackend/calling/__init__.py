@@ -1,0 +1,1 @@
+"""Wraps compiled graphs so that calls behave as eager ones do, to any order of derivative."""

@@ -1,0 +1,1 @@
+"""Turns Dynamo's graph into functional ATen graphs."""

@@ -1,1 +1,0 @@
-"""Turns what torch captured into the typed graph, through AOTAutograd and FX import."""
