@@ -42,9 +42,10 @@ def process_state():
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
 def test_a_fork_beside_a_compilation_inherits_none_of_it(monkeypatch):
     reached, released = threading.Event(), threading.Event()
-    parent, usual = os.getpid(), process_state()
+    parent, usual, built = os.getpid(), process_state(), []
 
     def stalling(kernel, real=plan.fingerprint):  # it runs inside a `cached_property`
+        built.append(kernel)
         if os.getpid() == parent:
             reached.set()
             released.wait(300)
@@ -53,8 +54,9 @@ def test_a_fork_beside_a_compilation_inherits_none_of_it(monkeypatch):
     def is_as_new():
         torch_state.current()  # it raises if torch still holds code of ours
         torch.set_num_threads(1)
-        run, x = compile_strict(lambda x: x.cos() + 1), torch.ones(3)
-        return process_state() == usual and torch.allclose(run(x), x.cos() + 1) and run.launches
+        run = torch.compile(lambda x: x.cos() + 1, backend=backend, options={"strict": True})
+        x, is_usual = torch.ones(3), process_state() == usual
+        return is_usual and torch.allclose(run(x), x.cos() + 1) and len(built) > 1
 
     monkeypatch.setattr(plan, "fingerprint", stalling)
     torch._dynamo.reset()
