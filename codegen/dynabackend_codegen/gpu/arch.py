@@ -47,6 +47,11 @@ class GpuArch:
         return self.backend != "cuda" or int(self.name) >= 80
 
     @property
+    def packs_bfloat16(self) -> bool:
+        """Return whether one instruction rounds two floats to bfloat16."""
+        return self.backend == "cuda" and int(self.name) >= 80
+
+    @property
     def has_tf32(self) -> bool:
         return int(self.name) >= 80 if self.backend == "cuda" else self.name == "gfx942"
 

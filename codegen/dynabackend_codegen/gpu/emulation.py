@@ -1,7 +1,7 @@
 """Corrections that make Triton's interpreter behave as a GPU does, so the same source runs on both.
 
-As it comes, the interpreter has no libdevice, does not round to bfloat16, rounds `tl.fma` twice,
-adds the terms of `tl.dot` in any order, skips assertions, and reads masked lanes as zero.
+As it comes, the interpreter has no libdevice or PTX, does not round to bfloat16, rounds `tl.fma`
+twice, adds the terms of `tl.dot` in any order, skips assertions, and reads masked lanes as zero.
 This is the one file that knows its internals.
 """
 
@@ -19,6 +19,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
+from dynabackend_codegen.gpu.emit import helpers
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import BF16, F32, F64
 from dynabackend_codegen.ir.interpreter import apply_primitive, from_storage, to_storage
@@ -58,6 +59,8 @@ def _corrections(failures: list[str]) -> Iterator[None]:
         (_Builder, "cast_impl", _cast_rounding),
         (_Builder, "create_dot", _dot_in_order),
         (_Builder, "create_fma", _fused_multiply_add),
+        (_Builder, "create_maxnumf", lambda builder, a, b: builder.binary_op(a, b, np.fmax)),
+        (tl, "inline_asm_elementwise", _instruction),
         (_Builder, "create_splat", _splat_keeping_bools),
         (_Builder, "create_masked_load", _load_with_garbage),
         (interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
@@ -101,6 +104,23 @@ def _math(prim: prims.Prim, *args: Any) -> Any:
     if widest.shape:
         return _tensor(data, widest.dtype)
     return tl.tensor(TensorHandle(data, widest.dtype), widest.dtype)
+
+
+def _flushed(data: Any) -> Any:
+    return np.where(abs(data) < 2.0**-126, data * 0, data)
+
+
+_INSTRUCTIONS = {
+    helpers.ROUND_TO_BFLOAT16: lambda x: from_storage(to_storage(x, BF16), BF16),
+    helpers.FLUSHING_EXP2: lambda x: _flushed(apply_primitive(prims.EXP2, [x], F32)),
+}
+
+
+def _instruction(ptx: str, constraints: str, args: Any, dtype: Any, **_: Any) -> Any:
+    (operand,) = args
+    if operand.dtype != tl.float32:
+        raise TypeError(f"{ptx} takes a float32")
+    return tl.tensor(TensorHandle(_INSTRUCTIONS[ptx](operand.handle.data), dtype), operand.type)
 
 
 def _cast_rounding(builder: Any, source: Any, target: Any) -> Any:

@@ -48,6 +48,9 @@ class MaskBounds:
     stop: Expr
     premise: Expr  # it has no free variable
     conditions: dict[Reduce, Expr]  # each must hold wherever its reduction skips terms
+    mask: Expr
+    is_masked: bool  # the mask's value outside the range
+    clear_stop: Expr  # no term from `start` up to this is masked
 
 
 def find_mask_bounds(nest: Nest, variables: Sequence[Var], sizes: Estimator) -> MaskBounds | None:
@@ -130,12 +133,13 @@ def _bounds(
                 conditions[node] = conditions.get(node, TRUE) & test
             else:
                 return None
-    start, stop = _closed_form(var, mask, not is_masked) or _by_search(
+    start, stop, clear_stop = _closed_form(var, mask, not is_masked) or _by_search(
         var, ~mask if is_masked else mask
     )
     if sizes.work(postorder([start, stop])) > allowance:
         return None
-    return MaskBounds(var, start, stop, functools.reduce(operator.and_, premises, TRUE), conditions)
+    premise = functools.reduce(operator.and_, premises, TRUE)
+    return MaskBounds(var, start, stop, premise, conditions, mask, is_masked, clear_stop)
 
 
 def _binds(node: Expr, variables: frozenset[Var]) -> bool:
@@ -199,7 +203,7 @@ def _magnitude(value: Expr) -> Expr:
     return Reduce(reducers.MAX, over, (abs(value),), False) if over else abs(value)
 
 
-def _closed_form(var: Var, mask: Expr, wanted: bool) -> tuple[Expr, Expr] | None:
+def _closed_form(var: Var, mask: Expr, wanted: bool) -> tuple[Expr, Expr, Expr] | None:
     """Solve a conjunction of conditions on positions for `var`."""
     start, stop = position(0), position(var.extent)
     pending = [(mask, wanted)]
@@ -217,14 +221,16 @@ def _closed_form(var: Var, mask: Expr, wanted: bool) -> tuple[Expr, Expr] | None
                 start = apply(prims.MAX, start, position(index + var.index + 1))
         else:
             return None
-    return start, stop
+    return start, stop, stop
 
 
-def _by_search(var: Var, is_live: Expr) -> tuple[Expr, Expr]:
+def _by_search(var: Var, is_live: Expr) -> tuple[Expr, Expr, Expr]:
     """Find the first and the last term that a mask of any form lets through."""
     assert is_live.dtype is BOOL
     narrow = I32 if isinstance(var.extent, int) and var.extent < I32.highest else I64
     place = position(var.index).to(narrow)
     first = Reduce(reducers.MIN, (var,), (where(is_live, place, narrow.highest),), False)
     last = Reduce(reducers.MAX, (var,), (where(is_live, place, -1),), False)
-    return first.to(I64), last.to(I64) + 1
+    count = Reduce(reducers.SUM, (var,), (is_live.to(narrow),), False)
+    start, stop = first.to(I64), last.to(I64) + 1
+    return start, stop, where((stop - start).eq(count.to(I64)), stop, 0)

@@ -34,6 +34,7 @@ from dynabackend_codegen.ir.traversal import postorder
 _MERGE_ATTEMPTS = 4
 _LEAST_GAIN_FROM_MEMORY = 1.3
 _UNMASKED_SHARE = 0.5  # a kernel that reduces a masked value is taken to skip the rest
+_MASK_WORK = 16  # in simple instructions for each element
 
 Uses = dict[Region, list[Read]]
 
@@ -170,7 +171,8 @@ class _Planner:
         storing = candidate.storing_seconds(len(uses))
         options: dict[Choice, float | str] = {inlined: refusal or inlining, Choice.STORE: storing}
         if is_streamed and not refusal:
-            if not tensor.dtype.is_floating_point and not has_long_reduction(tensor):
+            is_boolean = not tensor.dtype.is_floating_point and not has_long_reduction(tensor)
+            if is_boolean or self._is_cheap_mask(tensor):
                 options[Choice.STORE] = "a mask that stays in a kernel can shorten its loops"
             elif inlining <= storing * _LEAST_GAIN_FROM_MEMORY:
                 options[Choice.STORE] = "storing it would spend memory and gain little or no time"
@@ -196,6 +198,7 @@ class _Planner:
         is_large = (
             not is_static(tensor.type.numel)
             or costs.nbytes(tensor) > self._machine(tensor).cache_bytes
+            or self._is_cheap_mask(tensor)
         )
         is_optional = tensor in self.analysis.pairwise and tensor not in self.analysis.required
         return (
@@ -207,6 +210,12 @@ class _Planner:
                 for read in reads
             )
         )
+
+    def _is_cheap_mask(self, tensor: Computed) -> bool:
+        """Return whether a mask or bias would hold up matrix units more if it had to be loaded."""
+        producer = self.producers[tensor]
+        is_cheap = producer.work <= _MASK_WORK and not producer.reduces
+        return is_cheap and self._machine(tensor).matrix_units
 
     def _check_boundaries(self, tensor: Computed, region: Region) -> None:
         if tensor in self.frozen and region.place.epoch != FROZEN_EPOCH:

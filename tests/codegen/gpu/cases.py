@@ -312,6 +312,33 @@ def attention(b, dtype, allow_tf32):
         b.tolerance = 2**-10
 
 
+@case(("window", False), ("window", True), ("stored", False), ("none", False))
+def masked_softmax(b, mask, is_split):
+    """Programs skip some blocks, mask those at both edges, and mask none between."""
+    i, j = b.loops(20, 203)
+    hidden = ir.FALSE
+    if mask == "window":
+        hidden = ir.less(j.index, i.index * 2 + 20) | ir.less(i.index + 150, j.index)
+    elif mask == "stored":  # some rows have a hole, and one has nothing
+        rows, columns = np.mgrid[:20, :203]
+        is_hole = (rows == 9) & (columns == 70) | (rows == 19)
+        hidden = b.input(i, j, dtype=BOOL, values=(columns < 20 + rows) | (columns > 170) | is_hole)
+    logit = ir.where(hidden, -math.inf, (b.input(i) * b.input(j)).to(BF16)).to(F32)
+    rows = [i]
+    if mask == "stored":  # searching it pays only if it serves many heads
+        rows.insert(0, *b.loops(64))
+        logit += b.input(rows[0])
+    b.output(reduce(reducers.EXP_SUM, j, logit, ir.const(1, F32)), *rows)
+    b.nest(*rows)
+    config = {"block.i": 4, "block.j": 16, "skip": True, "interior": True, "parts.j": 2}
+    config["split_reduction.exp_sum_j"] = is_split
+    b.options["policy"] = lambda name, default, _: (
+        default
+        if name.startswith(("saved", "partial_m"))
+        else config.get(name.split(".", 1)[1], default)
+    )
+
+
 @case()
 def delta_rule(b):
     h, k, v = b.loops(3, 128, 128)

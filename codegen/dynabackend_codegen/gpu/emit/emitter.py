@@ -25,9 +25,9 @@ from dynabackend_codegen.gpu.emit.ranking import Ranking
 from dynabackend_codegen.gpu.emit.values import Value, call, infix
 from dynabackend_codegen.gpu.emit.writer import Writer, size
 from dynabackend_codegen.gpu.schedule.products import factors, must_be_product
-from dynabackend_codegen.gpu.schedule.stages import Stage, has_fixed_order
+from dynabackend_codegen.gpu.schedule.stages import Interior, Stage, has_fixed_order
 from dynabackend_codegen.ir import prims, reducers
-from dynabackend_codegen.ir.dtypes import I32, I64
+from dynabackend_codegen.ir.dtypes import BF16, F32, I32, I64
 from dynabackend_codegen.ir.expr import (
     TRUE,
     Apply,
@@ -101,6 +101,8 @@ def emit_body(writer: Writer, number_of_program: str) -> None:
     writer.open_program(number_of_program)
     stage, emitter = writer.stage, _Emitter(writer)
     tasks = [_Task(store, stage.loops(store.over)) for store in stage.nest.stores]
+    if stage.interior:
+        emitter.find_interior(stage.interior)
     if stage.skipping:
         emitter.run_skipping(tasks, stage.skipping)
     else:
@@ -130,6 +132,16 @@ def _kind_of(node: Reduce, stage: Stage) -> type[Accumulator]:
     return Ranking if node.reducer.of_entries else ByTable
 
 
+def _sources(half: Expr) -> list[Expr]:
+    """Return the values from which roundings and selections alone make a half float."""
+    match half:
+        case Apply(prims.CAST, (value,)) if value.dtype is F32:
+            return [value]
+        case Apply(prims.SELECT, (condition, yes, no)):
+            return [condition, *_sources(yes), *_sources(no)]
+    return [half]
+
+
 class _Emitter:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
@@ -157,6 +169,19 @@ class _Emitter:
             else:
                 group = self._make_pass(reductions, ready, pending)
             pending = [task for task in pending if task not in group]
+
+    def find_interior(self, interior: Interior) -> None:
+        writer, var, ends = self._writer, interior.var, (interior.start, interior.stop)
+        self.run([_Task(_Wanted(ends), ())])
+        kind, step = I64 if writer.is_wide else I32, writer.stride_of_loop(var)
+        start, stop = (values.convert(writer.values[end], I64, kind) for end in ends)
+        if all(isinstance(end, Const) for end in ends):
+            # Triton would write out a loop of one step, which then has shared memory of its own.
+            start = infix(start, "+", Value("tl.minimum(tl.program_id(0), 0)"))
+        start = writer.assign(f"{var.name}_inner", infix(call("tl.cdiv", start, step), "*", step))
+        steps = call("tl.maximum", infix(infix(stop, "-", start), "//", step), Value("0"))
+        length = writer.assign(f"{var.name}_inner_length", infix(steps, "*", step))
+        writer.interiors[var] = start, length
 
     def run_skipping(self, tasks: Sequence[_Task], skipping: Skipping) -> None:
         """Completes `tasks` with one loop shortened, and again in full if that was not enough."""
@@ -211,9 +236,34 @@ class _Emitter:
     def _used(self, tasks: Sequence[_Task], missing: Sequence[Expr]) -> set[Expr]:
         used = {operand for task in tasks for operand in task.goal.operands}
         for node in (node for node in reversed(missing) if node in used):
-            is_product = isinstance(node, Reduce) and self._is_product(node)
-            used.update(factors(node) if is_product else node.operands)  # type: ignore[arg-type]
+            used.update(self._inputs(node))
         return used
+
+    def _inputs(self, node: Expr) -> Sequence[Expr]:
+        """Return the values from which `node` is emitted."""
+        if isinstance(node, Reduce) and self._is_product(node):
+            return factors(node)
+        return _sources(node.operands[0]) if self._is_rounded_in_place(node) else node.operands
+
+    def _is_rounded_in_place(self, node: Expr) -> bool:
+        """Return whether `node` widens a bfloat16 value that need never be narrow."""
+        match node:
+            case Apply(prims.CAST, (half,)) if half.dtype is BF16 and node.dtype is F32:
+                sources = _sources(half)
+                return self._writer.arch.packs_bfloat16 and any(x.dtype is F32 for x in sources)
+        return False
+
+    def _widened(self, half: Expr) -> Value:
+        writer = self._writer
+        match half:
+            case Const():
+                return values.constant(half.value, F32)
+            case Apply(prims.CAST, (value,)) if value.dtype is F32:
+                return call("round_to_bfloat16", values.typed(writer.values[value], F32))
+            case Apply(prims.SELECT, (condition, *sides)):
+                args = writer.aligned(writer.values[condition], *map(self._widened, sides))
+                return values.primitive(prims.SELECT, args, F32)
+        return values.convert(writer.values[half], BF16, F32)
 
     def _is_product(self, node: Reduce) -> bool:
         return must_be_product(node) or self._stage.is_matrix_product(node)
@@ -255,6 +305,13 @@ class _Emitter:
                 self._carries[node] = start_scan(self._writer, node)
         with self._writer.loop(var):
             self.run(inside)
+        if (interior := self._stage.interior) and interior.var is var:
+            with self._writer.loop(var, is_interior=True):
+                for condition, holds in interior.decided.items():
+                    axes = self._stage.axes(condition.free)
+                    filled = f"tl.full({self._writer.shape(axes)}, {int(holds)}, tl.int1)"
+                    self._writer.values[condition] = Value(filled, axes)
+                self.run(inside)
         self._carries = outer_carries
         for each in accumulating:
             each.finish()
@@ -361,6 +418,8 @@ class _Emitter:
         return Value(f"tl.load({self._address(node.buffer, node.index, axes)}{masking})", axes)
 
     def _apply(self, node: Apply) -> Value:
+        if self._is_rounded_in_place(node):
+            return self._writer.assign("rounded", self._widened(node.args[0]))
         args = self._writer.aligned(*(self._writer.values[arg] for arg in node.args))
         source = node.args[-1].dtype
         if node.prim is prims.CAST:

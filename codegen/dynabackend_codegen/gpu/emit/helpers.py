@@ -41,6 +41,19 @@ def round_to_tf32(a):
     return tl.where(tl.abs(a) < 3.4e38, nearest.to(tl.float32, bitcast=True), a)
 '''
 
+# PTX for single instructions that Triton has no function for. `emulation.py` has each of them.
+ROUND_TO_BFLOAT16 = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+FLUSHING_EXP2 = "ex2.approx.ftz.f32 $0, $1;"
+
+_INSTRUCTION = '''
+@triton.jit
+def {name}(a):
+    """{purpose}"""
+    return tl.inline_asm_elementwise(
+        "{ptx}", "=r,r", [a], tl.float32, is_pure=True, pack=1
+    )
+'''
+
 HELPERS = {
     "minimum": _EXTREME.format(name="minimum"),
     "maximum": _EXTREME.format(name="maximum"),
@@ -49,6 +62,16 @@ HELPERS = {
     "multiply": _MULTIPLY,
     "floor_divide": _FLOOR_DIVIDE,
     "round_to_tf32": _ROUND_TO_TF32,
+    "round_to_bfloat16": _INSTRUCTION.format(
+        name="round_to_bfloat16",
+        purpose="Paired with a zero, the rounded value is a float32 already.",
+        ptx=ROUND_TO_BFLOAT16,
+    ),
+    "flushing_exp2": _INSTRUCTION.format(
+        name="flushing_exp2",
+        purpose="It is within 2 ULP, but gives zero for a subnormal result.",
+        ptx=FLUSHING_EXP2,
+    ),
 }
 
 

@@ -120,7 +120,7 @@ def _function(
     arguments = [node.name for node in stage.nodes if isinstance(node, Argument)]
 
     parameters = [*["number"] * is_part, *map(pointer_name, buffers), *sizes]
-    writer = Writer(stage, [name, *parameters, *arguments], is_wide, gpu.tensor_cores)
+    writer = Writer(stage, [name, *parameters, *arguments], is_wide, gpu)
     if is_wide:
         for symbol in sizes:
             writer.line(f"{symbol} = tl.cast({symbol}, tl.int64)")

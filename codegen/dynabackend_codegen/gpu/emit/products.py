@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from dynabackend_codegen.gpu.emit.accumulators import Accumulator
-from dynabackend_codegen.gpu.emit.values import Value, call, constant, convert, typed
+from dynabackend_codegen.gpu.emit.values import Value, call, constant, convert, infix
 from dynabackend_codegen.gpu.schedule.products import Precision, factors, precision_of
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.dtypes import F32
 from dynabackend_codegen.ir.expr import Expr, Load, Reduce, loops_of
 from dynabackend_codegen.ir.index import Var
-from dynabackend_codegen.ir.reducers import EXP_SUMS, running_max_of
+from dynabackend_codegen.ir.reducers import EXP_SUM, EXP_SUMS, running_max_of
 from dynabackend_codegen.staging.softmax import share
 
 _SCALAR_ROWS = "64"
@@ -35,11 +37,10 @@ class _WithFactors(Accumulator):
             operands.append("max_num_imprecise_acc=1")
         return f"tl.dot({', '.join(operands)})"
 
-    def _factor(self, factor: Expr, value: Value | None = None) -> Value:
+    def _factor(self, factor: Expr) -> Value:
         """Return the tile of a factor, with zeros past the end of the terms."""
-        writer = self._writer
-        is_padded = not value and isinstance(factor, Load) and self._node.over[0] in factor.free
-        value = value or writer.values[factor]
+        writer, value = self._writer, self._writer.values[factor]
+        is_padded = isinstance(factor, Load) and self._node.over[0] in factor.free
         value = value if is_padded else self._term(value, factor.dtype, 0)
         return writer.broadcast(value, writer.stage.axes({*factor.free, *self._node.over}))
 
@@ -123,17 +124,18 @@ class Online(_WithFactors):
 
     def add(self) -> None:
         writer, dtype = self._writer, self._dtype
-        exponent = typed(writer.values[self._node.args[0]], dtype)
+        exponent = self._term(writer.values[self._node.args[0]], dtype, -math.inf)
+        exponent = exponent if exponent.text.isidentifier() else writer.assign("logit", exponent)
         lowest, highest = (constant(s * dtype.largest_finite, dtype) for s in (-1, 1))
-        counts = writer.all_of([writer.mask(self._node.over), writer.infix(exponent, ">", lowest)])
-        finite = writer.assign("candidate", writer.where(counts, exponent, lowest))
-        new_max = call("tl.minimum", self._across_lanes(reducers.RUNNING_MAX, finite), highest)
+        # These maxima pass over NaN.
+        top = self._across_lanes(reducers.RUNNING_MAX, exponent)
+        top = call("tl.maximum", top, self._max if self.loops else lowest)
+        new_max = writer.assign("new_max", call("tl.minimum", top, highest))
         if not self.loops:
-            self._max = writer.assign("running_max", new_max)
+            self._max = new_max
             return
-        new_max = writer.assign("new_max", call("tl.maximum", self._max, new_max))
         if self._sums:
-            exp = lambda x: call("libdevice.exp", writer.infix(x, "-", new_max))
+            exp = lambda x: self._exp(writer.infix(x, "-", new_max))
             rescale = writer.assign("rescale", exp(self._max))
             power = writer.assign("power", exp(exponent))
             for node, total in self._sums.items():
@@ -151,22 +153,31 @@ class Online(_WithFactors):
     def _operands(self, node: Reduce) -> Sequence[Expr]:
         return factors(node) if self._writer.stage.is_matrix_product(node) else node.args
 
+    def _exp(self, shifted: Value) -> Value:
+        """Take the hardware's exponential where no weight can magnify its error in tiny terms."""
+        one = ir.const(1, self._dtype)
+        is_weighted = any(x.reducer is EXP_SUM and x.args[1] is not one for x in self._sums)
+        if is_weighted or self._dtype is not F32:
+            return call("libdevice.exp", shifted)
+        scaled = infix(shifted, "*", constant(F32.convert(math.log2(math.e)), F32))
+        return call("flushing_exp2" if self._writer.arch.backend == "cuda" else "tl.exp2", scaled)
+
     def _add_powers(self, node: Reduce, total: Value, power: Value, rescale: Value) -> None:
         writer, dtype = self._writer, self._dtype
         if writer.stage.is_matrix_product(node):
             exponent, weight = factors(node)
             if share(node) != 1:
                 power = writer.infix(power, "*", constant(share(node), dtype))
-            powers = self._factor(exponent, power)
+            powers = writer.broadcast(power, writer.stage.axes({*exponent.free, *node.over}))
             if weight.dtype is not dtype:
                 powers = convert(powers, dtype, weight.dtype)
             rescaled = writer.infix(total, "*", rescale)
             powers = writer.assign("powers", powers)
             writer.update(total, self._product(node, powers, self._factor(weight), rescaled))
             return
+        term = power  # it is zero past the end
         if node.args[1] is not ir.const(1, dtype):
-            power = writer.infix(power, "*", writer.values[node.args[1]])
-        term = self._term(power, dtype, 0)
+            term = self._term(writer.infix(power, "*", writer.values[node.args[1]]), dtype, 0)
         if not self._keeps_lanes:
             term = self._across_lanes(reducers.SUM, term)
         writer.update(total, call("tl.fma", *writer.aligned(total, rescale, term)))

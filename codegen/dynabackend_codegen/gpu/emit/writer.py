@@ -6,13 +6,13 @@ import functools
 import itertools
 import keyword
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from dynabackend_codegen.gpu.emit.helpers import HELPERS
 from dynabackend_codegen.gpu.emit.values import ATOM, PRODUCT, SUM, UNARY, Value, call, infix
-from dynabackend_codegen.gpu.schedule.products import Precision
 from dynabackend_codegen.gpu.schedule.stages import ORDERED_LANES, MappingKind, Stage
+from dynabackend_codegen.gpu.schedule.tiling import Hardware
 from dynabackend_codegen.ir.expr import Expr
 from dynabackend_codegen.ir.index import Atom, Index, Quotient, Var
 from dynabackend_codegen.ir.sizes import BlockCount, Size, is_nonnegative, is_static, normal
@@ -24,11 +24,7 @@ class Writer:
     """Knows what is in scope: the variables that have a value, and the values computed so far."""
 
     def __init__(
-        self,
-        stage: Stage,
-        parameters: Iterable[str],
-        is_wide: bool,
-        tensor_cores: Collection[Precision],
+        self, stage: Stage, parameters: Iterable[str], is_wide: bool, gpu: Hardware
     ) -> None:
         self.stage = stage
         self.lines: list[str] = []
@@ -36,8 +32,9 @@ class Writer:
         self.values: dict[Expr | Quotient, Value] = {}
         self.variables: dict[Var, Value] = {}
         self.is_wide = is_wide
-        self.tensor_cores = tensor_cores
+        self.tensor_cores, self.arch = gpu.tensor_cores, gpu.arch
         self.bounds: dict[Var, tuple[Value, Value]] = {}  # of the loops that skip blocks
+        self.interiors: dict[Var, tuple[Value, Value]] = {}  # where each starts, and its length
         self._masks: dict[frozenset[Var], Value] = {}
         self._block_numbers: dict[Var, Value] = {}
         self._depth = 0
@@ -135,7 +132,8 @@ class Writer:
         return infix(size(part.extent), "*", step) if var in self.block_names else size(part.extent)
 
     @contextmanager
-    def loop(self, var: Var) -> Iterator[None]:
+    def loop(self, var: Var, is_interior: bool = False) -> Iterator[None]:
+        """Open the loop over the interior of `var`, or that over all its other blocks."""
         saved = self.values, self.variables, self._masks, self._taken
         self.values = {node: v for node, v in self.values.items() if var not in node.free}
         self._masks = {key: mask for key, mask in self._masks.items() if var not in key}
@@ -147,11 +145,15 @@ class Writer:
         if mapping.part is not None:
             first = self.variables[mapping.part]
             first = infix(first, "*", Value(self.block_names[var])) if mapping.block > 1 else first
-        if var in self.bounds:
-            start, end = self.bounds[var]
+        limits, gap = self.bounds.get(var), self.interiors.get(var)
+        if gap and is_interior:
+            limits, gap = (gap[0], infix(gap[0], "+", gap[1])), None
+        if limits:
+            start, end = limits
             first = start if mapping.part is None else infix(start, "+", first)
         elif self.is_wide:
             end = call("tl.cast", end, "tl.int64")
+        end = infix(end, "-", gap[1]) if gap else end
         with ExitStack() as loops:
             if mapping.by_lanes and mapping.part is None:
                 first, step = Value(self.name("lane")), Value(str(ORDERED_LANES))
@@ -160,8 +162,12 @@ class Writer:
                 str(end) if (first.text, step.text) == ("0", "1") else f"{first}, {end}, {step}"
             )
             loops.enter_context(self.block(f"for {counter} in range({bounds})"))
+            if gap:
+                past = call("tl.where", infix(counter, "<", gap[0]), Value("0"), gap[1])
+                moved = call("tl.multiple_of", infix(counter, "+", past), self.block_names[var])
+                counter = self.assign(f"{var.name}_edge", moved)
             if mapping.block > 1:
-                self._open(var, counter)
+                self._open(var, counter, is_interior)
             else:
                 self.variables[var] = counter
             yield
@@ -236,7 +242,7 @@ class Writer:
             return size(var.extent)
         return call("tl.cdiv", size(var.extent), self.block_names[var])
 
-    def _open(self, var: Var, start: Value | None) -> None:
+    def _open(self, var: Var, start: Value | None, is_full: bool = False) -> None:
         block = self.stage.mappings[var].block
         if block == 1:
             self.variables[var] = self.assign(var.name, start or Value("0"))
@@ -245,7 +251,7 @@ class Writer:
         lanes = Value(steps, (var,))
         value = self.assign(var.name, infix(start, "+", lanes) if start else lanes)
         self.variables[var] = value
-        if var.limit or not is_static(var.extent) or var.extent % block:
+        if not is_full and (var.limit or not is_static(var.extent) or var.extent % block):
             inside = infix(value, "<", self.end(var))
             self._masks[frozenset([var])] = self.assign(f"{value}_mask", inside)
 

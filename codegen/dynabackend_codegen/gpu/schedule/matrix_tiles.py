@@ -61,6 +61,8 @@ class MatrixTiles:
         fast = [node for node in products if self._precisions[node] is not Precision.IEEE]
         self.uses_tensor_cores = bool(fast)
         self._is_all_fast = len(fast) == len(products)
+        is_all_half = {*self._precisions.values()} == {Precision.HALF}
+        self._reads_shared_factors = arch.name == "90" and is_all_half
         first = {n: min(p.sides, key=order.index) for n, p in products.items() if p.sides}
         self._rows = set(first.values())
         axes = (var for product in products.values() for var in (*product.sides, product.terms))
@@ -81,10 +83,13 @@ class MatrixTiles:
         shapes = _TENSOR_CORE_SHAPES if self._is_all_fast else _PLAIN_SHAPES
         if self.uses_tensor_cores and not self._is_all_fast:
             shapes = [shape._replace(rows=_TENSOR_CORE_ROWS) for shape in shapes]
-        if any(
+        is_held = any(
             p.terms in fixed and self._tiles(p.terms, fixed) == 1 for p in self._products.values()
-        ):
-            shapes = [s for s in shapes if s.columns < 128]  # held factors take much shared memory
+        )
+        is_online = any(node.reducer in EXP_SUMS for node in self._products)
+        # Held factors take much shared memory, but a softmax pays for each step that it rescales.
+        if is_held and not (is_online and self._reads_shared_factors):
+            shapes = [s for s in shapes if s.columns < 128]
         is_chained = any(spread_side(*each) for each in self._products.items())
         if is_chained and not self._is_all_fast and self._arch.name not in ("90", "100"):
             shapes = [s for s in shapes if s.columns < 64]  # the assembler spills the factors
@@ -143,8 +148,9 @@ class MatrixTiles:
         results = [p.sides for p in self._products.values() if p.column is not None]
         elements = sum(math.prod(blocks[var] for var in sides) for sides in results)
         registers = _REGISTERS if self._is_all_fast else _REGISTERS_WITHOUT_TENSOR_CORES
-        if self._arch.name == "90" and {*self._precisions.values()} == {Precision.HALF}:
+        if self._reads_shared_factors:
             registers = _REGISTERS_BESIDE_SHARED_FACTORS
+            other_tiles -= any(node.reducer in EXP_SUMS for node in self._products)  # in place
         elif any(spread_side(*each) for each in self._products.items()):
             other_tiles = max(other_tiles, 1)
         elements += other_tiles * shape.rows * shape.columns

@@ -1,4 +1,4 @@
-"""Finds the blocks of a loop that a mask lets a program skip."""
+"""Finds the blocks of a loop that a mask lets a program skip, and those that need no mask."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import math
 from dataclasses import replace
 
 from dynabackend_codegen.gpu.schedule.extents import SizeClass
-from dynabackend_codegen.gpu.schedule.stages import Stage
+from dynabackend_codegen.gpu.schedule.stages import Interior, Stage, has_fixed_order
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import I32
-from dynabackend_codegen.ir.expr import FALSE, TRUE, Apply, Const, Expr, Reduce
-from dynabackend_codegen.ir.index import in_order
+from dynabackend_codegen.ir.expr import FALSE, TRUE, Apply, Const, Expr, Reduce, Scan
+from dynabackend_codegen.ir.index import Var, in_order
 from dynabackend_codegen.ir.kernel import Nest, StoreMode
+from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.state import Reducer
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 from dynabackend_codegen.staging.mask_bounds import MaskBounds, find_mask_bounds
@@ -54,6 +55,34 @@ def by_tiles(skipping: Skipping) -> Skipping:
     tests = skipping.holds
     holds = TRUE if tests is TRUE else _over_tile(reducers.MIN, tests.to(I32)).ne(0)
     return replace(skipping, start=start, stop=stop, holds=holds)
+
+
+def can_reorder(stage: Stage, var: Var) -> bool:
+    """Return whether a program may visit the blocks of `var` in any order."""
+    return not var.limit and not any(
+        isinstance(node, Scan) or (isinstance(node, Reduce) and _is_ordered(node, var))
+        for node in stage.nodes
+    )
+
+
+def _is_ordered(node: Reduce, var: Var) -> bool:
+    return var in node.over and (has_fixed_order(node) or node.reducer.of_entries is not None)
+
+
+def clear_of_mask(bounds: MaskBounds, start: Expr, stop: Expr) -> Interior:
+    """Return the terms that the mask leaves in all rows of a program, given those of each row."""
+    end = ir.position(bounds.var.extent)
+    start = ir.apply(prims.MIN, _over_tile(reducers.MAX, start), end)
+    stop = ir.apply(prims.MAX, _over_tile(reducers.MIN, stop), 0)
+    return Interior(bounds.var, start, stop, {bounds.mask: not bounds.is_masked})
+
+
+def before_last_block(stage: Stage, sizes: SizeClass) -> Interior | None:
+    """Return the full blocks of a stage's longest loop over tiles, if its last may be partial."""
+    var = max(stage.loops(stage.axes(stage.mappings)), key=sizes.ceiling, default=None)
+    if var is None or (is_static(var.extent) and not var.extent % stage.mappings[var].block):
+        return None
+    return Interior(var, ir.position(0), ir.position(var.extent), {})
 
 
 def _over_tile(reducer: Reducer, value: Expr) -> Expr:

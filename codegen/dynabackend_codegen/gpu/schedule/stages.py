@@ -79,6 +79,19 @@ class Chunking:
 
 
 @dataclass(frozen=True, eq=False)
+class Interior:
+    """The whole blocks of `var` in `range(start, stop)` get a loop of their own, without masks.
+
+    It follows a loop over the blocks on both sides. In the other order, ptxas serialises products.
+    """
+
+    var: Var
+    start: Expr
+    stop: Expr
+    decided: Mapping[Expr, bool]  # the conditions that have one value there
+
+
+@dataclass(frozen=True, eq=False)
 class Stage:
     """Work that programs do without meeting. `mappings` is in the order of loops and axes."""
 
@@ -89,12 +102,13 @@ class Stage:
     pipelining: int | None = None  # for how many steps of a loop the factors of `tl.dot` are kept
     skipping: Skipping | None = None
     chunking: Chunking | None = None
+    interior: Interior | None = None
 
     @cached_property
     def nodes(self) -> list[Expr]:
-        if self.skipping is None:
-            return self.nest.nodes
-        return postorder([*self.nest.nodes, *self.skipping.ends, self.skipping.holds])
+        others = [*self.skipping.ends, self.skipping.holds] if self.skipping else []
+        others += [self.interior.start, self.interior.stop] if self.interior else []
+        return postorder([*self.nest.nodes, *others]) if others else self.nest.nodes
 
     @cached_property
     def grid(self) -> list[Var]:
@@ -166,6 +180,8 @@ class Stage:
         ]
         if self.skipping:
             lines.append(f"masked blocks of {self.skipping.var} are skipped")
+        if self.interior:
+            lines.append(f"the blocks of {self.interior.var} that need no mask have their own loop")
         if self.chunking:
             lines.append(f"once for each {self.chunking.step} rows of {self.chunking.extent}")
         lines.append(f"{self.warps} warps; chosen by {self.scope}*")

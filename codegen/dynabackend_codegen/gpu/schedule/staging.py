@@ -27,7 +27,13 @@ from dynabackend_codegen.gpu.schedule.hazards import may_load_after_store
 from dynabackend_codegen.gpu.schedule.hoisting import Hoister, count_programs, required, work_of
 from dynabackend_codegen.gpu.schedule.joining import join
 from dynabackend_codegen.gpu.schedule.products import WIDEST_HELD, spread_side
-from dynabackend_codegen.gpu.schedule.skipping import by_tiles, find_bounds
+from dynabackend_codegen.gpu.schedule.skipping import (
+    before_last_block,
+    by_tiles,
+    can_reorder,
+    clear_of_mask,
+    find_bounds,
+)
 from dynabackend_codegen.gpu.schedule.stages import (
     Chunking,
     LoopMapping,
@@ -52,7 +58,7 @@ from dynabackend_codegen.ir.traversal import Rewriter, postorder
 from dynabackend_codegen.staging.names import label, labels
 from dynabackend_codegen.staging.partials import save_partials
 from dynabackend_codegen.staging.scans import in_chunks, scanned_variable
-from dynabackend_codegen.staging.scratch import Scratch
+from dynabackend_codegen.staging.scratch import Scratch, spanned
 from dynabackend_codegen.staging.skipping import skip_masked
 from dynabackend_codegen.staging.softmax import in_two_passes
 
@@ -188,13 +194,24 @@ class _Planner:
         bounds = find_bounds(stage, self._sizes)
         pays = self._work(stage.nest.stores) > self._free_repeated_work * _LAUNCHES_WORTH_SKIPPING
         if not (bounds and choices.flag("skip", pays)):
+            full = before_last_block(stage, self._sizes)
+            if full and can_reorder(stage, full.var) and choices.flag("interior", pays):
+                stage = replace(stage, interior=full)
             return [stage]
         has_loop = lambda value: any(isinstance(node, Reduce) for node in postorder([value]))
         stores, skipping = skip_masked(bounds, self.scratch, [*stage.mappings], has_loop)
+        if can_reorder(stage, bounds.var) and choices.flag("interior", True):
+            stop = bounds.clear_stop
+            if has_loop(stop):
+                stop = self.scratch.save(stop, spanned(stop, [*stage.mappings]), stores)
+            stage = replace(stage, interior=clear_of_mask(bounds, skipping.start, stop))
         tests: list[Stage] = []
-        for store in stores:
-            nest, scope = Nest((store,), store.over), self._choices.within(label(store))
+        for over in dict.fromkeys(store.over for store in stores):
+            nest = Nest(tuple(store for store in stores if store.over == over), over)
+            scope = self._choices.within(label(nest.stores[0]))
             tests += self._plan(rewrites.prepare(nest, self._sizes, self._gpu.tensor_cores, scope))
+        warps = max((test.warps for test in tests), default=0)  # so that they can share launches
+        tests = [test if test.pipelining else replace(test, warps=warps) for test in tests]
         return [*tests, replace(stage, skipping=by_tiles(skipping))]
 
     def _plan_wide_product(
