@@ -108,7 +108,8 @@ def attention_takes_one_pass_and_skips_masked_blocks(device, **options):
     q, k, v = heads(device, 200, dtype=torch.bfloat16)
     compiled = streamed(fn, q, k, v, matrix=200 * 200, **options)
     (main,) = [stage for stage in stages(compiled) if products(stage)]
-    assert main.skipping and kernels(compiled)[0].source.count("tl.dot(") == 2
+    assert main.skipping and main.interior and len(products(main)) == 2
+    assert len(kernels(compiled)) == 1  # none stores the mask
     v[0, 190, 3], k[0, 5, 0] = math.inf, math.nan  # in eager, the first reaches every row
     agrees(compiled, fn, q, k, v)
 

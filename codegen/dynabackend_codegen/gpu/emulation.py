@@ -8,6 +8,7 @@ This is the one file that knows its internals.
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -40,7 +41,8 @@ def emulated(launch: Callable[..., None]) -> Callable[..., list[str]]:
 
     def run(*args: Any) -> list[str]:
         failures: list[str] = []
-        with _corrections(failures), np.errstate(all="ignore"):
+        with _corrections(failures), np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "All-NaN")
             launch(*args)
         return failures
 

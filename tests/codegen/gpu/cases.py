@@ -315,7 +315,7 @@ def attention(b, dtype, allow_tf32):
 @case(("window", False), ("window", True), ("stored", False), ("none", False))
 def masked_softmax(b, mask, is_split):
     """Programs skip some blocks, mask those at both edges, and mask none between."""
-    i, j = b.loops(20, 203)
+    i, j = b.loops(40 if is_split else 20, 203)
     hidden = ir.FALSE
     if mask == "window":
         hidden = ir.less(j.index, i.index * 2 + 20) | ir.less(i.index + 150, j.index)

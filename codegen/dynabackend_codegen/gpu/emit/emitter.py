@@ -270,7 +270,8 @@ class _Emitter:
 
     def _is_read_as_index(self, node: Expr) -> bool:
         """Return whether only argmax and argmin use `node`, as the position of their terms."""
-        return isinstance(node, Position) and all(
+        is_varying = isinstance(node, Position) and bool(node.free)
+        return is_varying and all(
             isinstance(user, Reduce)
             and user.reducer in (reducers.ARGMAX, reducers.ARGMIN)
             and user.args[0] is not node
