@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd.function import once_differentiable
 
+from dynabackend.calling.randomness import ReusingDraws
 from dynabackend.errors import CompileError, VerificationError, has_updated_inputs
+from dynabackend.runtime.draws import drawn_before
 from dynabackend.torch_api.core import enter_autocast, exit_autocast, set_grad_enabled
 from dynabackend.torch_api.ops import (
     autograd_function_apply,
@@ -18,6 +22,9 @@ from dynabackend.torch_api.ops import (
     is_custom_update,
     tag_activation_checkpoint,
 )
+
+# A frame of `once_differentiable`, which leaves no other mark in a graph.
+_ONCE = re.compile(r'autograd.function\.py", line \d+, in wrapper')
 
 
 def run_eagerly(module: fx.GraphModule, *args: Any) -> Any:
@@ -47,9 +54,10 @@ def redo_updates(module: fx.GraphModule, error: Exception, *args: Any) -> None:
     """
     if isinstance(error, CompileError | VerificationError | torch.OutOfMemoryError):
         return
-    is_updated = has_updated_inputs(error)
+    is_updated, drawn = has_updated_inputs(error), drawn_before(error)
     if not (is_updated or has_needed_effects(module)):
-        with contextlib.suppress(Exception):  # it is the same error again
+        draws = ReusingDraws(drawn) if drawn else contextlib.nullcontext()
+        with contextlib.suppress(Exception), draws:  # it is the same error again
             repeat_eagerly(module, *args)
     elif not is_updated or any(is_custom_update(node.target) for node in calls_in(module)):
         error.add_note(
@@ -149,4 +157,11 @@ def _apply_differentiably(
             saved = [other if tensor is None else tensor for tensor, other in pairs]
             return _Eager(backward, keeps_grad_mode=True).run(*tangents, *saved)
 
+    if is_differentiable_once(backward):
+        Traced.backward = staticmethod(once_differentiable(Traced.backward))  # type: ignore[method-assign]
     return Traced.apply(*args)
+
+
+def is_differentiable_once(module: fx.GraphModule) -> bool:
+    """Return whether a graph holds a backward that is marked with `once_differentiable`."""
+    return any(_ONCE.search(node.stack_trace or "") for node in calls_in(module))

@@ -34,22 +34,23 @@ def complete(
     compiled_backward = function.backward
     is_boxed = getattr(function, "boxed_grads_call", False)
     unused = Unused(function, joint)
+    is_watched = unused.count > 0
 
     @functools.cache
     def program_for(absent: int) -> Run | None:
         return backward_without(absent) if unused.is_mixed(absent) else None
 
-    if unused.is_possible:
+    if unused.count > 1:
         wrappers.choose_backward(function, lambda ctx: program_for(ctx.absent))
 
     def forward(ctx: Any, *args: Any) -> Any:
         results = replay.forward(ctx, args)
-        if unused.is_possible:
+        if is_watched:
             unused.watch(ctx, results)
         return results
 
     def run_compiled(ctx: Any, tangents: list[Any]) -> Gradients:
-        absent = ctx.absent = unused.fill(ctx, tangents) if unused.is_possible else 0
+        absent = ctx.absent = unused.fill(ctx, tangents) if is_watched else 0
         found = compiled_backward(ctx, tangents) if is_boxed else compiled_backward(ctx, *tangents)
         return unused.omit(found, absent) if absent else found
 

@@ -119,7 +119,7 @@ class CompiledGradients:
         examples, rest = [], iter(sizes)
         for position, x in enumerate(args):
             if isinstance(x, Tensor):
-                shape, order = [next(rest) for _ in x.shape], memory_order(x)
+                shape, order = [next(rest) for _ in x.shape], _memory_order(x)
                 fake = torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
                 fake = torch.nn.Parameter(fake, False) if position in self._parameters else fake
                 examples.append(fake.requires_grad_(x.requires_grad))
@@ -149,20 +149,20 @@ def _is_supported(x: Any) -> bool:
     return is_plain(x) if isinstance(x, Tensor) else x is None or type(x) is int
 
 
-def memory_order(x: Tensor) -> list[int]:
+def _memory_order(x: Tensor) -> list[int]:
     dims = range(x.ndim)
     return list(dims) if x.is_contiguous() else sorted(dims, key=x.stride, reverse=True)
 
 
 def _dense(x: Tensor) -> Tensor:
     """Return `x` or a copy, such that the order of its dims and their sizes give its strides."""
-    is_dense = x.is_contiguous() or x.detach().permute(memory_order(x)).is_contiguous()
+    is_dense = x.is_contiguous() or x.detach().permute(_memory_order(x)).is_contiguous()
     return x if is_dense else x.clone()
 
 
 def _kind(x: Any) -> Any:
     if isinstance(x, Tensor):
-        return x.dtype, x.device, x.requires_grad, *memory_order(x)
+        return x.dtype, x.device, x.requires_grad, *_memory_order(x)
     return type(x)
 
 

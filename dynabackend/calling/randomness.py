@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from dynabackend.calling.eager import calls_in
-from dynabackend.calling.gradients import memory_order
 from dynabackend.runtime.draws import is_draw
 from dynabackend.torch_api.core import TorchDispatchMode
 from dynabackend.torch_api.ops import OpOverload, is_mutating
@@ -18,47 +16,44 @@ from dynabackend.torch_api.ops import OpOverload, is_mutating
 aten = torch.ops.aten
 
 
-def count_draws(forward: fx.GraphModule) -> int:
-    """Return how many random ops a graph has, with those that it hands to higher-order ops."""
+def count_draws(calls: Sequence[fx.Node]) -> int:
+    """Return how many calls are of random ops, or hand one to a higher-order op."""
     return sum(
         is_draw(node.target, node.args, dict(node.kwargs))
         or any(isinstance(x, OpOverload) and is_draw(x, (), {}) for x in node.args)
-        for node in calls_in(forward)
+        for node in calls
     )
 
 
 class ReusingDraws(TorchDispatchMode):
-    """Answers each random op with the next of the tensors that the compiled call drew."""
+    """Answers each random op with the next tensor that the compiled call drew, if one is left."""
 
     supports_higher_order_operators = True
 
     def __init__(self, draws: Sequence[Tensor]) -> None:
         super().__init__()
-        self._draws = iter(draws)
+        self._draws = list(reversed(draws))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not self._draws:
+            return op(*args, **kwargs)
         if op is aten.native_dropout.default:
             x, p, train = args
             if train is False or p == 1:
                 return op(*args)
             order = torch.empty_like(x).dim_order()  # the mask was drawn in memory order
-            mask = self._next().permute([order.index(dim) for dim in range(x.ndim)])
+            mask = self._draws.pop().permute([order.index(dim) for dim in range(x.ndim)])
             return aten.native_dropout_backward.default(x, mask, 1 / (1 - p)), mask
         if not is_draw(op, args, kwargs):
             return op(*args, **kwargs)
         if not is_mutating(op):
-            return self._next().clone()
+            return self._draws.pop().clone()
         # Tracing made this op functional, or drew a mask of bools in its place.
-        drawn, target = self._next(), kwargs.get("out", args[0])
-        elements = target.permute(memory_order(target))
-        elements.copy_(drawn.permute(memory_order(drawn)).reshape(elements.shape))
+        drawn, target = self._draws.pop(), kwargs.get("out", args[0])
+        elements = target.permute(target.dim_order())
+        elements.copy_(drawn.permute(drawn.dim_order()).reshape(elements.shape))
         return target
-
-    def _next(self) -> Tensor:
-        if (drawn := next(self._draws, None)) is None:
-            raise RuntimeError("dynabackend: eager makes a random draw that the traced graph lacks")
-        return drawn
 
 
 def generator_state(device: torch.device) -> Tensor:

@@ -14,7 +14,12 @@ from torch.nn.attention import sdpa_kernel
 
 from dynabackend.autodiff.traced import estimated_numel
 from dynabackend.calling import recovery
-from dynabackend.calling.eager import has_needed_effects, repeat_eagerly
+from dynabackend.calling.eager import (
+    calls_in,
+    has_needed_effects,
+    is_differentiable_once,
+    repeat_eagerly,
+)
 from dynabackend.calling.gradients import CompiledGradients, Compiler, Gradients
 from dynabackend.calling.held import Held, rejoined, with_strides
 from dynabackend.calling.randomness import ReusingDraws, count_draws, generator_state, rewound
@@ -23,6 +28,7 @@ from dynabackend.importing.signature import is_plain
 from dynabackend.runtime.aten_graph import AtenGraph
 from dynabackend.runtime.draws import giving_draws, keeping_draws
 from dynabackend.torch_api import core, wrappers
+from dynabackend.torch_api.ops import autograd_function_apply
 from dynabackend.torch_api.wrappers import OutputType, ViewAndMutationMeta
 
 # Most calls are never repeated, so the copies that they make are limited to a share of the bytes
@@ -67,7 +73,9 @@ class Replay:
         self.compiled_forward = function.forward
         self.metadata = metadata = function.metadata
         self.has_effects = joint.has_effects
-        self.obstacle = _obstacle(module, len(examples), metadata, joint)
+        self.obstacle = functools.cache(
+            functools.partial(_obstacle, module, len(examples), metadata, joint)
+        )
         inputs = metadata.input_info
         self.mutated = {n for n, info in enumerate(inputs) if info.mutates_data}
         self.random_devices = joint.random_devices
@@ -139,8 +147,8 @@ class Replay:
 
         There is a tangent or None for each output of the compiled function.
         """
-        if self.obstacle:
-            raise Refusal(self.obstacle)
+        if obstacle := self.obstacle():
+            raise Refusal(obstacle)
         self.allowance = math.inf  # beside a replay, no copy is dear
         kept = [
             x for n, x in enumerate(call.args) if isinstance(x, Held) and n not in call.borrowed
@@ -168,13 +176,19 @@ class Replay:
         if is_changed:
             found = self._recover(call, inputs, draws, saved, tangents, wanted, drawing_again)
         else:
-            differentiate = self.compiled if compiles else self._differentiate
+            differentiate = (
+                self.compiled if compiles and self._is_traceable else self._differentiate
+            )
             found = drawing_again(differentiate, [*inputs, *draws], tangents, wanted)
         return tuple(map(dict(zip(wanted, found, strict=True)).get, range(len(inputs))))
 
     @functools.cached_property
+    def _is_traceable(self) -> bool:
+        return not is_differentiable_once(self.module)  # tracing would drop its error
+
+    @functools.cached_property
     def _draw_count(self) -> int:
-        return count_draws(self.graph.module)
+        return count_draws(calls_in(self.graph.module))
 
     def _as_called(self, call: Call, inputs: list[Any]) -> list[Any]:
         """Return the inputs with the strides that they had, and copies of those to be updated."""
@@ -297,6 +311,9 @@ def _restored(arg: Any) -> Any:
 def _obstacle(
     module: fx.GraphModule, input_count: int, metadata: ViewAndMutationMeta, joint: JointSummary
 ) -> str | None:
+    is_custom = any(node.target is autograd_function_apply for node in calls_in(module))
+    if is_custom and not any(node.stack_trace for node in module.graph.nodes):
+        return "a saved function does not record whether a custom backward is differentiable"
     if joint.has_effects and has_needed_effects(module):
         return "it communicates or has other side effects, which must not happen twice"
     if len(metadata.input_info) != input_count:

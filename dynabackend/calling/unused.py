@@ -43,7 +43,7 @@ class Unused:
             functools.reduce(operator.or_, joint.tangents_behind[part], 0) & (1 << start) - 1
             for part in wrappers.gradient_parts(function)
         ]
-        self.is_possible = len(self._bits) > 1
+        self.count = len(self._bits)  # of the outputs that have tangents
         self._has_subclasses = function.maybe_subclass_metadata is not None
 
     def watch(self, ctx: Any, results: Sequence[Any]) -> None:

@@ -18,7 +18,7 @@ from dynabackend.calling.eager import calls_in
 from dynabackend.errors import LeftToEager
 from dynabackend.graph.graph import leaves
 from dynabackend.importing.signature import is_plain
-from dynabackend.torch_api.core import base_of, has_storage, is_dense
+from dynabackend.torch_api.core import has_storage, is_dense
 from dynabackend.torch_api.floats import floor_divide
 from dynabackend.torch_api.ops import is_custom_update
 
@@ -35,37 +35,29 @@ _DIVIDING = ("div", "mod", "remainder")
 def screen(module: fx.GraphModule) -> None:
     """Mend the graph and its subgraphs, or raise `LeftToEager`."""
     calls = calls_in(module)
-    # Tracing keeps the storage around a copy or an update of a part, but not around other updates.
-    is_observed = any("_strided" in _name(node) for node in calls)
-    replaced = {
-        _storage(x)
-        for node in (calls if is_observed else ())
-        for x in _written(node)
-        if _name(node) not in ("copy_", "setitem") and _is_whole(x)
-    }
-    inputs = {_storage(x) for node in module.graph.find_nodes(op="placeholder") for x in _of(node)}
+    memory = _Memory(module, calls) if any("_strided" in _name(node) for node in calls) else None
     for node in calls:
-        if reason := _hazard(node, replaced, inputs):
+        if reason := _hazard(node) or (memory and memory.hazard(node)):
             raise LeftToEager(reason)
     for each in [each for each in module.modules() if isinstance(each, fx.GraphModule)]:
         if _keep_unused_checks(each.graph) | _lay_out_scans(each.graph) | _keep_floors(each.graph):
             each.recompile()
 
 
-def _hazard(node: fx.Node, replaced: set[Any], inputs: set[Any]) -> str | None:
+def may_see_updated_storage(module: fx.GraphModule) -> bool:
+    """Judge by names alone, for a graph without types, whether `_Memory` may find a hazard."""
+    calls = [node for node in calls_in(module) if _name(node) != "copy_"]
+    is_seen = any(_name(node).endswith("_strided") for node in calls)
+    return is_seen and any(_is_update(node) or node.kwargs.get("inplace") for node in calls)
+
+
+def _hazard(node: fx.Node) -> str | None:
     name = _name(node)
     if name == "to_mkldnn":
         return "tracing takes the result of to_mkldnn() for a strided tensor"
     is_one_sample = name == "multilabel_margin_loss" and all(x.ndim < 2 for x in _of(node.args))
     if is_one_sample and any(x.ndim for x in _of(node)):
         return "tracing gives the multilabel_margin_loss of one sample a dim too many"
-    if name.startswith("as_strided") and (viewed := _of(node.all_input_nodes[:1])):
-        is_updated = _storage(viewed[0]) in replaced or _is_written_through(node)
-        if is_updated and not _stays_inside(node, viewed[0], inputs):
-            return "as_strided addresses memory that is updated in place, which tracing copies"
-    made = _of(node) if name.endswith("empty_strided") else []
-    if any(_storage(x) in replaced and not is_dense(x) for x in made):
-        return "tracing loses the gaps of a new tensor that is updated in place"
     if node.kwargs.get("out") is not None and _casts_to_out(node):
         return f"tracing does not check the dtype that {name} gets as out="
     if _overlaps(node):
@@ -87,22 +79,21 @@ def _storage(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
+def _is_update(node: fx.Node) -> bool:
+    name = _name(node)
+    is_in_place = name.endswith("_") and not name.endswith("__") and name not in _WRITE_NO_ELEMENTS
+    return is_in_place or name.strip("_") in _ASSIGNMENTS or node.kwargs.get("out") is not None
+
+
 def _written(node: fx.Node) -> list[Tensor]:
     """Return the tensors whose elements a call may write."""
-    name = _name(node)
-    if node.kwargs.get("out") is not None:
-        return _of(node.kwargs["out"])
-    if name.strip("_") in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__")):
-        return [] if name in _WRITE_NO_ELEMENTS else _of(node.args[:1] or node.all_input_nodes[:1])
+    if _is_update(node):
+        return _of(node.kwargs.get("out") or node.args[:1] or node.all_input_nodes[:1])
     if is_custom_update(node.target):
         return _of(node.all_input_nodes)
     if getattr(node.target, "__module__", None) == "torch.nn.functional":  # with `inplace=True`
         return [x for x in _of(node) if any(x is y for y in _of(node.args[:1]))]
     return []
-
-
-def _is_whole(x: Tensor) -> bool:
-    return base_of(x) is None or not guard_or_false(x.numel() < base_of(x).numel())
 
 
 def _is_written_through(view: fx.Node) -> bool:
@@ -115,16 +106,46 @@ def _is_written_through(view: fx.Node) -> bool:
     )
 
 
-def _stays_inside(node: fx.Node, viewed: Tensor, inputs: set[Any]) -> bool:
-    """Return whether `as_strided` gives the same on a dense copy of its operand."""
-    if _name(node) != "as_strided" or base_of(viewed) is not None or not is_dense(viewed):
-        return False
-    # Dynamo guards neither an input's offset nor the length of its storage.
-    has_offset = len(node.args) > 3 or "storage_offset" in node.kwargs
-    if has_offset and _storage(viewed) in inputs:
-        return False
-    (window,) = _of(node)
-    return guard_or_false(_end(window) <= _end(viewed))
+class _Memory:
+    """Judges the calls that can see a tensor's storage beyond its elements."""
+
+    def __init__(self, module: fx.GraphModule, calls: list[fx.Node]) -> None:
+        inputs = _of(module.graph.find_nodes(op="placeholder"))
+        self._inputs = set(map(_storage, inputs))
+        self._first = {_storage(x): x for x in reversed([*inputs, *_of(calls)])}
+        # Tracing keeps the storage around a copy or an update of a part, but around no other.
+        self._replaced = {
+            _storage(x)
+            for node in calls
+            for x in _written(node)
+            if _name(node) != "copy_"
+            and not guard_or_false(_part(node, x).numel() < self._first[_storage(x)].numel())
+        }
+        updated = {_storage(x) for node in calls for x in _written(node)}
+        windows = _of([node for node in calls if _name(node) == "unfold"])
+        self._replaced |= updated.intersection(map(_storage, windows))
+
+    def hazard(self, node: fx.Node) -> str | None:
+        name = _name(node)
+        if name.startswith("as_strided") and (viewed := _of(node.all_input_nodes[:1])):
+            is_updated = _storage(viewed[0]) in self._replaced or _is_written_through(node)
+            if is_updated and not self._stays_inside(node, viewed[0]):
+                return "as_strided addresses memory that is updated in place, which tracing copies"
+        made = _of(node) if name.endswith("empty_strided") else []
+        if any(_storage(x) in self._replaced and not is_dense(x) for x in made):
+            return "tracing loses the gaps of a new tensor that is updated in place"
+        return None
+
+    def _stays_inside(self, node: fx.Node, viewed: Tensor) -> bool:
+        """Return whether `as_strided` gives the same on a dense copy of its operand."""
+        is_whole = viewed is self._first[_storage(viewed)] and is_dense(viewed)
+        # Dynamo guards neither an input's offset nor the length of its storage.
+        has_offset = len(node.args) > 3 or "storage_offset" in node.kwargs
+        if _name(node) != "as_strided" or not is_whole:
+            return False
+        if has_offset and _storage(viewed) in self._inputs:
+            return False
+        return guard_or_false(_end(_of(node)[0]) <= _end(viewed))
 
 
 def _start(x: Tensor) -> Any:
@@ -164,13 +185,22 @@ def _overlaps(node: fx.Node) -> bool:
         [*node.args[1:], *node.kwargs.values()] if "out" not in node.kwargs else node.args
     )
     operands = [x for x in operands if x is not target and _storage(x) == _storage(target)]
-    if node.target is operator.setitem and (operands or _repeats_elements(target)):
-        index = fx.map_arg(node.args[1], lambda x: x.meta.get("example_value"))
-        if any(isinstance(x, Tensor) for x in leaves(index)):
-            return bool(operands)
-        with target.fake_mode, torch.no_grad():  # type: ignore[attr-defined]
-            target = target[index]
+    if operands or _repeats_elements(target):
+        target = _part(node, target)
     return _repeats_elements(target) or any(_overlap_partly(target, x) for x in operands)
+
+
+def _part(node: fx.Node, written: Tensor) -> Tensor:
+    """Return the view that an assignment writes to, or else the whole of what a call writes."""
+    if node.target is not operator.setitem:
+        return written
+    index = fx.map_arg(node.args[1], lambda x: x.meta.get("example_value"))
+    if any(
+        isinstance(x, Tensor | list | bool) for x in (index if type(index) is tuple else [index])
+    ):
+        return written
+    with written.fake_mode, torch.no_grad():  # type: ignore[attr-defined]
+        return written[index]
 
 
 def _repeats_elements(x: Tensor) -> bool:

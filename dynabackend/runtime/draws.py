@@ -21,6 +21,7 @@ class _Tape(threading.local):
 
 
 _tape = _Tape()
+_DRAWN = "dynabackend_drawn"
 
 
 def is_draw(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -57,3 +58,21 @@ def giving_draws(given: Sequence[Tensor], function: Callable[..., Any], *args: A
         return function(*args)
     finally:
         _tape.given = None
+
+
+def noting_draws(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Return a function whose errors tell what it drew, for the updates that are then made."""
+
+    def noting(args: list[Any]) -> Any:
+        kept = [] if _tape.kept is None else _tape.kept
+        try:
+            return keeping_draws(kept, run, args)
+        except Exception as error:
+            setattr(error, _DRAWN, kept)
+            raise
+
+    return noting
+
+
+def drawn_before(error: Exception) -> list[Tensor]:
+    return vars(error).pop(_DRAWN, [])

@@ -56,7 +56,13 @@ class Program:
         with_events = functools.partial(self.executable, profiles=True)
         fails, restored = self.plan.fails_after_updating, self.plan.restored
         return Executable(
-            source.text, source.namespace, guards, fails, restored, with_events=with_events
+            source.text,
+            source.namespace,
+            guards,
+            fails,
+            restored,
+            updates_beside_draws=writer.draws and bool(self.plan.graph.mutations),
+            with_events=with_events,
         )
 
 
@@ -82,6 +88,7 @@ class _Writer:
         # Memory that we held on to would be of no use to ATen, and would add to its peak.
         results = tensors_in([n.result for n in self.graph.calls if n.route is not Route.PYTHON])
         self.recycles = all(nbytes(tensor) < memory.LARGE_BUFFER_BYTES for tensor in results)
+        self.draws = False
         self.defined: set[Any] = set()
         self.unchecked = list(self.graph.env.requirements)
         self.known_symbols = set(self.graph.env.hints)
@@ -181,6 +188,7 @@ class _Writer:
             is_overwritten = (
                 self.graph.nodes[-1].epoch > 0 or result in self.plan.destinations.values()
             )
+            self.draws = True
             function, arguments = draw, [source.bind(node.op), str(is_overwritten), *arguments]
         source.add(f"result = {source.bind(function)}({', '.join(arguments)})")
         unbound = {unknown.name for unknown in node.binds}

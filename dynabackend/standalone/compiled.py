@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from dynabackend.caching.programs import Compiler
+from dynabackend.capture.screening import may_see_updated_storage
 from dynabackend.errors import CompileError, FallbackWarning
 from dynabackend.options import parse_options
 from dynabackend.pipeline import Observer
@@ -153,6 +154,10 @@ class CompiledGraph:
         ]
         if self.variant_count >= MOST_VARIANTS:
             reason = f"its calls need more than {MOST_VARIANTS} variants"
+        elif may_see_updated_storage(self._module):
+            reason = (
+                "it addresses storage by strides and has updates in place, which tracing copies"
+            )
         elif len(self._refusals) >= _MOST_REFUSALS:
             reason = self._refusals[-1][1]
         else:

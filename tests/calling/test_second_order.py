@@ -297,6 +297,26 @@ def test_custom_functions_have_second_derivatives():
     check_penalty(lambda x: Cube.apply(x.cos()) * torch.mul(*Exp.apply(x, 2)), leaf(5))
 
 
+class Sine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.cos())
+        return x.sin()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, gradient):
+        return ctx.saved_tensors[0] * gradient
+
+
+def test_a_function_that_is_differentiable_once_stays_so():
+    fn, x = lambda x: Sine.apply(x).exp().sum(), leaf(5)
+    (first,) = grad(compile_strict(fn)(x), x, create_graph=True)
+    assert_same(first, grad(fn(x), x))
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        first.sum().backward()
+
+
 def test_a_print_happens_once(capfd):
     def fn(x):
         torch.ops.aten._print("forward")

@@ -66,3 +66,14 @@ def test_separate_outputs_need_no_other_backward_program():
     compiled = compile_strict(fn := lambda x, y: (x.sin(), y.sqrt()))
     assert_same(gradients(compiled, [0]), gradients(fn, [0]))
     assert [done.role for done in compiled.compilations] == ["forward", "backward"]
+
+
+class Blocking(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, gradient: None)
+
+
+def test_the_only_output_may_get_no_gradient():
+    compiled, x = compile_strict(torch.sqrt), torch.zeros(4, requires_grad=True)
+    Blocking.apply(compiled(x)).sum().backward()
+    assert x.grad is None and compiled.launches

@@ -15,6 +15,13 @@ from tests.support import assert_same, check, compile_strict, twin
 def outcome(fn, *args):
     """The result or the type of the error, with the arguments' whole storages afterwards."""
     args = [twin(arg) for arg in args]
+    if not args[0].requires_grad:  # it is a view of all of its storage, as a slice would be
+        x = args[0]
+        args[0] = (
+            x.new_empty(0)
+            .set_(x.untyped_storage())
+            .as_strided(x.shape, x.stride(), x.storage_offset())
+        )
     try:
         result = fn(*args)
     except (ArithmeticError, IndexError, RuntimeError, ValueError) as error:
@@ -35,9 +42,17 @@ def shift(x):
     x[1:] = x[:-1]
 
 
+def assign(x, index):
+    x[index] = 5
+    return x.as_strided((8,), (1,)) * 2
+
+
 RAMP = torch.arange(16.0)
 LEFT_TO_EAGER = {
     "gaps": (lambda x: x.add_(1).as_strided((8,), (1,)) * 2, RAMP[::2]),
+    "all assigned": (lambda x: assign(x, ...), RAMP[::2]),
+    "masked": (lambda x: assign(x, x > 4), RAMP[::2]),
+    "window": (lambda x: x.unfold(0, 2, 2)[0].add_(1).sum() * x.as_strided((8,), (1,)), RAMP[::2]),
     "offset": (lambda x: x.add_(1).as_strided((4,), (1,), 0) * 2, RAMP[2:]),
     "beyond the end": (lambda x: x.as_strided((8,), (1,)) * x.mul_(2).sum(), RAMP[:4]),
     "write to a view": (lambda x: x[1:].as_strided((2,), (2,)).add_(1) * 2, RAMP),
@@ -62,6 +77,12 @@ def test_a_graph_that_cannot_be_traced_faithfully_runs_eagerly(name):
     fn, x = LEFT_TO_EAGER[name]
     with pytest.warns(FallbackWarning, match="runs eagerly"):
         assert_same_outcome(compile_strict(fn), fn, x)
+
+
+def test_compile_graph_leaves_such_a_graph_uncompiled():
+    fn, x = LEFT_TO_EAGER["gaps"]
+    with pytest.warns(FallbackWarning, match="runs uncompiled"):
+        assert_same_outcome(dynabackend.compile_graph(torch.fx.symbolic_trace(fn)), fn, x)
 
 
 def test_harmless_updates_are_still_compiled():

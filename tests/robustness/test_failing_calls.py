@@ -177,3 +177,17 @@ def test_python_arithmetic_fails_between_two_updates(size):
         with pytest.raises(ZeroDivisionError):
             compiled(steps, count)
     assert compiled.launches and count == 1 and not steps.any()
+
+
+def test_an_update_before_an_error_has_eagers_random_numbers():
+    def fn(x, index):
+        return x.add_(F.dropout(torch.rand_like(x)))[index]
+
+    compiled, found = compile_strict(fn), []
+    for run in (compiled, fn):
+        torch.manual_seed(0)
+        with pytest.raises(IndexError):
+            run(x := torch.zeros(8), torch.tensor([9]))
+        found.append((x, torch.rand(2)))
+    assert_same(*found)
+    assert compiled.launches
