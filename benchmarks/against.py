@@ -138,8 +138,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             commit = export(options.commit, folder / "source")
         except ValueError as mistake:
             parser.error(str(mistake))
-        if CONTESTANTS[options.contestant].inference_only:
-            workloads = [each for each in workloads if not each.trains]
+        workloads = [*filter(CONTESTANTS[options.contestant].enters, workloads)]
         if not workloads:
             parser.error(f"{options.contestant} does not train")
         workers = {

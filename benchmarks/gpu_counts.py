@@ -1,7 +1,6 @@
 """Static counts for the GPU target beside Inductor's. It needs no GPU, and times nothing.
 
-Both sides' kernels are compiled for an H100 and their machine code is compared. Ours are also
-compiled for the other architectures.
+Both sides' kernels are compiled for an H100 and their machine code is compared.
 """
 
 import math
@@ -14,9 +13,9 @@ import torch
 
 from benchmarks.harness.gpu_inductor import Counts, compile_kernel, counting_backend
 from benchmarks.harness.machine_code import MachineCode
-from benchmarks.harness.output import ABSENT, command_line, progress, publish, table
+from benchmarks.harness.output import command_line, progress, publish, table
 from benchmarks.harness.step import Step
-from benchmarks.workloads import SUITES, Workload, select
+from benchmarks.workloads import Workload, select
 from dynabackend.backend import backend
 from dynabackend.graph.graph import tensors_in
 from dynabackend.pipeline import Compilation
@@ -27,7 +26,7 @@ from dynabackend_codegen.gpu.arch import GpuArch
 from dynabackend_codegen.gpu.target import GpuKernel
 
 COUNTED_TARGET = "cuda:90"
-TARGETS = ("cuda:80", "cuda:90", "cuda:100", "hip:gfx942")
+SUITES = ("elementwise", "reduction", "outer", "training", "streaming", "streaming_training")
 
 
 def run_once(workload: Workload, compiler: Callable[..., Any]) -> None:
@@ -109,47 +108,32 @@ def megabytes(count: int) -> str:
 def main() -> int:
     parser = command_line("benchmarks.gpu_counts", __doc__, "gpu-counts")
     parser.add_argument("names", nargs="*", default=SUITES, help="workloads or suites")
-    parser.add_argument(
-        "--targets",
-        nargs="*",
-        default=TARGETS,
-        help=f"to compile for (default: {' '.join(TARGETS)})",
-    )
     options = parser.parse_args()
     try:
         workloads = select(options.names)
     except ValueError as unknown:
         parser.error(str(unknown))
 
-    counted, compiled, data = [], [], {}
+    counted, data = [], {}
     for workload in workloads:
         progress(workload.name)
-        plans = {t: compilations_of(workload, t) for t in {COUNTED_TARGET, *options.targets}}
-        ours, theirs = our_counts(plans[COUNTED_TARGET]), inductor_counts(workload)
-        used, peer = (
-            {target: our_code(plan) for target, plan in plans.items()},
-            inductor_code(theirs),
-        )
-        pairs = zip(cells(ours, used[COUNTED_TARGET]), cells(theirs, peer), strict=True)
+        plans, theirs = compilations_of(workload, COUNTED_TARGET), inductor_counts(workload)
+        sides = {
+            "dynabackend": (our_counts(plans), our_code(plans)),
+            "inductor": (theirs, inductor_code(theirs)),
+        }
+        pairs = zip(*(cells(*side) for side in sides.values()), strict=True)
         counted.append([workload.name, *(f"{left} / {right}" for left, right in pairs)])
-        others = (used[target] for target in options.targets)
-        compiled.append(
-            [workload.name, *(f"{x.registers}, {x.spilled_bytes or ABSENT}" for x in others)]
-        )
-        sides = {"dynabackend": (ours, used[COUNTED_TARGET]), "inductor": (theirs, peer)}
         data[workload.name] = {
             name: {"launches": counts.launches, "bytes": counts.bytes, **asdict(code)}
             for name, (counts, code) in sides.items()
-        } | {target: asdict(used[target]) for target in options.targets}
+        }
 
     header = ["workload", "launches", "MB moved", "registers", "spilled bytes", "shared KiB"]
     sections = [
         f"Static counts for {COUNTED_TARGET}, as ours / Inductor's; nothing ran on a GPU.",
         table([*header, "load bits", "MMA"], counted),
     ]
-    if options.targets:
-        sections.append("The most registers per thread, and the most spilled bytes:")
-        sections.append(table(["workload", *options.targets], compiled))
     publish(options.output, "GPU launches and traffic", sections, {"workloads": data})
     return 0
 

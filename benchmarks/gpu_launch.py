@@ -4,9 +4,7 @@ It needs no GPU. The driver's own time, which is the same for both, is left out,
 allocation of results and the check of the current device.
 """
 
-import statistics
 import sys
-import time
 from collections.abc import Callable
 
 import torch
@@ -14,6 +12,7 @@ import torch
 from benchmarks.gpu_counts import COUNTED_TARGET, compilations_of, gpu_kernels, inductor_counts
 from benchmarks.harness.gpu_inductor import load_kernel, make_launchable
 from benchmarks.harness.output import command_line, duration, publish, ratio, table
+from benchmarks.harness.race import median_seconds
 from benchmarks.harness.stand_in_driver import StandInDriver
 from benchmarks.workloads import WORKLOADS
 from dynabackend.targets.gpu import TritonKernel
@@ -43,13 +42,6 @@ def launches(name: str) -> dict[str, Callable[[], object]]:
     }
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    for _ in range(CALLS):
-        work()
-    return (time.perf_counter() - start) / CALLS
-
-
 def main() -> int:
     options = command_line("benchmarks.gpu_launch", __doc__, "gpu-launch").parse_args()
     driver, data = StandInDriver(GpuArch.parse(COUNTED_TARGET)), {}
@@ -59,8 +51,8 @@ def main() -> int:
             for work in (*ways.values(), *ways.values()):
                 work()
         assert len(launched) == 2 * len(ways)
-        rounds = [{way: seconds(work) for way, work in ways.items()} for _ in range(ROUNDS)]
-        data[name] = {way: statistics.median(each[way] for each in rounds) for way in ways}
+        seconds = median_seconds([*ways.values()], ROUNDS, 0, CALLS)
+        data[name] = dict(zip(ways, seconds, strict=True))
     rows = [
         [name, *map(duration, times.values()), ratio(times["Inductor"] / times["dynabackend"])]
         for name, times in data.items()

@@ -3,7 +3,6 @@
 import fnmatch
 import itertools
 import random
-import statistics
 import sys
 import time
 import warnings
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness.output import command_line, duration, progress, publish, ratio, table
-from benchmarks.harness.race import describe, seconds_per_call
+from benchmarks.harness.race import describe, median_seconds
 from benchmarks.programs.ops_cases import CASES, LAYOUTS, SIZES, Call, Operands, op_of
 from dynabackend.backend import backend
 from dynabackend.graph.graph import Route
@@ -136,15 +135,6 @@ def _in_float64(x: Tensor) -> Tensor:
     return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
 
 
-def median_seconds(steps: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
-    calls = [max(1, round(TURN_SECONDS / seconds_per_call(step, ()))) for step in steps]
-    times: list[list[float]] = [[] for _ in steps]
-    for _ in range(rounds):
-        for step, count, samples in zip(steps, calls, times, strict=True):
-            samples.extend(seconds_per_call(step, ()) for _ in range(count))
-    return [*map(statistics.median, times)]
-
-
 def race(variant: Variant, rounds: int = ROUNDS) -> Result | None:
     """Check and time one variant. Return None if torch itself cannot run it."""
     torch.manual_seed(0)
@@ -181,10 +171,14 @@ def race(variant: Variant, rounds: int = ROUNDS) -> Result | None:
         except Exception:  # Dynamo cannot trace it for any backend
             return None
         return Result(variant, failure=describe(failure))
-    result = Result(variant, *median_seconds([eager, ours], rounds), route=_route(compilations))
+    result = Result(
+        variant, *median_seconds([eager, ours], rounds, TURN_SECONDS), route=_route(compilations)
+    )
     if result.is_loss:  # a few calls are easily disturbed
         floor()
-        result.eager, result.ours, result.dynamo = median_seconds([eager, ours, floor], 2 * rounds)
+        result.eager, result.ours, result.dynamo = median_seconds(
+            [eager, ours, floor], 2 * rounds, TURN_SECONDS
+        )
     return result
 
 

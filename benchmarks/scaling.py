@@ -4,9 +4,9 @@ Needs Linux with glibc.
 """
 
 import importlib.util
-import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -24,7 +24,7 @@ from benchmarks.harness.footprint import (
 )
 from benchmarks.harness.isolation import fits_in_memory, in_fresh_process
 from benchmarks.harness.output import ABSENT, command_line, duration, progress, publish, table
-from benchmarks.harness.race import seconds_per_call
+from benchmarks.harness.race import median_seconds
 from benchmarks.workloads import gaussian_product
 
 PEERS = ("eager", "inductor", "keops", "dynabackend")
@@ -50,12 +50,12 @@ def measure(name: str, all_points: Sequence[int], all_features: Sequence[int]) -
             continue
         program = kernel_product(points, features, fn=fn)
         found, step, results = footprint(contestant, program, trains=False)
-        times = [found.seconds]
-        with torch.no_grad():
-            while sum(times) < SECONDS_PER_POINT:
-                times.append(seconds_per_call(*step.timed_call()))
+        if found.seconds < SECONDS_PER_POINT:
+            with torch.no_grad():
+                (seconds,) = median_seconds([partial(step.fn, *step.args)], 1, SECONDS_PER_POINT)
+            found = replace(found, seconds=seconds)
         check_kernel_product(step, results, contestant.leeway)
-        curves[features, points] = found = replace(found, seconds=statistics.median(times))
+        curves[features, points] = found
         progress(f"{name}, {points} x {features}: {duration(found.seconds)}, {found.memory()}")
     return curves
 

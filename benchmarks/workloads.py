@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn, randn
 
-from benchmarks.programs import fields, models, science, streaming  # noqa: F401  (fill the table)
-from benchmarks.programs.registry import WORKLOADS, Program, Workload, workload
+from benchmarks.programs import fields, indexed, models, pitfalls, recurrences, science, streaming  # noqa: F401  (they fill the table)
+from benchmarks.programs.registry import WORKLOADS, Program, Workload, chosen, workload
 
 __all__ = ["MEMORY_BOUND_SUITES", "SUITES", "WORKLOADS", "Program", "Workload", "select"]
 
@@ -27,22 +27,28 @@ SUITES = (
     "complex",
     "language",
     "language_extra",
+    "half_language",
     "vision",
     "vision_training",
     fields.SUITE,
+    "forces_training",
+    "indexed",
+    "size_changes",
+    "pitfalls",
+    "pitfalls_training",
+    "calls",
+    "calls_training",
+    "recurrent",
+    "recurrent_training",
+    "unrolled",
+    "unrolled_training",
 )
 MEMORY_BOUND_SUITES = ("elementwise", "reduction")
 
 
 def select(names: Sequence[str]) -> list[Workload]:
     """The workloads that `names` name, directly or by their suite, in suite order."""
-    if unknown := [name for name in names if name not in SUITES and name not in WORKLOADS]:
-        raise ValueError(
-            f"unknown name {', '.join(unknown)}; the suites are {', '.join(SUITES)}, "
-            f"and the workloads are {', '.join(WORKLOADS)}"
-        )
-    chosen = [each for each in WORKLOADS.values() if each.name in names or each.suite in names]
-    return sorted(chosen, key=lambda each: SUITES.index(each.suite))
+    return sorted(chosen(names, WORKLOADS), key=lambda each: SUITES.index(each.suite))
 
 
 @workload("elementwise")

@@ -2,16 +2,18 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._inductor.config
 from torch._dynamo.utils import counters
 
 from benchmarks.harness.accuracy import PEER_LEEWAY
+from benchmarks.programs.registry import Workload
 
 # Inductor's pool of compile workers would take cores from whoever is being timed.
 NO_COMPILE_WORKERS = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
@@ -28,10 +30,11 @@ def graphs_compiled() -> int:
 @dataclass(frozen=True)
 class Contestant:
     name: str
-    backend: str | None = None
+    backend: str | Callable[..., Any] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     dynamic: bool = False
     inference_only: bool = False
+    is_floor: bool = False  # it computes nothing, and shows what no backend can avoid
     requires: str = "torch"
     while_compiling: Callable[[], AbstractContextManager[Any]] = nullcontext
 
@@ -42,6 +45,13 @@ class Contestant:
     @property
     def leeway(self) -> float:
         return 1 if self.backend == "dynabackend" else PEER_LEEWAY
+
+    def enters(self, workload: Workload) -> bool:
+        if workload.is_second_order:  # other compilers have no second derivatives
+            is_first_order = self.while_compiling is _without_second_derivatives
+            if is_first_order or self.backend not in (None, "dynabackend"):
+                return False
+        return not (workload.trains and self.inference_only)
 
     def compile(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         if self.backend is None:
@@ -82,6 +92,21 @@ def _openvino() -> Iterator[None]:
         raise NotCompiled("OpenVINO gave the whole graph to Inductor or to eager")
 
 
+def _doing_nothing(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    results = [torch.zeros(64) for _ in module.graph.output_node().args[0]]
+    return lambda *args: results
+
+
+def _allocating(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    """Return a function that only allocates a result, in the cheapest way that torch has."""
+    empty, dtype = torch._C._dynamo.guards._empty_strided_cpu, torch.float32
+    return lambda *args: (empty((64,), (1,), dtype),)
+
+
+def _without_second_derivatives() -> AbstractContextManager[Any]:
+    return mock.patch("dynabackend.calling.wrapping.complete")
+
+
 _STRICT = {"strict": True}
 _OPENVINO_F32 = {"aot_autograd": True, "config": {"INFERENCE_PRECISION_HINT": "f32"}}
 
@@ -111,6 +136,18 @@ CONTESTANTS = {
         Contestant("dynabackend-dynamic", "dynabackend", _STRICT, dynamic=True),
         Contestant(
             "dynabackend-freeze", "dynabackend", _STRICT | {"freeze": True}, inference_only=True
+        ),
+        # Its options differ only so that Dynamo tells it from the usual one.
+        Contestant(
+            "dynabackend-first-order",
+            "dynabackend",
+            _STRICT | {"freeze": False},
+            while_compiling=_without_second_derivatives,
+        ),
+        *(
+            Contestant(name + "-dynamic" * dynamic, backend, {}, dynamic, True, is_floor=True)
+            for name, backend in (("do-nothing", _doing_nothing), ("only-allocate", _allocating))
+            for dynamic in (False, True)
         ),
     )
 }

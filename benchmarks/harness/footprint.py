@@ -1,16 +1,20 @@
 """The peak memory of a call, apart from that of compiling it; and the kernel-matrix product."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from benchmarks.harness.accuracy import Reference
 from benchmarks.harness.contestants import Contestant
+from benchmarks.harness.host import proc_bytes
 from benchmarks.harness.isolation import peak_resident_bytes, settled_resident_bytes
+from benchmarks.harness.race import seconds_per_call
 from benchmarks.harness.step import Step, cotangent
 from benchmarks.workloads import Program, cloud, gaussian_product
 
@@ -27,6 +31,8 @@ class Footprint:
     call_bytes: int
     with_kept_bytes: int
     seconds: float
+    result_bytes: int
+    held_bytes: int = 0  # of its arguments, which a forward pass keeps alive for the backward one
 
     def memory(self) -> str:
         return f"{self.call_bytes / 2**20:,.1f} ({self.with_kept_bytes / 2**20:,.1f}) MiB"
@@ -50,8 +56,32 @@ def footprint(
         start = time.perf_counter()
         peak, results = peak_resident_bytes(step.results)
         seconds = time.perf_counter() - start
-    found = Footprint(max(0, peak - before_call), max(0, peak - before_compiling), seconds)
-    return found, step, results
+    peaks = max(0, peak - before_call), max(0, peak - before_compiling)
+    return Footprint(*peaks, seconds, sum(x.nbytes for x in results.values())), step, results
+
+
+def held_bytes(step: Step) -> int:
+    """Return how much of its arguments a forward pass keeps alive, when the caller drops them."""
+    args = [arg.clone() for arg in step.args]
+    memory = [(StorageWeakRef(arg.untyped_storage()), arg.nbytes) for arg in args]
+    outputs = step.fn(*args)
+    del args
+    held = sum(size for storage, size in memory if not storage.expired())
+    del outputs
+    return held
+
+
+@torch.no_grad()
+def growth(
+    contestant: Contestant, fn: Callable[..., Any], requests: Sequence[Sequence[Any]]
+) -> tuple[int, int, float]:
+    """Return the resident bytes that the first call and all calls add, and the later ones' time."""
+    compiled, resident = contestant.compile(fn), partial(proc_bytes, "self/status", "VmRSS")
+    before = resident()
+    seconds, sizes = zip(
+        *((seconds_per_call(compiled, x), resident()) for x in requests), strict=True
+    )
+    return sizes[0] - before, max(sizes) - before, sum(seconds[1:])
 
 
 def kernel_product(

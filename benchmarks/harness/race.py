@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from benchmarks.harness.accuracy import Reference, WrongResult
 from benchmarks.harness.contestants import Contestant, NotCompiled, graphs_compiled
 from benchmarks.harness.step import Step, in_float64
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Program, Workload
 
 MIN_ROUNDS = 5
 TURN_SECONDS = 0.02
@@ -105,6 +106,18 @@ def reference_for(workload: Workload) -> tuple[Reference, dict[str, Tensor], int
     return reference, initial, read_bytes + written_bytes
 
 
+def _started(
+    workload: Workload, contestant: Contestant, program: Program
+) -> tuple[Step, dict[str, Tensor]]:
+    """Compile and run once. Return the step, and its results with its inputs after the call."""
+    compile = (replace(contestant, dynamic=True) if workload.earlier else contestant).compile
+    with torch._dynamo.config.patch(trace_autograd_ops=workload.traces_autograd):
+        step = Step(program, workload.trains, compile)
+        if workload.earlier:
+            step.fn(*workload.earlier())
+        return step, step.results() | step.inputs
+
+
 def checked_step(
     workload: Workload, contestant: Contestant, reference: Reference
 ) -> tuple[Step, float, float]:
@@ -113,16 +126,18 @@ def checked_step(
     gc.collect()  # a full collection takes as long as a small first call
     start = time.perf_counter()
     with contestant.first_call():
-        step = Step(program, workload.trains, contestant.compile)
-        results = step.results()
+        step, results = _started(workload, contestant, program)
     seconds = time.perf_counter() - start
-    results |= step.inputs
+    if contestant.is_floor:
+        return step, 0.0, seconds
     for seed in range(1, TRAINING_DRAWS if workload.trains else 0):
         with suppress(WrongResult):
             return step, reference.check(results, contestant.leeway), seconds
         redrawn = replace(workload, seed=seed)
-        again = Step(redrawn.build(), workload.trains, contestant.compile)
-        results, reference = again.results() | again.inputs, reference_for(redrawn)[0]
+        results, reference = (
+            _started(redrawn, contestant, redrawn.build())[1],
+            reference_for(redrawn)[0],
+        )
     return step, reference.check(results, contestant.leeway), seconds
 
 
@@ -151,6 +166,25 @@ def take_turns(
         rounds += 1
 
 
+def median_seconds(
+    calls: Sequence[Callable[[], object]],
+    rounds: int,
+    turn_seconds: float = TURN_SECONDS,
+    in_a_row: int = 1,
+) -> list[float]:
+    """Time calls that need no check, in turns. Each sample is the mean of `in_a_row` calls."""
+    samples: list[list[float]] = [[] for _ in calls]
+
+    def turn(call: Callable[[], object], times: list[float]) -> None:
+        end = time.perf_counter() + turn_seconds
+        times.append(seconds_per_call(call, (), in_a_row))
+        while time.perf_counter() < end:
+            times.append(seconds_per_call(call, (), in_a_row))
+
+    take_turns([partial(turn, *each) for each in zip(calls, samples, strict=True)], 0, rounds)
+    return [*map(statistics.median, samples)]
+
+
 def race(
     workload: Workload,
     contestants: Sequence[Contestant],
@@ -163,9 +197,7 @@ def race(
         reference, initial, bytes_moved = reference_for(workload)
         outcome = Outcome(workload.name, workload.suite, bytes_moved)
         runners = {}
-        for contestant in contestants:
-            if workload.trains and contestant.inference_only:
-                continue
+        for contestant in (each for each in contestants if each.enters(workload)):
             progress(contestant.name)
             try:
                 step, error, _ = checked_step(workload, contestant, reference)

@@ -20,7 +20,7 @@ def modules_of(fn: Callable[..., Any]) -> list[nn.Module]:
 
 
 def in_float64(program: Program) -> Program:
-    """The same program on the same values, in double precision. Its modules change in place."""
+    """The same program on the same values, in double precision. What it holds changes in place."""
 
     def widen(arg: Any) -> Any:
         if isinstance(arg, Tensor) and (arg.is_floating_point() or arg.is_complex()):
@@ -31,6 +31,8 @@ def in_float64(program: Program) -> Program:
     fn, args = program
     for module in modules_of(fn):
         module.double()
+    for cell in getattr(fn, "__closure__", None) or ():
+        cell.cell_contents = widen(cell.cell_contents)
     return fn, tuple(map(widen, args))
 
 

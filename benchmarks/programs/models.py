@@ -2,6 +2,9 @@
 
 import copy
 import functools
+import math
+import random
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -155,3 +158,36 @@ def prefill_bfloat16() -> Program:
 @workload("language_extra")
 def prefill_float32() -> Program:
     return llama(1, 64, torch.float32)
+
+
+@workload("half_language")
+def prefill_float16() -> Program:
+    return llama(1, 64, torch.float16)
+
+
+@workload("half_language")
+def batch_decode_bfloat16() -> Program:
+    return llama(12, 1, torch.bfloat16)
+
+
+@workload("half_language")
+def batch_decode_float16() -> Program:
+    return llama(24, 1, torch.float16)
+
+
+def embedding_service(count: int) -> tuple[Callable[..., Tensor], list[tuple[Tensor, Tensor]]]:
+    """Return MiniLM and requests of up to 32 x 256 tokens. Most are small, as in a real service."""
+    model, draw = pretrained("sentence-transformers/all-MiniLM-L6-v2"), random.Random(0)
+
+    def embed(ids: Tensor, mask: Tensor) -> Tensor:
+        return model(ids, attention_mask=mask)[0].mean(1)
+
+    def request() -> tuple[Tensor, Tensor]:
+        ranges = (map(math.log, ends) for ends in ((2, 32), (8, 256)))
+        batch, length = (round(math.exp(draw.uniform(*ends))) for ends in ranges)
+        mask = (torch.arange(length) < torch.randint(4, length + 1, (batch, 1))).long()
+        return torch.randint(1000, 20000, (batch, length)), mask
+
+    with torch.no_grad():
+        embed(torch.ones(1, 2, dtype=torch.long), torch.ones(1, 2))  # it reads the weights in
+    return embed, [request() for _ in range(count)]

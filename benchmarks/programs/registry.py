@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 Program = tuple[Callable[..., Any], tuple[Any, ...]]
-Builder = Callable[[], Program]
+Builder = Callable[..., Program]
 T = TypeVar("T", bound=Any)
 
 
@@ -17,24 +17,29 @@ class Workload:
     suite: str
     builder: Builder
     seed: int = 0
+    # With this, it is compiled with `dynamic=True` and first called on the arguments that it makes.
+    earlier: Callable[[], tuple[Any, ...]] | None = None
+    is_second_order: bool = False
+    traces_autograd: bool = False  # Dynamo traces `autograd.grad`, and makes one graph of the step
+    large_sizes: tuple[int, ...] = ()  # arguments of `builder` at which memory is measured
 
     @property
     def trains(self) -> bool:
         return self.suite.endswith("training")
 
-    def build(self) -> Program:
+    def build(self, *size: int) -> Program:
         """A fresh function and arguments: equal to every other build, sharing nothing with it."""
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.seed)
-            return self.builder()
+            return self.builder(*size)
 
 
 WORKLOADS: dict[str, Workload] = {}
 
 
-def workload(suite: str) -> Callable[[Builder], Builder]:
+def workload(suite: str, **traits: Any) -> Callable[[Builder], Builder]:
     def register(builder: Builder) -> Builder:
-        WORKLOADS[builder.__name__] = Workload(builder.__name__, suite, builder)
+        WORKLOADS[builder.__name__] = Workload(builder.__name__, suite, builder, **traits)
         return builder
 
     return register

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.harness import race as racing
 from benchmarks.harness.accuracy import Reference, WrongResult
-from benchmarks.harness.contestants import CONTESTANTS, Contestant
+from benchmarks.harness.contestants import CONTESTANTS, Contestant, graphs_compiled
 from benchmarks.harness.output import publish
 from benchmarks.harness.race import Outcome, Timing, race
 from benchmarks.harness.standings import Standings, mean_speedup
@@ -144,6 +144,35 @@ def test_the_written_report(tmp_path):
     text = (tmp_path / "speed.md").read_text()
     assert "3.00x" in text
     assert "FAILED: dynabackend on c: WrongResult: output 0" in text
+
+
+def test_an_earlier_call_comes_first_and_makes_sizes_dynamic():
+    seen = []
+
+    def backend(module, examples):
+        def run(*args):
+            seen.append(max(len(x) for x in args if isinstance(x, torch.Tensor)))
+            return module(*args)
+
+        return run
+
+    def build():
+        w = torch.randn(3, 3)  # the reference needs it in float64 too
+        return lambda x: x @ w, (torch.randn(50, 3),)
+
+    workload = Workload("example", "size_changes", build, earlier=lambda: (torch.randn(5, 3),))
+    graphs = graphs_compiled()
+    assert not race(workload, [Contestant("peer", backend)], seconds=0).failures
+    assert seen[:2] == [5, 50] and graphs_compiled() == graphs + 1
+
+
+def test_floors_and_the_first_order_contestant_are_timed():
+    names = ["do-nothing", "only-allocate-dynamic", "dynabackend-first-order"]
+    for workload, entered in zip(
+        select(["short_chain", "short_step"]), (names, names[2:]), strict=True
+    ):
+        found = race(workload, [CONTESTANTS[name] for name in names], seconds=0)
+        assert [*found.timings] == entered and not found.failures
 
 
 def test_selection_by_suite_and_by_name():
