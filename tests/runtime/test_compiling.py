@@ -88,7 +88,8 @@ def test_a_lone_thread_compiles_without_the_collector(monkeypatch):
 
 def test_code_that_was_made_while_denormals_were_flushed_serves_both_modes():
     def fn(x):
-        return x * 1e-40 * 1e30, torch.tensor([1e-40, 2e-40]) * x[:2]
+        folded = torch.full((8,), 1e-20) * 1e-20 * 1e30
+        return x * 1e-40 * 1e30, torch.tensor([1e-40, 2e-40]) * x[:2], folded * x
 
     compiled, x = compile_strict(fn), torch.rand(8) * 1e10
     torch.ones(1 << 17)  # torch's threads keep the mode that they start in

@@ -133,6 +133,11 @@ class Const(Expr):
         number = float(self.text) if self.dtype.is_float else int(self.text)
         self.value: Number = bool(number) if self.dtype is BOOL else number
 
+    @property
+    def is_denormal(self) -> bool:
+        """Such a value is never folded, since the thread that runs a kernel may take it as 0."""
+        return 0 < abs(self.value) < 2.0 ** (-1022 if self.dtype.itemsize == 8 else -126)
+
     def as_index(self, limit: Size) -> Index:
         return as_index(int(self.value))
 
@@ -348,7 +353,7 @@ def apply(prim: Prim, *operands: Operand) -> Expr:
             return args[1]
         if args[1] is neutral or args[0] is decisive:
             return args[0]
-    if prim in _EXACT_FOLDS and all(isinstance(arg, Const) for arg in args):
+    if prim in _EXACT_FOLDS and all(isinstance(x, Const) and not x.is_denormal for x in args):
         value = _EXACT_FOLDS[prim](*(a.value for a in args))  # type: ignore[attr-defined]
         return const(value, BOOL if prim.compares else dtype)
     return Apply(prim, args, BOOL if prim.compares else dtype)

@@ -145,6 +145,9 @@ class Values:
 
     def _leaf(self, node: Expr, point: Point) -> Value:
         match node:
+            case Const() if node.is_denormal:  # LLVM would fold what it can see
+                value = constant(node.value, node.dtype)
+                return self._tools.builder.fetched(value, [value])._replace(known=None)
             case Const():
                 return constant(node.value, node.dtype)
             case Argument():
