@@ -108,8 +108,8 @@ class _Module:
         empty = [x for x in scope.values() if type(x) is dict and not x]  # they may become tables
         self.watch = _Watch([*scopes, *self.op_tables, *empty], functions)
         texts = _members(module, scope, modules.has_options(name), depth)
-        for each in scopes[1:]:
-            texts += _members(module, each, False, depth)
+        for each in classes:
+            texts += _members(module, vars(each), False, depth, None if depth else each)
         self.digest = _digest(texts)
         for table in self.op_tables:
             if not _described.keys() >= {*map(id, table.values())}:
@@ -137,7 +137,9 @@ def _op_tables(values: Iterable[Any], depth: int = 1) -> Iterator[Mapping[Any, A
             yield from _op_tables(table.values(), depth - 1)
 
 
-def _members(module: Any, scope: Mapping[str, Any], has_options: bool, depth: int) -> list[Any]:
+def _members(
+    module: Any, scope: Mapping[str, Any], has_options: bool, depth: int, owner: type | None = None
+) -> list[Any]:
     texts: list[Any] = []
     for name, value in list(scope.items()):
         # A private variable for a class is filled at its first use, to avoid a cycle of imports.
@@ -160,7 +162,7 @@ def _members(module: Any, scope: Mapping[str, Any], has_options: bool, depth: in
                 if not depth and callable(value):
                     _described[id(value)] = text, value
             except Foreign as error:
-                if not _imports(module, error.package):
+                if not (_imports(module, error.package) or _is_added(name, owner, module)):
                     raise NotStorable(f"{name} in {module.__name__} is {error}") from None
     return texts
 
@@ -169,10 +171,20 @@ def _is_torchs_class(value: Any) -> bool:
     return type(value) is type and value.__module__.startswith("torch.")
 
 
+def _source(module: Any) -> str:
+    return "".join(linecache.getlines(getattr(module, "__file__", "")))
+
+
 def _imports(module: Any, package: str | None) -> bool:
     """Return whether the module's own source takes names from `package`."""
-    source = "".join(linecache.getlines(getattr(module, "__file__", "")))
-    return bool(package and re.search(rf"from {re.escape(package)}\b\S* import", source))
+    return bool(package and re.search(rf"from {re.escape(package)}\b\S* import", _source(module)))
+
+
+def _is_added(name: str, owner: type | None, module: Any) -> bool:
+    """Return whether a method is a library's addition to a class, which torch never calls."""
+    if owner is None or name.startswith("__") or any(hasattr(x, name) for x in owner.__bases__):
+        return False
+    return bool(source := _source(module)) and name not in source
 
 
 _ops_watch: list[_Watch] = []

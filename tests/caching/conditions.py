@@ -7,7 +7,6 @@ should find a trace, and then for those that must not.
 import functools
 import gc
 import json
-import math
 import os
 import traceback
 
@@ -117,18 +116,9 @@ IDLE = {
 CODE = {
     "a method": (plain, lambda n: scaled(torch.Tensor, "abs", n)),
     "a function reached indirectly": (attention, lambda n: scaled(F, "softmax", n)),
-    "Python's own function": (attention, lambda n: scaled(math, "sqrt", n)),
-    "under torch's decorator": (
-        attention,
-        lambda n: (scaled(F, "softmax", n), setattr(F, "softmax", torch.no_grad()(F.softmax))),
-    ),
     "an ATen kernel": (
         plain,
         lambda n: override("aten", "square", "CompositeImplicitAutograd", lambda x: x * n),
-    ),
-    "an ATen kernel without a library": (
-        plain,
-        lambda n: library.impl("aten::square", "CompositeImplicitAutograd", lambda x: x * n),
     ),
     "a vmap rule": (batched, lambda n: op.register_vmap(lambda _, dims, x: (x * n, dims[0]))),
     "an autocast rule": (

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -80,6 +81,8 @@ def executed_in(module):
         (torch.Tensor, "__neg__", users),
         (torch.nn.Parameter, "__neg__", users),
         (torch.autograd.Function, "apply", classmethod(users)),
+        (torch.nn.Module, "_call_impl", users),
+        (math, "sqrt", users),
         (torch._C._nn, "gelu", users),
         (torch._VF, "dropout", users),
         (torch._refs, "sin", users),
@@ -103,6 +106,12 @@ def test_a_function_that_is_changed_in_place_is_noticed(monkeypatch):
     monkeypatch.setattr(F.softsign, "__code__", users.__code__)
     with pytest.raises(NotStorable):
         torch_state.current()
+
+
+def test_a_method_that_a_library_adds_is_no_patch(monkeypatch):
+    usual = torch_state.current()
+    monkeypatch.setattr(torch.nn.Module, "apply_to_all", users, raising=False)
+    assert torch_state.agree(usual, torch_state.current())
 
 
 def test_compiling_one_of_torchs_functions_is_no_patch():
