@@ -35,7 +35,7 @@ class Check:
         self.record, self.options = record, options
         self.slowness = SLOWNESS_OF_A_REHEARSAL if options.rehearse else 1
         self.seconds = 60 * (options.minutes or 9 * self.slowness)
-        self.deadline = record.started + self.seconds
+        self.deadline = record.started + 0.97 * self.seconds  # the rest is for imports and ending
         environment = os.environ | NO_COMPILE_WORKERS | {"OMP_NUM_THREADS": "1"}
         environment |= {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": str(int(options.rehearse))}
         self.pool = Pool(1, record.log, environment)

@@ -109,9 +109,11 @@ class Race:
         """Note a contestant's failure, after which the others race on."""
         try:
             yield self.outcome.entries[name]
-        except torch.OutOfMemoryError:
-            raise
         except Exception as failure:  # a compiler can fail in any way
+            if isinstance(
+                cause := getattr(failure, "inner_exception", failure), torch.OutOfMemoryError
+            ):
+                raise cause from None
             traceback.print_exc()
             self.outcome.entries[name].failure = describe(failure)
             if card.is_lost():

@@ -6,7 +6,7 @@ They are planned for a GPU with tiny caches, so that small sizes take the routes
 import dataclasses
 import math
 from contextlib import contextmanager
-from unittest import mock
+from unittest import SkipTest, mock
 
 import torch
 import torch.nn.functional as F
@@ -77,7 +77,9 @@ def products(stage):
 
 
 @contextmanager
-def tf32():
+def tf32(device):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        raise SkipTest("the card has no tf32")
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
@@ -152,7 +154,7 @@ def recomputed_elements_have_the_bits_of_their_tiles(device, **options):
 
     x, y = (randn(n, 20, device=device) for n in (170, 190))
     target = torch.randint(190, (170,), device=device)
-    with tf32():
+    with tf32(device):
         compiled = compile_strict(fn, memory_budget=0, **options)
         per_row, overall = compiled(x, y, target)
     assert (per_row >= 1).all() and overall >= 1 and not compiled.library_calls
@@ -169,7 +171,7 @@ def tf32_factors_are_rounded_to_nearest(device, **options):
     expected = (rounded(x) @ rounded(y).T).amax(1)
     # Rounding must make no zero of this NaN, and no infinity of the largest number.
     x.view(torch.int32)[:2, 0] = torch.tensor([0x7FFFFFFF, 0x7F7FFFFF])
-    with tf32():
+    with tf32(device):
         compiled = compile_strict(lambda x, y: (x @ y.T).amax(1), memory_budget=0, **options)
         found = compiled(x, y)
     assert any(map(products, stages(compiled))) and not compiled.library_calls
