@@ -33,7 +33,8 @@ from dynabackend.planning.failures import Failures
 from dynabackend.planning.fusion.planner import form_regions
 from dynabackend.planning.in_place import find_destinations
 from dynabackend.planning.plan import Launch, Plan, make_plan
-from dynabackend.runtime.aten_graph import AtenGraph, TracedGraph
+from dynabackend.runtime.aten_graph import CHECKED_ROLES, AtenGraph, TracedGraph
+from dynabackend.runtime.bodies import compile_bodies
 from dynabackend.runtime.executable import Executable, Request, Run
 from dynabackend.runtime.fallback import warn_of_declined, warn_of_graph
 from dynabackend.runtime.frozen import with_frozen_values
@@ -124,6 +125,10 @@ class Pipeline:
         split_complex(module)
         return TracedGraph("inference", (), module, examples)
 
+    def _body(self, graph: TracedGraph) -> Run:
+        plain = replace(self, options=replace(self.options, mode="default", background=False))
+        return plain._variants(graph).first(is_lazy=True)
+
     def _variants(self, graph: AtenGraph) -> Variants:
         return Variants(graph, functools.partial(self.build, graph), self.options)
 
@@ -136,9 +141,10 @@ class Pipeline:
                 self.observer(done)
             if options.dry_run:
                 return None
+            has_bodies = compile_bodies(done.plan.graph, self._body)
             verifier = Verifier(done.plan, role, options) if options.verify else None
             sources = done.inputs.sources
-            program = Program(done.plan, done.kernels, sources, role == "backward", verifier)
+            program = Program(done.plan, done.kernels, sources, role in CHECKED_ROLES, verifier)
             return replace(
                 (program if verifier else with_frozen_values(program)).executable(),
                 has_races=_has_races(done.targets),
@@ -146,7 +152,7 @@ class Pipeline:
                 seeds=seed_inputs(graph.module),
                 capture=plan_capture(done.plan, role, options),
                 request=request,
-                is_storable=not (verifier or done.declined),
+                is_storable=not (verifier or done.declined or has_bodies),
             )
         except Exception as error:
             if options.strict:
@@ -171,7 +177,7 @@ class Pipeline:
 
         while True:
             inputs = make_inputs()
-            context = self._context(inputs.env, targets, is_training=role != "inference")
+            context = self._context(inputs.env, targets, role in ("forward", "backward"))
             try:
                 with _timed(seconds, "import"):
                     graph = verify(import_graph(module, inputs, context, declined))

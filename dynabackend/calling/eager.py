@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from torch.autograd.function import once_differentiable
 
+from dynabackend.calling.loops import is_loop, take_over_loops
 from dynabackend.calling.randomness import ReusingDraws
 from dynabackend.errors import CompileError, VerificationError, has_updated_inputs
 from dynabackend.runtime.draws import drawn_before
@@ -97,6 +98,7 @@ class _Eager(fx.Interpreter):
     def __init__(
         self, module: fx.GraphModule, is_repeated: bool = False, keeps_grad_mode: bool = False
     ) -> None:
+        take_over_loops(module)
         super().__init__(module)
         self._is_repeated = is_repeated
         self._keeps_grad_mode = keeps_grad_mode
@@ -120,6 +122,11 @@ class _Eager(fx.Interpreter):
             return _Eager(args[0], self._is_repeated).run(*args[1:])
         if target is autograd_function_apply and self._is_repeated:
             return _apply_differentiably(*args, **kwargs)
+        if self._is_repeated and is_loop(target):
+            again = lambda x: (
+                _Eager(x, is_repeated=True).run if isinstance(x, fx.GraphModule) else x
+            )
+            args = tuple(map(again, args))
         if self._is_repeated and has_effects(target):
             return None
         if self._keeps_grad_mode and target is set_grad_enabled:

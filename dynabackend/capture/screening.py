@@ -40,7 +40,7 @@ def screen(module: fx.GraphModule) -> None:
         if reason := _hazard(node) or (memory and memory.hazard(node)):
             raise LeftToEager(reason)
     for each in [each for each in module.modules() if isinstance(each, fx.GraphModule)]:
-        if _keep_unused_checks(each.graph) | _lay_out_scans(each.graph) | _keep_floors(each.graph):
+        if _keep_unused_checks(each.graph) | _keep_floors(each.graph):
             each.recompile()
 
 
@@ -75,7 +75,7 @@ def _of(nodes: Any) -> list[Tensor]:
     return [x for x in leaves(values) if isinstance(x, Tensor) and is_plain(x) and has_storage(x)]
 
 
-def _storage(tensor: Tensor) -> StorageWeakRef:
+def storage_of(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
@@ -85,7 +85,7 @@ def _is_update(node: fx.Node) -> bool:
     return is_in_place or name.strip("_") in _ASSIGNMENTS or node.kwargs.get("out") is not None
 
 
-def _written(node: fx.Node) -> list[Tensor]:
+def written_by(node: fx.Node) -> list[Tensor]:
     """Return the tensors whose elements a call may write."""
     if _is_update(node):
         return _of(node.kwargs.get("out") or node.args[:1] or node.all_input_nodes[:1])
@@ -99,8 +99,11 @@ def _written(node: fx.Node) -> list[Tensor]:
 def _is_written_through(view: fx.Node) -> bool:
     """Return whether a call writes to a node's result, or to a view that is made from it."""
     return any(
-        any(x is y for x in _written(user) for y in _of(view))
-        or ({*map(_storage, _of(user))} & {*map(_storage, _of(view))} and _is_written_through(user))
+        any(x is y for x in written_by(user) for y in _of(view))
+        or (
+            {*map(storage_of, _of(user))} & {*map(storage_of, _of(view))}
+            and _is_written_through(user)
+        )
         for user in view.users
         if user.op != "output"
     )
@@ -111,39 +114,39 @@ class _Memory:
 
     def __init__(self, module: fx.GraphModule, calls: list[fx.Node]) -> None:
         inputs = _of(module.graph.find_nodes(op="placeholder"))
-        self._inputs = set(map(_storage, inputs))
-        self._first = {_storage(x): x for x in reversed([*inputs, *_of(calls)])}
+        self._inputs = set(map(storage_of, inputs))
+        self._first = {storage_of(x): x for x in reversed([*inputs, *_of(calls)])}
         # Tracing keeps the storage around a copy or an update of a part, but around no other.
         self._replaced = {
-            _storage(x)
+            storage_of(x)
             for node in calls
-            for x in _written(node)
+            for x in written_by(node)
             if _name(node) != "copy_"
-            and not guard_or_false(_part(node, x).numel() < self._first[_storage(x)].numel())
+            and not guard_or_false(_part(node, x).numel() < self._first[storage_of(x)].numel())
         }
-        updated = {_storage(x) for node in calls for x in _written(node)}
+        updated = {storage_of(x) for node in calls for x in written_by(node)}
         windows = _of([node for node in calls if _name(node) == "unfold"])
-        self._replaced |= updated.intersection(map(_storage, windows))
+        self._replaced |= updated.intersection(map(storage_of, windows))
 
     def hazard(self, node: fx.Node) -> str | None:
         name = _name(node)
         if name.startswith("as_strided") and (viewed := _of(node.all_input_nodes[:1])):
-            is_updated = _storage(viewed[0]) in self._replaced or _is_written_through(node)
+            is_updated = storage_of(viewed[0]) in self._replaced or _is_written_through(node)
             if is_updated and not self._stays_inside(node, viewed[0]):
                 return "as_strided addresses memory that is updated in place, which tracing copies"
         made = _of(node) if name.endswith("empty_strided") else []
-        if any(_storage(x) in self._replaced and not is_dense(x) for x in made):
+        if any(storage_of(x) in self._replaced and not is_dense(x) for x in made):
             return "tracing loses the gaps of a new tensor that is updated in place"
         return None
 
     def _stays_inside(self, node: fx.Node, viewed: Tensor) -> bool:
         """Return whether `as_strided` gives the same on a dense copy of its operand."""
-        is_whole = viewed is self._first[_storage(viewed)] and is_dense(viewed)
+        is_whole = viewed is self._first[storage_of(viewed)] and is_dense(viewed)
         # Dynamo guards neither an input's offset nor the length of its storage.
         has_offset = len(node.args) > 3 or "storage_offset" in node.kwargs
         if _name(node) != "as_strided" or not is_whole:
             return False
-        if has_offset and _storage(viewed) in self._inputs:
+        if has_offset and storage_of(viewed) in self._inputs:
             return False
         return guard_or_false(_end(_of(node)[0]) <= _end(viewed))
 
@@ -177,14 +180,14 @@ def _casts_to_out(node: fx.Node) -> bool:
 
 def _overlaps(node: fx.Node) -> bool:
     """Return whether eager may refuse a write, because what it reads or writes overlaps it."""
-    written = _written(node)
+    written = written_by(node)
     if len(written) != 1 or is_custom_update(node.target):
         return False
     (target,) = written
     operands = _of(
         [*node.args[1:], *node.kwargs.values()] if "out" not in node.kwargs else node.args
     )
-    operands = [x for x in operands if x is not target and _storage(x) == _storage(target)]
+    operands = [x for x in operands if x is not target and storage_of(x) == storage_of(target)]
     if operands or _repeats_elements(target):
         target = _part(node, target)
     return _repeats_elements(target) or any(_overlap_partly(target, x) for x in operands)
@@ -231,14 +234,18 @@ def _keep_unused_checks(graph: fx.Graph) -> bool:
 def _unused(graph: fx.Graph) -> Iterator[fx.Node]:
     """Yield the calls whose elements reach no output, no input and no call without a result."""
     used: set[fx.Node] = set()
-    read = {_storage(x) for x in _of(graph.find_nodes(op="placeholder"))}
+    read = {storage_of(x) for x in _of(graph.find_nodes(op="placeholder"))}
     for node in reversed(graph.nodes):
-        written = _written(node) if node.op.startswith("call") else []
-        if node in used or not (written or _of(node)) or read.intersection(map(_storage, written)):
+        written = written_by(node) if node.op.startswith("call") else []
+        if (
+            node in used
+            or not (written or _of(node))
+            or read.intersection(map(storage_of, written))
+        ):
             name = _name(node)
             if not (name.endswith("_like") or name in ("size", "new_zeros", "new_ones")):
                 used.update(node.all_input_nodes)
-                read.update(map(_storage, _of(node.all_input_nodes)))
+                read.update(map(storage_of, _of(node.all_input_nodes)))
         elif node.op.startswith("call"):
             yield node
 
@@ -253,17 +260,6 @@ def _checks_values(node: fx.Node) -> bool:
     operands = node.args[1:] if "etitem" in name else node.all_input_nodes
     has_indices = any(x.dtype in (torch.int32, torch.int64) for x in _of(operands))
     return has_indices and any(part in name for part in _INDEXING)
-
-
-def _lay_out_scans(graph: fx.Graph) -> bool:
-    """Make the results of `associative_scan` contiguous, as eager's are and traced ones are not."""
-    scans = [node for node in graph.nodes if _name(node) == "associative_scan"]
-    results = [user for node in scans for user in node.users]
-    for result in results:
-        with graph.inserting_after(result):
-            copy = graph.call_method("contiguous", (result,))
-        result.replace_all_uses_with(copy, lambda user: user is not copy)
-    return bool(results)
 
 
 def _keep_floors(graph: fx.Graph) -> bool:

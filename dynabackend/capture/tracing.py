@@ -15,12 +15,14 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from dynabackend.autodiff.joint import Joint, ancestors, has_effect, is_random, is_size
 from dynabackend.autodiff.traced import estimated_numel, tensors_of
 from dynabackend.calling.direct import DirectCall, needs_no_wrapper
+from dynabackend.calling.loops import take_over_loops
 from dynabackend.calling.overlap import quick_overlap_test, traced_overlaps
 from dynabackend.calling.summary import JointSummary
 from dynabackend.calling.wrapping import Calling, Wrapped, is_module_state
 from dynabackend.capture.flex import spell_out_flex_attention
 from dynabackend.capture.repeats.outline import Outline, outline_of
 from dynabackend.capture.repeats.samples import Mismatch
+from dynabackend.capture.rolling.rewriting import with_rolled_loops
 from dynabackend.capture.screening import screen
 from dynabackend.errors import TracingFailed
 from dynabackend.importing.importer import FIRST_SAVED
@@ -58,9 +60,10 @@ def trace(
     restart_early(module)
     screen(module)
     spell_out_flex_attention(module)
+    take_over_loops(module, takes_layers=True)
     tracer, earlier = _Tracer(partitioner), set(torch.autograd.Function.__subclasses__())
     with wrappers.recording_wrappers() as recorded:
-        compiled = tracer.run(module, examples)
+        compiled = tracer.run(with_rolled_loops(module), examples)
     graphs, runs, inference = tracer.graphs, tracer.runs, tracer.graphs.get("inference")
     function = None if inference else wrappers.compiled_function(earlier)
     metadata = tracer.metadata or (function and function.metadata)

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sympy
 
-from dynabackend.graph.values import Opaque, Stored, Tensor
+from dynabackend.graph.values import Assembled, Computed, Opaque, Produced, Read, Stored, Tensor
 from dynabackend.shapes.env import Scalar, SizeEnv
 from dynabackend.torch_api.ops import OpOverload, schema_of
 from dynabackend_codegen.ir.interning import next_serial
+from dynabackend_codegen.ir.traversal import postorder
 
 
 class Route(enum.Enum):
     LOWERED = "lowered"  # its results are formulas or views
     LIBRARY = "library"  # a matrix product, convolution or attention
     FALLBACK = "fallback"  # left to ATen
+    LOOP = "loop"  # a recurrence, which reads and writes memory as a call does, and is one kernel
     PYTHON = "python"  # arithmetic on scalars, and bookkeeping
 
 
@@ -70,6 +72,34 @@ class Graph:
     mutations: list[Mutation] = field(default_factory=list)
     checks: list[Tensor] = field(default_factory=list)  # computed only because that may raise
     checks_all: bool = False  # no other tensor's check can be the first to fail
+
+    def adopt(self, node: Node, result: Any) -> None:
+        """Make `node` the origin of the new tensors behind `result`, and add their recurrences."""
+        fresh, loops = [tensor.base for tensor in tensors_in(result)], list[Node]()
+        while fresh:
+            tensor = fresh.pop()
+            if tensor.origin is not None or tensor.serial < node.serial:
+                continue
+            if node.route is Route.LOWERED and type(tensor) is Stored:
+                continue  # an input of a round
+            if isinstance(tensor, Produced):
+                loop, operands = tensor.loop, tuple(tensor.loop.operands)
+                call = replace(
+                    node, op=loop, args=operands, kwargs={}, binds=[], serial=loop.serial
+                )
+                call.route, call.result = Route.LOOP, loop.outputs
+                for output in loop.outputs:
+                    output.origin = call
+                loops.append(call)
+                fresh += operands
+                continue
+            tensor.origin = node
+            if isinstance(tensor, Computed | Assembled):
+                fresh += [read.tensor for read in tensor.reads]
+            if update := tensor.update:  # a patch may read what the formula has folded away
+                parts = postorder(x for write in update.writes for x in write.operands)
+                fresh += [update.under.base, *(x.tensor for x in parts if isinstance(x, Read))]
+        self.nodes += sorted(loops, key=lambda call: call.serial)
 
     @property
     def returned(self) -> set[Tensor]:

@@ -136,6 +136,14 @@ class Stored(Tensor):
     """An input, a constant or the result of a call."""
 
 
+class Produced(Stored):
+    """An output of a `graph.recurrence.Recurrence`."""
+
+    def __init__(self, env: SizeEnv, type: TensorType, loop: Any) -> None:
+        super().__init__(env, type)
+        self.loop = loop
+
+
 class View(Tensor):
     """`source[indices]` as a function of `over`, and also a strided window on the same memory."""
 

@@ -27,11 +27,12 @@ from dynabackend.graph.graph import (
     may_alias,
     tensors_in,
 )
-from dynabackend.graph.values import Assembled, Computed, Opaque, Read, Stored, Tensor
+from dynabackend.graph.values import Assembled, Computed, Opaque, Stored, Tensor
 from dynabackend.importing import scalars
 from dynabackend.importing.exposure import Exposure, packet
 from dynabackend.importing.meta import MetaKernels
 from dynabackend.importing.reinplacing import InPlace, find_in_place_calls
+from dynabackend.importing.scans import SCANS, ScanLowering
 from dynabackend.importing.signature import Inputs, is_plain
 from dynabackend.importing.splitting import is_complex_view
 from dynabackend.ops.build import broadcast_at, define, scalar, with_strides
@@ -40,7 +41,6 @@ from dynabackend.ops.registry import LIBRARY_OPS, LOWERINGS, Context, aten
 from dynabackend.shapes.layout import broadcast_shapes, format_strides
 from dynabackend.shapes.types import KERNEL_DTYPES, TensorType
 from dynabackend.torch_api.ops import OpOverload, is_mutating
-from dynabackend_codegen.ir.traversal import postorder
 
 log = logging.getLogger(__name__)
 
@@ -200,17 +200,8 @@ class _Importer:
 
     def _add(self, node: Node, route: Route, result: Any) -> Any:
         node.route, node.result = route, result
+        self.graph.adopt(node, result)
         self.graph.nodes.append(node)
-        fresh = [tensor.base for tensor in tensors_in(result)]
-        while fresh:
-            tensor = fresh.pop()
-            if tensor.origin is None and tensor.serial > node.serial:
-                tensor.origin = node
-                if isinstance(tensor, Computed | Assembled):
-                    fresh += [read.tensor for read in tensor.reads]
-                if update := tensor.update:  # a patch may read what the formula has folded away
-                    parts = postorder(x for write in update.writes for x in write.operands)
-                    fresh += [update.under.base, *(x.tensor for x in parts if isinstance(x, Read))]
         return result
 
     def _item(self, node: Node, is_nonnegative: bool = False) -> Any:
@@ -231,6 +222,8 @@ class _Importer:
             raise Unsupported(self.declined[node.name])
         if self._updates_input(fx_node):
             return self._update(node)
+        if node.op in SCANS:
+            return self._scan(node, fx_node)
         lowering = LOWERINGS.get(node.op)
         if lowering is None:
             raise Unsupported("" if node.op in LIBRARY_OPS else "it has no lowering")
@@ -258,6 +251,18 @@ class _Importer:
             result.is_autograd_view = False
         self.lowered[key] = result
         return self._add(node, Route.LOWERED, result)
+
+    def _scan(self, node: Node, fx_node: fx.Node) -> Any:
+        def import_body(module: fx.GraphModule, values: list[Any]) -> Graph:
+            try:
+                return import_graph(module, Inputs(self.env, values, {}), self.context, {})
+            except LoweringFailed as failure:
+                raise LoweringFailed(node, failure) from failure
+
+        context = replace(self.context, read_size=partial(self._read_size, node))
+        lowering = ScanLowering(context, self.graph.constants, import_body, self.is_functional)
+        wanted = {user.args[1] for user in fx_node.users if user.users}
+        return self._add(node, Route.LOWERED, lowering.run(node, wanted))
 
     def _unshared(self, value: Any, node: Node) -> Any:
         if isinstance(value, Tensor) and value.base.serial < node.serial:

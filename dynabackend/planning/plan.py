@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
-from dynabackend.graph.graph import Graph, Node
-from dynabackend.graph.values import Read, Tensor
+from dynabackend.graph.graph import Graph, Node, Route
+from dynabackend.graph.values import Tensor
 from dynabackend.ops.registry import Context
 from dynabackend.planning.decision import Choice, Decision
 from dynabackend.planning.freezing import FROZEN_EPOCH
@@ -16,17 +16,14 @@ from dynabackend.planning.fusion.planner import Layout
 from dynabackend.planning.fusion.region import Region
 from dynabackend.planning.in_place import Destinations, can_fail
 from dynabackend.planning.joining import Joiner
-from dynabackend.planning.matrix_units import with_routes_fixed, without_needless_disguise
-from dynabackend.planning.ordering import ScheduleNode, in_running_order
-from dynabackend_codegen.ir.expr import Buffer, Expr, load
-from dynabackend_codegen.ir.index import dot
-from dynabackend_codegen.ir.kernel import Kernel, Nest, Store
+from dynabackend.planning.nests import nests_of, regions_by_place
+from dynabackend.planning.ordering import in_running_order
+from dynabackend.planning.recurrences import plan_recurrence
+from dynabackend_codegen.ir.expr import Buffer
+from dynabackend_codegen.ir.kernel import Kernel
 from dynabackend_codegen.ir.printing import fingerprint
 from dynabackend_codegen.ir.sizes import Size
-from dynabackend_codegen.ir.traversal import Rewriter
-from dynabackend_codegen.passes.algebra import reassociated, with_shared_squares
-from dynabackend_codegen.passes.canonical import canonicalize
-from dynabackend_codegen.passes.conditions import with_index_conditions
+from dynabackend_codegen.passes.canonical import Invocation, canonicalize
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,15 +87,13 @@ class Plan:
 
 def make_plan(graph: Graph, layout: Layout, found: Destinations, context: Context) -> Plan:
     """Turn each region into a kernel, and put kernels and calls in order."""
-    regions: dict[ScheduleNode, list[Region]] = {}
-    for region in layout.regions:
-        regions.setdefault(region.place, []).append(region)
+    regions = regions_by_place(layout)
     steps: list[Step] = []
     destinations = found.memory
     joiner = Joiner(regions, destinations, context)
     for places in in_running_order([*layout.calls.values(), *regions], joiner.companions):
-        if places[0].call:
-            steps.append(places[0].call)
+        if call := places[0].call:
+            steps += _loop_steps(context, call) if call.route is Route.LOOP else [call]
         else:
             joined = [region for place in places for region in regions[place]]
             steps += _kernel_steps(context, joined, destinations)
@@ -127,45 +122,24 @@ def _fails_after(steps: list[Step], inputs: set[Tensor], graph: Graph) -> bool:
 def _kernel_steps(
     context: Context, regions: list[Region], destinations: dict[Tensor, Tensor]
 ) -> list[Step]:
-    tensors: dict[Buffer, Tensor] = {}
-    has_matrix_units = context.machine(regions[0].device).matrix_units
-
-    def locate(tensor: Tensor) -> tuple[Buffer, Tensor]:
-        destination = destinations.get(tensor, tensor)
-        buffer = Buffer(f"t{destination.serial}", destination.element)
-        tensors[buffer] = destination
-        return buffer, destination
-
-    def to_load(node: Expr) -> Expr:
-        if not isinstance(node, Read):
-            return without_needless_disguise(node) if has_matrix_units else node
-        buffer, destination = locate(node.tensor)
-        return load(buffer, dot(node.at, destination.strides), node.mask)
-
-    nests = []
-    for region in regions:
-        definitions = (with_routes_fixed if has_matrix_units else dict)(region.definitions)
-        resolve = Rewriter(region.renames, to_load, definitions=definitions)
-        stores = []
-        for tensor, write in sorted(region.stores.items(), key=lambda item: item[0].serial):
-            if 0 in tensor.shape or any(var.extent == 0 for var in write.over):
-                continue
-            buffer, destination = locate(tensor)
-            index = dot([resolve.index(index) for index in write.at], destination.strides)
-            value = resolve.expr(write.value)
-            if write.mode.combiner or value is not load(buffer, index):
-                stores.append(Store(buffer, index, value, resolve.bound(write.over), write.mode))
-        if stores:
-            nest = with_shared_squares(Nest(tuple(stores), tuple(region.parallel)))
-            nest = with_index_conditions(nest)
-            nests.append(reassociated(nest) if context.options.reassociate else nest)
+    nests, tensors = nests_of(regions, destinations, context)
     stored = dict.fromkeys(tensor for region in regions for tensor in region.stores)
     steps: list[Step] = [Allocation(t) for t in stored if 0 in t.shape and t not in destinations]
     if nests:
-        call = canonicalize(nests, context.env.estimates)
         nodes = sorted({n for region in regions for n in region.nodes}, key=lambda n: n.serial)
-        operands = [tensors[buffer] for buffer in call.buffers]
-        scalars = [argument.name for argument in call.arguments]
-        device, is_frozen = regions[0].device, regions[0].place.epoch == FROZEN_EPOCH
-        steps.append(Launch(call.kernel, operands, call.sizes, scalars, nodes, device, is_frozen))
+        launch = _launch(canonicalize(nests, context.env.estimates), tensors, nodes)
+        steps.append(replace(launch, is_frozen=regions[0].place.epoch == FROZEN_EPOCH))
     return steps
+
+
+def _loop_steps(context: Context, node: Node) -> list[Step]:
+    call, tensors, inner = plan_recurrence(node.op, context)
+    launches = [_launch(call, tensors, [node, *inner])] if call else []
+    written = {tensor for launch in launches for tensor in launch.written}
+    return [*(Allocation(tensor) for tensor in node.result if tensor not in written), *launches]
+
+
+def _launch(call: Invocation, tensors: dict[Buffer, Tensor], nodes: list[Node]) -> Launch:
+    operands = [tensors[buffer] for buffer in call.buffers]
+    scalars = [argument.name for argument in call.arguments]
+    return Launch(call.kernel, operands, call.sizes, scalars, nodes, operands[-1].device)

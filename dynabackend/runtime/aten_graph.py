@@ -12,6 +12,9 @@ from torch import fx
 if TYPE_CHECKING:
     from dynabackend.importing.signature import Signature
 
+# The graphs whose inputs may have other strides than tracing saw. A body is that of a loop.
+CHECKED_ROLES = ("backward", "body")
+
 
 class AtenGraph(Protocol):
     """One that comes from a cache makes its module and signature only when they are asked for."""
@@ -52,4 +55,4 @@ def signature_of(examples: Sequence[Any], role: str) -> Signature:
     from dynabackend.importing.signature import Signature
 
     # A saved tensor may come back as a copy, made by a hook or by the forward graph.
-    return Signature(examples, trusts_strides=role != "backward")
+    return Signature(examples, trusts_strides=role not in CHECKED_ROLES)

@@ -1,6 +1,8 @@
 """Every row of the table, and a new one, works by its algebra alone on every target."""
 
 import dataclasses
+import functools
+import itertools
 import math
 from unittest import mock
 
@@ -10,9 +12,13 @@ import torch
 from torch import randn
 
 from dynabackend.ops.build import elementwise, reduction
+from dynabackend.ops.recurrence.rows import folded
 from dynabackend.ops.registry import LOWERINGS, lowers
-from dynabackend_codegen.ir import Reducer, apply, const, prims, reducers
+from dynabackend_codegen.ir import Algebra, Indexed, Reducer, apply, const, prims, reducers
 from dynabackend_codegen.ir.dtypes import I64
+from dynabackend_codegen.ir.expr import position
+from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.state import reduced
 from tests.support import check
 
 
@@ -82,3 +88,51 @@ def test_a_row_needs_no_other_code(name, shape, dim):
 def test_the_interpreter_follows_the_references(name):
     op = getattr(torch.ops.reducers, name)
     check(lambda x: op(x * 3, 1), randn(7, 33), target="reference")
+
+
+def _matrix_product(a, b):
+    terms = Var(a.shape[1])
+    element = lambda i, j: reduced(reducers.DOT, [terms], a[i, terms.index], b[terms.index, j])[0]
+    return Indexed(a.shape, element)
+
+
+CHAIN = Reducer(
+    "chain",
+    init=lambda m: (Indexed(m.shape, lambda i, j: position(i - j).eq(0).to(m.dtype)),),
+    combine=lambda a, b: (_matrix_product(a[0], b[0]),),
+    algebra=Algebra.ASSOCIATIVE,
+)
+PEAK = Reducer(
+    "decaying_peak",
+    init=lambda dtype: (const(0, dtype),),
+    step=lambda state, x: (apply(prims.MAX, state[0] * 0.9, x),),
+    algebra=Algebra.ORDERED,
+)
+library.define("chain(Tensor x) -> Tensor")
+library.impl("chain", lambda x: functools.reduce(torch.matmul, x), "CompositeExplicitAutograd")
+library.define("peaks(Tensor x) -> Tensor")
+library.impl(
+    "peaks",
+    lambda x: torch.stack([*itertools.accumulate(x, lambda a, b: (a * 0.9).maximum(b))]),
+    "CompositeExplicitAutograd",
+)
+
+
+@pytest.mark.parametrize(("length", "kernels"), [(7, 1), (38, 2)])
+def test_a_row_with_matrix_state(length, kernels):
+    op = torch.ops.reducers.chain
+    lowers(op, context=True)(lambda context, x: folded(context, CHAIN, x, batch_dims=1)[0])
+    x = torch.linalg.qr(randn(length, 2, 5, 5))[0]
+    compiled = check(op, x.contiguous(), rtol=1e-4, atol=1e-4)
+    assert sum(bool(x.kernel.recurrence) for x in compiled.launches) == kernels
+
+
+def test_an_ordered_row_scans():
+    op = torch.ops.reducers.peaks
+    lowers(op, context=True)(lambda at, x: folded(at, PEAK, x, batch_dims=1, scans=True)[0])
+    check(lambda x: op(x.abs()), randn(20, 37), exact=True)
+
+
+def test_a_row_must_give_what_its_algebra_needs():
+    with pytest.raises(ValueError, match="ordered reducer peak needs `step`"):
+        Reducer("peak", init=PEAK.init, algebra=Algebra.ORDERED)

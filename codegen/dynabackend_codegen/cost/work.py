@@ -33,6 +33,9 @@ class Estimator:
     def __init__(self, hints: Hints) -> None:
         self._hints = hints
 
+    def including(self, hints: Hints) -> Estimator:
+        return Estimator({**self._hints, **hints})
+
     def size(self, size: Size) -> int:
         return estimate(size, self._hints)
 

@@ -32,8 +32,8 @@ from dynabackend_codegen.ir.expr import (
     Scan,
 )
 from dynabackend_codegen.ir.index import Index, Quotient, Var
-from dynabackend_codegen.ir.kernel import Kernel, Nest
-from dynabackend_codegen.ir.sizes import Size
+from dynabackend_codegen.ir.kernel import Kernel, Nest, Repeat, nested
+from dynabackend_codegen.ir.sizes import Size, estimate
 from dynabackend_codegen.ir.traversal import postorder
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -63,9 +63,22 @@ def interpret(
     known_sizes = dict(zip(kernel.sizes, sizes, strict=True))
     scalars = dict(zip(kernel.arguments, arguments, strict=True))
     faults: list[Fault] = []
+    size = lambda count: estimate(count, known_sizes)
+    for buffer, held in kernel.recurrence.state.items() if kernel.recurrence else ():
+        memory[buffer] = np.zeros(size(held.rows) * size(held.length), STORAGE_TYPES[buffer.dtype])
+
+    def run(body: Sequence[Nest | Repeat[Nest]]) -> None:
+        for item in body:
+            if not isinstance(item, Repeat):
+                _NestRun(item, memory, known_sizes, scalars, faults).run()
+                continue
+            rounds = range(item.loop.rounds(size))
+            for number in reversed(rounds) if item.loop.is_reversed else rounds:
+                known_sizes[item.loop.counter] = number
+                run(item.body)
+
     with np.errstate(all="ignore"):
-        for nest in kernel.nests:
-            _NestRun(nest, memory, known_sizes, scalars, faults).run()
+        run(nested(zip(kernel.nests, kernel.loops, strict=True)))
     return kernel.faults.index(faults[0]) + 1 if faults else 0
 
 

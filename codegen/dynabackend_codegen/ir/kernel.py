@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import enum
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Generic, NamedTuple, TypeVar
 
 import sympy
 
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.expr import Argument, Buffer, Check, Expr, Fault, Load, Reduce
 from dynabackend_codegen.ir.index import Index, Var
-from dynabackend_codegen.ir.sizes import is_nonnegative
+from dynabackend_codegen.ir.sizes import Size, is_nonnegative, normal
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 
 # A status is below `1 << FAULT_BITS`.
@@ -93,12 +97,69 @@ class Nest:
         return list(dict.fromkeys([*self.parallel, *stored, *bound]))
 
     @cached_property
+    def accesses(self) -> list[tuple[Buffer, Index]]:
+        loads = [(node.buffer, node.index) for node in self.nodes if isinstance(node, Load)]
+        return loads + [(store.buffer, store.index) for store in self.stores]
+
+    @cached_property
     def updated_in_place(self) -> set[Buffer]:
         loaded = {node.buffer for node in self.nodes if isinstance(node, Load)}
         return loaded.intersection(store.buffer for store in self.stores)
 
     def rewritten(self, new: Rewriter) -> Nest:
         return Nest(tuple(store.rewritten(new) for store in self.stores), new.bound(self.parallel))
+
+
+class Loop(NamedTuple):
+    """A loop over time. Its counter is a symbol in the offsets of the nests within it."""
+
+    counter: sympy.Symbol
+    count: Size  # it may depend on the counters of outer loops
+    most: int | None = None  # it ends after so many rounds, if that is sooner
+    is_reversed: bool = False  # the counter falls to 0
+
+    def rounds(self, size: Callable[[Size], int]) -> int:
+        return max(min(size(self.count), self.most or size(self.count)), 0)
+
+
+class Held(NamedTuple):
+    """The size of a buffer of state. A loop's counter may choose among its rows."""
+
+    length: Size
+    rows: Size = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """Says which loops a kernel's nests run in, and what they carry from round to round.
+
+    The state is the kernel's own, so a target may divide it, lay it out anew or keep it in
+    registers. Outputs are dense, and are written once and never read.
+    """
+
+    loops: tuple[tuple[Loop, ...], ...]  # those around each nest, outermost first
+    state: Mapping[Buffer, Held]
+    outputs: Mapping[Buffer, Size]  # with their lengths
+
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Repeat(Generic[Item]):
+    loop: Loop
+    body: list[Item | Repeat[Item]]
+
+
+def nested(items: Iterable[tuple[Item, Sequence[Loop]]]) -> list[Item | Repeat[Item]]:
+    """Arrange items as a tree, given the loops around each."""
+    tree: list[Item | Repeat[Item]] = []
+    for loop, group in itertools.groupby(items, lambda each: each[1][0] if each[1] else None):
+        if loop is None:
+            tree += [item for item, _ in group]
+        else:
+            tree.append(Repeat(loop, nested((item, loops[1:]) for item, loops in group)))
+    return tree
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +175,18 @@ class Kernel:
     sizes: tuple[sympy.Symbol, ...] = ()
     arguments: tuple[Argument, ...] = ()
     hints: dict[sympy.Symbol, int] = field(default_factory=dict)
+    recurrence: Recurrence | None = None
+
+    @property
+    def loops(self) -> tuple[tuple[Loop, ...], ...]:
+        """The time loops around each nest."""
+        return self.recurrence.loops if self.recurrence else ((),) * len(self.nests)
+
+    def rounds(self, size: Callable[[Size], int]) -> list[int]:
+        """Return about how often each nest runs."""
+        start = {loop.counter: 0 for loops in self.loops for loop in loops}
+        first = lambda count: size(normal(sympy.sympify(count).xreplace(start)))
+        return [math.prod(loop.rounds(first) for loop in loops) for loops in self.loops]
 
     @cached_property
     def faults(self) -> list[Fault]:

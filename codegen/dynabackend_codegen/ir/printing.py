@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.expr import (
@@ -20,7 +20,7 @@ from dynabackend_codegen.ir.expr import (
     Scan,
 )
 from dynabackend_codegen.ir.index import Var
-from dynabackend_codegen.ir.kernel import Kernel, Nest
+from dynabackend_codegen.ir.kernel import Kernel, Loop, Nest, Repeat, nested
 
 _INFIX = {
     prims.ADD: "+",
@@ -39,7 +39,21 @@ _LONGEST_INLINE = 60
 
 
 def format_kernel(kernel: Kernel) -> str:
-    return "\n".join(line for nest in kernel.nests for line in _nest_lines(nest))
+    return "\n".join(_lines(nested(zip(kernel.nests, kernel.loops, strict=True))))
+
+
+def format_loop(loop: Loop) -> str:
+    count = f"min({loop.count}, {loop.most})" if loop.most else loop.count
+    return f"for {loop.counter} < {count}{', backwards' * loop.is_reversed}:"
+
+
+def _lines(body: Sequence[Nest | Repeat[Nest]]) -> Iterator[str]:
+    for item in body:
+        if isinstance(item, Repeat):
+            yield format_loop(item.loop)
+            yield from (f"  {line}" for line in _lines(item.body))
+        else:
+            yield from _nest_lines(item)
 
 
 def fingerprint(kernel: Kernel) -> str:
@@ -53,7 +67,9 @@ def fingerprint(kernel: Kernel) -> str:
         for node in nest.nodes
         if isinstance(node, Check)
     ]
-    return f"{buffers} {sizes} {len(kernel.arguments)} {nests} {faults}\n{format_kernel(kernel)}"
+    held = kernel.recurrence and (kernel.recurrence.state, kernel.recurrence.outputs)
+    head = f"{buffers} {sizes} {len(kernel.arguments)} {nests} {faults} {held}"
+    return f"{head}\n{format_kernel(kernel)}"
 
 
 def _nest_lines(nest: Nest) -> list[str]:

@@ -65,9 +65,13 @@ class Rewriter:
                 if node in self._definitions:
                     done[node] = done[self._definitions[node]]
                     continue
-                rebuilt = node.rebuild(self) if node.operands or node.indices else node
+                rebuilt = self.rebuilt(node)
                 done[node] = self._after(rebuilt) if self._after else rebuilt
         return done[expr]
+
+    def rebuilt(self, node: Expr) -> Expr:
+        """Return a node with its parts rewritten. Its operands have been already."""
+        return node.rebuild(self) if node.operands or node.indices else node
 
     def index(self, index: Index) -> Index:
         return index.substitute(self._variables, self.expr, self._size)

@@ -10,7 +10,7 @@ import sympy
 
 from dynabackend_codegen.ir.expr import Argument, Buffer, Expr, Load, Reduce, Scan
 from dynabackend_codegen.ir.index import Index, Var, as_index
-from dynabackend_codegen.ir.kernel import Kernel, Nest
+from dynabackend_codegen.ir.kernel import Held, Kernel, Nest, Recurrence
 from dynabackend_codegen.ir.sizes import Hints, Size, atoms, estimate, normal, product
 from dynabackend_codegen.ir.traversal import Rewriter
 
@@ -28,25 +28,35 @@ class Invocation:
     arguments: list[Argument]
 
 
-def canonicalize(nests: Sequence[Nest], hints: Hints) -> Invocation:
-    nests = [merge_variables(nest) for nest in nests]
+def canonicalize(
+    nests: Sequence[Nest], hints: Hints, recurrence: Recurrence | None = None
+) -> Invocation:
+    # The axes of a recurrence's state stay apart, so that a target can divide them.
+    nests = nests if recurrence else [merge_variables(nest) for nest in nests]
+    state = recurrence.state if recurrence else {}
     nodes = [node for nest in nests for node in nest.nodes]
     written = list(dict.fromkeys(store.buffer for nest in nests for store in nest.stores))
     loaded = dict.fromkeys(node.buffer for node in nodes if isinstance(node, Load))
-    read = [buffer for buffer in loaded if buffer not in written]
+    read = [buffer for buffer in loaded if buffer not in written and buffer not in state]
+    held = [buffer for buffer in state if buffer in written or buffer in loaded]
+    written = [buffer for buffer in written if buffer not in state]
     buffers = {buffer: replace(buffer, name=f"in{n}") for n, buffer in enumerate(read)}
     buffers |= {buffer: replace(buffer, name=f"out{n}") for n, buffer in enumerate(written)}
+    parameters = list(buffers)
+    buffers |= {buffer: replace(buffer, name=f"state{n}") for n, buffer in enumerate(held)}
     floats = dict.fromkeys(node for node in nodes if isinstance(node, Argument))
     arguments = {node: Argument(f"a{n}", node.dtype) for n, node in enumerate(floats)}
     symbols: dict[sympy.Expr, sympy.Symbol] = {}
+    loops = dict.fromkeys(x for each in (recurrence.loops if recurrence else ()) for x in each)
+    counters = {loop.counter: _symbol_like(loop.counter, f"s{n}") for n, loop in enumerate(loops)}
 
     def rename_size(size: Size) -> Size:
         if type(size) is int:
             return size
         for atom in atoms(size):
-            if atom not in symbols:
+            if atom not in symbols and atom not in counters:
                 symbols[atom] = _symbol_like(atom, f"n{len(symbols)}")
-        return normal(size.xreplace(symbols))
+        return normal(size.xreplace(symbols | counters))
 
     def rename_leaf(node: Expr) -> Expr:
         if isinstance(node, Load):
@@ -62,11 +72,19 @@ def canonicalize(nests: Sequence[Nest], hints: Hints) -> Invocation:
         nest = nest.rewritten(Rewriter(variables, rename_leaf, rename_size))
         stores = (replace(store, buffer=buffers[store.buffer]) for store in nest.stores)
         renamed.append(Nest(tuple(stores), nest.parallel))
+    if recurrence:
+        new = {
+            x: x._replace(counter=counters[x.counter], count=rename_size(x.count)) for x in loops
+        }
+        recurrence = Recurrence(
+            tuple(tuple(map(new.__getitem__, each)) for each in recurrence.loops),
+            {buffers[buffer]: Held(*map(rename_size, state[buffer])) for buffer in held},
+            {buffers[buffer]: rename_size(recurrence.outputs[buffer]) for buffer in written},
+        )
     likely = {symbol: _bucket(estimate(atom, hints)) for atom, symbol in symbols.items()}
-    kernel = Kernel(
-        tuple(renamed), tuple(buffers.values()), tuple(likely), tuple(arguments.values()), likely
-    )
-    return Invocation(kernel, list(buffers), list(symbols), list(arguments))
+    passed = tuple(buffers[buffer] for buffer in parameters), tuple(likely)
+    kernel = Kernel(tuple(renamed), *passed, tuple(arguments.values()), likely, recurrence)
+    return Invocation(kernel, parameters, list(symbols), list(arguments))
 
 
 def _symbol_like(atom: sympy.Expr, name: str) -> sympy.Symbol:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+
+from sympy import Symbol
 
 from dynabackend_codegen.cpu.emit.accumulators import Tools
 from dynabackend_codegen.cpu.emit.axes import Integers, integer
@@ -18,17 +21,19 @@ from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.schedule.schedule import Schedule, StageSchedule
 from dynabackend_codegen.cpu.threads import PARALLEL_FOR
 from dynabackend_codegen.ir.dtypes import F64, I32, I64, U8, DType
-from dynabackend_codegen.ir.expr import Argument, Load
-from dynabackend_codegen.ir.kernel import OUT_OF_MEMORY, Kernel
-from dynabackend_codegen.ir.sizes import Size, estimate
+from dynabackend_codegen.ir.expr import Argument, Buffer, Load
+from dynabackend_codegen.ir.kernel import OUT_OF_MEMORY, Kernel, Repeat, nested
+from dynabackend_codegen.ir.sizes import Size, estimate, is_static, normal
 from dynabackend_codegen.ir.traversal import postorder
 
 _ALIGNMENT = 64
 _MOST_STACK_BYTES = 32 << 10
-# What a kernel shares with its threads, in words. Pointers to its temporaries follow.
+# What a kernel shares with its threads, in words. Its temporaries and counters follow.
 _WORDS, _STATUS, _PARTS, _TEMPORARIES = range(4)
 # A stage's loops are cut into equal parts, and each call of its worker runs a range of them.
 _FIRST_PART, _STOP_PART = Value("%first", I64), Value("%stop", I64)
+
+Steps = Sequence[StageSchedule | Repeat[StageSchedule]]
 
 
 def emit_kernel(kernel: Kernel, schedule: Schedule, host: Host, threaded: bool) -> str:
@@ -49,42 +54,109 @@ class _KernelEmitter:
         self.host = host
         self.threaded = threaded
         self.module = Module()
-        self.temporaries = schedule.temporaries
+        sweep = schedule.sweep
+        self.axes = sweep.axes if sweep else ()
+        self.counters = sweep.counters if sweep else []
+        state = {b: held.rows * held.length for b, held in sweep.state.items()} if sweep else {}
+        self.state = state if self.axes else {}  # what each task holds for itself
+        self.temporaries = schedule.temporaries | ({} if self.axes else state)
         parameters = (*kernel.buffers, *kernel.sizes, *kernel.arguments)
         self.positions = {parameter: n for n, parameter in enumerate(parameters)}
-        self.positions |= {buffer: n for n, buffer in enumerate(self.temporaries, _TEMPORARIES)}
+        in_block = (*self.temporaries, *self.state, *self.counters)
+        self.places = {each: n for n, each in enumerate(in_block, _TEMPORARIES)}
+        self.numbers = {id(stage): n for n, stage in enumerate(schedule.stages)}
 
     def run(self) -> str:
         entry = _Function(self.module, self.kernel, Value("%words", None))
-        builder = entry.builder
-        shared = builder.stack_bytes(8 * (_TEMPORARIES + len(self.temporaries)))
+        builder, stages, count = entry.builder, self.schedule.stages, self.schedule.in_tasks
+        shared = builder.stack_bytes(8 * (_TEMPORARIES + len(self.places)))
         entry.set_word(shared, _WORDS, entry.words)
         entry.set_word(shared, _STATUS, integer(0))
-        lengths = [entry.integers.size(n * b.dtype.itemsize) for b, n in self.temporaries.items()]
-        with entry.scratch(lengths, shared) as pointers:
-            for position, pointer in enumerate(pointers, _TEMPORARIES):
-                entry.set_word(shared, position, pointer)
-            for number, stage in enumerate(self.schedule.stages):
-                name = f"stage{number}"
-                work = stage.work if self._worker(name, stage) else 0
-                before = entry.word(shared, _STATUS, I64) if stage.stage.skipping else None
-                entry.run_stage(name, shared, work, stage.parallel_work)
-                if stage.stage.switch and before:
-                    code = entry.word(shared, _STATUS, I64)
-                    with builder.when(
-                        builder.compare("icmp eq", code, integer(RUN_AGAIN)), rarely=True
-                    ):
-                        switch = entry.word(shared, self.positions[stage.stage.switch], None)
-                        entry.set_word(switch, 0, integer(0))
-                        entry.set_word(shared, _STATUS, before)
-                        entry.run_stage(name, shared, work, stage.parallel_work)
+        with self._allocated(entry, shared, self.temporaries):
+            if count:
+                self._tasks(stages[:count])
+                is_shared = self.threaded and any(axis.count != 1 for axis in self.axes)
+                entry.run_stage("tasks", shared, int(is_shared), 1)
+            self._steps(entry, shared, _in_loops(stages[count:]), self.threaded)
         status = builder.convert("trunc", entry.word(shared, _STATUS, I64), I32)
         builder.finish("i32 @kernel(ptr %words, i64 %threads)", str(status))
         return "".join(f"; {line}\n" for line in str(self.schedule).splitlines()) + str(self.module)
 
+    @contextmanager
+    def _allocated(
+        self, function: _Function, shared: Value, buffers: Mapping[Buffer, Size]
+    ) -> Iterator[None]:
+        lengths = [function.integers.size(n * b.dtype.itemsize) for b, n in buffers.items()]
+        with function.scratch(lengths, shared) as pointers:
+            for buffer, pointer in zip(buffers, pointers, strict=True):
+                function.set_word(shared, self.places[buffer], pointer)
+            yield
+
+    def _bind(self, function: _Function, shared: Value, symbol: Symbol, value: Value) -> None:
+        function.symbols[symbol] = value
+        function.set_word(shared, self.places[symbol], value)
+
+    def _steps(self, function: _Function, shared: Value, steps: Steps, threaded: bool) -> None:
+        """Emit the calls of some stages, within their time loops."""
+        builder, math, one = function.builder, function.integers, integer(1)
+        for step in steps:
+            if not isinstance(step, Repeat):
+                self._stage(function, shared, step, threaded)
+                continue
+            loop = step.loop
+            count = math.size(loop.count)
+            count = math.minimum(count, integer(loop.most)) if loop.most else count
+            with builder.loop(integer(0), count, 1, loop.counter.name) as number:
+                counter = math.sub(math.sub(count, one), number) if loop.is_reversed else number
+                self._bind(function, shared, loop.counter, counter)
+                self._steps(function, shared, step.body, threaded)
+
+    def _stage(
+        self, function: _Function, shared: Value, stage: StageSchedule, threaded: bool
+    ) -> None:
+        builder, name = function.builder, f"stage{self.numbers[id(stage)]}"
+        work = stage.work if self._worker(name, stage, threaded) else 0
+        before = function.word(shared, _STATUS, I64) if stage.stage.switch else None
+        function.run_stage(name, shared, work, stage.parallel_work)
+        if stage.stage.switch and before:
+            code = function.word(shared, _STATUS, I64)
+            with builder.when(builder.compare("icmp eq", code, integer(RUN_AGAIN)), rarely=True):
+                switch = function.word(shared, self.places[stage.stage.switch], None)
+                function.set_word(switch, 0, integer(0))
+                function.set_word(shared, _STATUS, before)
+                function.run_stage(name, shared, work, stage.parallel_work)
+
+    def _tasks(self, stages: Sequence[StageSchedule]) -> None:
+        """Emit what each thread runs of a recurrence, with a block of words of its own."""
+        shared = Value("%shared", None)
+        function = _Function(self.module, self.kernel, shared, indirect=True)
+        builder, math = function.builder, function.integers
+        own = builder.stack_bytes(8 * (_TEMPORARIES + len(self.places)))
+        for place in (_WORDS, *map(self.places.__getitem__, self.temporaries)):
+            function.set_word(own, place, function.word(shared, place, None))
+        function.set_word(own, _STATUS, integer(0))
+        counts = [math.size(axis.count) for axis in self.axes]
+        share = function.share_of(functools.reduce(math.mul, counts), shared, integer(0), 1)
+        with (
+            self._allocated(function, own, self.state),
+            builder.loop(share.first, share.stop, 1, "task") as task,
+        ):
+            for axis, count in zip(reversed(self.axes), reversed(counts), strict=True):
+                task, outer = math.divide(task, count), task
+                self._bind(function, own, axis.counter, math.sub(outer, math.mul(task, count)))
+                if not is_static(axis.width):
+                    left = math.size(normal(axis.extent - axis.counter * axis.block))
+                    self._bind(function, own, axis.width, math.minimum(left, integer(axis.block)))
+            self._steps(function, own, _in_loops(stages), threaded=False)
+        status = function.word(own, _STATUS, I64)
+        with builder.when(builder.compare("icmp ne", status, integer(0)), rarely=True):
+            function.set_word(shared, _STATUS, status)
+        builder.finish(f"internal void @tasks({_FIRST_PART}, {_STOP_PART}, {shared}) noinline")
+
     def scratch_bytes(self, sizes: Sequence[int], threads: int) -> int:
         shared, values = Value("%shared", None), dict(zip(self.kernel.sizes, sizes, strict=True))
         function = _Function(self.module, self.kernel, shared, indirect=True)
+        values |= {axis.width: axis.block for axis in self.axes if not is_static(axis.width)}
         # With constants for the sizes, the arithmetic that a kernel would do folds to numbers.
         math = Integers(function.builder, {symbol: integer(n) for symbol, n in values.items()})
         function.integers = math
@@ -96,16 +168,18 @@ class _KernelEmitter:
             arrays = [array for each in emitter.arrays.values() for array in each]
             most = max(most, busy * _allocated([array.bytes for array in arrays]))
         partials = [math.size(n * b.dtype.itemsize) for b, n in self.temporaries.items()]
-        return most + _allocated(partials)
+        state = [math.size(n * b.dtype.itemsize) for b, n in self.state.items()]
+        return most + _allocated(partials) + threads * _allocated(state)
 
-    def _worker(self, name: str, stage: StageSchedule) -> bool:
+    def _worker(self, name: str, stage: StageSchedule, threaded: bool) -> bool:
         """Emits what each thread runs for a stage. Returns whether threads can share it."""
         shared = Value("%shared", None)
         function = _Function(self.module, self.kernel, shared, indirect=True)
+        function.symbols |= {x: function.word(shared, self.places[x], I64) for x in self.counters}
         emitter = self._emitter(function, shared, stage)
         builder, loops = function.builder, emitter.tree.parallel
         total = iterations(loops, function.integers)
-        is_parallel = self.threaded and bool(loops)
+        is_parallel = threaded and bool(loops)
         arrays = [array for each in emitter.arrays.values() for array in each]
         # Under a mask, later rows may have more work. So each thread takes a share from each end.
         turns = 2 if is_parallel and stage.stage.skipping else 1
@@ -131,11 +205,9 @@ class _KernelEmitter:
         ends = postorder(skipping.ends) if skipping else []
         loads = [node for node in (*nest.nodes, *ends) if isinstance(node, Load)]
         buffers = {
-            buffer: function.word(
-                shared if buffer in self.temporaries else function.words,
-                self.positions[buffer],
-                None,
-            )
+            buffer: function.word(shared, self.places[buffer], None)
+            if buffer in self.places
+            else function.word(function.words, self.positions[buffer], None)
             for buffer in dict.fromkeys(x.buffer for group in (loads, nest.stores) for x in group)
         }
         arguments = {
@@ -148,6 +220,10 @@ class _KernelEmitter:
         values = Values(tools, math, buffers, arguments, status)
         prefetcher = Prefetcher(stage.prefetches, builder, math, values.axes, buffers)
         return Emitter(stage, tools, math, values, prefetcher)
+
+
+def _in_loops(stages: Sequence[StageSchedule]) -> Steps:
+    return nested((stage, stage.loops) for stage in stages)
 
 
 def _folded(value: Value) -> int:
@@ -171,9 +247,8 @@ class _Function:
         self._pointers = Pointers(self.builder)
         self.words = self.word(argument, _WORDS, None) if indirect else argument
         positions = enumerate(kernel.sizes, len(kernel.buffers))
-        self.integers = Integers(
-            self.builder, {s: self.word(self.words, n, I64) for n, s in positions}
-        )
+        self.symbols = {s: self.word(self.words, n, I64) for n, s in positions}
+        self.integers = Integers(self.builder, self.symbols)
 
     def word_address(self, block: Value, position: int) -> Value:
         return self._pointers.advance(block, I64, [integer(position)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dynabackend_codegen.choices import Choices, Policy, Space, by_cost
 from dynabackend_codegen.cost.machine import Machine
@@ -14,6 +14,7 @@ from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.schedule.lookahead import Prefetch, choose_prefetches
 from dynabackend_codegen.cpu.schedule.loops import Loop, LoopTree, build_loops
 from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, choose_mapping
+from dynabackend_codegen.cpu.schedule.recurrences import divide_among_threads, on_one_thread
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.splitting import with_column_tasks, with_splits
 from dynabackend_codegen.cpu.schedule.stage import Stage
@@ -22,10 +23,13 @@ from dynabackend_codegen.cpu.schedule.tasks import Task
 from dynabackend_codegen.cpu.schedule.timing import Timer
 from dynabackend_codegen.ir.expr import Apply, Buffer, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var
-from dynabackend_codegen.ir.kernel import Kernel, Store
+from dynabackend_codegen.ir.kernel import Kernel, Repeat, Store, nested
+from dynabackend_codegen.ir.kernel import Loop as TimeLoop
+from dynabackend_codegen.ir.printing import format_loop
 from dynabackend_codegen.ir.sizes import Size, product
 from dynabackend_codegen.ir.state import Reducer
 from dynabackend_codegen.staging.names import labels
+from dynabackend_codegen.staging.recurrences import Sweep
 from dynabackend_codegen.staging.scratch import Scratch
 
 # The choices that are worth timing, the weightiest first.
@@ -40,6 +44,7 @@ class StageSchedule:
     prefetches: list[Prefetch]
     work: Size  # in operations on single elements
     parallel_work: int  # with less work than this, it runs on one thread
+    loops: tuple[TimeLoop, ...] = ()  # those of a recurrence that it runs in
 
     def seconds(self, sizes: Estimator, host: Host, machine: Machine) -> float:
         is_threaded = bool(self.tree.parallel) and sizes.size(self.work) >= self.parallel_work
@@ -90,13 +95,20 @@ class Schedule:
     stages: tuple[StageSchedule, ...]
     temporaries: dict[Buffer, Size]  # with their lengths
     choices: Choices
+    sweep: Sweep | None = None
+    in_tasks: int = 0  # so many stages come first, and each task of `sweep` runs them by itself
 
     def __str__(self) -> str:
-        return "\n".join(
-            line
-            for stage in self.stages
-            for line in (f"{stage.stage.name}:", *(f"  {text}" for text in stage.lines()))
-        )
+        axes = self.sweep.axes if self.sweep else ()
+        lines = [f"{axis.counter}: {axis.block} of {axis.extent} for each task" for axis in axes]
+        return "\n".join([*lines, *_lines(nested((each, each.loops) for each in self.stages))])
+
+
+def _lines(body: Sequence[StageSchedule | Repeat[StageSchedule]]) -> Iterator[str]:
+    for item in body:
+        yield format_loop(item.loop) if isinstance(item, Repeat) else f"{item.stage.name}:"
+        inner = _lines(item.body) if isinstance(item, Repeat) else item.lines()
+        yield from (f"  {line}" for line in inner)
 
 
 def space(kernel: Kernel, host: Host, machine: Machine) -> Space[Schedule]:
@@ -106,12 +118,20 @@ def space(kernel: Kernel, host: Host, machine: Machine) -> Space[Schedule]:
 def choose(kernel: Kernel, host: Host, machine: Machine, policy: Policy = by_cost) -> Schedule:
     """Return the schedule whose choices `policy` makes."""
     setting, scratch = Setting(Estimator(kernel.hints), host, machine, Choices(policy)), Scratch()
-    scheduled = []
-    for number, nest in enumerate(kernel.nests):
-        scope = setting.within(f"nest{number}") if kernel.nests[1:] else setting
-        names = labels(Stager(scope, scratch).stages(nest), lambda stage: stage.name)
-        scheduled += [_schedule(stage, scope.within(name)) for stage, name in names.items()]
-    return Schedule(tuple(scheduled), scratch.lengths, setting.choices)
+    sweep = divide_among_threads(kernel, setting, scratch) if kernel.recurrence else None
+    nests = [*zip(sweep.nests, sweep.loops, strict=True)] if sweep else []
+    in_tasks = len(nests) if sweep and sweep.axes else 0
+    nests += [(nest, ()) for nest in (sweep.after if sweep else kernel.nests)]
+    if sweep:
+        setting = replace(setting, sizes=setting.sizes.including(sweep.widths))
+    scheduled: list[StageSchedule] = []
+    for number, (nest, loops) in enumerate(nests):
+        scope = setting.within(f"nest{number}") if nests[1:] else setting
+        is_alone = number < in_tasks
+        stages = [on_one_thread(nest, scope)] if is_alone else Stager(scope, scratch).stages(nest)
+        for stage, name in labels(stages, lambda stage: stage.name).items():
+            scheduled.append(replace(_schedule(stage, scope.within(name)), loops=loops))
+    return Schedule(tuple(scheduled), scratch.lengths, setting.choices, sweep, in_tasks)
 
 
 def _schedule(stage: Stage, setting: Setting) -> StageSchedule:

@@ -1,0 +1,90 @@
+"""Takes out of a loop's body the work that does not wait for its state."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from dynabackend.graph.graph import may_alias
+from dynabackend.ops.recurrence.bodies import ancestors, inputs_of, outputs_of, part_of, split
+from dynabackend.ops.registry import aten
+
+# Each with the position of its second factor.
+_PRODUCTS = {aten.mm.default: 1, aten.addmm.default: 2, aten.bmm.default: 1, aten.mv.default: 1}
+
+
+class Hoisted(NamedTuple):
+    body: fx.GraphModule
+    sequences: list[torch.Tensor]
+    captured: list[Any]
+
+
+def hoist(
+    body: fx.GraphModule,
+    sequences: Sequence[torch.Tensor],
+    captured: Sequence[Any],
+    takes_products: bool = True,
+) -> Hoisted:
+    """Compute constants once, and products of the slices for all steps in one larger product.
+
+    Other work on the slices stays, since it is cheaper to do in place than to store.
+    """
+    inputs, outputs = inputs_of(body), outputs_of(body)
+    count = len(inputs) - len(sequences) - len(captured)
+    carries, slices, constants = split(inputs, count, len(sequences))
+    waiting, varying = set(carries), {*carries, *slices}
+    for node in body.graph.nodes:
+        for group in (waiting, varying):
+            group.update([] if group.isdisjoint(node.all_input_nodes) else [node])
+    nodes = [node for node in body.graph.nodes if node.op == "call_function"]
+    transposed = {
+        factor
+        for node in nodes
+        if node in waiting and node.target in _PRODUCTS
+        if (factor := node.args[_PRODUCTS[node.target]]) not in varying
+        if not _value(factor).is_contiguous() and statically_known_true(_value(factor).numel() > 0)
+    }
+    fixed = [x for x in nodes if x not in varying and (x in transposed or _is_worth_storing(x))]
+    products = [
+        node
+        for node in nodes
+        if takes_products and node.target in _PRODUCTS and node in varying and node not in waiting
+        if not varying.issuperset(node.all_input_nodes[-2:])
+    ]
+    used = ancestors(outputs, [*fixed, *products])
+    fixed, products = ([node for node in group if node in used] for group in (fixed, products))
+    values = part_of(body, constants, fixed)(*captured) if fixed else []
+    values = [x.contiguous() if n in transposed else x for n, x in zip(fixed, values, strict=True)]
+    stacked = []
+    if products:
+        each = part_of(body, [*slices, *constants], products)
+        stacked = torch.vmap(lambda *given: each(*given, *captured))(*sequences)
+    streamed = {
+        n: x for n, x in zip([*slices, *products], [*sequences, *stacked], strict=True) if n in used
+    }
+    held = {
+        n: x for n, x in zip([*constants, *fixed], [*captured, *values], strict=True) if n in used
+    }
+    rest = part_of(body, [*carries, *streamed, *held], outputs)
+    return Hoisted(rest, [*streamed.values()], [*held.values()])
+
+
+def _value(node: Any) -> Any:
+    return node.meta.get("val")
+
+
+def _is_worth_storing(node: fx.Node) -> bool:
+    """Return whether a constant is a tensor with memory, and no larger than what it is made of."""
+    value = _value(node)
+    if not isinstance(value, torch.Tensor) or may_alias(node.target):
+        return False
+    sources = [x for x in map(_value, node.all_input_nodes) if isinstance(x, torch.Tensor)]
+    is_made_up = all(x.op == "call_function" for x in ancestors([node]))
+    return not is_made_up and (
+        node.target in (*_PRODUCTS, aten.lift_fresh_copy.default)
+        or any(statically_known_true(value.numel() <= x.numel()) for x in sources)
+    )
