@@ -66,6 +66,8 @@ class Compilation:
     machine_for: Callable[[torch.device], Machine | None]
     seconds: dict[str, float] = field(default_factory=dict)  # for each stage
     declined: dict[str, str] = field(default_factory=dict)  # the failure of each node that had one
+    trials: list[Any] = field(default_factory=list)  # those by which it was tuned
+    replaces: Inputs | None = None  # the `inputs` of the compilation that it was tuned from
 
 
 # It runs before the program is written, and `explain` may swap in a plan and kernels that time it.
@@ -134,37 +136,48 @@ class Pipeline:
 
     def build(self, graph: AtenGraph, request: Request) -> Executable | None:
         """Compile the graph for one class of sizes. With None, ATen is to run those calls."""
-        options, role = self.options, graph.role
         try:
-            done = self.compile_module(graph.module, role, lambda: _inputs(graph, request))
-            if self.observer:
-                self.observer(done)
-            if options.dry_run:
-                return None
-            has_bodies = compile_bodies(done.plan.graph, self._body)
-            verifier = Verifier(done.plan, role, options) if options.verify else None
-            sources = done.inputs.sources
-            program = Program(done.plan, done.kernels, sources, role in CHECKED_ROLES, verifier)
-            return replace(
-                (program if verifier else with_frozen_values(program)).executable(),
-                has_races=_has_races(done.targets),
-                tf32=_tf32_of(done.targets),
-                seeds=seed_inputs(graph.module),
-                capture=plan_capture(done.plan, role, options),
-                request=request,
-                is_storable=not (verifier or done.declined or has_bodies),
-            )
+            done = self.compile_variant(graph, request)
+            return self.finish(done, graph, request)
         except Exception as error:
-            if options.strict:
+            if self.options.strict:
                 raise
             cause = f"compiling a graph failed with {type(error).__name__}: {error}"
             warn_of_graph(graph.module, cause)
             return None
 
+    def compile_variant(self, graph: AtenGraph, request: Request) -> Compilation:
+        return self.compile_module(graph, request, {})
+
+    def finish(self, done: Compilation, graph: AtenGraph, request: Request) -> Executable | None:
+        if self.observer:
+            self.observer(done)
+        return None if self.options.dry_run else self.executable(done, graph, request)
+
+    def executable(self, done: Compilation, graph: AtenGraph, request: Request) -> Executable:
+        options, role = self.options, graph.role
+        has_bodies = compile_bodies(done.plan.graph, self._body)
+        verifier = Verifier(done.plan, role, options) if options.verify else None
+        sources = done.inputs.sources
+        program = Program(done.plan, done.kernels, sources, role in CHECKED_ROLES, verifier)
+        return replace(
+            (program if verifier else with_frozen_values(program)).executable(),
+            has_races=_has_races(done.targets),
+            tf32=_tf32_of(done.targets),
+            seeds=seed_inputs(graph.module),
+            capture=plan_capture(done.plan, role, options),
+            request=request,
+            is_storable=not (verifier or done.declined or has_bodies),
+        )
+
     def compile_module(
-        self, module: fx.GraphModule, role: str, make_inputs: Callable[[], Inputs]
+        self, source: AtenGraph, request: Request, calls: Mapping[str, str]
     ) -> Compilation:
-        """Import, plan and generate code. An op that fails is left to ATen in another attempt."""
+        """Import, plan and generate code. An op that fails is left to ATen in another attempt.
+
+        `calls` names the nodes that are left to ATen from the start, each with the reason.
+        """
+        module, role = source.module, source.role
         seconds: dict[str, float] = {}
         declined: dict[str, str] = {}
         failing = Failures()
@@ -176,11 +189,11 @@ class Pipeline:
             declined.update(dict.fromkeys(names, str(failure)))
 
         while True:
-            inputs = make_inputs()
+            inputs = _inputs(source, request)
             context = self._context(inputs.env, targets, role in ("forward", "backward"))
             try:
                 with _timed(seconds, "import"):
-                    graph = verify(import_graph(module, inputs, context, declined))
+                    graph = verify(import_graph(module, inputs, context, {**calls, **declined}))
             except LoweringFailed as failure:
                 decline([failure.node.name], failure)
                 continue

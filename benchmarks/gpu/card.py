@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.harness.jobs import Result
 from benchmarks.harness.race import seconds_per_call
-from dynabackend.targets import gpu_tuning
+from dynabackend.tuning import clocks
 
 # A rehearsal runs the same kernels on small CPU tensors, in Triton's interpreter.
 IS_REHEARSAL = os.environ.get("TRITON_INTERPRET") == "1"
@@ -22,7 +22,7 @@ def device_seconds(work: Work) -> float:
     """Return the device's time for `work`, from cold caches and without the host's time."""
     if IS_REHEARSAL:
         return seconds_per_call(work, ())
-    return gpu_tuning.device_seconds(work, torch.device(DEVICE, torch.cuda.current_device()))
+    return clocks.device_seconds(work, torch.device(DEVICE, torch.cuda.current_device()))
 
 
 def wall_seconds(work: Work, calls: int) -> float:

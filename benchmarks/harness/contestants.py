@@ -133,6 +133,7 @@ CONTESTANTS = {
             while_compiling=_openvino,
         ),
         Contestant("dynabackend", "dynabackend", _STRICT),
+        Contestant("dynabackend-autotune", "dynabackend", _STRICT | {"mode": "max-autotune"}),
         Contestant("dynabackend-dynamic", "dynabackend", _STRICT, dynamic=True),
         Contestant(
             "dynabackend-freeze", "dynabackend", _STRICT | {"freeze": True}, inference_only=True

@@ -27,7 +27,7 @@ def by_cost(name: str, default: Value, legal: Callable[[], Iterable[Value]]) -> 
     return default
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Supplied:
     """A policy that takes a config's values where they are legal, and defaults elsewhere.
 
@@ -35,6 +35,9 @@ class Supplied:
     """
 
     values: Config
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.values.items()))
 
     def __call__(self, name: str, default: Value, legal: Callable[[], Iterable[Value]]) -> Value:
         wanted = self.values.get(name, str(default))

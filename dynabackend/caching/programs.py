@@ -39,6 +39,10 @@ class Compiler:
 
     @functools.cached_property
     def pipeline(self) -> Pipeline:
+        if self.options.autotune:
+            from dynabackend.tuning.tuner import TuningPipeline
+
+            return TuningPipeline(self.options, self.observer, software=keys.SOFTWARE)
         from dynabackend.pipeline import Pipeline
 
         return Pipeline(self.options, self.observer)
@@ -148,9 +152,15 @@ class _Builder:
         except Exception:
             log.info("a cached program could not be loaded", exc_info=True)
         built = self.compiler.pipeline.build(self.graph, request)
-        if key and built and (data := self.dump(built)):
-            store.save(key, data)
+        if key and built and built.tuning:
+            built.when_tuned = functools.partial(self._save, key, built)
+        elif key and built:
+            self._save(key, built)
         return built
+
+    def _save(self, key: str, executable: Executable) -> None:
+        if data := self.dump(executable):
+            store.save(key, data)
 
     def dump(self, executable: Executable) -> bytes | None:
         try:

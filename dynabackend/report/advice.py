@@ -24,6 +24,7 @@ _FOR_BOUNDARIES = {
     "large enough": "nothing: splitting here bounds compile time",
 }
 _FOR_FALLBACKS = {
+    "max-autotune": "nothing: its trial is in this report",
     "failed with": "this is a bug in dynabackend; the option strict=True gives its traceback",
     "depends on data": "keep shapes fixed, with torch.where or a mask, to fuse across it",
     "no kernels are generated": "use a real dtype on a CPU or CUDA device",

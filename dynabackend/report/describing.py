@@ -132,6 +132,7 @@ def describe(
                 sorted(filter(_is_notable, plan.decisions), key=lambda d: d.subject.serial),
             )
         ],
+        trials=compilation.trials,
         bytes_moved=traffic.moved_by_plan(plan),
         eager_bytes_moved=traffic.moved_by_eager(graph),
         temporary_bytes=traffic.temporary_bytes(plan, results) + scratch,

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import html
+import json
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from dynabackend.report.render.page import format_page
 from dynabackend.report.render.text import format_report
 from dynabackend.report.timing import Stopwatch
 from dynabackend.torch_api.core import tree_leaves
+from dynabackend.tuning.trials import Trial
 
 _FAILURE = "compiling it failed"
 _ON_FAILURE = "this is a bug in dynabackend; the option strict=True gives its traceback"
@@ -56,12 +58,22 @@ class Report(Findings):
         return [fallback for graph in self.graphs for fallback in graph.fallbacks]
 
     @property
+    def trials(self) -> list[Trial]:
+        """Return what a `max-autotune` mode has timed for each distinct region."""
+        return [trial for graph in self.graphs for trial in graph.trials]
+
+    @property
     def temporary_bytes(self) -> int:
         return sum(graph.temporary_bytes for graph in self.graphs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one self-contained HTML page."""
         Path(path).write_text(format_page(self), encoding="utf-8")
+
+    def save_trials(self, path: str | os.PathLike[str]) -> None:
+        """Write `trials` as a JSON list."""
+        text = json.dumps([*map(asdict, self.trials)], indent=1)
+        Path(path).write_text(text, encoding="utf-8")
 
     def __repr__(self) -> str:
         return format_report(self)
@@ -155,6 +167,7 @@ class Recorder:
         graphs, first = self._report.graphs, len(self._report.graphs)
         failed = _not_compiled(origin.function, _FAILURE, _ON_FAILURE)
         since: float | None = time.perf_counter()
+        shown: dict[int, GraphReport] = {}  # by the identity of each compilation's inputs
 
         def observe(compilation: Compilation) -> None:
             nonlocal since
@@ -170,7 +183,13 @@ class Recorder:
                 self.stopwatch.instrument(compilation, dict(steps))
             # A graph whose input sizes depend on data is compiled only at its first call.
             graphs[:] = [other for other in graphs if other is not failed]
-            graphs.append(replace(graph, seconds=seconds))
+            key = id(compilation.replaces or compilation.inputs)
+            if compilation.replaces:  # tuning has changed it
+                place = next(n for n, x in enumerate(graphs) if x.steps is shown[key].steps)
+                graphs[place] = shown[key] = replace(graph, seconds=shown[key].seconds | seconds)
+            else:
+                shown[key] = replace(graph, seconds=seconds)
+                graphs.append(shown[key])
 
         try:
             compiled = backend(module, examples, options=options, observer=observe)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dynabackend.graph.source_lines import SourceLine
+from dynabackend.tuning.trials import Trial
 
 ATEN, TILED_KERNEL = "ATen", "tiled kernel"
 
@@ -145,6 +146,7 @@ class GraphReport:
     matrices: list[StoredMatrix] = field(default_factory=list)
     tiled_products: list[LibraryCall] = field(default_factory=list)
     decisions: list[DecisionReport] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
     bytes_moved: int = 0
     eager_bytes_moved: int = 0
     temporary_bytes: int = 0

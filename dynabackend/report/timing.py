@@ -5,8 +5,8 @@ from __future__ import annotations
 import statistics
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from dynabackend.graph.graph import Node, tensors_in
 from dynabackend.pipeline import Compilation
 from dynabackend.planning.plan import Launch
 from dynabackend.report.findings import Findings, Step, Timing
-from dynabackend.targets.target import CompiledKernel
+from dynabackend.targets.target import WrappedKernel
 from dynabackend.torch_api.core import tree_leaves
 
 CALLS = 7
@@ -41,7 +41,7 @@ class Stopwatch:
             elif not item.is_frozen:
                 kernel = compilation.kernels[item]
                 run = self._timed(kernel.run, step, [item.device])
-                compilation.kernels[item] = _TimedKernel(kernel, run)
+                compilation.kernels[item] = WrappedKernel(kernel, run)
         plan = compilation.plan
         compilation.plan = replace(plan, steps=[timed.get(item, item) for item in plan.steps])
 
@@ -87,30 +87,6 @@ class Stopwatch:
         for number, graph in enumerate(graphs):
             measured = {s: medians.get(s, 0.0) * self._runs[s] / calls for s in graph.steps}
             graphs[number] = replace(graph, measured=measured)
-
-
-@dataclass(frozen=True, eq=False)
-class _TimedKernel(CompiledKernel):
-    """It has no address, so a program runs it on its own and not in a batch."""
-
-    kernel: CompiledKernel
-    timed_run: Callable[..., int]
-
-    @property
-    def source(self) -> str:
-        return self.kernel.source
-
-    @property
-    def schedule(self) -> object:
-        return self.kernel.schedule
-
-    def scratch_bytes(self, sizes: Sequence[int]) -> int:
-        return self.kernel.scratch_bytes(sizes)
-
-    def run(
-        self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
-    ) -> int:
-        return self.timed_run(tensors, sizes, scalars)
 
 
 def _now(gpus: Iterable[torch.device]) -> float:

@@ -46,7 +46,7 @@ def compile_bodies(graph: Graph, compile_graph: Callable[[TracedGraph], Run]) ->
     bodies = {x for x in given if isinstance(x, Opaque) and _is_typed(graph.constants.get(x))}
     for body in bodies:
         graph.constants[body] = CompiledBody(graph.constants[body], compile_graph)
-    return bool(bodies)
+    return any(isinstance(x, CompiledBody) for x in graph.constants.values())
 
 
 def _is_typed(module: Any) -> bool:

@@ -31,6 +31,16 @@ class Member(NamedTuple):
     name: str
 
 
+class Tuned(NamedTuple):
+    """Says where tuning has left the defaults. Ops are given by their places in the FX graph."""
+
+    routes: tuple[tuple[int, str], ...] = ()  # of products
+    calls: tuple[int, ...] = ()  # other ops that are left to ATen
+    excesses: tuple[Any, ...] = ()  # the bytes that each such region takes of the memory budget
+    # The position of a launch, its config, and the sizes for which that was chosen.
+    configs: tuple[tuple[int, dict[str, str], tuple[int, ...]], ...] = ()
+
+
 class Request(NamedTuple):
     """Says which variant of a graph to build."""
 
@@ -38,6 +48,7 @@ class Request(NamedTuple):
     is_specialised: bool = True  # it fixes short extents, and plans for small sizes
     pins_sizes: bool = True  # an op may guard on a size's exact value
     is_general: bool = False  # it stores nothing pairwise, so that no size is too large for it
+    tuned: Tuned | None = None
 
 
 @dataclass
@@ -56,9 +67,14 @@ class Executable:
     is_storable: bool = True  # running it in another process would hide no warning or check
     # Gives the same program with an event around each kernel.
     with_events: Callable[[], Executable | None] | None = None
+    # It stands in for `function` until all fields are the tuned program's. `when_tuned` follows.
+    tuning: Callable[[Executable, Run, Run], Run] | None = None
+    when_tuned: Callable[[], None] | None = None
 
     def function(self, otherwise: Run, if_settings_differ: Run) -> Run:
         """Return the program as a boxed function. Calls that fail a guard go to `otherwise`."""
+        if self.tuning:
+            return self.tuning(self, otherwise, if_settings_differ)
         profiled: list[Run] = []
         with_events = self.with_events
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 
-from dynabackend.graph.graph import Node, map_leaves, may_alias
+from dynabackend.graph.graph import Graph, Node, Route, map_leaves, may_alias
 from dynabackend.graph.values import Tensor, View
 from dynabackend.shapes.env import Scalar
 from dynabackend.targets import memory
@@ -20,8 +20,36 @@ PRELUDE = "from math import inf, nan\n\nimport torch\nfrom torch import device\n
 # A kernel's op may be a few units in the last place from ATen's. Half types compute in float32.
 _JITTER_ULPS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 4, torch.float64: 4}
 
+# A replay changes no input, and takes operands in whatever layout planning has given them.
+_STAND_INS = {
+    "aten.copy_.default": "aten.copy.default",
+    "aten.view.default": "aten.reshape.default",
+    "aten._unsafe_view.default": "aten.reshape.default",
+}
+
 # For each result of a lowered op: its node, and the subscripts that pick it from the op's results.
 Producers = Mapping[Tensor, tuple[Node, str]]
+
+
+def producers_and_results(graph: Graph) -> tuple[Producers, dict[Tensor, Tensor]]:
+    """The second maps a tensor in memory to the op's result that it is, or that is a view of it."""
+    producers: dict[Tensor, tuple[Node, str]] = {}
+    results: dict[Tensor, Tensor] = {}
+    for node in graph.nodes:
+        for tensor, subscripts in _subscripted(node.result) if node.route is Route.LOWERED else ():
+            if tensor.serial > node.serial:
+                producers.setdefault(tensor, (node, subscripts))
+            if tensor.base.origin is node:
+                results.setdefault(tensor.base, tensor)
+    return producers, results
+
+
+def _subscripted(value: Any, subscripts: str = "") -> Iterator[tuple[Tensor, str]]:
+    if isinstance(value, list | tuple):
+        for position, item in enumerate(value):
+            yield from _subscripted(item, f"{subscripts}[{position}]")
+    elif isinstance(value, Tensor):
+        yield value, subscripts
 
 
 class _Code(str):
@@ -53,6 +81,10 @@ class Replay:
         self._results.append(self._code(tensor))
 
     @property
+    def nodes(self) -> list[Node]:
+        return [each for each in self._names if isinstance(each, Node)]
+
+    @property
     def source(self) -> str:
         parameters = ", ".join(f"in{n}" for n in range(len(self.inputs)))
         body = [*self._lines, f"return [{', '.join(self._results)}]"]
@@ -79,16 +111,18 @@ class Replay:
         return self._names[tensor]
 
     def _input(self, tensor: Tensor) -> torch.Tensor:
-        if tensor.base not in self._stored:  # the program has no use for its elements
+        if tensor.base not in self._stored:  # the kernel does not read it as it is
             layout = self._known((tensor.shape, tensor.strides))
-            return torch.empty_strided(*layout, dtype=tensor.dtype, device=tensor.device)
+            blank = torch.empty_strided(*layout, dtype=tensor.dtype, device=tensor.device)
+            memory.span(blank).zero_()
+            return blank
         return self.window(tensor, self._stored[tensor.base].detach())
 
     def _call(self, node: Node) -> str:
         if node not in self._names:
             args, kwargs = self._known((node.args, node.kwargs))
             arguments = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
-            op = "aten.copy.default" if node.op is torch.ops.aten.copy_.default else node.op
+            op = _STAND_INS.get(node.op_name, node.op)
             name = self._names[node] = f"t{len(self._lines)}"
             self._lines.append(f"{name} = torch.ops.{op}({', '.join(arguments)})")
         return self._names[node]

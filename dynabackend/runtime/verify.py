@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,18 @@ from typing import Any
 import torch
 
 from dynabackend.errors import VerificationError
-from dynabackend.graph.graph import Node, Route, tensors_in
+from dynabackend.graph.graph import Node, tensors_in
 from dynabackend.graph.source_lines import source_lines
 from dynabackend.graph.values import Tensor
 from dynabackend.options import Options
 from dynabackend.planning.plan import Launch, Plan
-from dynabackend.runtime.replay import PRELUDE, Replay, private_copy, run_jittered
+from dynabackend.runtime.replay import (
+    PRELUDE,
+    Replay,
+    private_copy,
+    producers_and_results,
+    run_jittered,
+)
 
 # A difference counts as rounding if, with this margin, some jittered run moves the element as far.
 _MARGIN = 8
@@ -54,16 +60,7 @@ class Verifier:
         self._plan = plan
         self._role = role
         self._options = options
-        self._producers: dict[Tensor, tuple[Node, str]] = {}
-        # For each tensor in memory, the op's result that it is, or that is a view of it.
-        self._results: dict[Tensor, Tensor] = {}
-        for node in plan.graph.nodes:
-            results = _subscripted(node.result) if node.route is Route.LOWERED else ()
-            for tensor, subscripts in results:
-                if tensor.serial > node.serial:
-                    self._producers.setdefault(tensor, (node, subscripts))
-                if tensor.base.origin is node:
-                    self._results.setdefault(tensor.base, tensor)
+        self._producers, self._results = producers_and_results(plan.graph)
         self._new_values: dict[Tensor, Tensor] = {
             destination: value for value, destination in plan.destinations.items()
         }
@@ -110,17 +107,7 @@ class Verifier:
             return
         function = replay.function()
         expected = function(*replay.inputs)
-        gaps = [_gap(actual, want) for (_, actual), want in zip(results, expected, strict=True)]
-        for gap, want in zip(gaps, expected, strict=True):
-            gap.masked_fill_(gap <= _absolute_tolerance(want), 0)
-        for seed in range(_JITTERED_RUNS):
-            if not any(gap.any() for gap in gaps):
-                return
-            with contextlib.suppress(RuntimeError, IndexError):  # jitter moved an index too far
-                moved = run_jittered(function, replay.inputs, seed)
-                for gap, other, want in zip(gaps, moved, expected, strict=True):
-                    reach = _MARGIN * _gap(other, want)
-                    gap.masked_fill_(gap <= reach if want.is_floating_point() else reach > 0, 0)
+        gaps = gaps_beyond_rounding([x for _, x in results], expected, function, replay.inputs)
         for (tensor, actual), want, gap in zip(results, expected, gaps, strict=True):
             if gap.any():
                 worst = tuple(map(int, torch.unravel_index(gap.argmax(), gap.shape)))
@@ -161,12 +148,26 @@ class Verifier:
         return script
 
 
-def _subscripted(value: Any, subscripts: str = "") -> Iterator[tuple[Tensor, str]]:
-    if isinstance(value, list | tuple):
-        for position, item in enumerate(value):
-            yield from _subscripted(item, f"{subscripts}[{position}]")
-    elif isinstance(value, Tensor):
-        yield value, subscripts
+def gaps_beyond_rounding(
+    actual: Sequence[torch.Tensor],
+    expected: Sequence[torch.Tensor],
+    function: Callable[..., list[torch.Tensor]],
+    inputs: Sequence[torch.Tensor],
+    runs: int = _JITTERED_RUNS,
+) -> list[torch.Tensor]:
+    """Return each result's errors, with 0 where rounding can move `function`'s result as far."""
+    gaps = [_gap(got, want) for got, want in zip(actual, expected, strict=True)]
+    for gap, want in zip(gaps, expected, strict=True):
+        gap.masked_fill_(gap <= _absolute_tolerance(want), 0)
+    for seed in range(runs):
+        if not any(gap.any() for gap in gaps):
+            break
+        with contextlib.suppress(RuntimeError, IndexError):  # jitter moved an index too far
+            moved = run_jittered(function, inputs, seed)
+            for gap, other, want in zip(gaps, moved, expected, strict=True):
+                reach = _MARGIN * _gap(other, want)
+                gap.masked_fill_(gap <= reach if want.is_floating_point() else reach > 0, 0)
+    return gaps
 
 
 def _gap(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -13,11 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from dynabackend.options import Options
 from dynabackend.targets.caching import disk_cache
 from dynabackend.targets.target import CompiledKernel, Target
-from dynabackend.torch_api.core import without_dispatch_modes
-from dynabackend_codegen.choices import Policy, by_cost
+from dynabackend_codegen.choices import Config, Policy, Space, Supplied, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.cpu import sleef
 from dynabackend_codegen.cpu.host import Host, native_host
@@ -37,12 +35,11 @@ class CpuTarget(Target):
     machine: Machine
     host: Host
     policy: Policy = by_cost  # it makes the choices of each schedule
-    autotunes: bool = False
 
     @staticmethod
-    def of(options: Options) -> CpuTarget:
+    def of() -> CpuTarget:
         host = native_host()
-        return CpuTarget(machine_of(host), host, autotunes=options.autotune)
+        return CpuTarget(machine_of(host), host)
 
     @property
     def identity(self) -> str:
@@ -50,7 +47,14 @@ class CpuTarget(Target):
 
     @property
     def compiles_on_any_thread(self) -> bool:
-        return not self.autotunes  # timings need the cores to themselves
+        return True
+
+    @property
+    def runs_natively(self) -> bool:
+        return self.host == native_host()
+
+    def with_config(self, config: Config, sizes: Sequence[int]) -> CpuTarget:
+        return replace(self, policy=Supplied(config))
 
     def seconds(self, launch: Launch, sizes: Sequence[int]) -> float:
         compiled = self.compile(launch)
@@ -59,17 +63,8 @@ class CpuTarget(Target):
 
     def build(self, launch: Launch) -> NativeKernel:
         host = with_sleef(self.host)
-        usual = CpuKernel(launch.kernel, host, self.machine, _has_threads(), self.policy)
-
-        def load(policy: Policy) -> NativeKernel:
-            return NativeKernel(replace(usual, policy=policy), launch.fingerprint)
-
-        if not self.autotunes:
-            return load(self.policy)
-        from dynabackend.targets.cpu_tuning import fastest
-
-        with without_dispatch_modes():  # tracing may be under way, with its fake tensors
-            return fastest(launch, load, repr((self.host, self.machine)))
+        kernel = CpuKernel(launch.kernel, host, self.machine, _has_threads(), self.policy)
+        return NativeKernel(kernel, launch.fingerprint)
 
 
 class MachineCode:
@@ -109,6 +104,11 @@ class NativeKernel(MachineCode, CompiledKernel):
 
     def scratch_bytes(self, sizes: Sequence[int]) -> int:
         return self.kernel.scratch_bytes(sizes, torch.get_num_threads())
+
+    def space(self, sizes: Sequence[int]) -> Space[Any]:
+        from dynabackend_codegen.cpu.schedule.schedule import space
+
+        return space(self.kernel.kernel, self.kernel.host, self.kernel.machine)
 
 
 # Programs that hold the same code share one copy of it.

@@ -6,7 +6,7 @@ import functools
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,7 +18,7 @@ from dynabackend.planning.plan import Launch
 from dynabackend.shapes.types import TORCH_DTYPES
 from dynabackend.targets.target import CompiledKernel, Target
 from dynabackend.torch_api.cuda import allows_tf32, current_device, native_launcher
-from dynabackend_codegen.choices import Policy, by_cost
+from dynabackend_codegen.choices import Config, Policy, Space, Supplied, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.gpu.launching import Allocate, Launcher
 from dynabackend_codegen.gpu.loading import is_interpreting
@@ -41,9 +41,9 @@ class GpuTarget(Target):
     arch: GpuArch
     device: torch.device
     allow_tf32: bool = False
-    autotunes: bool = False
     dry_run: bool = False
     policy: Policy = by_cost  # it makes the choices of each schedule
+    policy_sizes: tuple[int, ...] | None = None  # other size classes take their defaults
 
     @staticmethod
     def of(device: torch.device, options: Options) -> GpuTarget | None:
@@ -54,9 +54,7 @@ class GpuTarget(Target):
             _warn_once(f"dynabackend: {obstacle}, so ops on {device} run through ATen.")
             return None
         arch, tf32 = GpuArch.parse(options.target or _architecture(device)), allows_tf32()
-        return GpuTarget(
-            machine_of(arch, tf32), arch, device, tf32, options.autotune, options.dry_run
-        )
+        return GpuTarget(machine_of(arch, tf32), arch, device, tf32, options.dry_run)
 
     @property
     def compiles_on_any_thread(self) -> bool:
@@ -70,21 +68,28 @@ class GpuTarget(Target):
         can_run = (_is_real(self.device), is_interpreting())
         return repr((triton.__version__, self.machine, self.arch, self.allow_tf32, can_run))
 
+    @property
+    def runs_natively(self) -> bool:
+        return self.device.type == "cuda" and _is_real(self.device) and not is_interpreting()
+
+    def with_config(self, config: Config, sizes: Sequence[int]) -> GpuTarget:
+        # At other sizes it would meet other defaults, and the tiles might not fit the card.
+        return replace(self, policy=Supplied(config), policy_sizes=tuple(sizes))
+
     def tf32_in(self, launch: Launch) -> bool | None:
         nodes = (node for nest in launch.kernel.nests for node in nest.nodes)
         return self.allow_tf32 if any(isinstance(node, Reduce) for node in nodes) else None
 
     def build(self, launch: Launch) -> TritonKernel:
         device, given = self.device, (launch.kernel, _name(launch), _header(launch), self.arch)
-        build = functools.partial(
-            GpuKernel,
+        kernel = GpuKernel(
             *given,
             self.allow_tf32,
             machine=self.machine,
             policy=self.policy,
             native=native_launcher,
+            policy_sizes=self.policy_sizes,
         )
-        kernel = build()
         if self.dry_run or not _is_real(device):
             return TritonKernel(kernel, device)
         if device.type == "cuda":
@@ -120,6 +125,9 @@ class TritonKernel(CompiledKernel):
 
     def scratch_bytes(self, sizes: Sequence[int]) -> int:
         return self.kernel.scratch_bytes(sizes)
+
+    def space(self, sizes: Sequence[int]) -> Space[Any]:
+        return self.kernel.space(sizes)
 
     def run(
         self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]

@@ -25,7 +25,7 @@ def _target_for(options: Options, device: torch.device) -> Target | None:
         return None
     from dynabackend.targets.cpu import CpuTarget
 
-    cpu = CpuTarget.of(options)
+    cpu = CpuTarget.of()
     if name == "cpu":
         return cpu
     from dynabackend.targets.reference import ReferenceTarget

@@ -5,10 +5,12 @@ from __future__ import annotations
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
+from dynabackend_codegen.choices import Config, Space
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.cost.work import Estimator, kernel_seconds
 
@@ -41,6 +43,34 @@ class CompiledKernel(ABC):
     ) -> int:
         """Return 0, or the position of a fault in `Kernel.faults` plus one."""
 
+    def space(self, sizes: Sequence[int]) -> Space[Any] | None:
+        """Return all the schedules that the kernel could have for `sizes`, if it has a choice."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class WrappedKernel(CompiledKernel):
+    """Runs `wrapper` in a kernel's place. It has no address, so it is never part of a batch."""
+
+    kernel: CompiledKernel
+    wrapper: Callable[..., int]
+
+    @property
+    def source(self) -> str:
+        return self.kernel.source
+
+    @property
+    def schedule(self) -> object:
+        return self.kernel.schedule
+
+    def scratch_bytes(self, sizes: Sequence[int]) -> int:
+        return self.kernel.scratch_bytes(sizes)
+
+    def run(
+        self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
+    ) -> int:
+        return self.wrapper(tensors, sizes, scalars)
+
 
 # A kernel lives as long as some program that uses it.
 _compiled: weakref.WeakValueDictionary[Any, CompiledKernel] = weakref.WeakValueDictionary()
@@ -63,6 +93,15 @@ class Target(ABC):
     @property
     def compiles_on_any_thread(self) -> bool:
         return False
+
+    @property
+    def runs_natively(self) -> bool:
+        """Return whether kernels run on the hardware that they are for, and so can be tuned."""
+        return False
+
+    def with_config(self, config: Config, sizes: Sequence[int]) -> Target:
+        """Return a target that schedules a kernel by `config`, which was chosen for `sizes`."""
+        raise NotImplementedError
 
     def tf32_in(self, launch: Launch) -> bool | None:
         """Return torch's setting for tf32 that a kernel follows, or None if that cannot matter."""

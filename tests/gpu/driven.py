@@ -22,6 +22,7 @@ from dynabackend_codegen.gpu.loading import load
 from dynabackend_codegen.gpu.target import GpuKernel
 from tests.gpu.programs import failure_of
 from tests.support import compile_strict
+from tests.tuning.clock import MODE, clock, outcome
 
 TARGET = "cuda:90"
 PROGRAMS = {}
@@ -145,6 +146,19 @@ def a_kernel_beyond_the_devices_limits_raises(driver):
     without_memory = mock.patch("triton.compiler.compiler.max_shared_mem", return_value=0)
     with without_memory, pytest.raises(triton.OutOfResources):
         compiled(randn(1024))
+
+
+@program
+def tuning_passes_over_a_kernel_beyond_the_devices_limits(driver):
+    compiled, x = compile_strict(lambda x: x.amax(), target=TARGET, **MODE), randn(2048)
+    with clock():  # the default is loaded while there is room for it
+        compiled(x)
+    without_memory = mock.patch("triton.compiler.compiler.max_shared_mem", return_value=0)
+    with clock(1, out0=0.1), without_memory, torch.compiler.config.patch(cache_key_tag="again"):
+        again = compile_strict(lambda x: x.amax(), target=TARGET, **MODE)
+        again(x)
+    (trial,) = outcome(again).trials
+    assert trial.winner == "default" and "OutOfResources" in str(trial.rejected)
 
 
 def main():

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 from tests.gpu import streaming
-from tests.support import check, compare, compile_strict
+from tests.support import check, compare, compile_strict, own_kernels
+from tests.tuning.clock import MODE, clock, outcome
 
 PROGRAMS = dict(streaming.PROGRAMS)
 FUZZ_SEEDS = range(12)
@@ -146,6 +147,23 @@ def a_backward_pass_becomes_deterministic(device, **options):
     with deterministic():
         ours, eagers = (torch.autograd.grad(result, table, weights)[0] for result in results)
     assert torch.equal(ours, eagers) and len(compiled.fallbacks) == 1
+
+
+@program
+def tuning_covers_tiles_warps_and_pipelining(device, **options):
+    fn = lambda total, x, w: total.add_((x @ w).relu())
+    args = [randn(*shape, device=device) for shape in ((64, 64), (64, 96), (96, 64))]
+    compiled = compile_strict(fn, dynamic=True, **MODE, **options)
+    with clock(8, warps=0.5), pytest.MonkeyPatch.context() as monkeypatch:
+        own_kernels(monkeypatch)
+        compare(compiled, fn, *args, rtol=1e-4, atol=1e-4)
+    (trial,) = outcome(compiled).trials
+    ((launch, default),), ((_, tuned),) = (each.kernels.items() for each in compiled.compilations)
+    assert all(kind in " ".join(trial.seconds) for kind in ("block", "warps", "pipelining")), trial
+    assert "warps" in trial.winner and [*trial.rejected] == ["library"], trial
+    assert "tl.dot" in tuned.source and tuned.source != default.source
+    larger = [1000] * len(launch.sizes)
+    assert tuned.kernel.code_for(larger) == default.kernel.code_for(larger)
 
 
 def failure_of(test, *args, **options):

@@ -23,6 +23,7 @@ from dynabackend.runtime.seeds import seed_inputs, with_seeds_on_host
 from tests.gpu.orders import Network, check_all, steps
 from tests.gpu.stand_in_graphs import Device
 from tests.support import assert_same, compile_strict
+from tests.tuning.clock import clock, outcome
 
 pytestmark = pytest.mark.skipif(
     torch.cuda.is_available() or not torch.version.cuda, reason="needs a CUDA build and no device"
@@ -54,6 +55,15 @@ def test_a_steady_loop_is_captured_once(device):
         assert torch.equal(fn(x.normal_()), x * 2)
     assert (device.launches, device.captures, device.replays) == (1, 1, 4)
     assert device.workspace_clearings == 2  # no graph may keep one of cuBLAS's
+
+
+def test_the_tuned_program_is_the_one_that_is_captured(device):
+    fn, x = lambda x: x.sum(0) * 2, randn(5, 3)
+    with clock(library=0.1):
+        compiled = compile_strict(fn, target="cuda:90", mode="max-autotune")
+        for _ in range(4):
+            assert_same(compiled(x.normal_()), fn(x))
+    assert outcome(compiled).plan.graph.calls and (device.captures, device.replays) == (1, 3)
 
 
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.t()[1:], lambda x: x[:1].expand(3, 4)])

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from dynabackend.errors import FallbackWarning
 from dynabackend.shapes.types import TORCH_DTYPES
 from dynabackend.targets import gpu, selection
-from dynabackend.targets import gpu_tuning as autotuning
+from dynabackend.tuning import clocks
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
 from tests.codegen.gpu import cases
 from tests.codegen.gpu.building import Builder
@@ -213,7 +213,7 @@ def test_the_time_of_a_slow_host_is_not_the_devices(host_cycles, monkeypatch):
             queue(21)
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(autotuning, "spin_on_gpu", queue)
+    monkeypatch.setattr(clocks, "spin_on_gpu", queue)
     work, prepare = mock.Mock(side_effect=two_launches), mock.Mock()
-    assert autotuning.device_seconds(work, torch.device("meta"), prepare) == 42
+    assert clocks.device_seconds(work, torch.device("meta"), prepare) == 42
     assert prepare.call_count == work.call_count

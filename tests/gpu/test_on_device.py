@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from dynabackend.errors import FallbackWarning
-from dynabackend.targets.gpu_tuning import device_seconds
+from dynabackend.tuning.clocks import device_seconds
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
 from tests.codegen.gpu.cases import CASES, build
 from tests.codegen.gpu.interpreted import MARGINS, compare

@@ -169,4 +169,4 @@ def test_a_cpu_graph_loads_none_of_the_gpu_target():
     )
     loaded = run.stdout.split()
     assert "dynabackend.targets.cpu" in loaded
-    assert not [name for name in loaded if "gpu" in name or "autotuning" in name]
+    assert not [name for name in loaded if "gpu" in name or "tuning" in name]

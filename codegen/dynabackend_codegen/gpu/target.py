@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from dynabackend_codegen.choices import Policy, by_cost
+from dynabackend_codegen.choices import Policy, Space, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.gpu.ahead_of_time import Binary, compile_module, warm_up
 from dynabackend_codegen.gpu.arch import GpuArch
@@ -28,7 +28,7 @@ from dynabackend_codegen.gpu.schedule.extents import (
     power_of_two_above,
 )
 from dynabackend_codegen.gpu.schedule.stages import Schedule, Stage
-from dynabackend_codegen.gpu.schedule.staging import choose
+from dynabackend_codegen.gpu.schedule.staging import choose, space
 from dynabackend_codegen.gpu.schedule.tiling import Hardware
 from dynabackend_codegen.ir.kernel import Kernel
 from dynabackend_codegen.ir.sizes import estimate, is_static
@@ -78,7 +78,9 @@ class GpuKernel:
         machine: Machine | None = None,
         policy: Policy = by_cost,
         native: NativeLauncher | None = None,
+        policy_sizes: Sequence[int] | None = None,
     ) -> None:
+        """With `policy_sizes`, the policy applies only to their size class."""
         self.kernel, self.name, self.header = kernel, name, header
         self._gpu = Hardware(arch, machine or machine_of(arch, allow_tf32), allow_tf32)
         self._policy, self._native = policy, native
@@ -88,6 +90,7 @@ class GpuKernel:
         self._variants: dict[tuple[Schedule, frozenset[Stage]], _Variant] = {}
         self._by_sizes: dict[tuple[int, ...], _Variant] = {}
         self._likely = {size.name: estimate(size, kernel.hints) for size in kernel.sizes}
+        self._policy_class = None if policy_sizes is None else self._ceilings(policy_sizes)
         self._usual = self._variant(self._likely)
 
     @property
@@ -115,6 +118,10 @@ class GpuKernel:
         schedule, values = self._schedule_at(sizes)
         known = dict(zip(self.kernel.buffers, lengths, strict=False))
         return sum(s.bytes_moved(values, known) * s.runs(values) for s in schedule.stages)
+
+    def space(self, sizes: Sequence[int]) -> Space[Schedule]:
+        size_class = SizeClass(dict(zip(self._extents, self._ceilings(sizes), strict=True)))
+        return space(self.kernel, size_class, self._gpu)
 
     def code_for(self, sizes: Sequence[int]) -> str:
         """Return the text of the variant that a launch with `sizes` runs."""
@@ -159,11 +166,16 @@ class GpuKernel:
         schedule = self._variant(values).schedule
         return schedule, schedule.at_last_chunks(values)
 
+    def _ceilings(self, sizes: Iterable[int]) -> tuple[int, ...]:
+        values = dict(zip(self._likely, sizes, strict=True))
+        return tuple(power_of_two_above(evaluate(extent, values)) for extent in self._extents)
+
     def _variant(self, values: SizeValues) -> _Variant:
-        ceilings = tuple(power_of_two_above(evaluate(extent, values)) for extent in self._extents)
+        ceilings = self._ceilings(values.values())
         if ceilings not in self._schedules:
             sizes = SizeClass(dict(zip(self._extents, ceilings, strict=True)))
-            self._schedules[ceilings] = choose(self.kernel, sizes, self._gpu, self._policy)
+            policy = self._policy if self._policy_class in (None, ceilings) else by_cost
+            self._schedules[ceilings] = choose(self.kernel, sizes, self._gpu, policy)
         schedule = self._schedules[ceilings]
         values = schedule.at_last_chunks(values)
         wide = frozenset(stage for stage in schedule.stages if stage.needs_wide_indices(values))

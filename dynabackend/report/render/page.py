@@ -148,6 +148,8 @@ def _add_graph(
     _add_folded(panel, "All inputs", "\n".join(f"{i.name}: {i.type}" for i in graph.inputs))
     if graph.decisions:
         _add_folded(panel, "Decisions", "\n".join(text.decision_lines(graph.decisions)))
+    if graph.trials:
+        _add_folded(panel, "Trials", "\n".join(text.trial_lines(graph.trials)))
     for cost, identifiers in shown.items():
         _add_step(_panel(panels, identifiers.split()[0], text.cost_title(cost)), cost)
 

@@ -19,6 +19,7 @@ from dynabackend.report.findings import (
     grouped,
 )
 from dynabackend.report.ranking import Cost, folded, ranked
+from dynabackend.tuning.trials import Trial
 
 MOST_RANKED = 10
 _MOST_MATRICES = 4
@@ -44,6 +45,8 @@ def format_report(findings: Findings) -> str:
         blocks += [_indented(_step(group)) for group in grouped(graph.steps)]
         if graph.decisions:
             blocks.append(_indented(["decisions", *_indented(decision_lines(graph.decisions))]))
+        if graph.trials:
+            blocks.append(_indented(["trials", *_indented(trial_lines(graph.trials))]))
     for item in findings.graph_breaks:
         blocks.append([break_title(item), *_indented(_table(break_details(item)))])
     return "\n\n".join("\n".join(block) for block in blocks)
@@ -224,6 +227,19 @@ def decision_lines(decisions: Iterable[DecisionReport]) -> list[str]:
         for (subject, text), n in counts
         for line in _table({subject + f", {n} times" * (n > 1): text})
     ]
+
+
+def trial_lines(trials: Iterable[Trial]) -> list[str]:
+    """Return each trial's winner, and then its candidates from the quickest on."""
+    lines = []
+    for trial in trials:
+        timed = sorted(trial.seconds, key=trial.seconds.__getitem__)
+        rows = {name: format_seconds(trial.seconds[name]) for name in timed}
+        for name, reason in trial.rejected.items():
+            rows[name] = f"{rows[name]}, but " if name in rows else ""
+            rows[name] += f"rejected, as {reason}"
+        lines += [*_table({trial.region: f"{trial.winner} wins"}), *_indented(_table(rows))]
+    return lines
 
 
 def format_seconds(seconds: float | None) -> str:

@@ -7,7 +7,6 @@ from torch import randn
 
 from dynabackend.options import Options
 from dynabackend.pipeline import Pipeline
-from dynabackend.targets import cpu_tuning
 from dynabackend.targets.cpu import CpuTarget
 from dynabackend_codegen.choices import IllegalChoice, Supplied
 from dynabackend_codegen.cpu.host import named_host, native_host
@@ -169,18 +168,6 @@ def test_loops_split_at_any_depth(splits, dynamic):
     compare(compiled, weighted_mean, randn(205, 5), randn(300, 5), randn(300, 3))
     (kernel,) = seen[0].kernels.values()
     assert values.items() <= kernel.schedule.choices.printed.items()
-
-
-def test_max_autotune_times_schedules_once_and_remembers_the_best(monkeypatch, tmp_path):
-    monkeypatch.setenv("DYNABACKEND_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(cpu_tuning, "_SHORTEST_TUNED", 0)
-    monkeypatch.setattr(cpu_tuning, "_LEAST_GAIN", 0)  # so that every trial wins
-    args = randn(200, 5), randn(300, 5), randn(300, 3)
-    (compilation,) = check(weighted_mean, *args, mode="max-autotune").compilations
-    ((launch, tuned),) = compilation.kernels.items()
-    assert tuned.kernel.policy.values
-    monkeypatch.setattr(cpu_tuning, "_made_up", pytest.fail)
-    assert compilation.targets[launch].build(launch).source == tuned.source
 
 
 def test_a_product_that_feeds_another_is_blocked_along_the_axis_between_them():

@@ -1,0 +1,200 @@
+"""Tunes each variant of a graph in its first calls, and then puts the best program in its place."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from dynabackend.graph.graph import Node, Route, leaves
+from dynabackend.graph.values import Opaque
+from dynabackend.pipeline import Compilation, Pipeline
+from dynabackend.planning.plan import Plan
+from dynabackend.runtime.aten_graph import AtenGraph
+from dynabackend.runtime.draws import is_draw
+from dynabackend.runtime.executable import Executable, Request, Run, Tuned, define
+from dynabackend.torch_api.core import PROFILER_FLAG
+from dynabackend.torch_api.dynamo import current_stance
+from dynabackend.tuning import clocks
+from dynabackend.tuning.clocks import Clock, Work, wins
+from dynabackend.tuning.rounds import REFUSED, Round, bare, clock_on, compile_tuned, with_configs
+from dynabackend.tuning.trials import DEFAULT, Trial, Trials
+
+log = logging.getLogger(__name__)
+
+TUNED = "tuned"
+_MOST_ROUNDS = 3  # a round that moves ops to or from the library leaves new regions for the next
+_timing = threading.Lock()  # timings need the device to themselves
+
+
+@dataclass(frozen=True)
+class TuningPipeline(Pipeline):
+    software: str = ""  # it differs between versions of all code that a trial depends on
+
+    def finish(self, done: Compilation, graph: AtenGraph, request: Request) -> Executable | None:
+        untouched = replace(done, kernels=dict(done.kernels))  # an observer may change `done`
+        executable = super().finish(done, graph, request)
+        is_general = request.is_general or not request.pins_sizes  # no call stands for its sizes
+        is_wanted = self.options.autotune and not self.options.verify and request.tuned is None
+        if not (executable and is_wanted) or is_general:
+            return executable
+        if torch.are_deterministic_algorithms_enabled() or not (clock := self._clock(untouched)):
+            return executable
+        executable.is_storable = False
+        executable.tuning = _Tuner(self, graph, untouched, executable, clock).function
+        return executable
+
+    def compile_variant(self, graph: AtenGraph, request: Request) -> Compilation:
+        return with_configs(compile_tuned(self, graph, request), request.tuned or Tuned())
+
+    def _clock(self, done: Compilation) -> Clock | None:
+        """Return the clock of the device on which a plan works. A GPU goes before a CPU."""
+        results = leaves([node.result for node in done.plan.graph.calls])
+        devices = {x.device for x in (*done.plan.launches, *results) if hasattr(x, "device")}
+        for device in sorted(devices, key=lambda device: device.type == "cpu"):
+            if found := clock_on(self, device):
+                return found[1]
+        return None
+
+
+class _Tuner:
+    def __init__(
+        self,
+        pipeline: TuningPipeline,
+        graph: AtenGraph,
+        default: Compilation,
+        executable: Executable,
+        clock: Clock,
+    ) -> None:
+        self._pipeline, self._graph, self._clock = pipeline, graph, clock
+        self._default, self._executable = default, executable
+        self._trials = Trials(pipeline.software)
+        self._tuned, self._done = Tuned(), default
+        self._round: Round | None = None
+        self._rounds_left = _MOST_ROUNDS
+        self._seconds = 0.0
+
+    def function(self, executable: Executable, otherwise: Run, if_settings_differ: Run) -> Run:
+        """Return a function that tunes while it runs, and that becomes the tuned program."""
+        usual = replace(executable, tuning=None).function(otherwise, if_settings_differ)
+
+        def until_tuned(args: list[Any]) -> Any:
+            result = REFUSED
+            if _may_time() and _timing.acquire(blocking=False):
+                try:
+                    result = self._tune(args) if self._executable.tuning else REFUSED
+                finally:
+                    _timing.release()
+            if executable.tuning:
+                return usual(args) if result is REFUSED else result
+            _become(run, executable.function(otherwise, if_settings_differ))
+            return run(args) if result is REFUSED else result
+
+        run = define("def run(args):\n    return current(args)\n", {"current": until_tuned})
+        return run
+
+    def _tune(self, args: list[Any]) -> Any:
+        """Hold rounds. Return the call's result, or `REFUSED` if the call is still to be made."""
+        start, is_repeatable = time.perf_counter(), _is_repeatable(self._default.plan)
+        if (result := self._current_round().run([*args] if is_repeatable else args)) is REFUSED:
+            return REFUSED
+        try:
+            is_last = self._advance()
+            if is_repeatable:  # the remaining rounds need not wait for further calls
+                result = REFUSED
+                while not is_last:
+                    self._current_round().run([*args])
+                    is_last = self._advance()
+                self._confirm(args)
+        except Exception:
+            if self._pipeline.options.strict:
+                raise
+            log.info("a tuned plan has failed, so the default stays", exc_info=True)
+            self._tuned, self._done, is_last = Tuned(), self._default, True
+        self._seconds += time.perf_counter() - start
+        self._publish(is_last)
+        return result
+
+    def _current_round(self) -> Round:
+        if self._round is None:
+            self._round = Round(self._pipeline, self._graph, self._done, self._tuned, self._trials)
+        return self._round
+
+    def _advance(self) -> bool:
+        """Take up what the round has found, and return whether it was the last."""
+        ended, self._round = self._current_round(), None
+        self._rounds_left -= 1
+        if self._rounds_left > 0 and (tuned := ended.next_plan) != self._tuned:
+            self._done = compile_tuned(self._pipeline, self._graph, self._request(tuned))
+            self._tuned = tuned
+            return False
+        self._tuned = self._tuned._replace(configs=ended.configs)
+        self._done = with_configs(self._done, self._tuned)
+        return True
+
+    def _confirm(self, args: list[Any]) -> None:
+        """Race the whole programs, since a region that is timed alone finds other caches."""
+        if self._tuned == Tuned():
+            return
+        default, tuned = (bare(self._pipeline, x, self._graph) for x in (self._default, self._done))
+        device = next(iter(self._trials.held.values())).device
+        trial = self._trials.held[TUNED] = Trial("the whole graph", device, TUNED)
+        works = Work(DEFAULT, lambda: default([*args])), Work(TUNED, lambda: tuned([*args]))
+        wins(trial, self._clock, *works)
+        if trial.seconds[TUNED] > trial.seconds[DEFAULT]:
+            trial.winner, self._tuned, self._done = DEFAULT, Tuned(), self._default
+
+    def _publish(self, is_last: bool) -> None:
+        shown = replace(
+            self._done,
+            kernels=dict(self._done.kernels),
+            seconds=self._default.seconds | {"tuning": self._seconds},
+            trials=[*self._trials.held.values()],
+            replaces=self._default.inputs,
+        )
+        final = self._pipeline.finish(shown, self._graph, self._request(self._tuned))
+        if is_last and final:
+            when_tuned = self._executable.when_tuned
+            vars(self._executable).update(vars(final))
+            if when_tuned:
+                when_tuned()
+
+    def _request(self, tuned: Tuned) -> Request:
+        return self._executable.request._replace(tuned=tuned)
+
+
+def _may_time() -> bool:
+    return not (
+        torch.are_deterministic_algorithms_enabled()
+        or clocks.is_capturing()
+        or getattr(torch.autograd.profiler, PROFILER_FLAG)
+        or current_stance() in ("eager_on_recompile", "fail_on_recompile")
+    )
+
+
+def _is_repeatable(plan: Plan) -> bool:
+    """Return whether a run changes nothing, so that nobody can tell how many there were."""
+    graph = plan.graph
+    overwrites = any(x.origin is None for x in plan.destinations.values())
+    has_objects = any(isinstance(x, Opaque) for x in graph.inputs)
+    return not (graph.mutations or overwrites or has_objects) and all(map(_is_pure, graph.calls))
+
+
+def _is_pure(call: Node) -> bool:
+    namespace = getattr(call.op, "namespace", "aten" if call.route is Route.PYTHON else None)
+    has_effect = call.epoch or call.op_name.startswith("aten._print")
+    return namespace in ("aten", "prims") and not (
+        has_effect or is_draw(call.op, call.args, call.kwargs)
+    )
+
+
+def _become(function: Any, other: Any) -> None:
+    """Make a generated function do what `other` does. Its callers then pay for no further call."""
+    function.__globals__["current"] = other
+    if other.__code__.co_filename == function.__code__.co_filename:  # it is generated too
+        function.__globals__.update(other.__globals__)
+        function.__code__ = other.__code__
