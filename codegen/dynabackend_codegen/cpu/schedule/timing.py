@@ -50,7 +50,7 @@ class Timer:
     ) -> None:
         self.mapping, self.tree, self.sizes = mapping, tree, sizes
         self.host, self.machine, self.stage = host, machine, stage
-        self._accesses = {task: self._task.accesses for task in tree.paths}
+        self._accesses = {task: self._accesses_of(task) for task in tree.paths}
 
     def seconds(self, is_threaded: bool) -> float:
         machine, tree = self.machine, self.tree
