@@ -165,7 +165,7 @@ def _apply_differentiably(
             return _Eager(backward, keeps_grad_mode=True).run(*tangents, *saved)
 
     if is_differentiable_once(backward):
-        Traced.backward = staticmethod(once_differentiable(Traced.backward))  # type: ignore[method-assign]
+        Traced.backward = staticmethod(once_differentiable(Traced.backward))  # type: ignore[assignment]
     return Traced.apply(*args)
 
 

@@ -15,6 +15,8 @@ from dynabackend.torch_api.ops import OpOverload, is_mutating
 
 aten = torch.ops.aten
 
+States = Sequence[tuple[torch.device, Tensor]]  # of generators
+
 
 def count_draws(calls: Sequence[fx.Node]) -> int:
     """Return how many calls are of random ops, or hand one to a higher-order op."""
@@ -62,19 +64,18 @@ def generator_state(device: torch.device) -> Tensor:
     return torch.get_device_module(device).get_rng_state(device)
 
 
+def _set_generator_state(device: torch.device, state: Tensor) -> None:
+    if device.type in ("cpu", "meta"):
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
 @contextlib.contextmanager
-def rewound(device: torch.device, state: Tensor) -> Iterator[None]:
-    """Draw from an earlier state, as torch's checkpoints do. It serves draws that are not kept."""
-
-    def set_state(state: Tensor) -> None:
-        if device.type in ("cpu", "meta"):
-            torch.set_rng_state(state)
-        else:
-            torch.get_device_module(device).set_rng_state(state, device)
-
-    current = generator_state(device)
-    set_state(state)
-    try:
+def rewound(states: States) -> Iterator[None]:
+    """Draw from earlier states, as torch's checkpoints do. It serves draws that are not kept."""
+    with contextlib.ExitStack() as stack:
+        for device, state in states:
+            stack.callback(_set_generator_state, device, generator_state(device))
+            _set_generator_state(device, state)
         yield
-    finally:
-        set_state(current)

@@ -50,9 +50,10 @@ class Recovery(core.TorchDispatchMode):
         for tensor in changed:
             self._fill(tensor, object(), is_stale=True)
 
-    def learn(self, computed: Sequence[Any], saved: Sequence[Tensor]) -> None:
+    def learn(self, computed: Sequence[Any], saved: Sequence[Any]) -> None:
         """Take the tensors that the forward graph computes now, and those that it saved."""
-        for now, then in zip(computed, saved, strict=True):
+        tensors = ([x for x in each if isinstance(x, Tensor)] for each in (computed, saved))
+        for now, then in zip(*tensors, strict=True):
             (name, layout, is_stale), value = self._found(now), then.detach()
             if _layout(now) != layout:  # it is a view, which must show all of the result
                 if now.nbytes != now.untyped_storage().nbytes() or not core.is_dense(now):

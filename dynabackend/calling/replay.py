@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,13 @@ from dynabackend.calling.eager import (
 )
 from dynabackend.calling.gradients import CompiledGradients, Compiler, Gradients
 from dynabackend.calling.held import Held, rejoined, with_strides
-from dynabackend.calling.randomness import ReusingDraws, count_draws, generator_state, rewound
+from dynabackend.calling.randomness import (
+    ReusingDraws,
+    States,
+    count_draws,
+    generator_state,
+    rewound,
+)
 from dynabackend.calling.summary import JointSummary
 from dynabackend.importing.signature import is_plain
 from dynabackend.runtime.aten_graph import AtenGraph
@@ -128,9 +134,8 @@ class Replay:
             ctx.call = Call(held, versions, borrowed, [], [])
             return self.compiled_forward(ctx, *args)
         draws: list[Any] = []
-        ctx.call = Call(
-            held, versions, borrowed, [*map(generator_state, self.random_devices)], draws
-        )
+        generators = [*map(generator_state, self.random_devices)]
+        ctx.call = Call(held, versions, borrowed, generators, draws)
         results = keeping_draws(draws, self.compiled_forward, ctx, *args)
         plain = (x for x in results if isinstance(x, Tensor) and is_plain(x)) if draws else ()
         returned = [x.untyped_storage() for x in plain]
@@ -158,28 +163,20 @@ class Replay:
             raise Refusal("an input was modified in place after the call")
         has_draws = not self.random_devices or len(call.draws) == self._draw_count
         states = [] if has_draws else [*zip(self.random_devices, call.generators, strict=True)]
-
-        def drawing_again(function: Callable[..., Any], *args: Any) -> Any:
-            with contextlib.ExitStack() as modes:
-                for device, state in states:
-                    modes.enter_context(rewound(device, state))
-                return function(*args)
-
         with core.outside_vmap(), torch.enable_grad():
             inputs = [*map(_restored, call.args)]
             draws = [*map(_restored, call.draws)] if has_draws else []
             saved = wrappers.saved_by(ctx) if call.borrowed else []
             # A write through `.data` leaves no trace, so the values themselves are compared.
-            is_changed = call.borrowed and not drawing_again(
-                self._saves, saved, call, inputs, draws
-            )
+            with rewound(states):
+                is_changed = call.borrowed and not self._saves(saved, call, inputs, draws)
         if is_changed:
-            found = self._recover(call, inputs, draws, saved, tangents, wanted, drawing_again)
+            found = self._recover(call, inputs, draws, states, saved, tangents, wanted)
         else:
-            differentiate = (
-                self.compiled if compiles and self._is_traceable else self._differentiate
-            )
-            found = drawing_again(differentiate, [*inputs, *draws], tangents, wanted)
+            compiles &= self._is_traceable
+            with rewound(states):
+                differentiate = self.compiled if compiles else self._differentiate
+                found = differentiate([*inputs, *draws], tangents, wanted)
         return tuple(map(dict(zip(wanted, found, strict=True)).get, range(len(inputs))))
 
     @functools.cached_property
@@ -212,10 +209,10 @@ class Replay:
         call: Call,
         inputs: list[Any],
         draws: list[Tensor],
+        states: States,
         saved: list[Any],
         tangents: Gradients,
         wanted: Sequence[int],
-        drawing_again: Callable[..., Any],
     ) -> Gradients:
         """Differentiate eagerly, with saved values in place of what changed inputs give."""
         if not recovery.can_follow(self.graph.module, inputs):
@@ -227,18 +224,15 @@ class Replay:
                 for n in call.borrowed:
                     args[n] = _private(args[n])
                 follower = recovery.Recovery([args[n] for n in call.borrowed])
-                with follower, ReusingDraws(draws) if draws else contextlib.nullcontext():
+                with follower, ReusingDraws(draws), rewound(states):
                     copies = [x.clone() if n in self.mutated else x for n, x in enumerate(args)]
-                    results = drawing_again(fx.Interpreter(self.graph.module).run, *copies)
-                computed = [
-                    x for x in results[self.metadata.num_forward :] if isinstance(x, Tensor)
-                ]
-                follower.learn(computed, [x for x in saved if isinstance(x, Tensor)])
+                    results = fx.Interpreter(self.graph.module).run(*copies)
+                follower.learn(results[self.metadata.num_forward :], saved)
                 for n, x in enumerate(inputs):
                     if isinstance(x, Tensor) and x.requires_grad:
                         args[n] = rejoined(args[n], x)
-                with follower.watching():
-                    outputs = drawing_again(self._outputs, [*args, *draws])
+                with follower.watching(), rewound(states):
+                    outputs = self._outputs([*args, *draws])
             return _backward(outputs, tangents, [args[n] for n in wanted], create_graph)
         except Exception as error:  # the new values may also be ones that an op refuses
             raise Refusal(recovery.REASON) from error

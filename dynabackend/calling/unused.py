@@ -78,7 +78,7 @@ class Unused:
 
 def _zeros_like(x: Any) -> Callable[[], Any]:
     """Return a function that makes a zero tangent for `x`, and does not keep its values alive."""
-    if core.is_traceable_wrapper_subclass(x):
+    if hasattr(x, "__tensor_flatten__"):
         names, context = x.detach().__tensor_flatten__()
         parts = {name: _zeros_like(getattr(x, name)) for name in names}
         make, layout = type(x).__tensor_unflatten__, (x.shape, x.stride())

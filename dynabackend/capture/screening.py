@@ -197,7 +197,7 @@ def _part(node: fx.Node, written: Tensor) -> Tensor:
     """Return the view that an assignment writes to, or else the whole of what a call writes."""
     if node.target is not operator.setitem:
         return written
-    index = fx.map_arg(node.args[1], lambda x: x.meta.get("example_value"))
+    index: Any = fx.map_arg(node.args[1], lambda x: x.meta.get("example_value"))
     if any(
         isinstance(x, Tensor | list | bool) for x in (index if type(index) is tuple else [index])
     ):

@@ -102,7 +102,7 @@ def _calling(
         is_repeatable=not any(map(has_effect, first.module.graph.nodes)),
         direct=DirectCall.of(metadata) if is_direct else None,
         overlap_test=quick_overlap_test(examples, first.examples, mutated) if is_direct else None,
-        joint=joint and _summary(joint),
+        joint=_summary(joint) if joint else None,
     )
 
 

@@ -13,8 +13,8 @@ from fractions import Fraction
 
 import torch
 
-from dynabackend.graph.graph import Graph, Node, tensors_in
-from dynabackend.graph.values import Assembled, Computed, Read, Stored, Tensor, Write
+from dynabackend.graph.graph import Graph, Node, Route, tensors_in
+from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write
 from dynabackend.ops.registry import Context
 from dynabackend.planning.fusion.planner import Layout
 from dynabackend.planning.fusion.region import Region
@@ -26,6 +26,7 @@ from dynabackend_codegen.ir.dtypes import I64
 from dynabackend_codegen.ir.expr import TRUE, Check, Reduce, check, const, where
 from dynabackend_codegen.ir.index import Var, in_order, linear
 from dynabackend_codegen.ir.sizes import Size, product
+from dynabackend_codegen.ir.traversal import postorder
 
 
 @dataclass
@@ -65,16 +66,20 @@ class Failures:
         whole = {tensor for region in layout.regions for tensor in region.stores}
         for region in layout.regions:
             for read in region.definitions if region.can_fail else ():
-                if read.tensor in self._checks and self._covers(region, read):
+                if (
+                    isinstance(read, Read)
+                    and read.tensor in self._checks
+                    and self._covers(region, read)
+                ):
                     whole.add(read.tensor)
         # A kernel may still have lost a check, with a value that a constant made needless.
         kept = {
             (n, f) for launch in plan.launches for f in launch.kernel.faults for n in launch.nodes
         }
         for node, tensors in self._origins.items():
-            for tensor in tensors:
-                is_kept = all((node, each.fault) in kept for each in self._checks[tensor])
-                if not (isinstance(tensor, Stored) or (tensor in whole and is_kept)):
+            for tensor in tensors if node.route is Route.LOWERED else ():
+                lost = [each for each in self._checks[tensor] if (node, each.fault) not in kept]
+                if tensor not in whole or any(map(_depends_on_data, lost)):
                     yield node
 
     def _covers(self, region: Region, read: Read) -> bool:
@@ -100,7 +105,7 @@ class Failures:
 
         They are repaired by repeating the call eagerly, unless `Plan.fails_after_updating`.
         """
-        targets = {mutation.target for mutation in plan.graph.mutations}
+        targets: set[Tensor] = {mutation.target for mutation in plan.graph.mutations}
         written: set[Tensor] = set()
         for step in plan.steps:
             own: set[Tensor] = set()
@@ -119,6 +124,19 @@ class Failures:
                 if not is_due or (plan.fails_after_updating and written != targets):
                     return False
         return True
+
+
+def _depends_on_data(test: Check) -> bool:
+    """Return whether a check reads memory. One that does not may have been proved and removed."""
+    pending = [node.tensor for node in postorder([test.ok]) if isinstance(node, Read)]
+    seen = set(pending)
+    while pending:
+        if not isinstance(tensor := pending.pop(), Computed | Assembled):
+            return True
+        fresh = {read.tensor for read in tensor.reads} - seen
+        seen |= fresh
+        pending += fresh
+    return False
 
 
 def _at_most(tensor: Tensor, a: Size, b: Size) -> bool:

@@ -14,7 +14,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from dynabackend.calling import replay
 from dynabackend.errors import FallbackWarning
 from tests.support import assert_same, check, compile_strict
 
@@ -119,7 +118,7 @@ def test_a_replay_reuses_the_draws_and_leaves_the_generator_alone(name, monkeypa
         y, noise = fn(x)
         noise.zero_()
         with monkeypatch.context() as patch:
-            patch.setattr(replay, "rewound", None)
+            patch.setattr(torch, "set_rng_state", None)
             found.append((DERIVATIVES[name](y, x), torch.rand(3)))
     assert_same(*found, strides=False)
     assert compiled.launches

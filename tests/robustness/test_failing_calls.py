@@ -158,7 +158,7 @@ def test_elements_that_go_unused_are_checked(name):
 def test_a_lookup_that_is_used_whole_needs_no_kernel_for_its_check():
     def fn(x, i):
         joined = torch.cat([x[i], F.embedding(i.flip(0), x)], 1).sum(1)
-        return joined + x[i + 1][:, 0] + torch.cat([x[i + 2], x]).sum()
+        return joined + x[torch.arange(2)][:, 1] + x[i + 1][:, 0] + torch.cat([x[i + 2], x]).sum()
 
     compiled = check(fn, randn(10, 4), torch.tensor([1, 2]))
     assert not compiled.compilations[0].plan.graph.checks
