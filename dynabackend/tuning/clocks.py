@@ -53,7 +53,8 @@ def race(clock: Clock, holder: Work, challenger: Work) -> Race:
 def wins(trial: Trial, clock: Clock, holder: Work, challenger: Work) -> bool:
     """Hold a race, note its times in `trial`, and return whether the challenger has won."""
     result = race(clock, holder, challenger)
-    trial.seconds |= {holder.name: result.holder, challenger.name: result.challenger}
+    for work, seconds in zip((holder, challenger), result, strict=True):
+        trial.seconds[work.name] = min(seconds, trial.seconds.get(work.name, math.inf))
     return result.is_won
 
 
