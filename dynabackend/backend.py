@@ -14,6 +14,7 @@ from dynabackend.driver import drive
 from dynabackend.errors import FallbackWarning, LeftToEager, TracingFailed
 from dynabackend.options import parse_options
 from dynabackend.runtime import recycling
+from dynabackend.runtime.compiling import import_ahead
 from dynabackend.saved import SavedFunction
 from dynabackend.torch_api.wrappers import is_compiling_ahead
 
@@ -44,3 +45,4 @@ def backend(
 
 
 backend.reset = recycling.release  # type: ignore[attr-defined]  # `torch._dynamo.reset` calls it
+import_ahead()

@@ -112,8 +112,8 @@ class _Module:
             texts += _members(module, vars(each), False, depth, None if depth else each)
         self.digest = _digest(texts)
         for table in self.op_tables:
-            if not _described.keys() >= {*map(id, table.values())}:
-                _refuse_foreign(x for op, x in list(table.items()) if registrations.is_torchs(op))
+            unknown = [(op, x) for op, x in list(table.items()) if id(x) not in _described]
+            _refuse_foreign(x for op, x in unknown if registrations.is_torchs(op))
 
 
 _seen: dict[str, _Module] = {}

@@ -1,6 +1,7 @@
 """The state of the process in which graphs are traced and compiled."""
 
 import functools
+import gc
 import sys
 import threading
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import torch
 
 from dynabackend.runtime.collector import paused_collection
 from dynabackend.torch_api.core import without_dispatch_modes
+from dynabackend.torch_api.dynamo import import_backend_wrapper
 from dynabackend.torch_api.ops import compile_lock
 from dynabackend_codegen.locks import undone_in_children
 
@@ -21,7 +23,7 @@ def compiling() -> Iterator[None]:
     """Hold the compile lock, and change nothing that another thread or a forked child can see."""
     with compile_lock, undone_in_children(_free_cached_properties), ExitStack() as stack:
         # Compiling makes many objects that live on, and each full collection visits all of torch's.
-        if threading.active_count() == 1:
+        if _is_alone():
             stack.enter_context(paused_collection())
         # Constants keep their values, so that the same code suits calls in either mode.
         if _flushes_denormals():
@@ -30,6 +32,21 @@ def compiling() -> Iterator[None]:
             torch.set_flush_denormal(False)  # for this thread alone
             stack.callback(torch.set_flush_denormal, True)
         yield
+
+
+def import_ahead() -> None:
+    """Make the imports that Dynamo is about to, and spare the collector their many objects."""
+    if _is_alone() and gc.isenabled() and not gc.get_freeze_count():
+        gc.collect(1)
+        with paused_collection():
+            import_backend_wrapper()
+            # They live on. This makes them old, without the visits that would otherwise do so.
+            gc.freeze()
+            gc.unfreeze()
+
+
+def _is_alone() -> bool:
+    return threading.active_count() == 1
 
 
 def _flushes_denormals() -> bool:

@@ -51,3 +51,9 @@ def takes_size_guards() -> bool:
 @required()
 def uncompiled(module: Any) -> Any:
     return uncompiled(module._orig_mod) if isinstance(module, OptimizedModule) else module
+
+
+@required()
+def import_backend_wrapper() -> None:
+    """Import what `torch.compile` puts around any backend, which takes hundreds of modules."""
+    from torch._dynamo.repro import after_dynamo
