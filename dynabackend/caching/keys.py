@@ -143,8 +143,7 @@ def _custom_calls(module: fx.GraphModule, names: str) -> Iterator[Any]:
         target: Any = node.target
         if not isinstance(target, OpOverload | OpOverloadPacket) or registrations.is_torchs(target):
             continue
-        is_packet = isinstance(target, OpOverloadPacket)
-        ops = [getattr(target, name) for name in target.overloads()] if is_packet else [target]
+        ops = [target] if isinstance(target, OpOverload) else [getattr(target, x) for x in target]
         seen = [each.meta.get("example_value") for each in (node, *node.all_input_nodes)]
         values = core.tree_leaves(seen)
         needs_gradients = any(getattr(x, "requires_grad", False) for x in values)

@@ -191,12 +191,13 @@ _ops_watch: list[_Watch] = []
 
 
 def _refuse_foreign(rules: Iterable[Any]) -> None:
-    try:
-        for rule in rules:
+    for rule in rules:
+        try:
             if id(rule) not in _described and callable(rule):
                 _described[id(rule)] = describe(rule), rule
-    except Foreign as error:
-        raise NotStorable(f"a rule for one of torch's ops is {error}") from None
+        except Foreign as error:
+            if error.package != "dynabackend":  # every key covers our own source
+                raise NotStorable(f"a rule for one of torch's ops is {error}") from None
 
 
 def _refuse_foreign_kernels() -> None:
