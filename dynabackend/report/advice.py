@@ -26,6 +26,7 @@ _FOR_BOUNDARIES = {
 _FOR_FALLBACKS = {
     "max-autotune": "nothing: its trial is in this report",
     "failed with": "this is a bug in dynabackend; the option strict=True gives its traceback",
+    "its body calls": "write the step with ops that fuse, so that the whole loop is one kernel",
     "depends on data": "keep shapes fixed, with torch.where or a mask, to fuse across it",
     "no kernels are generated": "use a real dtype on a CPU or CUDA device",
     "not a plain strided tensor": "pass a dense tensor: to_dense(), resolve_conj(), resolve_neg()",

@@ -20,14 +20,16 @@ def moved_by_kernel(launch: Launch, env: SizeEnv) -> int:
     sizes = dict(zip(kernel.sizes, map(env.estimate, launch.sizes), strict=True))
     tensors = dict(zip(kernel.buffers, launch.tensors, strict=True))
     loaded, stored = Counter[Buffer](), Counter[Buffer]()
-    for nest in kernel.nests:
+    size = lambda extent: estimate(extent, sizes)
+    for nest, rounds in zip(kernel.nests, kernel.rounds(size), strict=True):
         for load in (node for node in nest.nodes if isinstance(node, Load)):
-            loaded[load.buffer] += math.prod(estimate(var.extent, sizes) for var in load.free)
+            loaded[load.buffer] += rounds * math.prod(size(var.extent) for var in load.free)
         for store in nest.stores:
-            stored[store.buffer] += math.prod(estimate(var.extent, sizes) for var in store.over)
+            stored[store.buffer] += rounds * math.prod(size(var.extent) for var in store.over)
     return sum(
         min(count * buffer.dtype.itemsize, nbytes(tensors[buffer]))
         for buffer, count in (*loaded.items(), *stored.items())
+        if buffer in tensors  # the state of a recurrence stays in cache
     )
 
 
@@ -52,7 +54,11 @@ def moved_by_plan(plan: Plan) -> int:
     graph = plan.graph
     copies = [update.value for update in graph.mutations if update.value not in plan.destinations]
     in_kernels = sum(moved_by_kernel(launch, graph.env) for launch in plan.launches)
-    return in_kernels + sum(map(moved_by_op, graph.calls)) + 2 * sum(map(nbytes, copies))
+    return (
+        in_kernels
+        + sum(moved_by_op(x) for x in graph.calls if x.route is not Route.LOOP)
+        + 2 * sum(map(nbytes, copies))
+    )
 
 
 def moved_by_eager(graph: Graph) -> int:

@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from dynabackend.graph.graph import Graph, Node, Route, map_leaves, may_alias
-from dynabackend.graph.values import Tensor, View
+from dynabackend.graph.values import Produced, Tensor, View
 from dynabackend.shapes.env import Scalar
 from dynabackend.targets import memory
 from dynabackend.torch_api.core import TorchDispatchMode, tree_leaves
@@ -37,7 +37,7 @@ def producers_and_results(graph: Graph) -> tuple[Producers, dict[Tensor, Tensor]
     results: dict[Tensor, Tensor] = {}
     for node in graph.nodes:
         for tensor, subscripts in _subscripted(node.result) if node.route is Route.LOWERED else ():
-            if tensor.serial > node.serial:
+            if tensor.serial > node.serial and not isinstance(tensor, Produced):
                 producers.setdefault(tensor, (node, subscripts))
             if tensor.base.origin is node:
                 results.setdefault(tensor.base, tensor)

@@ -100,7 +100,8 @@ def torchs_ops() -> tuple[list[Any], list[dict[str, Any]]]:
 
     Whatever has been put in the place of an op is among them.
     """
-    ops, tables = [*_higher_order_ops.values()], [_higher_order_ops]
+    is_ours = lambda op: type(op).__module__.startswith("dynabackend.")  # our source is in the key
+    ops, tables = [x for x in _higher_order_ops.values() if not is_ours(x)], [_higher_order_ops]
     for namespace in TORCHS_NAMESPACES:
         tables.append(vars(getattr(torch.ops, namespace)))
         for name, packet in list(tables[-1].items()):

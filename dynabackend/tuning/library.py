@@ -48,6 +48,8 @@ class Rivals:
         self, launch: Launch, tensors: Sequence[torch.Tensor], variables: Mapping[str, Any]
     ) -> Rival:
         """Return the rival of a launch on `tensors`, or raise `Rejected` if it may have none."""
+        if launch.kernel.recurrence:
+            raise Rejected("ATen has no kernel for a recurrence")
         replay, results = self._replay(launch, tensors, variables)
         nodes = [node for node in replay.nodes if not may_alias(node.op)]
         parts = (part for nest in launch.kernel.nests for part in nest.nodes)
