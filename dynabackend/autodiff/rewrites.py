@@ -40,19 +40,22 @@ def expose_row_statistics(joint: Joint, facts: Facts) -> bool:
     """Spell out each softmax of a matrix that need not be stored, so that its sums can be saved."""
     ops = (aten._softmax.default, aten._log_softmax.default)
 
-    def is_large_product(x: Any) -> bool:
-        machine, behind = (
-            facts.machine(x),
-            ancestors([x], lambda n: facts.forms[n] in (Form.VIEW, Form.ELEMENTWISE)),
-        )
-        is_large = machine is not None and estimated_bytes(x) > machine.cache_bytes
-        return is_large and any(facts.forms[node] is Form.PRODUCT for node in behind)
+    def spares_a_large_matrix(node: fx.Node) -> bool:
+        x = node.all_input_nodes[0]
+        machine = facts.machine(x)
+        if machine is None or estimated_bytes(x) <= machine.cache_bytes:
+            return False
+        # A loss reads one element of each row, and the gradient can start from the logits.
+        if machine.matrix_units and node.target is aten._log_softmax.default:
+            return True
+        behind = ancestors([x], lambda n: facts.forms[n] in (Form.VIEW, Form.ELEMENTWISE))
+        return any(facts.forms[each] is Form.PRODUCT for each in behind)
 
     found = [
         node
         for node in joint.nodes
         if node in joint.forward and node.target in ops
-        if not node.args[2] and (node in facts.pairwise or is_large_product(node.args[0]))
+        if not node.args[2] and (node in facts.pairwise or spares_a_large_matrix(node))
     ]
     for node in found:
         _spell_out_softmax(node)

@@ -10,7 +10,7 @@ from dynabackend_codegen.gpu.schedule.extents import SizeClass, ceil_div
 from dynabackend_codegen.gpu.schedule.products import factors, is_pairwise, must_be_product
 from dynabackend_codegen.gpu.schedule.stages import LoopMapping, MappingKind
 from dynabackend_codegen.gpu.schedule.tiling import Tiling, adjacent_variable
-from dynabackend_codegen.ir.expr import Buffer, Expr, Load, Reduce, Scan
+from dynabackend_codegen.ir.expr import Buffer, Check, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Nest, Store
 from dynabackend_codegen.ir.reducers import EXP_SUMS
@@ -90,7 +90,19 @@ class Hoister:
             return repeats > 0 and choices.flag(f"hoist.{names[node]}", is_costly)
 
         early = _outermost(body, lambda x: _cannot_stay(x, tiling, mappings) or is_repeated(x))
-        return early or self._repeated_factors(tiling, mappings, choices)
+        return (
+            early or self._checks(body, tiling) or self._repeated_factors(tiling, mappings, choices)
+        )
+
+    def _checks(self, body: Nest, tiling: Tiling) -> list[Expr]:
+        """Find the checks of single rows beside a product, which an assertion would serialise."""
+        if not any(product.column for product in tiling.products.values()):
+            return []
+        pairs = [set(product.sides) for product in tiling.products.values() if product.column]
+        is_per_row = lambda x: (
+            not any(sides <= loops_of(y) for y in postorder([x]) for sides in pairs)
+        )
+        return _outermost(body, lambda node: isinstance(node, Check) and is_per_row(node))
 
     def _repeated_factors(
         self, tiling: Tiling, mappings: dict[Var, LoopMapping], choices: Choices

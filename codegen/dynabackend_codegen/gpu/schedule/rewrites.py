@@ -23,8 +23,8 @@ from dynabackend_codegen.gpu.schedule.stages import has_fixed_order
 from dynabackend_codegen.gpu.schedule.tiling import adjacent_variable, is_sequential
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import prims, reducers
-from dynabackend_codegen.ir.dtypes import I32
-from dynabackend_codegen.ir.expr import Apply, Const, Expr, Load, Reduce, Scan, loops_of
+from dynabackend_codegen.ir.dtypes import I32, I64
+from dynabackend_codegen.ir.expr import Apply, Check, Const, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var, as_index, unflatten
 from dynabackend_codegen.ir.kernel import Nest, Store
 from dynabackend_codegen.ir.sizes import is_static, product
@@ -35,6 +35,7 @@ from dynabackend_codegen.staging.softmax import Rules, in_one_pass, in_two_passe
 
 _LONGEST_UNROLLED = 8
 _LONGEST_HELD = 64  # the passes of a softmax over a shorter row run in registers
+_LONGEST_LOADED_ONCE = 8192  # and so do those over a row from memory, which takes no tile of pairs
 _MOST_UNROLLED_NODES = 600
 _VECTOR_ELEMENTS = 8
 
@@ -43,7 +44,8 @@ def prepare(
     nest: Nest, sizes: SizeClass, tensor_cores: Collection[Precision], choices: Choices
 ) -> Nest:
     nest = _drop_empty_loops(nest, sizes)
-    nest = in_one_pass(nest.rewritten(Rewriter(after=_without_division)), _softmax_rules(sizes))
+    simplify = lambda node: _without_one_hot_sum(_without_division(node), sizes)
+    nest = in_one_pass(nest.rewritten(Rewriter(after=simplify)), _softmax_rules(sizes))
     nest = nest.rewritten(Rewriter(after=lambda node: _widen_narrow_reduction(_in_lanes(node))))
     nest = _unroll_short_variables(nest, sizes, choices)
     # A variable has one block size, and sequential reductions must not impose theirs.
@@ -52,11 +54,11 @@ def prepare(
 
 
 def _softmax_rules(sizes: SizeClass) -> Rules:
-    """A softmax over pairwise values takes one pass, so that each is computed once."""
+    """A softmax over pairwise values or a long row finds its maximum and sum in one pass."""
 
     def takes_row(top: Reduce) -> bool:
-        is_long = len(top.over) == 1 and sizes.points(top.over) > _LONGEST_HELD
-        return is_long and is_pairwise(top.args[0], top.over[0])
+        longest = _LONGEST_HELD if is_pairwise(top.args[0], top.over[0]) else _LONGEST_LOADED_ONCE
+        return len(top.over) == 1 and sizes.points(top.over) > longest
 
     def takes_product(node: Reduce, columns: frozenset[Var]) -> bool:
         found = product_axes(node, sizes)
@@ -108,6 +110,22 @@ def _without_division(node: Expr) -> Expr:
                 return ir.const(dividend.value / divisor, node.dtype)
             if abs(math.frexp(divisor)[0]) == 0.5:
                 return dividend * (1 / divisor)
+    return node
+
+
+def _without_one_hot_sum(node: Expr, sizes: SizeClass) -> Expr:
+    """Fold the sum of a row that is zero but at one place, as the gradient of a gather is."""
+    match node:
+        case Reduce(
+            reducers.SUM,
+            (var,),
+            (Apply(prims.SELECT, (Apply(prims.EQ, sides), value, Const(value=0))),),
+        ) if var not in value.free and not var.limit and sizes.ceiling(var) <= I32.highest:
+            place = ir.position(var.index)
+            for counter, wanted in (sides, sides[::-1]):
+                if counter in (place, place.to(I32)) and var not in wanted.free:
+                    is_hit = (wanted >= 0) & (wanted.to(I64) < ir.position(var.extent))
+                    return ir.where(is_hit, value, 0) + 0
     return node
 
 
@@ -231,7 +249,8 @@ def _merge_ragged_rows(nest: Nest, choices: Choices) -> Nest:
         if node.free.issuperset(run):
             return isinstance(node, Load) and adjacent_variable(node.index) is not run[-1]
         # A tile would share this value among its rows or columns.
-        return isinstance(node, Apply) and node.prim.is_math and not node.free.isdisjoint(run)
+        is_costly = isinstance(node, Check) or (isinstance(node, Apply) and node.prim.is_math)
+        return is_costly and not node.free.isdisjoint(run)
 
     if not choices.flag("merge_rows", not any(map(needs_tiles, nest.nodes))):
         return nest

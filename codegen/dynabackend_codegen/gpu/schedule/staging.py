@@ -66,6 +66,8 @@ _PROGRAMS_PER_PROCESSOR = 4
 _LANES = 32  # the least that a program takes of a contiguous variable
 _LAUNCHES_WORTH_SKIPPING = 1024  # tensor cores get through terms far faster than other loops
 _FEWEST_CHUNK_ROWS = 256  # with fewer, reading the other factor takes longer than multiplying
+_MOST_CHUNK_ROWS = 4096  # these give a product of any width enough large tiles
+_CACHES_IN_A_CHUNK = 32
 _SHORTEST_SCAN_CHUNK = 2048
 _SHORTEST_SPLIT = 256
 # The choices that are worth timing, the weightiest first.
@@ -236,9 +238,8 @@ class _Planner:
         if not choices.flag("chunk", True):
             return None
         row_bytes = self._sizes.points(factor.free - {row}) * factor.dtype.itemsize
-        step = max(
-            power_of_two_below(self._gpu.machine.cache_bytes // row_bytes), _FEWEST_CHUNK_ROWS
-        )
+        fitting = _CACHES_IN_A_CHUNK * self._gpu.machine.cache_bytes // row_bytes
+        step = min(max(power_of_two_below(fitting), _FEWEST_CHUNK_ROWS), _MOST_CHUNK_ROWS)
         if self._chunked is None:
             step = choices.take("chunk_rows", step, lambda: powers_of_two(16, step))
         if self._chunked or self._sizes.ceiling(row) <= step:
