@@ -15,6 +15,7 @@ from dynabackend.autodiff.rewrites import (
     with_channels_last,
 )
 from dynabackend.autodiff.saving import choose_saved
+from dynabackend.autodiff.softmax_products import shorten_softmax_gradients
 from dynabackend.graph.graph import leaves
 from dynabackend.importing.importer import REPLICATED
 from dynabackend.ops.registry import aten
@@ -33,7 +34,8 @@ def partition(
     partitioners.force_save_bw_mutation_src(module)
     expose_normalisation(module.graph)
     joint, facts = Joint(module, num_fwd_outputs), Facts(module, analyse)
-    if expose_selections(joint, facts) | expose_row_statistics(joint, facts):
+    rewrites = (expose_selections, shorten_softmax_gradients, expose_row_statistics)
+    if sum(rewrite(joint, facts) for rewrite in rewrites):
         joint, facts = Joint(module, num_fwd_outputs), Facts(module, analyse)
     saving = choose_saved(joint, facts, memory_budget_of(module))
     numbers = [node for node in saving.saved if isinstance(node.meta.get("val"), _NUMBERS)]

@@ -15,7 +15,7 @@ from dynabackend.ops.registry import Form, aten
 from dynabackend.torch_api.aot import detect_fake_mode, must_recompute
 
 
-def _call(graph: fx.Graph, like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+def call_like(graph: fx.Graph, like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """A new node that belongs to the same line of the user's program as `like`."""
     node = graph.call_function(op, args, kwargs)
     operands = fx.map_arg(args, lambda operand: operand.meta["val"])
@@ -29,8 +29,10 @@ def with_channels_last(node: fx.Node) -> fx.Node:
     """Return a copy of an image to save in its place. Planning makes the copies free."""
     graph, users = node.graph, list(node.users)
     with graph.inserting_before(node.next):
-        saved = _call(graph, node, aten.clone.default, node, memory_format=torch.channels_last)
-        back = _call(graph, node, aten.clone.default, saved, memory_format=torch.contiguous_format)
+        saved = call_like(graph, node, aten.clone.default, node, memory_format=torch.channels_last)
+        back = call_like(
+            graph, node, aten.clone.default, saved, memory_format=torch.contiguous_format
+        )
     for user in users:
         user.replace_input_with(node, back)
     return saved
@@ -64,7 +66,7 @@ def expose_row_statistics(joint: Joint, facts: Facts) -> bool:
 
 def _spell_out_softmax(node: fx.Node) -> None:
     def call(op: Any, *args: Any) -> fx.Node:
-        return _call(node.graph, node, op, *args)
+        return call_like(node.graph, node, op, *args)
 
     x, dim, _ = node.args
     dtype, convert = node.meta["val"].dtype, torch.ops.prims.convert_element_type.default
@@ -132,7 +134,7 @@ def expose_normalisation(graph: fx.Graph) -> None:
         with graph.inserting_before(max(parts.values()).next):
 
             def call(op: Any, *args: Any) -> fx.Node:
-                return _call(graph, parts[0], op, *args)
+                return call_like(graph, parts[0], op, *args)
 
             def by_channel(vector: fx.Node) -> fx.Node:
                 for dim in range(1, operands[0].ndim - 1):

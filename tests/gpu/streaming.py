@@ -126,6 +126,18 @@ def attention_gradients_recompute_tiles(device, **options):
 
 
 @program
+def bfloat16_attention_gradients_take_seven_products(device, **options):
+    args = heads(device, 150, dtype=torch.bfloat16, trains=True)
+    compiled = streamed(causal_attention, *args, matrix=150 * 150, **options)
+    assert sorted(filter(None, (len(products(stage)) for stage in stages(compiled)))) == [2, 3, 4]
+    q, k, v = (x.detach() for x in args)
+    infinite = v.clone().index_fill_(1, torch.tensor([140], device=device), math.inf)
+    # Rows with one winner, and large means, both make the gradient a small difference.
+    for changed in ((q * 300, k, v), (q / 8, k + 20, v + 20), (q, k, infinite)):
+        agrees(compiled, causal_attention, *(x.requires_grad_() for x in changed))
+
+
+@program
 def rows_that_are_masked_throughout_run_again(device, **options):
     def fn(q, k, v, lengths):
         is_padding = torch.arange(k.size(-2), device=k.device) >= lengths[:, None, None]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -171,13 +172,20 @@ def _is_zero(value: Expr) -> list[Expr]:
         for zero, other in (value.args, value.args[::-1]):
             if isinstance(zero, Const) and zero.value == 0:
                 return [_is_finite(other)]
+            if _has_product(other) and not _has_product(zero):
+                is_scale = isinstance(zero, Const) and math.isfinite(zero.value)
+                return _is_zero(other) if is_scale else [zero.eq(0), _is_finite(other)]
+    if isinstance(value, Apply) and value.prim is prims.CAST and _has_product(value):
+        return _is_zero(value.args[0])
     return [value.eq(0)]
 
 
+def _has_product(value: Expr) -> bool:
+    return any(isinstance(x, Reduce) and x.reducer is reducers.DOT for x in postorder([value]))
+
+
 def _is_finite(value: Expr) -> Expr:
-    if any(
-        isinstance(node, Reduce) and node.reducer is reducers.DOT for node in postorder([value])
-    ):
+    if _has_product(value):
         # The elements of a matrix product are too many to test, but its factors are not.
         return _magnitude(value) < value.dtype.largest_finite / 4
     return abs(value) < value.dtype.highest
@@ -199,6 +207,12 @@ def _magnitude(value: Expr) -> Expr:
             return _magnitude(a) / abs(b)
         case Apply(prims.ADD | prims.SUB, (a, b)):
             return _magnitude(a) + _magnitude(b)
+        case Apply(prims.FMA, (a, b, c)) if _has_product(value):
+            return _magnitude(a) * _magnitude(b) + _magnitude(c)
+        case Apply(prims.NEG | prims.ABS, (a,)) if _has_product(a):
+            return _magnitude(a)
+        case Apply(prims.TANH, (a,)) if _has_product(a):
+            return _magnitude(a) * 0 + 1
     over = tuple(in_order(value.free))
     return Reduce(reducers.MAX, over, (abs(value),), False) if over else abs(value)
 

@@ -14,18 +14,20 @@ from dynabackend_codegen.ir.traversal import Rewriter
 
 # Sharing a tensor that is this much smaller than both regions' loops saves nothing worth having.
 _NEGLIGIBLE = 64
+_NEGLIGIBLE_ON_MATRIX_UNITS = 128  # which take many terms in the time of one shared value
 
 
 def try_merge(a: Region, read_a: Read, b: Region, read_b: Read, machine: Machine) -> bool:
     """Merges `b` into `a` such that the two reads become one."""
     tensor = read_a.tensor
     smaller = min(a.points, b.points)
+    negligible = _NEGLIGIBLE_ON_MATRIX_UNITS if machine.matrix_units else _NEGLIGIBLE
     if (
         a.is_closed
         or b.is_closed
         or a.place.epoch != b.place.epoch
         or a.size + b.size > LARGEST_REGION
-        or smaller > max(tensor.estimated_numel * _NEGLIGIBLE, machine.serial_points)
+        or smaller > max(tensor.estimated_numel * negligible, machine.serial_points)
     ):
         return False
     dims_a, dims_b = a.covering_loops(read_a), b.covering_loops(read_b)

@@ -86,7 +86,11 @@ class Hoister:
                 return False
             covered = node.free.union(filter(None, (mappings[var].part for var in node.free)))
             repeats = count_programs(mappings, set(mappings) - covered, self._sizes) - 1
-            is_costly = self._sizes.work(postorder([node])) * repeats > allowance
+            # In a product's loop, a sum for each term would hold up the matrix units.
+            looped = [var for var in node.free if mappings[var].is_looped]
+            stalls = looped and not any(is_pairwise(node, var) for var in looped)
+            limit = self._free_repeated_work if stalls and tiling.products else allowance
+            is_costly = self._sizes.work(postorder([node])) * repeats > limit
             return repeats > 0 and choices.flag(f"hoist.{names[node]}", is_costly)
 
         early = _outermost(body, lambda x: _cannot_stay(x, tiling, mappings) or is_repeated(x))

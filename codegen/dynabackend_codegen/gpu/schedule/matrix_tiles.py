@@ -42,7 +42,7 @@ _TENSOR_CORE_SHAPES = [
 _PLAIN_SHAPES = [Shape(64, 64, 256), *(Shape(32, columns, 128) for columns in (64, 32, 16))]
 # How many of a thread's 255 registers results may take. Factors take more of them where the matrix
 # instruction cannot read shared memory, and most where there is none.
-_REGISTERS_BESIDE_SHARED_FACTORS, _REGISTERS, _REGISTERS_WITHOUT_TENSOR_CORES = 136, 104, 48
+_REGISTERS_BESIDE_SHARED_FACTORS, _REGISTERS, _REGISTERS_WITHOUT_TENSOR_CORES = 160, 104, 48
 _SPARE_SHARED_BYTES = 16 << 10  # for reductions and changes of layout
 
 
@@ -59,7 +59,7 @@ class MatrixTiles:
         self._products, self._sizes, self._arch = products, sizes, arch
         self._precisions = {node: precision_of(node, tensor_cores) for node in products}
         fast = [node for node in products if self._precisions[node] is not Precision.IEEE]
-        self.uses_tensor_cores = bool(fast)
+        self.uses_tensor_cores, self.is_crowded = bool(fast), False
         self._is_all_fast = len(fast) == len(products)
         is_all_half = {*self._precisions.values()} == {Precision.HALF}
         self._reads_shared_factors = arch.name == "90" and is_all_half
@@ -96,7 +96,8 @@ class MatrixTiles:
         if not self._arch.has_tensor_cores and max(fixed.values(), default=0) > 64:
             shapes = [Shape(32, 16, 256)]  # with fewer threads, widened half floats spill
         options = [(self._blocks(fixed, shape), shape) for shape in shapes]
-        fitting = [each for each in options if self._fits(*each, other_tiles)] or options[-1:]
+        fitting = [each for each in options if self._fits(*each, other_tiles)]
+        self.is_crowded, fitting = not fitting, fitting or options[-1:]
         fewest_rows = min(fitting, key=lambda each: max(each[1].rows, shapes[0].rows // 2))
         wanted = fitting[: fitting.index(fewest_rows)]
         return next((each for each in wanted if is_enough(each[0])), fewest_rows)

@@ -70,6 +70,7 @@ _MOST_CHUNK_ROWS = 4096  # these give a product of any width enough large tiles
 _CACHES_IN_A_CHUNK = 32
 _SHORTEST_SCAN_CHUNK = 2048
 _SHORTEST_SPLIT = 256
+_TEST_WARPS = 8  # the stages that prepare for skipping all have these, so that they share launches
 # The choices that are worth timing, the weightiest first.
 _TUNED = ("block", "warps", "pipelining", "parts", "split_reduction", "skip", "hoist", "chunk_rows")
 
@@ -159,6 +160,8 @@ class _Planner:
             return self._plan(nest, False) if side_outputs else self._plan_first(early, whole)
         if stages := self._plan_wide_product(own, whole, grid, tiling, choices):
             return stages
+        if stages := self._plan_apart(own, whole, tiling, choices):
+            return stages
         if strided := self._hoister.strided_features(body, mappings, choices):
             untiled = [var for var in mappings if mappings[var].block == 1]
             return self._plan_first(strided, whole, untiled)
@@ -212,9 +215,19 @@ class _Planner:
             nest = Nest(tuple(store for store in stores if store.over == over), over)
             scope = self._choices.within(label(nest.stores[0]))
             tests += self._plan(rewrites.prepare(nest, self._sizes, self._gpu.tensor_cores, scope))
-        warps = max((test.warps for test in tests), default=0)  # so that they can share launches
-        tests = [test if test.pipelining else replace(test, warps=warps) for test in tests]
+        tests = [test if test.pipelining else replace(test, warps=_TEST_WARPS) for test in tests]
         return [*tests, replace(stage, skipping=by_tiles(skipping))]
+
+    def _plan_apart(
+        self, own: list[Store], whole: Nest, tiling: Tiling, choices: Choices
+    ) -> list[Stage] | None:
+        """Give a store a stage of its own, if its product and another do not fit in registers."""
+        held = {node for node, product in tiling.products.items() if spread_side(node, product)}
+        first = next((s for s in own if set() < held.intersection(_nodes([s])) < held), None)
+        if not first or whole.updated_in_place or not choices.flag("apart", tiling.is_crowded):
+            return None
+        rest = tuple(store for store in whole.stores if store is not first)
+        return self._plan(replace(whole, stores=(first,))) + self._plan(replace(whole, stores=rest))
 
     def _plan_wide_product(
         self, own: list[Store], whole: Nest, grid: list[Var], tiling: Tiling, choices: Choices

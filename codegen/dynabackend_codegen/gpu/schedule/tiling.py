@@ -25,6 +25,7 @@ from dynabackend_codegen.gpu.schedule.products import (
     Product,
     must_be_product,
     product_axes,
+    spread_side,
 )
 from dynabackend_codegen.gpu.schedule.stages import ORDERED_LANES, has_fixed_order
 from dynabackend_codegen.ir import reducers
@@ -68,6 +69,7 @@ class Tiling:
     products: Mapping[Reduce, Product]
     pipelining: int | None
     by_lanes: Collection[Var]
+    is_crowded: bool  # the products' results do not fit in registers, even with the least blocks
 
 
 def adjacent_variable(index: Index) -> Var | None:
@@ -176,7 +178,10 @@ class _Tiler:
         scanned = {node.along for node in self._nest.nodes if isinstance(node, Scan)}
         single = (self._ordered & self._untiled) - scanned
         by_lanes = {var for var in single if self._sizes.ceiling(var) > ORDERED_LANES}
-        return Tiling(blocks, warps, choices.prefix, self._products, pipelining, by_lanes)
+        is_crowded = self._matrices.is_crowded
+        return Tiling(
+            blocks, warps, choices.prefix, self._products, pipelining, by_lanes, is_crowded
+        )
 
     def _legal(self, var: Var) -> Callable[[], list[int]]:
         """Return a function that lists the legal blocks of `var`, given the others as they are."""
@@ -237,6 +242,12 @@ class _Tiler:
         states = {n.picking(0) for n in self._reductions if any(s <= loops_of(n) for s in pairs)}
         others = states - self._products.keys()
         kept = sum(len(node.initial) > 2 or has_fixed_order(node) for node in others) + bool(others)
+        if not any(spread_side(*each) for each in self._products.items()):
+            # A thread holds two rows of a tile, so a value for each column takes half as much.
+            columns = {max(sides, key=self._order.index) for sides in pairs}
+            tiles = (n for n in self._nest.nodes if any(sides <= n.free for sides in pairs))
+            vectors = {x for n in tiles if isinstance(n, Apply) for x in n.args if x.free}
+            kept += sum(len(x.free) == 1 and x.free <= columns for x in vectors) // 2
         blocks, shape = self._matrices.choose(self._inner, kept, is_enough)
         is_enough(blocks)
         limit = shape.threads * 8
