@@ -137,12 +137,8 @@ class Replay:
         generators = [*map(generator_state, self.random_devices)]
         ctx.call = Call(held, versions, borrowed, generators, draws)
         results = keeping_draws(draws, self.compiled_forward, ctx, *args)
-        plain = (x for x in results if isinstance(x, Tensor) and is_plain(x)) if draws else ()
-        returned = [x.untyped_storage() for x in plain]
-        for n, drawn in enumerate(draws):
-            is_returned = drawn.untyped_storage() in returned
-            if hooks or is_returned:
-                draws[n] = Held(drawn, True, is_returned, hooks)
+        if hooks:
+            draws[:] = [Held(drawn, True, False, hooks) for drawn in draws]
         return results
 
     def gradients(

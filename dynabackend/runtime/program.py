@@ -178,6 +178,14 @@ class _Writer:
             differs += f" or type({name}) not in {source.bind(memory.PLAIN_TYPES, 'plain')}"
             source.add(f"if {differs}: {name} = {fix}")
 
+    @functools.cached_property
+    def _writable(self) -> set[Tensor]:
+        """Return the tensors that a kernel, a mutating op or the caller may write to."""
+        graph = self.graph
+        updates = [(node.args, node.kwargs) for node in graph.calls if node.epoch > 0]
+        exposed = tensors_in([[*leaves(graph.outputs)][: graph.first_saved], updates])
+        return {*self.plan.destinations.values(), *(tensor.base for tensor in exposed)}
+
     def _call(self, node: Node) -> None:
         source = self.source
         arguments = [*map(source.value, node.args)]
@@ -185,11 +193,10 @@ class _Writer:
         function, result = node.op, node.result
         is_one = isinstance(result, Tensor) and result.device.type == "cpu"
         if is_one and is_draw(node.op, node.args, node.kwargs) and not is_mutating(node.op):
-            is_overwritten = (
-                self.graph.nodes[-1].epoch > 0 or result in self.plan.destinations.values()
-            )
-            self.draws = True
+            self.draws, is_overwritten = True, result in self._writable
             function, arguments = draw, [source.bind(node.op), str(is_overwritten), *arguments]
+        elif node.op is torch.ops.aten._local_scalar_dense.default and node.route is Route.PYTHON:
+            function = torch.Tensor.item  # it is far quicker to call
         source.add(f"result = {source.bind(function)}({', '.join(arguments)})")
         unbound = {unknown.name for unknown in node.binds}
         self._unpack(node.result, "result", unbound)
