@@ -1,6 +1,7 @@
 """A trace serves only the processes that would have traced the same."""
 
 import functools
+import inspect
 import json
 import math
 import os
@@ -49,7 +50,8 @@ def test_every_option_of_aot_autograd_counts():
 
 def test_settings_that_torch_adds_later_count(monkeypatch):
     config, states = torch.fx.experimental._config, []
-    monkeypatch.setitem(config._config, "new", _ConfigEntry(Config(default="a"), "new"))
+    name = {"name": "new"} if "name" in inspect.signature(_ConfigEntry).parameters else {}
+    monkeypatch.setitem(config._config, "new", _ConfigEntry(Config(default="a"), **name))
     monkeypatch.setattr(settings, "_getters", settings._getters.__wrapped__)
     for value in ("a", "b"):
         with monkeypatch.context() as patch:
@@ -115,6 +117,7 @@ def test_a_method_that_a_library_adds_is_no_patch(monkeypatch):
 
 
 def test_compiling_one_of_torchs_functions_is_no_patch():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))  # Dynamo patches torch once
     usual = torch_state.current()
     torch.compile(F.softsign, backend="eager")(torch.ones(2))
     torch.cond(torch.tensor(True), torch.sin, torch.cos, (torch.ones(2),))
