@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from functorch.compile import make_boxed_func
 from torch import fx
 
 from benchmarks.gpu.workloads import GpuWorkload, select
@@ -21,12 +20,13 @@ from benchmarks.gpu_counts import gpu_kernels
 from benchmarks.harness.output import command_line, progress, publish, table
 from benchmarks.harness.race import describe
 from dynabackend.autodiff.partition import partition
-from dynabackend.calling.wrapping import compile_with_autograd
 from dynabackend.capture.tracing import trace
 from dynabackend.graph.graph import Route, tensors_in
+from dynabackend.importing.importer import FIRST_SAVED
 from dynabackend.options import Options
 from dynabackend.pipeline import Compilation, Pipeline
 from dynabackend.report.meta_tensors import dispatching_as_on_a_gpu
+from dynabackend.runtime.aten_graph import TracedGraph
 from dynabackend_codegen.gpu.arch import GpuArch
 
 CARDS = tuple(f"cuda:{capability}" for capability in (75, 80, 86, 89, 90, 100, 120))
@@ -55,23 +55,21 @@ def plans_of(workload: GpuWorkload, cards: Sequence[str]) -> dict[str, list[Comp
 
     def plan(pipeline: Pipeline, module: fx.GraphModule, role: str) -> None:
         examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-        pipeline.compile_aten_graph(_copied(module), examples, role)
+        pipeline._variants(TracedGraph(role, (), _copied(module), examples)).first()
 
     def plan_joint(joint: fx.GraphModule, results: int) -> tuple[fx.GraphModule, fx.GraphModule]:
         for pipeline in pipelines:
-            halves = partition(_copied(joint), results, pipeline._analyse_joint)
-            for module, role in zip(halves, ("forward", "backward"), strict=True):
-                plan(pipeline, module, role)
-        return halves
-
-    def plan_inference(module: fx.GraphModule, _: Any, role: str, **__: Any) -> Callable[..., Any]:
-        for pipeline in pipelines if role == "inference" else ():
-            plan(pipeline, module, role)
-        return make_boxed_func(module.forward)
+            forward, backward = partition(_copied(joint), results, pipeline._analyse_joint)
+            forward.graph.output_node().meta[FIRST_SAVED] = results
+            plan(pipeline, forward, "forward")
+            plan(pipeline, backward, "backward")
+        return forward, backward
 
     def backend(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        tracer = lambda *graph: trace(*graph, plan_joint, plan_inference, eager_backward=False)
-        return compile_with_autograd(tracer, module, examples)
+        inference = trace(module, examples, plan_joint, freezes=False).graphs.get("inference")
+        for pipeline in pipelines if inference else ():
+            plan(pipeline, inference.module, "inference")
+        return module.forward
 
     torch.compiler.reset()
     fn, args = workload.build("meta")
@@ -81,7 +79,9 @@ def plans_of(workload: GpuWorkload, cards: Sequence[str]) -> dict[str, list[Comp
 
 
 def _copied(module: fx.GraphModule) -> fx.GraphModule:
-    return fx.GraphModule(module, copy.deepcopy(module.graph))
+    graph = copy.deepcopy(module.graph)
+    graph.output_node().meta = dict(module.graph.output_node().meta)
+    return fx.GraphModule(module, graph)
 
 
 def largest_bytes(compilations: Sequence[Compilation]) -> int:
