@@ -52,6 +52,10 @@ class GpuArch:
         return self.backend == "cuda" and int(self.name) >= 80
 
     @property
+    def has_tensor_memory(self) -> bool:
+        return self.backend == "cuda" and 100 <= int(self.name) < 120
+
+    @property
     def has_tf32(self) -> bool:
         return int(self.name) >= 80 if self.backend == "cuda" else self.name == "gfx942"
 

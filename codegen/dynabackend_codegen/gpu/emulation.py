@@ -180,7 +180,7 @@ def _combine(operation: Any, left: list[Any], right: list[Any], dtypes: list[Any
 def _reduce_by_halves(operation: Any, tensors: Any) -> list[Any]:
     """Reduce as a tree, since the interpreter would make one call for each element."""
     dtypes = [tensor.dtype for tensor in tensors]
-    arrays = [np.moveaxis(tensor.handle.data, operation.axis, 0) for tensor in tensors]
+    arrays = [np.moveaxis(tensor.handle.data, operation.axis or 0, 0) for tensor in tensors]
     while half := len(arrays[0]) // 2:
         arrays = _combine(operation, [a[:half] for a in arrays], [a[half:] for a in arrays], dtypes)
     return [

@@ -194,6 +194,16 @@ def test_half_attention_fits_a_card_whose_tensor_cores_triton_leaves_unused():
     assert "mma" not in binary.assembly
 
 
+def test_a_product_in_tensor_memory_can_be_reduced_to_a_scalar():
+    def case(b):
+        i, j, d = b.loops(4096, 4096, 64)
+        score = reduce(reducers.DOT, d, *(b.input(v, d, dtype=BF16).to(F32) for v in (i, j)))
+        b.output(reduce(reducers.MAX, (i, j), score))
+
+    binaries = compiled(target(case, arch="cuda:100"))
+    assert any(binary.tensor_memory_columns for binary in binaries)
+
+
 @pytest.mark.parametrize("columns", [100, 1 << 20])
 def test_a_reducer_compiles_from_its_row_alone(columns):
     def case(b):

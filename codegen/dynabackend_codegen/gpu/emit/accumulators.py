@@ -100,7 +100,7 @@ class Accumulator:
         axes = self._writer.stage.axes({*value.axes, *self._node.over})
         value = self._writer.broadcast(value, axes)
         for var in reversed(self._writer.stage.axes(self._node.over)):
-            value = _reduce_axis(reducer, value, var, self._dtype)
+            value = _reduce_axis(self._writer, reducer, value, var, self._dtype)
         return value
 
 
@@ -234,7 +234,8 @@ class ArgExtremum(Accumulator):
     def _first_of_lanes(self, best: Value, at: Value) -> tuple[Value, Value]:
         writer = self._writer
         for var in reversed(writer.stage.axes(self._node.over)):
-            reduced = f"tl.reduce(({best}, {at}), {best.axes.index(var)}, {self._helper})"
+            along = reduced_axis(writer, best.axes, var)
+            reduced = f"tl.reduce(({best}, {at}), {along}, {self._helper})"
             axes = tuple(axis for axis in best.axes if axis is not var)
             best, at = (Value(writer.name(stem), axes) for stem in ("best", "best_at"))
             writer.line(f"{best}, {at} = {reduced}")
@@ -271,7 +272,8 @@ class ByTable(Accumulator):
         writer, state = self._writer, self._state
         for var in reversed(writer.stage.axes(self._node.over)):
             axes, listed = state[0].axes, ", ".join(map(str, state))
-            reduced = f"tl.reduce(({listed}), {axes.index(var)}, {self._combiner()})"
+            along = reduced_axis(writer, axes, var)
+            reduced = f"tl.reduce(({listed}), {along}, {self._combiner()})"
             state = [
                 Value(writer.name("state"), tuple(v for v in axes if v is not var)) for _ in state
             ]
@@ -344,7 +346,7 @@ def scan(writer: Writer, node: Scan, carry: Value | None) -> Value:
             running = call("tl.cumsum", block, str(axis))
         else:
             running = call("tl.associative_scan", block, str(axis), _COMBINING_HELPERS[reducer])
-        block = _reduce_axis(reducer, block, node.along, dtype)
+        block = _reduce_axis(writer, reducer, block, node.along, dtype)
     if carry is None:
         return writer.assign(f"running_{_NAMES[reducer]}", running)
     combined = lambda value: primitive(combiner(reducer), writer.aligned(carry, value), dtype)
@@ -368,8 +370,17 @@ def _scan_by_table(writer: Writer, node: Scan, block: Value, carry: Value | None
     return result
 
 
-def _reduce_axis(reducer: Reducer, value: Value, var: Var, dtype: DType) -> Value:
-    axis = value.axes.index(var)
+def reduced_axis(writer: Writer, axes: tuple[Var, ...], var: Var) -> int | None:
+    """Return the argument with which Triton reduces along `var`.
+
+    Triton 3.6 crashes if a product in tensor memory is reduced to a scalar by numbered axes.
+    """
+    is_at_risk = writer.arch.has_tensor_memory and writer.stage.pipelining
+    return None if is_at_risk and len(axes) == 1 else axes.index(var)
+
+
+def _reduce_axis(writer: Writer, reducer: Reducer, value: Value, var: Var, dtype: DType) -> Value:
+    axis = reduced_axis(writer, value.axes, var)
     if reducer in (reducers.SUM, reducers.DOT):
         text = f"tl.sum({value}, {axis})"
     elif reducer is reducers.RUNNING_MAX or (reducer is not reducers.PROD and not dtype.is_float):

@@ -103,7 +103,7 @@ class MatrixElements(MatrixProduct):
         steps = writer.assign("steps", Value(f"tl.arange(0, {self._side})"))
         text = f"tl.sum(tl.where({steps}[:, None] == {steps}[None, :], {self._state}, 0.0), 1)"
         if not self._rows:
-            text = f"tl.sum(tl.where({steps} == 0, {text}, 0.0), 0)"
+            text = f"tl.sum(tl.where({steps} == 0, {text}, 0.0))"  # see `reduced_axis`
         writer.values[self._node] = writer.assign("diagonal", Value(text, self._rows))
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dynabackend_codegen.gpu.emit.accumulators import Accumulator, evaluate
+from dynabackend_codegen.gpu.emit.accumulators import Accumulator, evaluate, reduced_axis
 from dynabackend_codegen.gpu.emit.values import Value, call, constant, infix, typed
 from dynabackend_codegen.gpu.schedule.extents import power_of_two_above
 from dynabackend_codegen.ir.dtypes import DType
@@ -52,7 +52,7 @@ class Ranking(Accumulator):
             return
         along = writer.stage.axes(node.over)
         count = Value(f"({self._beats_worst(terms)}).to(tl.int32)", self._axes)
-        count = _reduced("tl.max", _reduced("tl.sum", count, along), self._rows)
+        count = self._reduced("tl.max", self._reduced("tl.sum", count, along), self._rows)
         with writer.block(f"for _ in range(tl.minimum({count}, {self._slot.extent}))"):
             best = self._take_best(terms, along)
             axes = self._kept[1].axes
@@ -101,10 +101,10 @@ class Ranking(Accumulator):
         """Return the best entry of each row, or the worst."""
         (keys, places), kind = entries, self._types[1]
         extremes = ("tl.max", "tl.min") if is_best else ("tl.min", "tl.max")
-        key = self._writer.assign("key", _reduced(extremes[0], keys, along))
+        key = self._writer.assign("key", self._reduced(extremes[0], keys, along))
         other = constant(kind.highest if is_best else kind.lowest, kind)
         tied = call("tl.where", infix(keys, "==", key.along(keys.axes)), places, other)
-        return key, _reduced(extremes[1], tied, along)
+        return key, self._reduced(extremes[1], tied, along)
 
     def _take_best(self, entries: Entries, along: Sequence[Var]) -> Entries:
         """Return the best entry of each row, and leave an empty one in its place."""
@@ -115,9 +115,8 @@ class Ranking(Accumulator):
             writer.update(values, call("tl.where", is_taken, none, values))
         return key, place
 
-
-def _reduced(function: str, value: Value, along: Sequence[Var]) -> Value:
-    for var in reversed(along):
-        axes = tuple(axis for axis in value.axes if axis is not var)
-        value = Value(f"{function}({value}, {value.axes.index(var)})", axes)
-    return value
+    def _reduced(self, function: str, value: Value, along: Sequence[Var]) -> Value:
+        for var in reversed(along):
+            text = f"{function}({value}, {reduced_axis(self._writer, value.axes, var)})"
+            value = Value(text, tuple(axis for axis in value.axes if axis is not var))
+        return value
