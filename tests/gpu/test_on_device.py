@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from dynabackend.errors import FallbackWarning
+from dynabackend.options import Options
+from dynabackend.targets.gpu import GpuTarget
 from dynabackend.tuning.clocks import device_seconds
-from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
+from dynabackend_codegen.gpu.target import GpuKernel
 from tests.codegen.gpu.cases import CASES, build
 from tests.codegen.gpu.interpreted import MARGINS, compare
 from tests.gpu import orders
@@ -38,7 +40,7 @@ def test_programs_agree_with_eager(name):
 @pytest.mark.parametrize("alignment", MARGINS)
 def test_kernels_agree_with_the_reference(alignment, name):
     builder = build(name)
-    arch = GpuArch.parse("hip:gfx942" if torch.version.hip else "cuda:90")
+    arch = GpuTarget.of(torch.device(DEVICE), Options(**OPTIONS)).arch
     kernel = GpuKernel(builder.kernel(), "kernel", name, arch)
     compare(builder, kernel, device=DEVICE, margin=MARGINS[alignment])
 
