@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import torch
@@ -63,3 +64,10 @@ def test_maxima_and_their_gradients_at_the_edges(layout, window):
     pooled, indices = aten.max_pool2d_with_indices(*args)
     backward = aten.max_pool2d_with_indices_backward.default
     assert_like_eager(backward, torch.randn_like(pooled), *args, indices)
+
+
+def test_chained_pools_in_half_precision_have_few_gathers_for_llvm_to_expand():
+    fn = lambda x: F.avg_pool2d(F.avg_pool2d(x, 3), 3)
+    (compilation,) = check(fn, torch.randn(2, 3, 81, 81).bfloat16()).compilations
+    for kernel in compilation.kernels.values():
+        assert len(re.findall(r"call .* @llvm.masked.gather.v\d+i16", kernel.source)) <= 40

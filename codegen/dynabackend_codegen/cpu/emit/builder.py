@@ -59,6 +59,7 @@ class Module:
 
     declarations: dict[str, str] = field(default_factory=dict)
     functions: list[str] = field(default_factory=list)
+    branching_accesses: int = 0  # vector loads and stores for which LLVM branches on each lane
 
     def __str__(self) -> str:
         return "\n".join([*self.functions, *self.declarations.values(), ""])

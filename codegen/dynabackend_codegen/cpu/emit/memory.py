@@ -17,6 +17,9 @@ from dynabackend_codegen.ir.sizes import is_static
 _FEWEST_TRANSPOSED = 3
 _LONGEST_LOAD = 64  # in elements: a window of four vectors of 16 lanes
 
+# LLVM takes about 10 ms for each access that branches on every lane. Further ones share a function.
+_MOST_BRANCHING_ACCESSES = 32
+
 # Before AVX-512, a masked load of elements narrower than 32 bits takes a branch for each lane.
 _WHOLE_IF_POSSIBLE = """
 define internal {kind} @{name}(ptr %p, {bits} %mask, {kind} %zeros) alwaysinline {{
@@ -84,7 +87,9 @@ class Pointers:
             builder.module.declarations[name] = _WHOLE_IF_POSSIBLE.format(
                 name=name, kind=kind, bits=own[1].type, lanes=lanes, masked=masked
             )
-        return builder.pure(builder.call_text(name, kind, args), dtype, lanes, args, floor)
+        return builder.pure(
+            self._access(name, kind, args, pointer, dtype), dtype, lanes, args, floor
+        )
 
     def write(self, pointer: Value, value: Value, mask: Value | None = None) -> None:
         builder, dtype = self._builder, value.dtype
@@ -96,9 +101,26 @@ class Pointers:
             builder.effect(f"store {value}, {pointer}, align {dtype.itemsize}")
         else:
             name = self._intrinsic("store", "scatter", pointer, dtype, value.lanes)
-            builder.effect(
-                builder.call_text(name, "void", (value, pointer, self._mask(mask, value.lanes)))
-            )
+            args = (value, pointer, self._mask(mask, value.lanes))
+            builder.effect(self._access(name, "void", args, pointer, dtype))
+
+    def _access(
+        self, name: str, result: str, args: Sequence[Value], pointer: Value, dtype: DType
+    ) -> str:
+        """Return the text of a call that makes a masked access, which may take a lot of code."""
+        builder, module = self._builder, self._builder.module
+        # No x86 gathers or scatters 8 or 16 bits, and only AVX-512 does all the rest.
+        is_scattered, is_narrow = pointer.lanes > 1, dtype.itemsize < 4
+        branches = is_scattered and is_narrow if self._masks_narrow else is_scattered or is_narrow
+        module.branching_accesses += branches
+        if not branches or module.branching_accesses <= _MOST_BRANCHING_ACCESSES:
+            return builder.call_text(name, result, args)
+        own = [Value(f"%a{n}", arg.dtype, arg.lanes) for n, arg in enumerate(args)]
+        call, shared = builder.call_text(name, result, own), f"shared.{name}"
+        body = f"{call}\n  ret void" if result == "void" else f"%r = {call}\n  ret {result} %r"
+        head = f"define internal {result} @{shared}({', '.join(map(str, own))}) noinline"
+        module.declarations[shared] = f"{head} {{\n  {body}\n}}"
+        return builder.call_text(shared, result, args)
 
     def _mask(self, mask: Value | None, lanes: int) -> Value:
         """Return the mask in a form whose lanes LLVM cannot prove constant.
