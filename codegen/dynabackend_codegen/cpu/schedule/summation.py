@@ -52,9 +52,7 @@ def summation_for(node: Reduce, lanes: int, step: int, copies: int) -> Summation
         is_plain = all(isinstance(x, Load) or not x.free >= node.free for x in node.args)
         is_plain &= not any(isinstance(x, Reduce) for x in postorder(node.args))
         block = _MATRIX_BLOCK if is_plain or node.fixed_order else 2 * SUM_BLOCK
-    if steps is not None and steps <= block * (
-        2 if block == _MATRIX_BLOCK and not node.fixed_order else 1
-    ):
+    if steps is not None and steps <= block:
         return Summation()
     # Siblings share the shortest of their blocks, which must not change a fixed order.
     return in_blocks(SUM_BLOCK if node.fixed_order else block)
