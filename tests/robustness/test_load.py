@@ -76,7 +76,10 @@ def test_a_forked_worker_calls_and_compiles(threads):
     assert compiled.launches
 
 
-def test_ctrl_c_does_not_wait_for_the_code_generator(monkeypatch):
+def test_ctrl_c_does_not_wait_for_the_code_generator(monkeypatch, request):
+    # A process that is started in the background ignores the signal.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     released, finished = threading.Event(), threading.Event()
 
     def stuck(*args):
