@@ -18,6 +18,7 @@ from dynabackend.calling.eager import calls_in
 from dynabackend.errors import LeftToEager
 from dynabackend.graph.graph import leaves
 from dynabackend.importing.signature import is_plain
+from dynabackend.ops.complex.parts import likely
 from dynabackend.torch_api.core import has_storage, is_dense
 from dynabackend.torch_api.floats import floor_divide
 from dynabackend.torch_api.ops import is_custom_update
@@ -29,6 +30,9 @@ _ASSIGNMENTS |= {"iand", "ior", "ixor", "ilshift", "irshift"}
 _WRITE_NO_ELEMENTS = {"requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_"}
 # Parts of the names of the ops that check the values of integer operands.
 _INDEXING = ("index", "gather", "scatter", "take", "put", "etitem", "embed", "loss", "entropy")
+# They return their operand's memory, and tracing takes it for a copy.
+_UNDECLARED_VIEWS = {"unsafe_split", "unsafe_chunk", "unsafe_split_with_sizes", "dequantize", "set"}
+_REPEATING_VIEWS = ("unfold", "as_strided", "expand", "broadcast", "meshgrid")
 _DIVIDING = ("div", "mod", "remainder")
 
 
@@ -39,16 +43,38 @@ def screen(module: fx.GraphModule) -> None:
     for node in calls:
         if reason := _hazard(node) or (memory and memory.hazard(node)):
             raise LeftToEager(reason)
+    _refuse_lost_aliases(module, calls)
     for each in [each for each in module.modules() if isinstance(each, fx.GraphModule)]:
         if _keep_unused_checks(each.graph) | _keep_floors(each.graph):
             each.recompile()
 
 
 def may_see_updated_storage(module: fx.GraphModule) -> bool:
-    """Judge by names alone, for a graph without types, whether `_Memory` may find a hazard."""
-    calls = [node for node in calls_in(module) if _name(node) != "copy_"]
-    is_seen = any(_name(node).endswith("_strided") for node in calls)
-    return is_seen and any(_is_update(node) or node.kwargs.get("inplace") for node in calls)
+    """Judge by names alone, for a graph without types, whether tracing may lose an update."""
+    calls = calls_in(module)
+    names = set(map(_name, calls))
+    updates = [node for node in calls if _is_update(node) or node.kwargs.get("inplace")]
+    is_seen = any(name.endswith("_strided") for name in names)
+    return any(
+        (is_seen and _name(node) != "copy_")
+        or not names.isdisjoint(_UNDECLARED_VIEWS)
+        or any(name.startswith(_REPEATING_VIEWS) for name in _views_behind(node))
+        for node in updates
+    )
+
+
+def _views_behind(update: fx.Node) -> Iterator[str]:
+    """Yield the names of the calls that may have made an update's target as a view."""
+    node: Any = update.kwargs.get("out") or next(iter(update.args), None)
+    while isinstance(node, fx.Node) and node.op.startswith("call") and node.args:
+        name = _name(node)
+        packet = getattr(aten, name, None)
+        overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+        if overloads and not _is_update(node) and not any(op.is_view for op in overloads):
+            return
+        if getattr(node.target, "__module__", None) != "torch.nn.functional":
+            yield name
+        node = node.args[0]
 
 
 def _hazard(node: fx.Node) -> str | None:
@@ -107,6 +133,38 @@ def _is_written_through(view: fx.Node) -> bool:
         for user in view.users
         if user.op != "output"
     )
+
+
+def _refuse_lost_aliases(module: fx.GraphModule, calls: list[fx.Node]) -> None:
+    """Tracing updates a copy of a view, and then writes all of that copy back to the base."""
+    updated = {storage_of(x) for node in calls for x in written_by(node)}
+    for node in [*module.graph.find_nodes(op="placeholder"), *calls] if updated else ():
+        name, is_input = _name(node), node.op == "placeholder"
+        if not (is_input or name in _UNDECLARED_VIEWS or name.startswith(_REPEATING_VIEWS)):
+            continue
+        if name in _UNDECLARED_VIEWS and not is_input:
+            if updated.intersection(map(storage_of, _of([node, node.args]))):
+                raise LeftToEager(f"tracing does not know that {name} shares updated memory")
+            continue
+        views = [x for x in _of(node) if storage_of(x) in updated]
+        if not (views and _is_written_through(node)):
+            continue
+        if any(map(_may_overlap_itself, views)):
+            raise LeftToEager("an update goes through a view whose elements share memory")
+        whole = _of(node.args[:1]) if name == "unfold" else []
+        if any(guard_or_false(views[0].numel() < x.numel()) for x in whole):
+            raise LeftToEager("tracing an update through unfold zeroes what no window covers")
+
+
+def _may_overlap_itself(x: Tensor) -> bool:
+    if is_dense(x):
+        return False
+    reach = 0
+    for step, n in sorted(zip(x.stride(), x.shape, strict=True), key=lambda dim: likely(dim[0])):
+        if guard_or_false(n > 1) and guard_or_false(step <= reach):
+            return True
+        reach += step * (n - 1)
+    return False
 
 
 class _Memory:

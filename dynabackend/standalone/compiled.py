@@ -155,9 +155,7 @@ class CompiledGraph:
         if self.variant_count >= MOST_VARIANTS:
             reason = f"its calls need more than {MOST_VARIANTS} variants"
         elif may_see_updated_storage(self._module):
-            reason = (
-                "it addresses storage by strides and has updates in place, which tracing copies"
-            )
+            reason = "it updates memory through views that tracing cannot follow"
         elif len(self._refusals) >= _MOST_REFUSALS:
             reason = self._refusals[-1][1]
         else:

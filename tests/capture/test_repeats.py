@@ -106,3 +106,24 @@ def test_layers_are_sampled_once_and_keep_their_own_source(monkeypatch):
     assert sampled == [(24, 2)] and compiled.launches
     nodes = compiled.compilations[0].plan.graph.nodes
     assert len({node.modules for node in nodes}) == 24
+
+
+@pytest.mark.parametrize(
+    "alias",
+    [
+        lambda x: (2 * x).set_(x),
+        lambda x: torch.ops.aten._unsafe_view(x, [8]),
+        lambda x: torch.ops.aten.lift_fresh(x),
+    ],
+)
+def test_an_alias_after_repeated_blocks_sees_an_update(alias):
+    def fn(x):
+        for _ in range(20):
+            x = x.sin() + 1
+        y = alias(x)
+        x.add_(1)
+        return y + x
+
+    compiled = compile_strict(fn)
+    compare(compiled, fn, randn(8))
+    assert compiled.launches

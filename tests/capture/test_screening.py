@@ -61,6 +61,13 @@ LEFT_TO_EAGER = {
     "assigned": (shift, RAMP),
     "transposed": (lambda x: x.add_(x.t()), RAMP.view(4, 4)),
     "expanded": (lambda x: x.expand(2, 16).add_(1), RAMP),
+    "between windows": (lambda x: x.unfold(0, 2, 5).mul_(3), RAMP),
+    "after the last window": (lambda x: x.unfold(0, 5, 5)[0].copy_(x[8:13] * 2), RAMP),
+    "overlapping windows": (lambda x: x.unfold(0, 3, 1)[:, 0].add_(1), RAMP),
+    "overlapping strides": (lambda x: x.as_strided((3, 3), (1, 1))[0].add_(1), RAMP),
+    "overlapping input": (lambda x: x[0].add_(1), RAMP.unfold(0, 4, 2)),
+    "unsafe view": (lambda x: x.unsafe_split(4)[1].mul_(3), RAMP),
+    "under an unsafe view": (lambda x: x.unsafe_chunk(1)[0].add(x.add_(1)), RAMP),
     "out": (lambda x: torch.amax(x, 0, out=torch.empty((), dtype=torch.float64)), RAMP),
     "mkldnn": (lambda x: (x.to_mkldnn() * 2).to_dense() + 1, RAMP),
     "one sample": (
@@ -79,8 +86,15 @@ def test_a_graph_that_cannot_be_traced_faithfully_runs_eagerly(name):
         assert_same_outcome(compile_strict(fn), fn, x)
 
 
-def test_compile_graph_leaves_such_a_graph_uncompiled():
-    fn, x = LEFT_TO_EAGER["gaps"]
+def test_an_update_through_windows_that_tile_a_tensor_is_compiled():
+    check(lambda x: x.unfold(0, 4, 4)[1:].neg_() * 2, RAMP, exact=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["gaps", "between windows", "after the last window", "unsafe view"]
+)
+def test_compile_graph_leaves_such_a_graph_uncompiled(name):
+    fn, x = LEFT_TO_EAGER[name]
     with pytest.warns(FallbackWarning, match="runs uncompiled"):
         assert_same_outcome(dynabackend.compile_graph(torch.fx.symbolic_trace(fn)), fn, x)
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import mmap
 import sys
 from random import Random
@@ -10,6 +11,7 @@ from unittest import mock
 
 import torch
 
+from dynabackend.errors import LeftToEager, TracingFailed
 from dynabackend.options import Options
 from dynabackend.pipeline import Pipeline
 from dynabackend.planning import costs
@@ -176,8 +178,12 @@ class _Case:
     # through "detach", which autograd notices, or through "data", which it does not.
     update: str | None = None
     state: list | tuple = ()  # the positions of the inputs that are parameters or buffers
+    # The program goes through Dynamo, and a fault of AOTAutograd's is no excuse.
+    whole_backend: bool = False
 
     def compiled(self, compiler):
+        if self.whole_backend:
+            return _InModule(self, functools.partial(_or_eagerly, compiler))
         return _InModule(self, compiler) if self.state else _Direct(self, compiler)
 
     def compare(self, ours, inputs, guarded):
@@ -192,6 +198,8 @@ class _Case:
             return self._observe(self.program, inputs, prepare)
 
         def baseline():
+            if self.whole_backend:
+                return expected
             with contextlib.suppress(Exception):
                 return self._observe(self.compiled(through_aten), inputs, lambda x: x, unsaved)
 
@@ -255,6 +263,15 @@ class _Case:
         }
 
 
+def _or_eagerly(compiler, module, examples):
+    try:
+        return compiler(module, examples)
+    except TracingFailed:
+        raise
+    except LeftToEager:
+        return module.forward
+
+
 def _named(inputs, results):
     named = {f"x{n}": x for n, x in enumerate(inputs) if x is not None}
     return named | {f"result {n}": x for n, x in enumerate(results)}
@@ -294,5 +311,7 @@ class _InModule:
             return program(*[getattr(module, f"x{n}", x) for n, x in enumerate(given)])
 
         torch._dynamo.reset()
-        run = torch.compile(forward, backend=self.compiler, fullgraph=True, dynamic=False)
+        run = torch.compile(
+            forward, backend=self.compiler, fullgraph=not self.case.whole_backend, dynamic=False
+        )
         return run(*(None if n in state else x for n, x in enumerate(inputs)))

@@ -12,7 +12,9 @@ import torch
 import torch.nn.functional as F
 
 from tests.conformance.outcomes import is_inexact
+from tests.fuzz.aliases import UPDATES, random_alias
 from tests.fuzz.inputs import EXTREME_FILLS, tensor
+from tests.support import twin
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 64, 65, 100, 130, 300]
 LARGEST = 60_000  # elements in an input
@@ -24,7 +26,7 @@ NAMESPACE = {"torch": torch, "F": F, "tensor": tensor}
 
 # The share of programs that have each feature. Only training programs have updates.
 FEATURES = {"training": 0.4, "updates": 0.4, "view chain": 0.1, "extremes": 0.25, "dynamic": 0.12}
-FEATURES["complex"] = 0.12
+FEATURES |= {"complex": 0.12, "aliases": 0.15}
 
 _SCRIPT = """\
 import torch
@@ -68,6 +70,7 @@ def rounded(grade):
 def random_features(random):
     features = {name for name, share in FEATURES.items() if random.random() < share}
     features -= {"extremes"} if "complex" in features else set()
+    features -= {"extremes", "dynamic", "updates"} if "aliases" in features else set()
     return features if "training" in features else features - {"updates"}
 
 
@@ -94,6 +97,7 @@ class Generator:
         self.calls = [{} for _ in range(count)]  # the values by name
         self.grades = {}
         self.lines = []
+        self.observed = []  # these values are always returned
 
     def extent(self, sizes, count):
         # Tracing fixes a size of 1, so it would not serve the other calls.
@@ -115,8 +119,11 @@ class Generator:
             if position == chain_at:
                 self.view_chain()
             self.step(self.any_kind())
+            if "aliases" in self.features and position in (0, count - 1):
+                self.update_through_aliases()
         made = [name for name in self.grades if name not in self.inputs] or list(self.grades)
         results = {made[-1], *(random.choice(made) for _ in range(random.randint(0, 3)))}
+        results.update(self.observed)
         results.update([name for name in self.trained if name in made][-1:])
         self.lines.append(f"return ({', '.join(sorted(results))},)")
         calls = (
@@ -135,6 +142,8 @@ class Generator:
         settings = {"target": self.target, "decisions": random.randrange(1 << 30)}
         if self.is_dynamic:
             settings["dynamic"] = True
+        if "aliases" in self.features:
+            settings["whole_backend"] = True
         # This option gives up the bounds on rounding, so it gets programs that need none.
         is_whole = max(self.grades.values()) is Grade.WHOLE and not self.has_specials
         if random.random() < 0.4 and is_whole:
@@ -520,6 +529,36 @@ class Generator:
         forms = [f"{x}.{op}({y}.detach() * 1)", f"{x}[..., 1:].{op}({x}[..., :-1] * 1)"]
         forms += [f"{x}.{op}({x}.amax({self.dims(x)}, True))", f"{x}.{op}({x}.flip(0))"]
         return f"{random.choice(forms)} + 0", moved
+
+    def update_through_aliases(self):
+        """Updates a new tensor or an input through views or other aliases, or under them."""
+        random, (values,) = self.random, self.calls
+        inputs = [name for name in self.inputs if name in self.grades and name not in self.trained]
+        inputs = [name for name in inputs if "range" not in self.inputs[name][0]]
+        source = start = random.choice(inputs) if inputs and random.random() < 0.4 else None
+        if source is None:  # many equal calls are traced once, as a repeated block
+            source = self.pick()
+            start = source + ".clone()" * random.choice([1, 1, 30])
+        is_trained, base = source in self.trained, f"v{len(self.lines)}"
+        for _ in range(8):
+            trial, alias = {source: twin(values[source]).requires_grad_(is_trained)}, base
+            try:
+                trial[base] = eval(start, trial)
+                for _ in range(random.choice([1, 1, 2, 3])):
+                    alias = random_alias(random, alias, eval(alias, NAMESPACE | trial), is_trained)
+                update = random.choice(UPDATES).format(base + random.choice(["a", "a", ""]))
+                lines = [f"{base} = {start}", f"{base}a = {alias}", update]
+                lines += [f"{name}_seen = {name}.clone()" for name in (base, f"{base}a")]
+                exec("\n".join(lines), NAMESPACE | trial)
+            except (RuntimeError, IndexError, ValueError, TypeError):
+                continue  # eager does not take it either
+            exec("\n".join(lines), dict(NAMESPACE), values)
+            self.lines += lines
+            for name in (f"{base}_seen", f"{base}a_seen"):
+                self.define(name, [values[name]], self.grades[source])
+                self.trained += [name] * is_trained
+                self.observed.append(name)
+            return
 
     def optional(self):
         x = self.pick(Grade.SAME if self.is_training else Grade.ROUNDED)

@@ -56,6 +56,11 @@ def test_training_programs_give_eagers_gradients(features, target, seeds):
 
 
 @pytest.mark.parametrize("features", [set(), {"training"}])
+def test_updates_through_aliases_give_eagers_results(features):
+    assert sum(outcome.kernels for outcome in outcomes({"aliases", *features}, range(900, 906))) > 2
+
+
+@pytest.mark.parametrize("features", [set(), {"training"}])
 def test_one_compiled_program_serves_several_sizes(features):
     found = outcomes({"dynamic", *features}, range(600, 605))
     assert any(outcome.calls == 3 and outcome.kernels for outcome in found)

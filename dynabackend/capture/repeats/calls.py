@@ -51,6 +51,13 @@ def is_element(node: fx.Node) -> bool:
     return node.target is operator.getitem and isinstance(value_of(node.args[0]), list | tuple)  # type: ignore[arg-type]
 
 
+def shares_memory(node: fx.Node, call: Call) -> bool:
+    """Return whether Dynamo saw a result in an operand's memory. A sample may not, as of `set_`."""
+    operands = (x for operand in call.operands[call.consumes :] for x in _results(operand))
+    results = {core.storage_handle(x.untyped_storage()) for x in _results(node)}
+    return any(core.storage_handle(x.untyped_storage()) in results for x in operands)
+
+
 def may_train(module: fx.GraphModule) -> bool:
     switches = module.graph.find_nodes(op="call_function", target=core.set_grad_enabled)
     if not (torch.is_grad_enabled() or any(switch.args[0] for switch in switches)):

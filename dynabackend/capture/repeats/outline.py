@@ -13,7 +13,14 @@ import sympy
 import torch
 from torch import fx
 
-from dynabackend.capture.repeats.calls import Calls, is_element, may_train, type_of, value_of
+from dynabackend.capture.repeats.calls import (
+    Calls,
+    is_element,
+    may_train,
+    shares_memory,
+    type_of,
+    value_of,
+)
 from dynabackend.capture.repeats.samples import Mismatch, Sample, is_size, trace_samples
 from dynabackend.importing.signature import expression
 from dynabackend.torch_api import repeats
@@ -99,7 +106,8 @@ class Outline:
         for node, call in calls.found.items():
             sample = samples.get(call.key)
             owners = [sample, self._samples.get(call.operands[0])] if call.consumes else []
-            if sample and all(each and not each.is_view for each in owners):
+            is_faithful = sample and (sample.is_view or not shares_memory(node, call))
+            if sample and is_faithful and all(each and not each.is_view for each in owners):
                 self._samples[node] = sample
         self._stretches: dict[int, _Stretch] = {}
         runs = _runs(module.graph, calls, self._samples)
