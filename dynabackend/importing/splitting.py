@@ -147,7 +147,8 @@ class _Splitter:
     def _apply_rule(self, node: fx.Node) -> None:
         call = functools.partial(self._call, node)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._operand)
-        rewrite = Rewrite(call, node.meta["val"], self.largest_input)
+        examples = fx.map_arg(node.args, lambda x: x.meta.get("val"))
+        rewrite = Rewrite(call, examples, node.meta["val"], self.largest_input)
         result = RULES[node.target](rewrite, *args, **kwargs)
         if isinstance(result, fx.Node):
             result = self._laid_out(node, result)

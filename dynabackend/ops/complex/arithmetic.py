@@ -12,6 +12,7 @@ from torch import fx
 
 from dynabackend.errors import Unsupported
 from dynabackend.ops.complex import operators
+from dynabackend.ops.complex.linear import alike
 from dynabackend.ops.complex.parts import RULES, Axis, Complex, Rewrite, is_tensor, likely, splits
 from dynabackend.ops.registry import aten
 from dynabackend.shapes.layout import wrap_dims
@@ -59,14 +60,27 @@ def div(rewrite: Rewrite, a: Any, b: Any) -> Complex:
     return rewrite.formula(operators.DIV, x, y, axis=x.axis if y.axis is Axis.REAL else None)
 
 
+def _plus(rewrite: Rewrite, a: Any, b: Complex) -> Complex:
+    """Add part to part. Unlike `add`, this multiplies by no alpha."""
+    pairs = zip(rewrite.operand(a).parts, b.parts, strict=True)
+    return Complex.of(rewrite.call(aten.add.Tensor, *pair) for pair in pairs)
+
+
 @splits(aten.addcmul)
 def addcmul(rewrite: Rewrite, x: Any, a: Any, b: Any, value: Any = 1) -> Complex:
-    return add(rewrite, x, mul(rewrite, mul(rewrite, value, a), b))
+    return _plus(rewrite, x, mul(rewrite, mul(rewrite, value, a), b))
 
 
 @splits(aten.addcdiv)
 def addcdiv(rewrite: Rewrite, x: Any, a: Any, b: Any, value: Any = 1) -> Complex:
-    return add(rewrite, x, div(rewrite, mul(rewrite, value, a), b))
+    return _plus(rewrite, x, div(rewrite, mul(rewrite, value, a), b))
+
+
+@splits(aten.mean)
+def mean(rewrite: Rewrite, *args: Any, **kwargs: Any) -> Complex:
+    """Eager divides by a complex count, so a part that is not finite makes the other NaN."""
+    op = aten.mean.dim if args[1:] or "dim" in kwargs else aten.mean.default
+    return div(rewrite, alike(op, rewrite, *args, **kwargs), 1)
 
 
 @splits(aten.reciprocal)
@@ -224,6 +238,8 @@ def _product_plus(
 ) -> Complex:
     if isinstance(beta, fx.Node) or not isinstance(x, Complex):
         raise Unsupported("whether the addend counts is known only at run time")
+    if isinstance(alpha, fx.Node) or alpha == 0:
+        raise Unsupported("with an alpha of 0, only some of ATen's kernels skip the product")
     total = _product(op, rewrite, a, b)
     total = total if alpha == 1 else mul(rewrite, total, alpha)
     return total if beta == 0 else add(rewrite, total, x, beta)

@@ -10,12 +10,14 @@ import torch
 from torch import fx
 
 from dynabackend.errors import Unsupported
+from dynabackend.ops.complex import operators
 from dynabackend.ops.complex.parts import (
     RULES,
     Axis,
     Complex,
     Rewrite,
     is_tensor,
+    likely,
     number_axis,
     number_parts,
     splits,
@@ -33,16 +35,16 @@ _ALIKE = """
     clone copy lift_fresh_copy cat stack flip roll rot90 repeat tril triu diag_embed constant_pad_nd
     slice_scatter select_scatter diagonal_scatter slice_backward select_backward diagonal_backward
     embedding index index_select gather take index_put index_add index_copy index_fill scatter_add
-    masked_fill sum mean cumsum trace neg
+    masked_fill sum cumsum trace
     fill full full_like new_full scalar_tensor zero
 """
 
 
-def _alike(op: Any, rewrite: Rewrite, *args: Any, **kwargs: Any) -> Any:
+def alike(op: Any, rewrite: Rewrite, *args: Any, **kwargs: Any) -> Any:
     """Apply `op` to the real parts of its arguments, and then to their imaginary parts."""
     result = rewrite.result
     whole = result[0] if isinstance(result, list | tuple) else result
-    if not whole.is_complex() or isinstance(kwargs.get("alpha"), complex):
+    if not whole.is_complex() or kwargs.get("alpha", 1) != 1:
         raise Unsupported("it mixes the parts")
     axes: set[Axis | None] = set()
 
@@ -79,7 +81,7 @@ def _alike(op: Any, rewrite: Rewrite, *args: Any, **kwargs: Any) -> Any:
 
 _packets = (getattr(aten, name) for name in _ALIKE.split())
 for _op in overloads(*_packets, aten.where.self, aten.scatter.src, aten.scatter.value):
-    RULES[_op] = functools.partial(_alike, _op)
+    RULES[_op] = functools.partial(alike, _op)
 
 
 @splits(aten.view.default, aten._unsafe_view)
@@ -141,9 +143,23 @@ def conj(rewrite: Rewrite, z: Any) -> Complex:
     return Complex(z.real, rewrite.call(aten.neg.default, z.imag), z.axis)
 
 
+@splits(aten.neg)
+def neg(rewrite: Rewrite, z: Complex) -> Complex:
+    """Eager's vector loop subtracts from zero, and so gives no -0. Its scalar loop flips signs.
+
+    The sign decides the branch of a later `sqrt` or `log`, so each element gets eager's.
+    """
+    given = rewrite.examples[0]
+    dims, step = list[int](), 1  # those of eager's inner loop, outermost first
+    for dim in sorted(range(given.ndim), key=lambda dim: likely(given.stride(dim))):
+        if likely(given.stride(dim)) == step and likely(given.shape[dim]) > 1:
+            dims, step = [dim, *dims], step * likely(given.shape[dim])
+    return Complex.of((rewrite.call(operators.NEG, *z.parts, dims, n) for n in range(2)), z.axis)
+
+
 @splits(aten._neg_view)
 def negated(rewrite: Rewrite, x: Complex | fx.Node) -> Complex | fx.Node:
     """The imaginary part of a conjugate is such a view."""
     if isinstance(x, Complex):
-        return RULES[aten.neg.default](rewrite, x)
+        return neg(rewrite, x)
     return rewrite.call(aten.neg.default, x)

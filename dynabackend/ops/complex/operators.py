@@ -13,11 +13,14 @@ from typing import Any
 import torch
 
 from dynabackend.graph.values import Computed, Read, Tensor
-from dynabackend.ops.build import elementwise, reduction
+from dynabackend.ops.build import define, elementwise, reduction
 from dynabackend.ops.complex import functions
 from dynabackend.ops.registry import lowers
-from dynabackend_codegen.ir.expr import Const, Expr, const
+from dynabackend.shapes.layout import elementwise_strides
+from dynabackend_codegen.ir.expr import Const, Expr, const, less, where
+from dynabackend_codegen.ir.index import Index, as_index
 from dynabackend_codegen.ir.reducers import wide
+from dynabackend_codegen.ir.sizes import is_static, product
 from dynabackend_codegen.ir.state import Reducer
 
 _library = torch.library.Library("dynabackend", "FRAGMENT")
@@ -77,6 +80,34 @@ UNARY = {
     name: _elementwise(name, getattr(functions, name))
     for name in ("exp", "log", "sqrt", "sgn", "sin", "cos", "sinh", "cosh")
 }
+
+
+NEG = _define(
+    "neg",
+    "Tensor real, Tensor imag, int[] dims",
+    lambda real, imag, dims: -torch.complex(real, imag),
+    lambda real, imag, dims: real + imag,
+)
+
+
+@lowers(NEG)
+def neg(real: Tensor, imag: Tensor, dims: Sequence[int], part: int) -> Tensor:
+    """Negate as eager does on x86, where its vectors run along `dims` for 64 bytes at a time."""
+    x, step = (real, imag)[part], 32 // real.dtype.itemsize
+    has_vectors = x.device.type == "cpu" and torch.backends.cpu.get_cpu_capability()[:3] == "AVX"
+    count = product(x.shape[dim] for dim in dims)
+    strides = elementwise_strides(x.env, x.shape, [real.type, imag.type])
+
+    def formula(at: list[Index]) -> Expr:
+        if not has_vectors or (is_static(count) and count < step):
+            return -x.at(at)
+        if is_static(count) and count % step == 0:
+            return 0 - x.at(at)
+        place = functools.reduce(lambda n, dim: n * x.shape[dim] + at[dim], dims, as_index(0))
+        is_in_vector = less(place, as_index(count) // step * step)
+        return where(is_in_vector, const(0.0, x.element), -0.0) - x.at(at)
+
+    return define(x.env, x.device, x.shape, formula, strides)
 
 
 def _reference_prod(real: Any, imag: Any) -> tuple[Any, Any]:

@@ -52,7 +52,8 @@ class Rewrite:
     """What a rule gets beside the arguments of the op that it replaces."""
 
     call: Callable[..., fx.Node]  # adds a node, given an op and its arguments
-    result: Any  # the fake result of the op
+    examples: Any  # the fake arguments of the op
+    result: Any  # its fake result
     largest_input: int  # the number of elements in the graph's largest input
 
     def operand(self, value: Any, dtype: torch.dtype | None = None) -> Complex:

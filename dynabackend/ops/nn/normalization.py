@@ -71,10 +71,10 @@ def multiplied(x: Tensor, factor: Tensor | None) -> Tensor:
 
 
 def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    if bias is None:
-        return multiplied(x, weight)
     if weight is None:
-        return elementwise(lambda v, b: v + widen(b), x, bias)
+        return x if bias is None else elementwise(lambda v, b: v + widen(b), x, bias)
+    if bias is None:  # eager adds a bias of 0, and so never gives -0
+        return elementwise(lambda v, w: fma(widen(v), widen(w), 0), x, weight)
     return elementwise(lambda v, w, b: fma(v, widen(w), widen(b)), x, weight, bias)
 
 

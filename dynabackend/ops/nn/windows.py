@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -127,9 +128,10 @@ def reduce_window(
 
     counts = [reach.count for reach in reaches]
     if all(map(is_static, counts)) and 0 < math.prod(counts) <= LARGEST_UNROLLED_WINDOW:
-        prim = prims.ADD if reducer is reducers.SUM else prims.MAX
         terms = (masked([as_index(n) for n in steps]) for steps in product(*map(range, counts)))
-        return reduce(lambda a, b: apply(prim, a, b), terms)
+        if reducer is reducers.SUM:
+            return reduce(operator.add, terms) + 0  # eager starts from 0, and so never gives -0
+        return reduce(lambda a, b: apply(prims.MAX, a, b), terms)
     over = variables(counts)
     loops = tuple(var for var in over if var.extent != 1)
     return Reduce(reducer, loops, (masked(indices_of(over)),), False)
@@ -151,6 +153,10 @@ def unfold_backward(
             place = at[dim] - window[0] * step
             return widen(grad.at([*views.replaced(at, dim, *window), place], mask))
 
-        return reduce_window(reducers.SUM, [axis.windows_around(at[dim])], term).to(grad.element)
+        reach = axis.windows_around(at[dim])
+        if reach.count == 1:  # this is also how an update through `unfold` is traced
+            window, exists = reach.element(as_index(0))
+            return where(exists, term([window], exists), 0).to(grad.element)
+        return reduce_window(reducers.SUM, [reach], term).to(grad.element)
 
     return define(grad.env, grad.device, shape, formula)

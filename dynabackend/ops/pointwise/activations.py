@@ -21,7 +21,7 @@ from dynabackend.ops.promotion import (
     require,
     same_dtype,
 )
-from dynabackend.ops.registry import aten, lowers
+from dynabackend.ops.registry import aten, keep_whole, lowers
 from dynabackend.shapes.env import floor_divide
 from dynabackend.shapes.layout import broadcast_shapes, contiguous_strides, wrap_dim
 from dynabackend_codegen.ir import prims
@@ -263,6 +263,10 @@ def hardswish(x: Expr, /) -> Expr:
 @formula_of(aten.hardswish_backward, takes=Kind.FLOAT)
 def hardswish_backward(grad: Expr, x: Expr, /) -> Expr:
     return where(x <= -3, 0, where(x >= 3, grad, grad * ((x + 1.5) * (1 / 3))))
+
+
+# Torch's formulas for tracing give other zeros, and other gradients beside a NaN.
+keep_whole(aten.hardshrink, aten.softshrink)
 
 
 @lowers(aten.hardshrink)

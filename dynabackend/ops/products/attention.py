@@ -6,6 +6,7 @@ Fusion makes one kernel of it, as it does of attention that is written out by ha
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -21,6 +22,7 @@ from dynabackend.ops.build import (
     with_strides,
 )
 from dynabackend.ops.movement import views
+from dynabackend.ops.products import causal
 from dynabackend.ops.products.contractions import product
 from dynabackend.ops.promotion import Number, same_dtype
 from dynabackend.ops.registry import Context, aten, library, lowers
@@ -119,7 +121,8 @@ def attention(
     total = elementwise(
         lambda s: where(s.eq(0), 1, s), reduction(reducers.SUM, [3], powers, keepdim=True)
     )
-    weighted = product(powers, _for_each_head(value, query))
+    multiply = causal.blockwise_product if is_causal and causal.skips_blocks(key) else product
+    weighted = multiply(powers, _for_each_head(value, query))
     context.env.unify(value.shape[3], query.shape[3])
     layout = format_strides(context.env, query.type, None)
     output = elementwise(
@@ -154,13 +157,18 @@ def attention_backward(
     weights = elementwise(
         lambda s, log: apply(prims.EXP, s - log), scores, views.unsqueeze(log_total, 3)
     )
+    weights = causal.without_masked(weights) if is_causal else weights  # even in a row of NaN
     grad_weights = product(grad, views.transpose(_for_each_head(value, query), -1, -2))
     mean = reduction(reducers.DOT, [3], grad, output, keepdim=True)
     grad_products = elementwise(lambda w, g, m: w * (g - m) * factor, weights, grad_weights, mean)
+    multiply: Callable[..., Tensor] = lambda a, b, **_: product(a, b)
+    if is_causal and causal.skips_blocks(key):
+        multiply, grad_products = causal.blockwise_product, causal.without_skipped(grad_products)
+    for_keys, for_values = (views.transpose(x, -1, -2) for x in (grad_products, weights))
     gradients = (
-        product(grad_products, _for_each_head(key, query)),
-        _for_each_group(product(views.transpose(grad_products, -1, -2), query), key),
-        _for_each_group(product(views.transpose(weights, -1, -2), grad), key),
+        multiply(grad_products, _for_each_head(key, query), is_signed=True),
+        _for_each_group(multiply(for_keys, query, is_signed=True, is_transposed=True), key),
+        _for_each_group(multiply(for_values, grad, is_transposed=True), key),
     )
     rounded = (converted(x, query.dtype) for x in gradients)
     return tuple(with_strides(x, strides_in_order(x.shape, _POSITION_MAJOR)) for x in rounded)

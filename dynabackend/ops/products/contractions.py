@@ -79,6 +79,8 @@ def dot(u: Tensor, v: Tensor) -> Tensor:
 
 def plus_scaled(x: Tensor, total: Tensor, beta: Number = 1, alpha: Number = 1) -> Tensor:
     """`beta * x + alpha * total`, contiguous. With `beta` 0, not even a NaN of `x` gets through."""
+    if alpha == 0 or not isinstance(alpha, int | float):
+        raise Unsupported("with an alpha of 0, only some of ATen's kernels skip the product")
 
     def formula(base: Expr, value: Expr) -> Expr:
         dtype, base = value.dtype, widen(base)

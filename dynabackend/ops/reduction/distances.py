@@ -96,7 +96,7 @@ def cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: Any, distances: Tens
     def term(difference: Expr, factor: Expr, distance: Expr) -> tuple[Expr, Expr]:
         if order == 2:
             return difference, factor
-        sign = where(difference.eq(0), difference, apply(prims.COPYSIGN, 1, difference))
+        sign = where(abs(difference) > 0, apply(prims.COPYSIGN, 1, difference), difference)
         if order == 0:
             return const(0, sign.dtype), const(0, sign.dtype)
         if order == 1:

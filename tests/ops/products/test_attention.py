@@ -113,3 +113,18 @@ def test_half_types_and_their_grouped_gradients_are_as_accurate_as_eagers(dtype,
     for ours, eager, exact in zip(*found, strict=True):
         assert (ours - exact).abs().max() <= 2 * (eager - exact).abs().max()
     assert compiled.launches and not compiled.library_calls
+
+
+def test_causal_attention_meets_nan_and_infinity_in_the_blocks_that_eager_does(lowered):
+    fn = lambda q, k, v: attend(q, k, v, is_causal=True)
+    compiled = compile_strict(fn)
+    for spoilt in range(4):
+        q, k, v, tangent = tensors = [randn(1, 1, n, 8) for n in (1030, 1100, 1100, 1030)]
+        specials = {550: math.nan, 1029: math.nan, 530: math.inf, 20: -math.inf}
+        for feature, (row, value) in enumerate([*specials.items()][: 1 if spoilt < 2 else None]):
+            tensors[spoilt][0, 0, row, feature] = value
+        inputs = [x.requires_grad_() for x in (q, k, v)]
+        results = [f(*inputs) for f in (compiled, fn)]
+        ours, eagers = ([y, *torch.autograd.grad(y, inputs, tangent)] for y in results)
+        torch.testing.assert_close(ours, eagers, rtol=1e-3, atol=1e-4, equal_nan=True)
+    assert compiled.launches and not compiled.library_calls
