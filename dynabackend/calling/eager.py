@@ -16,7 +16,12 @@ from dynabackend.calling.loops import is_loop, take_over_loops
 from dynabackend.calling.randomness import ReusingDraws
 from dynabackend.errors import CompileError, VerificationError, has_updated_inputs
 from dynabackend.runtime.draws import drawn_before
-from dynabackend.torch_api.core import enter_autocast, exit_autocast, set_grad_enabled
+from dynabackend.torch_api.core import (
+    enter_autocast,
+    exit_autocast,
+    restoring_modes,
+    set_grad_enabled,
+)
 from dynabackend.torch_api.ops import (
     autograd_function_apply,
     has_effects,
@@ -106,12 +111,10 @@ class _Eager(fx.Interpreter):
         self._autocasts: list[Any] = []
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        has_gradients = torch.is_grad_enabled()
         try:
-            return super().run(*args, **kwargs)
+            with restoring_modes():
+                return super().run(*args, **kwargs)
         except BaseException:
-            # The graph has its `with` blocks as plain calls, which an error skips.
-            torch.set_grad_enabled(has_gradients)
             for autocast in reversed(self._autocasts):
                 exit_autocast(autocast)
             raise

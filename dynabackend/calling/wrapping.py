@@ -20,7 +20,9 @@ from dynabackend.runtime.aten_graph import AtenGraph
 from dynabackend.runtime.executable import Run
 from dynabackend.torch_api import core
 from dynabackend.torch_api.dynamo import guard_dual_level
-from dynabackend.torch_api.wrappers import has_trial_run
+from dynabackend.torch_api.wrappers import has_trial_run, without_alias_check
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter, core.FakeTensor)
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,9 @@ def finish(
     (inner, function), calling = compiled.wrapped, compiled.calling
     if calling is None:
         return inner
+    subclasses = (x for x in examples if isinstance(x, torch.Tensor) and type(x) not in _PLAIN)
+    if not (calling.direct or all(map(core.is_traceable_wrapper_subclass, subclasses))):
+        inner = without_alias_check(inner)
     if joint := calling.joint:
         replay = Replay(
             module(), examples, function, compiled.graphs["forward"], joint, compile_again

@@ -20,6 +20,7 @@ from dynabackend.calling.overlap import quick_overlap_test, traced_overlaps
 from dynabackend.calling.summary import JointSummary
 from dynabackend.calling.wrapping import Calling, Wrapped, is_module_state
 from dynabackend.capture.flex import spell_out_flex_attention
+from dynabackend.capture.old_torch import mend_for_old_torch
 from dynabackend.capture.repeats.outline import Outline, outline_of
 from dynabackend.capture.repeats.samples import Mismatch
 from dynabackend.capture.rolling.rewriting import with_rolled_loops
@@ -59,6 +60,7 @@ def trace(
     """
     restart_early(module)
     screen(module)
+    mend_for_old_torch(module)
     spell_out_flex_attention(module)
     take_over_loops(module, takes_layers=True)
     tracer, earlier = _Tracer(partitioner), set(torch.autograd.Function.__subclasses__())
@@ -158,7 +160,13 @@ class _Tracer:
         )
         kernels = python_kernels(TRACING_KERNELS)
         try:
-            with lowering, aot.keeping_random_draws(), kernels, keeping_python_arithmetic():
+            with (
+                lowering,
+                kernels,
+                aot.keeping_random_draws(),
+                aot.keeping_linalg_checks(),
+                keeping_python_arithmetic(),
+            ):
                 return self._trace_outline(module, examples) or self._trace(module, examples)
         except aot.HANDLED_BY_DYNAMO:
             raise
@@ -166,6 +174,7 @@ class _Tracer:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]
             raise TracingFailed(f"tracing failed with {cause}") from error
 
+    @core.restoring_modes()
     def _trace(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         return aot.aot_autograd(
             fw_compiler=functools.partial(self._keep, role="forward"),

@@ -1,7 +1,7 @@
 """Private parts of tensors, modules, autograd and dispatch modes. None of them loads Dynamo."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -72,3 +72,25 @@ def outside_vmap() -> Iterator[None]:
         if are_transforms_active():
             stack.enter_context(temporarily_clear_interpreter_stack())
         yield
+
+
+@contextmanager
+def restoring_modes() -> Iterator[None]:
+    """Leave the modes that a failing graph has entered. It has `with` blocks as plain calls."""
+    has_gradients, has_tangents = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
+    depth = _C._functorch.get_dynamic_layer_stack_depth()
+    allows_hooks = _C._autograd._saved_tensors_hooks_is_enabled()
+    try:
+        yield
+    except BaseException:
+        while _C._functorch.get_dynamic_layer_stack_depth() > depth:
+            transform = _C._functorch.peek_interpreter_stack().key().name.lower()
+            getattr(_C._functorch, f"_{transform}_decrement_nesting")()
+        if dual_level() < 0:  # a graph enters forward mode without counting it there
+            with suppress(RuntimeError):
+                _C._exit_dual_level(level=0)
+        if allows_hooks:
+            _C._autograd._saved_tensors_hooks_enable()
+        set_grad_enabled(has_gradients)
+        _C._set_fwd_grad_enabled(has_tangents)
+        raise

@@ -251,3 +251,13 @@ class BareContext:
 def saved_by(ctx: Any) -> list[Any]:
     """Return the tensors and then the numbers that a training graph has saved, in its order."""
     return [*ctx.saved_tensors, *getattr(ctx, "_tensors_no_vc_check", ()), *ctx.symints]
+
+
+def without_alias_check(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Skip AOTAutograd's check of custom ops, which refuses subclasses that wrap no tensors."""
+
+    def unchecked(*args: Any) -> Any:
+        with config.patch(check_custom_op_aliasing=False):  # or else the next call would make it
+            return call(*args)
+
+    return unchecked

@@ -9,7 +9,7 @@ from torch._higher_order_ops import associative_scan
 
 import dynabackend
 from dynabackend.errors import FallbackWarning
-from tests.support import assert_same, check, compile_strict, twin
+from tests.support import IS_OLD_TORCH, assert_same, check, compile_strict, twin
 
 
 def outcome(fn, *args):
@@ -79,8 +79,8 @@ LEFT_TO_EAGER = {
 
 @pytest.mark.parametrize("name", LEFT_TO_EAGER)
 def test_a_graph_that_cannot_be_traced_faithfully_runs_eagerly(name):
-    if name == "mkldnn" and not torch.backends.mkldnn.is_available():
-        pytest.skip("this build of torch has no oneDNN")
+    if name == "mkldnn" and (IS_OLD_TORCH or not torch.backends.mkldnn.is_available()):
+        pytest.skip("this torch has no oneDNN, or its Dynamo refuses it")
     fn, x = LEFT_TO_EAGER[name]
     with pytest.warns(FallbackWarning, match="runs eagerly"):
         assert_same_outcome(compile_strict(fn), fn, x)

@@ -172,3 +172,11 @@ def test_a_dispatch_mode_around_the_call():
     with Passing():
         y.backward()
     assert_same(x.grad, x.detach().cos())
+
+
+@pytest.mark.filterwarnings("ignore::dynabackend.errors.FallbackWarning")
+def test_jvp_of_overlapping_views_leaves_forward_mode_even_if_tracing_fails():
+    fn = lambda x: torch.func.jvp(lambda a: a * a.t(), (x[:2],), (x[1:],))
+    x = torch.randn(3, 2)
+    assert_same(compile_strict(fn, strict=False)(x), fn(x))
+    check(torch.sin, x)

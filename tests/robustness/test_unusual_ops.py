@@ -5,10 +5,7 @@ import torch
 from torch._higher_order_ops import while_loop
 from torch.nn.attention.flex_attention import flex_attention
 
-from tests.support import IS_OLD_TORCH, assert_same, check, compare, compile_strict
-
-# Older releases leave the checks of `linalg.inv` and `one_hot` out of the graph.
-TRACES_ARGUMENT_CHECKS = not IS_OLD_TORCH
+from tests.support import assert_same, check, compare, compile_strict
 
 seen = []
 
@@ -170,9 +167,8 @@ def test_effects_happen_once_and_in_order():
     seen.clear()
     assert_same(compiled(x.clone(), torch.eye(3)), torch.eye(3), strides=False)
     assert_same(seen, [x + 1, x * 2, x * 2])
-    if TRACES_ARGUMENT_CHECKS:
-        with pytest.raises(torch.linalg.LinAlgError):
-            compiled(x, -torch.eye(3))
+    with pytest.raises(torch.linalg.LinAlgError):
+        compiled(x, -torch.eye(3))
     assert compiled.launches
 
 
@@ -210,8 +206,6 @@ FAILURES = {
 
 @pytest.mark.parametrize("name", FAILURES)
 def test_bad_values_raise_eagers_exception_and_leave_the_function_usable(name):
-    if name == "one_hot" and not TRACES_ARGUMENT_CHECKS:
-        pytest.skip("this torch drops the check while tracing")
     fn, x, good = FAILURES[name], torch.randn(19), torch.arange(19)
     compiled = compile_strict(fn)
     for bad in (19, -20, 2**32 + 1, -(2**62)):
@@ -222,3 +216,7 @@ def test_bad_values_raise_eagers_exception_and_leave_the_function_usable(name):
             compiled(x, indices)
     compare(compiled, fn, x, good)
     assert compiled.launches
+
+
+def test_dropout_gives_its_input_outside_training():
+    check(lambda x: torch.nn.functional.dropout(x, training=False).add_(1) * 2, torch.randn(19))

@@ -117,3 +117,14 @@ def test_a_subclass_keeps_its_type_and_its_overrides():
     plain = [result.as_subclass(torch.Tensor) for result in (doubled, tagged)]
     assert_same(plain, (x.sin() * 2 + 1, x.sin()))
     assert compiled.launches
+
+
+@pytest.mark.cpu_only
+def test_a_subclass_without_parts_trains():
+    layer, x = torch.nn.Linear(3, 3), torch.randn(3).as_subclass(Tagged)
+    fn = lambda x: layer(x).sin()
+    compiled = compile_strict(fn)
+    for _ in range(2):
+        ours, theirs = (torch.autograd.grad(f(x).sum(), layer.weight) for f in (compiled, fn))
+        assert_same(*([g.as_subclass(torch.Tensor) for g in each] for each in (ours, theirs)))
+    assert compiled.launches
