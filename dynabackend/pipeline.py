@@ -90,10 +90,10 @@ class Pipeline:
         captured = self.trace(module, examples)
         graphs = captured.graphs
         with without_autocast():
-            runs = {role: self._variants(graph).first() for role, graph in graphs.items()}
+            runs = {role: self.variants(graph).first() for role, graph in graphs.items()}
 
         def backward_without(absent: int) -> Run:
-            return self._variants(WithoutTangents(graphs["backward"], absent)).first(is_lazy=True)
+            return self.variants(WithoutTangents(graphs["backward"], absent)).first(is_lazy=True)
 
         compiled = Compiled(captured.wrap(runs), captured.calling, graphs, backward_without)
         return replacement(compiled, module, examples, self.compile_captured)
@@ -121,7 +121,7 @@ class Pipeline:
 
     def compile_aten_graph(self, module: fx.GraphModule, examples: Sequence[Any]) -> Run:
         """Return a boxed function for an ATen graph whose inputs have the types of `examples`."""
-        return self._variants(self.inference_graph(module, examples)).first()
+        return self.variants(self.inference_graph(module, examples)).first()
 
     def inference_graph(self, module: fx.GraphModule, examples: Sequence[Any]) -> TracedGraph:
         split_complex(module)
@@ -129,9 +129,9 @@ class Pipeline:
 
     def _body(self, graph: TracedGraph) -> Run:
         plain = replace(self, options=replace(self.options, mode="default", background=False))
-        return plain._variants(graph).first(is_lazy=True)
+        return plain.variants(graph).first(is_lazy=True)
 
-    def _variants(self, graph: AtenGraph) -> Variants:
+    def variants(self, graph: AtenGraph) -> Variants:
         return Variants(graph, functools.partial(self.build, graph), self.options)
 
     def build(self, graph: AtenGraph, request: Request) -> Executable | None:
