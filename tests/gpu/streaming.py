@@ -138,6 +138,31 @@ def bfloat16_attention_gradients_take_seven_products(device, **options):
 
 
 @program
+def decoding_reads_keys_and_values_in_one_stage(device, **options):
+    fn = lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v
+    for queries, dtype in ((3, torch.bfloat16), (1, torch.bfloat16), (3, torch.float32)):
+        q, k, v = heads(device, 700, size=24, count=2, dtype=dtype)
+        compiled = streamed(fn, q[:, :queries].clone(), k, v, matrix=700, **options)
+        parts, merger = stages(compiled)
+        assert any(mapping.part for mapping in parts.mappings.values())
+        assert all(buffer.name.startswith(("partial", "out")) for buffer, _ in merger.accesses)
+        assert len(products(parts)) == 2 * (queries > 1 and dtype.itemsize == 2)
+
+
+@program
+def cross_entropy_saves_the_logits_as_they_are(device, **options):
+    fn = lambda x, target: F.cross_entropy(x.float(), target, ignore_index=5)
+    x = randn(3, 9001, device=device).bfloat16().requires_grad_()
+    compiled = compile_strict(fn, **options)
+    agrees(compiled, fn, x, torch.tensor([9000, 5, 0], device=device))
+    buffers = {
+        tensor.type for c in compiled.compilations for k in c.kernels for tensor in k.tensors
+    }
+    assert {each.dtype for each in buffers if each.numel == x.numel()} == {torch.bfloat16}
+    assert not any(isinstance(node, Reduce) for node in stages(compiled)[-1].nodes)
+
+
+@program
 def rows_that_are_masked_throughout_run_again(device, **options):
     def fn(q, k, v, lengths):
         is_padding = torch.arange(k.size(-2), device=k.device) >= lengths[:, None, None]

@@ -71,6 +71,8 @@ def _power_of_number(x: Expr, exponent: Number, dtype: DType, device: str) -> Ex
     # Eager takes roots for these, which differ from `pow` at -0.0 and -inf.
     if exponent in (0.5, -0.5) and (dtype is not F16 or device != "cpu"):
         return sqrt(x) if exponent > 0 else rsqrt(x)
+    if exponent == -1.5 and dtype is F32 and device != "cpu":
+        return apply(prims.POW, x, y)  # a GPU starts from its own reciprocal root
     return _constant_power(x, y.value, spare_digits=dtype.is_half)
 
 

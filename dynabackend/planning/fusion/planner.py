@@ -14,6 +14,7 @@ from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write
 from dynabackend.ops.registry import Context
 from dynabackend.planning import costs
 from dynabackend.planning.analysis import Analysis
+from dynabackend.planning.contraction import Contraction
 from dynabackend.planning.costs import has_long_reduction, points
 from dynabackend.planning.decision import Choice, Decision, decide
 from dynabackend.planning.freezing import FROZEN_EPOCH, frozen_values
@@ -24,7 +25,8 @@ from dynabackend.planning.ordering import ScheduleNode
 from dynabackend.planning.patches import SMALL_SHARE
 from dynabackend.shapes.layout import memory_order
 from dynabackend_codegen.cost.machine import Machine
-from dynabackend_codegen.ir.expr import TRUE, Check, Const, Scan
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.expr import TRUE, Apply, Check, Const, Scan
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.sizes import is_static
@@ -73,6 +75,7 @@ class _Planner:
             for tensor in tensors_in((node.args, node.kwargs)):
                 self.callers.setdefault(tensor.base, []).append(place)
         self.from_memory: set[tuple[Tensor, Region]] = set()
+        self.split_by_target: set[Region] = set()  # their rows stay whole, however few they are
         self.patch_of = {
             t.update.under: t for t in self.tensors if t.update and isinstance(t, Assembled)
         }
@@ -151,7 +154,8 @@ class _Planner:
 
     def _place(self, tensor: Computed, uses: Uses) -> ScheduleNode | None:
         """Inline the tensor or store it. Return the node that stores it, if any does."""
-        analysis, is_streamed = self.analysis, self._is_streamed(tensor, uses)
+        analysis, is_weighting = self.analysis, self._is_weighting(tensor, uses)
+        is_streamed = is_weighting or self._is_streamed(tensor, uses)
         machine, refusal = self._machine(tensor), analysis.required.get(tensor)
         candidate = Candidate(tensor, self.producers[tensor], machine, analysis, is_streamed)
         plans: dict[Region, Inlining] = {}
@@ -172,7 +176,9 @@ class _Planner:
         options: dict[Choice, float | str] = {inlined: refusal or inlining, Choice.STORE: storing}
         if is_streamed and not refusal:
             is_boolean = not tensor.dtype.is_floating_point and not has_long_reduction(tensor)
-            if is_boolean or self._is_cheap_mask(tensor):
+            if is_weighting:
+                options[Choice.STORE] = "a softmax between two products takes no pass of its own"
+            elif is_boolean or self._is_cheap_mask(tensor):
                 options[Choice.STORE] = "a mask that stays in a kernel can shorten its loops"
             elif inlining <= storing * _LEAST_GAIN_FROM_MEMORY:
                 options[Choice.STORE] = "storing it would spend memory and gain little or no time"
@@ -181,6 +187,7 @@ class _Planner:
         decision = decide(tensor, f"place.{tensor.origin.name}", options, self.context.policy)
         self.layout.decisions.append(decision)
         if decision.choice is inlined:
+            self.split_by_target.update(plans if is_weighting else ())
             for region, plan in plans.items():
                 region.parallel = plan.axes
                 for read in uses[region]:
@@ -210,6 +217,27 @@ class _Planner:
                 for read in reads
             )
         )
+
+    def _is_weighting(self, tensor: Computed, uses: Uses) -> bool:
+        """Return whether it is a softmax of a fused product of few rows, which one product sums."""
+        machine, reads = self._machine(tensor), [(r, read) for r in uses for read in uses[r]]
+        if not (machine.matrix_units and len(reads) == 1) or tensor in self.analysis.pairwise:
+            return False
+        ((region, read),) = reads
+        is_summed = read in region.inside_reductions and not read.free.issuperset(region.parallel)
+        if region.is_closed or not is_summed or tensor.estimated_numel <= machine.serial_points:
+            return False
+        each, has_powers = tensor, False
+        while each not in self.analysis.required and each not in self.analysis.gemms:
+            if each.reductions:
+                return has_powers and Contraction.of(each) is not None
+            has_powers |= any(isinstance(x, Apply) and x.prim is prims.EXP for x in each.nodes)
+            sources = (x.tensor for x in each.reads if isinstance(x.tensor, Computed))
+            source = max(sources, key=lambda x: (x.estimated_numel, x.dtype.itemsize), default=None)
+            if source is None or source.estimated_numel != tensor.estimated_numel:
+                break
+            each = source
+        return False
 
     def _is_cheap_mask(self, tensor: Computed) -> bool:
         """Return whether a mask or bias would hold up matrix units more if it had to be loaded."""
@@ -311,7 +339,7 @@ class _Planner:
             has_long_reduction(tensor)
             and region.points > machine.serial_points
             and points(self.env, region.parallel) < machine.fewest_tasks
-            and not region.is_closed
+            and not (region.is_closed or region in self.split_by_target)
         ):
             region.take_axes_from(read, machine.fewest_tasks)
         self._wait_for_unknowns(tensor, region.place)

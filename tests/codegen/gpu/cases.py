@@ -10,7 +10,7 @@ from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, U8, DType
 from dynabackend_codegen.ir.expr import Scan
-from dynabackend_codegen.ir.index import as_index
+from dynabackend_codegen.ir.index import Var, as_index
 from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.state import Reducer, reduced
 from dynabackend_codegen.ir.top_k import ranked
@@ -337,6 +337,37 @@ def masked_softmax(b, mask, is_split):
         if name.startswith(("saved", "partial_m"))
         else config.get(name.split(".", 1)[1], default)
     )
+
+
+@case((1100, 70, False), (1030, 300, True))
+def soft_minimum(b, rows, columns, is_split):
+    i, j, d, c = *b.loops(rows, columns), Var(2, "d"), Var(2, "c")
+    logit = (b.input(j) - squared_distance(b, i, j, d)[0]) * 3
+    b.output(reduce(reducers.EXP_SUM, j, logit, b.input(j, c)), i, c)
+    b.output(reduce(reducers.RUNNING_MAX, j, logit), i)
+    b.nest(i)
+    b.options["policy"] = lambda name, default, legal: (
+        is_split and True in legal()
+        if "split_" in name
+        else min(default, 2)
+        if "parts" in name
+        else default
+    )
+
+
+@case()
+def inverse_cube_of_root(b):
+    """It is scaled to the size of 1 by the exact power, so that the tolerance is 2 ULP."""
+    (i,) = b.loops(4000)
+    x = b.input(i, values=lambda n: 2 ** b.random.uniform(-84, 83, n))
+    power = ir.apply(prims.POW, x, -1.5).to(F64) / ir.apply(prims.POW, x.to(F64), -1.5)
+    b.output(power, i)
+    b.nest(i)
+    (j,) = b.loops(len(SPECIAL) + 4)
+    x = b.input(j, values=[*SPECIAL, -1e-40, 1e-38, 1e-30, 1e36])
+    special = ir.apply(prims.POW, x, -1.5)
+    b.output(ir.where(abs(special) < math.inf, special.ne(0).to(F32), special), j)
+    b.tolerance = 2**-22
 
 
 @case()

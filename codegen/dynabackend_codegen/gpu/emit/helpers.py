@@ -41,6 +41,16 @@ def round_to_tf32(a):
     return tl.where(tl.abs(a) < 3.4e38, nearest.to(tl.float32, bitcast=True), a)
 '''
 
+_INVERSE_CUBE_OF_ROOT = '''
+@triton.jit
+def inverse_cube_of_root(a):
+    """Compute `a ** -1.5` within 2 ULP, with a Newton step on the hardware's reciprocal root."""
+    root = tl.rsqrt(a)
+    square = root * root
+    cube = square * tl.fma(root, tl.fma(-a, square, 1.0) * 1.5, root)
+    return tl.where(cube >= 0, cube, tl.where(a == float("-inf"), 0.0, square))
+'''
+
 # PTX for single instructions that Triton has no function for. `emulation.py` has each of them.
 ROUND_TO_BFLOAT16 = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
 FLUSHING_EXP2 = "ex2.approx.ftz.f32 $0, $1;"
@@ -61,6 +71,7 @@ HELPERS = {
     "first_maximum": _POSITION_OF_EXTREME.format(name="first_maximum", beats=">"),
     "multiply": _MULTIPLY,
     "floor_divide": _FLOOR_DIVIDE,
+    "inverse_cube_of_root": _INVERSE_CUBE_OF_ROOT,
     "round_to_tf32": _ROUND_TO_TF32,
     "round_to_bfloat16": _INSTRUCTION.format(
         name="round_to_bfloat16",

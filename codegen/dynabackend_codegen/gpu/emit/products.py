@@ -113,6 +113,10 @@ class Online(_WithFactors):
     def start(self) -> None:
         stage, dtype = self._writer.stage, self._dtype
         self._sums: dict[Reduce, Value] = {}
+        if self._axes and (last := self._axes[-1]) not in self._node.over:
+            # Where the last axis spans all threads, each has all the terms of its rows.
+            threads = stage.warps * self._writer.arch.warp_size
+            self._keeps_lanes &= stage.mappings[last].block < 4 * threads
         if self.loops:
             axes = stage.axes(running_max_of(self._node).free)
             self._max = self._filled("running_max", axes, -dtype.largest_finite, dtype)

@@ -91,6 +91,8 @@ class MatrixTiles:
         if is_held and not (is_online and self._reads_shared_factors):
             shapes = [s for s in shapes if s.columns < 128]
         is_chained = any(spread_side(*each) for each in self._products.items())
+        if is_chained and self._is_all_fast:  # further warps would only repeat the same rows
+            shapes = [s for s in shapes if s.rows <= max(map(self._whole, self._rows))]
         if is_chained and not self._is_all_fast and self._arch.name not in ("90", "100"):
             shapes = [s for s in shapes if s.columns < 64]  # the assembler spills the factors
         if not self._arch.has_tensor_cores and max(fixed.values(), default=0) > 64:

@@ -72,8 +72,14 @@ def product_axes(node: Expr, sizes: SizeClass, untiled: Collection[Var] = ()) ->
     (terms,), (left, right) = node.over, (arg.free for arg in node.args)
     row, column = longest(left - right), longest(right - left)
     if row and column and terms in left & right:
-        is_wide = all(sizes.ceiling(v) > SMALLEST_DOT_BLOCK // 2 for v in (row, column, terms))
-        if is_wide or node.fixed_order:
+        shortest, middle, most = sorted(map(sizes.ceiling, (row, column, terms)))
+        # A few rows are padded where they meet many short vectors, which tensor cores stream.
+        is_padded = (
+            1 < shortest < sizes.ceiling(terms)
+            and SMALLEST_DOT_BLOCK <= middle <= WIDEST_HELD < most
+            and factors(node)[1].dtype.is_half
+        )
+        if shortest > SMALLEST_DOT_BLOCK // 2 or is_padded or node.fixed_order:
             return Product(row, column, terms)
     return Product(longest(node.free), None, terms) if node.fixed_order else None
 

@@ -57,13 +57,15 @@ def _softmax_rules(sizes: SizeClass) -> Rules:
     """A softmax over pairwise values or a long row finds its maximum and sum in one pass."""
 
     def takes_row(top: Reduce) -> bool:
-        longest = _LONGEST_HELD if is_pairwise(top.args[0], top.over[0]) else _LONGEST_LOADED_ONCE
+        sums = (x for x in postorder(top.args) if isinstance(x, Reduce))
+        is_costly = any(top.over[0] in x.free for x in sums)
+        longest = _LONGEST_HELD if is_costly else _LONGEST_LOADED_ONCE
         return len(top.over) == 1 and sizes.points(top.over) > longest
 
     def takes_product(node: Reduce, columns: frozenset[Var]) -> bool:
-        found = product_axes(node, sizes)
-        widths = (sizes.ceiling(var) for var in columns.intersection(found.sides)) if found else ()
-        return found is not None and max(widths, default=0) <= WIDEST_HELD
+        if found := product_axes(node, sizes):
+            return sizes.points(columns.intersection(found.sides)) <= WIDEST_HELD
+        return _LONGEST_UNROLLED < sizes.points(columns) <= WIDEST_HELD
 
     return Rules(takes_row, takes_product, sizes.ceiling)
 

@@ -165,7 +165,7 @@ class _Planner:
         if strided := self._hoister.strided_features(body, mappings, choices):
             untiled = [var for var in mappings if mappings[var].block == 1]
             return self._plan_first(strided, whole, untiled)
-        if stages := self._split_long_reductions(body, whole, tiling, mappings, choices):
+        if stages := self._split_long_reductions(body, whole, grid, tiling, mappings, choices):
             return stages
         tiling = choose_tiling(body, grid, (), self._sizes, self._gpu, choices)
         mappings = self._mappings(tiling, grid, {})
@@ -402,6 +402,7 @@ class _Planner:
         self,
         body: Nest,
         whole: Nest,
+        grid: list[Var],
         tiling: Tiling,
         mappings: dict[Var, LoopMapping],
         choices: Choices,
@@ -409,10 +410,12 @@ class _Planner:
         """Divide the innermost long reductions among programs, if processors would be idle."""
         programs = count_programs(mappings, mappings, self._sizes)
         long_work = programs * self._long_program_work
-        is_idle = programs * 2 <= self._gpu.arch.processors
+        is_idle = programs * (2 if tiling.products else 1) <= self._gpu.arch.processors
         if any(mappings[v].is_looped for each in tiling.products.values() for v in each.sides):
             # Once it is split it can take larger tiles, which load less for each multiplication.
             is_idle |= programs < self._gpu.arch.processors and tiling.warps <= 4
+        if tiling.has_private_rows:
+            is_idle = programs < _PROGRAMS_PER_PROCESSOR * self._gpu.arch.processors // 2
         is_idle &= self._work(body.stores) > long_work
         stored = {var for store in body.stores for var in store.over}
         scanned = {node.along for node in body.nodes if isinstance(node, Scan)}
@@ -456,7 +459,9 @@ class _Planner:
         if inner := [node for node in first if not node.free <= stored]:
             return self._plan_first(inner, whole)  # such as the rows' losses, before their mean
         split = max(first[0].over, key=lambda var: (steps(var), length(var)))
-        grid = [v for v in mappings if mappings[v].kind is MappingKind.GRID and v in first[0].free]
+        # A product's rows stay the first axis of its tiles, even if one block has them all.
+        stays = lambda var: mappings[var].kind is MappingKind.GRID or tiling.products
+        grid = [var for var in mappings if var in grid and var in first[0].free and stays(var)]
         nodes = [node for node in first if split in node.over and node.free.issuperset(grid)]
         return self._plan_partials(nodes, [], list(whole.stores), grid, [split], whole.parallel)
 

@@ -70,6 +70,7 @@ class Tiling:
     pipelining: int | None
     by_lanes: Collection[Var]
     is_crowded: bool  # the products' results do not fit in registers, even with the least blocks
+    has_private_rows: bool
 
 
 def adjacent_variable(index: Index) -> Var | None:
@@ -153,12 +154,15 @@ class _Tiler:
         self._lanes = self._find_lanes()
         self._order = sorted(self._blocks, key=lambda var: var in self._lanes[:1])
         self._order.sort(key=lambda var: var not in self._split and var not in self._grid)
+        self._private = self._find_private_rows()
+        self._order.sort(key=lambda var: var is self._private)
         self._matrices = MatrixTiles(self._products, self._order, sizes, gpu.arch, gpu.tensor_cores)
         self._pinned = {v: max(b, self._matrices.least.get(v, 1)) for v, b in self._pinned.items()}
         self._blocks |= self._pinned
 
     def choose(self, choices: Choices) -> Tiling:
         threads = self._tile_matrices() if self._products else 0
+        threads = self._tile_private_rows(self._private) if self._private else threads
         per_thread = 0 if threads else self._tile_elements()
         for var, name in labels(self._blocks).items():
             self._blocks[var] = choices.take(f"block.{name}", self._blocks[var], self._legal(var))
@@ -178,10 +182,8 @@ class _Tiler:
         scanned = {node.along for node in self._nest.nodes if isinstance(node, Scan)}
         single = (self._ordered & self._untiled) - scanned
         by_lanes = {var for var in single if self._sizes.ceiling(var) > ORDERED_LANES}
-        is_crowded = self._matrices.is_crowded
-        return Tiling(
-            blocks, warps, choices.prefix, self._products, pipelining, by_lanes, is_crowded
-        )
+        traits = self._matrices.is_crowded, self._private is not None
+        return Tiling(blocks, warps, choices.prefix, self._products, pipelining, by_lanes, *traits)
 
     def _legal(self, var: Var) -> Callable[[], list[int]]:
         """Return a function that lists the legal blocks of `var`, given the others as they are."""
@@ -230,6 +232,33 @@ class _Tiler:
             if var is not None and var not in self._sequential:
                 traffic[var] += itemsize * self._sizes.points(index.free)
         return [var for var, _ in traffic.most_common()]
+
+    def _find_private_rows(self) -> Var | None:
+        """Find the rows of a softmax over pairs, if each thread can have some to itself.
+
+        A thread then finds the maximum of several terms without asking any other.
+        """
+        online = [node for node in self._reductions if node.reducer in reducers.EXP_SUMS]
+        terms = [*self._split, *self._inner]
+        if not online or self._streams or self._products or self._ordered or self._sequential:
+            return None
+        if len(terms) > 1 or any(
+            node.reducer.prim or node.shares_state for node in self._reductions
+        ):
+            return None
+        rows = (var for var in self._grid if all(var in node.free for node in online))
+        found = max(rows, key=self._sizes.ceiling, default=None)
+        return found if found and self._sizes.ceiling(found) >= 8 * _THREADS else None
+
+    def _tile_private_rows(self, rows: Var) -> int:
+        """Sets blocks whose last axis spans all threads, and returns the number of those."""
+        sums = sum(node.reducer in reducers.EXP_SUMS for node in self._reductions)
+        self._blocks[rows] = 4 * _THREADS
+        for var in (*self._split, *self._inner):
+            self._blocks[var] = min(
+                8 if sums <= 2 else 4, power_of_two_above(self._sizes.ceiling(var))
+            )
+        return _THREADS
 
     def _tile_matrices(self) -> int:
         """Sets blocks around `tl.dot`, and returns the number of threads."""
