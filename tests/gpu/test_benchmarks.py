@@ -42,13 +42,16 @@ def test_each_kernel_is_timed_on_its_own():
     assert forward == ("sin_kernel", 1.0) and backward[1] == 3.0
 
 
-@pytest.mark.parametrize("name", ["causal_attention_step", "contrastive_loss_step"])
-def test_matrices_stream_on_ordinary_cards(name):
+# The matrices have 512 MiB or more. Of the loss's, 4,096 rows are stored, beside their gradients.
+@pytest.mark.parametrize(
+    ("name", "mebibytes"), [("causal_attention_step", 64), ("contrastive_loss_step", 128 + 32)]
+)
+def test_matrices_stream_on_ordinary_cards(name, mebibytes):
     cards = ["cuda:75", "cuda:86", "cuda:120"]
     for plans in resources.plans_of(workloads.WORKLOADS[name], cards).values():
         assert [each.role for each in plans] == ["forward", "backward"]
         assert all(each.kernels and not each.plan.graph.calls for each in plans)
-        assert resources.largest_bytes(plans) <= 64 << 20  # the matrix has 512 MiB or more
+        assert resources.largest_bytes(plans) <= mebibytes << 20
 
 
 def test_attention_at_full_size_fits_ordinary_cards(monkeypatch):
