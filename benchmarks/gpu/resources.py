@@ -55,7 +55,7 @@ def plans_of(workload: GpuWorkload, cards: Sequence[str]) -> dict[str, list[Comp
 
     def plan(pipeline: Pipeline, module: fx.GraphModule, role: str) -> None:
         examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-        pipeline._variants(TracedGraph(role, (), _copied(module), examples)).first()
+        pipeline.variants(TracedGraph(role, (), _copied(module), examples)).first()
 
     def plan_joint(joint: fx.GraphModule, results: int) -> tuple[fx.GraphModule, fx.GraphModule]:
         for pipeline in pipelines:
