@@ -1,4 +1,3 @@
-import dataclasses
 import os
 import tempfile
 from contextlib import suppress
@@ -41,10 +40,10 @@ def own_graph_cache(request):
 
 @pytest.fixture
 def fixed_machine(monkeypatch):
-    """Plans with the costs of an AMD processor with AVX2, whichever one runs the kernels."""
+    """Plans with the costs of a processor with AVX2, whichever one runs the kernels."""
     from dynabackend.targets import cpu
+    from dynabackend_codegen.cost.machine import Survey
     from dynabackend_codegen.cpu.host import named_host
 
-    host = named_host("avx2")
-    machine = cpu.machine_of(dataclasses.replace(host, features=f"{host.features},+sse4a"))
-    monkeypatch.setattr(cpu, "machine_of", lambda _: machine)
+    machine = cpu.machine_of(named_host("avx2"), Survey(is_tuned=False))
+    monkeypatch.setattr(cpu, "machine_of", lambda *_: machine)

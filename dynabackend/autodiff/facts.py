@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 
@@ -16,11 +15,12 @@ from dynabackend.graph.values import Assembled, Computed, Tensor, View
 from dynabackend.ops.registry import LIBRARY_OPS, Context, Form
 from dynabackend.options import LIVE_MATRICES
 from dynabackend.planning.analysis import Analysis
-from dynabackend.planning.costs import own_work
+from dynabackend.planning.costs import call_work, own_work
 from dynabackend.planning.pairwise import GROWTH
 from dynabackend.planning.routes import EXPANSION
 from dynabackend.shapes.layout import contiguous_strides
 from dynabackend.torch_api.dynamo import takes_size_guards
+from dynabackend_codegen.cost.estimate import Work, seconds
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.ir.sizes import estimate, is_static
 
@@ -55,14 +55,18 @@ class Facts:
 
         Dynamo traces again when one does. If it has already, or cannot, it counts as pairwise.
         """
-        outer, budgeted = self._analysis.outer_products, self._analysis.budget.allowed
+        # An op such as `cdist` has its product inside, and a result of the same size.
+        outer, budgeted = (
+            {(x.origin.name, x.type.numel) for x in tensors if x.origin}
+            for tensors in (self._analysis.outer_products, self._analysis.budget.allowed)
+        )
         grown = {
             node: self._grown_from(node)
             for node, results in self._results.items()
             if node.target in LIBRARY_OPS and node not in self.pairwise
             if node.meta.get("partitioner_tag") != "is_backward"
             if results and not is_static(results[0].type.numel)
-            if results[0] in outer or results[0] in budgeted
+            if (node.name, results[0].type.numel) in outer | budgeted
         }
         # A matrix that the caller gets is as large in any case.
         grown = {node: own for node, own in grown.items() if not any(map(self._is_kept, own))}
@@ -71,7 +75,7 @@ class Facts:
         for node, own in grown.items():
             factors = sum(map(symbolic_bytes, node.all_input_nodes[-2:]))
             widening = symbolic_bytes(node) - EXPANSION * factors
-            is_budgeted = self._results[node][0] in budgeted
+            is_budgeted = (node.name, self._results[node][0].type.numel) in budgeted
             overrun = excess if is_budgeted else torch.sym_min(excess, widening)
             if not (self.may_guard and hold_if_true(overrun <= 0)):
                 self.pairwise |= own
@@ -135,12 +139,10 @@ class Facts:
             or self.forms[node] is Form.VIEW
         ):
             return 0
-        if origin.route is Route.LOWERED:
-            own = (x for x in self._own.get(origin, ()) if isinstance(x, Computed))
-            return sum(own_work(x, machine) * x.estimated_numel for x in own) * machine.operation
-        largest = max(x.estimated_numel for x in (*results, *tensors_in(origin.args)))
-        terms = math.isqrt(largest) if origin.op in LIBRARY_OPS else 10
-        return machine.call + largest * terms * machine.operation
+        if origin.route is not Route.LOWERED:
+            return seconds(call_work(origin), machine)
+        own = (x for x in self._own.get(origin, ()) if isinstance(x, Computed))
+        return seconds(Work(sum(own_work(x, machine) * x.estimated_numel for x in own)), machine)
 
     def _form(self, node: fx.Node) -> Form:
         results = self._results[node]

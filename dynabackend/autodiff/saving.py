@@ -18,6 +18,7 @@ from dynabackend.autodiff.traced import estimated_bytes, hold_if_true, symbolic_
 from dynabackend.ops.registry import ATEN_WORK, Form, aten
 from dynabackend.options import LIVE_MATRICES
 from dynabackend.torch_api.aot import must_recompute
+from dynabackend_codegen.cost.estimate import Work, seconds
 
 _TICK = 1e-12  # the cut needs whole numbers
 _HANDING_OVER = 2e-7  # the seconds that autograd takes to save one more tensor
@@ -139,6 +140,6 @@ class _Costs:
 
     def _transfer(self, node: fx.Node) -> int:
         """Return the cost of reading a saved value, which has left the caches by then."""
-        machine = self.facts.machine(node)
-        moving = estimated_bytes(node) * (machine.memory_byte if machine else _TICK)
+        machine, size = self.facts.machine(node), estimated_bytes(node)
+        moving = seconds(Work(cold_bytes=size), machine) if machine else size * _TICK
         return round((_HANDING_OVER + moving) / _TICK)

@@ -14,6 +14,7 @@ from dynabackend.ops.registry import ATEN_WORK, Context
 from dynabackend.planning.costs import has_long_reduction, nbytes
 from dynabackend.planning.decision import Choice, Decision, decide
 from dynabackend_codegen.cost.access import access_cost
+from dynabackend_codegen.cost.estimate import CALL, LAUNCH, Work, reading, seconds
 from dynabackend_codegen.cost.work import operation_cost
 from dynabackend_codegen.ir.expr import TRUE, Scan, loops_of
 from dynabackend_codegen.ir.index import Index, Var, dot
@@ -50,17 +51,19 @@ def choose_calls(
         if work is None or any(x.base is not x or x.origin is not node for x in results):
             continue
         machine = context.machine(results[0].device)
-        ours = sum(map(_work, made)) * machine.operation + machine.launch
-        theirs = work * machine.operation + machine.call
+        ours, theirs = Work(sum(map(_work, made))) + LAUNCH, Work(work) + CALL
         for x in {*operands, *results} - in_memory:
             if isinstance(x, Computed) and x.origin not in called and not has_long_reduction(x):
                 # Beside other readers, only the write is spared, and perhaps not even that.
                 is_shared = x in operands and readers.get(x, {node}) != {node}
-                theirs += machine.traffic(nbytes(x)) * (1 if is_shared else 2) + machine.launch
-        options: dict[Choice, float | str] = {Choice.KERNEL: ours, Choice.LIBRARY: theirs}
+                theirs += reading(nbytes(x)) * (1 if is_shared else 2) + LAUNCH
+        options: dict[Choice, float | str] = {
+            Choice.KERNEL: seconds(ours, machine),
+            Choice.LIBRARY: seconds(theirs, machine),
+        }
         if node.replicated:
             options[Choice.LIBRARY] = "it is recomputed in another graph, with the same bits"
-        elif ours < machine.call * 4:
+        elif seconds(ours, machine) < seconds(CALL * 4, machine):
             options[Choice.LIBRARY] = "it is too small to be worth a call"
         decisions.append(decide(node, f"call.{node.name}", options, context.policy))
         if decisions[-1].choice is Choice.LIBRARY:

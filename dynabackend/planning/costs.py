@@ -7,11 +7,15 @@ from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
+from dynabackend.graph.graph import Node, tensors_in
 from dynabackend.graph.values import Assembled, Computed, Tensor
-from dynabackend.ops.registry import Context
+from dynabackend.ops.registry import LIBRARY_OPS, Context
 from dynabackend.shapes.env import SizeEnv
+from dynabackend.shapes.types import KERNEL_DTYPES
+from dynabackend_codegen.cost.estimate import CALL, Work, multiplying
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.cost.work import operation_cost
+from dynabackend_codegen.ir.dtypes import F32
 from dynabackend_codegen.ir.expr import Apply, Reduce, loops_of
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.sizes import is_static
@@ -20,6 +24,7 @@ from dynabackend_codegen.ir.sizes import is_static
 SHORT_EXTENT = 8
 # A region is split when it has this many nodes, which keeps compile time linear.
 LARGEST_REGION = 600
+_UNKNOWN_COST = 10  # for each element of an op that is only called, in simple vector instructions
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,19 @@ def own_work(tensor: Computed, machine: Machine) -> float:
         for node in tensor.nodes
         if isinstance(node, Apply | Reduce)
     )
+
+
+def call_work(node: Node) -> Work:
+    """Return the work of a call beside its memory traffic, for which it may have no formula."""
+    results, operands = tensors_in(node.result), tensors_in(node.args)
+    sizes = [x.estimated_numel for x in operands if x.ndim > 1]
+    if node.op not in LIBRARY_OPS or len(sizes) < 2 or not results:
+        largest = max((x.estimated_numel for x in (*results, *operands)), default=0)
+        return CALL + Work(largest * _UNKNOWN_COST)
+    # For matrices, the product of the three sizes is the square of the number of terms.
+    terms = math.sqrt(sizes[0] * sizes[1] * results[0].estimated_numel)
+    dtype = KERNEL_DTYPES.get(results[0].dtype, F32)
+    return CALL + multiplying(terms, dtype, LIBRARY_OPS[node.op])
 
 
 def producer_costs(

@@ -37,7 +37,8 @@ def decide(
     subject: Tensor | Node, name: str, options: Mapping[Choice, float | str], policy: Policy
 ) -> Decision:
     """Take the quickest of the `options` that have an estimate; of equal ones, the first."""
-    costs = {choice: cost for choice, cost in options.items() if not isinstance(cost, str)}
+    # Equal work may differ in its last bits, by the order in which it was added up.
+    costs = {c: float(f"{cost:.10g}") for c, cost in options.items() if not isinstance(cost, str)}
     choice = policy(name, min(costs, key=costs.__getitem__), costs.keys)
     rejected = {other: cost for other, cost in options.items() if other is not choice}
     ruled_out = [cost for cost in rejected.values() if isinstance(cost, str)]

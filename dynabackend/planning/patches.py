@@ -10,6 +10,7 @@ from dynabackend.ops.build import whole_write
 from dynabackend.ops.registry import Context
 from dynabackend.planning.costs import nbytes, points
 from dynabackend.planning.decision import Choice, Decision, decide
+from dynabackend_codegen.cost.estimate import round_trip, seconds
 
 # A formula fuses with its readers. After so many updates in a row, it no longer pays.
 _LONGEST_CHAIN_OF_FORMULAS = 4
@@ -44,11 +45,11 @@ def make_patches(graph: Graph, tensors: Sequence[Tensor], context: Context) -> l
                 sum(points(tensor.env, write.over) for write in writes) * tensor.dtype.itemsize
             )
             copies = root in mutated or lengths[root] > _LONGEST_CHAIN_OF_FORMULAS
-            whole = machine.round_trip(nbytes(tensor))
-            options: dict[Choice, float | str] = {
-                Choice.INLINE: whole if copies else 0.0,
-                Choice.PATCH: machine.round_trip(changed) * SMALL_SHARE
-                + (root not in mutated) * share * whole,
+            whole = round_trip(nbytes(tensor))
+            patch = round_trip(changed) * SMALL_SHARE + whole * ((root not in mutated) * share)
+            options = {
+                Choice.INLINE: seconds(whole * copies, machine),
+                Choice.PATCH: seconds(patch, machine),
             }
             decisions.append(decide(tensor, f"patch.{tensor.origin.name}", options, context.policy))
             if decisions[-1].choice is not Choice.PATCH:

@@ -13,6 +13,17 @@ from dynabackend.planning.contraction import Contraction
 from dynabackend.planning.costs import SHORT_EXTENT, nbytes, own_work
 from dynabackend.planning.decision import Choice, Decision, decide
 from dynabackend.planning.pairwise import GROWTH, Pairwise
+from dynabackend_codegen.cost.estimate import (
+    CALL,
+    LAUNCH,
+    NOTHING,
+    Work,
+    multiplying,
+    reading,
+    round_trip,
+    seconds,
+    total,
+)
 from dynabackend_codegen.ir.sizes import is_static
 
 # In simple vector instructions, for each element of an operand:
@@ -52,7 +63,11 @@ class Router:
         """Decide the route of a node. All tensors before it must be known to `pairwise`."""
         contractions = self.contractions[node]
         is_reduced = [self._is_reduced(each) for each in contractions]
-        options = self._options(node, is_reduced)
+        machine = self._context.machine(contractions[0].tensor.device)
+        options: Options = {
+            choice: work if isinstance(work, str) else seconds(work, machine)
+            for choice, work in self._work(node, is_reduced[0]).items()
+        }
         # What the other routes would store, and fusion would not.
         spared: list[Tensor] = [
             each.tensor
@@ -120,63 +135,57 @@ class Router:
                     pending.append(reader)
         return True
 
-    def _options(self, node: Node, is_reduced: list[bool]) -> Options:
+    def _work(self, node: Node, is_reduced: bool) -> dict[Choice, Work | str]:
+        """Return the work of each route, or the rule that bars it."""
         contractions, size = self.contractions[node], self._context.env.estimate
-        first = contractions[0]
-        machine = self._context.machine(first.tensor.device)
-        rates, unit = machine.products(tensors_in(node.args)[0].element), machine.operation
-
+        first, kind = contractions[0], LIBRARY_OPS[node.op]
+        machine, dtype = (
+            self._context.machine(first.tensor.device),
+            tensors_in(node.args)[0].element,
+        )
         products = sum(math.prod(map(size, each.sizes)) for each in contractions)
-        ours = products * rates.ours * unit
-        theirs = products * getattr(rates, LIBRARY_OPS[node.op]) * unit + machine.call
+        ours, theirs = multiplying(products, dtype), multiplying(products, dtype, kind) + CALL
         inputs = dict.fromkeys(tensor.base for tensor in tensors_in(node.args))
         computed = [x for x in inputs if isinstance(x, Computed) and x not in self._stored]
-        reading = sum(machine.traffic(nbytes(x)) for x in inputs if x not in computed)
-        storing = {x: machine.round_trip(nbytes(x)) + machine.launch for x in computed}
-        writing = sum(machine.round_trip(nbytes(x)) for x in tensors_in(node.result))
-        count, rows, terms, columns = map(size, first.sizes)
+        loading = total(reading(nbytes(x)) for x in inputs if x not in computed)
+        storing = {x: round_trip(nbytes(x)) + LAUNCH for x in computed}
+        writing = total(round_trip(nbytes(x)) for x in tensors_in(node.result))
+        moving = loading + total(storing.values()) + writing
+        if kind == "attention_library":  # which stores no scores either
+            fused = ours * (1 + machine.fusion_loss)
+            return {Choice.FUSE: fused + moving, Choice.LIBRARY: theirs + moving}
         is_thin = any(is_static(n) and n <= SHORT_EXTENT for n in first.sizes[1:])
-        common = reading + sum(storing.values()) + writing
-        if LIBRARY_OPS[node.op] == "attention_library":  # which stores no scores either
-            fused = ours * (1 + machine.fusion_loss) + common
-            return {Choice.FUSE: fused, Choice.LIBRARY: theirs + common}
-        is_plain = len(contractions) == 1 and (
-            node.replicated or (is_thin and not first.is_grouped)
-        )
-        if first.is_convolution and not is_plain:
+        is_plain = node.replicated or (is_thin and not first.is_grouped)
+        if first.is_convolution and not (is_plain and len(contractions) == 1):
             if machine.matrix_units:
                 reason = "only the library's convolutions use the matrix units"
-                return {Choice.LIBRARY: theirs + common, Choice.GEMM: reason}
+                return {Choice.LIBRARY: theirs + moving, Choice.GEMM: reason}
             if machine.library_reorders_images:
                 theirs *= _GROUPED_LIBRARY if first.is_grouped else 1
-                theirs += sum(machine.round_trip(nbytes(x)) for x in inputs) + writing
-            return {Choice.LIBRARY: theirs + common, Choice.GEMM: ours + common}
-        ours += (0 if is_thin else count * terms * min(rows, columns)) * PACKING * unit
-        packing = count * terms * (columns + 0.1 * rows) * _LIBRARY_PACKING * unit
-        theirs += packing
-        # Fusion inlines an operand if that computes each element about once.
-        unfused = sum(
-            cost for x, cost in storing.items() if not is_thin and x not in self._pairwise
-        )
+                theirs += total(round_trip(nbytes(x)) for x in inputs) + writing
+            return {Choice.LIBRARY: theirs + moving, Choice.GEMM: ours + moving}
+        count, rows, terms, columns = map(size, first.sizes)
+        ours += Work(0 if is_thin else count * terms * min(rows, columns) * PACKING)
+        packing = Work(count * terms * (columns + 0.1 * rows) * _LIBRARY_PACKING)
         loss = 0 if is_thin or count >= machine.fewest_tasks else machine.fusion_loss
-        fused = ours * (1 + loss) + reading + unfused + (0 if is_reduced[0] else writing)
+        fused = ours * (1 + loss) + loading + (NOTHING if is_reduced else writing)
+        # Fusion inlines an operand if that computes each element about once.
+        fused += total(storing[x] for x in storing if not is_thin and x not in self._pairwise)
         if node.replicated:
             reason = "it is recomputed in another graph, and must have the same bits there"
             return {Choice.FUSE: fused, Choice.GEMM: reason, Choice.LIBRARY: reason}
         gemm = (
-            ours + reading + writing + sum(c for x, c in storing.items() if not self.is_unpacked(x))
+            ours + loading + writing + total(storing[x] for x in storing if not self.is_unpacked(x))
         )
         if machine.matrix_units:  # a tiled kernel then starts and loads as the library's does
-            gemm += machine.call + packing
-        has_epilogue = any(
-            self._readers[x.base] for x in tensors_in(node.result) if x.base in self._readers
-        )
-        library = theirs + reading + sum(storing.values()) + writing * (1.5 if has_epilogue else 1)
-        options: Options = {Choice.GEMM: gemm, Choice.LIBRARY: library}
+            gemm += CALL + packing
+        has_epilogue = any(self._readers.get(x.base) for x in tensors_in(node.result))
+        library = theirs + packing + moving + writing * (has_epilogue / 2)
         if is_thin:
-            return {Choice.FUSE: fused} | options
-        gains = is_reduced[0] or any(map(self._is_streamed, first.operands))
-        return options | {Choice.FUSE: fused if gains else "it has nothing to gain by that"}
+            return {Choice.FUSE: fused, Choice.GEMM: gemm, Choice.LIBRARY: library}
+        gains = is_reduced or any(map(self._is_streamed, first.operands))
+        idle = "it has nothing to gain by that"
+        return {Choice.GEMM: gemm, Choice.LIBRARY: library, Choice.FUSE: fused if gains else idle}
 
     def is_unpacked(self, tensor: Tensor) -> bool:
         """Return whether a tensor is made element by element from far fewer bytes in memory."""

@@ -21,6 +21,7 @@ from dynabackend.ops.registry import Context
 from dynabackend.planning.costs import points
 from dynabackend.planning.decision import Choice, Decision, decide
 from dynabackend.planning.packing import placed_before
+from dynabackend_codegen.cost.estimate import Work, seconds
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.expr import TRUE, Apply, Const, Expr, Reduce, const, position, where
 from dynabackend_codegen.ir.index import Index, Var, in_order
@@ -50,8 +51,8 @@ def follow_selections(
         share = selected.values.estimated_numel / max(selected.estimated_numel, 1)
         dense = selected.estimated_numel * selected.count + terms
         options: dict[Choice, float | str] = {
-            Choice.INLINE: dense * machine.operation,
-            Choice.SPARSE: terms * share * _ENTRY_COST * machine.operation + 2 * machine.launch,
+            Choice.INLINE: seconds(Work(dense), machine),
+            Choice.SPARSE: seconds(Work(terms * share * _ENTRY_COST, launches=2), machine),
         }
         if sums is None:
             options[Choice.SPARSE] = "more than sums of multiples is made of it"

@@ -10,6 +10,7 @@ import torch
 
 from dynabackend.errors import CompileError
 from dynabackend.planning.plan import Launch
+from dynabackend.targets.surveys import save_timings
 from dynabackend.targets.target import CompiledKernel, Target
 
 _MOST_THREADS = 8
@@ -19,6 +20,7 @@ def compile_kernels(
     targets: Mapping[Launch, Target],
 ) -> tuple[dict[Launch, CompiledKernel], dict[Launch, CompileError]]:
     """Return the kernel of each launch, and the error of each that could not be compiled."""
+    save_timings()
     distinct: dict[tuple[Target, str], Launch] = {}
     for launch, target in targets.items():
         if target.compiles_on_any_thread:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-import sys
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from dynabackend.targets.caching import disk_cache
+from dynabackend.targets.surveys import survey_of_cpu
 from dynabackend.targets.target import CompiledKernel, Target
+from dynabackend.torch_api.libraries import torch_libraries
 from dynabackend_codegen.choices import Config, Policy, Space, Supplied, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.cpu import sleef
@@ -39,7 +39,7 @@ class CpuTarget(Target):
     @staticmethod
     def of() -> CpuTarget:
         host = native_host()
-        return CpuTarget(machine_of(host), host)
+        return CpuTarget(machine_of(host, survey_of_cpu(host)), host)
 
     @property
     def identity(self) -> str:
@@ -55,11 +55,6 @@ class CpuTarget(Target):
 
     def with_config(self, config: Config, sizes: Sequence[int]) -> CpuTarget:
         return replace(self, policy=Supplied(config))
-
-    def seconds(self, launch: Launch, sizes: Sequence[int]) -> float:
-        compiled = self.compile(launch)
-        assert isinstance(compiled, NativeKernel)
-        return compiled.kernel.seconds(sizes)
 
     def build(self, launch: Launch) -> NativeKernel:
         host = with_sleef(self.host)
@@ -127,23 +122,16 @@ def _batch_runner(host: Host, code: bytes | None = None) -> Callable[..., int]:
     return batch_runner(host, disk_cache(), code)
 
 
-def _torch_libraries() -> list[Path]:
-    names = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
-    name = names.get(sys.platform, "libtorch_cpu.so")
-    # Some distributions keep it elsewhere. Its bare name then finds the copy that is loaded.
-    return [Path(torch.__file__).parent / "lib" / name, Path(name)]
-
-
 @functools.cache
 def with_sleef(host: Host) -> Host:
     """Return `host` with the vector math functions that torch exports, if it exports them."""
-    return sleef.linked(host, _torch_libraries())
+    return sleef.linked(host, torch_libraries())
 
 
 @functools.cache
 def _has_threads() -> bool:
     """Let kernels use torch's threads, and return whether they can."""
-    if link_threads(_torch_libraries()):
+    if link_threads(torch_libraries()):
         return True
     warnings.warn(
         "dynabackend cannot reach torch's thread pool, so its CPU kernels run on one thread.",

@@ -16,6 +16,7 @@ from dynabackend.errors import CompileError, FallbackWarning
 from dynabackend.options import Options
 from dynabackend.planning.plan import Launch
 from dynabackend.shapes.types import TORCH_DTYPES
+from dynabackend.targets.surveys import card_of
 from dynabackend.targets.target import CompiledKernel, Target
 from dynabackend.torch_api.cuda import allows_tf32, current_device, native_launcher
 from dynabackend_codegen.choices import Config, Policy, Space, Supplied, by_cost
@@ -54,7 +55,9 @@ class GpuTarget(Target):
             _warn_once(f"dynabackend: {obstacle}, so ops on {device} run through ATen.")
             return None
         arch, tf32 = GpuArch.parse(options.target or _architecture(device)), allows_tf32()
-        return GpuTarget(machine_of(arch, tf32), arch, device, tf32, options.dry_run)
+        is_here = device.type == "cuda" and _is_real(device) and options.target is None
+        card = card_of(device, tf32) if is_here else None
+        return GpuTarget(machine_of(arch, tf32, card), arch, device, tf32, options.dry_run)
 
     @property
     def compiles_on_any_thread(self) -> bool:

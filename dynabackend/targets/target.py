@@ -12,7 +12,6 @@ import torch
 
 from dynabackend_codegen.choices import Config, Space
 from dynabackend_codegen.cost.machine import Machine
-from dynabackend_codegen.cost.work import Estimator, kernel_seconds
 
 if TYPE_CHECKING:  # a warm start imports no planner
     from dynabackend.planning.plan import Launch
@@ -114,11 +113,6 @@ class Target(ABC):
         if kernel is None:
             kernel = _compiled[key] = self.build(launch)
         return kernel
-
-    def seconds(self, launch: Launch, sizes: Sequence[int]) -> float:
-        """Estimate the time of one run with `sizes`."""
-        values = Estimator(dict(zip(launch.kernel.sizes, sizes, strict=True)))
-        return kernel_seconds(launch.kernel, values, self.machine)
 
     @abstractmethod
     def build(self, launch: Launch) -> CompiledKernel:

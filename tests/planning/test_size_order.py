@@ -101,11 +101,16 @@ def test_what_is_saved_after_a_small_call_is_held_to_the_budget(marks):
     assert compiled.dynamo_graphs == (1 if marks else 2)
 
 
-def test_the_gradient_of_a_few_rows_of_neighbours_saves_no_matrix():
-    compiled = compile_strict(lambda x, y: nearest(x, y), dynamic=True, memory_budget=BUDGET)
-    y = randn(20000, 3)
-    compiled(randn(4, 3, requires_grad=True), y).sum().backward()
-    x = randn(100, 3, requires_grad=True)
+@pytest.mark.parametrize(
+    ("fn", "rows", "features"),
+    [(lambda x, y: nearest(x, y), 4, 3), (lambda x, y: torch.cdist(x, y).amin(1), 30, 40)],
+    ids=["topk", "cdist"],
+)
+def test_the_gradient_of_a_few_distances_saves_no_matrix_of_many(fn, rows, features):
+    compiled = compile_strict(fn, dynamic=True, memory_budget=BUDGET)
+    for n, m in [(rows, 50), (1500, 1600)]:
+        x, y = randn(n, features, requires_grad=True), randn(m, features)
+        compiled(x, y).sum().backward()
     assert largest_allocation(lambda: compiled(x, y).sum().backward()) <= BUDGET
 
 

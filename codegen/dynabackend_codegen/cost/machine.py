@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dynabackend_codegen.ir.dtypes import F64, DType
+from dynabackend_codegen.ir.dtypes import BF16, F16, F32, F64, DType
+
+FLOATS = (F16, BF16, F32, F64)
 
 
 class ProductCosts(NamedTuple):
@@ -18,19 +22,50 @@ class ProductCosts(NamedTuple):
     integer_library: float = 0  # int8 by int8, for which some processors have instructions
     quantised_library: float = 0  # floats by int8
 
+    def times(self, factor: float) -> ProductCosts:
+        return ProductCosts(*(cost * factor for cost in self))
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the library reports of itself on a real device, and what timing it has shown."""
+
+    fast_types: frozenset[DType] = frozenset()  # the narrow ones that it has a fast path for
+    is_tuned: bool = True  # it has kernels for this very processor
+    seconds: Mapping[str, float] = field(default_factory=dict)  # of a multiply-add, by probe
+
+    def ratio(self, probe: str, other: str) -> float | None:
+        times = self.seconds.get(probe), self.seconds.get(other)
+        return times[0] / times[1] if times[0] and times[1] else None
+
+
+class Card(NamedTuple):
+    """What a GPU says of itself. A figure that it does not give is 0."""
+
+    processors: int = 0
+    cache_bytes: int = 0
+    bytes_in_a_second: float = 0
+    survey: Survey = Survey()
+
+
+def correction(nominal: float, measured: float | None, beyond: float = 3) -> float:
+    """Return the power of two that brings a figure near its measurement, if they are far apart.
+
+    So noise changes no record, and plans and results repeat.
+    """
+    if not measured or 1 / beyond < measured / nominal < beyond:
+        return 1
+    return 2.0 ** round(math.log2(measured / nominal))
+
 
 @dataclass(frozen=True)
 class Machine:
-    """The rates and sizes of one target. Times are in seconds, with all processors at work.
-
-    The figures are nominal and not measured at run time, so that plans and results repeat.
-    """
+    """The rates and sizes of one target. Times are in seconds, with all processors at work."""
 
     processors: int  # how many the times are for
     operation: float  # one float32 element's share of a simple vector instruction
     math_factor: float  # how much dearer than its nominal cost a math function is
-    single_products: ProductCosts
-    half_products: ProductCosts
+    float_products: tuple[ProductCosts, ...]  # for each of `FLOATS`
     # What a product loses when it shares its kernel with other reductions, as a share of its time.
     fusion_loss: float
     cached_byte: float
@@ -51,19 +86,10 @@ class Machine:
     joined_tensors: int = 0  # independent kernels share a launch while it has no more tensors
     writes_race: bool = False  # colliding writes land in no fixed order
 
-    def traffic(self, count: float) -> float:
-        """Return the time that it takes to read a tensor of `count` bytes."""
-        cached = min(count, self.cache_bytes)
-        return cached * self.cached_byte + (count - cached) * self.memory_byte
-
-    def round_trip(self, count: float, readers: int = 1) -> float:
-        """Return the time that it takes to write a tensor, which fetches it first, and read it."""
-        return self.traffic(count) * (2 + readers)
-
     def products(self, dtype: DType) -> ProductCosts:
-        if dtype.is_half:
-            return self.half_products
-        if not dtype.is_float:  # no library has a fast product that keeps an integer type
-            ours, *_, integer, _ = self.single_products
-            return ProductCosts(4 * ours, 100, 100, 100, integer)
-        return ProductCosts(*(cost * (1 + (dtype is F64)) for cost in self.single_products))
+        if dtype.is_float:
+            return self.float_products[FLOATS.index(dtype)]
+        ours, *_, integer, _ = self.products(F32)
+        return ProductCosts(
+            4 * ours, 100, 100, 100, integer
+        )  # none has a fast one that stays narrow

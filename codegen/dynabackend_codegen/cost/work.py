@@ -9,7 +9,6 @@ from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var
-from dynabackend_codegen.ir.kernel import Kernel
 from dynabackend_codegen.ir.sizes import Hints, Size, estimate
 
 MEMORY_ACCESS_COST = 4
@@ -47,13 +46,3 @@ class Estimator:
 
     def work(self, nodes: Iterable[Expr]) -> float:
         return sum(element_cost(node) * self.points(loops_of(node)) for node in nodes)
-
-
-def kernel_seconds(kernel: Kernel, sizes: Estimator, machine: Machine) -> float:
-    """Return a quick bound on a kernel's time, which knows nothing of its schedule."""
-    nodes = [node for nest in kernel.nests for node in nest.nodes]
-    work = sum(operation_cost(node, machine) * sizes.points(loops_of(node)) for node in nodes)
-    accessed = {(node.buffer, node.free) for node in nodes if isinstance(node, Load)}
-    accessed |= {(s.buffer, s.index.free) for nest in kernel.nests for s in nest.stores}
-    moved = sum(buffer.dtype.itemsize * sizes.points(loops) for buffer, loops in accessed)
-    return machine.launch + max(work * machine.operation, machine.traffic(moved))

@@ -1,34 +1,47 @@
-"""The cost model's record of a CPU, from the features that it reports."""
+"""The cost model's record of a CPU, from its features, its library and a few timings."""
 
 from __future__ import annotations
 
-from dynabackend_codegen.cost.machine import Machine, ProductCosts
+from dynabackend_codegen.cost.machine import Machine, ProductCosts, Survey, correction
 from dynabackend_codegen.cpu.host import Host
+from dynabackend_codegen.cpu.units import HALVED, WHOLE, WITH_ADDITIONS
+from dynabackend_codegen.ir.dtypes import BF16, F16, F32, I8, DType
 
 # Plans must not depend on the number of threads, so all are made for this many cores.
 _CORES = 2
 _INSTRUCTIONS_IN_A_SECOND = 6.4e9  # two vector instructions in a cycle, on one core
+# In simple vector instructions, a library's multiply-add that has no fast path costs at least this.
+_SLOW_PATH = 5
+_SLOW_INTEGERS = 20
+_HALF_INSTRUCTIONS = {BF16: {"amx-bf16": 0.2, "avx512bf16": 0.7}, F16: {"amx-fp16": 0.2}}
+_NAMED = Survey(frozenset([BF16, I8]))
 
 
-def machine_of(host: Host) -> Machine:
-    # Only AMD has SSE4a. Its cores split 512-bit vectors in two until they gained VP2INTERSECT.
-    is_amd = host.has("sse4a")
-    splits = is_amd and host.vector_bits > 256 and not host.has("avx512vp2intersect")
-    unit_bits = host.vector_bits // (1 + splits)
-    # MKL keeps to 256-bit vectors on processors that are not Intel's.
-    library = 1.15 * max(unit_bits / 256, 1) if is_amd else 1.05
+def machine_of(host: Host, survey: Survey = _NAMED) -> Machine:
+    """Return the record of a host. Without a survey of it, the figures are nominal."""
+    # A vector that is split in two takes twice as long as half of one. Additions take no time
+    # beside multiply-adds if they have units of their own, and else as long again.
+    splits = (survey.ratio(HALVED, WHOLE) or 1) < 0.7
+    has_adders = (survey.ratio(WITH_ADDITIONS, WHOLE) or 2) < 1.6
     ours = 1.12 if host.has_fma else 2.5  # with NEON too, a tile's loop is all multiply-adds
-    half_library = 0.2 if host.has("amx-bf16") else 0.7 if host.has("avx512bf16") else 4 * library
-    quantised = (0.4 if host.has("avx512vnni") else 20), 3.0
+    single = 1.05 if survey.is_tuned else 1.15
+    # A library that keeps to narrower vectors than the host's is twice as slow.
+    single *= correction(single, survey.ratio(str(F32), WHOLE), beyond=1.7)
+    integers = 0.4 if I8 in survey.fast_types and host.has("avx512vnni") else _SLOW_INTEGERS
+
+    def half_costs(dtype: DType) -> ProductCosts:
+        known = (cost for name, cost in _HALF_INSTRUCTIONS[dtype].items() if host.has(name))
+        library = next(known, _SLOW_PATH) if dtype in survey.fast_types else _SLOW_PATH
+        library *= min(correction(library, survey.ratio(str(dtype), WHOLE)), _SLOW_PATH / library)
+        return ProductCosts(ours, library, library, 1.3 * library, integers, 3.0)
+
+    singles = ProductCosts(ours, single, 1.3, 1.3 * single, integers, 3.0)
     return Machine(
         processors=_CORES,
-        operation=32 / (unit_bits * _CORES * _INSTRUCTIONS_IN_A_SECOND),
-        # Narrower vectors lack AVX-512's shortcuts, and Intel has only two ports for all of it.
-        math_factor=1.0 if is_amd and host.vector_bits > 256 else 1.6,
-        single_products=ProductCosts(ours, library, 1.3, 1.3 * library, *quantised),
-        half_products=ProductCosts(
-            ours, half_library, half_library, 1.3 * half_library, *quantised
-        ),
+        operation=32 * (1 + splits) / (host.vector_bits * _CORES * _INSTRUCTIONS_IN_A_SECOND),
+        # Math functions gain by the shortcuts of AVX-512 only if more than two units run them.
+        math_factor=1.0 if has_adders else 1.6,
+        float_products=(half_costs(F16), half_costs(BF16), singles, singles.times(2)),
         fusion_loss=0.05,
         cached_byte=1.5e-11,
         memory_byte=3.5e-11,

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING
 from dynabackend_codegen.cache import DiskCache
 from dynabackend_codegen.choices import Policy, Supplied, by_cost
 from dynabackend_codegen.cost.machine import Machine
-from dynabackend_codegen.cost.work import Estimator
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.jit import (
     Loaded,
@@ -61,10 +60,6 @@ class CpuKernel:
 
         threads = threads if self.threaded else 1
         return scratch_bytes(self.kernel, self.schedule, self.host, sizes, threads)
-
-    def seconds(self, sizes: Sequence[int]) -> float:
-        values = Estimator(dict(zip(self.kernel.sizes, sizes, strict=True)))
-        return sum(stage.seconds(values, self.host, self.machine) for stage in self.schedule.stages)
 
     def load(self, fingerprint: str, cache: DiskCache) -> Loaded:
         """Return its machine code. `fingerprint` must differ for kernels that differ."""

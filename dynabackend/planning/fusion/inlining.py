@@ -11,6 +11,7 @@ from dynabackend.planning.costs import ProducerCost, is_short, nbytes, points
 from dynabackend.planning.fusion.parallel_axes import can_narrow, evaluations, narrowed
 from dynabackend.planning.fusion.region import Region
 from dynabackend.shapes.layout import memory_order
+from dynabackend_codegen.cost.estimate import LAUNCH, NOTHING, Work, reading, round_trip, seconds
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.ir.index import LONGEST_INDEX, Var
 
@@ -34,21 +35,16 @@ class Candidate:
     is_streamed: bool  # it is a large pairwise value, for which a region gives up nearly anything
 
     def storing_seconds(self, users: int) -> float:
-        machine, tensor = self.machine, self.tensor
-        once = tensor.estimated_numel * self.producer.work * machine.operation
-        once += machine.traffic(self.producer.bytes_read)
         # With several regions, the first stores what it computes anyway.
-        return (
-            once
-            + machine.launch * (users == 1)
-            + machine.round_trip(nbytes(tensor), max(users - 1, 1))
-        )
+        once = Work(self.tensor.estimated_numel * self.producer.work, launches=users == 1)
+        once += reading(self.producer.bytes_read)
+        return seconds(once + round_trip(nbytes(self.tensor), max(users - 1, 1)), self.machine)
 
     def inlining(self, region: Region, reads: list[Read]) -> Inlining:
         """Return the cost of computing the tensor in `region`, or raise a `Refusal`."""
         tensor, machine, env = self.tensor, self.machine, self.tensor.env
         self._check_room(region, reads)
-        axes, seconds = region.parallel, 0.0
+        axes, spent = region.parallel, NOTHING
         for read in reads:
             used = set(region.live(read.free))
             count = needed = points(env, used)
@@ -62,9 +58,9 @@ class Candidate:
                 self._check_nesting(region, axes, work)
             share = min(1.0, needed / max(tensor.estimated_numel, 1))
             # Packing hides a little arithmetic behind its wait for memory.
-            seconds += count * self.producer.work * machine.operation * (read not in region.packed)
-            seconds += machine.traffic(self.producer.bytes_read) * share
-        return Inlining(seconds, axes)
+            spent += Work(count * self.producer.work * (read not in region.packed))
+            spent += reading(self.producer.bytes_read) * share
+        return Inlining(seconds(spent, machine), axes)
 
     def _check_room(self, region: Region, reads: list[Read]) -> None:
         tensor = self.tensor
@@ -95,16 +91,16 @@ class Candidate:
         tensor, machine, pairwise = self.tensor, self.machine, self.analysis.pairwise
         has_few_results = region.reduced_axes or points(tensor.env, axes) < machine.fewest_tasks
         is_per_point = tensor in pairwise.reductions and tensor not in pairwise
-        if has_few_results and is_per_point and work * machine.operation > machine.launch * 16:
+        if has_few_results and is_per_point and self._outweighs(work, LAUNCH * 16):
             raise Refusal("a kernel of its own may share its pass with others")
 
     def _axes_for(self, region: Region, axes: list[Var], used: set[Var], work: float) -> list[Var]:
         """Return fewer axes for a use that lacks some, if computing it just once is worth that."""
-        env, machine = self.tensor.env, self.machine
+        env = self.tensor.env
         needed = points(env, used)
         waste = (evaluations(env, axes, used) - needed) * self.producer.work - needed
         kept = None
-        matters = waste > max(machine.launch / machine.operation, region.points * 2) / 16
+        matters = waste * 8 > region.points and self._outweighs(waste * 16, LAUNCH)
         if not region.is_closed and (self.producer.reduces or matters):
             kept = self._fewer_axes(axes, used, int(max(region.points, work)))
         if kept and region.reduced_axes and kept[0] is not axes[0] and not self.is_streamed:
@@ -114,6 +110,9 @@ class Candidate:
         if kept is None and costs.has_long_reduction(self.tensor) and not self.is_streamed:
             raise Refusal("its uses need it whole, or across their rows")
         return axes if kept is None else kept
+
+    def _outweighs(self, operations: float, other: Work) -> bool:
+        return seconds(Work(operations), self.machine) > seconds(other, self.machine)
 
     def _spreads_a_weight(self, region: Region, kept: list[Var]) -> bool:
         """Return whether each of a few rows would read all of a product's large factor."""

@@ -20,7 +20,6 @@ from dynabackend_codegen.cpu.schedule.splitting import with_column_tasks, with_s
 from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.cpu.schedule.staging import Stager, in_fixed_order
 from dynabackend_codegen.cpu.schedule.tasks import Task
-from dynabackend_codegen.cpu.schedule.timing import Timer
 from dynabackend_codegen.ir.expr import Apply, Buffer, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Kernel, Repeat, Store, nested
@@ -45,10 +44,6 @@ class StageSchedule:
     work: Size  # in operations on single elements
     parallel_work: int  # with less work than this, it runs on one thread
     loops: tuple[TimeLoop, ...] = ()  # those of a recurrence that it runs in
-
-    def seconds(self, sizes: Estimator, host: Host, machine: Machine) -> float:
-        is_threaded = bool(self.tree.parallel) and sizes.size(self.work) >= self.parallel_work
-        return Timer(self.stage, self.mapping, self.tree, sizes, host, machine).seconds(is_threaded)
 
     def lines(self) -> Iterator[str]:
         if self.mapping.unrolled:
