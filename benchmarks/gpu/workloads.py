@@ -4,6 +4,7 @@ A builder makes its tensors on the default device, and passes each long extent t
 the identity, except in a rehearsal, which needs sizes that Triton's interpreter gets through.
 """
 
+import importlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -57,6 +58,10 @@ def select(names: Sequence[str]) -> list[GpuWorkload]:
     return chosen(names or [*WORKLOADS], WORKLOADS)
 
 
+def _by_hand(name: str) -> Callable[..., Function]:
+    return lambda *_: getattr(importlib.import_module("benchmarks.gpu.by_hand"), name)
+
+
 def half(*shape: int, grad: bool = False, scale: float = 1.0) -> Tensor:
     return (randn(*shape) * scale).to(BF16).requires_grad_(grad)
 
@@ -96,7 +101,7 @@ def softmax(n: Extent) -> Program:
     return lambda x: (x * 0.125).softmax(-1), (half(n(32768), n(4096)),)
 
 
-@workload("bandwidth")
+@workload("bandwidth", specialist=_by_hand("softmax_long"))
 def softmax_long(n: Extent) -> Program:
     return lambda x: x.softmax(-1), (half(n(1024), n(131072)),)
 
@@ -137,7 +142,7 @@ def dropout_residual(n: Extent) -> Program:
     return lambda x, r: F.dropout(x, 0.1) + r, (half(n(32768), n(2048)), half(n(32768), n(2048)))
 
 
-@workload("bandwidth")
+@workload("bandwidth", specialist=_by_hand("long_cumsum"))
 def long_cumsum(n: Extent) -> Program:
     return lambda x: (x.square() + 1).cumsum(0), (randint(-9, 9, (n(1 << 25),)),)
 
@@ -178,7 +183,7 @@ def delta_rule_step(n: Extent) -> Program:
     return fn, (randn(*heads, size, size), q, k, v, rand(heads), rand(heads))
 
 
-@workload("outer")
+@workload("outer", specialist=_by_hand("gaussian_matvec"))
 def gaussian_matvec(n: Extent) -> Program:
     def fn(x, y, b):
         return (-((x[:, None] - y[None]) ** 2).sum(-1)).exp() @ b
@@ -186,7 +191,7 @@ def gaussian_matvec(n: Extent) -> Program:
     return fn, (randn(n(16384), 3), randn(n(16384), 3), randn(n(16384), 4))
 
 
-@workload("outer")
+@workload("outer", specialist=_by_hand("nbody"))
 def nbody(n: Extent) -> Program:
     def fn(pos, mass):
         d = pos[None] - pos[:, None]
@@ -195,7 +200,7 @@ def nbody(n: Extent) -> Program:
     return fn, (randn(n(12288), 3), rand(n(12288)))
 
 
-@workload("outer")
+@workload("outer", specialist=_by_hand("sinkhorn_step"))
 def sinkhorn_step(n: Extent) -> Program:
     def fn(x, y, g):
         cost = (x[:, None] - y[None]).square().sum(-1)
@@ -299,7 +304,7 @@ def decode_attention(n: Extent) -> Program:
     return fn, tuple(half(n(2), n(8), length, 128) for length in (4, n(32768), n(32768)))
 
 
-@workload("wide", trains=True)
+@workload("wide", trains=True, specialist=_by_hand("linear_cross_entropy_step"))
 def linear_cross_entropy_step(n: Extent) -> Program:
     def fn(h, w, t):
         return F.cross_entropy(F.linear(h, w).float(), t)
@@ -325,7 +330,7 @@ def retrieval(n: Extent) -> Program:
     return lambda q, docs: (q @ docs.T).topk(10)[0], (queries, documents)
 
 
-@workload("wide")
+@workload("wide", specialist=_by_hand("nearest_neighbours"))
 def nearest_neighbours(n: Extent) -> Program:
     def fn(x, y):
         return (x[:, None] - y[None]).square().sum(-1).topk(16, largest=False)[0]

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import randn
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.gpu.workloads import WORKLOADS
 from dynabackend.targets import gpu
 from dynabackend_codegen.gpu.arch import GpuArch
 from dynabackend_codegen.gpu.machine import machine_of
@@ -160,6 +161,29 @@ def cross_entropy_saves_the_logits_as_they_are(device, **options):
     }
     assert {each.dtype for each in buffers if each.numel == x.numel()} == {torch.bfloat16}
     assert not any(isinstance(node, Reduce) for node in stages(compiled)[-1].nodes)
+
+
+def baselines_agree_with_eager(device, **options):
+    from benchmarks.gpu import by_hand  # which needs Triton
+
+    for name, workload in WORKLOADS.items():
+        if not (baseline := getattr(by_hand, name, None)):
+            continue
+        fn, args = workload.build(device, is_small=True)
+        if "attention" in name:  # they take whole blocks
+            lengths = (4, 1024, 1024) if "decode" in name else (256,) * 3
+            args = [randn(1, 2, n, 128, device=device).bfloat16() for n in lengths]
+        if name == "causal_attention_step":
+            exact = [x.double().requires_grad_() for x in args]
+            results = baseline(*args), torch.autograd.grad(fn(*exact).sum(), exact)
+        else:
+            results = (run_with_gradients(f, list(map(twin, args))) for f in (baseline, fn))
+        for ours, expected in zip(*map(torch.utils._pytree.tree_leaves, results), strict=True):
+            share = 2**-6 if args[0].dtype is torch.bfloat16 else 2**-18
+            assert (ours - expected).abs().max() <= share * expected.abs().max(), name
+
+
+PROGRAMS["baselines_agree_with_eager"] = baselines_agree_with_eager
 
 
 @program

@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("triton")
 
 from benchmarks import gpu_counts
-from benchmarks.gpu import race, resources, workloads
+from benchmarks.gpu import instructions, race, resources, workloads
 from benchmarks.workloads import WORKLOADS
 from dynabackend_codegen.gpu.arch import GpuArch
 from tests.support import compile_strict
@@ -52,6 +52,32 @@ def test_matrices_stream_on_ordinary_cards(name, mebibytes):
         assert [each.role for each in plans] == ["forward", "backward"]
         assert all(each.kernels and not each.plan.graph.calls for each in plans)
         assert resources.largest_bytes(plans) <= mebibytes << 20
+
+
+def test_causal_attention_has_the_loop_that_is_written_by_hand():
+    counts = instructions.counts_of(workloads.WORKLOADS["causal_attention"])
+    ((ours,), (theirs,)) = counts.ours, counts.by_hand
+    assert counts.launches <= 3 and not (counts.spilled_bytes or counts.serialised)
+    assert theirs.instructions[0] > 8 and 8 < ours.instructions[0] <= 16 and ours.products == 2
+
+
+def test_a_soft_minimum_has_no_shuffle_in_its_loop():
+    counts = instructions.counts_of(workloads.WORKLOADS["sinkhorn_step"])
+    for ours in counts.ours:
+        assert ours.shuffles == 0 and ours.programs >= 132
+        assert 8 < ours.instructions[0] <= 1.25 * counts.by_hand[0].instructions[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "launches", "programs"),
+    [("decode_attention", 2, 256), ("contrastive_loss_step", 48, 128), ("long_cumsum", 2, 528)],
+)
+def test_few_launches_fill_the_device(name, launches, programs):
+    plans = resources.plans_of(workloads.WORKLOADS[name], ["cuda:90"])["cuda:90"]
+    kernels = gpu_counts.gpu_kernels(plans).values()
+    assert sum(kernel.launch_count for kernel in kernels) <= launches
+    looping = [s for k in kernels for s in k.schedule.stages if s.grid and s.loops(s.mappings)]
+    assert min(stage.programs({}) for stage in looping) >= programs
 
 
 def test_attention_at_full_size_fits_ordinary_cards(monkeypatch):

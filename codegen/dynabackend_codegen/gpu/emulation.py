@@ -115,6 +115,7 @@ def _flushed(data: Any) -> Any:
 _INSTRUCTIONS = {
     helpers.ROUND_TO_BFLOAT16: lambda x: from_storage(to_storage(x, BF16), BF16),
     helpers.FLUSHING_EXP2: lambda x: _flushed(apply_primitive(prims.EXP2, [x], F32)),
+    helpers.FLUSHING_RSQRT: lambda x: 1 / np.sqrt(_flushed(x)),
 }
 
 
@@ -122,7 +123,10 @@ def _instruction(ptx: str, constraints: str, args: Any, dtype: Any, **_: Any) ->
     (operand,) = args
     if operand.dtype != tl.float32:
         raise TypeError(f"{ptx} takes a float32")
-    return tl.tensor(TensorHandle(_INSTRUCTIONS[ptx](operand.handle.data), dtype), operand.type)
+    return tl.tensor(
+        TensorHandle(_INSTRUCTIONS[getattr(ptx, "value", ptx)](operand.handle.data), dtype),
+        operand.type,
+    )
 
 
 def _cast_rounding(builder: Any, source: Any, target: Any) -> Any:

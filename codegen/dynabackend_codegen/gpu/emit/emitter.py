@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from dynabackend_codegen.gpu.emit import values
+from dynabackend_codegen.gpu.emit import rounding, values
 from dynabackend_codegen.gpu.emit.accumulators import (
     Accumulator,
     ArgExtremum,
@@ -27,7 +27,7 @@ from dynabackend_codegen.gpu.emit.writer import Writer, size
 from dynabackend_codegen.gpu.schedule.products import factors, must_be_product
 from dynabackend_codegen.gpu.schedule.stages import Interior, Stage, has_fixed_order
 from dynabackend_codegen.ir import prims, reducers
-from dynabackend_codegen.ir.dtypes import BF16, F32, I32, I64
+from dynabackend_codegen.ir.dtypes import F32, I32, I64
 from dynabackend_codegen.ir.expr import (
     TRUE,
     Apply,
@@ -42,12 +42,14 @@ from dynabackend_codegen.ir.expr import (
     Position,
     Reduce,
     Scan,
+    const,
     loops_of,
 )
 from dynabackend_codegen.ir.index import Index, Var
 from dynabackend_codegen.ir.kernel import Store, StoreMode
 from dynabackend_codegen.ir.reducers import EXP_SUMS, running_max_of
 from dynabackend_codegen.ir.traversal import postorder
+from dynabackend_codegen.passes.signs import is_never_positive
 from dynabackend_codegen.staging.skipping import Skipping
 
 _LONGEST_INLINE = 48
@@ -132,22 +134,13 @@ def _kind_of(node: Reduce, stage: Stage) -> type[Accumulator]:
     return Ranking if node.reducer.of_entries else ByTable
 
 
-def _sources(half: Expr) -> list[Expr]:
-    """Return the values from which roundings and selections alone make a half float."""
-    match half:
-        case Apply(prims.CAST, (value,)) if value.dtype is F32:
-            return [value]
-        case Apply(prims.SELECT, (condition, yes, no)):
-            return [condition, *_sources(yes), *_sources(no)]
-    return [half]
-
-
 class _Emitter:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._stage = writer.stage
         reductions = (node for node in self._stage.nodes if isinstance(node, Reduce))
         self._factors = {x for node in reductions if self._is_product(node) for x in factors(node)}
+        self._coarse = rounding.coarse_exponentials(self._stage)
         self._carries: dict[Expr, Value] = {}
         self._users: dict[Expr, list[Expr | Store]] = defaultdict(list)
         for node in self._stage.nodes:
@@ -243,27 +236,7 @@ class _Emitter:
         """Return the values from which `node` is emitted."""
         if isinstance(node, Reduce) and self._is_product(node):
             return factors(node)
-        return _sources(node.operands[0]) if self._is_rounded_in_place(node) else node.operands
-
-    def _is_rounded_in_place(self, node: Expr) -> bool:
-        """Return whether `node` widens a bfloat16 value that need never be narrow."""
-        match node:
-            case Apply(prims.CAST, (half,)) if half.dtype is BF16 and node.dtype is F32:
-                sources = _sources(half)
-                return self._writer.arch.packs_bfloat16 and any(x.dtype is F32 for x in sources)
-        return False
-
-    def _widened(self, half: Expr) -> Value:
-        writer = self._writer
-        match half:
-            case Const():
-                return values.constant(half.value, F32)
-            case Apply(prims.CAST, (value,)) if value.dtype is F32:
-                return call("round_to_bfloat16", values.typed(writer.values[value], F32))
-            case Apply(prims.SELECT, (condition, *sides)):
-                args = writer.aligned(writer.values[condition], *map(self._widened, sides))
-                return values.primitive(prims.SELECT, args, F32)
-        return values.convert(writer.values[half], BF16, F32)
+        return rounding.sources_of_rounding(self._writer, node) or node.operands
 
     def _is_product(self, node: Reduce) -> bool:
         return must_be_product(node) or self._stage.is_matrix_product(node)
@@ -419,8 +392,13 @@ class _Emitter:
         return Value(f"tl.load({self._address(node.buffer, node.index, axes)}{masking})", axes)
 
     def _apply(self, node: Apply) -> Value:
-        if self._is_rounded_in_place(node):
-            return self._writer.assign("rounded", self._widened(node.args[0]))
+        writer = self._writer
+        if rounding.sources_of_rounding(writer, node):
+            return writer.assign("rounded", rounding.widened(writer, node.args[0]))
+        if node in self._coarse:  # as a square, it may be subnormal
+            exponent = values.typed(writer.values[node.args[0]], F32)
+            root = writer.assign("root", rounding.hardware_exp(writer, exponent, 0.5))
+            return writer.assign("exp", infix(root, "*", root))
         args = self._writer.aligned(*(self._writer.values[arg] for arg in node.args))
         source = node.args[-1].dtype
         if node.prim is prims.CAST:
@@ -428,6 +406,11 @@ class _Emitter:
             return self._named(node, stem, values.convert(args[0], source, node.dtype))
         if node.prim is prims.BITCAST:
             value = values.reinterpret(values.typed(args[0], source), node.dtype)
+        elif node.prim is prims.POW and node.args[1] is const(-1.5, F32):
+            may_be_negative = str(not is_never_positive(-node.args[0]))
+            base = self._writer.assign("base", values.typed(args[0], F32))
+            rsqrt = "flushing_rsqrt" if self._writer.arch.backend == "cuda" else "tl.rsqrt"
+            value = call("inverse_cube_of_root", base, call(rsqrt, base), may_be_negative)
         else:
             value = values.primitive(node.prim, args, source)
         return self._named(node, _RESULT_NAMES.get(node.prim, node.prim.name), value)

@@ -43,17 +43,20 @@ def round_to_tf32(a):
 
 _INVERSE_CUBE_OF_ROOT = '''
 @triton.jit
-def inverse_cube_of_root(a):
-    """Compute `a ** -1.5` within 2 ULP, with a Newton step on the hardware's reciprocal root."""
-    root = tl.rsqrt(a)
+def inverse_cube_of_root(a, root, MAY_BE_NEGATIVE: tl.constexpr):
+    """Compute `a ** -1.5` within 2 ULP, with a Newton step on the reciprocal root `root`."""
     square = root * root
     cube = square * tl.fma(root, tl.fma(-a, square, 1.0) * 1.5, root)
-    return tl.where(cube >= 0, cube, tl.where(a == float("-inf"), 0.0, square))
+    cube = tl.where(cube >= 0, cube, square)
+    if MAY_BE_NEGATIVE:
+        cube = tl.where(a < 0, tl.where(a == float("-inf"), 0.0, float("nan")), cube)
+    return cube
 '''
 
 # PTX for single instructions that Triton has no function for. `emulation.py` has each of them.
 ROUND_TO_BFLOAT16 = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
 FLUSHING_EXP2 = "ex2.approx.ftz.f32 $0, $1;"
+FLUSHING_RSQRT = "rsqrt.approx.ftz.f32 $0, $1;"
 
 _INSTRUCTION = '''
 @triton.jit
@@ -82,6 +85,11 @@ HELPERS = {
         name="flushing_exp2",
         purpose="It is within 2 ULP, but gives zero for a subnormal result.",
         ptx=FLUSHING_EXP2,
+    ),
+    "flushing_rsqrt": _INSTRUCTION.format(
+        name="flushing_rsqrt",
+        purpose="It is within 2 ULP, but takes a subnormal number for zero.",
+        ptx=FLUSHING_RSQRT,
     ),
 }
 

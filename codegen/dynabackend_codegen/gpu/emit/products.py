@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 
 from dynabackend_codegen.gpu.emit.accumulators import Accumulator
-from dynabackend_codegen.gpu.emit.values import Value, call, constant, convert, infix
+from dynabackend_codegen.gpu.emit.rounding import hardware_exp
+from dynabackend_codegen.gpu.emit.values import Value, call, constant, convert
 from dynabackend_codegen.gpu.schedule.products import Precision, factors, precision_of
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import reducers
@@ -163,8 +164,7 @@ class Online(_WithFactors):
         is_weighted = any(x.reducer is EXP_SUM and x.args[1] is not one for x in self._sums)
         if is_weighted or self._dtype is not F32:
             return call("libdevice.exp", shifted)
-        scaled = infix(shifted, "*", constant(F32.convert(math.log2(math.e)), F32))
-        return call("flushing_exp2" if self._writer.arch.backend == "cuda" else "tl.exp2", scaled)
+        return hardware_exp(self._writer, shifted)
 
     def _add_powers(self, node: Reduce, total: Value, power: Value, rescale: Value) -> None:
         writer, dtype = self._writer, self._dtype

@@ -186,8 +186,6 @@ def primitive(prim: Prim, args: Sequence[Value], dtype: DType) -> Value:
         prim = _ON_BOOLS.get(prim, prim)
     if dtype is F32 and prim in _CORRECTLY_ROUNDED_F32:
         return call(_CORRECTLY_ROUNDED_F32[prim], *args)
-    if dtype is F32 and prim is prims.POW and args[1].text == "-1.5":
-        return call("inverse_cube_of_root", args[0])
     if dtype.is_float and prim in _PASSING_NAN:
         return call(_PASSING_NAN[prim], *args)
     if prim is prims.NEG and dtype.is_float:
