@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from dynabackend.errors import LeftToEager, TracingFailed
+from dynabackend.errors import LeftToEager
 from dynabackend.options import Options
 from dynabackend.pipeline import Pipeline
 from dynabackend.planning import costs
@@ -266,8 +266,6 @@ class _Case:
 def _or_eagerly(compiler, module, examples):
     try:
         return compiler(module, examples)
-    except TracingFailed:
-        raise
     except LeftToEager:
         return module.forward
 

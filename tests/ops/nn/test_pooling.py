@@ -71,3 +71,4 @@ def test_chained_pools_in_half_precision_have_few_gathers_for_llvm_to_expand():
     (compilation,) = check(fn, torch.randn(2, 3, 81, 81).bfloat16()).compilations
     for kernel in compilation.kernels.values():
         assert len(re.findall(r"call .* @llvm.masked.gather.v\d+i16", kernel.source)) <= 40
+        assert len(kernel.source.splitlines()) < 6000

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dynabackend_codegen.cost.access import access_cost, contiguous_variable
+from dynabackend_codegen.cost.access import TRANSPOSE_COST, access_cost, contiguous_variable
 from dynabackend_codegen.cost.work import operation_cost
 from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, lane_of
 from dynabackend_codegen.cpu.schedule.setting import Setting
@@ -23,6 +23,7 @@ from dynabackend_codegen.ir.sizes import Size, is_static
 from dynabackend_codegen.staging.names import label, labels
 
 _MOST_UNROLLED_WORK = 256
+_MOST_COPIED_GATHERS = 256  # beside so many, a transpose saves little and LLVM takes seconds
 _LONG_CHAIN = 8  # the cost of an operation whose steps wait for each other, as a polynomial's do
 _MOST_TAPS = 7
 _MOST_WINDOW = 9
@@ -431,6 +432,10 @@ class _TreeBuilder:
         reductions = [subject for subject in subjects if isinstance(subject, Reduce)]
         if any(self._transposes(task, var) for task in tasks):
             wanted = mapping.width if work < _MOST_UNROLLED_WORK / 2 else mapping.width // 2
+            loads = (node for node in nodes if isinstance(node, Load))
+            costs = (access_cost(x.index, lane_of(x.free, mapping.lanes)) for x in loads)
+            gathers = sum(each > TRANSPOSE_COST for each in costs)
+            wanted = min(wanted, _MOST_COPIED_GATHERS // max(gathers, 1))
         elif any(node.reducer is reducers.EXP_SUM for node in reductions):
             # Each iteration rescales what it has so far.
             wanted = max(4, self.registers // 4 // parallel)
