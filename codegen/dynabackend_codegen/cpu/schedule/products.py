@@ -266,6 +266,10 @@ class _Blocker:
             column: -(-self.columns // most_columns) if most_columns else 1,
         }
         cores = min(self.setting.host.cores, MANY_TASKS) if most_columns else 1
+        # Only the blocks of a constant extent are sure to be even, so cores share those out first.
+        fixed = [var for var in counts if is_static(var.extent)]
+        if len(fixed) == 1 and cores > 1 and extent(fixed[0]) >= 2 * cores * self.width:
+            counts = {fixed[0]: _round_up(counts.pop(fixed[0]), cores), **counts}
         while math.prod(counts.values()) * self._batch_size < _TASKS_FOR_A_CORE * cores:
             if not math.prod(counts.values()) * self._batch_size % cores:
                 break
