@@ -20,7 +20,7 @@ with required():
 require(_trees, "cudagraphify", "TreeManagerContainer", "local")
 require(_trees.CUDAGraphTreeManager, "new_func_id", "can_start_new_generation", "record_function")
 
-Work = Callable[[list[torch.Tensor]], list[torch.Tensor]]  # it empties the list
+Work = Callable[[list[Any]], list[Any]]  # it empties a list of tensors, and returns tensors
 
 
 class CaptureFailed(Exception):
@@ -80,7 +80,7 @@ class Trees:
     def has_live_results(self) -> bool:
         return bool(self._manager.live_cudagraph_pool_storages_in_curr_execution())
 
-    def run(self, key: Hashable, work: Work, inputs: list[torch.Tensor]) -> Any:
+    def run(self, key: Hashable, work: Work, inputs: list[Any]) -> Any:
         """Replay the graph for `key` that can follow the last one, capturing `work` if none can.
 
         Inputs are copied into the pool, unless they are results that lie there.

@@ -117,12 +117,13 @@ class Outcome:
 
 
 def check_random_program(random, target_name="cpu"):
-    """Returns how many kernels ran."""
-    return check_script(Generator(random, random_features(random), target_name).script()).kernels
+    """Returns how many kernels ran. It tests a target, which aliases do not reach."""
+    features = random_features(random, without={"aliases"})
+    return check_script(Generator(random, features, target_name).script()).kernels
 
 
 def check_script(script, device="cpu"):
-    namespace = {"__name__": __name__}
+    namespace = {}  # Dynamo would look for its globals in a module of any name that it had
     exec(script, namespace)
     try:
         calls = [[_moved(x, device) for x in inputs] for inputs in namespace["calls"]]

@@ -67,8 +67,8 @@ def rounded(grade):
     return Grade.ROUNDED
 
 
-def random_features(random):
-    features = {name for name, share in FEATURES.items() if random.random() < share}
+def random_features(random, without=()):
+    features = {x for x, share in FEATURES.items() if x not in without and random.random() < share}
     features -= {"extremes"} if "complex" in features else set()
     features -= {"extremes", "dynamic", "updates"} if "aliases" in features else set()
     return features if "training" in features else features - {"updates"}

@@ -154,13 +154,15 @@ def attention_backward(
     factor = _scale(query, scale)
     scores = _scores(context, query, key, is_causal, attn_mask, factor)
     same_dtype(scores, log_total)  # torch 2.11 traces it as float32, whatever it is
-    weights = elementwise(
+    weights: Tensor = elementwise(
         lambda s, log: apply(prims.EXP, s - log), scores, views.unsqueeze(log_total, 3)
     )
     weights = causal.without_masked(weights) if is_causal else weights  # even in a row of NaN
     grad_weights = product(grad, views.transpose(_for_each_head(value, query), -1, -2))
     mean = reduction(reducers.DOT, [3], grad, output, keepdim=True)
-    grad_products = elementwise(lambda w, g, m: w * (g - m) * factor, weights, grad_weights, mean)
+    grad_products: Tensor = elementwise(
+        lambda w, g, m: w * (g - m) * factor, weights, grad_weights, mean
+    )
     multiply: Callable[..., Tensor] = lambda a, b, **_: product(a, b)
     if is_causal and causal.skips_blocks(key):
         multiply, grad_products = causal.blockwise_product, causal.without_skipped(grad_products)

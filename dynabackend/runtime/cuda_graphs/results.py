@@ -70,7 +70,7 @@ class Results:
         ]
 
     def assemble(
-        self, blocks: Sequence[torch.Tensor], args: Sequence[Any], copies_saved: bool
+        self, blocks: list[torch.Tensor], args: Sequence[Any], copies_saved: bool
     ) -> tuple[Any, list[torch.Tensor]]:
         """Return a call's results, and those among them that still lie in `blocks`."""
         count = len(blocks) if copies_saved else self._returned
