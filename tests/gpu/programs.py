@@ -37,6 +37,15 @@ def transformer_layer_forward_and_backward(device, **options):
 
 
 @program
+def attention_over_a_single_key(device, **options):
+    def fn(q, k, v):
+        scores = (q * k).sum(-1, keepdim=True)
+        return scores.softmax(-1) * v
+
+    check(fn, *randn(3, 4, 1, 16, device=device), **options)
+
+
+@program
 def one_compile_serves_every_size(device, **options):
     def fn(x, w):
         return F.layer_norm(x, x.shape[-1:], w).softmax(-1), x.square().sum()

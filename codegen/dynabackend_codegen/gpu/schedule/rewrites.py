@@ -58,7 +58,7 @@ def _softmax_rules(sizes: SizeClass) -> Rules:
 
     def takes_row(top: Reduce) -> bool:
         sums = (x for x in postorder(top.args) if isinstance(x, Reduce))
-        is_costly = any(top.over[0] in x.free for x in sums)
+        is_costly = any(not x.free.isdisjoint(top.over) for x in sums)
         longest = _LONGEST_HELD if is_costly else _LONGEST_LOADED_ONCE
         return len(top.over) == 1 and sizes.points(top.over) > longest
 
