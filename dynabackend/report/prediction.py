@@ -21,7 +21,8 @@ def predicted_seconds(compilation: Compilation) -> dict[Launch | Node, float]:
             kernel, own = step.kernel, compilation.targets[step].machine
             sizes = Estimator(dict(zip(kernel.sizes, map(env.estimate, step.sizes), strict=True)))
             work = arithmetic((node for nest in kernel.nests for node in nest.nodes), sizes, own)
-            found[step] = seconds(LAUNCH + work + reading(moved_by_kernel(step, env)), own)
+            parts = work, reading(moved_by_kernel(step, env))  # the two run side by side
+            found[step] = max(seconds(LAUNCH + part, own) for part in parts)
         elif isinstance(step, Node) and step.route is not Route.PYTHON:
             devices = (tensor.device for tensor in tensors_in((step.result, step.args)))
             if machine := next(map(compilation.machine_for, devices), None):

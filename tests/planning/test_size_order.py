@@ -4,7 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import randn
+from torch.fx import symbolic_trace
 
+from dynabackend import compile_graph
+from dynabackend.backend import backend
 from dynabackend.runtime import variants
 from tests.planning.plans import kernel_ops
 from tests.support import compare, compile_strict
@@ -20,7 +23,7 @@ def weight(*shape):
 def largest_allocation(step):
     """Return the bytes of the largest tensor that a second run of `step` makes."""
     step()
-    torch._dynamo.lookup_backend("dynabackend").reset()  # forgets the blocks that it would reuse
+    backend.reset()  # forgets the blocks that it would reuse
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
     events = profile.profiler.kineto_results.events()
@@ -77,7 +80,7 @@ def test_under_a_stance_a_correct_variant_serves_sizes_that_it_does_not_suit():
 
 def test_a_product_that_was_too_small_to_stream_is_held_to_the_budget():
     compiled = compile_strict(attention, dynamic=True, memory_budget=BUDGET)
-    compiled(*randn(3, 400, 64).unbind())
+    compiled(*randn(3, 500, 64).unbind())
     large = randn(3, 1500, 64).unbind()  # within the range that the first plan suits
     assert largest_allocation(lambda: compiled(*large)) <= BUDGET
     assert largest_allocation(lambda: attention(*large)) > BUDGET
@@ -123,3 +126,23 @@ def test_the_limits_on_variants_give_way_to_the_budget(monkeypatch):
     assert "topk" in str(compiled.fallbacks)
     compare(compiled, nearest, randn(1500, 3), randn(1400, 3), 5)
     assert "topk" in kernel_ops(compiled)[-1]
+
+
+def test_a_function_that_is_compiled_ahead_saves_no_matrix():
+    def operands(n):
+        return tuple(randn(n, 64, requires_grad=True) for _ in range(3))
+
+    options = {"strict": True, "memory_budget": BUDGET}
+    compiled = torch.compile(attention, backend=backend, fullgraph=True, options=options)
+    for x in (small := operands(30)):
+        torch._dynamo.mark_dynamic(x, 0)
+    with torch._dynamo.config.patch(enable_aot_compile=True):  # it is off in torch 2.11
+        function, large = compiled.aot_compile((small, {})), operands(1500)
+    assert largest_allocation(lambda: function(*large).sum().backward()) <= BUDGET
+
+
+def test_compile_graph_keeps_to_the_budget_after_small_calls():
+    run = compile_graph(symbolic_trace(attention), {"strict": True, "memory_budget": BUDGET})
+    for n in (400, 500, 1500):
+        run(*(args := [randn(n, 64) for _ in range(3)]))
+    assert run.variant_count == 2 and largest_allocation(lambda: run(*args)) <= BUDGET
