@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from dynabackend.runtime.draws import drawn_before
 from dynabackend.torch_api.core import (
     enter_autocast,
     exit_autocast,
+    is_traceable_wrapper_subclass,
     restoring_modes,
     set_grad_enabled,
 )
@@ -53,7 +54,7 @@ class EagerGraph:
         return run_eagerly(self.module, *args)
 
 
-def redo_updates(module: fx.GraphModule, error: Exception, *args: Any) -> None:
+def redo_updates(module: fx.GraphModule, is_pure: bool, error: Exception, *args: Any) -> None:
     """Update the inputs of a failed call as far as eager would have before it raised.
 
     The call is repeated eagerly, unless the program has already seen to those updates.
@@ -61,7 +62,7 @@ def redo_updates(module: fx.GraphModule, error: Exception, *args: Any) -> None:
     if isinstance(error, CompileError | VerificationError | torch.OutOfMemoryError):
         return
     is_updated, drawn = has_updated_inputs(error), drawn_before(error)
-    if not (is_updated or has_needed_effects(module)):
+    if not is_updated and (is_pure or can_skip_effects(module, args)):
         draws = ReusingDraws(drawn) if drawn else contextlib.nullcontext()
         with contextlib.suppress(Exception), draws:  # it is the same error again
             repeat_eagerly(module, *args)
@@ -78,12 +79,14 @@ def calls_in(module: fx.GraphModule) -> list[fx.Node]:
     return [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
 
 
-def has_needed_effects(module: fx.GraphModule) -> bool:
-    """Return whether a graph has a side effect that `repeat_eagerly` cannot leave out."""
-    return any(
-        "c10d" in str(node.target) or (node.users and has_effects(node.target))
-        for node in calls_in(module)
-    )
+def can_skip_effects(module: fx.GraphModule, args: Sequence[Any]) -> bool:
+    """Return whether `repeat_eagerly` can leave out the side effects of a graph that has some."""
+    calls = calls_in(module)
+    effects = [node for node in calls if has_effects(node.target)]
+    # The ops of a subclass may communicate, which Dynamo's graph does not show.
+    communicates = any("c10d" in str(node.target) for node in calls)
+    communicates |= any(map(is_traceable_wrapper_subclass, args))
+    return bool(effects) and not (communicates or any(node.users for node in effects))
 
 
 def reporting_errors(compiled: Callable[..., Any], on_error: Callable[..., None]) -> Any:

@@ -16,7 +16,7 @@ from dynabackend.autodiff.traced import estimated_numel
 from dynabackend.calling import recovery
 from dynabackend.calling.eager import (
     calls_in,
-    has_needed_effects,
+    can_skip_effects,
     is_differentiable_once,
     repeat_eagerly,
 )
@@ -78,9 +78,9 @@ class Replay:
         self.module, self.graph = module, graph
         self.compiled_forward = function.forward
         self.metadata = metadata = function.metadata
-        self.has_effects = joint.has_effects
+        is_repeatable = not joint.has_effects or can_skip_effects(module, examples)
         self.obstacle = functools.cache(
-            functools.partial(_obstacle, module, len(examples), metadata, joint)
+            functools.partial(_obstacle, module, len(examples), metadata, is_repeatable)
         )
         inputs = metadata.input_info
         self.mutated = {n for n, info in enumerate(inputs) if info.mutates_data}
@@ -106,6 +106,8 @@ class Replay:
         share = joint.forward_bytes // _COPIED_SHARE
         self.usual_allowance = min(max(share, _LEAST_COPIED), _MOST_COPIED)
         self.allowance: float = _COPIED_IN_THE_FIRST_CALL
+        if joint.has_effects and is_repeatable:  # it cannot be run again to see what has changed
+            self.allowance = math.inf
         devices = {"cpu", *joint.device_types}
         self.autocast = [
             (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
@@ -193,8 +195,6 @@ class Replay:
 
     def _saves(self, saved: list[Any], call: Call, inputs: list[Any], draws: list[Tensor]) -> bool:
         """Return whether the compiled graph saves the same for `inputs` as it did in the call."""
-        if self.has_effects:  # which must not happen twice
-            return all(call.args[n].is_intact for n in call.borrowed)
         again = wrappers.BareContext()
         with torch.no_grad():
             giving_draws(draws, self.compiled_forward, again, *self._as_called(call, inputs))
@@ -299,12 +299,12 @@ def _restored(arg: Any) -> Any:
 
 
 def _obstacle(
-    module: fx.GraphModule, input_count: int, metadata: ViewAndMutationMeta, joint: JointSummary
+    module: fx.GraphModule, input_count: int, metadata: ViewAndMutationMeta, is_repeatable: bool
 ) -> str | None:
     is_custom = any(node.target is autograd_function_apply for node in calls_in(module))
     if is_custom and not any(node.stack_trace for node in module.graph.nodes):
         return "a saved function does not record whether a custom backward is differentiable"
-    if joint.has_effects and has_needed_effects(module):
+    if not is_repeatable:
         return "it communicates or has other side effects, which must not happen twice"
     if len(metadata.input_info) != input_count:
         return "it mutates an input that shares memory with another"

@@ -101,7 +101,7 @@ def finish(
         return run_eagerly(module(), *args)
 
     def redo(error: Exception, *args: Any) -> None:
-        redo_updates(module(), error, *args)
+        redo_updates(module(), calling.is_repeatable, error, *args)
 
     on_error, call = redo if calling.mutated else None, inner
     if calling.direct:

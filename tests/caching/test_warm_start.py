@@ -80,6 +80,14 @@ def test_a_restart_keeps_second_derivatives_and_overlap_checks(work):
     assert_same(compiled(ours[:5], ours[1:]), shift(theirs[:5], theirs[1:]))
 
 
+def test_a_restart_keeps_the_backward_pass_without_unused_outputs(work):
+    x = torch.zeros(3, requires_grad=True)
+    for _ in range(2):
+        used, _ = work.compile(lambda x: (x.sin(), x.sqrt()))(x)
+        assert_same(torch.autograd.grad(used.sum(), x), torch.ones(3))
+    assert work.only_loaded
+
+
 def test_variants_are_cached_and_new_ones_need_no_tracing(work):
     fn = lambda x, scale: F.layer_norm(x * scale, x.shape[1:], eps=scale).flatten()[1:]
     for _ in range(2):

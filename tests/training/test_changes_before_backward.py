@@ -98,6 +98,7 @@ SAVED_IN_ITS_PLACE = {
     "in place": lambda x, w: (x * 2).add_(1).sigmoid_(),
     "loss": lambda x, w: F.cross_entropy(x, torch.zeros(len(x), dtype=torch.int64)),
     "dropout": lambda x, w: F.dropout(x * 2).exp(),
+    "printing": lambda x, w: (torch.ops.aten._print(""), x.exp())[1],
     "strided": lambda x, w: (x[:, ::2] + 1).sin(),
 }
 
@@ -117,12 +118,13 @@ def test_saved_values_stand_in_for_a_large_input_that_has_changed(name):
 
 def test_a_changed_input_that_cannot_be_followed_refuses_a_second_derivative():
     def fn(x, w):
-        torch.ops.aten._print("")
-        return x.exp()
+        y = x * 2
+        y[0] += 1
+        return y.exp()
 
     x = randn(100_000, requires_grad=True)
-    derivatives = after_a_change(compile_strict(fn), CHANGES["in place"], x, None)
-    assert_same(next(derivatives), x.exp())
+    derivatives = after_a_change(compile_strict(fn), CHANGES["through data"], x, None)
+    assert_same(next(derivatives), grad(fn(x, None).sum(), x)[0])
     with pytest.raises(RuntimeError, match="modified in place"):
         next(derivatives)
 
