@@ -21,6 +21,7 @@ from dynabackend_codegen.gpu.schedule.products import (
 from dynabackend_codegen.ir.expr import Load, Reduce
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.reducers import EXP_SUMS
+from dynabackend_codegen.ir.traversal import postorder
 
 # With fewer rows or other numbers of threads, Triton takes another matrix instruction.
 _TENSOR_CORE_ROWS = 64
@@ -63,6 +64,14 @@ class MatrixTiles:
         self._is_all_fast = len(fast) == len(products)
         is_all_half = {*self._precisions.values()} == {Precision.HALF}
         self._reads_shared_factors = arch.name == "90" and is_all_half
+        # The tiles of pairs that a factor loads, such as a mask. They are pipelined too.
+        spread = ((x[0], {x[1], p.terms}) for n, p in products.items() if (x := spread_side(n, p)))
+        self._biases = {
+            node
+            for factor, pair in spread
+            for node in postorder([factor])
+            if isinstance(node, Load) and node.free >= pair
+        }
         first = {n: min(p.sides, key=order.index) for n, p in products.items() if p.sides}
         self._rows = set(first.values())
         axes = (var for product in products.values() for var in (*product.sides, product.terms))
@@ -87,8 +96,10 @@ class MatrixTiles:
             p.terms in fixed and self._tiles(p.terms, fixed) == 1 for p in self._products.values()
         )
         is_online = any(node.reducer in EXP_SUMS for node in self._products)
+        if not is_held and len(self._products) > 2:
+            other_tiles += 1  # loops over features keep their addresses meanwhile
         # Held factors take much shared memory, but a softmax pays for each step that it rescales.
-        if is_held and not (is_online and self._reads_shared_factors):
+        if is_held and (self._biases or not (is_online and self._reads_shared_factors)):
             shapes = [s for s in shapes if s.columns < 128]
         is_chained = any(spread_side(*each) for each in self._products.items())
         if is_chained and self._is_all_fast:  # further warps would only repeat the same rows
@@ -116,6 +127,9 @@ class MatrixTiles:
                 once += size * (not is_half)  # only half types can be read transposed
             elif not (is_half and is_pairwise(factor, node.over[0])):
                 once += size
+        each_step += sum(
+            x.dtype.itemsize * math.prod(map(blocks.__getitem__, x.free)) for x in self._biases
+        )
         room = self._arch.shared_bytes - once
         return max(1, min(_DEEPEST_PIPELINE, room // max(each_step, 1)))
 
