@@ -6,7 +6,7 @@ It compiles for an H100, needs no GPU, and times nothing.
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import torch
 import triton
@@ -98,12 +98,13 @@ def _our_loops(stage: Stage, binary: Binary) -> Loops:
     longest = sorted(stage.axes(stage.mappings), key=sizes.ceiling)[-2:]
     # A short axis beside a single loop is outside it, as the totals of a scan's chunks are.
     sums = [x for x in stage.nest.nodes if isinstance(x, Reduce)]
-    is_tile = any(node.free.issuperset(longest) for node in stage.nest.nodes if sums)
-    is_pair = is_tile and any({*longest} <= {*x.free, *x.over} for x in sums)
+    is_pair = any({*longest} <= {*x.free, *x.over} for x in sums)
     step = math.prod(stage.mappings[var].block for var in (longest if is_pair else longest[-1:]))
     programs = stage.programs({str(count): n for count, n in sizes.ceilings.items()})
     products = sum(map(stage.is_matrix_product, sums))
-    return Loops.of(binary, programs, step, stage.interior is not None, products)
+    loops = Loops.of(binary, programs, step, stage.interior is not None, products)
+    is_nested = len(stage.loops(stage.axes(stage.mappings))) > 1  # then steps differ in size
+    return replace(loops, instructions=[]) if is_nested else loops
 
 
 def _loops_by_hand(workload: GpuWorkload) -> list[Loops]:
