@@ -13,7 +13,6 @@ from torch import Tensor, fx
 from torch.nn.attention import sdpa_kernel
 
 from dynabackend.autodiff.traced import estimated_numel
-from dynabackend.calling import recovery
 from dynabackend.calling.eager import (
     calls_in,
     can_skip_effects,
@@ -211,6 +210,8 @@ class Replay:
         wanted: Sequence[int],
     ) -> Gradients:
         """Differentiate eagerly, with saved values in place of what changed inputs give."""
+        from dynabackend.calling import recovery  # few programs ever need it
+
         if not recovery.can_follow(self.graph.module, inputs):
             raise Refusal(recovery.REASON)
         create_graph = torch.is_grad_enabled()
