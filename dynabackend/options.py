@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
@@ -29,6 +29,11 @@ class Options:
     @property
     def autotune(self) -> bool:
         return self.mode.startswith("max-autotune")
+
+    @property
+    def for_bodies(self) -> Options:
+        """A loop's body runs inside a call, so it is not captured, tuned or put off by itself."""
+        return replace(self, mode="default", background=False)
 
 
 def parse_options(mode: str | None = None, options: Mapping[str, Any] | None = None) -> Options:

@@ -50,6 +50,7 @@ from dynabackend.torch_api.wrappers import without_autocast
 from dynabackend_codegen.choices import Policy, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.ir.sizes import is_static
+from dynabackend_codegen.staging.recurrences import Unsuited
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +83,7 @@ class Pipeline:
     observer: Observer | None = None  # it is shown each compilation
     targets: Targets | None = None
     policy: Policy = by_cost  # it makes the plan's decisions
+    compile_body: Callable[[TracedGraph], Run] | None = None  # a cache stands in for `_body`
 
     def compile_captured(self, module: fx.GraphModule, examples: Sequence[Any]) -> Any:
         """Return the function that replaces Dynamo's graph. No cache of graphs takes part."""
@@ -128,8 +130,7 @@ class Pipeline:
         return TracedGraph("inference", (), module, examples)
 
     def _body(self, graph: TracedGraph) -> Run:
-        plain = replace(self, options=replace(self.options, mode="default", background=False))
-        return plain.variants(graph).first(is_lazy=True)
+        return replace(self, options=self.options.for_bodies).variants(graph).first(is_lazy=True)
 
     def variants(self, graph: AtenGraph) -> Variants:
         return Variants(graph, functools.partial(self.build, graph), self.options)
@@ -156,7 +157,7 @@ class Pipeline:
 
     def executable(self, done: Compilation, graph: AtenGraph, request: Request) -> Executable:
         options, role = self.options, graph.role
-        has_bodies = compile_bodies(done.plan.graph, self._body)
+        compile_bodies(done.plan.graph, self.compile_body or self._body)
         verifier = Verifier(done.plan, role, options) if options.verify else None
         sources = done.inputs.sources
         program = Program(done.plan, done.kernels, sources, role in CHECKED_ROLES, verifier)
@@ -167,7 +168,7 @@ class Pipeline:
             seeds=seed_inputs(graph.module),
             capture=plan_capture(done.plan, role, options),
             request=request,
-            is_storable=not (verifier or done.declined or has_bodies),
+            is_storable=not (verifier or done.declined),
         )
 
     def compile_module(
@@ -211,7 +212,11 @@ class Pipeline:
             if not failures:
                 break
             for launch, error in failures.items():
-                decline([node.name for node in launch.nodes], error)
+                scan = launch.nodes[0].name
+                if isinstance(error.__cause__, Unsuited) and scan not in calls:
+                    calls = {**calls, scan: str(error.__cause__)}  # a loop of launches is better
+                else:
+                    decline([node.name for node in launch.nodes], error)
 
         if declined:
             warn_of_declined(graph, declined)

@@ -96,7 +96,8 @@ def largest_bytes(compilations: Sequence[Compilation]) -> int:
 def usage_of(compilations: Sequence[Compilation], card: str) -> Usage:
     calls = [call for each in compilations for call in each.plan.graph.calls]
     kernels, usage = gpu_kernels(compilations), Usage()
-    usage.launches = len(calls) + sum(kernel.launch_count for kernel in kernels.values())
+    usage.launches = sum(call.route is not Route.LOOP for call in calls)
+    usage.launches += sum(kernel.launch_count for kernel in kernels.values())
     usage.fallbacks = sorted({call.op_name for call in calls if call.route is Route.FALLBACK})
     usage.largest_bytes = largest_bytes(compilations)
     for kernel in dict.fromkeys(kernels.values()):

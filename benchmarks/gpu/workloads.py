@@ -13,9 +13,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn, rand, randint, randn
+from torch._higher_order_ops.associative_scan import associative_scan
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from benchmarks.programs.recurrences import scanned
 from benchmarks.programs.registry import Program, chosen
 
 BF16 = torch.bfloat16
@@ -344,6 +346,70 @@ def kmeans_assign(n: Extent) -> Program:
         return (c.square().sum(1) - 2 * x @ c.T).amin(1)
 
     return fn, (randn(n(262144), n(128)), randn(n(2048), n(128)))
+
+
+@workload("recurrent")
+def delta_rule_scan(n: Extent, grad: bool = False) -> Program:
+    def fn(*sequences):
+        def step(state, q, k, v, decay):
+            state = state * decay[..., None, None]
+            error = v - torch.einsum("bhkv,bhk->bhv", state, k)
+            state = state + k[..., None] * error[..., None, :]
+            return state, torch.einsum("bhkv,bhk->bhv", state, q)
+
+        return scanned(step, sequences[0].new_zeros(*heads, size, size), *sequences)
+
+    steps, heads, size = n(512), (n(8), n(16)), n(64)
+    q, k, v = (F.normalize(randn(steps, *heads, size), dim=-1) for _ in "qkv")
+    return fn, tuple(x.requires_grad_(grad) for x in (q, k, v, 1 - rand(steps, *heads) / 9))
+
+
+@workload("recurrent", trains=True)
+def delta_rule_scan_step(n: Extent) -> Program:
+    return delta_rule_scan(n, grad=True)
+
+
+@workload("recurrent")
+def selective_scan(n: Extent, grad: bool = False) -> Program:
+    def fn(x, dt, b, c, a):
+        def step(h, x, dt, b, c):
+            h = h * (dt[..., None] * a).exp() + (dt * x)[..., None] * b[:, None]
+            return h, (h * c[:, None]).sum(-1)
+
+        return scanned(step, a.new_zeros(x.size(1), *a.shape), x, dt, b, c)
+
+    batches, channels, states = (n(512), n(8)), n(1536), n(16)
+    x, dt = randn(*batches, channels), rand(*batches, channels)
+    args = x, dt, randn(*batches, states), randn(*batches, states), -rand(channels, states)
+    return fn, tuple(each.requires_grad_(grad) for each in args)
+
+
+@workload("recurrent", trains=True)
+def selective_scan_step(n: Extent) -> Program:
+    return selective_scan(n, grad=True)
+
+
+@workload("recurrent")
+def gated_cell_scan(n: Extent) -> Program:
+    def fn(xs, w):
+        def step(h, x):
+            gate, new = (x + h @ w).chunk(2, -1)
+            h = torch.lerp(h, new.tanh(), gate.sigmoid())
+            return h, h.clone()
+
+        return scanned(step, xs.new_zeros(xs.size(1), width), xs)
+
+    width = n(128)
+    return fn, (randn(n(512), n(256), 2 * width), randn(width, 2 * width) / 12)
+
+
+@workload("recurrent")
+def linear_recurrence(n: Extent) -> Program:
+    def fn(a, b):
+        combine = lambda early, late: (early[0] * late[0], early[1] * late[0] + late[1])
+        return associative_scan(combine, (a.sigmoid(), b), 0)[1]
+
+    return fn, (randn(n(4096), n(16384)), randn(n(4096), n(16384)))
 
 
 class _Call(nn.Module):

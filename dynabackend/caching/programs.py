@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -39,13 +39,20 @@ class Compiler:
 
     @functools.cached_property
     def pipeline(self) -> Pipeline:
+        settings: dict[str, Any] = {"compile_body": self.compile_body}
         if self.options.autotune:
             from dynabackend.tuning.tuner import TuningPipeline
 
-            return TuningPipeline(self.options, self.observer, software=keys.SOFTWARE)
+            return TuningPipeline(self.options, self.observer, software=keys.SOFTWARE, **settings)
         from dynabackend.pipeline import Pipeline
 
-        return Pipeline(self.options, self.observer)
+        return Pipeline(self.options, self.observer, **settings)
+
+    @functools.cached_property
+    def compile_body(self) -> Callable[[TracedGraph], Run]:
+        """Compiles the bodies of loops and branches. Stored programs refer to this one object."""
+        plain = replace(self, options=self.options.for_bodies)
+        return lambda graph: Programs.of(plain, graph).variants.first(is_lazy=True)
 
     @property
     def uses_cache(self) -> bool:
@@ -195,8 +202,9 @@ class _Builder:
 
     @property
     def _attributes(self) -> dict[str, Any]:
+        own = {"<compile_body>": self.compiler.compile_body}
         if isinstance(self.whole, StoredGraph):
-            return self.whole.reader.attributes
+            return self.whole.reader.attributes | own
         module = self.whole.module
         names: Any = [node.target for node in module.graph.find_nodes(op="get_attr")]
-        return {name: attrgetter(name)(module) for name in names}
+        return {name: attrgetter(name)(module) for name in names} | own

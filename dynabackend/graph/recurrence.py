@@ -55,13 +55,13 @@ class Recurrence:
     def output(self, shape: Sequence[Size], dtype: torch.dtype) -> Place:
         if not self.outputs:  # it comes after all of its operands, and before its outputs
             self.serial = next_serial()
-        self.outputs.append(Produced(self.env, self._type(shape, dtype), self))
+        self.outputs.append(Produced(self.env, self.type_of(shape, dtype), self))
         return Place(self.outputs[-1], self.outputs[-1].type)
 
     def held(self, shape: Sequence[Size], dtype: torch.dtype, rows: Size | None = None) -> Place:
         """Return a place in the state. With `rows` it has that many, along a new first dim."""
-        holder = Stored(self.env, self._type(shape if rows is None else (rows, *shape), dtype))
-        self.state[holder] = Held(self._type(shape, dtype).numel, 1 if rows is None else rows)
+        holder = Stored(self.env, self.type_of(shape if rows is None else (rows, *shape), dtype))
+        self.state[holder] = Held(self.type_of(shape, dtype).numel, 1 if rows is None else rows)
         return Place(holder, holder.type)
 
     @contextmanager
@@ -79,7 +79,7 @@ class Recurrence:
         self.rounds.append(Round(self, self._loops, Graph(self.env, outputs=[])))
         return self.rounds[-1]
 
-    def _type(self, shape: Sequence[Size], dtype: torch.dtype) -> TensorType:
+    def type_of(self, shape: Sequence[Size], dtype: torch.dtype) -> TensorType:
         sizes = tuple(map(normal, shape))
         return TensorType(sizes, contiguous_strides(sizes), dtype, self.device)
 
@@ -121,7 +121,7 @@ class Round:
 
     def part(self, tensor: Tensor, *leading: Size) -> Tensor:
         """Return `tensor[leading]` for a tensor of the outer graph, as a contiguous tensor."""
-        kind = self.owner._type(tensor.shape[len(leading) :], tensor.dtype)
+        kind = self.owner.type_of(tensor.shape[len(leading) :], tensor.dtype)
         at = [*map(as_index, leading)]
         if self._is_pulled(tensor.base, tensor):
             return self._defined(kind, tensor, at, pulled_like=tensor)

@@ -42,11 +42,11 @@ class ScanLowering:
             raise Unsupported("no kernels are generated for one of its operands")
         if len(devices := {x.device for x in tensors}) != 1:
             raise Unsupported("its operands are on different devices")
-        if self._context.machine(*devices).matrix_units:
-            raise Unsupported("no GPU kernel is generated for a scan")
+        (device,) = devices
+        self._context.machine(device)
         if isinstance(length, Tensor):
             length = self._context.read_size(length)
-        loop = Recurrence(self._context.env, *devices, self._is_functional)
+        loop = Recurrence(self._context.env, device, self._is_functional)
         if node.op is operators.scan:
             return run_scan(
                 loop, self._scan(loop, self._context.is_training, *groups, length, reverse), wanted

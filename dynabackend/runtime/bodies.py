@@ -35,8 +35,8 @@ class CompiledBody:
         return self._run([*args])
 
 
-def compile_bodies(graph: Graph, compile_graph: Callable[[TracedGraph], Run]) -> bool:
-    """Have each body compile itself at its first call, and return whether there are any."""
+def compile_bodies(graph: Graph, compile_graph: Callable[[TracedGraph], Run]) -> None:
+    """Have each body compile itself at its first call."""
     calls = (
         x
         for x in graph.calls
@@ -46,7 +46,6 @@ def compile_bodies(graph: Graph, compile_graph: Callable[[TracedGraph], Run]) ->
     bodies = {x for x in given if isinstance(x, Opaque) and _is_typed(graph.constants.get(x))}
     for body in bodies:
         graph.constants[body] = CompiledBody(graph.constants[body], compile_graph)
-    return any(isinstance(x, CompiledBody) for x in graph.constants.values())
 
 
 def _is_typed(module: Any) -> bool:

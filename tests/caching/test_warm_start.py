@@ -13,6 +13,7 @@ from dynabackend.caching import keys
 from dynabackend.ops.registry import DECOMPOSITIONS
 from dynabackend.runtime.frozen_values import FrozenValues
 from dynabackend.torch_api import aot
+from tests.recurrence.programs import looped
 from tests.support import assert_same, compare
 
 TABLE = [0.5, -1.0, float("inf"), 2.0]
@@ -40,6 +41,10 @@ PROGRAMS = {
     "subgraphs": (
         lambda x: torch.cond(x.sum() > 0, plain, torch.cos, (x,)) * 2,
         lambda: [randn(4)],
+    ),
+    "a loop over time": (
+        lambda x: looped(lambda h, x: ((h * x).tanh(),) * 2, x[0], x)[1],
+        lambda: [leaf(40, 8)],
     ),
     "random checkpoint": (
         lambda x: checkpoint(lambda x: F.dropout(x.sin()).tanh(), x, use_reentrant=False),

@@ -193,4 +193,4 @@ def test_an_op_whose_result_is_unused_still_raises(name, trains):
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="eager takes only GPU tensors there")
 def test_a_scan_has_eagers_strides():
     fn = lambda x: associative_scan(torch.add, x, 1) * 2
-    check(fn, torch.randn(2, 4), fallbacks=1)
+    check(fn, torch.randn(2, 4))

@@ -50,6 +50,13 @@ def test_the_tests_of_the_cpu_target_pass_on_triton(suite, pytestconfig):
     )
 
 
+def test_recurrences_and_their_gradients_agree_with_the_loop(pytestconfig):
+    file = pytestconfig.rootpath / "tests" / "recurrence" / "test_scan.py"
+    chosen = "one_kernel_each and (delta_rule or gated_cell or forward_algorithm)"
+    plugins = ["-p", "tests.gpu.retarget", "-p", "no:cacheprovider"]
+    assert "3 passed" in interpreted(pytestconfig, "pytest", "-q", *plugins, file, "-k", chosen)
+
+
 @pytest.mark.parametrize("name", [*PROGRAMS, *(f"seed {seed}" for seed in FUZZ_SEEDS)])
 def test_programs_agree_with_eager(name, report):
     assert report["failures"][name] is None, report["failures"][name]

@@ -123,6 +123,10 @@ def check_against_loop(program, run, n, trains=False, compiled=None, tolerance=2
         *map(tree_leaves, (run_with_gradients(compiled, args), expected)), strict=True
     ):
         assert_same(
-            got, want, rtol=tolerance, atol=tolerance * float(want.abs().max()), strides=False
+            got,
+            want,
+            rtol=tolerance,
+            atol=tolerance * float(want.detach().abs().max()),
+            strides=False,
         )
     return compiled

@@ -27,6 +27,7 @@ from dynabackend_codegen.gpu.schedule.extents import (
     evaluate,
     power_of_two_above,
 )
+from dynabackend_codegen.gpu.schedule.recurrences import require_small_rounds
 from dynabackend_codegen.gpu.schedule.stages import Schedule, Stage
 from dynabackend_codegen.gpu.schedule.staging import choose, space
 from dynabackend_codegen.gpu.schedule.tiling import Hardware
@@ -84,7 +85,8 @@ class GpuKernel:
         self.kernel, self.name, self.header = kernel, name, header
         self._gpu = Hardware(arch, machine or machine_of(arch, allow_tf32), allow_tf32)
         self._policy, self._native = policy, native
-        extents = (var.extent for nest in kernel.nests for var in nest.variables)
+        extents = [var.extent for nest in kernel.nests for var in nest.variables]
+        extents += kernel.sizes if kernel.recurrence else ()  # these bound its time loops
         self._extents = [extent for extent in dict.fromkeys(extents) if not is_static(extent)]
         self._schedules: dict[tuple[int, ...], Schedule] = {}
         self._variants: dict[tuple[Schedule, frozenset[Stage]], _Variant] = {}
@@ -92,6 +94,9 @@ class GpuKernel:
         self._likely = {size.name: estimate(size, kernel.hints) for size in kernel.sizes}
         self._policy_class = None if policy_sizes is None else self._ceilings(policy_sizes)
         self._usual = self._variant(self._likely)
+        if sweep := self.schedule.sweep:
+            likely = self._size_class(self._ceilings(self._likely.values()))
+            require_small_rounds(sweep, self.schedule.launches[0], likely)
 
     @property
     def schedule(self) -> Schedule:
@@ -120,8 +125,7 @@ class GpuKernel:
         return sum(s.bytes_moved(values, known) * s.runs(values) for s in schedule.stages)
 
     def space(self, sizes: Sequence[int]) -> Space[Schedule]:
-        size_class = SizeClass(dict(zip(self._extents, self._ceilings(sizes), strict=True)))
-        return space(self.kernel, size_class, self._gpu)
+        return space(self.kernel, self._size_class(self._ceilings(sizes)), self._gpu)
 
     def code_for(self, sizes: Sequence[int]) -> str:
         """Return the text of the variant that a launch with `sizes` runs."""
@@ -170,12 +174,16 @@ class GpuKernel:
         values = dict(zip(self._likely, sizes, strict=True))
         return tuple(power_of_two_above(evaluate(extent, values)) for extent in self._extents)
 
+    def _size_class(self, ceilings: Iterable[int]) -> SizeClass:
+        return SizeClass(dict(zip(self._extents, ceilings, strict=True)))
+
     def _variant(self, values: SizeValues) -> _Variant:
         ceilings = self._ceilings(values.values())
         if ceilings not in self._schedules:
-            sizes = SizeClass(dict(zip(self._extents, ceilings, strict=True)))
             policy = self._policy if self._policy_class in (None, ceilings) else by_cost
-            self._schedules[ceilings] = choose(self.kernel, sizes, self._gpu, policy)
+            self._schedules[ceilings] = choose(
+                self.kernel, self._size_class(ceilings), self._gpu, policy
+            )
         schedule = self._schedules[ceilings]
         values = schedule.at_last_chunks(values)
         wide = frozenset(stage for stage in schedule.stages if stage.needs_wide_indices(values))

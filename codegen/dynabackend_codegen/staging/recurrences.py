@@ -30,6 +30,10 @@ from dynabackend_codegen.staging.sharding import (
 _MOST_SEEDS = 4
 
 
+class Unsuited(Exception):
+    """A target runs a recurrence better as a loop over kernels than as one."""
+
+
 class Axis(NamedTuple):
     """An axis that tasks divide. Task `counter` has `width` steps of it, from `counter * block`."""
 
@@ -174,7 +178,7 @@ class _Cutter:
                 total = normal(self._axis.count * length)
                 self._shares[buffer] = scratch.allot(f"partial_{buffer.name}", dtype, total)
         self._lengths = scratch.lengths
-        self._narrow = {var: Var(self._axis.width, var.name) for var in in_order(found.variables)}
+        self._narrow = {var: Var(self._axis.width, f"{var}t") for var in in_order(found.variables)}
 
     def run(self) -> Sweep:
         sweep = self._sweep

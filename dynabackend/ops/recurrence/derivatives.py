@@ -128,7 +128,7 @@ def backward_of(
         zeros(carries[n], carries[n].dtype) if (x := gradients[n]) is None else x for n in flowing
     ]
     start += [zeros(values[n], torch.promote_types(values[n].dtype, torch.float32)) for n in summed]
-    seeds = [gradients[n] for n in stacked]
+    seeds: list[Any] = [gradients[n] for n in stacked]
     examples = [*slices_like([*start, *carries], 0), *slices_like([*sequences, *seeds]), *captured]
     traced = _without_autograds_stops(trace_body(step, examples))
 

@@ -11,7 +11,6 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from dynabackend.errors import LeftToEager
 from dynabackend.ops.recurrence.bodies import outputs_of, slices_like, split, trace_body
@@ -19,6 +18,7 @@ from dynabackend.ops.recurrence.derivatives import ORIGINAL
 from dynabackend.ops.recurrence.hoisting import hoist
 from dynabackend.ops.recurrence.operators import Tensors, needs_gradient, python_loop, scan
 from dynabackend.torch_api import core
+from dynabackend.torch_api.core import tree_leaves
 from dynabackend.torch_api.loops import while_loop_op
 from dynabackend.torch_api.ops import HigherOrderOperator, OpOverload, has_effects, is_mutating
 from dynabackend.torch_api.symbols import hint_of
@@ -135,12 +135,9 @@ def torch_while_loop(test: Any, function: Any, carries: Any, captured: Any, **op
     detached = lambda values: tuple(
         x.detach() if isinstance(x, torch.Tensor) else x for x in values
     )
-    trips, *_ = while_loop_op(
-        lambda _, *args: test(*args),
-        lambda trips, *args: (trips + 1, *function(*args)),
-        (torch.zeros((), dtype=torch.int64, device=carries[0].device), *detached(carries)),
-        detached(captured),
-    )
+    start: Any = (torch.zeros((), dtype=torch.int64, device=carries[0].device), *detached(carries))
+    counting = lambda trips, *args: (trips + 1, *function(*args))
+    trips, *_ = while_loop_op(lambda _, *args: test(*args), counting, start, detached(captured))
     return scanned(function, carries, [], captured, trips)
 
 
@@ -194,10 +191,13 @@ def in_chunks(combine: Body, sequences: Tensors, captured: Sequence[Any]) -> tup
     """Scan chunks side by side, then their totals, and put each chunk after those before it."""
     count, length = len(sequences), sequences[0].shape[0]
     size = 1 << math.isqrt(_likely(length) - 1).bit_length()
+    if isinstance(length, int):
+        size = next((n for n in range(size, size // 4, -1) if length % n == 0), size)
     chunks = (length + size - 1) // size
     steps = torch.arange(chunks * size, device=sequences[0].device)
-    # The last chunk is filled up with copies of the last term.
-    padded = [x[steps.clamp(max=length - 1)] for x in sequences]
+    padded = sequences
+    if not statically_known_true(length % size == 0):  # copies of the last term fill the last chunk
+        padded = [x[steps.clamp(max=length - 1)] for x in sequences]
     by_chunk = [x.unflatten(0, (chunks, size)).transpose(0, 1) for x in padded]
 
     def together(*args: Any) -> Sequence[torch.Tensor]:

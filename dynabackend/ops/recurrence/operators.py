@@ -30,12 +30,8 @@ def python_loop(
     length = int(length)  # a while loop's is a tensor
     if length == 0:  # the types of the outputs are found without running a step
         with outside_tracing([]) as faked:
-            kinds = _fake_scan(
-                getattr(body, "module", body),
-                *map(faked, (carries, sequences, captured)),
-                0,
-                reverse,
-            )
+            given = faked(carries), faked(sequences), faked(captured)
+            kinds = _fake_scan(getattr(body, "module", body), *given, 0, reverse)
         empty = (
             torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in kinds[len(carries) :]
         )
@@ -206,7 +202,9 @@ def _through_every_step(
     is_wanted = lambda x: isinstance(x, torch.Tensor) and x.requires_grad
     values = [[x.view_as(x) if is_wanted(x) else x for x in group] for group in values]
     flat = [x for group in values for x in group]
-    pairs = zip(python_loop(function, *values, length, reverse), gradients, strict=True)  # type: ignore[call-arg]
+    carries, sequences, captured = values
+    results = python_loop(function, carries, sequences, captured, length, reverse)
+    pairs = zip(results, gradients, strict=True)
     roots, slopes = zip(
         *((x, g) for x, g in pairs if g is not None and x.requires_grad), strict=True
     )

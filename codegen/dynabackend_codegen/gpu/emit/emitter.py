@@ -111,6 +111,11 @@ def emit_body(writer: Writer, number_of_program: str) -> None:
         emitter.run(tasks)
 
 
+def _permuted(tile: Value, axes: tuple[Var, ...]) -> Value:
+    order = [*map(tile.axes.index, axes)]
+    return tile if tile.axes == axes else Value(f"tl.permute({tile}, {order})", axes)
+
+
 def _accumulators(writer: Writer, nodes: Sequence[Reduce]) -> list[Accumulator]:
     """Return accumulators that compute `nodes`. Those that can share a state share one."""
     groups: dict[Expr, list[Reduce]] = {}
@@ -309,13 +314,20 @@ class _Emitter:
         for task in tasks:
             if isinstance(task.goal, Accumulator):
                 task.goal.add()
-        if any(store.buffer in self._stage.nest.updated_in_place for store in stores):
+        in_memory = (x for x in stores if (x.buffer, x.index) not in self._stage.registers)
+        if any(store.buffer in self._stage.nest.updated_in_place for store in in_memory):
             self._writer.line("tl.debug_barrier()  # other threads may still need the old values")
         for store in stores:
             self._store(store)
 
     def _store(self, store: Store) -> None:
         writer, axes = self._writer, self._stage.axes(store.over)
+        if register := self._stage.registers.get((store.buffer, store.index)):
+            value = writer.broadcast(
+                values.typed(writer.values[store.value], store.value.dtype), axes
+            )
+            writer.updates[register.name] = writer.assign("next", _permuted(value, register.axes))
+            return
         mask = writer.all_of([writer.mask(store.over), writer.is_first_program(store.over)])
         value = writer.values[store.value].along(axes)
         args = [self._address(store.buffer, store.index, axes), value.text]
@@ -384,6 +396,10 @@ class _Emitter:
 
     def _load(self, node: Load) -> Value:
         writer, axes = self._writer, self._stage.axes(node.free)
+        if register := self._stage.registers.get((node.buffer, node.index)):
+            tile = _permuted(Value(*register), self._stage.axes(register.axes))
+            is_padded = node in self._factors and writer.mask(node.free)
+            return writer.where(is_padded or None, tile, values.constant(0, node.dtype))
         wanted = None if node.mask is TRUE else writer.values[node.mask]
         mask = writer.all_of([writer.mask(node.free), wanted])
         masking = "" if mask is None else f", mask={mask.along(axes)}"

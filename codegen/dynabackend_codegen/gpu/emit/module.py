@@ -11,6 +11,7 @@ from typing import Any
 
 from dynabackend_codegen.gpu.emit.emitter import emit_body, pointer_name
 from dynabackend_codegen.gpu.emit.helpers import helpers_used_by
+from dynabackend_codegen.gpu.emit.recurrences import SweepWriter
 from dynabackend_codegen.gpu.emit.values import PRODUCT, TYPE_NAMES
 from dynabackend_codegen.gpu.emit.writer import Writer, size
 from dynabackend_codegen.gpu.schedule.extents import SizeValues, evaluate, value_range
@@ -20,7 +21,8 @@ from dynabackend_codegen.ir.expr import Argument, Buffer
 from dynabackend_codegen.ir.index import Index, Quotient
 from dynabackend_codegen.ir.kernel import Kernel
 from dynabackend_codegen.ir.printing import format_kernel
-from dynabackend_codegen.ir.sizes import Size, is_static
+from dynabackend_codegen.ir.sizes import Size, is_static, product
+from dynabackend_codegen.staging.recurrences import Sweep
 
 _LINE_LENGTH = 100
 
@@ -59,12 +61,15 @@ def write_module(
     """Write the module in which the stages of `wide` have 64-bit indices."""
     count = len(schedule.launches)
     names = [name] if count == 1 else [f"{name}_stage{n + 1}" for n in range(count)]
-    functions = tuple(
-        _joined(kernel, stages, own, gpu, wide)
-        if len(stages) > 1
-        else _function(kernel, stages[0], own, gpu, stages[0] in wide)
-        for stages, own in zip(schedule.launches, names, strict=True)
-    )
+
+    def function(stages: Sequence[Stage], name: str) -> Function:
+        if schedule.sweep and stages is schedule.launches[0]:
+            return _recurrence(kernel, schedule.sweep, stages, name, gpu, bool(wide))
+        if len(stages) > 1:
+            return _joined(kernel, stages, name, gpu, wide)
+        return _function(kernel, stages[0], name, gpu, stages[0] in wide)
+
+    functions = tuple(map(function, schedule.launches, names))
     code = "\n".join(function.text for function in functions)
     imports = ["import triton", "import triton.language as tl"]
     if "libdevice." in code:
@@ -134,6 +139,22 @@ def _function(
     blocks = {block: stage.mappings[var].block for var, block in writer.block_names.items()}
     parts = tuple(buffers), tuple(sizes), tuple(arguments), blocks, _options([stage], gpu)
     return Function(name, *parts, _grid(stage), text, stage.chunking)
+
+
+def _recurrence(
+    kernel: Kernel, sweep: Sweep, stages: Sequence[Stage], name: str, gpu: Hardware, is_wide: bool
+) -> Function:
+    buffers = tuple(dict.fromkeys(buffer for stage in stages for buffer, _ in stage.accesses))
+    sizes, arguments = (tuple(x.name for x in group) for group in (kernel.sizes, kernel.arguments))
+    parameters = [*map(pointer_name, buffers), *sizes]
+    writer = SweepWriter(sweep, stages, [name, *parameters, *arguments], is_wide, gpu)
+    lines = [f"{symbol} = tl.cast({symbol}, tl.int64)" for symbol in sizes if is_wide]
+    body = _indented(map(_wrapped, lines + writer.lines()))
+    parameters += [f"{argument}: tl.float64" for argument in arguments]
+    definition = f"@triton.jit\n{_call(f'def {name}', parameters)}:\n{body}"
+    text = "\n\n\n".join([*writer.helpers.values(), definition])
+    grid = size(product(axis.count for axis in sweep.axes)).text
+    return Function(name, buffers, sizes, arguments, {}, _options(stages, gpu), grid, text, None)
 
 
 def _joined(
@@ -232,6 +253,7 @@ def _launcher(
     for stage in schedule.stages:
         for var, mapping in stage.mappings.items():
             is_chunk = stage.chunking and var.extent == stage.chunking.count
+            is_chunk = is_chunk or (schedule.sweep and var.extent in schedule.sweep.widths)
             if mapping.kind is MappingKind.WHOLE and not (is_static(var.extent) or is_chunk):
                 limits[var.extent] = min(mapping.block, limits.get(var.extent, mapping.block))
     if kernel.sizes and not is_wide:

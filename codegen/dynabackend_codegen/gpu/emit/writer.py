@@ -37,8 +37,9 @@ class Writer:
         self.interiors: dict[Var, tuple[Value, Value]] = {}  # where each starts, and its length
         self._masks: dict[frozenset[Var], Value] = {}
         self._block_numbers: dict[Var, Value] = {}
+        self.updates: dict[str, Value] = {}  # the next value of each register that is stored to
         self._depth = 0
-        self._taken = {*_RESERVED, *parameters}
+        self.names = {*_RESERVED, *parameters}
         self.block_names = {
             var: self.name(f"BLOCK_{var.name.upper()}") for var in stage.axes(stage.mappings)
         }
@@ -48,8 +49,8 @@ class Writer:
 
     def name(self, stem: str) -> str:
         names = itertools.chain([stem], (f"{stem}_{count}" for count in itertools.count(1)))
-        name = next(name for name in names if name not in self._taken)
-        self._taken.add(name)
+        name = next(name for name in names if name not in self.names)
+        self.names.add(name)
         return name
 
     def assign(self, stem: str, value: Value) -> Value:
@@ -134,10 +135,10 @@ class Writer:
     @contextmanager
     def loop(self, var: Var, is_interior: bool = False) -> Iterator[None]:
         """Open the loop over the interior of `var`, or that over all its other blocks."""
-        saved = self.values, self.variables, self._masks, self._taken
+        saved = self.values, self.variables, self._masks, self.names
         self.values = {node: v for node, v in self.values.items() if var not in node.free}
         self._masks = {key: mask for key, mask in self._masks.items() if var not in key}
-        self.variables, self._taken = dict(self.variables), set(self._taken)
+        self.variables, self.names = dict(self.variables), set(self.names)
 
         mapping, end = self.stage.mappings[var], self.end(var)
         counter = Value(self.name(f"{var.name}_start" if mapping.block > 1 else var.name))
@@ -171,7 +172,7 @@ class Writer:
             else:
                 self.variables[var] = counter
             yield
-        self.values, self.variables, self._masks, self._taken = saved
+        self.values, self.variables, self._masks, self.names = saved
 
     def mask(self, variables: Iterable[Var]) -> Value | None:
         """Return the mask of lanes where `variables` are in bounds, or None if all are."""

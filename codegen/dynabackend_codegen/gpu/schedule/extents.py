@@ -15,7 +15,7 @@ from types import CodeType
 from dynabackend_codegen.cost.work import Estimator
 from dynabackend_codegen.ir.expr import Expr, Reduce, loops_of
 from dynabackend_codegen.ir.index import Index, Indirect, Var
-from dynabackend_codegen.ir.sizes import BlockCount, Size, is_static, normal
+from dynabackend_codegen.ir.sizes import BlockCount, Size, estimate, is_static, normal
 
 SizeValues = Mapping[str, int]
 
@@ -31,7 +31,7 @@ class SizeClass:
     def _ceiling(self, size: Size) -> int:
         if isinstance(size, BlockCount):
             return ceil_div(*map(self._ceiling, map(normal, size.args)))
-        return size if is_static(size) else self.ceilings[size]
+        return estimate(size, self.ceilings)  # a size that staging made is bounded by its symbols
 
     @property
     def estimator(self) -> Estimator:

@@ -8,8 +8,9 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import sympy
 
@@ -24,10 +25,11 @@ from dynabackend_codegen.gpu.schedule.extents import (
 from dynabackend_codegen.gpu.schedule.products import SMALLEST_DOT_BLOCK, may_be_product
 from dynabackend_codegen.ir.expr import Buffer, Check, Expr, Load, Reduce
 from dynabackend_codegen.ir.index import Index, Var
-from dynabackend_codegen.ir.kernel import Kernel, Nest
-from dynabackend_codegen.ir.printing import format_kernel
-from dynabackend_codegen.ir.sizes import Size, is_static
+from dynabackend_codegen.ir.kernel import Kernel, Loop, Nest
+from dynabackend_codegen.ir.printing import format_kernel, format_loop
+from dynabackend_codegen.ir.sizes import Size, is_static, product
 from dynabackend_codegen.ir.traversal import postorder
+from dynabackend_codegen.staging.recurrences import Sweep
 from dynabackend_codegen.staging.skipping import Skipping
 
 # A sum of fixed order adds every 64th term in each of 64 lanes, and then the lanes in turn.
@@ -35,6 +37,17 @@ ORDERED_LANES = 64
 
 # Loop counters run past their extent by less than the margin.
 _LARGEST_NARROW_INDEX = (1 << 31) - (1 << 24)
+
+
+# The number of the program that runs a task of a recurrence.
+PROGRAM = sympy.Symbol("task", integer=True, nonnegative=True)
+
+
+class Register(NamedTuple):
+    """A tile of a recurrence's state, with the variables that a stage walks its axes by."""
+
+    name: str
+    axes: tuple[Var, ...]
 
 
 class MappingKind(enum.Enum):
@@ -102,6 +115,8 @@ class Stage:
     pipelining: int | None = None  # for how many steps of a loop the factors of `tl.dot` are kept
     skipping: Skipping | None = None
     chunking: Chunking | None = None
+    time: tuple[Loop, ...] = ()  # the loops of a recurrence that it runs in
+    registers: Mapping[tuple[Buffer, Index], Register] = field(default_factory=dict)
     interior: Interior | None = None
 
     @cached_property
@@ -117,7 +132,8 @@ class Stage:
     @cached_property
     def accesses(self) -> list[tuple[Buffer, Index]]:
         loads = [(node.buffer, node.index) for node in self.nodes if isinstance(node, Load)]
-        return loads + [(store.buffer, store.index) for store in self.nest.stores]
+        stores = [(store.buffer, store.index) for store in self.nest.stores]
+        return [each for each in (*loads, *stores) if each not in self.registers]
 
     @property
     def has_checks(self) -> bool:
@@ -159,7 +175,7 @@ class Stage:
         """Return the bytes read plus the bytes written, counting each element once."""
         loads = {(node.buffer, node.index) for node in self.nodes if isinstance(node, Load)}
         stores = {(store.buffer, store.index) for store in self.nest.stores}
-        return _footprint(loads, values, lengths) + _footprint(stores, values, lengths)
+        return sum(_footprint(x - self.registers.keys(), values, lengths) for x in (loads, stores))
 
     def runs(self, values: SizeValues) -> int:
         return (
@@ -182,6 +198,7 @@ class Stage:
             lines.append(f"masked blocks of {self.skipping.var} are skipped")
         if self.interior:
             lines.append(f"the blocks of {self.interior.var} that need no mask have their own loop")
+        lines += [f"within {format_loop(loop)[:-1]}" for loop in self.time]
         if self.chunking:
             lines.append(f"once for each {self.chunking.step} rows of {self.chunking.extent}")
         lines.append(f"{self.warps} warps; chosen by {self.scope}*")
@@ -195,17 +212,25 @@ class Schedule:
     launches: tuple[tuple[Stage, ...], ...]  # the stages of one do not depend on each other
     scratch: Mapping[Buffer, Size]
     choices: Choices
+    sweep: Sweep | None = None  # with one, the first launch runs its stages in turn
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:
         return tuple(stage for launch in self.launches for stage in launch)
 
     def at_last_chunks(self, values: SizeValues) -> dict[str, int]:
-        """Return `values` with upper bounds on the symbols that chunks bind."""
+        """Return `values` with upper bounds on the symbols that chunks and recurrences bind."""
         found = dict(values)
         for chunking in filter(None, (stage.chunking for stage in self.stages)):
             last = (evaluate(chunking.extent, values) - 1) // chunking.step * chunking.step
             found |= zip(map(str, chunking.symbols), (last, chunking.step), strict=False)
+        if sweep := self.sweep:
+            counts = {axis.counter: axis.count for axis in sweep.axes}
+            counts[PROGRAM] = product(counts.values())
+            loops = (loop for each in sweep.loops for loop in each)
+            counts |= {loop.counter: loop.most or loop.count for loop in loops}
+            found |= {str(x): max(evaluate(n, values) - 1, 0) for x, n in counts.items()}
+            found |= {str(width): block for width, block in sweep.widths.items()}
         return found
 
     def __str__(self) -> str:

@@ -27,6 +27,7 @@ from dynabackend_codegen.gpu.schedule.hazards import may_load_after_store
 from dynabackend_codegen.gpu.schedule.hoisting import Hoister, count_programs, required, work_of
 from dynabackend_codegen.gpu.schedule.joining import join
 from dynabackend_codegen.gpu.schedule.products import WIDEST_HELD, spread_side
+from dynabackend_codegen.gpu.schedule.recurrences import plan_recurrence
 from dynabackend_codegen.gpu.schedule.skipping import (
     before_last_block,
     by_tiles,
@@ -52,7 +53,6 @@ from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.expr import Buffer, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var, as_index
 from dynabackend_codegen.ir.kernel import Kernel, Nest, Store
-from dynabackend_codegen.ir.reducers import EXP_SUMS
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 from dynabackend_codegen.staging.names import label, labels
@@ -60,7 +60,6 @@ from dynabackend_codegen.staging.partials import save_partials
 from dynabackend_codegen.staging.scans import in_chunks, scanned_variable
 from dynabackend_codegen.staging.scratch import Scratch, spanned
 from dynabackend_codegen.staging.skipping import skip_masked
-from dynabackend_codegen.staging.softmax import in_two_passes
 
 _PROGRAMS_PER_PROCESSOR = 4
 _LANES = 32  # the least that a program takes of a contiguous variable
@@ -82,17 +81,25 @@ def space(kernel: Kernel, sizes: SizeClass, gpu: Hardware) -> Space[Schedule]:
 def choose(kernel: Kernel, sizes: SizeClass, gpu: Hardware, policy: Policy = by_cost) -> Schedule:
     """Return the schedule whose choices `policy` makes."""
     choices, scratch = Choices(policy), Scratch()
+    sweep, rounds, nests = None, list[Stage](), kernel.nests
+    if kernel.recurrence:
+        sweep, rounds = plan_recurrence(kernel, sizes, gpu, scratch, choices)
+        nests = sweep.after
     stages: list[Stage] = []
-    for number, nest in enumerate(kernel.nests):
-        scope = choices.within(f"nest{number}") if kernel.nests[1:] else choices
+    for number, nest in enumerate(nests):
+        name = f"{'after' if sweep else 'nest'}{number}"
+        scope = choices.within(name) if sweep or nests[1:] else choices
         planner = _Planner(sizes, gpu, scratch, scope)
         for part in widen_additions(
             rewrites.prepare(nest, sizes, gpu.tensor_cores, scope), scratch
         ):
             stages += planner.plan_in_place(part)
-    used = {buffer for stage in stages for buffer, _ in stage.accesses}
+    used = {buffer for stage in (*rounds, *stages) for buffer, _ in stage.accesses}
     lengths = {buffer: n for buffer, n in scratch.lengths.items() if buffer in used}
-    return Schedule(join(stages, gpu.machine, choices), lengths, choices)
+    launches = join(stages, gpu.machine, choices)
+    if rounds:
+        return Schedule((tuple(rounds), *launches), lengths, choices, sweep)
+    return Schedule(launches, lengths, choices)
 
 
 class _Planner:
@@ -154,7 +161,7 @@ class _Planner:
         own, later = _rebind_crossing(own + side_outputs, later, grid)
         body = _nest_of(own)
         tiling = choose_tiling(body, grid, (), self._sizes, self._gpu, Choices())
-        mappings = self._mappings(tiling, grid, {})
+        mappings = tiling.mappings(self._sizes, grid, {})
         whole = Nest((*own, *later), nest.parallel)
         if early := self._hoister.early(body, tiling, mappings, (), choices):
             return self._plan(nest, False) if side_outputs else self._plan_first(early, whole)
@@ -168,10 +175,10 @@ class _Planner:
         if stages := self._split_long_reductions(body, whole, grid, tiling, mappings, choices):
             return stages
         tiling = choose_tiling(body, grid, (), self._sizes, self._gpu, choices)
-        mappings = self._mappings(tiling, grid, {})
+        mappings = tiling.mappings(self._sizes, grid, {})
         if early := required(body, tiling, mappings):
             return self._plan_first(early, whole)
-        stages = self._with_skipping(_stage(own, mappings, tiling), choices)
+        stages = self._with_skipping(tiling.stage(own, mappings), choices)
         return stages + self._plan(Nest(tuple(later), nest.parallel))
 
     def _scan_in_chunks(self, nest: Nest, choices: Choices) -> list[Stage] | None:
@@ -370,7 +377,7 @@ class _Planner:
         is_whole = all(part.extent == 1 for part in parts.values())
         if is_whole and not own and any(store.value not in nodes for store in later):
             return self._plan_first(nodes, whole)  # by themselves, they keep all processors busy
-        mappings = self._mappings(tiling, grid, parts)
+        mappings = tiling.mappings(self._sizes, grid, parts)
         if own and any(mappings[var].is_looped for node in nodes for var in node.free):
             return None  # the partial results do not fit in registers beside the other values
         if early := self._hoister.early(body, tiling, mappings, nodes, choices):
@@ -378,7 +385,7 @@ class _Planner:
 
         stores, finished = save_partials(self.scratch, nodes, [*parts.values()], [*mappings])
         rest = Nest(tuple(later), parallel).rewritten(Rewriter(replaced=finished))
-        stages = self._with_skipping(_stage([*own, *stores], mappings, tiling), choices)
+        stages = self._with_skipping(tiling.stage([*own, *stores], mappings), choices)
         return stages + self._plan(rest)
 
     def _choose_parts(
@@ -474,20 +481,6 @@ class _Planner:
         first = self._plan(Nest(tuple(stores), nest.parallel))
         return first + self._plan(nest.rewritten(Rewriter(replaced=loads)))
 
-    def _mappings(
-        self, tiling: Tiling, grid: list[Var], parts: dict[Var, Var]
-    ) -> dict[Var, LoopMapping]:
-        mappings = {part: LoopMapping(MappingKind.GRID, 1) for part in parts.values()}
-        for var, block in tiling.blocks.items():
-            if var in parts:
-                kind = MappingKind.SPLIT
-            elif block >= self._sizes.ceiling(var):
-                kind = MappingKind.WHOLE
-            else:
-                kind = MappingKind.GRID if var in grid else MappingKind.LOOP
-            mappings[var] = LoopMapping(kind, block, parts.get(var), var in tiling.by_lanes)
-        return mappings
-
 
 def _nodes(stores: Iterable[Store]) -> list[Expr]:
     return postorder(operand for store in stores for operand in store.operands)
@@ -529,15 +522,3 @@ def _rebind_crossing(
     rebinder = rewrites.rebinder(lambda node: grid)
     same = Rewriter(replaced={node: rebinder.expr(node) for node in _nodes(own)})
     return [store.rewritten(same) for store in own], [store.rewritten(same) for store in later]
-
-
-def _stage(stores: Sequence[Store], mappings: dict[Var, LoopMapping], tiling: Tiling) -> Stage:
-    def expand_if_held(node: Expr) -> Expr:
-        if not (isinstance(node, Reduce) and node.reducer in EXP_SUMS):
-            return node
-        is_looped = any(mappings[var].is_looped for var in node.over)
-        return node if is_looped else in_two_passes(node)
-
-    new = Rewriter(after=expand_if_held)
-    stores = [replace(s, index=new.index(s.index), value=new.expr(s.value)) for s in stores]
-    return Stage(_nest_of(stores), mappings, tiling.warps, tiling.scope, tiling.pipelining)

@@ -6,7 +6,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dynabackend_codegen.choices import Choices
 from dynabackend_codegen.cost.machine import Machine
@@ -27,14 +27,21 @@ from dynabackend_codegen.gpu.schedule.products import (
     product_axes,
     spread_side,
 )
-from dynabackend_codegen.gpu.schedule.stages import ORDERED_LANES, has_fixed_order
+from dynabackend_codegen.gpu.schedule.stages import (
+    ORDERED_LANES,
+    LoopMapping,
+    MappingKind,
+    Stage,
+    has_fixed_order,
+)
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Index, Quotient, Var
-from dynabackend_codegen.ir.kernel import Nest
+from dynabackend_codegen.ir.kernel import Nest, Store
 from dynabackend_codegen.ir.sizes import is_static
-from dynabackend_codegen.ir.traversal import postorder
+from dynabackend_codegen.ir.traversal import Rewriter, postorder
 from dynabackend_codegen.staging.names import labels
+from dynabackend_codegen.staging.softmax import in_two_passes
 
 _BUSY_SHARE = 0.9  # of the processors; large tiles gain more than the idle rest loses
 _THREADS = 128
@@ -71,6 +78,34 @@ class Tiling:
     by_lanes: Collection[Var]
     is_crowded: bool  # the products' results do not fit in registers, even with the least blocks
     has_private_rows: bool
+
+    def mappings(
+        self, sizes: SizeClass, grid: Collection[Var], parts: Mapping[Var, Var]
+    ) -> dict[Var, LoopMapping]:
+        """Say how each variable runs. `parts` gives the part's number for each that is split."""
+        mappings = {part: LoopMapping(MappingKind.GRID, 1) for part in parts.values()}
+        for var, block in self.blocks.items():
+            if var in parts:
+                kind = MappingKind.SPLIT
+            elif block >= sizes.ceiling(var):
+                kind = MappingKind.WHOLE
+            else:
+                kind = MappingKind.GRID if var in grid else MappingKind.LOOP
+            mappings[var] = LoopMapping(kind, block, parts.get(var), var in self.by_lanes)
+        return mappings
+
+    def stage(self, stores: Iterable[Store], mappings: dict[Var, LoopMapping]) -> Stage:
+        """Return the stage of `stores`. A softmax over a row that it holds takes two passes."""
+
+        def expand_if_held(node: Expr) -> Expr:
+            if not (isinstance(node, Reduce) and node.reducer in reducers.EXP_SUMS):
+                return node
+            is_looped = any(mappings[var].is_looped for var in node.over)
+            return node if is_looped else in_two_passes(node)
+
+        new = Rewriter(after=expand_if_held)
+        stores = (replace(s, index=new.index(s.index), value=new.expr(s.value)) for s in stores)
+        return Stage(Nest(tuple(stores), ()), mappings, self.warps, self.scope, self.pipelining)
 
 
 def adjacent_variable(index: Index) -> Var | None:
