@@ -190,11 +190,11 @@ def _fits_registers(buffer: Buffer, stages: Sequence[Stage]) -> bool:
     if len(shapes) != 1 or len(offsets) == 1:
         return len(shapes) == 1
     (shape,) = shapes
-    is_known = all(
-        is_static(stride) and is_static(extent) and stride > 0 for stride, extent, _ in shape
-    )
-    return is_known and not any(
-        offset // stride % extent for stride, extent, _ in shape for offset in offsets
+    digits = [(stride, extent if is_static(extent) else block) for stride, extent, block in shape]
+    return all(
+        is_static(stride) and stride > 0 and not offset // stride % most
+        for stride, most in digits
+        for offset in offsets
     )
 
 
