@@ -81,17 +81,19 @@ def run_op_info(seed: str) -> Result:
 
 
 def run_random_program(seed: str) -> Result:
+    """Draw programs until one runs kernels, and check it against eager."""
     from tests.fuzz.harness import check_script
     from tests.fuzz.programs import Generator, random_features
 
     random = Random(int(seed))
-    script = Generator(random, random_features(random), card.TARGET).script()
-    try:
-        outcome = check_script(script, card.DEVICE)
-    except AssertionError as error:
-        return Result("failed", f"{script}\n{error}", ends_process=card.is_lost())
-    if card.is_lost():  # the harness would take the error for eager's
-        return Result("failed", f"{script}\nthe device was lost", ends_process=True)
-    if outcome.skipped or not outcome.kernels:
-        return Result("skipped", outcome.skipped or "it has no kernel")
-    return Result("passed")
+    for _ in range(_MOST_DRAWS):
+        script = Generator(random, random_features(random), card.TARGET).script()
+        try:
+            outcome = check_script(script, card.DEVICE)
+        except AssertionError as error:
+            return Result("failed", f"{script}\n{error}", ends_process=card.is_lost())
+        if card.is_lost():  # the harness would take the error for eager's
+            return Result("failed", f"{script}\nthe device was lost", ends_process=True)
+        if outcome.kernels and not outcome.skipped:
+            return Result("passed")
+    return Result("skipped", "no draw ran a kernel")
