@@ -131,6 +131,9 @@ def bfloat16_attention_gradients_take_seven_products(device, **options):
     args = heads(device, 150, dtype=torch.bfloat16, trains=True)
     compiled = streamed(causal_attention, *args, matrix=150 * 150, **options)
     assert sorted(filter(None, (len(products(stage)) for stage in stages(compiled)))) == [2, 3, 4]
+    for stage in (stage for stage in stages(compiled) if len(products(stage)) > 2):
+        passes = [x for x in stage.nest.nodes if isinstance(x, Reduce) and stage.loops(x.over)]
+        assert passes and set(passes) <= set(products(stage))  # no row sum takes a pass first
     q, k, v = (x.detach() for x in args)
     infinite = v.clone().index_fill_(1, torch.tensor([140], device=device), math.inf)
     # Rows with one winner, and large means, both make the gradient a small difference.
