@@ -30,8 +30,8 @@ def python_loop(
     length = int(length)  # a while loop's is a tensor
     if length == 0:  # the types of the outputs are found without running a step
         with outside_tracing([]) as faked:
-            given = faked(carries), faked(sequences), faked(captured)
-            kinds = _fake_scan(getattr(body, "module", body), *given, 0, reverse)
+            fakes = faked(carries), faked(sequences), faked(captured)
+            kinds = _fake_scan(getattr(body, "module", body), *fakes, 0, reverse)
         empty = (
             torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in kinds[len(carries) :]
         )
