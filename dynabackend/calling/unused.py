@@ -22,9 +22,12 @@ from dynabackend.calling.summary import JointSummary
 from dynabackend.graph.graph import may_alias
 from dynabackend.runtime.aten_graph import AtenGraph
 from dynabackend.torch_api import core, wrappers
+from dynabackend.torch_api.ops import autograd_function_apply
 
 if TYPE_CHECKING:
     from dynabackend.importing.signature import Signature
+
+_CUSTOM_BACKWARD = "dynabackend_backward"
 
 
 class Unused:
@@ -124,14 +127,41 @@ class WithoutTangents:
         return fx.GraphModule(self.whole.module, graph)
 
 
+def mark_custom_backwards(module: fx.GraphModule) -> None:
+    """Number the backward pass of each custom function, in a note that tracing passes on."""
+    numbers = itertools.count()
+    for owner in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+        for call in owner.graph.find_nodes(op="call_function", target=autograd_function_apply):
+            note = {_CUSTOM_BACKWARD: next(numbers)}
+            for node in owner.get_submodule(call.args[1].target).graph.nodes:
+                node.meta["custom"] = node.meta.get("custom", {}) | note
+
+
+def tangents_behind(nodes: Collection[fx.Node], tangents: Sequence[fx.Node]) -> dict[fx.Node, int]:
+    """Return a bit for each tangent that a node depends on.
+
+    Eager runs the whole of a custom backward pass if it has any tangent, with zeros for the rest.
+    That pass need not be linear, so each of its nodes counts as depending on all its tangents.
+    """
+    behind = {node: 1 << number for number, node in enumerate(tangents)}
+    customs: dict[int, int] = {}
+    while True:
+        known = dict(customs)
+        for node in nodes:
+            if node.op == "call_function" and not isinstance(node.meta.get("val"), torch.SymInt):
+                masks = (behind.get(operand, 0) for operand in node.all_input_nodes)
+                bits = functools.reduce(operator.or_, masks, 0)
+                number = node.meta.get("custom", {}).get(_CUSTOM_BACKWARD)
+                if bits and number is not None:
+                    bits = customs[number] = customs.get(number, 0) | bits
+                behind[node] = bits
+        if customs == known:
+            return behind
+
+
 def _depending_only_on(graph: fx.Graph, absent: int) -> set[fx.Node]:
     inputs: Sequence[Any] = graph.find_nodes(op="placeholder")
-    tangents = [node for node in inputs if node.target.startswith("tangents")]
-    behind = {node: 1 << number for number, node in enumerate(tangents)}
-    for node in graph.nodes:
-        if node.op == "call_function" and not isinstance(node.meta.get("val"), torch.SymInt):
-            masks = (behind.get(operand, 0) for operand in node.all_input_nodes)
-            behind[node] = functools.reduce(operator.or_, masks, 0)
+    behind = tangents_behind(graph.nodes, [x for x in inputs if x.target.startswith("tangents")])
     return {node for node, bits in behind.items() if bits and not bits & ~absent}
 
 

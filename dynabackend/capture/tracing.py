@@ -18,6 +18,7 @@ from dynabackend.calling.direct import DirectCall, needs_no_wrapper
 from dynabackend.calling.loops import take_over_loops
 from dynabackend.calling.overlap import quick_overlap_test, traced_overlaps
 from dynabackend.calling.summary import JointSummary
+from dynabackend.calling.unused import mark_custom_backwards, tangents_behind
 from dynabackend.calling.wrapping import Calling, Wrapped, is_module_state
 from dynabackend.capture.flex import spell_out_flex_attention
 from dynabackend.capture.old_torch import mend_for_old_torch
@@ -62,6 +63,7 @@ def trace(
     screen(module)
     mend_for_old_torch(module)
     spell_out_flex_attention(module)
+    mark_custom_backwards(module)
     take_over_loops(module, takes_layers=True)
     tracer, earlier = _Tracer(partitioner), set(torch.autograd.Function.__subclasses__())
     with wrappers.recording_wrappers() as recorded:
@@ -113,6 +115,7 @@ def _summary(joint: Joint) -> JointSummary:
     read = ancestors([*joint.needed, *draws], lambda node: not is_size(node))
     values = (tensor for node in joint.forward for tensor in tensors_of(node))
     tangents = (tangent.meta["val"] for tangent in joint.tangents)
+    behind = tangents_behind(joint.nodes, joint.tangents)
     return JointSummary(
         is_read=[primal in read for primal in joint.primals],
         is_saved=[primal in joint.saved_by_eager for primal in joint.primals],
@@ -121,7 +124,7 @@ def _summary(joint: Joint) -> JointSummary:
         has_effects=any(map(has_effect, joint.forward)),
         forward_bytes=sum(estimated_numel(t) * t.dtype.itemsize for t in values),
         tangent_types=[(tangent.dtype, tangent.device) for tangent in tangents],
-        tangents_behind=[joint.tangents_behind.get(node, 0) for node in joint.gradients],
+        tangents_behind=[behind.get(node, 0) for node in joint.gradients],
     )
 
 

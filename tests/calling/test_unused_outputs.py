@@ -77,3 +77,32 @@ def test_the_only_output_may_get_no_gradient():
     compiled, x = compile_strict(torch.sqrt), torch.zeros(4, requires_grad=True)
     Blocking.apply(compiled(x)).sum().backward()
     assert x.grad is None and compiled.launches
+
+
+class Decayed(torch.autograd.Function):
+    """Its backward pass adds a term that no tangent scales."""
+
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(x, y)
+        return x * 2, y * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        x, y = ctx.saved_tensors
+        return first * 2 + x, second * 3 + y
+
+
+@pytest.mark.parametrize("used", range(3))
+def test_a_custom_backward_pass_runs_whole_or_not_at_all(used):
+    def fn(x, y, z):
+        first, second = Decayed.apply(x.sin(), y)
+        return first.exp(), second.cos(), z.tanh() + x
+
+    args = [torch.randn(5, requires_grad=True) for _ in range(3)]
+    compiled = compile_strict(fn)
+    ours, theirs = (
+        torch.autograd.grad(f(*args)[used].sum(), args, allow_unused=True) for f in (compiled, fn)
+    )
+    assert_same(ours, theirs, strides=False)
+    assert compiled.launches
