@@ -167,13 +167,23 @@ def test_bad_files_get_clear_errors(monkeypatch):
         load(later)
 
 
-def test_a_new_process_compiles_nothing_and_imports_no_compiler(work, empty_caches, tmp_path):
-    with CacheArtifactManager.with_fresh_cache():
-        compare(work.compile(training), training, *arguments(training))
-        (tmp_path / "artifacts").write_bytes(torch.compiler.save_cache_artifacts()[0])
+def run_script(script):
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done
+
+
+def test_a_new_process_compiles_nothing_and_imports_no_compiler(empty_caches, tmp_path):
+    # The writer is a new process too, since other tests change settings that a trace's key covers.
+    run_script(f"""
+import pathlib, torch
+from tests.caching.shipped import *
+compiled = torch.compile(training, backend=backend, dynamic=False, options={{"strict": True}})
+sum(each.sum() for each in compiled(*arguments(training))).backward()
+pathlib.Path({str(tmp_path / "artifacts")!r}).write_bytes(torch.compiler.save_cache_artifacts()[0])
+""")
     compile_ahead(serving).save_compiled_function(str(tmp_path / "function"))
     folder = empty_caches()
-    tag = torch.compiler.config.cache_key_tag
     script = f"""
 import io, pathlib, sys, torch
 files = pathlib.Path({str(tmp_path)!r})
@@ -186,15 +196,13 @@ with open(files / "function", "rb") as file:
 x, total = arguments(serving)
 torch.testing.assert_close(loaded(x, total), serving(x, total))
 assert not any(pathlib.Path({str(folder)!r}).iterdir()), "a kernel was compiled"
-torch.compiler.config.cache_key_tag = {tag!r}
 compiled = torch.compile(training, backend=backend, dynamic=False, options={{"strict": True}})
 x, weight = arguments(training)
 gradients = [torch.autograd.grad(fn(x, weight)[0].sum(), weight) for fn in (compiled, training)]
 torch.testing.assert_close(*gradients)
 print(*sys.modules)
 """
-    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+    done = run_script(script)
     compiler = ("dynabackend.ops", "dynabackend.planning", "dynabackend_codegen.cpu.emit")
     assert "dynabackend.targets.cpu" in done.stdout.split()
     assert not [name for name in done.stdout.split() if name.startswith(compiler)]

@@ -102,7 +102,7 @@ def attention_runs_on_tensor_cores_both_ways(driver):
 @program
 def chunks_launch_in_a_loop(driver):
     fn = lambda x, y: (x @ y.T).relu() @ y
-    x, y = torch.zeros(2, 4000, 272).bfloat16()
+    x, y = torch.zeros(8000, 272).bfloat16(), torch.zeros(4000, 272).bfloat16()
     compiled = compile_strict(fn, target=TARGET, memory_budget=0)
     seen = launches(driver, lambda: compiled(x, y))
     assert len(seen) == 4 and len({each.parameters for each in seen}) == 4
