@@ -74,6 +74,10 @@ class Contestant:
             raise NotCompiled(f"Dynamo compiled nothing for {self.name}")
 
 
+def _capturing_scalars() -> AbstractContextManager[Any]:
+    return torch._dynamo.config.patch(capture_scalar_outputs=True)  # Inductor's `scan` needs it
+
+
 def _inductor_freezing() -> AbstractContextManager[Any]:
     # Dynamo reads this setting too, before a backend's options take effect.
     return torch._inductor.config.patch(freezing=True)
@@ -115,7 +119,7 @@ CONTESTANTS = {
     for each in (
         Contestant("eager"),
         Contestant("aot_eager", "aot_eager"),
-        Contestant("inductor", "inductor"),
+        Contestant("inductor", "inductor", while_compiling=_capturing_scalars),
         Contestant("inductor-dynamic", "inductor", dynamic=True),
         Contestant(
             "inductor-freezing",

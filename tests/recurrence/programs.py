@@ -61,11 +61,12 @@ def gated_cell(run, n, batch=5, size=24):
 def kalman_filter(run, n, batch=50):
     def fn(readings, motion, sensor):
         def step(state, reading):
-            mean, spread = state[0] @ motion.T, motion @ state[1] @ motion.T + torch.eye(3) * 0.1
+            mean, spread = state[0] @ turned, motion @ state[1] @ turned + torch.eye(3) * 0.1
             gain = spread @ sensor / ((spread @ sensor) @ sensor + 0.5)[:, None]
             mean = mean + gain * (reading - mean @ sensor)[:, None]
             return (mean, spread - gain[:, :, None] * (sensor @ spread)[:, None]), mean
 
+        turned = motion.T.clone()  # torch 2.11 refuses a step that captures aliases
         start = readings.new_zeros(batch, 3), torch.eye(3).repeat(batch, 1, 1)
         return run(step, start, readings)
 
