@@ -221,3 +221,15 @@ def test_recurrent_layers(layer):
         compiled = compile_strict(layer)
         compare(compiled, layer, randn(9, 4, 5), rtol=1e-4, atol=1e-4)
     assert len(recurrences_in(compiled)) == 4
+
+
+@pytest.mark.cpu_only
+def test_a_slow_decay_gathers_no_more_error_than_in_eager():
+    def fn(run, rates):
+        return run(lambda h, rate: (h * rate.exp(),) * 2, torch.ones_like(rates[0]), rates)[0]
+
+    rates = -rand(2000, 64) / 100
+    exact = rates.double().sum(0).exp()
+    compiled = compile_strict(functools.partial(fn, scanned))
+    ours, eagers = ((x / exact - 1).abs().mean() for x in (compiled(rates), fn(looped, rates)))
+    assert recurrences_in(compiled) and ours < 2 * eagers

@@ -56,7 +56,9 @@ def memory_dtype(dtype: DType) -> DType:
 class Instructions:
     """Emits primitives. There is no fast-math and no contraction, and no result is poison."""
 
-    def __init__(self, builder: Builder, host: Host) -> None:
+    def __init__(self, builder: Builder, host: Host, compounds: bool = False) -> None:
+        """With `compounds`, results feed later steps, so that a bias in them would add up."""
+        self._compounds = compounds
         self._builder = builder
         self._host = host
         self._converts_float16 = host.is_arm or host.has("f16c")
@@ -67,7 +69,11 @@ class Instructions:
     def apply(self, prim: Prim, dtype: DType, rows: Rows) -> list[Value]:
         """Emit `prim` for each row of operands, with results of type `dtype`."""
         rows = [self._same_lanes(row) for row in rows]
-        if rows and prim.is_math and (inline := expansion(prim, dtype, self._host)):
+        if (
+            rows
+            and prim.is_math
+            and (inline := expansion(prim, dtype, self._host, self._compounds))
+        ):
             return self._expand(inline, rows)
         results = [self._emit(prim, dtype, row) for row in rows]
         # Types that LLVM does not tell apart, as I8 and U8, may have shared an instruction.

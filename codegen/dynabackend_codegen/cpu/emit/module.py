@@ -215,7 +215,7 @@ class _KernelEmitter:
             for node in nest.nodes
             if isinstance(node, Argument)
         }
-        tools = Tools(builder, Instructions(builder, self.host), self.host)
+        tools = Tools(builder, Instructions(builder, self.host, bool(self.counters)), self.host)
         status = Status(builder, function.word_address(shared, _STATUS), self.kernel.faults)
         values = Values(tools, math, buffers, arguments, status)
         prefetcher = Prefetcher(stage.prefetches, builder, math, values.axes, buffers)

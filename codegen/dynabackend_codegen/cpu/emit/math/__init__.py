@@ -77,9 +77,14 @@ _FLOAT64: dict[Prim, Expansion] = {
 }
 
 
-def expansion(prim: Prim, dtype: DType, host: Host) -> Expansion | None:
-    """Return the vector form of a math primitive, or None if it is left to the C library."""
-    if host.is_x86 and host.vector_bits == 512 and (prim, dtype) in _AVX512:
+def expansion(prim: Prim, dtype: DType, host: Host, compounds: bool = False) -> Expansion | None:
+    """Return the vector form of a math primitive, or None if it is left to the C library.
+
+    An exponential from a table errs to one side near zero, by half a unit in the last place. That
+    is avoided where a result `compounds`, as a decay does over the steps of a recurrence.
+    """
+    is_biased = compounds and _AVX512.get((prim, dtype)) in (avx512.exp, avx512.exp2)
+    if host.is_x86 and host.vector_bits == 512 and (prim, dtype) in _AVX512 and not is_biased:
         return _AVX512[prim, dtype]
     if dtype is F32:
         return _PORTABLE.get(prim) or _FLOAT32[prim]
