@@ -14,10 +14,11 @@ from dynabackend_codegen.cpu.emit.builder import Builder, Module, Value
 from dynabackend_codegen.cpu.emit.instructions import Instructions
 from dynabackend_codegen.cpu.emit.loops import Emitter
 from dynabackend_codegen.cpu.emit.memory import Pointers
-from dynabackend_codegen.cpu.emit.prefetcher import Prefetcher
+from dynabackend_codegen.cpu.emit.prefetcher import Prefetcher, prefetch_run
 from dynabackend_codegen.cpu.emit.ranges import Share, iterations
 from dynabackend_codegen.cpu.emit.values import RUN_AGAIN, Status, Values
 from dynabackend_codegen.cpu.host import Host
+from dynabackend_codegen.cpu.schedule.lookahead import runs_of_a_later_round
 from dynabackend_codegen.cpu.schedule.schedule import Schedule, StageSchedule
 from dynabackend_codegen.cpu.threads import PARALLEL_FOR
 from dynabackend_codegen.ir.dtypes import F64, I32, I64, U8, DType
@@ -109,7 +110,18 @@ class _KernelEmitter:
             with builder.loop(integer(0), count, 1, loop.counter.name) as number:
                 counter = math.sub(math.sub(count, one), number) if loop.is_reversed else number
                 self._bind(function, shared, loop.counter, counter)
+                if not threaded:
+                    self._prefetch_rounds(function, step)
                 self._steps(function, shared, step.body, threaded)
+
+    def _prefetch_rounds(self, function: _Function, repeat: Repeat[StageSchedule]) -> None:
+        stages = (each.stage for each in repeat.body if not isinstance(each, Repeat))
+        accesses = (x for stage in stages for x in stage.nest.accesses if x[0] in self.positions)
+        widths = self.schedule.sweep.widths if self.schedule.sweep else {}
+        for (buffer, start), length in runs_of_a_later_round(accesses, repeat.loop, widths).items():
+            base = function.word(function.words, self.positions[buffer], None)
+            offset = function.integers.size(start * buffer.dtype.itemsize)
+            prefetch_run(function.builder, base, offset, length)
 
     def _stage(
         self, function: _Function, shared: Value, stage: StageSchedule, threaded: bool

@@ -19,6 +19,13 @@ _FRACTION_BITS = 16  # of a position in rows
 _HINTS = [constant(n, I32) for n in (0, 2, 1)]
 
 
+def prefetch_run(builder: Builder, base: Value, offset: Value, length: int) -> None:
+    """Fetch `length` bytes, which start `offset` bytes after `base`."""
+    for shift in range(0, length, LINE_BYTES):
+        pointer = Pointers(builder).locate(base, U8, [offset, integer(shift)])
+        builder.effect(builder.call_text("llvm.prefetch.p0", "void", [pointer, *_HINTS]))
+
+
 class Prefetcher:
     def __init__(
         self,

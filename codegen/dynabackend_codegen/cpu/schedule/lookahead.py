@@ -8,7 +8,10 @@ of a softmax, or the next panel of a weight.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+
+from sympy import Symbol, sympify
 
 from dynabackend_codegen.cost.access import is_near
 from dynabackend_codegen.cost.work import Estimator, operation_cost
@@ -18,14 +21,17 @@ from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.tasks import Task
 from dynabackend_codegen.ir.expr import Buffer, Load, loops_of
 from dynabackend_codegen.ir.index import Index, Var
+from dynabackend_codegen.ir.kernel import Loop as TimeLoop
 from dynabackend_codegen.ir.kernel import Store
-from dynabackend_codegen.ir.sizes import Size, normal
+from dynabackend_codegen.ir.sizes import Size, is_static, normal
 
 LINE_BYTES = 64
 
 _SMALL_SHARE = 8  # a tensor this much smaller than the second cache is in it already
 _MOST_LINES_IN_A_STEP = 16
 _MOST_STEPS_FOR_A_LINE = 16
+_ROUNDS_AHEAD = 2
+_LONGEST_RUN = 1024  # bytes; the hardware catches up with a longer one
 _LINES_AT_ONCE = 8  # this many misses do not fill a core's buffers
 
 
@@ -77,6 +83,27 @@ def choose_prefetches(tree: LoopTree, setting: Setting, stores: bool = True) -> 
             if key not in found and (prefetch := chooser.choose(access, path)):
                 found[key] = prefetch
     return list(found.values()) if found and setting.choices.flag("prefetch", True) else []
+
+
+def runs_of_a_later_round(
+    accesses: Iterable[tuple[Buffer, Index]], loop: TimeLoop, widths: Mapping[Symbol, int]
+) -> dict[tuple[Buffer, Size], int]:
+    """Return the start and the bytes of each short run that a recurrence will soon take.
+
+    The hardware does not foresee these, since each round's lie in pages of their own.
+    """
+    later = loop.counter + (-_ROUNDS_AHEAD if loop.is_reversed else _ROUNDS_AHEAD)
+    runs: dict[tuple[Buffer, Size], int] = {}
+    for buffer, index in accesses:
+        terms = [(var, step) for var, step in index.terms if isinstance(var, Var)]
+        offset = sympify(index.offset)
+        if len(terms) < len(index.terms) or loop.counter not in offset.free_symbols:
+            continue
+        span = normal(1 + sum((widths.get(v.extent, v.extent) - 1) * step for v, step in terms))
+        if is_static(span) and 0 < span * buffer.dtype.itemsize <= _LONGEST_RUN:
+            key = buffer, normal(offset.subs(loop.counter, later))
+            runs[key] = max(runs.get(key, 0), span * buffer.dtype.itemsize)
+    return runs
 
 
 def _reads_far_apart(loop: Loop) -> bool:
