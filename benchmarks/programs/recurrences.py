@@ -87,12 +87,12 @@ def linear_recurrence(n: int = 4096) -> Program:
     return fn, (randn(n, 512), randn(n, 512))
 
 
-@workload("recurrent_training")
+@workload("recurrent_training", large_sizes=(4096,))
 def delta_rule_scan_step(n: int = 512) -> Program:
     return delta_rule(scanned, n, trains=True)
 
 
-@workload("recurrent_training")
+@workload("recurrent_training", large_sizes=(10_923,))
 def selective_scan_step(n: int = 512) -> Program:
     return selective_state(scanned, n, trains=True)
 
