@@ -403,13 +403,16 @@ def gated_cell_scan(n: Extent) -> Program:
     return fn, (randn(n(512), n(256), 2 * width), randn(width, 2 * width) / 12)
 
 
-@workload("recurrent")
 def linear_recurrence(n: Extent) -> Program:
     def fn(a, b):
         combine = lambda early, late: (early[0] * late[0], early[1] * late[0] + late[1])
         return associative_scan(combine, (a.sigmoid(), b), 0)[1]
 
     return fn, (randn(n(4096), n(16384)), randn(n(4096), n(16384)))
+
+
+if torch.__version__ >= "2.14":  # earlier ones refuse the tensors of a plan or a rehearsal
+    workload("recurrent")(linear_recurrence)
 
 
 class _Call(nn.Module):

@@ -133,11 +133,11 @@ def mark_custom_backwards(module: fx.GraphModule) -> None:
     for owner in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
         for call in owner.graph.find_nodes(op="call_function", target=autograd_function_apply):
             note = {_CUSTOM_BACKWARD: next(numbers)}
-            for node in owner.get_submodule(call.args[1].target).graph.nodes:
+            for node in getattr(owner, call.args[1].target).graph.nodes:
                 node.meta["custom"] = node.meta.get("custom", {}) | note
 
 
-def tangents_behind(nodes: Collection[fx.Node], tangents: Sequence[fx.Node]) -> dict[fx.Node, int]:
+def tangents_behind(nodes: Sequence[fx.Node], tangents: Sequence[fx.Node]) -> dict[fx.Node, int]:
     """Return a bit for each tangent that a node depends on.
 
     Eager runs the whole of a custom backward pass if it has any tangent, with zeros for the rest.
@@ -161,7 +161,7 @@ def tangents_behind(nodes: Collection[fx.Node], tangents: Sequence[fx.Node]) -> 
 
 def _depending_only_on(graph: fx.Graph, absent: int) -> set[fx.Node]:
     inputs: Sequence[Any] = graph.find_nodes(op="placeholder")
-    behind = tangents_behind(graph.nodes, [x for x in inputs if x.target.startswith("tangents")])
+    behind = tangents_behind([*graph.nodes], [x for x in inputs if x.target.startswith("tangents")])
     return {node for node, bits in behind.items() if bits and not bits & ~absent}
 
 
