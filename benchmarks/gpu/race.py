@@ -8,7 +8,7 @@ import statistics
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 from unittest import mock
@@ -132,7 +132,7 @@ class Race:
 
     def _reference(self) -> Reference:
         step, counter = self._step("eager"), _ProductCounter()
-        with counter:
+        with nullcontext() if self.workload.scans else counter:
             eager = _seeded_results(step)
         weights = [x for module in modules_of(self.program[0]) for x in module.parameters()]
         moved = sum(x.nbytes for x in (*step.inputs.values(), *weights, *eager.values()))

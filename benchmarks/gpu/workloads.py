@@ -35,6 +35,7 @@ class GpuWorkload:
     specialist: Callable[..., Function] | None = None
     unmasked: float = 1.0  # the share of its products' terms that a mask leaves
     is_random: bool = False
+    scans: bool = False  # torch's `scan` refuses the mode that counts products
 
     def build(self, device: str, is_small: bool = False) -> Program:
         """Return a fresh function and arguments, equal to those of every other build."""
@@ -348,7 +349,7 @@ def kmeans_assign(n: Extent) -> Program:
     return fn, (randn(n(262144), n(128)), randn(n(2048), n(128)))
 
 
-@workload("recurrent")
+@workload("recurrent", scans=True)
 def delta_rule_scan(n: Extent, grad: bool = False) -> Program:
     def fn(*sequences):
         def step(state, q, k, v, decay):
@@ -364,12 +365,12 @@ def delta_rule_scan(n: Extent, grad: bool = False) -> Program:
     return fn, tuple(x.requires_grad_(grad) for x in (q, k, v, 1 - rand(steps, *heads) / 9))
 
 
-@workload("recurrent", trains=True)
+@workload("recurrent", trains=True, scans=True)
 def delta_rule_scan_step(n: Extent) -> Program:
     return delta_rule_scan(n, grad=True)
 
 
-@workload("recurrent")
+@workload("recurrent", scans=True)
 def selective_scan(n: Extent, grad: bool = False) -> Program:
     def fn(x, dt, b, c, a):
         def step(h, x, dt, b, c):
@@ -384,12 +385,12 @@ def selective_scan(n: Extent, grad: bool = False) -> Program:
     return fn, tuple(each.requires_grad_(grad) for each in args)
 
 
-@workload("recurrent", trains=True)
+@workload("recurrent", trains=True, scans=True)
 def selective_scan_step(n: Extent) -> Program:
     return selective_scan(n, grad=True)
 
 
-@workload("recurrent")
+@workload("recurrent", scans=True)
 def gated_cell_scan(n: Extent) -> Program:
     def fn(xs, w):
         def step(h, x):
@@ -412,7 +413,7 @@ def linear_recurrence(n: Extent) -> Program:
 
 
 if torch.__version__ >= "2.14":  # earlier ones refuse the tensors of a plan or a rehearsal
-    workload("recurrent")(linear_recurrence)
+    workload("recurrent", scans=True)(linear_recurrence)
 
 
 class _Call(nn.Module):
