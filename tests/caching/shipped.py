@@ -4,6 +4,7 @@
     python -m tests.caching.shipped open N      compare each with eager, and say how that went
 
 Both need `TRITON_INTERPRET=1` for the GPU's kind. Format 1 was written by commit 7661241.
+The folders in its code objects' file names were then replaced by neutral ones of the same length.
 """
 
 import inspect
