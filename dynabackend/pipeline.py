@@ -212,9 +212,9 @@ class Pipeline:
             if not failures:
                 break
             for launch, error in failures.items():
-                scan = launch.nodes[0].name
-                if isinstance(error.__cause__, Unsuited) and scan not in calls:
-                    calls = {**calls, scan: str(error.__cause__)}  # a loop of launches is better
+                cause = error.__cause__
+                if isinstance(cause, Unsuited) and (scan := launch.nodes[0].name) not in calls:
+                    calls = {**calls, scan: str(cause)}  # a loop of launches is better
                 else:
                     decline([node.name for node in launch.nodes], error)
 

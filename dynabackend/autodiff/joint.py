@@ -79,13 +79,10 @@ class Joint:
         outputs = list(leaves(self.output.args))
         self.results = outputs[:forward_output_count]
         self.gradients = outputs[forward_output_count:]
-        # For each node, a bit for each tangent that it depends on.
-        self.tangents_behind = {tangent: 1 << n for n, tangent in enumerate(self.tangents)}
+        self._after_tangents = set(self.tangents)
         for node in self.nodes:
-            bits = self.tangents_behind.get(node, 0)
-            for operand in node.all_input_nodes:
-                bits |= self.tangents_behind[operand]
-            self.tangents_behind[node] = bits
+            if not self._after_tangents.isdisjoint(node.all_input_nodes):
+                self._after_tangents.add(node)
         self.forward = ancestors(
             [*self.results, *self.primals, *filter(self._is_forward, self.nodes)]
         )
@@ -97,7 +94,7 @@ class Joint:
 
     def _is_forward(self, node: fx.Node) -> bool:
         is_tagged = node.meta.get("partitioner_tag") in ("is_forward", "must_be_in_forward")
-        return is_tagged and not self.tangents_behind[node]
+        return is_tagged and node not in self._after_tangents
 
     @property
     def needed(self) -> list[fx.Node]:

@@ -22,8 +22,11 @@ _HINTS = [constant(n, I32) for n in (0, 2, 1)]
 def prefetch_run(builder: Builder, base: Value, offset: Value, length: int) -> None:
     """Fetch `length` bytes, which start `offset` bytes after `base`."""
     for shift in range(0, length, LINE_BYTES):
-        pointer = Pointers(builder).locate(base, U8, [offset, integer(shift)])
-        builder.effect(builder.call_text("llvm.prefetch.p0", "void", [pointer, *_HINTS]))
+        _prefetch(builder, Pointers(builder).locate(base, U8, [offset, integer(shift)]))
+
+
+def _prefetch(builder: Builder, pointer: Value) -> None:
+    builder.effect(builder.call_text("llvm.prefetch.p0", "void", [pointer, *_HINTS]))
 
 
 class Prefetcher:
@@ -87,5 +90,4 @@ class Prefetcher:
         for row in range(max(prefetch.rows, 1)):
             for line in range(prefetch.lines):
                 shift = math.add(math.mul(integer(row), stride), integer(line * LINE_BYTES))
-                pointer = self._pointers.locate(start, U8, [offset, shift])
-                builder.effect(builder.call_text("llvm.prefetch.p0", "void", [pointer, *_HINTS]))
+                _prefetch(builder, self._pointers.locate(start, U8, [offset, shift]))
