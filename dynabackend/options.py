@@ -32,8 +32,9 @@ class Options:
 
     @property
     def for_bodies(self) -> Options:
-        """A loop's body runs inside a call, so it is not captured, tuned or put off by itself."""
-        return replace(self, mode="default", background=False)
+        """A loop's body runs inside a call, so it is not captured or put off by itself."""
+        mode = "max-autotune-no-cudagraphs" if self.autotune else "default"
+        return replace(self, mode=mode, background=False)
 
 
 def parse_options(mode: str | None = None, options: Mapping[str, Any] | None = None) -> Options:

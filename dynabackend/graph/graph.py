@@ -122,6 +122,19 @@ def may_alias(op: Any) -> bool:
     )
 
 
+def made_by(node: Node, ends: Any = None) -> list[Computed | Assembled]:
+    """Return the tensors with elements that a lowering has defined for its result, or `ends`."""
+    found: dict[Computed | Assembled, None] = {}
+    pending = [tensor.base for tensor in tensors_in(ends or node.result)]
+    while pending:
+        tensor = pending.pop()
+        is_new = tensor.origin is node and tensor not in found and 0 not in tensor.shape
+        if is_new and isinstance(tensor, Computed | Assembled):
+            found[tensor] = None
+            pending += [read.tensor for read in tensor.reads]
+    return list(found)
+
+
 def leaves(value: Any) -> Iterator[Any]:
     """Flatten nested lists, tuples and dicts to the values in them."""
     if isinstance(value, list | tuple):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import re
 
-from dynabackend.graph.graph import Node, tensors_in
+from dynabackend.graph.graph import Node, made_by, tensors_in
 from dynabackend.graph.source_lines import source_lines
-from dynabackend.graph.values import Assembled, Computed, Tensor
+from dynabackend.graph.values import Computed, Tensor
 from dynabackend.ops.registry import LIBRARY_OPS
 from dynabackend.planning.costs import nbytes, points
 from dynabackend.planning.plan import Launch
@@ -73,7 +73,7 @@ def _module_path(source: str) -> str:
 
 def _is_operand(tensors: list[Tensor], node: Node) -> bool:
     """Return whether one of the tensors is a copy that the node's reduction reads."""
-    reducing = (x for x in _made_by(node) if isinstance(x, Computed) and x.reductions)
+    reducing = (x for x in made_by(node) if isinstance(x, Computed) and x.reductions)
     return any(read.tensor in tensors for x in reducing for read in x.reads)
 
 
@@ -87,18 +87,6 @@ def _largest_loop(launch: Launch) -> int:
 
 def _work(node: Node, most: int) -> dict[Expr, int]:
     """Count the evaluations of a node's expressions. Those beyond `most` are another kernel's."""
-    counts = {x: points(t.env, loops_of(x)) for t in _made_by(node) for x in t.nodes}
+    counts = {x: points(t.env, loops_of(x)) for t in made_by(node) for x in t.nodes}
     weight = lambda x: _REDUCTION_WEIGHT if isinstance(x, Reduce) else 1
     return {x: count * weight(x) for x, count in counts.items() if count <= most}
-
-
-def _made_by(node: Node) -> list[Computed | Assembled]:
-    found: dict[Computed | Assembled, None] = {}
-    pending = [tensor.base for tensor in tensors_in(node.result)]
-    while pending:
-        tensor = pending.pop()
-        is_own = tensor.origin is node and tensor not in found
-        if is_own and isinstance(tensor, Computed | Assembled):
-            found[tensor] = None
-            pending += [read.tensor for read in tensor.reads]
-    return list(found)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import ChainMap, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,15 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from dynabackend.graph.graph import Node, map_leaves, may_alias, tensors_in
+from dynabackend.graph.graph import Node, made_by, map_leaves, may_alias, tensors_in
 from dynabackend.graph.values import Assembled, Tensor
+from dynabackend.ops.registry import LIBRARY_OPS
 from dynabackend.planning.decision import Choice
 from dynabackend.planning.plan import Launch, Plan
 from dynabackend.runtime.aten_graph import TracedGraph
 from dynabackend.runtime.replay import Replay, producers_and_results
 from dynabackend.targets.memory import size_in_bytes
 from dynabackend.tuning.configs import Rejected
-from dynabackend_codegen.ir.expr import Reduce
 from dynabackend_codegen.ir.sizes import Size, estimate, normal
 
 
@@ -44,6 +45,11 @@ class Rivals:
         own = (each for each in plan.decisions if each.choice in (Choice.FUSE, Choice.GEMM))
         self._routes = {each.subject: each.rejected[Choice.LIBRARY] for each in own}
 
+    def is_pinned(self, node: Node) -> bool:
+        """Return whether another graph computes the op, or attention's scores, again."""
+        is_attention = LIBRARY_OPS.get(node.op) == "attention_library"
+        return node.replicated or (self._is_training and is_attention)
+
     def of(
         self, launch: Launch, tensors: Sequence[torch.Tensor], variables: Mapping[str, Any]
     ) -> Rival:
@@ -51,20 +57,20 @@ class Rivals:
         if launch.kernel.recurrence:
             raise Rejected("ATen has no kernel for a recurrence")
         replay, results = self._replay(launch, tensors, variables)
-        nodes = [node for node in replay.nodes if not may_alias(node.op)]
-        parts = (part for nest in launch.kernel.nests for part in nest.nodes)
-        is_fixed = any(isinstance(part, Reduce) and part.fixed_order for part in parts)
-        if is_fixed or any(node.replicated for node in nodes):
-            raise Rejected("a value is recomputed elsewhere, and must have the same bits there")
+        whole = [node for node in replay.nodes if not may_alias(node.op)]
+        # An op that this graph repeats may move, since all its uses then read one result.
+        nodes = [node for node in whole if not self.is_pinned(node)]
         products = [node for node in nodes if node in self._routes]
         for reason in map(self._routes.get, products):
             if isinstance(reason, str):
                 raise Rejected(reason)
         others = [] if products else [*filter(_is_heavy, nodes)]
+        if not (products or others) and len(nodes) < len(whole):
+            raise Rejected("a value is recomputed elsewhere, and must have the same bits there")
         if not (products or others) and (self._is_training or not nodes):
             why = "the other pass may recompute its values" if nodes else "it only moves elements"
             raise Rejected(why)
-        temporaries = {x.base for x in tensors_in([node.result for node in nodes])}
+        temporaries = {x.base for x in tensors_in([node.result for node in whole])}
         temporaries -= {x.base for x in results}
         largest = max(map(size_in_bytes, launch.tensors), key=self._env.estimate)
         excess = normal(sum(map(size_in_bytes, temporaries)) - largest)
@@ -104,25 +110,14 @@ class Rivals:
         node = value.origin
         if value in self._results:
             return [self._results[value]]
-        reduces = any(getattr(part, "reductions", ()) for part in _parts(node, [value]))
+        reduces = any(getattr(part, "reductions", ()) for part in made_by(node, value))
         is_padded_operand = node in self._routes and not reduces
         return tensors_in(node.args if is_padded_operand else node.result)
 
 
 def _is_heavy(node: Node) -> bool:
-    """Return whether an op reduces, scans or scatters. If it is recomputed, it says so."""
-    parts = _parts(node, tensors_in(node.result))
-    return any(isinstance(x, Assembled) or getattr(x, "reductions", ()) for x in parts)
-
-
-def _parts(node: Node, tensors: Sequence[Tensor]) -> set[Tensor]:
-    """Return those of the tensors of an op's lowering from which `tensors` are made."""
-    pending, found = [tensor.base for tensor in tensors], set[Tensor]()
-    while pending:
-        if (tensor := pending.pop()).origin is node and tensor not in found:
-            found.add(tensor)
-            pending += [read.tensor for read in getattr(tensor, "reads", ())]
-    return found
+    """Return whether an op reduces, scans or scatters."""
+    return any(isinstance(x, Assembled) or x.reductions for x in made_by(node))
 
 
 def graph_of_call(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TracedGraph:
@@ -136,6 +131,10 @@ def graph_of_call(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         return graph.placeholder(f"x{len(inputs)}")
 
     arguments = map_leaves(placeholder, (args, kwargs))
-    graph.output([graph.call_function(node.op, *arguments)])
+    results = [call := graph.call_function(node.op, *arguments)]
+    if not isinstance(node.result, Tensor):
+        places = (n for n, result in enumerate(node.result) if isinstance(result, Tensor))
+        results = [graph.call_function(operator.getitem, (call, n)) for n in places]
+    graph.output(results)
     frozen = [n for n, x in enumerate(tensors_in((node.args, node.kwargs))) if x.base.is_frozen]
     return TracedGraph("inference", frozen, fx.GraphModule(torch.nn.Module(), graph), inputs)

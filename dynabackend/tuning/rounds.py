@@ -42,9 +42,14 @@ _MOST_SECONDS = 120.0  # after these, each further region gets only its default 
 _REASON = "max-autotune found ATen's kernel to be quicker"
 
 
+def places_in(graph: AtenGraph) -> dict[str, int]:
+    """Number the nodes, since a graph that is read from the cache has other names for them."""
+    return {node.name: n for n, node in enumerate(graph.module.graph.nodes)}
+
+
 def compile_tuned(pipeline: Pipeline, graph: AtenGraph, request: Request) -> Compilation:
     """Plan a graph with the routes and calls of `request.tuned`. Kernels keep their defaults."""
-    tuned, names = request.tuned or Tuned(), [node.name for node in graph.module.graph.nodes]
+    tuned, names = request.tuned or Tuned(), [*places_in(graph)]
     if routes := {f"route.{names[place]}": route for place, route in tuned.routes}:
         pipeline = replace(pipeline, policy=Supplied(routes))
     with compile_lock:
@@ -92,8 +97,7 @@ class Round:
         self._pipeline, self._trials, self._tries_routes = pipeline, trials, tries_routes
         self._budget = pipeline.options.memory_budget
         self._rivals = Rivals(done.plan, graph.role != "inference", self._budget)
-        # A graph that is read from the cache has other names for its nodes.
-        self._places = {node.name: n for n, node in enumerate(graph.module.graph.nodes)}
+        self._places = places_in(graph)
         self._routes, self._calls = dict(tuned.routes), set(tuned.calls)
         self._excesses = set(tuned.excesses)
         self._configs: dict[Launch, tuple[dict[str, str], tuple[int, ...]]] = {}
@@ -132,14 +136,11 @@ class Round:
         calls: dict[Any, Node] = {}
         for decision in plan.decisions if self._tries_routes else ():
             node, others = decision.subject, decision.rejected
-            if isinstance(node, Node) and isinstance(others.get(Choice.GEMM), float):
-                is_open = self._places[node.name] not in self._routes
-                if (
-                    is_open
-                    and decision.choice is Choice.LIBRARY
-                    and isinstance(node.result, Tensor)
-                ):
-                    calls[node] = replace(node, op=functools.partial(self._call, node))
+            own = [x for x in (Choice.GEMM, Choice.FUSE) if isinstance(others.get(x), float)]
+            if isinstance(node, Node) and own and decision.choice is Choice.LIBRARY:
+                is_settled = self._places[node.name] in self._routes
+                if not (is_settled or self._rivals.is_pinned(node)):
+                    calls[node] = replace(node, op=functools.partial(self._call, node, own[0]))
         steps = [calls.get(step, step) for step in plan.steps]
         return replace(self.done, plan=replace(plan, steps=steps), kernels=kernels)
 
@@ -188,21 +189,21 @@ class Round:
                 self._excesses.add(rival.excess)
         return kernel.run(tensors, sizes, scalars)
 
-    def _call(self, node: Node, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Make a library's product, and try our own kernel for it."""
-        result, device = node.op(*args, **kwargs), node.result.device
+    def _call(self, node: Node, route: Choice, /, *args: Any, **kwargs: Any) -> Any:
+        """Make a library's product or attention, and try our own `route` for it."""
+        result, device = node.op(*args, **kwargs), tensors_in(node.result)[0].device
         if found := clock_on(self._pipeline, device):
             (target, clock), alone = found, graph_of_call(node, args, kwargs)
             types = [(x.shape, x.stride(), x.dtype) for x in alone.examples]
             facts = (target.identity, alone.module.code, alone.frozen, types)
-            hold = functools.partial(self._try_own_kernel, alone, result, clock)
+            hold = functools.partial(self._try_own_kernel, alone, route, clock)
             trial = self._hold([node.op_name], alone.examples, facts, hold)
             if trial and trial.winner == OWN_KERNEL:
-                self._routes[self._places[node.name]] = str(Choice.GEMM)
+                self._routes[self._places[node.name]] = str(route)
         return result
 
     def _try_own_kernel(
-        self, alone: TracedGraph, expected: torch.Tensor, clock: Clock, trial: Trial
+        self, alone: TracedGraph, route: Choice, clock: Clock, trial: Trial
     ) -> None:
         pipeline, inputs = self._pipeline, alone.examples
         library = Work(LIBRARY, lambda: alone.module(*inputs))
@@ -215,7 +216,7 @@ class Round:
             return Work(OWN_KERNEL, lambda: program([*inputs]))
 
         try:
-            tuned = Tuned(routes=((len(inputs), str(Choice.GEMM)),))
+            tuned = Tuned(routes=((len(inputs), str(route)),))
             done = compile_tuned(pipeline, alone, Request(tuned=tuned))
             if done.plan.graph.calls:
                 raise Rejected("planning has no kernel for it")
@@ -224,7 +225,7 @@ class Round:
                 inner.run([*inputs], self._deadline)
                 own = work(with_configs(done, Tuned(configs=inner.configs)))
             if wins(trial, clock, library, own):
-                require_same(own.run(), [expected], alone.module, inputs)
+                require_same(own.run(), library.run(), alone.module, inputs)
                 trial.winner = OWN_KERNEL
         except Exception as error:
             trial.rejected[OWN_KERNEL] = reason_of(error)

@@ -21,12 +21,20 @@ from dynabackend.torch_api.core import PROFILER_FLAG
 from dynabackend.torch_api.dynamo import current_stance
 from dynabackend.tuning import clocks
 from dynabackend.tuning.clocks import Clock, Work, wins
-from dynabackend.tuning.rounds import REFUSED, Round, bare, clock_on, compile_tuned, with_configs
+from dynabackend.tuning.rounds import (
+    REFUSED,
+    Round,
+    bare,
+    clock_on,
+    compile_tuned,
+    places_in,
+    with_configs,
+)
 from dynabackend.tuning.trials import DEFAULT, Trial, Trials
 
 log = logging.getLogger(__name__)
 
-TUNED = "tuned"
+TUNED, LOOP = "tuned", "loop of launches"
 _MOST_ROUNDS = 3  # a round that moves ops to or from the library leaves new regions for the next
 _timing = threading.Lock()  # timings need the device to themselves
 
@@ -137,16 +145,32 @@ class _Tuner:
         return True
 
     def _confirm(self, args: list[Any]) -> None:
-        """Race the whole programs, since a region that is timed alone finds other caches."""
-        if self._tuned == Tuned():
+        """Race the whole programs, since a region that is timed alone finds other caches.
+
+        A recurrence has no rival by itself, and meets here the loop that compiles only its step.
+        """
+        places, calls = places_in(self._graph), self._done.plan.graph.calls
+        is_free = self._graph.role == "inference"  # no backward pass repeats its steps
+        loops = {places[call.name] for call in calls if call.route is Route.LOOP and is_free}
+        if self._tuned == Tuned() and not loops:
             return
-        default, tuned = (bare(self._pipeline, x, self._graph) for x in (self._default, self._done))
-        device = next(iter(self._trials.held.values())).device
-        trial = self._trials.held[TUNED] = Trial("the whole graph", device, TUNED)
-        works = Work(DEFAULT, lambda: default([*args])), Work(TUNED, lambda: tuned([*args]))
-        wins(trial, self._clock, *works)
-        if trial.seconds[TUNED] > trial.seconds[DEFAULT]:
-            trial.winner, self._tuned, self._done = DEFAULT, Tuned(), self._default
+        device = next((each.device for each in self._trials.held.values()), "")
+        trial = self._trials.held[TUNED] = Trial("the whole graph", device)
+
+        def work(name: str, done: Compilation) -> Work:
+            program = bare(self._pipeline, done, self._graph)
+            return Work(name, lambda: program([*args]))
+
+        if self._tuned != Tuned():
+            wins(trial, self._clock, work(DEFAULT, self._default), work(TUNED, self._done))
+            trial.winner = TUNED if trial.seconds[TUNED] <= trial.seconds[DEFAULT] else DEFAULT
+        if trial.winner == DEFAULT:
+            self._tuned, self._done = Tuned(), self._default
+        if loops:
+            tuned = self._tuned._replace(calls=(*self._tuned.calls, *sorted(loops)), configs=())
+            done = compile_tuned(self._pipeline, self._graph, self._request(tuned))
+            if wins(trial, self._clock, work(trial.winner, self._done), work(LOOP, done)):
+                trial.winner, self._tuned, self._done = LOOP, tuned, done
 
     def _publish(self, is_last: bool) -> None:
         shown = replace(
@@ -185,7 +209,8 @@ def _is_repeatable(plan: Plan) -> bool:
 
 
 def _is_pure(call: Node) -> bool:
-    namespace = getattr(call.op, "namespace", "aten" if call.route is Route.PYTHON else None)
+    is_ours = call.route in (Route.PYTHON, Route.LOOP)
+    namespace = getattr(call.op, "namespace", "aten" if is_ours else None)
     has_effect = call.epoch or call.op_name.startswith("aten._print")
     return namespace in ("aten", "prims") and not (
         has_effect or is_draw(call.op, call.args, call.kwargs)

@@ -1,18 +1,22 @@
 """The tuner on the CPU. No test reads a real clock."""
 
 import json
+import math
 import threading
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn, randn
+from torch._higher_order_ops.scan import scan
 
 import dynabackend
 from dynabackend.graph.graph import Route
 from dynabackend.pipeline import Pipeline
 from dynabackend.planning import decision, routes
 from dynabackend.planning.decision import Choice
+from dynabackend.planning.fusion import planner
 from dynabackend.targets.cpu import CpuTarget, NativeKernel
 from dynabackend.tuning import clocks
 from tests.gpu.programs import deterministic
@@ -151,10 +155,52 @@ def test_recomputed_values_keep_their_bits():
 
     args = randn(300, 20).div(5).requires_grad_(), randn(310, 20) / 5
     with clock(library=0.1):
-        compiled = check(nearest, *args, **MODE, rtol=1e-4, atol=1e-4)
+        compiled = check(nearest, *args, **MODE, fallbacks=3, rtol=1e-4, atol=1e-4)
+    assert calls(outcome(compiled, "forward")) == ["aten.amin.default"]
     for role in ("forward", "backward"):
+        assert not any(node.replicated for node in outcome(compiled, role).plan.graph.calls)
         reasons = [trial.rejected.get("library", "") for trial in outcome(compiled, role).trials]
         assert any("same bits" in reason for reason in reasons)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_librarys_attention_meets_our_kernel_unless_a_backward_pass_repeats_it(
+    trains, monkeypatch
+):
+    plan_route(monkeypatch, Choice.LIBRARY)
+    args = [randn(1, 2, 40, 16, requires_grad=trains) for _ in range(3)]
+    attend = lambda *x: F.scaled_dot_product_attention(*x)
+    with clock(own=0.1):
+        compare(compiled := compile_strict(attend, **MODE), attend, *args)
+    assert calls(compiled.compilations[0])
+    assert bool(calls(outcome(compiled, "forward" if trains else "inference"))) == trains
+
+
+def test_a_sum_that_one_graph_repeats_may_go_to_aten():
+    def ends(x, y):
+        squares = (x[:, None] - y).square().sum(-1)
+        return squares.amin(0), squares.amin(1).cumsum(0), (squares == squares.amax()).sum()
+
+    with clock(library=0.1), mock.patch.object(planner, "_LEAST_GAIN_FROM_MEMORY", math.inf):
+        compiled = compile_strict(ends, **MODE)
+        compare(compiled, ends, randn(700, 3), randn(800, 3), rtol=1e-4, atol=1e-4)
+    nests = (
+        nest for launch in compiled.compilations[0].plan.launches for nest in launch.kernel.nests
+    )
+    assert any(getattr(node, "fixed_order", False) for nest in nests for node in nest.nodes)
+    assert "aten.sum.dim_IntList" in calls(outcome(compiled))
+
+
+def test_a_recurrence_meets_a_loop_whose_body_is_then_tuned():
+    def decay(state, inputs):
+        return scan(lambda h, x: (h * 0.5 + x, (h * x).sum(1)), state, inputs)
+
+    args = randn(8, 64), randn(5, 8, 64)
+    with clock(loop=0.1, library=0.1), torch.no_grad():
+        compiled = check(decay, *args, **MODE, fallbacks=2, rtol=1e-4, atol=1e-4)
+    assert compiled.compilations[0].plan.launches[0].kernel.recurrence
+    assert outcome(compiled).trials[-1].winner == "loop of launches"
+    assert "aten.sum.dim_IntList" in calls(outcome(compiled, "body"))
 
 
 def test_a_program_that_is_slower_as_a_whole_is_dropped():
