@@ -35,6 +35,7 @@ from dynabackend.planning.in_place import find_destinations
 from dynabackend.planning.plan import Launch, Plan, make_plan
 from dynabackend.runtime.aten_graph import CHECKED_ROLES, AtenGraph, TracedGraph
 from dynabackend.runtime.bodies import compile_bodies
+from dynabackend.runtime.compiling import with_stack_room
 from dynabackend.runtime.executable import Executable, Request, Run
 from dynabackend.runtime.fallback import warn_of_declined, warn_of_graph
 from dynabackend.runtime.frozen import with_frozen_values
@@ -100,6 +101,7 @@ class Pipeline:
         compiled = Compiled(captured.wrap(runs), captured.calling, graphs, backward_without)
         return replacement(compiled, module, examples, self.compile_captured)
 
+    @with_stack_room
     def trace(self, module: fx.GraphModule, examples: Sequence[Any]) -> Captured:
         """Trace Dynamo's graph to functional ATen graphs. A training graph is partitioned."""
         partitioner = functools.partial(partition, analyse=self._analyse_joint)
@@ -135,6 +137,7 @@ class Pipeline:
     def variants(self, graph: AtenGraph) -> Variants:
         return Variants(graph, functools.partial(self.build, graph), self.options)
 
+    @with_stack_room
     def build(self, graph: AtenGraph, request: Request) -> Executable | None:
         """Compile the graph for one class of sizes. With None, ATen is to run those calls."""
         try:

@@ -4,8 +4,9 @@ import functools
 import gc
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -16,6 +17,9 @@ from dynabackend.torch_api.ops import compile_lock
 from dynabackend_codegen.locks import undone_in_children
 
 _ENOUGH_FOR_THREADS = 1 << 17
+_ROOM_IN_WORDS = 1 << 16
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @contextmanager
@@ -34,6 +38,22 @@ def compiling() -> Iterator[None]:
         yield
 
 
+def with_stack_room(function: Function) -> Function:
+    """Give a function and all that it calls one block of memory for their frames.
+
+    CPython keeps frames in blocks of 16 KiB, and maps and unmaps one whenever a call crosses the
+    end of the last. A hot loop that happens to lie there runs several times slower. A frame that
+    is just too large for one size of block gets one twice as large, with the rest free.
+    """
+
+    @functools.wraps(function)
+    def roomy(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    roomy.__code__ = roomy.__code__.replace(co_stacksize=_ROOM_IN_WORDS)
+    return cast(Function, roomy)
+
+
 def import_ahead() -> None:
     """Make the imports that Dynamo is about to, and spare the collector their many objects."""
     if _is_alone() and gc.isenabled() and not gc.get_freeze_count():
@@ -46,7 +66,8 @@ def import_ahead() -> None:
 
 
 def _is_alone() -> bool:
-    return threading.active_count() == 1
+    """Tracing starts the monitor of tqdm's progress bars, which only sleeps and does not count."""
+    return sum(not type(each).__module__.startswith("tqdm.") for each in threading.enumerate()) == 1
 
 
 def _flushes_denormals() -> bool:

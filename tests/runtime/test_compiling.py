@@ -80,7 +80,10 @@ def test_a_pause_of_the_collector_ends_in_a_child_of_another_thread():
 
 
 def test_a_lone_thread_compiles_without_the_collector(monkeypatch):
-    monkeypatch.setattr(threading, "active_count", lambda: 1)
+    tqdm = pytest.importorskip("tqdm").tqdm
+    tqdm(disable=True)  # as torch does whenever it runs a graph, which starts a thread
+    threads = [threading.current_thread(), tqdm.monitor]
+    monkeypatch.setattr(threading, "enumerate", lambda: threads)
     with compiling():
         assert not gc.isenabled()
     assert gc.isenabled()
