@@ -19,6 +19,7 @@ from dynabackend_codegen.ir.sizes import BlockCount, Size, is_nonnegative, is_st
 Point = Mapping[Var, int]
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
 def integer(value: int) -> Value:
     return constant(value, I64)
 

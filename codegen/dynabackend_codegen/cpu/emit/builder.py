@@ -7,6 +7,7 @@ LLVM needs almost no optimisation passes, which is where its compile time would 
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from dynabackend_codegen.ir.dtypes import BF16, BOOL, F16, F32, F64, I64, DType,
 _REGISTER_TYPES = {BOOL: "i1", F16: "float", BF16: "float", F32: "float", F64: "double"}
 
 
+@functools.cache
 def llvm_type(dtype: DType | None, lanes: int = 1) -> str:
     """Return the LLVM type of a value in registers, where half types are held as float32."""
     element = "ptr" if dtype is None else _REGISTER_TYPES.get(dtype) or f"i{dtype.bits}"
@@ -169,8 +171,8 @@ class Builder:
         return self.shuffle(first, first, [0] * lanes)
 
     def same_lanes(self, *values: Value) -> Sequence[Value]:
-        lanes = max(value.lanes for value in values)
-        return [self.splat(value, lanes) for value in values]
+        lanes = max([value.lanes for value in values])
+        return values if lanes == 1 else [self.splat(value, lanes) for value in values]
 
     def shuffle(self, low: Value, high: Value, picks: Sequence[int]) -> Value:
         """Select lanes `picks` from the concatenation of two vectors of one type."""
