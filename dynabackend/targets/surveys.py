@@ -45,18 +45,26 @@ def survey_of_cpu(host: Host) -> Survey:
 
 @functools.cache
 def _survey_of_cpu(host: Host, fast: frozenset[DType], precision: str) -> Survey:
+    from dynabackend_codegen.cpu.dots import dot_instructions
+
     def measure() -> dict[str, float]:
         from dynabackend_codegen.cpu.units import unit_loops
 
         if not (host.has_fma and _keep_to_one_thread()):
             return {}
-        dtypes = [F32, *(x for x in (F16, BF16) if x in fast)]
+        dtypes = [F32, *(x for x in (F16, BF16, I8) if x in fast)]
         with unit_loops(host) as loops:
             return _least_seconds(loops | _products(dtypes, _CPU_SIDE, "cpu"), _on_cpu)
 
     # MKL has kernels for each of Intel's processors, and general ones for the rest.
     is_tuned = _call_library("mkl_serv_intel_cpu_true") != 0
-    identity = (host.cpu, host.features, sorted(map(str, fast)), precision)
+    identity = (
+        host.cpu,
+        host.features,
+        sorted(map(str, fast)),
+        precision,
+        [*dot_instructions(host)],
+    )
     return Survey(fast, is_tuned, _cached(identity, measure))
 
 
@@ -100,11 +108,13 @@ def save_timings() -> None:
 
 
 def _products(dtypes: Iterable[DType], side: int, device: torch.device | str) -> Probes:
-    matrices = {x: torch.ones(2, side, side, dtype=TORCH_DTYPES[x], device=device) for x in dtypes}
-    return {
-        str(dtype): (functools.partial(torch.mm, x[0], x[0].T, out=x[1]), side**3)
-        for dtype, x in matrices.items()
-    }
+    def probe(dtype: DType) -> Callable[[], object]:
+        x = torch.ones(side, side, dtype=TORCH_DTYPES[dtype], device=device)
+        multiply = torch.mm if dtype.is_float else torch.ops.aten._int_mm.out
+        out = torch.empty_like(x, dtype=x.dtype if dtype.is_float else torch.int32)
+        return functools.partial(multiply, x, x.T, out=out)
+
+    return {str(dtype): (probe(dtype), side**3) for dtype in dtypes}
 
 
 def _least_seconds(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.cost.work import Estimator, operation_cost
-from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.dots import NARROW_DOT, NARROW_TYPES, is_dot
 from dynabackend_codegen.ir.dtypes import DType
 from dynabackend_codegen.ir.expr import Expr, Load, Reduce, loops_of
 from dynabackend_codegen.ir.traversal import postorder
@@ -76,7 +76,9 @@ def arithmetic(nodes: Iterable[Expr], sizes: Estimator, machine: Machine) -> Wor
 
     def of(node: Expr) -> Work:
         count = sizes.points(loops_of(node))
-        if isinstance(node, Reduce) and node.reducer is reducers.DOT and node.dtype.is_float:
+        if isinstance(node, Reduce) and node.reducer is NARROW_DOT and not node.fixed_order:
+            return multiplying(count, NARROW_TYPES[node.dtype], "dots")
+        if is_dot(node) and node.dtype.is_float:
             factors = (x.dtype for x in postorder(node.args) if isinstance(x, Load))
             return multiplying(count, next((x for x in factors if x.is_half), node.dtype))
         return Work(count * operation_cost(node, machine))

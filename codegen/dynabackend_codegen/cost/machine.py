@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dynabackend_codegen.ir.dtypes import BF16, F16, F32, F64, DType
+from dynabackend_codegen.ir.dtypes import BF16, F16, F32, F64, I8, DType
 
 FLOATS = (F16, BF16, F32, F64)
 
@@ -21,6 +21,7 @@ class ProductCosts(NamedTuple):
     attention_library: float
     integer_library: float = 0  # int8 by int8, for which some processors have instructions
     quantised_library: float = 0  # floats by int8
+    dots: float = 0  # ours with the processor's dot instructions, or 0 if they are not used
 
     def times(self, factor: float) -> ProductCosts:
         return ProductCosts(*(cost * factor for cost in self))
@@ -85,11 +86,11 @@ class Machine:
     matrix_units: bool = False  # wide products add their terms in an order of the hardware's own
     joined_tensors: int = 0  # independent kernels share a launch while it has no more tensors
     writes_race: bool = False  # colliding writes land in no fixed order
+    integer_dots: float = 0  # the `dots` of int8
 
     def products(self, dtype: DType) -> ProductCosts:
         if dtype.is_float:
             return self.float_products[FLOATS.index(dtype)]
-        ours, *_, integer, _ = self.products(F32)
-        return ProductCosts(
-            4 * ours, 100, 100, 100, integer
-        )  # none has a fast one that stays narrow
+        single, dots = self.products(F32), self.integer_dots * (dtype is I8)
+        # No library has a fast product of integers that stays narrow.
+        return ProductCosts(4 * single.ours, 100, 100, 100, single.integer_library, dots=dots)

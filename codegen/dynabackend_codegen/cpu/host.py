@@ -107,9 +107,21 @@ def _enabled_in(features: str) -> frozenset[str]:
 
 def _native_features() -> str:
     try:
-        return llvm.get_host_cpu_features().flatten()
+        features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot ask every system; the CPU's name then implies them
-        return ""
+        features = ""
+    return ",".join(filter(None, [features, *_arm_dot_features()]))
+
+
+def _arm_dot_features() -> list[str]:
+    """LLVM leaves these to be implied by the CPU's name, where `Host.has` would not see them."""
+    if not llvm.get_process_triple().startswith(("aarch64", "arm64")):
+        return []
+    try:
+        listed = Path("/proc/cpuinfo").read_text().split()
+    except OSError:
+        listed = ["asimddp"] * (sys.platform == "darwin")  # all of Apple's have it
+    return [name for flag, name in (("asimddp", "+dotprod"), ("bf16", "+bf16")) if flag in listed]
 
 
 @functools.cache

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dynabackend_codegen.cost.machine import Machine, ProductCosts, Survey, correction
+from dynabackend_codegen.cpu.dots import dot_instructions
 from dynabackend_codegen.cpu.host import Host
-from dynabackend_codegen.cpu.units import HALVED, WHOLE, WITH_ADDITIONS
+from dynabackend_codegen.cpu.units import HALVED, WHOLE, WITH_ADDITIONS, dot_probe
+from dynabackend_codegen.ir.dots import terms_in_a_word
 from dynabackend_codegen.ir.dtypes import BF16, F16, F32, I8, DType
 
 # Plans must not depend on the number of threads, so all are made for this many cores.
@@ -13,7 +15,8 @@ _INSTRUCTIONS_IN_A_SECOND = 6.4e9  # two vector instructions in a cycle, on one 
 # In simple vector instructions, a library's multiply-add that has no fast path costs at least this.
 _SLOW_PATH = 5
 _SLOW_INTEGERS = 20
-_HALF_INSTRUCTIONS = {BF16: {"amx-bf16": 0.2, "avx512bf16": 0.7}, F16: {"amx-fp16": 0.2}}
+_MATRIX_UNITS = {BF16: ("amx-bf16", 0.2), F16: ("amx-fp16", 0.2), I8: ("amx-int8", 0.1)}
+_LIBRARY_DOTS = 1.4  # the library's time with dot instructions, over that of those alone
 _NAMED = Survey(frozenset([BF16, I8]))
 
 
@@ -27,14 +30,27 @@ def machine_of(host: Host, survey: Survey = _NAMED) -> Machine:
     single = 1.05 if survey.is_tuned else 1.15
     # A library that keeps to narrower vectors than the host's is twice as slow.
     single *= correction(single, survey.ratio(str(F32), WHOLE), beyond=1.7)
-    integers = 0.4 if I8 in survey.fast_types and host.has("avx512vnni") else _SLOW_INTEGERS
+    # An instruction that multiplies more at once may also be slower, as Intel's for bfloat16 is.
+    dots = {dtype: 1 / terms_in_a_word(dtype) for dtype in dot_instructions(host)}
+    dots = {x: n * correction(n, survey.ratio(dot_probe(x), WHOLE), 1.5) for x, n in dots.items()}
+
+    def library(dtype: DType, slow: float) -> float:
+        if dtype not in survey.fast_types:
+            return slow
+        feature, cost = _MATRIX_UNITS[dtype]
+        cost = cost if host.has(feature) else _LIBRARY_DOTS * dots.get(dtype, slow / _LIBRARY_DOTS)
+        return min(cost * correction(cost, survey.ratio(str(dtype), WHOLE), beyond=2), slow)
+
+    def with_dots(dtype: DType) -> float:
+        # Without its library, eager keeps the subnormal numbers that the instructions would drop.
+        is_allowed = dtype in survey.fast_types or not dtype.is_float
+        return ours * dots[dtype] if is_allowed and dots.get(dtype, 2) <= 1 else 0
 
     def half_costs(dtype: DType) -> ProductCosts:
-        known = (cost for name, cost in _HALF_INSTRUCTIONS[dtype].items() if host.has(name))
-        library = next(known, _SLOW_PATH) if dtype in survey.fast_types else _SLOW_PATH
-        library *= min(correction(library, survey.ratio(str(dtype), WHOLE)), _SLOW_PATH / library)
-        return ProductCosts(ours, library, library, 1.3 * library, integers, 3.0)
+        theirs = library(dtype, _SLOW_PATH)
+        return ProductCosts(ours, theirs, theirs, 1.3 * theirs, integers, 3.0, with_dots(dtype))
 
+    integers = library(I8, _SLOW_INTEGERS)
     singles = ProductCosts(ours, single, 1.3, 1.3 * single, integers, 3.0)
     return Machine(
         processors=_CORES,
@@ -57,4 +73,5 @@ def machine_of(host: Host, survey: Survey = _NAMED) -> Machine:
         prices_aten=True,
         panel_bytes=host.vector_bits // 8 * (4 if host.vector_registers >= 32 else 2),
         library_reorders_images=True,
+        integer_dots=with_dots(I8),
     )

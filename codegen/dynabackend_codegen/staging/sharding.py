@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.dots import DOTS
 from dynabackend_codegen.ir.expr import Apply, Buffer, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Index, Var, flatten
 from dynabackend_codegen.ir.kernel import Nest, Store, StoreMode
@@ -108,7 +109,7 @@ def _mark_partial(nest: Nest, found: Sharding, state: set[Buffer]) -> bool:
         if len(along) > 1 or (isinstance(node, Scan) and node.along in along):
             return False
         if isinstance(node, Reduce) and not along.isdisjoint(node.over):
-            if shares or node.reducer not in (reducers.SUM, reducers.DOT):
+            if shares or node.reducer not in (reducers.SUM, *DOTS):
                 return False
         elif shares and not along and _is_rounding(node):
             continue  # which only an output may do
@@ -156,7 +157,7 @@ def unrounded(value: Expr) -> Expr:
 
 def _is_linear(node: Expr, shares: Sequence[Expr]) -> bool:
     if isinstance(node, Reduce):
-        return node.reducer in (reducers.SUM, reducers.DOT) and len(shares) == 1
+        return node.reducer in (reducers.SUM, *DOTS) and len(shares) == 1
     if not isinstance(node, Apply):
         return False
     return node.prim in ADDITIONS or (node.prim in (prims.MUL, prims.NEG) and len(shares) == 1)

@@ -6,13 +6,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
+from dynabackend_codegen.cpu.dots import DotInstruction, dot_instructions
 from dynabackend_codegen.cpu.emit.builder import Builder, Value, Variable, constant
 from dynabackend_codegen.cpu.emit.instructions import Instructions
 from dynabackend_codegen.cpu.emit.math import EXP_OF_GAP
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.schedule.summation import Summation
 from dynabackend_codegen.ir import prims, reducers
-from dynabackend_codegen.ir.dtypes import I64
+from dynabackend_codegen.ir.dots import BIASED_I8_DOT
+from dynabackend_codegen.ir.dtypes import I32, I64
 from dynabackend_codegen.ir.expr import Apply, Const, Expr, Position, Reduce
 from dynabackend_codegen.ir.state import combiner
 
@@ -58,7 +60,10 @@ class Accumulator:
     def __init__(self, node: Reduce, lanes: int, tools: Tools) -> None:
         self.node = node
         self.lanes = lanes
-        self.dtype = node.args[0].dtype
+        self.dot = next(
+            (x for x in dot_instructions(tools.host).values() if x.row is node.reducer), None
+        )
+        self.dtype = node.dtype if self.dot else node.args[0].dtype
         self.builder = tools.builder
         self.instructions = tools.instructions
         self.op = tools.instructions.one
@@ -110,9 +115,13 @@ class Accumulator:
         return self.op(combiner(self.node.reducer), a, b)
 
     def _single(self, args: tuple[Value, ...]) -> Value:
+        if self.dot:
+            return self.absorb(self.neutral, args)
         return self.op(prims.MUL, *args) if len(args) == 2 else args[0]
 
     def absorb(self, total: Value, args: tuple[Value, ...]) -> Value:
+        if self.dot:
+            return _dot_of_words(self.builder, self.dot, total, *args)
         if len(args) == 2 and self.has_fma and self.dtype.is_float:
             return self.op(prims.FMA, *args, total)
         return self.combine(total, self._single(args))
@@ -143,6 +152,23 @@ class Accumulator:
 
     def finish(self, state: State) -> Value:
         return state[-1]._replace(dtype=self.node.dtype)
+
+
+def _dot_of_words(builder: Builder, dot: DotInstruction, *operands: Value) -> Value:
+    """Add the products of two words to a total. With fewer lanes, they get the same bits."""
+    lanes, width = max(x.lanes for x in operands), dot.vector_bits // 32
+    total, a, b = (
+        builder.shuffle(x, x, [n % lanes for n in range(width)])
+        if 1 < x.lanes < width
+        else builder.splat(x, width)
+        for x in operands
+    )
+    if dot.row is BIASED_I8_DOT:  # the instruction takes these bytes as unsigned
+        a = builder.binary("xor", a, constant(0x80808080, I32))
+    a, b = (builder.pure(f"bitcast {x} to {dot.types[1]}", None, width, [x]) for x in (a, b))
+    builder.module.declarations[dot.intrinsic] = dot.declaration
+    total = builder.pure(dot.call(total.ref, a.ref, b.ref), total.dtype, width, [total, a, b])
+    return total if lanes == width else builder.shuffle(total, total, range(lanes))
 
 
 class TableAccumulator(Accumulator):

@@ -9,6 +9,7 @@ from dynabackend_codegen.cpu.emit.accumulators import Tools
 from dynabackend_codegen.cpu.emit.axes import Axes, Integers, Point, integer
 from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant, llvm_type
 from dynabackend_codegen.cpu.emit.instructions import memory_dtype
+from dynabackend_codegen.ir.dots import in_elements
 from dynabackend_codegen.ir.dtypes import BOOL, DType
 from dynabackend_codegen.ir.expr import Buffer
 from dynabackend_codegen.ir.index import Index, Var
@@ -266,6 +267,7 @@ class Memory:
     def _address(
         self, buffer: Buffer, index: Index, point: Point, first_lane: bool = True
     ) -> Value:
+        buffer, index = in_elements(buffer, index)
         parts = self._axes.parts(index, point, first_lane)
         return self._pointers.locate(self._buffers[buffer], memory_dtype(buffer.dtype), parts)
 
@@ -346,6 +348,7 @@ class Memory:
         assert lane is not None
         lanes, copies = axes.open[lane].lanes, axes.open[var].copies
         side = 1 << (copies - 1).bit_length()
+        buffer, index = in_elements(buffer, index)
         corner = self._address(buffer, index, {**point, var: 0, lane: 0})
         count, stride = axes.remaining(lane), math.size(index.stride(lane))
         pointers = []

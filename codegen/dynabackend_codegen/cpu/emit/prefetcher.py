@@ -10,6 +10,7 @@ from dynabackend_codegen.cpu.emit.builder import Builder, Value, Variable, const
 from dynabackend_codegen.cpu.emit.memory import Pointers
 from dynabackend_codegen.cpu.schedule.lookahead import LINE_BYTES, Prefetch
 from dynabackend_codegen.cpu.schedule.loops import Loop
+from dynabackend_codegen.ir.dots import in_elements
 from dynabackend_codegen.ir.dtypes import I32, U8
 from dynabackend_codegen.ir.expr import Buffer
 from dynabackend_codegen.ir.index import Var
@@ -54,14 +55,15 @@ class Prefetcher:
                 self._fetch(prefetch)
 
     def _next_block(self, prefetch: Prefetch) -> Value:
-        math, index, outer = self._math, prefetch.index, prefetch.loops[0]
+        math, outer = self._math, prefetch.loops[0]
+        buffer, index = in_elements(prefetch.buffer, prefetch.index)
         parts = [math.size(index.offset + outer.step * index.stride(outer.var))]
         for var, stride in index.terms:
             if isinstance(var, Var) and var in self._axes.open:
                 parts.append(math.mul(self._axes.open[var].start, math.size(stride)))
-        offset = math.mul(math.total(parts), integer(prefetch.buffer.dtype.itemsize))
+        offset = math.mul(math.total(parts), integer(buffer.dtype.itemsize))
         # Left to itself, LLVM would work the address out again in the innermost loop.
-        return self._pointers.locate(self._buffers[prefetch.buffer], U8, [offset, integer(0)])
+        return self._pointers.locate(self._buffers[buffer], U8, [offset, integer(0)])
 
     def _fetch(self, prefetch: Prefetch) -> None:
         builder, math, block = self._builder, self._math, prefetch.block

@@ -18,7 +18,8 @@ from dynabackend_codegen.cost.work import operation_cost
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.cpu.schedule.tiling import Tiler, Tiling, copies, has_long_code, tile_sizes
-from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.dots import is_dot
 from dynabackend_codegen.ir.dtypes import F64
 from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var, in_order
@@ -238,7 +239,7 @@ class _Mapper:
         # A register tile shares a conversion just as well.
         if any(node.prim is not prims.CAST for node in shared):
             return True
-        is_accumulated = any(var in n.free and n.reducer is reducers.DOT for n in self.reductions)
+        is_accumulated = any(var in n.free and is_dot(n) for n in self.reductions)
         if is_accumulated and 2 * var.extent + 3 > self.host.vector_registers:
             return False  # it would leave no room for a tile of two vectors
         stored = sum(self.sizes.points(store.over) for store in nest.stores)

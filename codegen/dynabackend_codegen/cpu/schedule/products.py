@@ -18,7 +18,7 @@ from dynabackend_codegen.cpu.schedule.mapping import SHORT_EXTENT, choose_produc
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.splitting import split_loop
 from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, Stage
-from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.dots import WORD_DOTS, is_dot
 from dynabackend_codegen.ir.expr import Apply, Check, Expr, Load, Reduce
 from dynabackend_codegen.ir.index import Index, Var, unflatten
 from dynabackend_codegen.ir.kernel import Nest
@@ -73,8 +73,7 @@ def block_product(nest: Nest, setting: Setting) -> Stage | None:
     total = reductions[0] if len(reductions) == 1 else None
     if (
         total is None
-        or total.reducer is not reducers.DOT
-        or not total.dtype.is_float
+        or not (is_dot(total) and (total.dtype.is_float or total.reducer in WORD_DOTS))
         or sizes.points(total.over) <= SHORT_EXTENT
         or any(set(store.over) != total.free for store in nest.stores)
         or any(isinstance(node, Check) for node in postorder([total]))

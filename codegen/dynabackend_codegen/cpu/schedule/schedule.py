@@ -20,6 +20,7 @@ from dynabackend_codegen.cpu.schedule.splitting import with_column_tasks, with_s
 from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.cpu.schedule.staging import Stager, in_fixed_order
 from dynabackend_codegen.cpu.schedule.tasks import Task
+from dynabackend_codegen.cpu.schedule.words import in_words
 from dynabackend_codegen.ir.expr import Apply, Buffer, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Kernel, Repeat, Store, nested
@@ -131,7 +132,7 @@ def choose(kernel: Kernel, host: Host, machine: Machine, policy: Policy = by_cos
 
 def _schedule(stage: Stage, setting: Setting) -> StageSchedule:
     work = _work(stage)
-    stage = with_splits(with_column_tasks(stage, setting), setting)
+    stage = with_splits(with_column_tasks(in_words(stage, setting), setting), setting)
     mapping = choose_mapping(stage, setting)
     tree = build_loops(stage, mapping, setting)
     if repeated := _repeated_sums(stage, tree):

@@ -16,7 +16,9 @@ from dynabackend_codegen.cost.work import MEMORY_ACCESS_COST
 from dynabackend_codegen.cpu.schedule.products import block_product
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, SKIPPED_TOO_MUCH, Stage
-from dynabackend_codegen.ir.expr import TRUE, Expr, Load, Reduce, Scan, check, loops_of
+from dynabackend_codegen.cpu.schedule.words import in_words
+from dynabackend_codegen.ir.dots import BIASED_I8_DOT, is_dot
+from dynabackend_codegen.ir.expr import TRUE, Const, Expr, Load, Reduce, Scan, check, loops_of
 from dynabackend_codegen.ir.index import Var, in_order
 from dynabackend_codegen.ir.kernel import Nest, Store
 from dynabackend_codegen.ir.reducers import SUM
@@ -50,8 +52,22 @@ class Stager:
         self._parts: set[Var] = set()
 
     def stages(self, nest: Nest) -> list[Stage]:
-        stages = _with_repeats_ordered(self._split(in_one_pass(nest, Rules())))
+        before, nest = self._lone_product_in_words(in_one_pass(nest, Rules()))
+        stages = before + _with_repeats_ordered(self._split(nest))
         return [each for stage in stages for each in self._with_skipping(stage)]
+
+    def _lone_product_in_words(self, nest: Nest) -> tuple[list[Stage], Nest]:
+        """It is blocked by its words, so the sums that undo a bias go to an earlier stage."""
+        if sum(isinstance(node, Reduce) for node in nest.nodes) != 1:
+            return [], nest
+        nest = in_words(Stage(nest), self._setting).nest
+        others = [
+            x
+            for x in nest.nodes
+            if is_dot(x) and isinstance(x.args[0], Const) and x.reducer is BIASED_I8_DOT
+        ]
+        stores, loads = self._scratch.hoist(others, nest.variables)
+        return self._by_loops(stores), nest.rewritten(Rewriter(replaced=loads)) if loads else nest
 
     def _with_skipping(self, stage: Stage) -> list[Stage]:
         """Return stages that find the range that a mask leaves, and one that keeps to it."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import prod
 
 from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.dots import BF16_DOT
 from dynabackend_codegen.ir.expr import Load, Reduce
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import postorder
@@ -15,6 +16,7 @@ SUM_BLOCK = 32
 # A tile of so many results is a matrix product, which the libraries too add in long blocks.
 _MATRIX_TILE = 12
 _MATRIX_BLOCK = 256
+_HALF_BLOCK = 4096
 # With so many steps for each lane, a branch on whether any maximum has risen is well predicted.
 _STEPS_FOR_A_STEADY_MAXIMUM = 12
 
@@ -45,6 +47,8 @@ def summation_for(node: Reduce, lanes: int, step: int, copies: int) -> Summation
 
     if node.reducer is reducers.EXP_SUM:
         return in_blocks(SUM_BLOCK, steps is None or steps >= _STEPS_FOR_A_STEADY_MAXIMUM * lanes)
+    if node.reducer is BF16_DOT:  # its result is rounded to bfloat16 soon after
+        return Summation() if steps is not None and steps <= _HALF_BLOCK else in_blocks(_HALF_BLOCK)
     if node.reducer not in (reducers.SUM, reducers.DOT) or not node.dtype.is_float:
         return Summation()
     block = SUM_BLOCK

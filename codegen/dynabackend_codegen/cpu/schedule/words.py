@@ -1,0 +1,205 @@
+"""Regroups the terms of narrow products into 32-bit words, for the host's dot instructions.
+
+The steps that follow see a product with a half or a quarter as many terms, and block, pack and
+tile it like any other. Terms that do not fill a word are added to the result.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+
+import sympy
+
+from dynabackend_codegen.cost.access import contiguous_variable
+from dynabackend_codegen.cpu.dots import dot_instructions
+from dynabackend_codegen.cpu.schedule.setting import Setting
+from dynabackend_codegen.cpu.schedule.stage import Stage
+from dynabackend_codegen.ir import dots, prims
+from dynabackend_codegen.ir.dots import NARROW_DOT, NARROW_TYPES, Words, terms_in_a_word
+from dynabackend_codegen.ir.dtypes import I32
+from dynabackend_codegen.ir.expr import (
+    TRUE,
+    Apply,
+    Check,
+    Expr,
+    Load,
+    Reduce,
+    apply,
+    const,
+    less,
+    load,
+    where,
+)
+from dynabackend_codegen.ir.index import Index, Var, as_index
+from dynabackend_codegen.ir.reducers import DOT
+from dynabackend_codegen.ir.sizes import block_count, exact_quotient, is_static, normal
+from dynabackend_codegen.ir.state import combiner, identity
+from dynabackend_codegen.ir.traversal import Rewriter, postorder
+from dynabackend_codegen.staging.names import label
+
+_GATHERING = 8  # how much dearer a word is to make from terms that no vector finds side by side
+
+
+def in_words(stage: Stage, setting: Setting) -> Stage:
+    """Return the stage with each narrow product as one of words, or else as a plain one."""
+    if not any(isinstance(x, Reduce) and x.reducer is NARROW_DOT for x in stage.nest.nodes):
+        return stage
+    regrouper = _Regrouper(stage, setting)
+    nest, skipping = stage.nest.rewritten(Rewriter(after=regrouper.regrouped)), stage.skipping
+    if skipping and (shared := regrouper.shared.get(skipping.var)):
+        shift = shared.count.bit_length() - 1
+        start, stop = skipping.start >> shift, (skipping.stop + (shared.count - 1)) >> shift
+        skipping = replace(skipping, var=shared.word, start=start, stop=stop)
+    return replace(stage, nest=nest, skipping=skipping)
+
+
+@dataclass(frozen=True)
+class _Grouping:
+    """Each step of `word` stands for `count` steps of `var`."""
+
+    var: Var
+    word: Var
+    count: int
+    is_adjacent: bool = True  # or else they lie in equal stretches of its range, one in each
+
+    @staticmethod
+    def of(var: Var, count: int) -> _Grouping:
+        words = exact_quotient(var.extent, count) or block_count(var.extent - count + 1, count)
+        return _Grouping(var, Var(words, f"{var}w"), count)
+
+    def at(self, value: Expr, place: Index, mask: Expr = TRUE) -> Expr:
+        def masked(node: Expr) -> Expr:
+            is_load = isinstance(node, Load) and mask is not TRUE
+            return load(node.buffer, node.index, node.mask & mask) if is_load else node  # type: ignore[attr-defined]
+
+        same = {x: x for x in postorder([value]) if self.var not in x.free}
+        return Rewriter({self.var: place}, masked, replaced=same).expr(value)
+
+    def terms(self, value: Expr) -> list[Expr]:
+        step, gap = (self.count, 1) if self.is_adjacent else (1, self.word.extent)
+        return [self.at(value, self.word.index * step + n * gap) for n in range(self.count)]
+
+    @property
+    def rest(self) -> list[tuple[Index, Expr]]:
+        """The steps that may be left after the last word, each with whether it is."""
+        left = normal(self.var.extent - self.word.extent * self.count)
+        count = left if is_static(left) else self.count - 1
+        places = (as_index(self.word.extent * self.count + n) for n in range(count))
+        return [(place, less(place, self.var.extent)) for place in places]
+
+    def over(self, node: Reduce) -> tuple[Var, ...]:
+        others = (self.word if var is self.var else var for var in node.over)
+        return tuple(var for var in others if var.extent != 1 or len(node.over) == 1)
+
+    def completed(self, total: Expr, node: Reduce) -> Expr:
+        """Return the result of `node`, given that of the terms in its words."""
+        for place, exists in self.rest:
+            (term,) = node.flat.lift(*(self.at(x, place, exists) for x in node.args))
+            term = where(exists, term, identity(node.reducer, node.dtype))
+            total = apply(combiner(node.reducer), total, term)
+        return total
+
+
+class _Regrouper:
+    def __init__(self, stage: Stage, setting: Setting) -> None:
+        self.stage, self.setting = stage, setting
+        self.instructions = dot_instructions(setting.host)
+        self.groupings = functools.cache(_Grouping.of)  # so that siblings still share their loop
+        # Where a factor comes from reductions, as attention's weights do from its scores, all that
+        # read those are regrouped alike. Each score is then computed once.
+        self.shared: dict[Var, _Grouping] = {}
+        for node in filter(self._is_narrow, stage.nest.nodes):
+            assert isinstance(node, Reduce)
+            if (var := node.over[0]) and self._can_share(node, var):
+                self.shared[var] = self.groupings(var, terms_in_a_word(NARROW_TYPES[node.dtype]))
+
+    def _is_narrow(self, node: Expr) -> bool:
+        return (
+            isinstance(node, Reduce)
+            and node.reducer is NARROW_DOT
+            and NARROW_TYPES[node.dtype] in self.instructions
+            and not (node.fixed_order and node.dtype.is_float)
+            and not (self.stage.product_lane or self.stage.outer_axis in node.over)
+            and not any(isinstance(x, Check) for x in postorder(node.args))
+            and bool(node.over)
+        )
+
+    def _can_share(self, node: Reduce, var: Var) -> bool:
+        nest, nested = self.stage.nest, _nested(node, var)
+        readers = [x for x in nest.nodes if isinstance(x, Reduce) and var in x.over]
+        batch = node.args[0].free & node.args[1].free
+        inside = postorder(x for x in node.args if not nested.isdisjoint(postorder([x])))
+        loads = (x for x in inside if isinstance(x, Load) and not x.free <= batch)
+        return (
+            bool(nested)
+            and not any(var in store.over for store in nest.stores)
+            and all(x.over == (var,) and x.reducer.prim and not x.fixed_order for x in readers)
+            and not any(x.index.stride(var) == 1 for x in loads)  # they would be gathered
+            and self.setting.choices.flag(f"words.shared.{var}", True)
+        )
+
+    def regrouped(self, node: Expr) -> Expr:
+        if not isinstance(node, Reduce):
+            return node
+        shared = self.shared.get(node.over[0]) if node.over else None
+        if self._is_narrow(node) and (grouping := shared or self._grouping(node)):
+            return grouping.completed(self._word_dot(node, grouping), node)
+        if node.reducer is NARROW_DOT:
+            node = Reduce(DOT, node.over, node.args, node.fixed_order)
+        if not (shared and _nested(node, shared.var)):
+            return node
+        terms = zip(*map(shared.terms, node.args), strict=True)
+        combine = functools.partial(apply, combiner(node.reducer))
+        term = functools.reduce(combine, (node.flat.lift(*args)[0] for args in terms))
+        total = Reduce(node.reducer.merged_by or node.reducer, (shared.word,), (term,), False)
+        return shared.completed(total, node)
+
+    def _grouping(self, node: Reduce) -> _Grouping | None:
+        """Return the grouping whose words are the cheapest to come by, if there is any."""
+        skipping, count = self.stage.skipping, terms_in_a_word(NARROW_TYPES[node.dtype])
+        if any(_nested(node, var) or (skipping and var is skipping.var) for var in node.over):
+            return None
+        long = (var for var in node.over if not is_static(var.extent) or var.extent >= count)
+        found = [self.groupings(var, count) for var in long]
+        found = [each for each in found if len(node.over) == 1 or not each.rest]
+        found += [replace(each, is_adjacent=False) for each in found]
+        found.sort(key=lambda each: sum(self._cost(self._word(x, each)) for x in node.args))
+        numbers = lambda: [*range(len(found)), None]
+        number = self.setting.choices.take(f"words.{label(node)}", numbers()[0], numbers)
+        return None if number is None else found[number]
+
+    def _cost(self, word: Expr) -> float:
+        loads = (x for x in postorder([word]) if isinstance(x, Load) and x is not word)
+        points = self.setting.sizes.points
+        return sum(
+            points(x.free) * (1 if contiguous_variable(x.index) else _GATHERING) for x in loads
+        )
+
+    def _word(self, factor: Expr, grouping: _Grouping) -> Expr:
+        """Return a factor's words: as they are in memory, or else put together."""
+        terms = grouping.terms(factor)
+        match terms[0]:
+            case Apply(prims.CAST, (Load(buffer, index, mask),)) if (
+                buffer.dtype is NARROW_TYPES[factor.dtype]
+                and buffer not in self.stage.nest.updated_in_place
+                and all(x.operands == (Load(buffer, index + n, mask),) for n, x in enumerate(terms))
+            ):
+                share = sympy.Rational(1, grouping.count)
+                return Load(Words(buffer.name, I32, buffer), index * share, mask)
+        return dots.word_of(terms)
+
+    def _word_dot(self, node: Reduce, grouping: _Grouping) -> Expr:
+        row, over = self.instructions[NARROW_TYPES[node.dtype]].row, grouping.over(node)
+        words = [self._word(factor, grouping) for factor in node.args]
+        if row is not dots.BIASED_I8_DOT:
+            return Reduce(row, over, tuple(words), False)
+        # The bias adds a multiple of the other factor's sum, so that had best be the smaller one.
+        small, large = sorted(words, key=lambda x: self.setting.sizes.points(x.free))
+        total, excess = (Reduce(row, over, (x, small), False) for x in (large, const(0, I32)))
+        return total - excess
+
+
+def _nested(node: Reduce, var: Var) -> set[Expr]:
+    """Return the reductions within `node` that have a result for each step of `var`."""
+    return {x for x in postorder(node.args) if isinstance(x, Reduce) and var in x.free}
