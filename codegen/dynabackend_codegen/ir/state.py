@@ -95,6 +95,11 @@ class Reducer:
     merges_its_results: bool = False
     state_before: tuple[Reducer, ...] = ()
     merged_by: Reducer | None = None
+    # A row that sums `w * exp(t - top)` over terms `(t, w)` names the row that finds `top`.
+    # A target may then keep one `top` for all sums of the same `t`, and multiply tiles by `w`.
+    rescaled_by: Reducer | None = None
+    is_running_max: bool = False  # it is such a `top`: it passes over NaN, and is always finite
+    rounds_powers: bool = False  # each `exp(t - top)` may be rounded to the half type of `w`
     # If the state is a list of the greatest keys and a list of their positions, this gives the row
     # that takes such entries as terms.
     of_entries: Callable[[], Reducer] | None = None
