@@ -15,6 +15,7 @@ from dynabackend.planning.budget import Budget
 from dynabackend.planning.calls import choose_calls
 from dynabackend.planning.contraction import Contraction
 from dynabackend.planning.decision import Choice, Decision
+from dynabackend.planning.dots import allow_dots
 from dynabackend.planning.layouts import move_channels, set_type
 from dynabackend.planning.packing import pack_operands
 from dynabackend.planning.pairwise import Pairwise
@@ -64,6 +65,7 @@ def analyse(graph: Graph, context: Context) -> Analysis:
         pack_operands(contraction, context.machine(contraction.tensor.device))
     if tiled:
         _survey(graph, found)
+    allow_dots(found.tensors, context)
     return found
 
 

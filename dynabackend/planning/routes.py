@@ -12,6 +12,7 @@ from dynabackend.planning.budget import Budget
 from dynabackend.planning.contraction import Contraction
 from dynabackend.planning.costs import SHORT_EXTENT, nbytes, own_work
 from dynabackend.planning.decision import Choice, Decision, decide
+from dynabackend.planning.dots import own_product
 from dynabackend.planning.pairwise import GROWTH, Pairwise
 from dynabackend_codegen.cost.estimate import (
     CALL,
@@ -144,7 +145,8 @@ class Router:
             tensors_in(node.args)[0].element,
         )
         products = sum(math.prod(map(size, each.sizes)) for each in contractions)
-        ours, theirs = multiplying(products, dtype), multiplying(products, dtype, kind) + CALL
+        ours = total(own_product(each, dtype, machine) for each in contractions)
+        theirs = multiplying(products, dtype, kind) + CALL
         inputs = dict.fromkeys(tensor.base for tensor in tensors_in(node.args))
         computed = [x for x in inputs if isinstance(x, Computed) and x not in self._stored]
         loading = total(reading(nbytes(x)) for x in inputs if x not in computed)

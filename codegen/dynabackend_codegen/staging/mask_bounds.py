@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 from dynabackend_codegen.cost.work import Estimator
 from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.dots import NARROW_DOT
 from dynabackend_codegen.ir.dtypes import BOOL, F64, I32, I64
 from dynabackend_codegen.ir.expr import (
     FALSE,
@@ -40,6 +41,7 @@ from dynabackend_codegen.ir.traversal import Rewriter, postorder
 SHORTEST_LOOP = 128
 NEGLIGIBLE = 16  # finding the range and testing it may cost the loop's work over this
 _HUGE = 1e4  # a fill of this size is meant to vanish under an exponential or an extremum
+_PRODUCTS = (reducers.DOT, NARROW_DOT)
 
 
 @dataclass(frozen=True)
@@ -154,7 +156,7 @@ def _neutrality(node: Reduce, args: list[Expr]) -> list[Expr] | None:
         return None
     if row is reducers.SUM:
         return _is_zero(first)
-    if row is reducers.DOT:
+    if row in _PRODUCTS:
         zero, other = args if first is not node.args[0] else args[::-1]
         return [*_is_zero(zero), _is_finite(other)]
     if row in reducers.EXP_SUMS:
@@ -181,7 +183,7 @@ def _is_zero(value: Expr) -> list[Expr]:
 
 
 def _has_product(value: Expr) -> bool:
-    return any(isinstance(x, Reduce) and x.reducer is reducers.DOT for x in postorder([value]))
+    return any(isinstance(x, Reduce) and x.reducer in _PRODUCTS for x in postorder([value]))
 
 
 def _is_finite(value: Expr) -> Expr:
@@ -194,7 +196,7 @@ def _is_finite(value: Expr) -> Expr:
 def _magnitude(value: Expr) -> Expr:
     """Return a bound, but for rounding, on all of a value's magnitudes. It is NaN if any is."""
     match value:
-        case Reduce(reducers.DOT, over, (a, b)):
+        case Reduce(row, over, (a, b)) if row in _PRODUCTS:
             count = position(product(var.extent for var in over)).to(value.dtype)
             return _magnitude(a) * _magnitude(b) * count
         case Apply(prims.CAST, (Apply(prims.CAST, (a,)) as half,)) if (

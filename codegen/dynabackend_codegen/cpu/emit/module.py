@@ -21,6 +21,7 @@ from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.schedule.lookahead import runs_of_a_later_round
 from dynabackend_codegen.cpu.schedule.schedule import Schedule, StageSchedule
 from dynabackend_codegen.cpu.threads import PARALLEL_FOR
+from dynabackend_codegen.ir.dots import in_elements
 from dynabackend_codegen.ir.dtypes import F64, I32, I64, U8, DType
 from dynabackend_codegen.ir.expr import Argument, Buffer, Load
 from dynabackend_codegen.ir.kernel import OUT_OF_MEMORY, Kernel, Repeat, nested
@@ -216,11 +217,12 @@ class _KernelEmitter:
         skipping = stage.stage.skipping
         ends = postorder(skipping.ends) if skipping else []
         loads = [node for node in (*nest.nodes, *ends) if isinstance(node, Load)]
+        used = (in_elements(x.buffer, x.index)[0] for xs in (loads, nest.stores) for x in xs)
         buffers = {
             buffer: function.word(shared, self.places[buffer], None)
             if buffer in self.places
             else function.word(function.words, self.positions[buffer], None)
-            for buffer in dict.fromkeys(x.buffer for group in (loads, nest.stores) for x in group)
+            for buffer in dict.fromkeys(used)
         }
         arguments = {
             node: function.word(function.words, self.positions[node], F64)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, Stage
-from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.dots import is_dot
 from dynabackend_codegen.ir.expr import Expr, Load, Reduce, Scan
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Nest
@@ -39,7 +39,7 @@ def _cache_blocks(stage: Stage, setting: Setting) -> dict[Var, int]:
     """Return a block for the terms of a product whose tiles would each walk down a tall matrix."""
     nest, sizes = stage.nest, setting.sizes
     for node in nest.nodes if stage.outer_axis is None else ():
-        if not (isinstance(node, Reduce) and node.reducer is reducers.DOT and len(node.over) == 1):
+        if not (is_dot(node) and len(node.over) == 1):
             continue
         (term,), columns = node.over, node.free.difference(nest.parallel)
         is_fused = any(isinstance(x, Reduce) and term in x.free for x in postorder(node.args))

@@ -14,7 +14,8 @@ from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, lane_of
 from dynabackend_codegen.cpu.schedule.products import packs_rows
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import Stage
-from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir.dots import WORD_DOTS, is_dot
 from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Store
@@ -58,7 +59,9 @@ def find_tasks(
     return _TaskFinder(stage, mapping, setting).run(unshared)
 
 
-def _is_conversion(node: Expr) -> bool:
+def _is_conversion(node: Expr, total: Reduce) -> bool:
+    if total.reducer in WORD_DOTS:
+        return isinstance(node, Apply) and not any(isinstance(x, Reduce) for x in postorder([node]))
     return isinstance(node, Apply) and node.prim is prims.CAST and isinstance(node.args[0], Load)
 
 
@@ -70,10 +73,8 @@ class _TaskFinder:
         self.host = setting.host
         self.choices = setting.choices
         self.factors = self._packed_factors(setting)
-        products = (
-            x for x in stage.nest.nodes if isinstance(x, Reduce) and x.reducer is reducers.DOT
-        )
-        self.conversions = {x for node in products for x in node.args if _is_conversion(x)}
+        products = filter(is_dot, stage.nest.nodes)
+        self.conversions = {x for node in products for x in node.args if _is_conversion(x, node)}
         self.costs: dict[Expr, float] = {}  # of one evaluation, given the reductions' results
         for node in stage.nest.nodes:
             if self._needs_loops(node):
@@ -92,7 +93,7 @@ class _TaskFinder:
         """Return the factors of a blocked product that must be kept, each with its own lanes."""
         lane, found = self.stage.product_lane, dict[Expr, Var | None]()
         for total in self.stage.nest.nodes if lane else ():
-            if lane and isinstance(total, Reduce) and total.reducer is reducers.DOT:
+            if lane and is_dot(total):
                 for factor in total.args:
                     if packs_rows(factor, total, lane, setting):
                         found[factor] = self._adjacent_variable(factor)
