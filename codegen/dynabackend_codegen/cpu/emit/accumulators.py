@@ -36,9 +36,9 @@ class Tools(NamedTuple):
 def accumulator_for(node: Reduce, lanes: int, summation: Summation, tools: Tools) -> Accumulator:
     if node.reducer in (reducers.ARGMAX, reducers.ARGMIN):
         return _Position(node, lanes, tools)
-    if node.reducer is reducers.RUNNING_MAX:
+    if node.reducer.is_running_max:
         return _RunningMax(node, lanes, tools)
-    if node.reducer is reducers.EXP_SUM:
+    if node.reducer.rescaled_by:
         return _ExpSum(node, lanes, tools, summation)
     if summation.block:
         return _BlockedSum(node, lanes, tools, summation)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from dynabackend_codegen.cost.work import Estimator, operation_cost
 from dynabackend_codegen.cpu.host import Host
-from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.dtypes import I64
 from dynabackend_codegen.ir.expr import Expr, Load, Reduce, loops_of
 from dynabackend_codegen.ir.index import Var
@@ -169,5 +168,5 @@ def _state_registers(node: Reduce) -> int:
     """Siblings share a running maximum, and a vector of positions takes two registers."""
     if node.shares_state:  # such a state is seldom in registers
         return 0
-    state = node.initial[1:] if node.reducer is reducers.EXP_SUM else node.initial
+    state = node.initial[1:] if node.reducer.rescaled_by else node.initial
     return sum(2 if len(state) > 1 and value.dtype is I64 else 1 for value in state)
