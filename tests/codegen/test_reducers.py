@@ -35,8 +35,9 @@ TWO_LARGEST = Reducer(
     finish=lambda state: state,
     reference=lambda x: (x.max(-1), np.sort(x)[..., -2]),
 )
-# Copies are other reducers to a target, so it has no faster way for them.
-EXP_SUM, RUNNING_MAX = map(dataclasses.replace, (reducers.EXP_SUM, reducers.RUNNING_MAX))
+# These copies declare nothing that would give a target a faster way for them.
+EXP_SUM = dataclasses.replace(reducers.EXP_SUM, rescaled_by=None)
+RUNNING_MAX = dataclasses.replace(reducers.RUNNING_MAX, is_running_max=False)
 ARGMIN = dataclasses.replace(reducers.ARGMIN)
 
 

@@ -105,6 +105,7 @@ RUNNING_MAX = Reducer(
     combine=lambda a, b: (where(a[0] < b[0], b[0], a[0]),),
     reference=_finite_maximum,
     merges_its_results=True,
+    is_running_max=True,
 )
 # The sum of `w * exp(t - RUNNING_MAX(t))` over terms `(t, w)`, in one pass: the online softmax.
 EXP_SUM = Reducer(
@@ -117,15 +118,18 @@ EXP_SUM = Reducer(
     cost=3 + prims.EXP.cost,
     merges_its_results=True,
     state_before=(RUNNING_MAX,),
+    rescaled_by=RUNNING_MAX,
 )
 # The same sum, with each exponential rounded to the half type of its weight.
-ROUNDED_EXP_SUM = replace(EXP_SUM, name="rounded_exp_sum", merged_by=EXP_SUM)
+ROUNDED_EXP_SUM = replace(EXP_SUM, name="rounded_exp_sum", merged_by=EXP_SUM, rounds_powers=True)
 EXP_SUMS = (EXP_SUM, ROUNDED_EXP_SUM)
 
 
 def running_max_of(node: Reduce) -> Reduce:
     """Return the member of an online softmax's state that all sums of one logit share."""
-    return Reduce(RUNNING_MAX, node.over, node.args[:1], node.fixed_order)
+    return Reduce(
+        node.reducer.rescaled_by or node.reducer, node.over, node.args[:1], node.fixed_order
+    )
 
 
 @functools.cache

@@ -45,7 +45,7 @@ def in_two_passes(node: Reduce) -> Reduce:
     power = apply(prims.EXP, exponent - running_max_of(node))
     if weight is const(1, weight.dtype):
         return Reduce(SUM, node.over, (power,), node.fixed_order)
-    if node.reducer is ROUNDED_EXP_SUM:
+    if node.reducer.rounds_powers:
         half = unwidened(unshared_weight(node))
         power = (power * share(node)).to(half.dtype).to(node.dtype)
         weight = half.to(node.dtype)

@@ -209,10 +209,10 @@ def test_a_reducer_compiles_from_its_row_alone(columns):
     def case(b):
         i, j = b.loops(2, columns)
         x = b.input(i, j)
-        # Copies are other reducers to the emitter, so it has no faster way for them.
-        b.output(reduce(dataclasses.replace(reducers.EXP_SUM), j, x, x), i)
+        # These copies declare nothing that would give the emitter a faster way for them.
+        b.output(reduce(dataclasses.replace(reducers.EXP_SUM, rescaled_by=None), j, x, x), i)
         b.output(reduce(dataclasses.replace(reducers.ARGMIN), j, x, x.to(I64)), i)
-        b.output(reduce(dataclasses.replace(reducers.RUNNING_MAX), j, x), i)
+        b.output(reduce(dataclasses.replace(reducers.RUNNING_MAX, is_running_max=False), j, x), i)
         b.nest(i)
 
     kernel = target(case)
