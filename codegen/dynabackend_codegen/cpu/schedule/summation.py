@@ -45,7 +45,7 @@ def summation_for(node: Reduce, lanes: int, step: int, copies: int) -> Summation
     def in_blocks(block: int, skips_rescaling: bool = False) -> Summation:
         return Summation(block, count is None or count > 32 * block, skips_rescaling)
 
-    if node.reducer is reducers.EXP_SUM:
+    if node.reducer.rescaled_by:
         return in_blocks(SUM_BLOCK, steps is None or steps >= _STEPS_FOR_A_STEADY_MAXIMUM * lanes)
     if node.reducer is BF16_DOT:  # its result is rounded to bfloat16 soon after
         return Summation() if steps is not None and steps <= _HALF_BLOCK else in_blocks(_HALF_BLOCK)
