@@ -14,7 +14,7 @@ from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.dtypes import F32
 from dynabackend_codegen.ir.expr import Expr, Load, Reduce, loops_of
 from dynabackend_codegen.ir.index import Var
-from dynabackend_codegen.ir.reducers import EXP_SUM, EXP_SUMS, running_max_of
+from dynabackend_codegen.ir.reducers import running_max_of
 from dynabackend_codegen.staging.softmax import share
 
 _SCALAR_ROWS = "64"
@@ -122,7 +122,7 @@ class Online(_WithFactors):
             axes = stage.axes(running_max_of(self._node).free)
             self._max = self._filled("running_max", axes, -dtype.largest_finite, dtype)
         for node in self.nodes:
-            if node.reducer in EXP_SUMS:
+            if node.reducer.rescaled_by:
                 has_lanes = self._keeps_lanes and not stage.is_matrix_product(node)
                 axes = stage.axes(loops_of(node) if has_lanes else node.free)
                 self._sums[node] = self._filled("exp_total_so_far", axes, 0, dtype)
@@ -133,7 +133,7 @@ class Online(_WithFactors):
         exponent = exponent if exponent.text.isidentifier() else writer.assign("logit", exponent)
         lowest, highest = (constant(s * dtype.largest_finite, dtype) for s in (-1, 1))
         # These maxima pass over NaN.
-        top = self._across_lanes(reducers.RUNNING_MAX, exponent)
+        top = self._across_lanes(running_max_of(self._node).reducer, exponent)
         top = call("tl.maximum", top, self._max if self.loops else lowest)
         new_max = writer.assign("new_max", call("tl.minimum", top, highest))
         if not self.loops:
@@ -161,7 +161,7 @@ class Online(_WithFactors):
     def _exp(self, shifted: Value) -> Value:
         """Take the hardware's exponential where no weight can magnify its error in tiny terms."""
         one = ir.const(1, self._dtype)
-        is_weighted = any(x.reducer is EXP_SUM and x.args[1] is not one for x in self._sums)
+        is_weighted = any(not x.reducer.rounds_powers and x.args[1] is not one for x in self._sums)
         if is_weighted or self._dtype is not F32:
             return call("libdevice.exp", shifted)
         return hardware_exp(self._writer, shifted)

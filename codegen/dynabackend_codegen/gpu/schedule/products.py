@@ -16,7 +16,6 @@ from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.dtypes import F32
 from dynabackend_codegen.ir.expr import Expr, Load, Reduce
 from dynabackend_codegen.ir.index import Var, in_order
-from dynabackend_codegen.ir.reducers import EXP_SUMS, ROUNDED_EXP_SUM
 from dynabackend_codegen.ir.traversal import postorder
 from dynabackend_codegen.staging.softmax import unshared_weight, unwidened
 
@@ -51,7 +50,7 @@ class Product(NamedTuple):
 def may_be_product(node: Expr) -> bool:
     return (
         isinstance(node, Reduce)
-        and node.reducer in (reducers.DOT, *EXP_SUMS)
+        and (node.reducer is reducers.DOT or node.reducer.rescaled_by is not None)
         and node.dtype is F32
         and len(node.over) == 1
     )
@@ -90,9 +89,9 @@ def factors(node: Reduce) -> tuple[Expr, Expr]:
     An online softmax sum has its exponent for the first, and its weight without its `share`.
     """
     first, second = node.args
-    if node.reducer in EXP_SUMS:
+    if node.reducer.rescaled_by:
         second = unshared_weight(node)
-        return first, unwidened(second) if node.reducer is ROUNDED_EXP_SUM else second
+        return first, unwidened(second) if node.reducer.rounds_powers else second
     left, right = unwidened(first), unwidened(second)
     return (left, right) if left.dtype is right.dtype else (first, second)
 
