@@ -68,7 +68,7 @@ def find_mask_bounds(nest: Nest, variables: Sequence[Var], sizes: Estimator) -> 
             or any(var in s.over for s in nest.stores)
         ):
             continue
-        maxima = [reducers.running_max_of(x) for x in reductions if x.reducer in reducers.EXP_SUMS]
+        maxima = [reducers.running_max_of(x) for x in reductions if x.reducer.rescaled_by]
         reductions = list(dict.fromkeys([*reductions, *maxima]))
         is_plain = all(node.over == (var,) for node in reductions)
         for mask, is_masked in _masks(nest, var).items() if is_plain else ():
@@ -159,12 +159,12 @@ def _neutrality(node: Reduce, args: list[Expr]) -> list[Expr] | None:
     if row in _PRODUCTS:
         zero, other = args if first is not node.args[0] else args[::-1]
         return [*_is_zero(zero), _is_finite(other)]
-    if row in reducers.EXP_SUMS:
+    if row.rescaled_by:
         top = reducers.running_max_of(node)
         return [apply(prims.EXP, first - top).eq(0), _is_finite(args[1])]
-    if row in (reducers.MAX, reducers.RUNNING_MAX, reducers.MIN):
-        if row is reducers.MIN:
-            return [~(first < node) & first.eq(first)]
+    if row is reducers.MIN:
+        return [~(first < node) & first.eq(first)]
+    if row is reducers.MAX or row.is_running_max:
         return [~(node < first) & first.eq(first)]
     return None
 
