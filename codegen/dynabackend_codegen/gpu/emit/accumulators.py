@@ -383,7 +383,7 @@ def _reduce_axis(writer: Writer, reducer: Reducer, value: Value, var: Var, dtype
     axis = reduced_axis(writer, value.axes, var)
     if reducer in (reducers.SUM, reducers.DOT):
         text = f"tl.sum({value}, {axis})"
-    elif reducer is reducers.RUNNING_MAX or (reducer is not reducers.PROD and not dtype.is_float):
+    elif reducer.is_running_max or (reducer is not reducers.PROD and not dtype.is_float):
         text = f"tl.{'min' if reducer is reducers.MIN else 'max'}({value}, {axis})"
     else:
         text = f"tl.reduce({value}, {axis}, {_COMBINING_HELPERS[reducer]})"

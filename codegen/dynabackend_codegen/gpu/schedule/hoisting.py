@@ -13,7 +13,6 @@ from dynabackend_codegen.gpu.schedule.tiling import Tiling, adjacent_variable
 from dynabackend_codegen.ir.expr import Buffer, Check, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Nest, Store
-from dynabackend_codegen.ir.reducers import EXP_SUMS
 from dynabackend_codegen.ir.traversal import postorder
 from dynabackend_codegen.staging.names import labels
 
@@ -117,7 +116,7 @@ class Hoister:
             others = product.sides[::-1] if product.column else []
             for factor, other in zip(factors(node), others, strict=False):
                 loads = (x for x in postorder([factor]) if isinstance(x, Load) and x is not factor)
-                is_exponent = node.reducer in EXP_SUMS and factor is node.args[0]
+                is_exponent = node.reducer.rescaled_by and factor is node.args[0]
                 if is_exponent or not any(load.free >= factor.free for load in loads):
                     continue
                 is_kept = mappings[other].kind is MappingKind.LOOP and not any(

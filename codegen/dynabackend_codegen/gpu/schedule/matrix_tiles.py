@@ -20,7 +20,6 @@ from dynabackend_codegen.gpu.schedule.products import (
 )
 from dynabackend_codegen.ir.expr import Load, Reduce
 from dynabackend_codegen.ir.index import Var
-from dynabackend_codegen.ir.reducers import EXP_SUMS
 from dynabackend_codegen.ir.traversal import postorder
 
 # With fewer rows or other numbers of threads, Triton takes another matrix instruction.
@@ -95,7 +94,7 @@ class MatrixTiles:
         is_held = any(
             p.terms in fixed and self._tiles(p.terms, fixed) == 1 for p in self._products.values()
         )
-        is_online = any(node.reducer in EXP_SUMS for node in self._products)
+        is_online = any(node.reducer.rescaled_by for node in self._products)
         if not is_held and len(self._products) > 2:
             other_tiles += 1  # loops over features keep their addresses meanwhile
         # Held factors take much shared memory, but a softmax pays for each step that it rescales.
@@ -167,7 +166,7 @@ class MatrixTiles:
         registers = _REGISTERS if self._is_all_fast else _REGISTERS_WITHOUT_TENSOR_CORES
         if self._reads_shared_factors:
             registers = _REGISTERS_BESIDE_SHARED_FACTORS
-            other_tiles -= any(node.reducer in EXP_SUMS for node in self._products)  # in place
+            other_tiles -= any(node.reducer.rescaled_by for node in self._products)  # in place
         elif any(spread_side(*each) for each in self._products.items()):
             other_tiles = max(other_tiles, 1)
         elements += other_tiles * shape.rows * shape.columns
@@ -176,4 +175,4 @@ class MatrixTiles:
 
 def _streams(node: Reduce, terms: Var) -> bool:
     """Return whether the terms are the columns of a tile of pairs, rather than features."""
-    return node.reducer in EXP_SUMS or any(is_pairwise(x, terms) for x in node.args)
+    return bool(node.reducer.rescaled_by) or any(is_pairwise(x, terms) for x in node.args)

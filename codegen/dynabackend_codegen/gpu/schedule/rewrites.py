@@ -135,7 +135,7 @@ def _in_lanes(node: Expr) -> Expr:
     """Turn a reduction of fixed order into a plain sum, unless it is a matrix product."""
     if not (isinstance(node, Reduce) and has_fixed_order(node)):
         return node
-    if node.reducer is reducers.EXP_SUM:
+    if node.reducer.rescaled_by:
         return in_two_passes(node)
     is_short = all(is_static(var.extent) and var.extent <= _LONGEST_UNROLLED for var in node.over)
     if node.reducer is reducers.DOT and (is_short or not must_be_product(node)):

@@ -44,7 +44,7 @@ def find_bounds(stage: Stage, sizes: SizeClass) -> MaskBounds | None:
 
 
 def _online_sums(stage: Stage) -> list[Reduce]:
-    return [x for x in stage.nodes if isinstance(x, Reduce) and x.reducer in reducers.EXP_SUMS]
+    return [x for x in stage.nodes if isinstance(x, Reduce) and x.reducer.rescaled_by]
 
 
 def by_tiles(skipping: Skipping) -> Skipping:
@@ -95,7 +95,7 @@ def _decided(node: Expr) -> Expr:
     match node:
         case Apply(prims.LT, (_, Const(value=value))) if value == -math.inf:
             return FALSE
-        case Apply(prims.SUB, (Const(value=value) as fill, Reduce(reducers.RUNNING_MAX))):
+        case Apply(prims.SUB, (Const(value=value) as fill, Reduce(Reducer(is_running_max=True)))):
             return fill if value == -math.inf else node
         case Apply(prims.EXP, (Const(value=value),)) if value == -math.inf:
             return ir.const(0, node.dtype)

@@ -98,7 +98,7 @@ class Tiling:
         """Return the stage of `stores`. A softmax over a row that it holds takes two passes."""
 
         def expand_if_held(node: Expr) -> Expr:
-            if not (isinstance(node, Reduce) and node.reducer in reducers.EXP_SUMS):
+            if not (isinstance(node, Reduce) and node.reducer.rescaled_by):
                 return node
             is_looped = any(mappings[var].is_looped for var in node.over)
             return node if is_looped else in_two_passes(node)
@@ -273,7 +273,7 @@ class _Tiler:
 
         A thread then finds the maximum of several terms without asking any other.
         """
-        online = [node for node in self._reductions if node.reducer in reducers.EXP_SUMS]
+        online = [node for node in self._reductions if node.reducer.rescaled_by]
         terms = [*self._split, *self._inner]
         if not online or self._streams or self._products or self._ordered or self._sequential:
             return None
@@ -287,7 +287,7 @@ class _Tiler:
 
     def _tile_private_rows(self, rows: Var) -> int:
         """Sets blocks whose last axis spans all threads, and returns the number of those."""
-        sums = sum(node.reducer in reducers.EXP_SUMS for node in self._reductions)
+        sums = sum(bool(node.reducer.rescaled_by) for node in self._reductions)
         self._blocks[rows] = 4 * _THREADS
         for var in (*self._split, *self._inner):
             self._blocks[var] = min(
