@@ -160,7 +160,7 @@ class _Mapper:
         rows, columns = sorted(self.sizes.points(total.free - x.free) for x in total.args)
         return (
             all(isinstance(x, Load) and x.index.stride(term) == 1 for x in total.args)
-            and SHORT_EXTENT <= rows <= 3 * self.width // 2
+            and 1 < rows <= 3 * self.width // 2
             and min(columns, self.sizes.extent(term)) >= _LONG_TERMS
         )
 
