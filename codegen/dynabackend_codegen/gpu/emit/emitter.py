@@ -47,7 +47,7 @@ from dynabackend_codegen.ir.expr import (
 )
 from dynabackend_codegen.ir.index import Index, Var
 from dynabackend_codegen.ir.kernel import Store, StoreMode
-from dynabackend_codegen.ir.reducers import EXP_SUMS, running_max_of
+from dynabackend_codegen.ir.reducers import running_max_of
 from dynabackend_codegen.ir.traversal import postorder
 from dynabackend_codegen.passes.signs import is_never_positive
 from dynabackend_codegen.staging.skipping import Skipping
@@ -120,13 +120,13 @@ def _accumulators(writer: Writer, nodes: Sequence[Reduce]) -> list[Accumulator]:
     """Return accumulators that compute `nodes`. Those that can share a state share one."""
     groups: dict[Expr, list[Reduce]] = {}
     for node in nodes:
-        is_online = node.reducer in (reducers.RUNNING_MAX, *EXP_SUMS)
+        is_online = node.reducer.is_running_max or node.reducer.rescaled_by
         groups.setdefault(running_max_of(node) if is_online else node.picking(0), []).append(node)
     return [_kind_of(group[0], writer.stage)(writer, group) for group in groups.values()]
 
 
 def _kind_of(node: Reduce, stage: Stage) -> type[Accumulator]:
-    if node.reducer in (reducers.RUNNING_MAX, *EXP_SUMS):
+    if node.reducer.is_running_max or node.reducer.rescaled_by:
         return Online
     if stage.is_matrix_product(node):
         return MatrixProduct
