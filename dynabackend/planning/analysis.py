@@ -36,6 +36,7 @@ class Analysis:
     unpacked: set[Tensor] = field(default_factory=set)  # their operands that are made as they go
     # Products that are pairwise at some sizes, whichever route they take at these.
     outer_products: set[Tensor] = field(default_factory=set)
+    absorbed: dict[Tensor, list[Node]] = field(default_factory=dict)  # other ops in its writes
     former_types: dict[Tensor, TensorType] = field(default_factory=dict)  # of those laid out anew
     decisions: list[Decision] = field(default_factory=list)
 

@@ -6,7 +6,8 @@ index and flattening it again cancels by plain addition.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from dynabackend_codegen.ir.interning import Interned, next_serial
@@ -25,12 +26,26 @@ class Var:
     """A loop variable over `range(extent)`. Two variables are equal only if they are the same."""
 
     def __init__(self, extent: Size, name: str | None = None, limit: Index | None = None) -> None:
-        """Only the inner variable of a split loop has a `limit`, which ends its last block."""
+        """A `limit` ends the loop early: in the last block of a split loop, or where data says.
+
+        The loops over the limit's variables lie outside this one, and take one step at a time.
+        """
         self.extent = normal(extent)
         self.limit = limit
         self.serial = next_serial()
         self.name = name or f"v{self.serial}"
-        self.values: tuple[Expr, ...] = ()
+        self.values: tuple[Expr, ...] = limit.values if limit else ()
+        self._twins: weakref.WeakValueDictionary[Index | None, Var] | None = None
+
+    def with_limit(self, limit: Index) -> Var:
+        """Return the same loop with its limit rewritten. Equal limits give one variable."""
+        if limit is self.limit:
+            return self
+        if self._twins is None:
+            self._twins = weakref.WeakValueDictionary({self.limit: self})
+        twin = self._twins.setdefault(limit, Var(self.extent, self.name, limit))
+        twin._twins = self._twins
+        return twin
 
     @property
     def free(self) -> frozenset[Var]:
@@ -223,6 +238,8 @@ class Index(metaclass=Interned):
         offset = size(self.offset)
         for atom, coefficient in self.terms:
             if isinstance(atom, Var):
+                if atom.limit and atom.values and atom not in variables:
+                    atom = atom.with_limit(atom.limit.substitute(variables, value, size))
                 part = variables.get(atom) or atom.index
             elif isinstance(atom, Quotient):
                 part = atom.dividend.substitute(variables, value, size) // size(atom.divisor)
@@ -283,6 +300,18 @@ def unflatten(position: Index, shape: Sequence[Size]) -> list[Index]:
         indices.append(position % size)
         position = position // size
     return [position, *reversed(indices)] if shape else []
+
+
+def undividing(index: Index, whole: Container[Var] = ()) -> dict[Var, Index]:
+    """Return a split of one variable that removes a division from `index`, if there is any."""
+    for quotient in index.quotients():
+        for var, step in quotient.dividend.terms:
+            if isinstance(var, Var) and not (var in whole or var.limit) and is_nonnegative(step):
+                inner = exact_quotient(quotient.divisor, step)
+                outer = None if inner in (None, 1) else exact_quotient(var.extent, inner)
+                if outer not in (None, 1):
+                    return {var: flatten([Var(outer).index, Var(inner).index], [outer, inner])}
+    return {}
 
 
 def in_order(variables: Iterable[Var]) -> list[Var]:

@@ -97,6 +97,11 @@ class Nest:
         return list(dict.fromkeys([*self.parallel, *stored, *bound]))
 
     @cached_property
+    def ragged(self) -> set[Var]:
+        """The variables whose limits are read from memory, and those that the limits depend on."""
+        return {each for var in self.variables if var.values for each in var.free}
+
+    @cached_property
     def accesses(self) -> list[tuple[Buffer, Index]]:
         loads = [(node.buffer, node.index) for node in self.nodes if isinstance(node, Load)]
         return loads + [(store.buffer, store.index) for store in self.stores]

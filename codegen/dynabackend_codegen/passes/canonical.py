@@ -65,10 +65,10 @@ def canonicalize(
 
     renamed = []
     for nest in nests:
-        variables = {
-            var: Var(rename_size(var.extent), name).index
-            for var, name in zip(nest.variables, _variable_names(), strict=False)
-        }
+        variables: dict[Var, Index] = {}
+        for var, name in zip(nest.variables, _variable_names(), strict=False):
+            limit = var.limit and Rewriter(variables, rename_leaf, rename_size).index(var.limit)
+            variables[var] = Var(rename_size(var.extent), name, limit).index
         nest = nest.rewritten(Rewriter(variables, rename_leaf, rename_size))
         stores = (replace(store, buffer=buffers[store.buffer]) for store in nest.stores)
         renamed.append(Nest(tuple(stores), nest.parallel))
@@ -111,7 +111,7 @@ def merge_variables(nest: Nest) -> Nest:
     outer = {index for node in nest.nodes for index in node.indices}
     outer.update(store.index for store in nest.stores)
     indices = outer | {quotient.dividend for index in outer for quotient in index.quotients()}
-    fixed = {node.along for node in nest.nodes if isinstance(node, Scan)}
+    fixed = {node.along for node in nest.nodes if isinstance(node, Scan)} | nest.ragged
     fixed.update(
         var
         for node in nest.nodes

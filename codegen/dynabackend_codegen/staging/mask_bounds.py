@@ -58,7 +58,7 @@ class MaskBounds:
 
 def find_mask_bounds(nest: Nest, variables: Sequence[Var], sizes: Estimator) -> MaskBounds | None:
     """Return bounds for one of `variables` that depend only on the nest's parallel axes."""
-    if nest.updated_in_place or any(isinstance(node, Scan) for node in nest.nodes):
+    if nest.updated_in_place or nest.ragged or any(isinstance(x, Scan) for x in nest.nodes):
         return None
     for var in variables:
         reductions = [node for node in nest.nodes if isinstance(node, Reduce) and var in node.over]

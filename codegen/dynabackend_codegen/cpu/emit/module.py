@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from sympy import Symbol
 
@@ -29,9 +29,10 @@ from dynabackend_codegen.ir.sizes import Size, estimate, is_static, normal
 from dynabackend_codegen.ir.traversal import postorder
 
 _ALIGNMENT = 64
+_CLAIMS_FOR_A_THREAD = 32
 _MOST_STACK_BYTES = 32 << 10
 # What a kernel shares with its threads, in words. Its temporaries and counters follow.
-_WORDS, _STATUS, _PARTS, _TEMPORARIES = range(4)
+_WORDS, _STATUS, _PARTS, _CLAIMED, _TEMPORARIES = range(5)
 # A stage's loops are cut into equal parts, and each call of its worker runs a range of them.
 _FIRST_PART, _STOP_PART = Value("%first", I64), Value("%stop", I64)
 
@@ -130,6 +131,8 @@ class _KernelEmitter:
         builder, name = function.builder, f"stage{self.numbers[id(stage)]}"
         work = stage.work if self._worker(name, stage, threaded) else 0
         before = function.word(shared, _STATUS, I64) if stage.stage.switch else None
+        if stage.stage.nest.ragged:
+            function.set_word(shared, _CLAIMED, integer(0))
         function.run_stage(name, shared, work, stage.parallel_work)
         if stage.stage.switch and before:
             code = function.word(shared, _STATUS, I64)
@@ -149,8 +152,8 @@ class _KernelEmitter:
             function.set_word(own, place, function.word(shared, place, None))
         function.set_word(own, _STATUS, integer(0))
         counts = [math.size(axis.count) for axis in self.axes]
-        share = function.share_of(functools.reduce(math.mul, counts), shared, integer(0), 1)
         with (
+            function.fixed_shares(functools.reduce(math.mul, counts), shared) as share,
             self._allocated(function, own, self.state),
             builder.loop(share.first, share.stop, 1, "task") as task,
         ):
@@ -194,21 +197,21 @@ class _KernelEmitter:
         total = iterations(loops, function.integers)
         is_parallel = threaded and bool(loops)
         arrays = [array for each in emitter.arrays.values() for array in each]
-        # Under a mask, later rows may have more work. So each thread takes a share from each end.
-        turns = 2 if is_parallel and stage.stage.skipping else 1
-        with builder.loop(integer(0), integer(turns), 1, "turn") as turn:
-            share = (
-                function.share_of(total, shared, turn, turns)
-                if is_parallel
-                else Share(integer(0), total)
-            )
-            with (
-                builder.when(builder.compare("icmp slt", share.first, share.stop)),
-                function.scratch([array.bytes for array in arrays], shared) as pointers,
-            ):
-                for array, pointer in zip(arrays, pointers, strict=True):
-                    array.pointer = pointer
-                emitter.run(share)
+        shares: AbstractContextManager[Share]
+        if not is_parallel:
+            shares = nullcontext(Share(integer(0), total))
+        elif stage.stage.nest.ragged:
+            shares = function.claimed_shares(total, shared)
+        else:
+            shares = function.fixed_shares(total, shared, is_mirrored=bool(stage.stage.skipping))
+        with (
+            shares as share,
+            builder.when(builder.compare("icmp slt", share.first, share.stop)),
+            function.scratch([array.bytes for array in arrays], shared) as pointers,
+        ):
+            for array, pointer in zip(arrays, pointers, strict=True):
+                array.pointer = pointer
+            emitter.run(share)
         builder.finish(f"internal void @{name}({_FIRST_PART}, {_STOP_PART}, {shared}) noinline")
         return is_parallel
 
@@ -297,16 +300,39 @@ class _Function:
             yield [self._pointers.advance(block, U8, [padding, offset]) for offset in offsets]
             builder.effect(builder.call_text("free", "void", [block]))
 
-    def share_of(self, total: Value, shared: Value, turn: Value, turns: int) -> Share:
-        """Return the iterations, out of `total`, that a worker runs in one of its turns."""
-        builder, math = self.builder, self.integers
-        count = math.mul(self.word(shared, _PARTS, I64), integer(turns))
+    @contextmanager
+    def fixed_shares(
+        self, total: Value, shared: Value, is_mirrored: bool = False
+    ) -> Iterator[Share]:
+        """Loop over a worker's shares of `total` iterations.
+
+        Under a mask, later rows may have more work. So a thread may take a share from each end.
+        """
+        builder, math, turns = self.builder, self.integers, integer(1 + is_mirrored)
+        count = math.mul(self.word(shared, _PARTS, I64), turns)
         ends = [_FIRST_PART, _STOP_PART]
-        if turns > 1:
-            is_first = builder.compare("icmp eq", turn, integer(0))
-            mirrored = [math.sub(count, end) for end in reversed(ends)]
-            ends = [builder.select(is_first, *pair) for pair in zip(ends, mirrored, strict=True)]
-        return Share(*(math.divide(math.mul(total, end), count) for end in ends))
+        with builder.loop(integer(0), turns, 1, "turn") as turn:
+            if is_mirrored:
+                is_first = builder.compare("icmp eq", turn, integer(0))
+                others = [math.sub(count, end) for end in reversed(ends)]
+                ends = [builder.select(is_first, *pair) for pair in zip(ends, others, strict=True)]
+            yield Share(*(math.divide(math.mul(total, end), count) for end in ends))
+
+    @contextmanager
+    def claimed_shares(self, total: Value, shared: Value) -> Iterator[Share]:
+        """Loop over small shares for as long as any is left, since their work depends on data."""
+        builder, math = self.builder, self.integers
+        count = math.mul(self.word(shared, _PARTS, I64), integer(_CLAIMS_FOR_A_THREAD))
+        count = math.minimum(count, total)
+        latest = builder.variable(integer(0))
+        with (
+            builder.loop(integer(0), count, 1, "turn"),
+            builder.when(builder.compare("icmp slt", latest.get(), count)),
+        ):
+            counter = self.word_address(shared, _CLAIMED)
+            latest.set(number := builder.here(f"atomicrmw add {counter}, i64 1 monotonic", I64))
+            ends = (math.minimum(n, count) for n in (number, math.add(number, integer(1))))
+            yield Share(*(math.divide(math.mul(total, end), count) for end in ends))
 
     def run_stage(self, name: str, shared: Value, work: Size, least: int) -> None:
         builder, threads, zero, one = self.builder, Value("%threads", I64), integer(0), integer(1)

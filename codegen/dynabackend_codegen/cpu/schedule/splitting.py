@@ -82,7 +82,7 @@ def splittable(stage: Stage) -> list[Var]:
     # A reduction along the outer axis has its loops placed already.
     placed = (node for node in reductions if node.fixed_order or stage.outer_axis in node.over)
     fixed = {var for node in placed for var in node.over}
-    taken = {*fixed, *stage.blocks, stage.outer_axis, stage.part}
+    taken = {*fixed, *nest.ragged, *stage.blocks, stage.outer_axis, stage.part}
     return [var for var in nest.variables if var not in taken]
 
 

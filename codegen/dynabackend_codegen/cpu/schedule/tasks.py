@@ -176,6 +176,7 @@ class _TaskFinder:
         elif not (store.colliding or self.stage.product_lane):
             inner.sort(
                 key=lambda var: (
+                    not any(var in other.free - {other} for other in self.stage.nest.ragged),
                     var is not outer_axis,
                     var not in self.stage.blocks,
                     not (var in mapping.lanes and var in mapping.tiles),

@@ -123,7 +123,8 @@ class Writer:
     def end(self, var: Var) -> Value:
         """Return how many values `var` takes. The last block of a split loop has fewer."""
         extent = size(var.extent)
-        return call("tl.minimum", self.index(var.limit), extent) if var.limit else extent
+        end = call("tl.minimum", self.index(var.limit), extent) if var.limit else extent
+        return Value(f"{end}.to(tl.int32)") if var.values and not self.is_wide else end
 
     def stride_of_loop(self, var: Var) -> Value:
         """Return how far a program moves along `var` in one step."""
@@ -252,9 +253,24 @@ class Writer:
         lanes = Value(steps, (var,))
         value = self.assign(var.name, infix(start, "+", lanes) if start else lanes)
         self.variables[var] = value
-        if not is_full and (var.limit or not is_static(var.extent) or var.extent % block):
-            inside = infix(value, "<", self.end(var))
-            self._masks[frozenset([var])] = self.assign(f"{value}_mask", inside)
+        is_even = is_static(var.extent) and not (var.limit or var.extent % block)
+        if not (is_full or is_even) and self.values.keys() >= set(var.values):
+            self._mask_lanes(var)
+
+    def _mask_lanes(self, var: Var) -> None:
+        inside = infix(self.variables[var], "<", self.end(var))
+        self._masks[frozenset([var])] = self.assign(f"{self.variables[var]}_mask", inside)
+
+    def keep_within_limit(self, var: Var) -> None:
+        """Have the rest of a program keep to a limit from memory, once that has been loaded."""
+        mapping = self.stage.mappings[var]
+        start = self._block_numbers.get(var, Value("0"))
+        start = infix(start, "*", Value(self.block_names[var])) if mapping.block > 1 else start
+        if all(var in store.over for store in self.stage.nest.stores):
+            self.line(f"if {infix(start, '<', self.end(var))}:")
+            self._depth += 1
+        if mapping.block > 1:
+            self._mask_lanes(var)
 
 
 def size(polynomial: Size) -> Value:
