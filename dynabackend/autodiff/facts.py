@@ -112,7 +112,9 @@ class Facts:
         products = [x for x in own if isinstance(x, Computed) and x in self._analysis.gemms]
         read = {each.tensor for x in products for each in x.reads}
         if not any(isinstance(x, Assembled) and x in own for x in read):
-            return call.all_input_nodes
+            # A product with gathered weights reads them where they are.
+            is_read = lambda node: all(x.base in self._live for x in self._results[node])
+            return [*filter(is_read, call.all_input_nodes)]
         return [n for n in call.all_input_nodes if any(x.base in read for x in self._results[n])]
 
     def has_channels_last(self, node: fx.Node) -> bool:
