@@ -14,9 +14,10 @@ from dynabackend_codegen.ir.sizes import UNKNOWN_SIZE_ESTIMATE, Size, is_static,
 # A plan suits an extent up to this many times longer or shorter than the one that it was made for.
 _REACH = 3
 # A short loop is scheduled to fill whole tiles and vectors. So it may not grow past these lengths,
-_STEPS = (4, 8, 16, 32)
+_STEPS = (4, 8, 16, 24, 32)
 # and up to this length it may shrink by only a third, which leaves some of its tiles empty.
 _FEW_TILES = 128
+_FLOORS = (16, 24)  # lanes move to another loop past these, so it may not shrink to them either
 # No plan is much quicker than another over a part of the work that is this many times smaller.
 _MINOR = 4
 _POINTS_OF_A_CALL = 1 << 16  # a loop this long takes about as long as a call that does nothing
@@ -49,9 +50,8 @@ def suited_ranges(env: SizeEnv, tensors: Sequence[Tensor]) -> list[Range]:
 def reach_of(length: int) -> tuple[int, int]:
     """Return the shortest and the longest extent that a plan made for `length` suits."""
     least = max(length // _REACH, min(length, _FEW_TILES) * 2 // 3) if length > 0 else length
-    return least, min(
-        [max(length * _REACH, _STEPS[0]), *(step for step in _STEPS if step >= length)]
-    )
+    most = min([max(length * _REACH, _STEPS[0]), *(step for step in _STEPS if step >= length)])
+    return max([least, *(floor + 1 for floor in _FLOORS if floor < length)]), most
 
 
 def _extents(tensor: Tensor) -> tuple[Size, ...]:
