@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from typing import Any, TypeAlias
 
@@ -117,8 +117,9 @@ class _NestRun:
             self._values[node] = self._evaluate(node)
         for store in stores:
             array, dtype = self._memory[store.buffer], store.buffer.dtype
-            offsets = self._flat(self._index(store.index), store.over)
-            values = self._flat(self._values[store.value], store.over)
+            runs = self._flat(self._within_limits(store.over), store.over)
+            offsets = self._flat(self._index(store.index), store.over)[runs]
+            values = self._flat(self._values[store.value], store.over)[runs]
             self._require_in_bounds(store.buffer, offsets)
             if store.mode.combiner:
                 totals = _widened(from_storage(array, dtype))
@@ -141,6 +142,11 @@ class _NestRun:
 
     def _is_empty(self, variables: Sequence[Var]) -> bool:
         return any(self._size(var.extent) <= 0 for var in variables)
+
+    def _within_limits(self, variables: Iterable[Var]) -> Array:
+        """Return the points that the loops over `variables` reach."""
+        tests = (self._index(var.index - var.limit) < 0 for var in variables if var.limit)
+        return math.prod(tests, start=np.ones(self._point, bool))
 
     def _shape(self, variables: Sequence[Var]) -> tuple[int, ...]:
         shape = list(self._point)
@@ -190,15 +196,17 @@ class _NestRun:
             case IsNegative(index):
                 return self._index(index) < 0
             case Load(buffer, index, mask):
-                return self._load(buffer, self._index(index), mask)
+                return self._load(buffer, self._index(index), mask, self._within_limits(node.free))
             case Apply(prim, args, dtype):
                 return apply_primitive(prim, [values[arg] for arg in args], dtype)
             case Check(value, ok, fault):
-                if not values[ok].all():
+                if not (values[ok] | ~self._within_limits(ok.free)).all():
                     self._faults.append(fault)
                 return values[value]
             case Reduce(_, over, args):
                 terms = np.broadcast_arrays(*(self._spread(values[arg], over) for arg in args))
+                if any(var.limit for var in over):  # only sums have limits
+                    terms = [np.where(self._within_limits(over), term, 0) for term in terms]
                 axes = tuple(self._axis[var] for var in over)
                 return _convert(_reduce(node, terms, axes), node.dtype)
             case Scan(_, along, arg):
@@ -206,8 +214,9 @@ class _NestRun:
                 return _convert(_scan(node, running, self._axis[along]), node.dtype)
         raise TypeError(f"not a kernel expression: {type(node).__name__}")
 
-    def _load(self, buffer: Buffer, offsets: Array, mask: Expr) -> Array:
-        offsets, wanted = np.broadcast_arrays(offsets, True if mask is TRUE else self._values[mask])
+    def _load(self, buffer: Buffer, offsets: Array, mask: Expr, reached: Array) -> Array:
+        wanted = reached if mask is TRUE else reached & self._values[mask]
+        offsets, wanted = np.broadcast_arrays(offsets, wanted)
         self._require_in_bounds(buffer, offsets[wanted])
         loaded = np.zeros(offsets.shape, STORAGE_TYPES[buffer.dtype])
         loaded[wanted] = self._memory[buffer][offsets[wanted]]

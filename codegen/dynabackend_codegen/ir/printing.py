@@ -89,13 +89,16 @@ def _nest_lines(nest: Nest) -> list[str]:
         texts[node] = text
     for store in nest.stores:
         target = f"{store.buffer.name}[{store.index.format(texts.__getitem__)}]"
-        loops = f"  for {_ranges(store.over)}" if store.over else ""
+        loops = f"  for {_ranges(store.over, texts.__getitem__)}" if store.over else ""
         lines.append(f"{target} {store.mode.value} {_bare(store.value, texts[store.value])}{loops}")
     return lines
 
 
-def _ranges(variables: tuple[Var, ...]) -> str:
-    return ", ".join(f"{var.name} < {var.extent}" for var in variables)
+def _ranges(variables: tuple[Var, ...], text: Callable[[Expr], str]) -> str:
+    def end(var: Var) -> str:
+        return f"min({var.limit.format(text)}, {var.extent})" if var.limit else str(var.extent)
+
+    return ", ".join(f"{var.name} < {end(var)}" for var in variables)
 
 
 def _bare(node: Expr, text: str) -> str:
@@ -127,7 +130,7 @@ def _format(node: Expr, text: Callable[[Expr], str]) -> str:
             return f"check({listed((value, ok))})"
         case Reduce(reducer, over, args, fixed_order, pick):
             name = f"{'fixed-order ' * fixed_order}{reducer}{f'.{pick}' * node.shares_state}"
-            return f"{name}[{_ranges(over)}]({listed(args)})"
+            return f"{name}[{_ranges(over, text)}]({listed(args)})"
         case Scan(reducer, along, arg):
             return f"running {reducer}[{along.name}]({listed((arg,))})"
     raise TypeError(f"not a kernel expression: {type(node).__name__}")

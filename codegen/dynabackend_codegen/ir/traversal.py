@@ -77,7 +77,7 @@ class Rewriter:
         return index.substitute(self._variables, self.expr, self._size)
 
     def bound(self, variables: tuple[Var, ...]) -> tuple[Var, ...]:
-        indices = (self._variables.get(var) for var in variables)
+        indices = (self.index(v.index) if v.values else self._variables.get(v) for v in variables)
         loops = (
             [var] if i is None else i.digits() or []
             for var, i in zip(variables, indices, strict=True)

@@ -45,7 +45,7 @@ from dynabackend_codegen.ir.expr import (
     const,
     loops_of,
 )
-from dynabackend_codegen.ir.index import Index, Var
+from dynabackend_codegen.ir.index import Index, Var, in_order
 from dynabackend_codegen.ir.kernel import Store, StoreMode
 from dynabackend_codegen.ir.reducers import running_max_of
 from dynabackend_codegen.ir.traversal import postorder
@@ -103,6 +103,10 @@ def emit_body(writer: Writer, number_of_program: str) -> None:
     writer.open_program(number_of_program)
     stage, emitter = writer.stage, _Emitter(writer)
     tasks = [_Task(store, stage.loops(store.over)) for store in stage.nest.stores]
+    for var in in_order(stage.mappings):
+        if var.values and not stage.mappings[var].is_looped:
+            emitter.run([_Task(_Wanted(var.values), ())])
+            writer.keep_within_limit(var)
     if stage.interior:
         emitter.find_interior(stage.interior)
     if stage.skipping:
