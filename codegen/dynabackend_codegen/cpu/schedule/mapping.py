@@ -100,6 +100,7 @@ class _Mapper:
             v for n in self.reductions if n.fixed_order and n.over[1:] for v in n.over
         )
         self.stepwise.update([stage.part] if stage.part else [], stage.blocks)
+        self.stepwise.update(var for each in nest.ragged for var in each.free - {each})
 
     def run(self) -> LoopMapping:
         take = self.choices.take
@@ -111,7 +112,7 @@ class _Mapper:
         if not lane and all(node.free.issuperset(parallel) for node in self.reductions):
             # An operand is packed, or at least cached, once for all the tasks that reuse it.
             parallel.sort(key=tiling.reusing.__contains__)
-        keeps_order = bool(self.stage.part or self.stage.blocks or lane)
+        keeps_order = bool(self.stage.part or self.stage.blocks or lane or self.nest.ragged)
         order = take(
             "order",
             tuple(parallel),

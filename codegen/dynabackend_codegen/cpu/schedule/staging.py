@@ -164,6 +164,7 @@ class Stager:
             and node.over
             and not node.fixed_order
             and self._parts.isdisjoint(node.over)
+            and nest.ragged.isdisjoint(node.over)
         ]
         crossing = [node for node in reductions if not set(parallel).isdisjoint(node.over)]
         if crossing:
