@@ -122,6 +122,8 @@ def attention(
         lambda s: where(s.eq(0), 1, s), reduction(reducers.SUM, [3], powers, keepdim=True)
     )
     multiply = causal.blockwise_product if is_causal and causal.skips_blocks(key) else product
+    if context.machine(query.device).products(query.element).dots:
+        powers = converted(powers, query.dtype)  # as eager's kernel does
     weighted = multiply(powers, _for_each_head(value, query))
     context.env.unify(value.shape[3], query.shape[3])
     layout = format_strides(context.env, query.type, None)

@@ -11,7 +11,7 @@ from dynabackend.ops.movement import views
 from dynabackend.ops.operands import require_shape
 from dynabackend.ops.products.contractions import product
 from dynabackend.ops.promotion import same_dtype
-from dynabackend.ops.registry import aten, library, lowers
+from dynabackend.ops.registry import Context, aten, library, lowers
 from dynabackend.shapes.layout import is_contiguous
 from dynabackend_codegen.ir.dtypes import BF16, F16, F32, F64, I32, I64
 
@@ -23,11 +23,13 @@ library(aten._weight_int4pack_mm, aten._weight_int4pack_mm_for_cpu, kind="quanti
 _EXACT_TERMS = 1024  # float32 holds every sum of this many products of int8 values
 
 
-@lowers(aten._int_mm.default)
-def int_mm(a: Tensor, b: Tensor) -> Tensor:
-    """Multiply in floating point, which is exact here, and quicker than vectors of integers."""
+@lowers(aten._int_mm.default, context=True)
+def int_mm(context: Context, a: Tensor, b: Tensor) -> Tensor:
+    """Without dot instructions, floating point is quicker than integers, and exact here."""
     if (a.ndim, b.ndim) != (2, 2) or same_dtype(a, b) is not torch.int8:
         raise Unsupported("it takes matrices of int8")
+    if context.machine(a.device).integer_dots:
+        return elementwise(lambda x: x, product(a, b, dtype=I32))
     is_short = a.env.at_most(a.shape[1], _EXACT_TERMS, if_unknown=False)
     totals = product(a, b, dtype=F32 if is_short else F64)
     return elementwise(lambda x: (x if is_short else x.to(I64)).to(I32), totals)
