@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch._inductor.config
 
-from benchmarks.harness import predictions
+from benchmarks.harness import limits, predictions
 from benchmarks.harness.contestants import CONTESTANTS, Contestant
 from benchmarks.harness.host import copy_bandwidth, keep_freed_memory
 from benchmarks.harness.output import command_line, duration, progress, publish
@@ -70,6 +70,7 @@ def main() -> int:
         cached = race_all(workloads, contestants, options.seconds)
     standings = Standings(outcomes, names, bandwidth, cached)
     sections, data = standings.sections(), standings.data()
+    sections += limits.sections(outcomes, data)
     if options.predicted:
         timed = [each for each in outcomes if STATIC in each.timings]
         data["predicted"] = {x.workload: predictions.predicted_seconds(x.workload) for x in timed}

@@ -12,7 +12,7 @@ from torch import Tensor, randn
 
 from benchmarks.harness.contestants import CONTESTANTS
 from benchmarks.harness.output import command_line, duration, progress, publish, ratio, table
-from benchmarks.harness.race import Runner, checked_step, reference_for, take_turns, undisturbed
+from benchmarks.harness.race import race_alike
 from benchmarks.workloads import Program, Workload
 
 STEEPEST_RISE = 1.4
@@ -69,17 +69,11 @@ SWEEPS = {
 
 
 def timed(name: str, seconds: float) -> list[float]:
-    """Return the time of a call at each size. The sizes take turns, after a check of each."""
-    torch.compiler.reset()
-    runners = []
-    for size in SWEEPS[name].sizes:
-        workload = Workload(name, "sweep", partial(SWEEPS[name].build, size))
-        reference, initial, _ = reference_for(workload)
-        step, error, _ = checked_step(workload, CONTESTANTS["dynabackend"], reference)
-        runners.append(Runner(step, error, initial))
-    with undisturbed():
-        take_turns([runner.take_turn for runner in runners], seconds)
-    return [runner.timing().seconds for runner in runners]
+    """Return the time of a call at each size."""
+    workloads = (
+        Workload(name, "sweep", partial(SWEEPS[name].build, n)) for n in SWEEPS[name].sizes
+    )
+    return race_alike(workloads, CONTESTANTS["dynabackend"], seconds)
 
 
 def rises(sweep: Sweep, times: Sequence[float]) -> list[float]:

@@ -4,7 +4,7 @@ import gc
 import statistics
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -183,6 +183,21 @@ def median_seconds(
 
     take_turns([partial(turn, *each) for each in zip(calls, samples, strict=True)], 0, rounds)
     return [*map(statistics.median, samples)]
+
+
+def race_alike(
+    workloads: Iterable[Workload], contestant: Contestant, seconds: float
+) -> list[float]:
+    """Return one contestant's time on each workload. They take turns, after a check of each."""
+    torch.compiler.reset()
+    runners = []
+    for workload in workloads:
+        reference, initial, _ = reference_for(workload)
+        step, error, _ = checked_step(workload, contestant, reference)
+        runners.append(Runner(step, error, initial))
+    with undisturbed():
+        take_turns([runner.take_turn for runner in runners], seconds)
+    return [runner.timing().seconds for runner in runners]
 
 
 def race(
