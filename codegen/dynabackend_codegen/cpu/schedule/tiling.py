@@ -12,7 +12,7 @@ from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.ir.dtypes import I64
 from dynabackend_codegen.ir.expr import Expr, Load, Reduce, loops_of
 from dynabackend_codegen.ir.index import Var
-from dynabackend_codegen.ir.sizes import is_static
+from dynabackend_codegen.ir.sizes import is_static, normal
 from dynabackend_codegen.ir.traversal import postorder
 
 # Two units, four cycles each, and some slack: fewer operations in a step leave them waiting.
@@ -28,6 +28,9 @@ _MOST_ROWS = 14
 _MOST_DOT_ROWS = 4
 _MINOR_SHARE = 4
 _MOST_ADDRESSES = 8
+_LONGEST_CHAINS = 12
+_WAYS, _PAGE_BYTES = 8, 4096  # the first cache holds so many lines that are whole pages apart
+FIRST_CACHE_BYTES = 32 << 10
 _MOST_COPIED_STATE = 4
 
 
@@ -43,6 +46,14 @@ def tile_sizes(is_vector: bool) -> range:
 def has_long_code(node: Reduce) -> bool:
     """Return whether a reduction's state is so large that many copies would take LLVM seconds."""
     return bool(node.reducer.may_change) or len(node.initial) > _MOST_COPIED_STATE
+
+
+def _most_rows(factor: Load, var: Var) -> int:
+    """Return how many steps of `var` a tile can read from a factor at full speed."""
+    stride = factor.index.stride(var)
+    if stride is None or not is_static(step := normal(stride * factor.dtype.itemsize)):
+        return _MOST_ADDRESSES  # each needs a register for its address
+    return _WAYS if step and not step % _PAGE_BYTES else _MOST_ROWS
 
 
 def _panel_stays_cached(terms: int, vectors: int, host: Host) -> bool:
@@ -74,16 +85,20 @@ class Tiler:
     sizes: Estimator
     host: Host
     streams_panels: bool = False  # its vectors come from the second cache
+    converts_rows: bool = False  # each tile does so for itself
 
     def tile(self, reductions: Sequence[Reduce]) -> Tiling:
         """The costliest reduction chooses first; others that matter tile what it leaves."""
         bodies = {node: _own_nodes(node, reductions) for node in reductions}
         work = {node: self.sizes.work(body) for node, body in bodies.items()}
         main, *others = sorted(reductions, key=lambda node: -work[node])
-        tiling = self._tile_step(self._step(main, bodies), {})
-        for node in others:
-            if work[node] * _MINOR_SHARE >= work[main]:
-                tiling.tiles.update(self._tile_step(self._step(node, bodies), tiling.tiles).tiles)
+        first = self._step(main, bodies)
+        tiling, lane = self._tile_step(first, {}), next(iter(self.lanes & main.free), None)
+        for node in (node for node in others if work[node] * _MINOR_SHARE >= work[main]):
+            tiles = tiling.tiles | self._tile_step(self._step(node, bodies), tiling.tiles).tiles
+            times = [self._time(first, each, lane) for each in (tiling.tiles, tiles)]
+            if math.isinf(times[0]) or math.isfinite(times[1]):  # or the first would spill
+                tiling.tiles.update(tiles)
         return tiling
 
     def _step(self, reduction: Reduce, bodies: dict[Reduce, list[Expr]]) -> _Step:
@@ -112,11 +127,13 @@ class Tiler:
         anchors = [node for node in inputs if lane in node.free] or [bulkiest]
         reusing = [var for var in sharing(anchors) if var is not lane]
         others = [var for var in sharing(inputs) if var not in reusing]
-        limits = {lane: _MOST_VECTORS} if lane else dict.fromkeys(others[-1:], _MOST_DOT_ROWS)
+        is_matrix = reusing and step.operations == step.reductions
+        most = _WAYS if is_matrix else _MOST_DOT_ROWS
+        limits = {lane: _MOST_VECTORS} if lane else dict.fromkeys(others[-1:], most)
         for var in reusing[-1:]:
-            # With a symbolic stride each copy needs a register for its address.
-            is_fixed = all(is_static(node.index.stride(var)) for node in loads)
-            limits[var] = _MOST_ROWS if is_fixed else _MOST_ADDRESSES
+            # Over a symbolic extent, each copy needs a register for its address.
+            most = _MOST_ROWS if is_static(var.extent) else _MOST_ADDRESSES
+            limits[var] = min([most, *(_most_rows(node, var) for node in loads)])
         choices = [[fixed[var]] if var in fixed else range(1, n + 1) for var, n in limits.items()]
         tilings = [dict(zip(limits, sizes, strict=True)) for sizes in itertools.product(*choices)]
         return Tiling(min(tilings, key=lambda tiles: self._time(step, tiles, lane)), reusing)
@@ -136,13 +153,11 @@ class Tiler:
         registers += min(count(main), intermediate) * 2 + 3 * bool(intermediate)
         if registers > self.host.vector_registers or arithmetic > _MOST_WORK_IN_A_STEP:
             return math.inf
+        if self.converts_rows and count(main) > _LONGEST_CHAINS and max(tiles.values()) > _WAYS:
+            return math.inf  # its conversions would no longer hide behind the last run's sums
         chain = 1 + arithmetic / count(main) / 3 if intermediate else 1
         time = max(arithmetic, LATENCY * chain if lane else 0, sum(map(count, step.inputs)))
-        vector_cost = _PANEL_LOAD_COST if self.streams_panels else _VECTOR_LOAD_COST
-        time += _LOOP_COST + sum(
-            count(node) * (_SCALAR_LOAD_COST if self.lanes.isdisjoint(node.free) else vector_cost)
-            for node in step.inputs
-        )
+        time += _LOOP_COST + sum(count(node) * self._load_cost(node, step) for node in step.inputs)
         time *= math.prod(self._steps(var, n) for var, n in tiles.items())
         if lane and len(tiles) > 1:
             is_cached = _panel_stays_cached(self.sizes.points(main.over), tiles[lane], self.host)
@@ -150,6 +165,15 @@ class Tiler:
         # With few tiles in all, some thread is left waiting for the last one.
         shares = math.prod(self._steps(var, tiles.get(var, 1)) for var in self.parallel)
         return time * (1 + 1 / shares)
+
+    def _load_cost(self, node: Expr, step: _Step) -> float:
+        if self.lanes.isdisjoint(node.free):
+            return _SCALAR_LOAD_COST * (1 + self.converts_rows)
+        # With lanes on the terms, the smaller factor streams past each tile of the larger.
+        sizes = [self.sizes.points(x.free) * x.dtype.itemsize for x in (node, *step.inputs)]
+        streams = FIRST_CACHE_BYTES < sizes[0] < max(sizes)
+        streams &= not self.lanes.isdisjoint(step.reductions[0].over)
+        return _PANEL_LOAD_COST if self.streams_panels or streams else _VECTOR_LOAD_COST
 
     def _looped(self, node: Expr) -> frozenset[Var]:
         return loops_of(node).difference(self.unrolled)

@@ -123,6 +123,7 @@ class _Regrouper:
             and not (self.stage.product_lane or self.stage.outer_axis in node.over)
             and not any(isinstance(x, Check) for x in postorder(node.args))
             and bool(node.over)
+            and not any(var.limit for var in node.over)
         )
 
     def _can_share(self, node: Reduce, var: Var) -> bool:
