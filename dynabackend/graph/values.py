@@ -19,10 +19,11 @@ from typing import Any
 
 import torch
 
+from dynabackend.graph.tables import Table
 from dynabackend.shapes.env import SizeEnv
 from dynabackend.shapes.types import KERNEL_DTYPES, Shape, TensorType
 from dynabackend_codegen.ir.dtypes import DType
-from dynabackend_codegen.ir.expr import FALSE, TRUE, Expr, Mapper, Reduce, const
+from dynabackend_codegen.ir.expr import FALSE, TRUE, Expr, Mapper, Position, Reduce, const
 from dynabackend_codegen.ir.index import Index, Var, as_index
 from dynabackend_codegen.ir.interning import next_serial
 from dynabackend_codegen.ir.kernel import StoreMode
@@ -35,6 +36,8 @@ class Opaque:
 
 
 class Tensor:
+    table: Table | None = None  # if its formula gives several elements together
+
     def __init__(self, env: SizeEnv, type: TensorType) -> None:
         self.env = env
         self.type = type
@@ -109,7 +112,7 @@ class Tensor:
     def _element_at(self, indices: tuple[Index, ...], mask: Expr) -> Expr:
         return Read(self, indices, mask)
 
-    def become(self, other: Stored | Assembled) -> None:
+    def become(self, other: Stored | Computed | Assembled) -> None:
         """Take the kind and the definition of `other`. Formulas refer to tensors by identity."""
         kept = {"serial": self.serial, "_origin": self._origin, "update": self.update}
         self.__class__, self.__dict__ = type(other), other.__dict__ | kept
@@ -130,6 +133,23 @@ class Read(Expr):
 
     def rebuild(self, new: Mapper) -> Expr:
         return self.tensor.at([new.index(index) for index in self.at], new.expr(self.mask))
+
+
+class InRange(Position):
+    """An index that stays one atom until fusion ends. Build one with `in_range`."""
+
+    index: Index
+
+    def rebuild(self, new: Mapper) -> Expr:
+        return InRange(new.index(self.index))
+
+    def as_index(self, limit: Size) -> Index:
+        return Expr.as_index(self, limit)
+
+
+def in_range(index: Index, size: Size) -> Index:
+    """Return an index that a mask keeps within `range(size)`, so that reshapes of it cancel."""
+    return index if index.within(size) else InRange(index).as_index(size)
 
 
 class Stored(Tensor):
@@ -192,11 +212,15 @@ class Computed(Tensor):
 
     def define(self, body: Expr) -> None:
         """Set the formula. Planning may replace it by one with equal values."""
-        self.body = body
+        self.body, self.table = body, None
         self.nodes = postorder([body])
         self.reads = [node for node in self.nodes if isinstance(node, Read)]
         self.reductions = [node for node in self.nodes if isinstance(node, Reduce)]
         self.is_frozen = bool(self.reads) and all(read.tensor.is_frozen for read in self.reads)
+
+    def tabulate(self, table: Table) -> None:
+        self.define(table.formula([var.index for var in self.over]))
+        self.table = table if len(table.entries) > 1 else None
 
 
 @dataclass(frozen=True)

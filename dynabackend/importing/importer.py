@@ -36,10 +36,12 @@ from dynabackend.importing.scans import SCANS, ScanLowering
 from dynabackend.importing.signature import Inputs, is_plain
 from dynabackend.importing.splitting import is_complex_view
 from dynabackend.ops.build import broadcast_at, define, scalar, with_strides
+from dynabackend.ops.linalg.checks import check_factorisations
 from dynabackend.ops.movement.determinism import check_determinism
 from dynabackend.ops.registry import LIBRARY_OPS, LOWERINGS, Context, aten
 from dynabackend.shapes.layout import broadcast_shapes, format_strides
 from dynabackend.shapes.types import KERNEL_DTYPES, TensorType
+from dynabackend.torch_api.linalg import raise_first_failure
 from dynabackend.torch_api.ops import OpOverload, is_mutating
 
 log = logging.getLogger(__name__)
@@ -181,6 +183,9 @@ class _Importer:
             return self._item(node, _is_checked_nonnegative(fx_node))
         if node.op is aten._assert_scalar.default and args[0] is True:
             return None
+        if node.op is check_factorisations:
+            node.op = raise_first_failure  # which a warm start can call without importing any op
+            return self._add(node, Route.PYTHON, None)
         try:
             return self._lower(node, fx_node)
         except Unsupported as refusal:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from dynabackend.errors import Unsupported
+from dynabackend.graph.tables import Entries, Table
 from dynabackend.graph.values import Computed, Tensor, Write
 from dynabackend.shapes.env import Scalar, SizeEnv, is_size
 from dynabackend.shapes.layout import (
@@ -59,6 +60,29 @@ def define(
     sizes = tuple(normal(size) for size in shape)
     strides = contiguous_strides(sizes) if strides is None else strides
     return Computed(env, TensorType(sizes, strides, TORCH_DTYPES[body.dtype], device), over, body)
+
+
+def tabulate(
+    like: Tensor,
+    shape: Sequence[Size],
+    periods: tuple[int, ...],
+    entries: Callable[[list[Index]], Entries],
+    strides: Shape | None = None,
+    dtype: DType | None = None,
+) -> Computed:
+    """Build a tensor from the `entries` of the group at some indices, as `Table` describes."""
+    if 0 in periods:
+        zero = const(0, dtype or like.element)
+        return define(like.env, like.device, shape, lambda _: zero, strides)
+    tables: list[Table] = []
+
+    def formula(at: list[Index]) -> Expr:
+        tables.append(Table(periods, entries(at)))
+        return next(iter(tables[0].entries.values()))
+
+    tensor = define(like.env, like.device, shape, formula, strides)
+    tensor.tabulate(tables[0])
+    return tensor
 
 
 def with_strides(x: Tensor, strides: Shape) -> Computed:

@@ -18,6 +18,7 @@ _WAITING_TAGS = {"data_dependent_output", "dynamic_output_shape"}
 _WAITING_OPS = re.compile(
     r"aten\.(histc|_ctc_loss\w*|embedding_renorm\w*|_assert_scalar|_print)\."
     r"|aten\.(masked_fill_?\.Tensor|index_fill_?\.int_Tensor|normal\.\w+_Tensor|l\w+space\.\w*Tensor)"
+    r"|raise_first_failure"
 )
 # Solvers read their status or their step count on the host, in ways that depend on the sizes.
 _SOLVERS = re.compile(

@@ -24,6 +24,7 @@ from dynabackend_codegen.ir.sizes import is_static
 SHORT_EXTENT = 8
 # A region is split when it has this many nodes, which keeps compile time linear.
 LARGEST_REGION = 600
+LARGEST_UNROLLED_REGION = 6000  # the nodes of tables are not copied again by a target
 _UNKNOWN_COST = 10  # for each element of an op that is only called, in simple vector instructions
 
 
@@ -59,7 +60,12 @@ def own_work(tensor: Computed, machine: Machine) -> float:
         operation_cost(node, machine) * points(tensor.env, loops_of(node).difference(tensor.over))
         for node in tensor.nodes
         if isinstance(node, Apply | Reduce)
-    )
+    ) / group_size(tensor)
+
+
+def group_size(tensor: Tensor) -> int:
+    """Return how many elements of a tensor are computed together."""
+    return len(tensor.table.entries) if tensor.table else 1
 
 
 def call_work(node: Node) -> Work:

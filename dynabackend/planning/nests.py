@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dynabackend.graph.values import Read, Tensor
+from dynabackend.graph.values import InRange, Read, Tensor
 from dynabackend.ops.registry import Context
 from dynabackend.planning.fusion.planner import Layout
 from dynabackend.planning.fusion.region import Region
 from dynabackend.planning.matrix_units import with_routes_fixed, without_needless_disguise
 from dynabackend.planning.ordering import ScheduleNode
-from dynabackend_codegen.ir.expr import Buffer, Expr, load
+from dynabackend_codegen.ir.expr import Buffer, Expr, load, position
 from dynabackend_codegen.ir.index import dot
 from dynabackend_codegen.ir.kernel import Nest, Store
 from dynabackend_codegen.ir.traversal import Rewriter
@@ -41,6 +41,8 @@ def nests_of(
         return buffer, destination
 
     def to_load(node: Expr) -> Expr:
+        if isinstance(node, InRange):
+            return position(node.index)
         if not isinstance(node, Read):
             return without_needless_disguise(node) if has_matrix_units else node
         buffer, destination = locate(node.tensor)
@@ -51,7 +53,7 @@ def nests_of(
         definitions = (with_routes_fixed if has_matrix_units else dict)(region.definitions)
         resolve = Rewriter(region.renames, to_load, definitions=definitions)
         stores = []
-        for tensor, write in sorted(region.stores.items(), key=lambda item: item[0].serial):
+        for tensor, write in region.writes():
             if 0 in tensor.shape or any(var.extent == 0 for var in write.over):
                 continue
             buffer, destination = locate(tensor)

@@ -10,16 +10,9 @@ from functools import reduce
 from itertools import product
 from typing import Protocol
 
-from dynabackend.errors import Unsupported
-from dynabackend.graph.values import Tensor
-from dynabackend.ops.build import define, indices_of, variables, widen
-from dynabackend.ops.movement import views
-from dynabackend.ops.movement.joining import zeros
-from dynabackend.ops.operands import between, require_shape
-from dynabackend.ops.promotion import Kind, require
-from dynabackend.ops.registry import aten, lowers
+from dynabackend.ops.build import indices_of, variables
+from dynabackend.ops.operands import between
 from dynabackend.shapes.env import ceil_divide
-from dynabackend.shapes.layout import wrap_dim
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.expr import FALSE, TRUE, Expr, Reduce, apply, less, position, where
 from dynabackend_codegen.ir.index import Index, as_index
@@ -65,17 +58,23 @@ class Sliding:
         return Reach(self.kernel, element)
 
     def windows_around(self, member: Index) -> Reach:
-        """Return the windows that contain the element `member`. They must not be dilated."""
-        padded = member + self.padding
+        """Return the windows that contain `member`. Its places in them lie `period` apart."""
+        padded, common, period = member + self.padding, 1, self.stride
+        first = padded % period
+        if self.dilation != 1:  # the first place solves `place * dilation = padded (mod stride)`
+            common = math.gcd(self.stride, self.dilation)
+            period = self.stride // common
+            first = padded // common * pow(self.dilation // common, -1, period) % period
+        last = (padded - first * self.dilation) // self.stride
 
         def element(step: Index) -> tuple[Index, Expr]:
-            window = padded // self.stride - step
-            covers = less(padded - window * self.stride, self.kernel)
-            if less(step * self.stride + self.stride - 1, self.kernel) is TRUE:
+            window = last - step * (self.dilation // common)
+            covers = less(first + step * period, self.kernel)
+            if less(step * period + period - 1, self.kernel) is TRUE:
                 covers = TRUE  # whatever the remainder, whose bounds an index does not know
-            return window, between(window, 0, self.windows) & covers
+            return window, between(window, 0, self.windows) & covers & less(padded % common, 1)
 
-        return Reach(ceil_divide(self.kernel, self.stride), element)
+        return Reach(ceil_divide(self.kernel, period), element)
 
     def divisor(self, window: Index) -> Expr:
         margin = self.padding if self.counts_padding else 0
@@ -135,28 +134,3 @@ def reduce_window(
     over = variables(counts)
     loops = tuple(var for var in over if var.extent != 1)
     return Reduce(reducer, loops, (masked(indices_of(over)),), False)
-
-
-@lowers(aten.unfold_backward)
-def unfold_backward(
-    grad: Tensor, shape: Sequence[Size], dim: int, size: Size, step: Size
-) -> Tensor:
-    require(Kind.FLOAT, grad.dtype)
-    require_shape(grad, views.unfold(zeros(grad, shape), dim, size, step).shape)
-    if not shape:
-        raise Unsupported("a 0-D tensor has no windows")
-    dim = wrap_dim(dim, len(shape))
-    axis = Sliding(shape[dim], grad.shape[dim], size, step)
-
-    def formula(at: list[Index]) -> Expr:
-        def term(window: list[Index], mask: Expr) -> Expr:
-            place = at[dim] - window[0] * step
-            return widen(grad.at([*views.replaced(at, dim, *window), place], mask))
-
-        reach = axis.windows_around(at[dim])
-        if reach.count == 1:  # this is also how an update through `unfold` is traced
-            window, exists = reach.element(as_index(0))
-            return where(exists, term([window], exists), 0).to(grad.element)
-        return reduce_window(reducers.SUM, [reach], term).to(grad.element)
-
-    return define(grad.env, grad.device, shape, formula)

@@ -9,7 +9,7 @@ import torch
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Computed, Tensor
-from dynabackend.ops.build import broadcast_at, define, kernel_dtype, scalar, widen
+from dynabackend.ops.build import kernel_dtype, scalar, widen
 from dynabackend.ops.movement import views
 from dynabackend.ops.promotion import (
     Kind,
@@ -20,18 +20,15 @@ from dynabackend.ops.promotion import (
     kind_of,
     parameter,
     pointwise,
-    require,
     result_dtype,
     same_dtype,
 )
 from dynabackend.ops.registry import aten, lowers
-from dynabackend.shapes.layout import broadcast_shapes, wrap_dim
 from dynabackend.torch_api.core import without_dispatch_modes
 from dynabackend.torch_api.ops import inductor_fma
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import BOOL
 from dynabackend_codegen.ir.expr import Expr, apply, const, fma, where
-from dynabackend_codegen.ir.index import Index
 
 
 def times(a: Expr, b: Expr) -> Expr:
@@ -226,22 +223,3 @@ def frac(x: Expr, /) -> Expr:
 @formula_of(inductor_fma, takes=Kind.NUMERIC)
 def fused_multiply_add(a: Expr, b: Expr, c: Expr, /) -> Expr:
     return multiply_add(a, b, c)
-
-
-@lowers(aten.linalg_cross)
-def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
-    require(Kind.NUMERIC, same_dtype(a, b))
-    dim = wrap_dim(dim, a.ndim)
-    if a.ndim != b.ndim or not a.ndim or not all(a.env.equal(x.shape[dim], 3) for x in (a, b)):
-        raise Unsupported("it takes vectors of length 3 in tensors of equal rank")
-    shape = views.replaced(broadcast_shapes(a.env, a.shape, b.shape), dim, 3)
-
-    def formula(at: list[Index]) -> Expr:
-        a1, a2, b1, b2 = (
-            widen(broadcast_at(x, views.replaced(at, dim, (at[dim] + turn) % 3)))
-            for x in (a, b)
-            for turn in (1, 2)
-        )
-        return (a1 * b2 - a2 * b1).to(a.element)
-
-    return define(a.env, a.device, shape, formula)

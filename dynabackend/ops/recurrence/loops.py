@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 
 from dynabackend.errors import LeftToEager
+from dynabackend.ops.linalg.checks import checks_in, scan_with_checks
 from dynabackend.ops.recurrence.bodies import outputs_of, slices_like, split, trace_body
 from dynabackend.ops.recurrence.derivatives import ORIGINAL
 from dynabackend.ops.recurrence.hoisting import hoist
@@ -61,6 +62,10 @@ def scanned(
                 f"but a step returns {new.dtype} of shape {list(new.shape)}"
             )
     is_opaque = watch.has_own_gradients and needs_gradient(values)
+    if checks_in(body):
+        again = lambda step, state: scanned(step, state, sequences, captured, length, reverse)
+        results = None if is_opaque else scan_with_checks(body, carries, again)
+        return results or python_loop(function, carries, sequences, captured, length, reverse)
     if is_opaque:
         device = values[0].device.type
         dtype, is_on = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)

@@ -34,6 +34,11 @@ class Candidate:
     analysis: Analysis
     is_streamed: bool  # it is a large pairwise value, for which a region gives up nearly anything
 
+    @property
+    def work(self) -> float:
+        """The work of one read, which computes a whole group of a table."""
+        return self.producer.work * costs.group_size(self.tensor)
+
     def storing_seconds(self, users: int) -> float:
         # With several regions, the first stores what it computes anyway.
         once = Work(self.tensor.estimated_numel * self.producer.work, launches=users == 1)
@@ -48,7 +53,7 @@ class Candidate:
         for read in reads:
             used = set(region.live(read.free))
             count = needed = points(env, used)
-            work = needed * self.producer.work if costs.has_long_reduction(tensor) else 0
+            work = needed * self.work if costs.has_long_reduction(tensor) else 0
             if region.is_epilogue(read):
                 self._check_sibling(region, work)
             elif not used.issuperset(axes) and read not in region.packed:
@@ -56,15 +61,20 @@ class Candidate:
                 count = evaluations(env, axes, used)
             if read in region.inside_reductions:
                 self._check_nesting(region, axes, work)
-            share = min(1.0, needed / max(tensor.estimated_numel, 1))
+            share = min(1.0, needed * costs.group_size(tensor) / max(tensor.estimated_numel, 1))
             # Packing hides a little arithmetic behind its wait for memory.
-            spent += Work(count * self.producer.work * (read not in region.packed))
+            spent += Work(count * self.work * (read not in region.packed))
             spent += reading(self.producer.bytes_read) * share
         return Inlining(seconds(spent, machine), axes)
 
     def _check_room(self, region: Region, reads: list[Read]) -> None:
         tensor = self.tensor
-        limit = costs.LARGEST_REGION * (4 if self.is_streamed else 1)
+        limit = max(region.largest_size, costs.LARGEST_REGION * (4 if self.is_streamed else 1))
+        if table := tensor.table:
+            limit = costs.LARGEST_UNROLLED_REGION
+            is_grouped = all(table.first(read.at) is not None for read in reads)
+            if (region.is_closed or not is_grouped) and not self.is_streamed:
+                raise Refusal("its elements are computed together, and used one by one")
         if region.size + len(tensor.nodes) * len(reads) > limit:
             raise Refusal("the kernel that uses it is large enough already")
         outer = max(sum(index.length for index in read.at) for read in reads)
@@ -98,7 +108,7 @@ class Candidate:
         """Return fewer axes for a use that lacks some, if computing it just once is worth that."""
         env = self.tensor.env
         needed = points(env, used)
-        waste = (evaluations(env, axes, used) - needed) * self.producer.work - needed
+        waste = (evaluations(env, axes, used) - needed) * self.work - needed
         kept = None
         matters = waste * 8 > region.points and self._outweighs(waste * 16, LAUNCH)
         if not region.is_closed and (self.producer.reduces or matters):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dynabackend.graph.values import Read
-from dynabackend.planning.costs import LARGEST_REGION, is_short, points
+from dynabackend.planning.costs import is_short, points
 from dynabackend.planning.fusion.parallel_axes import can_narrow
 from dynabackend.planning.fusion.region import Region
 from dynabackend.shapes.env import SizeEnv
@@ -26,7 +26,7 @@ def try_merge(a: Region, read_a: Read, b: Region, read_b: Read, machine: Machine
         a.is_closed
         or b.is_closed
         or a.place.epoch != b.place.epoch
-        or a.size + b.size > LARGEST_REGION
+        or a.size + b.size > max(a.largest_size, b.largest_size)
         or smaller > max(tensor.estimated_numel * negligible, machine.serial_points)
     ):
         return False

@@ -23,6 +23,8 @@ from dynabackend.planning.fusion.merging import try_merge
 from dynabackend.planning.fusion.region import Region
 from dynabackend.planning.ordering import ScheduleNode
 from dynabackend.planning.patches import SMALL_SHARE
+from dynabackend.planning.unrolling import unroll_small_matrices
+from dynabackend.shapes.env import floor_divide
 from dynabackend.shapes.layout import memory_order
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.ir import prims
@@ -51,6 +53,7 @@ class Layout:
 
 
 def form_regions(graph: Graph, analysis: Analysis, context: Context) -> Layout:
+    unroll_small_matrices(graph, analysis, context)
     layout = _Planner(graph, analysis, context).run()
     stored = [tensor for region in layout.regions for tensor in region.stores]
     stored += [tensor.base for tensor in tensors_in([node.result for node in graph.calls])]
@@ -59,6 +62,16 @@ def form_regions(graph: Graph, analysis: Analysis, context: Context) -> Layout:
     temporaries = (tensor for tensor in stored if tensor not in kept)
     analysis.budget.guard(temporaries, [*pairwise, *analysis.outer_products])
     return layout
+
+
+def _by_groups(tensor: Tensor, uses: Uses) -> Uses:
+    """Keep one read of each group of a table, since inlining that defines the others too."""
+    if not (table := tensor.table):
+        return uses
+    return {
+        region: [*{(table.first(x.at) or x.at, x.mask): x for x in reads}.values()]
+        for region, reads in uses.items()
+    }
 
 
 class _Planner:
@@ -109,7 +122,7 @@ class _Planner:
             return
         producer: ScheduleNode | None
         if isinstance(tensor, Computed):
-            producer = self._place(tensor, uses)
+            producer = self._place(tensor, _by_groups(tensor, uses))
             if producer is None:
                 return
         elif isinstance(tensor, Assembled):
@@ -289,11 +302,12 @@ class _Planner:
         place = ScheduleNode(
             FROZEN_EPOCH if tensor in self.frozen else tensor.origin.epoch, tensor.serial
         )
-        over = [Var(size) for size in tensor.shape]
+        periods = tensor.table.periods if tensor.table else (1,) * tensor.ndim
+        over = [Var(floor_divide(*pair)) for pair in zip(tensor.shape, periods, strict=True)]
         loops = [over[dim] for dim in memory_order(self.env, tensor.type) if over[dim].extent != 1]
         region = Region(self.env, place, tensor, loops)
         self.layout.regions.append(region)
-        read = Read(tensor, tuple(var.index for var in over), TRUE)
+        read = Read(tensor, tuple(x.index * n for x, n in zip(over, periods, strict=True)), TRUE)
         region.stores[tensor] = Write(tuple(loops), read.at, read)
         self._wait_for_unknowns(tensor, place)
         if 0 not in tensor.shape:

@@ -6,11 +6,11 @@ Expressions already recorded are left as they are; `renames` is applied to them 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from dynabackend.graph.graph import Node
 from dynabackend.graph.values import Computed, Read, Tensor, Write
-from dynabackend.planning.costs import is_short, points
+from dynabackend.planning.costs import LARGEST_REGION, LARGEST_UNROLLED_REGION, is_short, points
 from dynabackend.planning.ordering import ScheduleNode
 from dynabackend.shapes.env import SizeEnv
 from dynabackend_codegen.ir.expr import TRUE, Check, Expr, Reduce, check
@@ -38,6 +38,7 @@ class Region:
         self.reductions: list[Reduce] = []
         self.nodes: dict[Node, None] = {}
         self.size = 0
+        self.largest_size = LARGEST_REGION
         self.can_fail = False  # an inlined formula checks an index or a divisor
         self.points = points(env, loops)  # in its largest loop nest
         # Its rows are settled and it takes no reductions: a scatter, a scan or a matrix product.
@@ -55,6 +56,13 @@ class Region:
         while region.merged_into:
             region = region.merged_into
         return region
+
+    def writes(self) -> Iterator[tuple[Tensor, Write]]:
+        """Yield its stores in order, with one for each element of a table's group."""
+        for tensor, write in sorted(self.stores.items(), key=lambda item: item[0].serial):
+            group = [at for at, _ in tensor.table.group(write.at)] if tensor.table else []
+            own = [Write(write.over, at, Read(tensor, at, TRUE)) for at in group]
+            yield from ((tensor, each) for each in own or [write])
 
     def live(self, variables: Iterable[Var]) -> list[Var]:
         """What the variables have become."""
@@ -93,11 +101,13 @@ class Region:
         return False
 
     def covering_loops(self, read: Read) -> list[list[Var]] | None:
-        """For each dim its variables, if the read visits every element of its tensor once."""
-        dims, same = [], self.env.representative
-        for index, size in zip(read.at, read.tensor.shape, strict=True):
-            loops = index.digits()
-            if loops is None or same(product(var.extent for var in loops)) != same(size):
+        """For each dim its variables, if the read visits every element or group just once."""
+        dims, same, table = [], self.env.representative, read.tensor.table
+        is_group = table is not None and table.first(read.at) is not None
+        periods = table.periods if table and is_group else (1,) * len(read.at)
+        for index, size, period in zip(read.at, read.tensor.shape, periods, strict=True):
+            loops = (index // period).digits()
+            if loops is None or same(product([period, *(v.extent for v in loops)])) != same(size):
                 return None
             dims.append(loops)
         return dims if read.mask is TRUE and sum(map(len, dims)) == len(read.free) else None
@@ -156,7 +166,10 @@ class Region:
             return node
 
         instance = _Instantiator(variables, restrict, bound)
-        self.definitions[read] = instance.expr(tensor.body)
+        group = [*tensor.table.group(read.at)] if tensor.table else []
+        for at, formula in group or [(read.at, tensor.body)]:
+            self.definitions[Read(tensor, at, read.mask)] = instance.expr(formula)
+        self.largest_size = LARGEST_UNROLLED_REGION if group else self.largest_size
         self.size += len(tensor.nodes)
         self.nodes[tensor.origin] = None
         if not is_pairwise and frozenset(used) not in self.footprints:
@@ -198,6 +211,7 @@ class Region:
         for tensor, reads in other.loads.items():
             self.loads.setdefault(tensor, []).extend(reads)
         self.size += other.size
+        self.largest_size = max(self.largest_size, other.largest_size)
         self.can_fail |= other.can_fail
         self.points = max(self.points, other.points)
         self.parallel = list(axes)

@@ -20,6 +20,7 @@ from dynabackend_codegen.cpu.emit.axes import Axis, Integers, Point, integer
 from dynabackend_codegen.cpu.emit.builder import Value, Variable, constant
 from dynabackend_codegen.cpu.emit.prefetcher import Prefetcher
 from dynabackend_codegen.cpu.emit.ranges import Ranges, Share
+from dynabackend_codegen.cpu.emit.records import load_records, store_records
 from dynabackend_codegen.cpu.emit.values import Values
 from dynabackend_codegen.cpu.schedule.loops import Loop, Tail, loops_in
 from dynabackend_codegen.cpu.schedule.mapping import lane_of
@@ -289,6 +290,7 @@ class Emitter:
 
     def _tasks(self, tasks: Sequence[Task]) -> None:
         values = self.values
+        load_records(values, (node for task in tasks for node in task.nodes))
         for task in tasks:
             node = task.subject
             if isinstance(node, Store | Scan) or task in self.running or task.is_streamed:
@@ -319,7 +321,7 @@ class Emitter:
         for store in stores:  # every load comes before every store
             for point in self.axes.points(store.over):
                 values.at(store.value, point)
-        for store in stores:
+        for store in store_records(values, stores):
             # A bad index has been replaced by a harmless one, whose element must not be lost.
             with values.status.unless_faulty() if store.index.values else nullcontext():
                 self._store(store)

@@ -28,6 +28,7 @@ _LONG_CHAIN = 8  # the cost of an operation whose steps wait for each other, as 
 _MOST_TAPS = 7
 _MOST_WINDOW = 9
 _ROUNDS = 4
+_LONGEST_PEELED = 600  # in nodes; a second copy of more would take LLVM too long
 
 
 class Tail(enum.StrEnum):
@@ -290,7 +291,9 @@ class _TreeBuilder:
             return self.choices.take(
                 f"{name}.tail", legal[0 if self.outer_axis else -1], lambda: legal
             )
-        if loop.is_innermost:
+        if loop.is_innermost and len({x for task in tasks for x in task.nodes}) > _LONGEST_PEELED:
+            legal.insert(0, Tail.PEELED)
+        elif loop.is_innermost:
             is_brief = is_static(var.extent) and var.extent < 8 * self.mapping.width
             is_one_vector = var in self.mapping.lanes and loop.copies == 1
             legal.insert(

@@ -1,0 +1,141 @@
+"""Lowers `unfold` and `fold` to index maps. A fold sums the windows around each of its results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from dynabackend.errors import Unsupported
+from dynabackend.graph.values import Assembled, Tensor, View, in_range
+from dynabackend.ops.build import define, whole_write, widen
+from dynabackend.ops.movement import views
+from dynabackend.ops.movement.joining import zeros
+from dynabackend.ops.nn.windows import Sliding, reduce_window
+from dynabackend.ops.operands import require_shape
+from dynabackend.ops.promotion import Kind, require
+from dynabackend.ops.registry import aten, lowers
+from dynabackend.shapes.env import SizeEnv, ceil_divide, floor_divide
+from dynabackend.shapes.layout import contiguous_strides, wrap_dim
+from dynabackend.shapes.types import TensorType
+from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.expr import Expr, where
+from dynabackend_codegen.ir.index import Index, as_index, flatten
+from dynabackend_codegen.ir.sizes import Size, exact_quotient, is_static, normal
+
+# It takes a result's indices, those of a window and of the result's place in it, and a mask.
+Patch = Callable[[list[Index], list[Index], list[Index], Expr], Expr]
+
+
+def _axes(env: SizeEnv, sizes: Sequence[Size], *settings: Sequence[Size]) -> list[Sliding]:
+    if any(len(pair) != 2 for pair in (sizes, *settings)):
+        raise Unsupported("it takes two spatial dims")
+    axes = []
+    for size, *own in zip(sizes, *settings, strict=True):
+        kernel, dilation, padding, stride = map(env.constant, own)
+        room = normal(size + 2 * padding - dilation * (kernel - 1) - 1)
+        if min(kernel, dilation, padding + 1, stride) < 1 or env.less(room, 0):
+            raise Unsupported("no window fits")
+        windows = normal(floor_divide(room, stride) + 1)
+        axes.append(Sliding(size, windows, kernel, stride, padding, dilation))
+    return axes
+
+
+def _reshaped(x: Tensor, shape: Sequence[Size]) -> View:
+    result = views.reshape(x, shape)
+    result.is_autograd_view = False
+    return result
+
+
+@lowers(aten.im2col)
+def im2col(x: Tensor, *settings: Sequence[Size]) -> Tensor:
+    if x.ndim not in (3, 4) or any(map(x.env.is_empty, x.shape[-3:])):
+        raise Unsupported("it takes images that are not empty")
+    require(Kind.FLOAT, x.dtype)
+    rows, columns = axes = _axes(x.env, x.shape[-2:], *settings)
+
+    def formula(at: list[Index]) -> Expr:
+        steps = zip(axes, at[-4:-2], at[-2:], strict=True)
+        (row, has_row), (column, has_column) = (a.members(w).element(n) for a, n, w in steps)
+        inside = has_row & has_column
+        return where(inside, x.at([*at[:-4], row, column], inside), 0)
+
+    shape = (*x.shape[:-2], rows.kernel, columns.kernel, rows.windows, columns.windows)
+    sides = x.shape[-3] * rows.kernel * columns.kernel, rows.windows * columns.windows
+    return _reshaped(define(x.env, x.device, shape, formula), (*x.shape[:-3], *sides))
+
+
+def _folded(
+    like: Tensor, shape: Sequence[Size], axes: Mapping[int, Sliding], patch: Patch
+) -> Tensor:
+    """Sum what the windows along some dims hold for each element.
+
+    The last of those dims is taken a stride at a time. Elements that lie a stride apart then have
+    adjacent windows and the same place in them, so that they make vectors without gathers.
+    """
+    env, last = like.env, max(axes)
+    stride = axes[last].stride if is_static(axes[last].stride) else 1
+
+    def formula(split: list[Index]) -> Expr:
+        at = [*split[:last], split[last] * stride + split[last + 1], *split[last + 2 :]]
+
+        def term(found: list[Index], mask: Expr) -> Expr:
+            windows, places = [], []
+            for (dim, axis), window in zip(axes.items(), found, strict=True):
+                place = (at[dim] + axis.padding - window * axis.stride) // axis.dilation
+                windows.append(in_range(window, axis.windows))
+                places.append(in_range(place, axis.kernel))
+            return widen(patch(at, windows, places, mask))
+
+        reaches = [axis.windows_around(at[dim]) for dim, axis in axes.items()]
+        return reduce_window(reducers.SUM, reaches, term).to(like.element)
+
+    size, count = normal(shape[last]), ceil_divide(shape[last], stride)
+    if exact_quotient(size, stride) is not None:
+        split = views.replaced(shape, last, exact_quotient(size, stride), stride)
+        return _reshaped(define(env, like.device, split, formula), shape)
+    # It is stored with a whole last stride, since a reader could not split its loop that way.
+    split = [*map(normal, views.replaced(shape, last, count, stride))]
+    kind = TensorType(tuple(split), contiguous_strides(tuple(split)), like.dtype, like.device)
+    padded = Assembled(env, kind, [whole_write(kind, env, formula)])
+    located = lambda at: views.replaced(at, last, at[last] // stride, at[last] % stride)
+    return define(env, like.device, shape, lambda at: padded.at(located(at)))
+
+
+@lowers(aten.col2im)
+def col2im(x: Tensor, sizes: Sequence[Size], *settings: Sequence[Size]) -> Tensor:
+    if x.ndim not in (2, 3) or any(map(x.env.is_empty, x.shape[-2:])):
+        raise Unsupported("it takes patches that are not empty")
+    require(Kind.FLOAT, x.dtype)
+    rows, columns = _axes(x.env, sizes, *settings)
+    kernel, windows = (rows.kernel, columns.kernel), (rows.windows, columns.windows)
+    channels = floor_divide(x.shape[-2], kernel[0] * kernel[1])
+    require_shape(x, (*x.shape[:-2], channels * kernel[0] * kernel[1], windows[0] * windows[1]))
+
+    def patch(at: list[Index], window: list[Index], place: list[Index], mask: Expr) -> Expr:
+        row = flatten([at[-3], *place], [channels, *kernel])
+        return x.at([*at[:-3], row, flatten(window, windows)], mask)
+
+    axes = {x.ndim - 1: rows, x.ndim: columns}
+    return _folded(x, (*x.shape[:-2], channels, *sizes), axes, patch)
+
+
+@lowers(aten.unfold_backward)
+def unfold_backward(
+    grad: Tensor, shape: Sequence[Size], dim: int, size: Size, step: Size
+) -> Tensor:
+    require(Kind.FLOAT, grad.dtype)
+    require_shape(grad, views.unfold(zeros(grad, shape), dim, size, step).shape)
+    if not shape:
+        raise Unsupported("a 0-D tensor has no windows")
+    dim = wrap_dim(dim, len(shape))
+    axis = Sliding(shape[dim], grad.shape[dim], size, step)
+
+    def patch(at: list[Index], window: list[Index], place: list[Index], mask: Expr) -> Expr:
+        return grad.at([*views.replaced(at, dim, *window), *place], mask)
+
+    def only_window(at: list[Index]) -> Expr:
+        window, exists = axis.windows_around(at[dim]).element(as_index(0))
+        return where(exists, patch(at, [window], [at[dim] - window * step], exists), 0)
+
+    if ceil_divide(size, step) == 1:  # this is also how an update through `unfold` is traced
+        return define(grad.env, grad.device, shape, only_window)
+    return _folded(grad, shape, {dim: axis}, patch)
