@@ -15,6 +15,7 @@ from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.cpu.schedule.summation import SUM_BLOCK, Summation, summation_for
 from dynabackend_codegen.cpu.schedule.tasks import Task, find_tasks
 from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.dots import is_dot
 from dynabackend_codegen.ir.dtypes import F32, F64, DType
 from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var
@@ -347,8 +348,7 @@ class _TreeBuilder:
         def is_product(task: Loop | Task) -> bool:
             return (
                 isinstance(task, Task)
-                and isinstance(task.subject, Reduce)
-                and task.subject.reducer is reducers.DOT
+                and is_dot(task.subject)
                 and task.binds(var)
                 and all(isinstance(node, Load) or node is task.subject for node in task.nodes)
             )
