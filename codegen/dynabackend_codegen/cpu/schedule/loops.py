@@ -439,7 +439,7 @@ class _TreeBuilder:
             costs = (access_cost(x.index, lane_of(x.free, mapping.lanes)) for x in loads)
             gathers = sum(each > TRANSPOSE_COST for each in costs)
             wanted = min(wanted, _MOST_COPIED_GATHERS // max(gathers, 1))
-        elif any(node.reducer is reducers.EXP_SUM for node in reductions):
+        elif any(node.reducer.rescaled_by for node in reductions):
             # Each iteration rescales what it has so far.
             wanted = max(4, self.registers // 4 // parallel)
         else:
