@@ -14,8 +14,9 @@ from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.cpu.schedule.summation import SUM_BLOCK, Summation, summation_for
 from dynabackend_codegen.cpu.schedule.tasks import Task, find_tasks
+from dynabackend_codegen.cpu.schedule.tiling import LATENCY
 from dynabackend_codegen.ir import prims, reducers
-from dynabackend_codegen.ir.dots import is_dot
+from dynabackend_codegen.ir.dots import BF16_DOT, is_dot
 from dynabackend_codegen.ir.dtypes import F32, F64, DType
 from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var
@@ -277,8 +278,8 @@ class _TreeBuilder:
             isinstance(task, Task)
             and task in arrays
             and not task.needs
-            and lane in task.loops[:-1]
             and isinstance(task.subject, Load | Apply)
+            and lane in task.subject.free.intersection(task.loops[:-1])
             for task in loop.body
         )
         return lane if packs else None
@@ -381,7 +382,8 @@ class _TreeBuilder:
             is_alone = is_alone or (
                 self.stage.defers_epilogue and is_epilogue and later.loops[-1] is var
             )
-            return int(bool(var and (earlier.binds(var) or is_alone)))
+            is_packed = earlier.packs_along is var and var not in self.mapping.lanes
+            return int(bool(var and (earlier.binds(var) or is_alone or is_packed)))
 
         turns: dict[Task, int] = {}
         for task in tasks:
@@ -445,6 +447,8 @@ class _TreeBuilder:
         else:
             is_brief = is_static(var.extent) and var.extent < 8 * mapping.width
             chains = 4 if reductions else 1 if is_brief else 4 if cost >= _LONG_CHAIN else 2
+            if any(node.reducer is BF16_DOT for node in reductions) and parallel < LATENCY:
+                chains = max(chains, 2 * parallel)  # its instruction takes half as long again
             is_vector = (
                 lane_of((v for task in tasks for v in task.loops), mapping.lanes) is not None
             )
