@@ -62,7 +62,7 @@ def nests_of(
             if write.mode.combiner or value is not load(buffer, index):
                 stores.append(Store(buffer, index, value, resolve.bound(write.over), write.mode))
         if stores:
-            nest = with_shared_squares(Nest(tuple(stores), tuple(region.parallel)))
+            nest = with_shared_squares(Nest(tuple(stores), resolve.bound(tuple(region.parallel))))
             nest = with_index_conditions(nest)
             nests.append(reassociated(nest) if context.options.reassociate else nest)
     return nests, tensors

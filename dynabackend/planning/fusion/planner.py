@@ -329,7 +329,7 @@ class _Planner:
             region.is_piece = is_plain and len(tensor.writes) > 1
             region.can_fail = any(isinstance(node, Check) for node in nodes)
             region.stores[tensor] = Write(loops, write.at, write.value, write.mode)
-            region.nodes[tensor.origin] = None
+            region.nodes = dict.fromkeys([*self.analysis.absorbed.get(tensor, ()), tensor.origin])
             self.layout.regions.append(region)
             for read in nodes:
                 if isinstance(read, Read):

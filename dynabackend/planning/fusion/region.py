@@ -14,8 +14,8 @@ from dynabackend.planning.costs import LARGEST_REGION, LARGEST_UNROLLED_REGION, 
 from dynabackend.planning.ordering import ScheduleNode
 from dynabackend.shapes.env import SizeEnv
 from dynabackend_codegen.ir.expr import TRUE, Check, Expr, Reduce, check
-from dynabackend_codegen.ir.index import Index, Var, flatten, unflatten
-from dynabackend_codegen.ir.sizes import Size, exact_quotient, is_nonnegative, product
+from dynabackend_codegen.ir.index import Index, Var, undividing, unflatten
+from dynabackend_codegen.ir.sizes import Size, product
 from dynabackend_codegen.ir.traversal import Rewriter
 
 
@@ -88,17 +88,10 @@ class Region:
         return fresh
 
     def _split_for(self, index: Index) -> bool:
-        for quotient in index.quotients():
-            for var, step in quotient.dividend.terms:
-                if isinstance(var, Var) and var not in self.unsplittable and is_nonnegative(step):
-                    inner = exact_quotient(quotient.divisor, step)
-                    outer = None if inner in (None, 1) else exact_quotient(var.extent, inner)
-                    if outer not in (None, 1):
-                        parts = [Var(outer), Var(inner)]
-                        self.variables += parts
-                        self.rename({var: flatten([v.index for v in parts], [outer, inner])})
-                        return True
-        return False
+        if split := undividing(index, self.unsplittable):
+            self.variables += Rewriter(split).bound(tuple(split))
+            self.rename(split)
+        return bool(split)
 
     def covering_loops(self, read: Read) -> list[list[Var]] | None:
         """For each dim its variables, if the read visits every element or group just once."""

@@ -104,6 +104,7 @@ class Emitter:
 
     def _loop(self, loop: Loop, share: Share) -> None:
         math = self.integers
+        self.values.evaluate(loop.var.values)
         start, stop = self._masked_range(loop) if loop.skips else self.ranges.of(loop, share)
         self._open(loop)
         if length := loop.block:
