@@ -15,7 +15,7 @@ from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.cpu.schedule.summation import SUM_BLOCK, Summation, summation_for
 from dynabackend_codegen.cpu.schedule.tasks import Task, find_tasks
 from dynabackend_codegen.cpu.schedule.tiling import LATENCY
-from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dots import BF16_DOT, is_dot
 from dynabackend_codegen.ir.dtypes import F32, F64, DType
 from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, loops_of
