@@ -72,7 +72,7 @@ def _softmax_rules(sizes: SizeClass) -> Rules:
 
 def rebinder(chosen: Callable[[Reduce], Collection[Var]]) -> Rewriter:
     """Return a rewriter that gives reductions fresh variables for the `chosen` bound ones."""
-    twin = functools.cache(lambda var: Var(var.extent, var.name * 2))
+    twin = functools.cache(lambda var: Var(var.extent, var.name * 2, var.limit))
 
     def rebind(node: Expr) -> Expr:
         if not isinstance(node, Reduce):
@@ -177,7 +177,7 @@ def _unroll_short_variables(nest: Nest, sizes: SizeClass, choices: Choices) -> N
 
 
 def _can_unroll(var: Var, nest: Nest) -> bool:
-    if not is_static(var.extent) or var.extent > _LONGEST_UNROLLED:
+    if not is_static(var.extent) or var.extent > _LONGEST_UNROLLED or var in nest.ragged:
         return False
     copied = sum(var in node.free for node in nest.nodes) * var.extent
     binders = [node for node in nest.nodes if isinstance(node, Reduce) and var in node.over]
