@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dynabackend.calling.failures import repair
 from dynabackend.importing.signature import is_plain
+from dynabackend.runtime.draws import tape
 from dynabackend.runtime.executable import Run
 from dynabackend.torch_api.core import increment_versions, is_any_autocast_enabled
 from dynabackend.torch_api.wrappers import (
@@ -60,16 +62,17 @@ def needs_no_wrapper(metadata: ViewAndMutationMeta, examples: Sequence[Any]) -> 
 def call_directly(
     run: Run,
     direct: DirectCall,
-    on_error: Callable[..., None] | None = None,
+    eager: Callable[..., Any] | None = None,
     unless: tuple[str, Callable[..., Any]] | None = None,
 ) -> Callable[..., Any]:
     """Return a function of the arguments `a0, a1, ...` that passes them to `run` in a list.
 
-    `on_error` is given any error of `run`, and the arguments. `unless` holds the source of a
-    condition on the arguments, and a function that takes the calls for which it is true.
+    With `eager`, it does what `repairing` adds. `unless` holds the source of a condition on the
+    arguments, and a function that takes the calls for which it is true.
     """
     scope: dict[str, Any] = {"math": math, "torch": torch, "__name__": __name__}
-    scope |= {"run": run, "increment_versions": increment_versions, "on_error": on_error}
+    scope |= {"run": run, "increment_versions": increment_versions, "eager": eager}
+    scope |= {"tape": tape, "repair": repair}
     args = "".join(f"a{n}, " for n in range(direct.input_count))
     lines = [f"def call({args}):"]
     if unless:
@@ -77,9 +80,12 @@ def call_directly(
         lines.append(f"if {condition}: return otherwise({args})")
     if mutated := direct.versioned:
         lines.append(f"increment_versions(({''.join(f'a{n}, ' for n in mutated)}))")
-    lines.append(f"{'try: ' if on_error else ''}outputs = run([{args}])")
-    if on_error:
-        lines.append(f"except Exception as error: on_error(error, {args}); raise")
+    if eager:
+        lines += ["earlier, tape.log = tape.log, []", f"try: outputs = run([{args}])"]
+        lines.append(f"except Exception as error: repair(eager, error, {args}); raise")
+        lines.append("finally: tape.log = earlier")
+    else:
+        lines.append(f"outputs = run([{args}])")
     for n, dims in enumerate(direct.varying_dims):
         if dims:
             lines.append(f"outputs[{n}].{VARYING_DIMS} = {set(dims)}")

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,20 +12,19 @@ from torch import fx
 from torch.autograd.function import once_differentiable
 
 from dynabackend.calling.loops import is_loop, take_over_loops
-from dynabackend.calling.randomness import ReusingDraws
-from dynabackend.errors import CompileError, VerificationError, has_updated_inputs
-from dynabackend.runtime.draws import drawn_before
 from dynabackend.torch_api.core import (
+    are_transforms_active,
     enter_autocast,
     exit_autocast,
+    is_fake,
     is_traceable_wrapper_subclass,
     restoring_modes,
     set_grad_enabled,
 )
 from dynabackend.torch_api.ops import (
+    HigherOrderOperator,
     autograd_function_apply,
     has_effects,
-    is_custom_update,
     tag_activation_checkpoint,
 )
 
@@ -54,25 +52,6 @@ class EagerGraph:
         return run_eagerly(self.module, *args)
 
 
-def redo_updates(module: fx.GraphModule, is_pure: bool, error: Exception, *args: Any) -> None:
-    """Update the inputs of a failed call as far as eager would have before it raised.
-
-    The call is repeated eagerly, unless the program has already seen to those updates.
-    """
-    if isinstance(error, CompileError | VerificationError | torch.OutOfMemoryError):
-        return
-    is_updated, drawn = has_updated_inputs(error), drawn_before(error)
-    if not is_updated and (is_pure or can_skip_effects(module, args)):
-        draws = ReusingDraws(drawn) if drawn else contextlib.nullcontext()
-        with contextlib.suppress(Exception), draws:  # it is the same error again
-            repeat_eagerly(module, *args)
-    elif not is_updated or any(is_custom_update(node.target) for node in calls_in(module)):
-        error.add_note(
-            "dynabackend: the function has side effects, so its inputs may lack some of the "
-            "in-place updates that come before this error."
-        )
-
-
 def calls_in(module: fx.GraphModule) -> list[fx.Node]:
     """Return the calls of a graph and of its subgraphs."""
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
@@ -87,19 +66,6 @@ def can_skip_effects(module: fx.GraphModule, args: Sequence[Any]) -> bool:
     communicates = any("c10d" in str(node.target) for node in calls)
     communicates |= any(map(is_traceable_wrapper_subclass, args))
     return bool(effects) and not (communicates or any(node.users for node in effects))
-
-
-def reporting_errors(compiled: Callable[..., Any], on_error: Callable[..., None]) -> Any:
-    """Wrap `compiled` so that any error, and the arguments, pass through `on_error` first."""
-
-    def call(*args: Any) -> Any:
-        try:
-            return compiled(*args)
-        except Exception as error:
-            on_error(error, *args)
-            raise
-
-    return call
 
 
 class _Eager(fx.Interpreter):
@@ -123,9 +89,8 @@ class _Eager(fx.Interpreter):
             raise
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # Called as it stands, a traced checkpoint recomputes with fresh random numbers.
-        if target is tag_activation_checkpoint:
-            return _Eager(args[0], self._is_repeated).run(*args[1:])
+        if inlined := _body_of(target, args):
+            return _Eager(inlined[0], self._is_repeated).run(*inlined[1])
         if target is autograd_function_apply and self._is_repeated:
             return _apply_differentiably(*args, **kwargs)
         if self._is_repeated and is_loop(target):
@@ -143,6 +108,17 @@ class _Eager(fx.Interpreter):
         elif target is exit_autocast and args[0] in self._autocasts:
             self._autocasts.remove(args[0])
         return result
+
+
+def _body_of(target: Any, args: Sequence[Any]) -> tuple[fx.GraphModule, Sequence[Any]] | None:
+    """Return the graph that a higher-order op comes down to, and its operands.
+
+    Called as they stand, these ops draw fresh random numbers in the backward pass.
+    """
+    name = target.name() if isinstance(target, HigherOrderOperator) else None
+    if name == "cond" and not (is_fake(args[0]) or are_transforms_active()):
+        return args[1 if args[0] else 2], args[3]
+    return (args[0], args[1:]) if target is tag_activation_checkpoint else None
 
 
 def _apply_differentiably(

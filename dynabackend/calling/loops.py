@@ -1,4 +1,4 @@
-"""Replaces torch's loops in Dynamo's graph by ours, which fuse and have right derivatives."""
+"""Replaces torch's loops and nested regions by our own, which fuse and have right derivatives."""
 
 from __future__ import annotations
 
@@ -10,12 +10,18 @@ from torch import fx
 from dynabackend.torch_api.ops import HigherOrderOperator
 
 _LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
-_OPERATORS = ("scan", "associative_scan", "map_impl", "while_loop")
+_OPERATORS = ("scan", "associative_scan", "map_impl", "while_loop", "invoke_subgraph")
 
 
 def is_loop(target: Any) -> bool:
     """Return whether a call is to one of our replacements for an operator."""
     return getattr(target, "__name__", None) in {f"torch_{name}" for name in _OPERATORS}
+
+
+def torch_invoke_subgraph(body: Any, identifier: str, *operands: Any) -> Any:
+    """Inline a nested compile region, so that its ops fuse."""
+    run = fx.Interpreter(body).run if isinstance(body, fx.GraphModule) else body
+    return run(*operands)
 
 
 def take_over_loops(root: fx.GraphModule, takes_layers: bool = False) -> None:
@@ -33,7 +39,8 @@ def take_over_loops(root: fx.GraphModule, takes_layers: bool = False) -> None:
         from dynabackend.ops.recurrence import cells, loops  # a warm start imports no ops
 
         for node in operators:
-            node.target = getattr(loops, f"torch_{node.target.name()}")  # type: ignore[union-attr]
+            name = f"torch_{node.target.name()}"  # type: ignore[union-attr]
+            node.target = globals().get(name) or getattr(loops, name)
         for node in layers:
             node.target, node.args = cells.recurrent_layers, (node.target.__name__, *node.args)  # type: ignore[union-attr]
         module.recompile()

@@ -21,17 +21,11 @@ from dynabackend.calling.eager import (
 )
 from dynabackend.calling.gradients import CompiledGradients, Compiler, Gradients
 from dynabackend.calling.held import Held, rejoined, with_strides
-from dynabackend.calling.randomness import (
-    ReusingDraws,
-    States,
-    count_draws,
-    generator_state,
-    rewound,
-)
+from dynabackend.calling.randomness import ReusingDraws, has_draws
 from dynabackend.calling.summary import JointSummary
 from dynabackend.importing.signature import is_plain
 from dynabackend.runtime.aten_graph import AtenGraph
-from dynabackend.runtime.draws import giving_draws, keeping_draws
+from dynabackend.runtime.draws import CannotRedraw, State, giving_draws, keeping_draws
 from dynabackend.torch_api import core, wrappers
 from dynabackend.torch_api.ops import autograd_function_apply
 from dynabackend.torch_api.wrappers import OutputType, ViewAndMutationMeta
@@ -54,7 +48,6 @@ class Call(NamedTuple):
     args: list[Any]
     versions: list[int]  # of the parameters
     borrowed: list[int]  # the inputs that the caller is free to change, and that were not copied
-    generators: list[Tensor]
     draws: list[Any]
 
 
@@ -83,7 +76,7 @@ class Replay:
         )
         inputs = metadata.input_info
         self.mutated = {n for n, info in enumerate(inputs) if info.mutates_data}
-        self.random_devices = joint.random_devices
+        self.may_draw = bool(joint.random_devices)
         positions = range(len(inputs) if len(joint.is_read) == len(inputs) else 0)
         self.immaterial = {n for n in positions if not joint.is_read[n]}
         saved = {n for n in positions if joint.is_saved[n]}
@@ -131,15 +124,13 @@ class Replay:
             if isinstance(args[n], Tensor):
                 held[n] = Held(args[n], n not in self.immaterial, n in copied, hooks)
         versions = [core.version_of(args[n]) for n in self.parameters]
-        if not self.random_devices:
-            ctx.call = Call(held, versions, borrowed, [], [])
-            return self.compiled_forward(ctx, *args)
         draws: list[Any] = []
-        generators = [*map(generator_state, self.random_devices)]
-        ctx.call = Call(held, versions, borrowed, generators, draws)
+        ctx.call = Call(held, versions, borrowed, draws)
+        if not self.may_draw:
+            return self.compiled_forward(ctx, *args)
         results = keeping_draws(draws, self.compiled_forward, ctx, *args)
         if hooks:
-            draws[:] = [Held(drawn, True, False, hooks) for drawn in draws]
+            draws[:] = [Held(x, True, False, hooks) if isinstance(x, Tensor) else x for x in draws]
         return results
 
     def gradients(
@@ -158,31 +149,30 @@ class Replay:
         versions = [core.version_of(call.args[n]) for n in self.parameters]
         if versions != call.versions or not all(x.is_intact for x in kept):
             raise Refusal("an input was modified in place after the call")
-        has_draws = not self.random_devices or len(call.draws) == self._draw_count
-        states = [] if has_draws else [*zip(self.random_devices, call.generators, strict=True)]
         with core.outside_vmap(), torch.enable_grad():
-            inputs = [*map(_restored, call.args)]
-            draws = [*map(_restored, call.draws)] if has_draws else []
+            inputs, draws = [*map(_restored, call.args)], [*map(_restored, call.draws)]
             saved = wrappers.saved_by(ctx) if call.borrowed else []
+        try:
             # A write through `.data` leaves no trace, so the values themselves are compared.
-            with rewound(states):
-                is_changed = call.borrowed and not self._saves(saved, call, inputs, draws)
-        if is_changed:
-            found = self._recover(call, inputs, draws, states, saved, tangents, wanted)
-        else:
-            compiles &= self._is_traceable
-            with rewound(states):
+            if call.borrowed and not self._saves(saved, call, inputs, draws):
+                found = self._recover(call, inputs, draws, saved, tangents, wanted)
+            else:
+                compiles &= self._is_traceable and not any(type(x) is State for x in draws)
                 differentiate = self.compiled if compiles else self._differentiate
                 found = differentiate([*inputs, *draws], tangents, wanted)
+        except CannotRedraw as error:
+            raise Refusal(str(error)) from None
         return tuple(map(dict(zip(wanted, found, strict=True)).get, range(len(inputs))))
 
     @functools.cached_property
     def _is_traceable(self) -> bool:
-        return not is_differentiable_once(self.module)  # tracing would drop its error
+        """Tracing would drop the error of `once_differentiable`, or not know which branch drew."""
+        draws_in_body = any(has_draws(calls_in(x)) for x in self.graph.module.children())  # type: ignore[arg-type]
+        return not (draws_in_body or is_differentiable_once(self.module))
 
     @functools.cached_property
-    def _draw_count(self) -> int:
-        return count_draws(calls_in(self.graph.module))
+    def _draws(self) -> bool:
+        return self.may_draw and has_draws(calls_in(self.graph.module))
 
     def _as_called(self, call: Call, inputs: list[Any]) -> list[Any]:
         """Return the inputs with the strides that they had, and copies of those to be updated."""
@@ -195,7 +185,7 @@ class Replay:
     def _saves(self, saved: list[Any], call: Call, inputs: list[Any], draws: list[Tensor]) -> bool:
         """Return whether the compiled graph saves the same for `inputs` as it did in the call."""
         again = wrappers.BareContext()
-        with torch.no_grad():
+        with core.outside_vmap(), torch.no_grad():
             giving_draws(draws, self.compiled_forward, again, *self._as_called(call, inputs))
             return all(map(_is_same, saved, wrappers.saved_by(again)))
 
@@ -204,7 +194,6 @@ class Replay:
         call: Call,
         inputs: list[Any],
         draws: list[Tensor],
-        states: States,
         saved: list[Any],
         tangents: Gradients,
         wanted: Sequence[int],
@@ -221,14 +210,14 @@ class Replay:
                 for n in call.borrowed:
                     args[n] = _private(args[n])
                 follower = recovery.Recovery([args[n] for n in call.borrowed])
-                with follower, ReusingDraws(draws), rewound(states):
+                with follower, ReusingDraws(draws):
                     copies = [x.clone() if n in self.mutated else x for n, x in enumerate(args)]
                     results = fx.Interpreter(self.graph.module).run(*copies)
                 follower.learn(results[self.metadata.num_forward :], saved)
                 for n, x in enumerate(inputs):
                     if isinstance(x, Tensor) and x.requires_grad:
                         args[n] = rejoined(args[n], x)
-                with follower.watching(), rewound(states):
+                with follower.watching():
                     outputs = self._outputs([*args, *draws])
             return _backward(outputs, tangents, [args[n] for n in wanted], create_graph)
         except Exception as error:  # the new values may also be ones that an op refuses
@@ -246,7 +235,7 @@ class Replay:
     def _outputs(self, given: Sequence[Any]) -> list[Any]:
         """Rerun the forward graph, and return its mutated inputs, its results and their bases.
 
-        It is `given` its inputs, and then its random draws if those were kept.
+        It is `given` its inputs, and then its random draws.
         """
         count = len(self.metadata.input_info)
         args = [x.clone() if n in self.mutated else x for n, x in enumerate(given[:count])]
@@ -255,9 +244,12 @@ class Replay:
                 modes.enter_context(torch.autocast(kind, dtype if enabled else None, enabled))
             modes.enter_context(sdpa_kernel(self.attention_kernels))
             modes.enter_context(torch.enable_grad())  # the graph may leave it off
-            if draws := given[count:]:
-                modes.enter_context(ReusingDraws(draws))
+            reusing = ReusingDraws(given[count:])
+            if self._draws:
+                modes.enter_context(reusing)
             results = repeat_eagerly(self.module, *args)
+        if self._draws:
+            reusing.require_all_used()
         bases = [
             core.base_of(result)
             for result, info in zip(results, self.metadata.output_info, strict=True)

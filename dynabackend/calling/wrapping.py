@@ -10,7 +10,8 @@ import torch
 from torch import fx
 
 from dynabackend.calling.direct import DirectCall, call_directly
-from dynabackend.calling.eager import redo_updates, reporting_errors, run_eagerly
+from dynabackend.calling.eager import run_eagerly
+from dynabackend.calling.failures import repairing
 from dynabackend.calling.function import complete
 from dynabackend.calling.gradients import Compiler
 from dynabackend.calling.overlap import Overlap, guard_overlaps
@@ -100,18 +101,15 @@ def finish(
     def eager(*args: Any) -> Any:
         return run_eagerly(module(), *args)
 
-    def redo(error: Exception, *args: Any) -> None:
-        redo_updates(module(), calling.is_repeatable, error, *args)
-
-    on_error, call = redo if calling.mutated else None, inner
+    again, call = eager if calling.mutated else None, inner
     if calling.direct:
-        call = call_directly(inner, calling.direct, on_error)
-    elif on_error:
-        call = reporting_errors(inner, on_error)
+        call = call_directly(inner, calling.direct, again)
+    elif again:
+        call = repairing(inner, again)
     mutated = set(calling.mutated)
     guarded = guard_overlaps(call, eager, examples, mutated, calling.is_static, calling.overlaps)
     if guarded is not call and calling.direct and calling.overlap_test:
-        return call_directly(inner, calling.direct, on_error, (calling.overlap_test, guarded))
+        return call_directly(inner, calling.direct, again, (calling.overlap_test, guarded))
     return guarded
 
 

@@ -5,9 +5,10 @@ Some of it is mended in the graph. For the rest, the graph is left to eager.
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
@@ -15,15 +16,20 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from dynabackend.calling.eager import calls_in
+from dynabackend.calling.randomness import has_draws
+from dynabackend.capture.updates import add_notes
 from dynabackend.errors import LeftToEager
 from dynabackend.graph.graph import leaves
 from dynabackend.importing.signature import is_plain
 from dynabackend.ops.complex.parts import likely
+from dynabackend.ops.registry import TRACING_KERNELS
 from dynabackend.torch_api.core import has_storage, is_dense
 from dynabackend.torch_api.floats import floor_divide
 from dynabackend.torch_api.ops import is_custom_update
+from dynabackend.torch_api.registrations import overridden_kernels
 
 aten = torch.ops.aten
+keep_alive = aten._assert_tensor_metadata.default  # tracing drops no tensor that this op takes
 
 _ASSIGNMENTS = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow"}
 _ASSIGNMENTS |= {"iand", "ior", "ixor", "ilshift", "irshift"}
@@ -38,43 +44,93 @@ _DIVIDING = ("div", "mod", "remainder")
 
 def screen(module: fx.GraphModule) -> None:
     """Mend the graph and its subgraphs, or raise `LeftToEager`."""
-    calls = calls_in(module)
-    memory = _Memory(module, calls) if any("_strided" in _name(node) for node in calls) else None
-    for node in calls:
-        if reason := _hazard(node) or (memory and memory.hazard(node)):
-            raise LeftToEager(reason)
-    _refuse_lost_aliases(module, calls)
+    refuse_hazards(module.graph, calls_in(module))
     for each in [each for each in module.modules() if isinstance(each, fx.GraphModule)]:
         if _keep_unused_checks(each.graph) | _keep_floors(each.graph):
             each.recompile()
+    calls = [node for node in module.graph.nodes if node.op.startswith("call")]
+    if add_notes(module.graph, places_of_notes(calls, calls_in(module))):
+        module.recompile()
 
 
-def may_see_updated_storage(module: fx.GraphModule) -> bool:
-    """Judge by names alone, for a graph without types, whether tracing may lose an update."""
-    calls = calls_in(module)
-    names = set(map(_name, calls))
-    updates = [node for node in calls if _is_update(node) or node.kwargs.get("inplace")]
-    is_seen = any(name.endswith("_strided") for name in names)
-    return any(
-        (is_seen and _name(node) != "copy_")
-        or not names.isdisjoint(_UNDECLARED_VIEWS)
-        or any(name.startswith(_REPEATING_VIEWS) for name in _views_behind(node))
-        for node in updates
+def refuse_hazards(graph: fx.Graph, calls: list[fx.Node]) -> None:
+    """Raise `LeftToEager` for what cannot be mended. `calls` includes those of subgraphs."""
+    memory = _Memory(graph, calls) if any("_strided" in _name(node) for node in calls) else None
+    for node in calls:
+        if reason := _hazard(node) or (memory and memory.hazard(node)):
+            raise LeftToEager(reason)
+    _refuse_lost_aliases(graph, calls)
+
+
+def screen_backward(module: fx.GraphModule) -> None:
+    """Raise `LeftToEager` for a backward graph that would draw other numbers than the forward."""
+    for node in calls_in(module):
+        bodies = [x for x in node.all_input_nodes if x.op == "get_attr" and _name(node) == "cond"]
+        owner: Any = node.graph.owning_module
+        if any(has_draws(calls_in(getattr(owner, str(x.target)))) for x in bodies[:2]):
+            raise LeftToEager("the gradient of torch.cond would draw its random numbers again")
+
+
+def tracing_kernels(examples: Sequence[Any]) -> dict[tuple[Any, str], Any]:
+    """Return the Python kernels to trace with, given the user's own kernels for torch's ops.
+
+    Tracing runs those of composite ops, once torch's shortcuts for these are out of the way. It
+    would miss any other, or the program would run it a second time.
+    """
+    kernels, tensors = dict(TRACING_KERNELS), (x for x in examples if isinstance(x, Tensor))
+    devices = {"cpu", *(x.device.type for x in tensors)} & {"cpu", "cuda"}
+    own = {"Autograd", "CompositeImplicitAutograd", *(f"Autograd{x.upper()}" for x in devices)}
+    for op, key in overridden_kernels():
+        is_composite = op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
+        is_composite &= not any(op.has_kernel_for_dispatch_key(x.upper()) for x in devices)
+        if is_composite and key in own:
+            kernels |= {(op, name): None for name in own}
+        elif key in own or key.lower() in devices or key.startswith(("Composite", "ADInplace")):
+            kernels[op, "PythonTLSSnapshot"] = functools.partial(_refuse_override, op)
+    return kernels
+
+
+def _refuse_override(op: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    raise LeftToEager(f"a kernel of yours is registered for {op}")
+
+
+def places_of_notes(
+    calls: list[fx.Node], all_calls: Sequence[fx.Node] = ()
+) -> Iterator[tuple[fx.Node, bool]]:
+    """Yield the calls after which `Watch.note` is due, each with its argument.
+
+    That is the last one that may have updated an input, before each that may fail.
+    """
+    last = None
+    for node in calls if any(map(_is_barrier, all_calls or calls)) else ():
+        may_fail = not _is_harmless(node)
+        if may_fail and last:
+            yield last, is_custom_update(last.target)
+        elif last and is_custom_update(last.target) and written_by(node):
+            yield last, True
+        last = node if may_fail or written_by(node) else last
+
+
+def _is_barrier(node: fx.Node) -> bool:
+    """Return whether a call writes in place, or otherwise keeps a failed call from being redone."""
+    is_stream = getattr(node.target, "namespace", None) == "streams"
+    return is_custom_update(node.target) or is_stream or _name(node).startswith("triton_kernel")
+
+
+def _is_harmless(node: fx.Node) -> bool:
+    """Return whether a call surely raises for no values of its operands."""
+    name = _name(node).removeprefix("_foreach_").strip("_")
+    name = name[1:] if name in _ASSIGNMENTS else name
+    is_simple = name in ("truediv", "getitem", "to", "copy", "zero", "fill") or any(
+        op.is_view or torch.Tag.pointwise in op.tags for op in _overloads(name)
     )
+    is_number = isinstance(node.meta.get("example_value"), torch.SymInt | torch.SymFloat)
+    return is_simple and not (is_number or _checks_values(node) or is_custom_update(node.target))
 
 
-def _views_behind(update: fx.Node) -> Iterator[str]:
-    """Yield the names of the calls that may have made an update's target as a view."""
-    node: Any = update.kwargs.get("out") or next(iter(update.args), None)
-    while isinstance(node, fx.Node) and node.op.startswith("call") and node.args:
-        name = _name(node)
-        packet = getattr(aten, name, None)
-        overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
-        if overloads and not _is_update(node) and not any(op.is_view for op in overloads):
-            return
-        if getattr(node.target, "__module__", None) != "torch.nn.functional":
-            yield name
-        node = node.args[0]
+def _overloads(name: str) -> list[Any]:
+    packet = getattr(aten, name, None)
+    return [getattr(packet, x) for x in packet.overloads()] if hasattr(packet, "overloads") else []  # type: ignore[union-attr]
 
 
 def _hazard(node: fx.Node) -> str | None:
@@ -86,6 +142,8 @@ def _hazard(node: fx.Node) -> str | None:
         return "tracing gives the multilabel_margin_loss of one sample a dim too many"
     if node.kwargs.get("out") is not None and _casts_to_out(node):
         return f"tracing does not check the dtype that {name} gets as out="
+    if name == "normal_" and not all(map(is_dense, _of(node))):
+        return "normal_ draws other numbers for a tensor with gaps than for the copy in tracing"
     if _overlaps(node):
         return f"{name} writes to memory that overlaps, which tracing does not check"
     return None
@@ -135,10 +193,10 @@ def _is_written_through(view: fx.Node) -> bool:
     )
 
 
-def _refuse_lost_aliases(module: fx.GraphModule, calls: list[fx.Node]) -> None:
+def _refuse_lost_aliases(graph: fx.Graph, calls: list[fx.Node]) -> None:
     """Tracing updates a copy of a view, and then writes all of that copy back to the base."""
     updated = {storage_of(x) for node in calls for x in written_by(node)}
-    for node in [*module.graph.find_nodes(op="placeholder"), *calls] if updated else ():
+    for node in [*graph.find_nodes(op="placeholder"), *calls] if updated else ():
         name, is_input = _name(node), node.op == "placeholder"
         if not (is_input or name in _UNDECLARED_VIEWS or name.startswith(_REPEATING_VIEWS)):
             continue
@@ -170,8 +228,8 @@ def _may_overlap_itself(x: Tensor) -> bool:
 class _Memory:
     """Judges the calls that can see a tensor's storage beyond its elements."""
 
-    def __init__(self, module: fx.GraphModule, calls: list[fx.Node]) -> None:
-        inputs = _of(module.graph.find_nodes(op="placeholder"))
+    def __init__(self, graph: fx.Graph, calls: list[fx.Node]) -> None:
+        inputs = _of(graph.find_nodes(op="placeholder"))
         self._inputs = set(map(storage_of, inputs))
         self._first = {storage_of(x): x for x in reversed([*inputs, *_of(calls)])}
         # Tracing keeps the storage around a copy or an update of a part, but around no other.
@@ -221,9 +279,9 @@ def _end(x: Tensor) -> Any:
 def _casts_to_out(node: fx.Node) -> bool:
     """Return whether an op gets another dtype than it gives. Only pointwise ops all take that."""
     outs, operands = _of(node.kwargs["out"]), _of(node.args)
-    packet = getattr(aten, _name(node), None)
-    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
-    if not (outs and operands) or any(torch.Tag.pointwise in op.tags for op in overloads):
+    if not (outs and operands) or any(
+        torch.Tag.pointwise in x.tags for x in _overloads(_name(node))
+    ):
         return False
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: x.meta.get("example_value"))
     function: Any = node.target
@@ -281,12 +339,16 @@ def _overlap_partly(a: Tensor, b: Tensor) -> bool:
 
 def _keep_unused_checks(graph: fx.Graph) -> bool:
     """Give a reader to each op that may raise and whose result is unused. Tracing would drop it."""
-    unused = [node for node in _unused(graph) if _checks_values(node)]
+    unused = unused_checks(graph)
     for node in unused:
         result = node.args[0] if node.target is operator.setitem else node
         with graph.inserting_after(node):
-            graph.call_function(aten._assert_tensor_metadata.default, (result,))
+            graph.call_function(keep_alive, (result,))
     return bool(unused)
+
+
+def unused_checks(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in _unused(graph) if _checks_values(node)]
 
 
 def _unused(graph: fx.Graph) -> Iterator[fx.Node]:

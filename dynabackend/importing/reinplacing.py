@@ -63,7 +63,8 @@ def find_in_place_calls(graph: fx.Graph, keeps_outputs: bool) -> dict[fx.Node, I
                 in_inputs.update(results if is_input else ())
             else:
                 copied.append(key)
-        if len(copied) < len(written):
+        is_note = written and "dynabackend.note_updates" in str(node.args)  # no work may pass it
+        if len(copied) < len(written) or is_note:
             calls[node] = InPlace(node.target, tuple(copied))
     return calls
 

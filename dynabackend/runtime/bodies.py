@@ -13,6 +13,7 @@ from dynabackend.graph.graph import Graph, Route, leaves
 from dynabackend.graph.values import Opaque
 from dynabackend.importing.splitting import split_complex
 from dynabackend.runtime.aten_graph import TracedGraph
+from dynabackend.runtime.effects import with_logging
 from dynabackend.runtime.executable import Run
 from dynabackend.torch_api.ops import HigherOrderOperator
 
@@ -37,15 +38,14 @@ class CompiledBody:
 
 def compile_bodies(graph: Graph, compile_graph: Callable[[TracedGraph], Run]) -> None:
     """Have each body compile itself at its first call."""
-    calls = (
-        x
-        for x in graph.calls
-        if x.route is Route.FALLBACK and isinstance(x.op, HigherOrderOperator)
-    )
-    given = (x for call in calls if call.op.name() in _CALLERS for x in leaves(call.args))
-    bodies = {x for x in given if isinstance(x, Opaque) and _is_typed(graph.constants.get(x))}
-    for body in bodies:
-        graph.constants[body] = CompiledBody(graph.constants[body], compile_graph)
+    for call in graph.calls:
+        if call.route is Route.FALLBACK and isinstance(call.op, HigherOrderOperator):
+            for body in leaves(call.args):
+                module: Any = graph.constants.get(body) if isinstance(body, Opaque) else None
+                if call.op.name() in _CALLERS and _is_typed(module):
+                    graph.constants[body] = CompiledBody(module, compile_graph)
+                elif module is not None:
+                    graph.constants[body] = with_logging(module)
 
 
 def _is_typed(module: Any) -> bool:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import torch
 
 from dynabackend.errors import note_updated_inputs
-from dynabackend.runtime.draws import noting_draws
 from dynabackend.runtime.seeds import with_seeds_on_host
 from dynabackend.torch_api.cuda import allows_tf32
 from dynabackend_codegen.ir.kernel import FAULT_BITS
@@ -58,7 +57,6 @@ class Executable:
     guards: str  # the start of `text`, up to where it has accepted a call
     fails_after_updating: bool = False
     restored: tuple[int, ...] = ()  # the positions of the inputs that a failed call puts back
-    updates_beside_draws: bool = False
     has_races: bool = False  # some of its results depend on the order in which writes land
     tf32: bool | None = None  # the setting that its products follow, if it may have any
     seeds: tuple[int, ...] = ()  # the positions of the inputs that seed attention's dropout
@@ -85,8 +83,6 @@ class Executable:
             return profiled[0](args)
 
         run = self.defined(otherwise, run_profiled)
-        if self.updates_beside_draws:
-            run = noting_draws(run)
         if self.restored:
             run = _restoring(run, self.restored)
         if self.fails_after_updating:

@@ -16,6 +16,7 @@ from dynabackend.errors import FallbackWarning
 from dynabackend.graph.graph import Graph, leaves, tensors_in
 from dynabackend.importing.signature import expression, is_plain
 from dynabackend.planning.costs import nbytes
+from dynabackend.runtime.effects import LoggingInterpreter
 from dynabackend.runtime.executable import Run
 from dynabackend.runtime.seeds import seed_inputs, with_seeds_on_host
 from dynabackend.torch_api.ops import OpOverload
@@ -26,7 +27,7 @@ _NOTABLE_BYTES = 16 << 20
 
 def through_aten(module: fx.GraphModule) -> Run:
     def run(args: list[Any]) -> Any:
-        return fx.Interpreter(module).boxed_run(args)
+        return LoggingInterpreter(module).boxed_run(args)
 
     return with_seeds_on_host(run, seed_inputs(module))
 

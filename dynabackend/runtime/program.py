@@ -16,7 +16,7 @@ from dynabackend.importing.signature import Source as SymbolSource
 from dynabackend.planning.costs import nbytes
 from dynabackend.planning.plan import Allocation, Launch, Plan, Step
 from dynabackend.runtime import recycling
-from dynabackend.runtime.draws import draw, is_draw
+from dynabackend.runtime.effects import logging_call
 from dynabackend.runtime.executable import OTHERWISE, PROFILED, Executable, raise_fault, raise_unmet
 from dynabackend.runtime.source import Source
 from dynabackend.runtime.variants import ANY_SIZE
@@ -25,7 +25,6 @@ from dynabackend.shapes.env import Range, Scalar
 from dynabackend.targets import memory
 from dynabackend.targets.target import CompiledKernel
 from dynabackend.torch_api.core import PROFILER_FLAG, ProfilerEvent, empty_on_cpu, is_zero_tensor
-from dynabackend.torch_api.ops import is_mutating
 from dynabackend_codegen.ir.sizes import is_static
 
 # A batch of kernels ends when this much memory is waiting for its end to be freed.
@@ -56,13 +55,7 @@ class Program:
         with_events = functools.partial(self.executable, profiles=True)
         fails, restored = self.plan.fails_after_updating, self.plan.restored
         return Executable(
-            source.text,
-            source.namespace,
-            guards,
-            fails,
-            restored,
-            updates_beside_draws=writer.draws and bool(self.plan.graph.mutations),
-            with_events=with_events,
+            source.text, source.namespace, guards, fails, restored, with_events=with_events
         )
 
 
@@ -88,7 +81,6 @@ class _Writer:
         # Memory that we held on to would be of no use to ATen, and would add to its peak.
         results = tensors_in([n.result for n in self.graph.calls if n.route is not Route.PYTHON])
         self.recycles = all(nbytes(tensor) < memory.LARGE_BUFFER_BYTES for tensor in results)
-        self.draws = False
         self.defined: set[Any] = set()
         self.unchecked = list(self.graph.env.requirements)
         self.known_symbols = set(self.graph.env.hints)
@@ -190,12 +182,9 @@ class _Writer:
         source = self.source
         arguments = [*map(source.value, node.args)]
         arguments += [f"**{source.value(node.kwargs)}"] if node.kwargs else []
-        function, result = node.op, node.result
-        is_one = isinstance(result, Tensor) and result.device.type == "cpu"
-        if is_one and is_draw(node.op, node.args, node.kwargs) and not is_mutating(node.op):
-            self.draws, is_overwritten = True, result in self._writable
-            function, arguments = draw, [source.bind(node.op), str(is_overwritten), *arguments]
-        elif node.op is torch.ops.aten._local_scalar_dense.default and node.route is Route.PYTHON:
+        is_overwritten = lambda: not self._writable.isdisjoint(tensors_in(node.result))
+        function = logging_call(node.op, node.args, node.kwargs, is_overwritten) or node.op
+        if node.op is torch.ops.aten._local_scalar_dense.default and node.route is Route.PYTHON:
             function = torch.Tensor.item  # it is far quicker to call
         source.add(f"result = {source.bind(function)}({', '.join(arguments)})")
         unbound = {unknown.name for unknown in node.binds}

@@ -13,8 +13,7 @@ import torch
 from torch import fx
 
 from dynabackend.caching.programs import Compiler
-from dynabackend.capture.screening import may_see_updated_storage
-from dynabackend.errors import CompileError, FallbackWarning
+from dynabackend.errors import CompileError, FallbackWarning, LeftToEager
 from dynabackend.options import parse_options
 from dynabackend.pipeline import Observer
 from dynabackend.standalone.calling import Convention
@@ -154,8 +153,6 @@ class CompiledGraph:
         ]
         if self.variant_count >= MOST_VARIANTS:
             reason = f"its calls need more than {MOST_VARIANTS} variants"
-        elif may_see_updated_storage(self._module):
-            reason = "it updates memory through views that tracing cannot follow"
         elif len(self._refusals) >= _MOST_REFUSALS:
             reason = self._refusals[-1][1]
         else:
@@ -191,14 +188,15 @@ class CompiledGraph:
         alike = [variant for variant in variants if variant.kinds == kinds]
         varied = {n for n, shape in enumerate(shapes) if any(v.shapes[n] != shape for v in alike)}
         function = functools.partial(self._interpret, packing, state)
-        if_overlapping = functools.partial(
-            self._run_uncompiled, packing, "a tensor that it mutates may overlap another"
-        )
+        uncompiled = functools.partial(self._run_uncompiled, packing)
 
         def attempt(symbolic: set[int]) -> _Variant:
             with torch.inference_mode(False), torch.no_grad():
                 examples = Examples(leaves, symbolic, self._sees_offsets)
-                run = trace(function, examples, self._compiler, if_overlapping)
+                try:
+                    run = trace(function, examples, self._compiler, uncompiled)
+                except LeftToEager as reason:
+                    run = functools.partial(uncompiled, str(reason))
             return _Variant(write_guard(leaves, examples), run, kinds, shapes)
 
         if varied:
@@ -229,9 +227,10 @@ class CompiledGraph:
         variants.append(_Variant(guard, run, [], []))
         return result
 
-    def _run_uncompiled(self, packing: _Packing, reason: str, *leaves: Any) -> Any:
+    def _run_uncompiled(self, packing: _Packing, reason: str | None, *leaves: Any) -> Any:
         result = self._convention.call(self._module, packing.values(leaves))
-        self._warn(reason)
+        if reason:
+            self._warn(reason)
         return result
 
     def _warn(self, reason: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,12 +12,16 @@ import torch
 from torch import fx
 
 from dynabackend.calling.direct import DirectCall, call_directly, needs_no_wrapper
+from dynabackend.calling.failures import repairing
 from dynabackend.calling.overlap import guard_overlaps, traced_overlaps
-from dynabackend.ops.registry import DECOMPOSITIONS, TRACING_KERNELS
+from dynabackend.capture.screening import tracing_kernels
+from dynabackend.ops.registry import DECOMPOSITIONS
 from dynabackend.runtime.executable import Run
 from dynabackend.standalone.examples import Examples, is_constant
+from dynabackend.standalone.screening import screened
 from dynabackend.torch_api import aot
 from dynabackend.torch_api.core import FakeTensor, tree_flatten, tree_unflatten
+from dynabackend.torch_api.floats import keeping_python_arithmetic
 from dynabackend.torch_api.ops import python_kernels
 
 _COMPUTED = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
@@ -29,8 +34,12 @@ class _Flat(torch.nn.Module):
         super().__init__()
         self.function = function
         self.examples = examples
+        self.run = self.unscreened
 
     def forward(self, *inputs: Any) -> list[Any]:
+        return self.run(*inputs)
+
+    def unscreened(self, *inputs: Any) -> list[Any]:
         leaves = list(self.examples.values)
         for position, value in zip(self.examples.passed, inputs, strict=True):
             leaves[position] = value
@@ -48,11 +57,11 @@ def trace(
     function: Callable[[list[Any]], Any],
     examples: Examples,
     compiler: Callable[[fx.GraphModule, Sequence[Any]], Run],
-    if_overlapping: Callable[..., Any],
+    uncompiled: Callable[..., Any],
 ) -> Callable[..., Any]:
     """Trace and compile `function`, and return a function that takes all the leaves of a call.
 
-    Calls that mutate overlapping tensors go to `if_overlapping`.
+    `uncompiled` takes a reason or None, and the leaves. This may raise `LeftToEager`.
     """
     flat, passed = _Flat(function, examples), examples.passed
     inputs = [examples.values[position] for position in passed]
@@ -66,8 +75,11 @@ def trace(
         aot.tracing(aot.TracingContext(examples.mode)),
         _without_error_logs(),
         aot.keeping_random_draws(),
-        python_kernels(TRACING_KERNELS),
+        aot.keeping_linalg_checks(),
+        keeping_python_arithmetic(),
+        python_kernels(tracing_kernels(inputs)),
     ):
+        flat.run = screened(flat.unscreened, inputs, examples.mode)
         compiled = aot.aot_module_simplified(
             flat,  # type: ignore[arg-type]
             inputs,
@@ -95,7 +107,9 @@ def trace(
     mutated = {n for n, info in updates if info.mutates_data or info.mutates_metadata}
     is_static = not examples.shape_env.var_to_range
     allowed = traced_overlaps(examples.values, mutated)
-    return guard_overlaps(run, if_overlapping, examples.values, mutated, is_static, allowed)
+    call = repairing(run, functools.partial(uncompiled, None)) if mutated else run
+    if_overlapping = functools.partial(uncompiled, "a tensor that it mutates may overlap another")
+    return guard_overlaps(call, if_overlapping, examples.values, mutated, is_static, allowed)
 
 
 @contextmanager

@@ -20,8 +20,12 @@ with required():
     from torch._higher_order_ops.wrap import tag_activation_checkpoint
     from torch._inductor.inductor_prims import fma as inductor_fma
     from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
+    from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
     from torch._subclasses.fake_tensor import fake_tensor_tls
+    from torch._subclasses.functional_tensor import FunctionalTensor
     from torch.fx._pytree import tree_flatten_spec
+
+    with_effects, _update_count = effects.with_effects, torch._functionalize_mutation_counter
 
     # The functional forms of a user's mutating op and Triton kernel, and their implementations.
     custom_op_wrapper, MUTATED_BASES = auto_functionalize.auto_functionalized_v2, "_all_bases"
@@ -42,6 +46,11 @@ require(fake_tensor_tls, "allow_non_fake_inputs_override")
 
 def is_mutating(op: Any) -> bool:
     return isinstance(op, OpOverload) and op._schema.is_mutable
+
+
+def traced_update_count(tensor: torch.Tensor) -> int:
+    """Return how often tracing has seen a tensor's storage written to, and 0 outside tracing."""
+    return _update_count(tensor.elem) if isinstance(tensor, FunctionalTensor) else 0
 
 
 def _overloads(op: Any) -> list[Any]:

@@ -49,18 +49,26 @@ def overridden_op() -> str | None:
             entry.fake_impl.kernel or entry.torch_dispatch_rules._data
         ):
             return name
+    return next((op.name() for op, _ in overridden_kernels()), None)
+
+
+@required()
+def overridden_kernels() -> list[tuple[Any, str]]:
+    """Return each of torch's own ops that has a Python kernel from elsewhere, with its key."""
     registered = set() if torch.library._impls == _harmless else set(torch.library._impls)
+    found = []
     for registration in registered - _TORCHS_OWN:
-        namespace, op, key = registration.split("/")
+        namespace, name, key = registration.split("/")
         if namespace in TORCHS_NAMESPACES:
-            file = dict(_kernels(f"{namespace}::{op}")).get(key, "")
+            key = key or "CompositeImplicitAutograd"
+            file = dict(_kernels(f"{namespace}::{name}")).get(key, "")
             # A rule that comes without a `Library` of its own gets one from `torch.library`.
             if not file.startswith(_TORCH_FOLDER) or file == torch.library.__file__:
-                return f"{namespace}::{op}"
-    if registered:
+                found.append((torch._library.utils.lookup_op(f"{namespace}::{name}"), key))
+    if registered and not found:
         _harmless.clear()
         _harmless.update(registered)
-    return None
+    return found
 
 
 @required()

@@ -57,6 +57,15 @@ def test_a_steady_loop_is_captured_once(device):
     assert device.workspace_clearings == 2  # no graph may keep one of cuBLAS's
 
 
+def test_a_replayed_forward_pass_keeps_its_draws_for_a_second_derivative(device):
+    fn = compile_strict(lambda x: (x * (torch.rand(5) + 1)).exp(), **OPTIONS)
+    x = torch.ones(5, requires_grad=True)
+    for _ in range(3):
+        (slope,) = torch.autograd.grad((y := fn(x)).sum(), x, create_graph=True)
+        assert_same(slope, y * y.log())
+    assert device.replays
+
+
 def test_the_tuned_program_is_the_one_that_is_captured(device):
     fn, x = lambda x: x.sum(0) * 2, randn(5, 3)
     with clock(library=0.1):

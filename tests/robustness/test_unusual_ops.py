@@ -117,7 +117,7 @@ def test_a_nested_compile_region(requires_grad):
     fn = lambda x, y: block(block(x + 1, y), y) * 2
     compiled = compile_strict(fn)
     compare(compiled, fn, torch.randn(5, 19, requires_grad=requires_grad), torch.randn(5, 19))
-    assert compiled.launches
+    assert compiled.launches and not compiled.fallbacks
 
 
 @pytest.mark.parametrize("op", [transposed, negated])

@@ -10,7 +10,7 @@ from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import elementwise, scalar, widen
 from dynabackend.ops.promotion import Kind, Number, require
-from dynabackend.ops.registry import aten, decomposes, lowers
+from dynabackend.ops.registry import TRACING_KERNELS, aten, decomposes, lowers
 from dynabackend_codegen.ir.dtypes import F32
 from dynabackend_codegen.ir.expr import where
 
@@ -27,7 +27,21 @@ def native_dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     order = dropped.dim_order()
     sizes = dropped.new_zeros(()).expand([x.shape[dim] for dim in order])
     mask = aten.bernoulli.p(sizes, 1 - p).permute([order.index(dim) for dim in range(x.ndim)])
-    return aten.native_dropout_backward(x, mask, 1 / (1 - p)), mask
+    result = aten.native_dropout_backward(x, mask, 1 / (1 - p))
+    if result.dim_order() != order:  # tracing takes it for contiguous, and a later draw would too
+        result = aten.copy(torch.empty_like(x), result)
+    return result, mask
+
+
+def _bernoulli_in_place(x: torch.Tensor, p: float = 0.5, *, generator: Any = None) -> torch.Tensor:
+    """Draw in memory order, as eager does. The op's own functional form does not."""
+    elements = x.permute(x.dim_order())
+    sizes = x.detach().new_zeros(()).expand(elements.shape)
+    elements.copy_(aten.bernoulli.p(sizes, p, generator=generator))
+    return x
+
+
+TRACING_KERNELS[aten.bernoulli_.float, "PythonTLSSnapshot"] = _bernoulli_in_place  # the first key
 
 
 @lowers(aten.native_dropout_backward)

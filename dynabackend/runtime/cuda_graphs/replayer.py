@@ -14,6 +14,7 @@ from dynabackend.errors import FallbackWarning
 from dynabackend.planning.capturing import Capture
 from dynabackend.runtime.cuda_graphs.pool import Pool, current_pool, lock
 from dynabackend.runtime.cuda_graphs.results import Results
+from dynabackend.runtime.draws import keep, tape
 from dynabackend.runtime.executable import Run
 from dynabackend.targets.memory import PLAIN_TYPES
 from dynabackend.torch_api.core import saved_tensor_hooks
@@ -44,6 +45,7 @@ class _Kind:
         self._moving: list[int] = []
         self._corrections = 0
         self._results: Results
+        self._count = 0  # of the program's own results
 
     def follow_inputs(self, args: Sequence[Any], fixed: Sequence[int]) -> None:
         """Stop reading in place the inputs that have moved."""
@@ -63,7 +65,15 @@ class _Kind:
                 given[n] = tensor
             inputs.clear()
             self.captures += 1
-            results = run([*given])
+            # A replay runs no Python, so a forward pass's draws must be among its results.
+            draws: list[Any] = []
+            earlier = tape.kept, tape.log
+            tape.kept, tape.log = None if first_saved is None else draws, None
+            try:
+                results = run([*given])
+            finally:
+                tape.kept, tape.log = earlier
+            self._count, results = len(results), type(results)([*results, *draws])
             self._results = Results(results, given, self._addresses, first_saved)
             return self._results.blocks_in(results)
 
@@ -72,7 +82,8 @@ class _Kind:
         has_hooks = first_saved is not None and saved_tensor_hooks(True) is not None
         results, saved = self._results.assemble(blocks, args, copies_saved=has_hooks)
         self.pool.note_saved(saved)
-        return results
+        keep(results[self._count :])
+        return results[: self._count]
 
 
 class Replayer:
@@ -88,7 +99,7 @@ class Replayer:
         self._fixed: list[int] = []  # the inputs whose addresses are part of a kind
 
     def __call__(self, args: list[Any]) -> Any:
-        if self._has_failed or torch.cuda.is_current_stream_capturing():
+        if self._has_failed or tape.given or torch.cuda.is_current_stream_capturing():
             return self._run(args)
         given = [*args]
         for n in self._seeds:

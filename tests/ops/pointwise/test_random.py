@@ -52,3 +52,8 @@ def test_only_the_draw_is_left_to_aten():
     compiled = check(lambda x: F.dropout(x.exp(), 0.3) + 1, torch.randn(8, 33), fallbacks=1)
     assert "bernoulli" in compiled.fallbacks[0]
     assert {"exp", "native_dropout_backward", "add"} <= set(compiled.launches[-1].ops)
+
+
+def test_dropout_after_dropout_draws_in_eagers_memory_order():
+    fn = lambda x: F.dropout(F.dropout(x.t().exp(), 0.3).sin(), 0.3)
+    check(fn, torch.randn(5, 7, requires_grad=True), fallbacks=2)
