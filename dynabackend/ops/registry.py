@@ -8,7 +8,7 @@ integers sympy expressions, and returns tensors with eager's sizes, strides and 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
@@ -41,6 +41,10 @@ class Context:
     is_training: bool = False  # the graph is a forward or a backward one
     # Gives a symbol for the value of a 0-D integer tensor, which is then computed and read first.
     read_size: Callable[[Any], Any] = _read_no_size
+    wanted: Container[int] | None = None  # which of an op's several results are used, if known
+
+    def is_wanted(self, result: int) -> bool:
+        return self.wanted is None or result in self.wanted
 
     def machine(self, device: torch.device) -> Machine:
         machine = self.machine_for(device)

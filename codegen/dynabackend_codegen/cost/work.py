@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.ir import prims
-from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, loops_of
+from dynabackend_codegen.ir.expr import Apply, Call, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.sizes import Hints, Size, estimate
 
@@ -16,6 +16,8 @@ MEMORY_ACCESS_COST = 4
 
 def operation_cost(node: Expr, machine: Machine | None = None) -> float:
     """Return the cost of one evaluation in simple vector instructions: nominal, or on a machine."""
+    if isinstance(node, Call):
+        return node.cost
     if isinstance(node, Apply | Reduce):
         cost = node.prim.cost if isinstance(node, Apply) else node.reducer.cost
         if isinstance(node, Reduce) and node.shares_state:

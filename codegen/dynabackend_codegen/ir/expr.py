@@ -276,6 +276,52 @@ class Reduce(Expr):
         return Reduce(self.reducer, self.over, self.args, True, self.pick)
 
 
+class Arranged(Reduce):
+    """Element `at` of the row of `length` that the terms make, in the order that `reducer` names.
+
+    `ir/arrangements.py` builds these. Staging removes them, or leaves those that a tile can hold.
+    """
+
+    reducer: Reducer
+    over: tuple[Var, ...]
+    args: tuple[Expr, ...]
+    at: Index
+    length: Index
+
+    def _derive(self) -> None:
+        self.fixed_order, self.pick, self.shares_state, self.initial = False, 0, False, ()
+        self.row = self.reducer, self.over, self.args, self.length  # the same for all its elements
+        self._describe(self.args[0].dtype, self.args, self.at, self.length)
+        terms = (each.free for group in (self.args, self.over) for each in group)
+        self.rows: frozenset[Var] = frozenset().union(*terms).difference(self.over)
+        self.free = self.rows | self.at.free
+
+    def rebuild(self, new: Mapper) -> Expr:
+        args, indices = tuple(map(new.expr, self.args)), map(new.index, self.indices)
+        return Arranged(self.reducer, new.bound(self.over), args, *indices)
+
+    def picking(self, pick: int) -> Reduce:
+        return self
+
+    def in_fixed_order(self) -> Reduce:
+        return self
+
+
+class Call(Expr):
+    """The int64 result of a target's routine, which works on the memory where `addresses` lie.
+
+    Only a schedule makes one, as the value of the one store of a stage.
+    """
+
+    routine: str
+    addresses: tuple[Load, ...]
+    args: tuple[Expr, ...]
+    cost: float  # in simple vector instructions
+
+    def _derive(self) -> None:
+        self._describe(I64, (*self.addresses, *self.args))
+
+
 class Scan(Expr):
     """The reduction of `arg` over `0..along`, inclusive, in that order.
 
@@ -297,7 +343,9 @@ class Scan(Expr):
 
 def loops_of(node: Expr) -> frozenset[Var]:
     """Return the variables of the loops in which the node's own work is done."""
-    return node.free.union(node.over) if isinstance(node, Reduce) else node.free
+    if not isinstance(node, Reduce):
+        return node.free
+    return (node.rows if isinstance(node, Arranged) else node.free).union(node.over)
 
 
 def const(value: Number, dtype: DType) -> Const:

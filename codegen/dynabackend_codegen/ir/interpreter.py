@@ -20,6 +20,7 @@ from dynabackend_codegen.ir.expr import (
     TRUE,
     Apply,
     Argument,
+    Arranged,
     Buffer,
     Check,
     Const,
@@ -131,6 +132,9 @@ class _NestRun:
         """Gives an empty reduction its value at once, since its terms may not be readable."""
         if not (isinstance(node, Reduce) and self._is_empty(node.over)):
             return False
+        if isinstance(node, Arranged):
+            self._values[node] = self._scalar(0, node.dtype)
+            return True
         finds_position = node.reducer in (reducers.ARGMAX, reducers.ARGMIN)
         result = node.flat.empty[node.pick]
         (value,) = _applied(lambda: (result,), [], [])
@@ -208,6 +212,9 @@ class _NestRun:
                 if any(var.limit for var in over):  # only sums have limits
                     terms = [np.where(self._within_limits(over), term, 0) for term in terms]
                 axes = tuple(self._axis[var] for var in over)
+                if isinstance(node, Arranged):
+                    row = _arranged(self._size(node.length.offset), *_as_rows(terms, axes))
+                    return np.take_along_axis(row, self._index(node.at)[..., None], -1)[..., 0]
                 return _convert(_reduce(node, terms, axes), node.dtype)
             case Scan(_, along, arg):
                 running = _widened(self._spread(values[arg], [along]))
@@ -255,11 +262,25 @@ def _scan(node: Scan, terms: Array, axis: int) -> Array:
     return np.concatenate([_reduce(whole, [prefix], (axis,)) for prefix in prefixes], axis)
 
 
-def _reduce(node: Reduce, terms: Sequence[Array], axes: tuple[int, ...]) -> Array:
-    """Reduce along `axes`, which are left with size 1. Without a reference, follow the row."""
+def _as_rows(terms: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
+    """Move all that lies along `axes`, which are left with size 1, to a new last axis."""
     kept = [1 if axis in axes else size for axis, size in enumerate(terms[0].shape)]
     count = math.prod(terms[0].shape[axis] for axis in axes)
-    rows = [np.moveaxis(term, axes, range(-len(axes), 0)).reshape(*kept, count) for term in terms]
+    return [np.moveaxis(term, axes, range(-len(axes), 0)).reshape(*kept, count) for term in terms]
+
+
+def _arranged(length: int, values: Array, places: Array | None = None) -> Array:
+    if places is None:
+        return np.sort(values)
+    row = np.zeros((*values.shape[:-1], length), values.dtype)
+    np.put_along_axis(row, places, values, -1)
+    return row
+
+
+def _reduce(node: Reduce, terms: Sequence[Array], axes: tuple[int, ...]) -> Array:
+    """Reduce along `axes`, which are left with size 1. Without a reference, follow the row."""
+    rows = _as_rows(terms, axes)
+    *kept, count = rows[0].shape
     if node.reducer.reference:
         results = node.reducer.reference(*rows)
         tensors = results if isinstance(results, tuple) else (results,)

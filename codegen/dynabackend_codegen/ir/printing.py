@@ -10,6 +10,7 @@ from dynabackend_codegen.ir.expr import (
     TRUE,
     Apply,
     Argument,
+    Arranged,
     Check,
     Const,
     Expr,
@@ -128,6 +129,10 @@ def _format(node: Expr, text: Callable[[Expr], str]) -> str:
             return f"{dtype if prim is prims.CAST else prim}({listed(args)})"
         case Check(value, ok):
             return f"check({listed((value, ok))})"
+        case Arranged(reducer, over, args, at, length):
+            return (
+                f"{reducer}[{_ranges(over, text)}]({listed(args)})[{at.format(text)} of {length}]"
+            )
         case Reduce(reducer, over, args, fixed_order, pick):
             name = f"{'fixed-order ' * fixed_order}{reducer}{f'.{pick}' * node.shares_state}"
             return f"{name}[{_ranges(over, text)}]({listed(args)})"

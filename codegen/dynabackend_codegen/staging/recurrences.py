@@ -149,8 +149,8 @@ def _offer(sweep: Sweep, found: Sharding, sizes: Estimator) -> Offer:
     )
 
 
-class _Shifter(Rewriter):
-    """Moves variables to the start of a task's block. A reduction binds what takes their place."""
+class Shifter(Rewriter):
+    """Moves variables to the start of a block. A reduction binds what takes their place."""
 
     def __init__(self, narrow: Mapping[Var, Var], start: Size) -> None:
         super().__init__({var: new.index + start for var, new in narrow.items()})
@@ -202,7 +202,7 @@ class _Cutter:
         found, axis = self._found, self._axis
         local = _Localiser(found, self._relaid, self._once)
         nest = Nest(tuple(self._store(store, local) for store in nest.stores), nest.parallel)
-        return nest.rewritten(_Shifter(self._narrow, axis.counter * axis.block))
+        return nest.rewritten(Shifter(self._narrow, axis.counter * axis.block))
 
     def _store(self, store: Store, local: Rewriter) -> Store:
         buffer, value, over = store.buffer, store.value, store.over

@@ -10,7 +10,8 @@ from dynabackend_codegen.cpu.emit.accumulators import Term, Tools, accumulator_f
 from dynabackend_codegen.cpu.emit.axes import Axes, Axis, Integers, Point, integer
 from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant
 from dynabackend_codegen.cpu.emit.math import EXP_OF_NONPOSITIVE
-from dynabackend_codegen.cpu.emit.memory import Memory
+from dynabackend_codegen.cpu.emit.memory import Memory, Pointers
+from dynabackend_codegen.cpu.emit.sorting import Routines
 from dynabackend_codegen.cpu.schedule.stage import SKIPPED_TOO_MUCH
 from dynabackend_codegen.cpu.schedule.summation import Summation
 from dynabackend_codegen.ir import prims
@@ -20,6 +21,7 @@ from dynabackend_codegen.ir.expr import (
     Apply,
     Argument,
     Buffer,
+    Call,
     Check,
     Const,
     Expr,
@@ -66,7 +68,7 @@ class Values:
         status: Status,
     ) -> None:
         self._tools = tools
-        self._arguments = arguments
+        self._buffers, self._arguments = buffers, arguments
         self.status = status
         self.axes = Axes(tools.builder, integers, self.at)
         self.memory = Memory(tools, integers, self.axes, buffers)
@@ -106,7 +108,9 @@ class Values:
 
     def evaluate(self, roots: Iterable[Expr]) -> None:
         for node in postorder(roots, lambda node: node in self._known or node in self.kept):
-            if isinstance(node, Apply | Check | Reduce):
+            if isinstance(node, Call):
+                self.define(node, {}, self._call(node))
+            elif isinstance(node, Apply | Check | Reduce):
                 points = self.axes.points(node.free)
                 for point, value in zip(points, self._compute(node, points), strict=True):
                     self.define(node, point, value)
@@ -142,6 +146,15 @@ class Values:
             with tools.builder.when(tools.builder.any_lane(failed), rarely=True):
                 self.status.report(node.fault)
         return [self.at(node.value, point) for point in points]
+
+    def _call(self, node: Call) -> Value:
+        builder, dtype = self._tools.builder, node.addresses[0].dtype
+        rows = [
+            Pointers(builder).advance(self._buffers[x.buffer], dtype, self.axes.parts(x.index, {}))
+            for x in node.addresses
+        ]
+        routine = getattr(Routines(builder.module, self._tools.host, dtype), node.routine)
+        return routine(builder, *rows, *(self.at(arg, {}) for arg in node.args))
 
     def _leaf(self, node: Expr, point: Point) -> Value:
         match node:

@@ -22,6 +22,7 @@ from dynabackend_codegen.gpu.emit.accumulators import (
 )
 from dynabackend_codegen.gpu.emit.products import MatrixElements, MatrixProduct, Online
 from dynabackend_codegen.gpu.emit.ranking import Ranking
+from dynabackend_codegen.gpu.emit.sorting import arranged
 from dynabackend_codegen.gpu.emit.values import Value, call, infix
 from dynabackend_codegen.gpu.emit.writer import Writer, size
 from dynabackend_codegen.gpu.schedule.products import factors, must_be_product
@@ -32,6 +33,7 @@ from dynabackend_codegen.ir.expr import (
     TRUE,
     Apply,
     Argument,
+    Arranged,
     Buffer,
     Check,
     Const,
@@ -359,7 +361,9 @@ class _Emitter:
 
     def _compute(self, node: Expr) -> None:
         writer = self._writer
-        if isinstance(node, Reduce):
+        if isinstance(node, Arranged):
+            writer.values[node] = arranged(writer, node)
+        elif isinstance(node, Reduce):
             family = [node]
             if node.shares_state:
                 others = (each for each in self._stage.nodes if isinstance(each, Reduce))

@@ -1,0 +1,32 @@
+"""When a tensor of sorted rows can be inlined. A kernel sorts each row once, however it is read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dynabackend.graph.values import Computed, Read
+from dynabackend.planning.costs import SHORT_EXTENT, points
+from dynabackend.planning.fusion.region import Region
+from dynabackend_codegen.ir.expr import TRUE
+from dynabackend_codegen.ir.index import Var, in_order
+
+
+def sorted_rows(
+    tensor: Computed, region: Region, reads: Sequence[Read], is_streamed: bool
+) -> list[Var] | str:
+    """Return the region's variables that count the tensor's rows, or why it cannot take them."""
+    env, ranks = tensor.env, tensor.ranks
+    own = {
+        tuple(i for v, i in zip(tensor.over, x.at, strict=True) if v not in ranks) for x in reads
+    }
+    (at, *others), rows = own, [var for var in tensor.over if var not in ranks]
+    found = region.live(var for index in at for var in in_order(index.free))
+    if region.is_closed:
+        return "a scatter, scan or matrix product takes no sort"
+    is_plain = all(read.mask is TRUE for read in reads) and not any(x.values for x in at)
+    if others or not is_plain or points(env, found) > points(env, rows):
+        return "its use would sort a row more than once"
+    terms = points(env, {*found, *(var for node in tensor.reductions for var in node.over)})
+    if not is_streamed and region.points > SHORT_EXTENT * max(terms, tensor.estimated_numel):
+        return "it is small beside the kernel that uses it"
+    return found
