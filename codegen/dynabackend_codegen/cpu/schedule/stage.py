@@ -30,6 +30,7 @@ class Stage:
     # If the stage is one product whose loops are in their final order, the variable of its lanes.
     product_lane: Var | None = None
     defers_epilogue: bool = False  # the product's innermost kept loop ends before the stores start
+    run: Var | None = None  # each tile converts its own rows, for these few terms at a time
 
     @property
     def name(self) -> str:

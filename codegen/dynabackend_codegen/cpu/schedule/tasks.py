@@ -14,6 +14,7 @@ from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, lane_of
 from dynabackend_codegen.cpu.schedule.products import packs_rows
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import Stage
+from dynabackend_codegen.cpu.schedule.tiling import FIRST_CACHE_BYTES
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dots import WORD_DOTS, is_dot
 from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, loops_of
@@ -153,6 +154,8 @@ class _TaskFinder:
             self.factors.get(node),
             self.stage.product_lane,
         )
+        if lane and self.stage.run in node.free and lane not in node.free:
+            return Task(node, user.loops, packs_along=self.stage.run)
         if node in self.conversions and not lane and self.mapping.lanes.isdisjoint(node.free):
             along = self._adjacent_variable(node)
         along = None if along in (*self.mapping.parallel, self.stage.outer_axis) else along
@@ -221,7 +224,10 @@ class _TaskFinder:
                 is_costly = cost > _KEEPING_COST or self._is_scattered(node, order[-1])
                 is_costly |= node in self.conversions and self._trips(skipped) >= _REUSES_OF_A_CAST
                 is_copy = isinstance(node, Load) or node in self.conversions
-                return is_costly and self._fits(node, stored, 16 * self.host.l2_bytes, is_copy)
+                room = FIRST_CACHE_BYTES if self._is_read_widely(node, user) else None
+                return is_costly and self._fits(
+                    node, stored, room or 16 * self.host.l2_bytes, is_copy
+                )
         if len(users) < 2:
             return None
         if cost <= _KEEPING_COST:
@@ -229,6 +235,11 @@ class _TaskFinder:
         shared = {*self.mapping.parallel, self.stage.outer_axis}
         inner = tuple(var for var in users[0].loops if var not in shared)
         return self._fits(node, inner, self.host.l2_bytes * max(1, cost / 30) / 2, False)
+
+    def _is_read_widely(self, node: Expr, user: Task) -> bool:
+        """Whether it is a half factor whose float32 copy the second cache would feed too slowly."""
+        is_half = node in self.conversions and node.operands[0].dtype.is_half
+        return is_half and self.host.vector_bits > 256 and any(map(user.binds, self.mapping.lanes))
 
     def _trips(self, loops: list[Var]) -> float:
         trips = 1.0
