@@ -122,6 +122,9 @@ class Loop(NamedTuple):
     count: Size  # it may depend on the counters of outer loops
     most: int | None = None  # it ends after so many rounds, if that is sooner
     is_reversed: bool = False  # the counter falls to 0
+    # A schedule's loop over chunks of rows has these. The last chunk may be shorter than the step.
+    step: int = 1
+    width: sympy.Symbol | None = None
 
     def rounds(self, size: Callable[[Size], int]) -> int:
         return max(min(size(self.count), self.most or size(self.count)), 0)

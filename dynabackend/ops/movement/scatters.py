@@ -20,6 +20,7 @@ from dynabackend.ops.movement.gathers import (
 )
 from dynabackend.ops.movement.joining import zeros
 from dynabackend.ops.movement.overlays import after_write
+from dynabackend.ops.movement.permutations import unpermuted
 from dynabackend.ops.operands import (
     BoundsCheck,
     guarded,
@@ -172,6 +173,8 @@ def scatter(x: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None 
     if reduce not in (None, "add"):
         raise Unsupported(f"no kernels scatter by {reduce!r}")
     (shape, update), dim = scatter_updates(x, dim, index, src), wrap_dim(dim, x.ndim)
+    if moved := unpermuted(x, dim, index, src):
+        return elementwise(_added, x, moved, strides=moved.strides) if reduce else moved
     has_one_in_each_row = x.ndim > 0 and list(shape) == views.replaced(x.shape, dim, 1)
     if isinstance(x, Computed) and has_one_in_each_row:
         return _one_in_each_row(x, dim, update, accumulate=reduce is not None)

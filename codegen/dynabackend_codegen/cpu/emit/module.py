@@ -59,7 +59,9 @@ class _KernelEmitter:
         self.module = Module()
         sweep = schedule.sweep
         self.axes = sweep.axes if sweep else ()
-        self.counters = sweep.counters if sweep else []
+        loops = dict.fromkeys(loop for stage in schedule.stages for loop in stage.loops)
+        self.widths = {loop.width: loop.step for loop in loops if loop.width}
+        self.counters = sweep.counters if sweep else [*(x.counter for x in loops), *self.widths]
         state = {b: held.rows * held.length for b, held in sweep.state.items()} if sweep else {}
         self.state = state if self.axes else {}  # what each task holds for itself
         self.temporaries = schedule.temporaries | ({} if self.axes else state)
@@ -109,9 +111,12 @@ class _KernelEmitter:
             loop = step.loop
             count = math.size(loop.count)
             count = math.minimum(count, integer(loop.most)) if loop.most else count
-            with builder.loop(integer(0), count, 1, loop.counter.name) as number:
+            with builder.loop(integer(0), count, loop.step, loop.counter.name) as number:
                 counter = math.sub(math.sub(count, one), number) if loop.is_reversed else number
                 self._bind(function, shared, loop.counter, counter)
+                if loop.width:
+                    width = math.minimum(math.sub(count, number), integer(loop.step))
+                    self._bind(function, shared, loop.width, width)
                 if not threaded:
                     self._prefetch_rounds(function, step)
                 self._steps(function, shared, step.body, threaded)
@@ -173,6 +178,7 @@ class _KernelEmitter:
         shared, values = Value("%shared", None), dict(zip(self.kernel.sizes, sizes, strict=True))
         function = _Function(self.module, self.kernel, shared, indirect=True)
         values |= {axis.width: axis.block for axis in self.axes if not is_static(axis.width)}
+        values |= self.widths
         # With constants for the sizes, the arithmetic that a kernel would do folds to numbers.
         math = Integers(function.builder, {symbol: integer(n) for symbol, n in values.items()})
         function.integers = math
@@ -232,7 +238,9 @@ class _KernelEmitter:
             for node in nest.nodes
             if isinstance(node, Argument)
         }
-        tools = Tools(builder, Instructions(builder, self.host, bool(self.counters)), self.host)
+        tools = Tools(
+            builder, Instructions(builder, self.host, bool(self.schedule.sweep)), self.host
+        )
         status = Status(builder, function.word_address(shared, _STATUS), self.kernel.faults)
         values = Values(tools, math, buffers, arguments, status)
         prefetcher = Prefetcher(stage.prefetches, builder, math, values.axes, buffers)
