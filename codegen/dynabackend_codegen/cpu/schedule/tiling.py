@@ -96,7 +96,10 @@ class Tiler:
         tiling, lane = self._tile_step(first, {}), next(iter(self.lanes & main.free), None)
         for node in (node for node in others if work[node] * _MINOR_SHARE >= work[main]):
             tiles = tiling.tiles | self._tile_step(self._step(node, bodies), tiling.tiles).tiles
-            times = [self._time(first, each, lane) for each in (tiling.tiles, tiles)]
+            own = (
+                {v: n for v, n in each.items() if v in main.free} for each in (tiling.tiles, tiles)
+            )
+            times = [self._time(first, each, lane) for each in own]
             if math.isinf(times[0]) or math.isfinite(times[1]):  # or the first would spill
                 tiling.tiles.update(tiles)
         return tiling
