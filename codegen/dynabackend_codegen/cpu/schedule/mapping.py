@@ -15,6 +15,7 @@ from dynabackend_codegen.cost.access import (
     is_near,
 )
 from dynabackend_codegen.cost.work import operation_cost
+from dynabackend_codegen.cpu.schedule.records import fields_of
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.cpu.schedule.tiling import Tiler, Tiling, copies, has_long_code, tile_sizes
@@ -23,7 +24,7 @@ from dynabackend_codegen.ir.dots import is_dot
 from dynabackend_codegen.ir.dtypes import F64
 from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var, in_order
-from dynabackend_codegen.ir.kernel import Nest
+from dynabackend_codegen.ir.kernel import Nest, Store
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import postorder
 
@@ -84,6 +85,7 @@ class _Mapper:
         self.sizes = sizes = setting.sizes
         self.host = host = setting.host
         self.choices = setting.choices
+        self.fields = fields_of(nest)
         floats = {
             node.dtype for node in nest.nodes if isinstance(node, Load) and node.dtype.is_float
         }
@@ -169,11 +171,16 @@ class _Mapper:
         extent, width = self.sizes.extent, self.width
         return math.prod(-(-extent(var) // width) if var in lanes else extent(var) for var in loops)
 
+    def _access_cost(self, access: Load | Store, lane: Var | None) -> float:
+        cost = access_cost(access.index, lane)
+        is_in_block = lane and access in self.fields and access.index.stride(lane) is not None
+        return min(cost, TRANSPOSE_COST) if is_in_block else cost
+
     def _cost(self, lanes: frozenset[Var]) -> float:
         total = 0.0
         for node in self.nest.nodes:
             if isinstance(node, Load):
-                cost = access_cost(node.index, lane_of(node.free, lanes)) - _HIDDEN_LOAD_COST
+                cost = self._access_cost(node, lane_of(node.free, lanes)) - _HIDDEN_LOAD_COST
             else:
                 cost = operation_cost(node)
             if node in (self.packed or ()) and lanes.isdisjoint(node.free):
@@ -192,7 +199,7 @@ class _Mapper:
                 total += waste * self._steps(loops_of(node), lanes)
         for store in self.nest.stores:
             lane = lane_of(store.over, lanes)
-            cost = access_cost(store.index, lane)
+            cost = self._access_cost(store, lane)
             if lane and is_near(lane.extent) and lane.extent < self.width:
                 cost += 0 if self.host.has_masked_memory else _MASKED_STORE_COST
             total += cost * self._steps(store.over, lanes)
