@@ -16,6 +16,7 @@ from dynabackend_codegen.cpu.schedule.loops import Loop, LoopTree, build_loops
 from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, choose_mapping
 from dynabackend_codegen.cpu.schedule.recurrences import divide_among_threads, on_one_thread
 from dynabackend_codegen.cpu.schedule.setting import Setting
+from dynabackend_codegen.cpu.schedule.sorting import LONGEST_NETWORK, sorting_stages
 from dynabackend_codegen.cpu.schedule.splitting import with_column_tasks, with_splits
 from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.cpu.schedule.staging import Stager, in_fixed_order
@@ -29,6 +30,7 @@ from dynabackend_codegen.ir.printing import format_loop
 from dynabackend_codegen.ir.sizes import Size, product
 from dynabackend_codegen.ir.state import Reducer
 from dynabackend_codegen.staging.names import labels
+from dynabackend_codegen.staging.networks import is_arranging, with_networks
 from dynabackend_codegen.staging.recurrences import Sweep
 from dynabackend_codegen.staging.scratch import Scratch
 
@@ -114,6 +116,7 @@ def space(kernel: Kernel, host: Host, machine: Machine) -> Space[Schedule]:
 def choose(kernel: Kernel, host: Host, machine: Machine, policy: Policy = by_cost) -> Schedule:
     """Return the schedule whose choices `policy` makes."""
     setting, scratch = Setting(Estimator(kernel.hints), host, machine, Choices(policy)), Scratch()
+    kernel = with_networks(kernel, LONGEST_NETWORK, setting.choices)
     sweep = divide_among_threads(kernel, setting, scratch) if kernel.recurrence else None
     nests = [*zip(sweep.nests, sweep.loops, strict=True)] if sweep else []
     in_tasks = len(nests) if sweep and sweep.axes else 0
@@ -123,6 +126,10 @@ def choose(kernel: Kernel, host: Host, machine: Machine, policy: Policy = by_cos
     scheduled: list[StageSchedule] = []
     for number, (nest, loops) in enumerate(nests):
         scope = setting.within(f"nest{number}") if nests[1:] else setting
+        if is_arranging(nest):
+            steps = sorting_stages(nest, scope, scratch)
+            scheduled += [replace(_schedule(x, own), loops=chunks) for x, own, chunks in steps]
+            continue
         is_alone = number < in_tasks
         stages = [on_one_thread(nest, scope)] if is_alone else Stager(scope, scratch).stages(nest)
         for stage, name in labels(stages, lambda stage: stage.name).items():
