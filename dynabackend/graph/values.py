@@ -23,7 +23,7 @@ from dynabackend.graph.tables import Table
 from dynabackend.shapes.env import SizeEnv
 from dynabackend.shapes.types import KERNEL_DTYPES, Shape, TensorType
 from dynabackend_codegen.ir.dtypes import DType
-from dynabackend_codegen.ir.expr import FALSE, TRUE, Expr, Mapper, Position, Reduce, const
+from dynabackend_codegen.ir.expr import FALSE, TRUE, Arranged, Expr, Mapper, Position, Reduce, const
 from dynabackend_codegen.ir.index import Index, Var, as_index
 from dynabackend_codegen.ir.interning import next_serial
 from dynabackend_codegen.ir.kernel import StoreMode
@@ -216,6 +216,9 @@ class Computed(Tensor):
         self.nodes = postorder([body])
         self.reads = [node for node in self.nodes if isinstance(node, Read)]
         self.reductions = [node for node in self.nodes if isinstance(node, Reduce)]
+        # The variables that run along a row that it sorts. All their values share the work of that.
+        arranged = (node for node in self.reductions if isinstance(node, Arranged))
+        self.ranks = {var for node in arranged for var in node.free - node.rows}
         self.is_frozen = bool(self.reads) and all(read.tensor.is_frozen for read in self.reads)
 
     def tabulate(self, table: Table) -> None:

@@ -240,7 +240,8 @@ class _Importer:
             return self.lowered[key]
         args, kwargs = self._on_one_device(node)
         if lowering.takes_context:
-            args = (replace(self.context, read_size=partial(self._read_size, node)), *args)
+            read_size, wanted = partial(self._read_size, node), _wanted(fx_node)
+            args = (replace(self.context, read_size=read_size, wanted=wanted), *args)
         try:
             result = lowering.function(*args, **kwargs)
         except (Unsupported, RecursionError):
@@ -266,8 +267,7 @@ class _Importer:
 
         context = replace(self.context, read_size=partial(self._read_size, node))
         lowering = ScanLowering(context, self.graph.constants, import_body, self.is_functional)
-        wanted = {user.args[1] for user in fx_node.users if user.users}
-        return self._add(node, Route.LOWERED, lowering.run(node, wanted))
+        return self._add(node, Route.LOWERED, lowering.run(node, _wanted(fx_node)))
 
     def _unshared(self, value: Any, node: Node) -> Any:
         if isinstance(value, Tensor) and value.base.serial < node.serial:
@@ -336,6 +336,11 @@ class _Importer:
             )
         self.updates[target] = self._add(node, Route.LOWERED, value)
         return target
+
+
+def _wanted(fx_node: fx.Node) -> set[Any]:
+    """Return the positions of those of an op's several results that are used."""
+    return {x.args[1] for x in fx_node.users if x.target is operator.getitem and x.users}
 
 
 def _is_checked_nonnegative(fx_node: fx.Node) -> bool:

@@ -63,9 +63,9 @@ def own_work(tensor: Computed, machine: Machine) -> float:
     ) / group_size(tensor)
 
 
-def group_size(tensor: Tensor) -> int:
+def group_size(tensor: Computed) -> int:
     """Return how many elements of a tensor are computed together."""
-    return len(tensor.table.entries) if tensor.table else 1
+    return len(tensor.table.entries) if tensor.table else points(tensor.env, tensor.ranks) or 1
 
 
 def call_work(node: Node) -> Work:

@@ -10,6 +10,7 @@ from dynabackend.planning.analysis import Analysis
 from dynabackend.planning.costs import ProducerCost, is_short, nbytes, points
 from dynabackend.planning.fusion.parallel_axes import can_narrow, evaluations, narrowed
 from dynabackend.planning.fusion.region import Region
+from dynabackend.planning.fusion.sorting import sorted_rows
 from dynabackend.shapes.layout import memory_order
 from dynabackend_codegen.cost.estimate import LAUNCH, NOTHING, Work, reading, round_trip, seconds
 from dynabackend_codegen.cost.machine import Machine
@@ -49,6 +50,11 @@ class Candidate:
         """Return the cost of computing the tensor in `region`, or raise a `Refusal`."""
         tensor, machine, env = self.tensor, self.machine, self.tensor.env
         self._check_room(region, reads)
+        if tensor.ranks:
+            if isinstance(rows := sorted_rows(tensor, region, reads, self.is_streamed), str):
+                raise Refusal(rows)
+            once = Work(tensor.estimated_numel * self.producer.work)
+            return Inlining(seconds(once + reading(self.producer.bytes_read), machine), rows)
         axes, spent = region.parallel, NOTHING
         for read in reads:
             used = set(region.live(read.free))

@@ -178,7 +178,7 @@ class _Planner:
                 plans[region] = candidate.inlining(region, reads)
             except Refusal as reason:
                 refusal = refusal or str(reason)
-        copies = sum(map(len, uses.values()))
+        copies = len(uses) if tensor.ranks else sum(map(len, uses.values()))
         if copies > 1 and has_long_reduction(tensor) and tensor not in analysis.pairwise:
             refusal = refusal or "it is a reduction with several uses"
         inlined = Choice.RECOMPUTE if copies > 1 else Choice.INLINE
@@ -353,7 +353,7 @@ class _Planner:
             has_long_reduction(tensor)
             and region.points > machine.serial_points
             and points(self.env, region.parallel) < machine.fewest_tasks
-            and not (region.is_closed or region in self.split_by_target)
+            and not (region.is_closed or region in self.split_by_target or tensor.ranks)
         ):
             region.take_axes_from(read, machine.fewest_tasks)
         self._wait_for_unknowns(tensor, region.place)

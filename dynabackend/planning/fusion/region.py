@@ -132,6 +132,8 @@ class Region:
         variables = dict(zip(tensor.over, read.at, strict=True))
         used = self.live(read.free)
         taken = {*used, *self.axes_around(read)}
+        if tensor.ranks:  # all reads of a sorted row bind the same variable, whatever their ranks
+            taken = {v for x in tensor.over if x not in tensor.ranks for v in variables[x].free}
         bound: dict[tuple[Var, ...], tuple[Var, ...]] = {}
         for reduction in {node.over: node for node in tensor.reductions}.values():
             extents = [var.extent for var in reduction.over]
