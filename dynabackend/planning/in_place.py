@@ -167,5 +167,5 @@ def _reads_only_what_it_writes(region: Region, old: Tensor, new: Tensor) -> bool
     def final(at: tuple[Index, ...]) -> list[Index]:
         return [index.substitute(region.renames) for index in at]
 
-    written = final(region.stores[new].at)
-    return all(final(read.at) == written for read in region.loads.get(old, ()))
+    written = [final(write.at) for tensor, write in region.writes() if tensor is new]
+    return all(final(read.at) in written for read in region.loads.get(old, ()))
