@@ -35,6 +35,7 @@ from dynabackend_codegen.gpu.schedule.skipping import (
     clear_of_mask,
     find_bounds,
 )
+from dynabackend_codegen.gpu.schedule.sorting import LONGEST_NETWORK, plan_sorting
 from dynabackend_codegen.gpu.schedule.stages import (
     Chunking,
     LoopMapping,
@@ -56,6 +57,7 @@ from dynabackend_codegen.ir.kernel import Kernel, Nest, Store
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 from dynabackend_codegen.staging.names import label, labels
+from dynabackend_codegen.staging.networks import is_arranging, with_networks
 from dynabackend_codegen.staging.partials import save_partials
 from dynabackend_codegen.staging.scans import in_chunks, scanned_variable
 from dynabackend_codegen.staging.scratch import Scratch, spanned
@@ -81,19 +83,23 @@ def space(kernel: Kernel, sizes: SizeClass, gpu: Hardware) -> Space[Schedule]:
 def choose(kernel: Kernel, sizes: SizeClass, gpu: Hardware, policy: Policy = by_cost) -> Schedule:
     """Return the schedule whose choices `policy` makes."""
     choices, scratch = Choices(policy), Scratch()
+    kernel = with_networks(kernel, LONGEST_NETWORK, choices)
     sweep, rounds, nests = None, list[Stage](), kernel.nests
     if kernel.recurrence:
         sweep, rounds = plan_recurrence(kernel, sizes, gpu, scratch, choices)
         nests = sweep.after
+
+    def plan(nest: Nest, sizes: SizeClass, scope: Choices) -> list[Stage]:
+        if is_arranging(nest):
+            return plan_sorting(nest, sizes, gpu, scratch, scope, plan)
+        planner = _Planner(sizes, gpu, scratch, scope)
+        parts = widen_additions(rewrites.prepare(nest, sizes, gpu.tensor_cores, scope), scratch)
+        return [stage for part in parts for stage in planner.plan_in_place(part)]
+
     stages: list[Stage] = []
     for number, nest in enumerate(nests):
         name = f"{'after' if sweep else 'nest'}{number}"
-        scope = choices.within(name) if sweep or nests[1:] else choices
-        planner = _Planner(sizes, gpu, scratch, scope)
-        for part in widen_additions(
-            rewrites.prepare(nest, sizes, gpu.tensor_cores, scope), scratch
-        ):
-            stages += planner.plan_in_place(part)
+        stages += plan(nest, sizes, choices.within(name) if sweep or nests[1:] else choices)
     used = {buffer for stage in (*rounds, *stages) for buffer, _ in stage.accesses}
     lengths = {buffer: n for buffer, n in scratch.lengths.items() if buffer in used}
     launches = join(stages, gpu.machine, choices)
