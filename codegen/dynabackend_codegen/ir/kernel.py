@@ -14,7 +14,7 @@ import sympy
 
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.expr import Argument, Buffer, Check, Expr, Fault, Load, Reduce
-from dynabackend_codegen.ir.index import Index, Var
+from dynabackend_codegen.ir.index import Index, Indirect, Var, linear
 from dynabackend_codegen.ir.sizes import Size, is_nonnegative, normal
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 
@@ -60,11 +60,12 @@ class Store:
             var for var in self.over if var not in direct or self.index.stride(var) is None
         )
 
-    def is_partitioned_by(self, var: Var) -> bool:
-        """Return whether the index gives `var` back, so that its steps write apart."""
-        step = dict(self.index.terms).get(var)
+    def is_partitioned_by(self, atom: Var | Indirect) -> bool:
+        """Return whether the index gives `atom` back, so that its values write apart."""
+        step = dict(self.index.terms).get(atom)
+        count = atom.extent if isinstance(atom, Var) else atom.limit
         is_rising = step is not None and is_nonnegative(step - 1)
-        return is_rising and (self.index // step) % var.extent is var.index
+        return is_rising and (self.index // step) % count is linear([(atom, 1)])
 
     def rewritten(self, new: Rewriter) -> Store:
         index, value, over = new.index(self.index), new.expr(self.value), new.bound(self.over)

@@ -14,6 +14,7 @@ from dynabackend_codegen.cpu.emit.builder import Builder, Module, Value
 from dynabackend_codegen.cpu.emit.instructions import Instructions
 from dynabackend_codegen.cpu.emit.loops import Emitter
 from dynabackend_codegen.cpu.emit.memory import Pointers
+from dynabackend_codegen.cpu.emit.owners import OwnerEmitter
 from dynabackend_codegen.cpu.emit.prefetcher import Prefetcher, prefetch_run
 from dynabackend_codegen.cpu.emit.ranges import Share, iterations
 from dynabackend_codegen.cpu.emit.values import RUN_AGAIN, Status, Values
@@ -200,8 +201,9 @@ class _KernelEmitter:
         function.symbols |= {x: function.word(shared, self.places[x], I64) for x in self.counters}
         emitter = self._emitter(function, shared, stage)
         builder, loops = function.builder, emitter.tree.parallel
-        total = iterations(loops, function.integers)
-        is_parallel = threaded and bool(loops)
+        owned, math = stage.stage.owned, function.integers
+        total = math.size(owned.limit) if owned else iterations(loops, math)
+        is_parallel = threaded and bool(loops or owned)
         arrays = [array for each in emitter.arrays.values() for array in each]
         shares: AbstractContextManager[Share]
         if not is_parallel:
@@ -244,7 +246,9 @@ class _KernelEmitter:
         status = Status(builder, function.word_address(shared, _STATUS), self.kernel.faults)
         values = Values(tools, math, buffers, arguments, status)
         prefetcher = Prefetcher(stage.prefetches, builder, math, values.axes, buffers)
-        return Emitter(stage, tools, math, values, prefetcher)
+        return (OwnerEmitter if stage.stage.owned else Emitter)(
+            stage, tools, math, values, prefetcher
+        )
 
 
 def _in_loops(stages: Sequence[StageSchedule]) -> Steps:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from dynabackend_codegen.ir.expr import Buffer, Fault
-from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.index import Indirect, Var
 from dynabackend_codegen.ir.kernel import Nest
 from dynabackend_codegen.staging.names import label
 from dynabackend_codegen.staging.skipping import Skipping
@@ -27,6 +27,7 @@ class Stage:
     skipping: Skipping | None = None
     switch: Buffer | None = None  # it holds 1 for as long as `skipping` is on
     enclosing: tuple[Var, ...] = ()  # every thread runs these loops, around the parallel ones
+    owned: Indirect | None = None  # threads share out the values of this index of a scatter instead
     # If the stage is one product whose loops are in their final order, the variable of its lanes.
     product_lane: Var | None = None
     defers_epilogue: bool = False  # the product's innermost kept loop ends before the stores start

@@ -1,0 +1,85 @@
+"""Divides a scan or a scatter among threads, although some of its loops must run in order."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import takewhile
+
+from dynabackend_codegen.cost.work import MEMORY_ACCESS_COST
+from dynabackend_codegen.cpu.schedule.setting import Setting
+from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, Stage
+from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.expr import Reduce, Scan, const, load
+from dynabackend_codegen.ir.index import Indirect, Var
+from dynabackend_codegen.ir.kernel import Nest, Store, StoreMode
+from dynabackend_codegen.ir.sizes import is_static, normal, product
+from dynabackend_codegen.ir.traversal import postorder
+from dynabackend_codegen.staging.names import label
+from dynabackend_codegen.staging.scratch import Scratch
+
+_WIDE_ROW_BYTES = 1024  # the prefetcher takes a narrower row's lines from the threads beside it
+_GAP = 64  # in elements, between the copies of a result
+_UPDATES_FOR_A_COPY = 4  # each element of each copy takes at least so many updates on average
+_WORK_FOR_AN_INDEX = 2  # an update takes at least this many times as long as finding its place
+
+
+def ordered_stages(nest: Nest, setting: Setting, scratch: Scratch) -> list[Stage]:
+    (store,), sizes = nest.stores, setting.sizes
+    bound = {var for node in nest.nodes if isinstance(node, Reduce) for var in node.over}
+    shared = {var for var in store.colliding if not store.is_partitioned_by(var)}
+    apart = set(nest.parallel) - bound - shared
+    plain = Stage(replace(nest, parallel=tuple(takewhile(apart.__contains__, store.over))))
+    if sizes.points(plain.nest.parallel) >= setting.machine.fewest_tasks:
+        return [plain]
+    work = sizes.work(nest.nodes) + sizes.points(store.over) * 2 * MEMORY_ACCESS_COST
+    is_long = store.colliding and work >= setting.machine.parallel_work
+    if is_long and (stages := _in_copies(store, setting, scratch)):
+        return stages
+    *others, last = store.over
+    is_plain = not any(isinstance(node, Reduce | Scan) for node in nest.nodes)
+    is_wide = sizes.extent(last) * store.buffer.dtype.itemsize >= _WIDE_ROW_BYTES
+    if is_wide and last in apart and store.index.stride(last) == 1 and is_plain:
+        return [Stage(replace(nest, parallel=(last,)), enclosing=tuple(others))]
+    for atom, _ in store.index.terms if shared else ():
+        if isinstance(atom, Indirect) and atom.free and store.is_partitioned_by(atom):
+            finding = postorder(atom.values)
+            pays = work > _WORK_FOR_AN_INDEX * sizes.work(finding)
+            is_simple = not any(isinstance(node, Reduce | Scan) for node in finding)
+            if is_simple and setting.choices.flag(f"{label(store)}.owners", pays):
+                return [Stage(replace(nest, parallel=()), owned=atom)]
+    return [plain]
+
+
+def _in_copies(store: Store, setting: Setting, scratch: Scratch) -> list[Stage] | None:
+    """Add each part of the updates to a result of its own, if the result is far smaller than they.
+
+    The number of parts depends on the sizes and the host, and not on the number of threads.
+    """
+    sizes, dtype, atoms = setting.sizes, store.buffer.dtype, [x for x, _ in store.index.terms]
+    if store.mode is not StoreMode.ADD or not all(isinstance(x, Var | Indirect) for x in atoms):
+        return None
+    length = product(x.extent if isinstance(x, Var) else x.limit for x in atoms)  # type: ignore[union-attr]
+    is_dense = store.index.bounds() == (0, normal(length - 1))
+    if not (is_dense and all(map(store.is_partitioned_by, atoms))) or dtype.itemsize < 4:  # type: ignore[arg-type]
+        return None
+    cores = min(setting.host.cores, MANY_TASKS)
+    count = min(
+        cores, sizes.points(store.over) // (_UPDATES_FOR_A_COPY * (sizes.size(length) + _GAP))
+    )
+    count *= count >= max(min(cores, setting.machine.fewest_tasks), 2)
+    if not (count := setting.choices.take(f"{label(store)}.parts", count, lambda: (0, 2, 3, 8))):
+        return None
+    stride = (-(-length // _GAP) + 1) * _GAP if is_static(length) else normal(length + _GAP)
+    copies = scratch.allot(f"partial_{label(store)}", dtype, normal(count * stride))
+    part, place = Var(count, "part"), Var(length, "place")
+    start = Store(copies, part.index * stride + place.index, const(-0.0, dtype), (part, place))
+    update = Store(
+        copies, part.index * stride + store.index, store.value, (part, *store.over), store.mode
+    )
+    total = Reduce(reducers.SUM, (part,), (load(copies, start.index),), False)
+    end = Store(store.buffer, place.index, load(store.buffer, place.index) + total, (place,))
+    return [
+        Stage(Nest((start,), (part, place))),
+        Stage(Nest((update,), (part,)), max(store.colliding, key=sizes.extent), part),
+        Stage(Nest((end,), (place,))),
+    ]
