@@ -42,6 +42,7 @@ class Facts:
         }
         self.forms = {node: self._form(node) for node in self._results}
         self._live = set(self._analysis.tensors)
+        self._in_memory = self._live - self._analysis.unpacked
         self.pairwise = {
             node
             for node, results in self._results.items()
@@ -113,7 +114,7 @@ class Facts:
         read = {each.tensor for x in products for each in x.reads}
         if not any(isinstance(x, Assembled) and x in own for x in read):
             # A product with gathered weights reads them where they are.
-            is_read = lambda node: all(x.base in self._live for x in self._results[node])
+            is_read = lambda node: all(x.base in self._in_memory for x in self._results[node])
             return [*filter(is_read, call.all_input_nodes)]
         return [n for n in call.all_input_nodes if any(x.base in read for x in self._results[n])]
 

@@ -11,6 +11,8 @@ from dynabackend.errors import Unsupported
 from dynabackend.graph.graph import Graph, Node, Route, leaves, tensors_in
 from dynabackend.graph.recurrence import Place, Recurrence, Round
 from dynabackend.graph.values import Opaque, Tensor
+from dynabackend.ops.movement.determinism import assembled_for, must_not_race
+from dynabackend.ops.movement.groups import FromMemory
 from dynabackend.ops.recurrence import operators
 from dynabackend.ops.recurrence.bodies import ancestors, outputs_of
 from dynabackend.ops.recurrence.scans import Scan, run_rescan, run_scan
@@ -89,6 +91,9 @@ class ScanLowering:
         for call in graph.calls:
             if call.op is not aten._assert_tensor_metadata.default:
                 raise Unsupported(f"its body calls {call.op_name}: {call.reason or 'a library'}")
+        for x in (x for node in graph.nodes for x in assembled_for(node, node.result)):
+            if isinstance(x, FromMemory) or must_not_race(self._context, x):
+                raise Unsupported("its body has a product over groups of rows")
         if not all(isinstance(x, Tensor) and x.device == loop.device for x in graph.outputs):
             raise Unsupported("its body returns something other than tensors on one device")
         factors = tensors_in([node.args for node in graph.nodes if node.op in LIBRARY_OPS])

@@ -17,9 +17,20 @@ from dynabackend.shapes.layout import (
 from dynabackend.shapes.types import Shape
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import I64
-from dynabackend_codegen.ir.expr import TRUE, Expr, Fault, apply, check, less, position, where
+from dynabackend_codegen.ir.expr import (
+    TRUE,
+    Check,
+    Expr,
+    Fault,
+    apply,
+    check,
+    less,
+    position,
+    where,
+)
 from dynabackend_codegen.ir.index import Index
 from dynabackend_codegen.ir.sizes import Size, normal
+from dynabackend_codegen.ir.traversal import Rewriter
 
 
 def require_shape(x: Tensor, shape: Sequence[Size]) -> None:
@@ -69,6 +80,11 @@ def guarded(value: Expr, size: Size) -> tuple[Index, Expr]:
 def require_indexable(x: Tensor, size: Size) -> None:
     if not x.env.at_most(1, size):
         raise Unsupported("the indexed dim is empty")
+
+
+def without_checks(value: Expr) -> Expr:
+    """Return a formula that reports no fault. Planning gives lost checks kernels of their own."""
+    return Rewriter(after=lambda node: node.value if isinstance(node, Check) else node).expr(value)
 
 
 class BoundsCheck:

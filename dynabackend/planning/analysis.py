@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 
 from dynabackend.graph.graph import Graph, Node, Route, tensors_in
 from dynabackend.graph.values import Assembled, Computed, Stored, Tensor
+from dynabackend.ops.movement.groups import FromMemory
 from dynabackend.ops.registry import Context
 from dynabackend.planning.budget import Budget
 from dynabackend.planning.calls import choose_calls
 from dynabackend.planning.contraction import Contraction
 from dynabackend.planning.decision import Choice, Decision
 from dynabackend.planning.dots import allow_dots
+from dynabackend.planning.grouping import group_products
 from dynabackend.planning.layouts import move_channels, set_type
 from dynabackend.planning.packing import pack_operands
 from dynabackend.planning.pairwise import Pairwise
@@ -46,9 +48,14 @@ def analyse(graph: Graph, context: Context) -> Analysis:
     found = Analysis(Budget(graph.env, context.options.memory_budget))
     _survey(graph, found)
     graph.env.ranges = suited_ranges(graph.env, found.tensors)
+    if grouped := group_products(found.tensors, found.required, found.absorbed, context):
+        found.decisions += grouped
+        _survey(graph, found)
     # Calls are priced against kernels in their best layouts, which a call then constrains.
     found.former_types = move_channels(found.tensors, found.required, context)
-    found.decisions += choose_calls(found.tensors, found.required, context)
+    rewritten = {x.origin for x in found.tensors if isinstance(x, FromMemory)}
+    as_lowered = [x for x in found.tensors if x.origin not in rewritten]
+    found.decisions += choose_calls(as_lowered, found.required, context)
     if _call_libraries(found.decisions):
         _survey(graph, found)
     if patches := make_patches(graph, found.tensors, context):
@@ -86,8 +93,8 @@ def _route(graph: Graph, found: Analysis, context: Context) -> list[Contraction]
                 tiled.append(each)
                 found.gemms.add(each.tensor)
                 largest = max((x.tensor for x in each.operands), key=lambda x: x.estimated_numel)
-                if isinstance(largest, Computed) and router.is_unpacked(largest):
-                    found.unpacked.add(largest)
+                for formula in router.unpacking(largest):
+                    found.unpacked.add(formula)
         is_layer = context.is_training and router.is_hidden_layer(tensor)
         if isinstance(tensor, Computed) and not (is_layer or tensor in found.gemms):
             found.pairwise.add(tensor)
@@ -113,6 +120,8 @@ def _survey(graph: Graph, found: Analysis) -> None:
             sources = {read.tensor for read in tensor.reads} - live
             live |= sources
             pending += sources
+        for read in tensor.reads if isinstance(tensor, FromMemory) else ():
+            required.setdefault(read.tensor, "a product over groups of rows reads it from memory")
     found.required, found.tensors = required, sorted(live, key=lambda tensor: tensor.serial)
 
 

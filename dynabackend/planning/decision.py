@@ -20,6 +20,7 @@ class Choice(enum.StrEnum):
     KERNEL = "own kernel"  # an op keeps its lowering, and is not called through ATen
     LIBRARY = "library"
     PATCH = "patch"  # only the changed elements of a tensor are written
+    GROUPED = "grouped rows"  # rows are sorted by the matrix that an index picks for them
     SPARSE = "chosen elements"  # sums visit only the elements that a selection chose
 
 

@@ -177,7 +177,7 @@ class Router:
             reason = "it is recomputed in another graph, and must have the same bits there"
             return {Choice.FUSE: fused, Choice.GEMM: reason, Choice.LIBRARY: reason}
         gemm = (
-            ours + loading + writing + total(storing[x] for x in storing if not self.is_unpacked(x))
+            ours + loading + writing + total(storing[x] for x in storing if not self.unpacking(x))
         )
         if machine.matrix_units:  # a tiled kernel then starts and loads as the library's does
             gemm += CALL + packing
@@ -189,10 +189,11 @@ class Router:
         idle = "it has nothing to gain by that"
         return {Choice.GEMM: gemm, Choice.LIBRARY: library, Choice.FUSE: fused if gains else idle}
 
-    def is_unpacked(self, tensor: Tensor) -> bool:
-        """Return whether a tensor is made element by element from far fewer bytes in memory."""
+    def unpacking(self, tensor: Tensor) -> list[Computed]:
+        """Return the formulas that make a tensor from far fewer bytes in memory, if they do."""
         machine = self._context.machine(tensor.device)
         pending, sources, work = [tensor], set[Tensor](), 0.0
+        formulas = []
         while pending and work < _MOST_UNPACKING:
             each = pending.pop()
             if (
@@ -202,12 +203,13 @@ class Router:
             ):
                 sources.add(each)
             elif each.reductions or each in self._pairwise:
-                return False
+                return []
             else:
+                formulas.append(each)
                 work += own_work(each, machine) + 0.5
                 pending += {read.tensor for read in each.reads}
         stored = sum(each.estimated_numel * each.dtype.itemsize for each in sources)
-        return not pending and stored < 0.75 * tensor.estimated_numel * tensor.dtype.itemsize
+        return formulas if not pending and stored < 0.75 * nbytes(tensor) else []
 
 
 def _quickest(options: Options) -> Choice:

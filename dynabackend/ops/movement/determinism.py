@@ -9,17 +9,25 @@ import torch
 from dynabackend.errors import Unsupported
 from dynabackend.graph.graph import Node, tensors_in
 from dynabackend.graph.values import Assembled, Computed, Write
+from dynabackend.ops.products.gathered import scattered_products
 from dynabackend.ops.registry import Context
 from dynabackend_codegen.ir.kernel import Store, StoreMode
 
 
 def check_determinism(context: Context, node: Node, result: object) -> None:
     """Refuse a lowering whose `result` could vary between runs, if determinism is required."""
-    if torch.are_deterministic_algorithms_enabled() and any(
-        context.machine(tensor.device).writes_race and any(map(depends_on_order, tensor.writes))
-        for tensor in _assembled_for(node, result)
+    for tensor in (
+        assembled_for(node, result) if torch.are_deterministic_algorithms_enabled() else ()
     ):
-        raise Unsupported("its writes may collide, and deterministic algorithms are required")
+        # Planning turns a scatter of outer products into a sum for each group of rows.
+        if must_not_race(context, tensor) and not scattered_products(tensor, node.epoch):
+            raise Unsupported("its writes may collide, and deterministic algorithms are required")
+
+
+def must_not_race(context: Context, tensor: Assembled) -> bool:
+    """Return whether a tensor's writes race as they are, although determinism is required."""
+    races = context.machine(tensor.device).writes_race and any(map(depends_on_order, tensor.writes))
+    return races and torch.are_deterministic_algorithms_enabled()
 
 
 def depends_on_order(write: Write | Store) -> bool:
@@ -29,7 +37,7 @@ def depends_on_order(write: Write | Store) -> bool:
     return write.mode not in (StoreMode.ONCE, StoreMode.MAX)
 
 
-def _assembled_for(node: Node, result: object) -> Iterator[Assembled]:
+def assembled_for(node: Node, result: object) -> Iterator[Assembled]:
     """Yield the `Assembled` tensors that the node's lowering made, even those behind a cast."""
     pending, seen = [tensor.base for tensor in tensors_in(result)], set()
     while pending:

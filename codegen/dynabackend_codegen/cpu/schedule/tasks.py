@@ -255,7 +255,9 @@ class _TaskFinder:
         lane = lane_of(node.free, self.mapping.lanes)
         if not isinstance(node, Load) or lane in (None, innermost):
             return False
-        step = self.sizes.size(node.index.stride(innermost) or 0)
+        if (stride := node.index.stride(innermost)) is None:
+            return any(innermost in value.free for value in node.index.values)
+        step = self.sizes.size(stride)
         return step > self.mapping.width * self.mapping.tiles.get(lane, 1)  # type: ignore[arg-type]
 
     def _fits(self, node: Expr, stored: tuple[Var, ...], limit: float, is_copy: bool) -> bool:
