@@ -25,11 +25,11 @@ from dynabackend.capture.old_torch import mend_for_old_torch
 from dynabackend.capture.repeats.outline import Outline, outline_of
 from dynabackend.capture.repeats.samples import Mismatch
 from dynabackend.capture.rolling.rewriting import with_rolled_loops
-from dynabackend.capture.screening import screen
-from dynabackend.errors import TracingFailed
+from dynabackend.capture.screening import screen, screen_backward, tracing_kernels
+from dynabackend.errors import LeftToEager, TracingFailed
 from dynabackend.importing.importer import FIRST_SAVED
 from dynabackend.importing.splitting import split_complex
-from dynabackend.ops.registry import DECOMPOSITIONS, TRACING_KERNELS
+from dynabackend.ops.registry import DECOMPOSITIONS
 from dynabackend.runtime.aten_graph import TracedGraph
 from dynabackend.runtime.executable import Run
 from dynabackend.torch_api import aot, core, wrappers
@@ -69,6 +69,8 @@ def trace(
     with wrappers.recording_wrappers() as recorded:
         compiled = tracer.run(with_rolled_loops(module), examples)
     graphs, runs, inference = tracer.graphs, tracer.runs, tracer.graphs.get("inference")
+    if backward := graphs.get("backward"):
+        screen_backward(backward.module)
     function = None if inference else wrappers.compiled_function(earlier)
     metadata = tracer.metadata or (function and function.metadata)
     calling = None
@@ -161,7 +163,7 @@ class _Tracer:
         lowering = aot.config.patch(
             force_non_lazy_backward_lowering=True, force_autograd_cache=False
         )
-        kernels = python_kernels(TRACING_KERNELS)
+        kernels = python_kernels(tracing_kernels(examples))
         try:
             with (
                 lowering,
@@ -171,7 +173,7 @@ class _Tracer:
                 keeping_python_arithmetic(),
             ):
                 return self._trace_outline(module, examples) or self._trace(module, examples)
-        except aot.HANDLED_BY_DYNAMO:
+        except (LeftToEager, *aot.HANDLED_BY_DYNAMO):
             raise
         except Exception as error:
             cause = f"{type(error).__name__}: {error}".partition("\n")[0]
