@@ -101,8 +101,9 @@ def packs_rows(row: Expr, total: Reduce, lane: Var, setting: Setting) -> bool:
 def _term_bytes(factor: Expr, total: Reduce, setting: Setting) -> int:
     """Return the least distance between two terms of a factor."""
     largest = max(_loads(factor), key=lambda node: setting.sizes.points(node.free))
-    steps = (abs(setting.sizes.size(largest.index.stride(var) or 0)) for var in total.over)
-    return min(steps) * largest.dtype.itemsize
+    strides = [x for x in map(largest.index.stride, total.over) if x is not None]
+    steps = (abs(setting.sizes.size(stride)) * largest.dtype.itemsize for stride in strides)
+    return min(steps, default=2 * _FAR_BYTES * bool(largest.index.values))  # or they are gathered
 
 
 def _loads(factor: Expr) -> list[Load]:

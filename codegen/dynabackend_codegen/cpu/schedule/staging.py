@@ -14,6 +14,7 @@ from itertools import takewhile
 
 from dynabackend_codegen.cost.work import MEMORY_ACCESS_COST
 from dynabackend_codegen.cpu.schedule.products import block_product
+from dynabackend_codegen.cpu.schedule.scatters import ordered_stages
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, SKIPPED_TOO_MUCH, Stage
 from dynabackend_codegen.cpu.schedule.words import in_words
@@ -35,7 +36,6 @@ from dynabackend_codegen.staging.softmax import Rules, in_one_pass
 
 _FEWEST_TASKS = 8
 LONG_ROW = 1 << 15  # an idle core is worth the extra passes over the parts of such a row
-_CACHE_LINE = 64
 _MOST_PARTIAL_RESULTS = 1 << 21
 # Accumulators for this many columns fit in registers.
 _REGISTER_COLUMNS = 128
@@ -95,7 +95,7 @@ class Stager:
         if is_fixed and sizes.work(nest.nodes) + stored < self._parallel_work:
             return [Stage(replace(nest, parallel=()))]
         if any(s.colliding for s in nest.stores) or any(isinstance(n, Scan) for n in nest.nodes):
-            return self._scan_in_chunks(nest) or [self._ordered_stage(nest)]
+            return self._scan_in_chunks(nest) or ordered_stages(nest, self._setting, self._scratch)
         if blocked := block_product(nest, self._setting.within(label(nest.stores[0]))):
             return self._product_stages(blocked)
         parallel, outer_axis = self._choose_parallel(nest)
@@ -138,22 +138,6 @@ class Stager:
             return None
         nests = in_chunks(nest, along, step, self._scratch)
         return [Stage(each, blocks=frozenset(each.parallel[-1:])) for each in nests]
-
-    def _ordered_stage(self, nest: Nest) -> Stage:
-        """Return the stage of a scan or a scatter, some of whose loops must run in order."""
-        (store,), sizes = nest.stores, self._sizes
-        bound = {var for node in nest.nodes if isinstance(node, Reduce) for var in node.over}
-        shared = {var for var in store.colliding if not store.is_partitioned_by(var)}
-        apart = set(nest.parallel) - bound - shared
-        leading = tuple(takewhile(apart.__contains__, store.over))
-        *others, last = store.over
-        is_plain = not any(isinstance(node, Reduce | Scan) for node in nest.nodes)
-        if is_plain and sizes.points(leading) < _FEWEST_TASKS and last in apart:
-            # Threads then share out the columns, if that leaves them few cache lines in common.
-            lines, ragged = divmod(sizes.extent(last) * store.buffer.dtype.itemsize, _CACHE_LINE)
-            if store.index.stride(last) == 1 and lines >= (16 if ragged else 4):
-                return Stage(replace(nest, parallel=(last,)), enclosing=tuple(others))
-        return Stage(replace(nest, parallel=leading))
 
     def _choose_parallel(self, nest: Nest) -> tuple[tuple[Var, ...], Var | None]:
         sizes, parallel = self._sizes, nest.parallel
