@@ -18,6 +18,7 @@ from benchmarks.harness.step import Step
 from benchmarks.workloads import Workload, select
 from dynabackend.backend import backend
 from dynabackend.graph.graph import tensors_in
+from dynabackend.graph.values import Tensor
 from dynabackend.pipeline import Compilation
 from dynabackend.planning.plan import Launch
 from dynabackend.targets.gpu import TritonKernel
@@ -52,22 +53,26 @@ def gpu_kernels(compilations: Sequence[Compilation]) -> dict[Launch, GpuKernel]:
     }
 
 
-def elements(shape: Sequence[int], strides: Sequence[int]) -> int:
+def elements(tensor: Tensor) -> int:
     """How many a tensor has in memory: broadcast dimensions do not count."""
-    return math.prod(n for n, step in zip(shape, strides, strict=True) if step)
+    sizes = (n for n, step in zip(tensor.shape, tensor.strides, strict=True) if step != 0)
+    return math.prod(map(tensor.env.estimate, sizes))
 
 
 def our_counts(compilations: Sequence[Compilation]) -> Counts:
     counts = Counts()
-    for launch, kernel in gpu_kernels(compilations).items():
-        counts.launches += kernel.launch_count
-        lengths = [elements(tensor.shape, tensor.strides) for tensor in launch.tensors]
-        counts.bytes += kernel.bytes_moved(launch.sizes, lengths)
-    for compilation in compilations:
-        for call in compilation.plan.graph.calls:
-            operands = tensors_in((call.args, call.kwargs, call.result))
-            counts.launches += 1
-            counts.bytes += sum(elements(t.shape, t.strides) * t.dtype.itemsize for t in operands)
+    kernels = gpu_kernels(compilations)
+    for plan in (each.plan for each in compilations):
+        for step, runs in plan.runs.items():
+            if isinstance(step, Launch):
+                kernel, sizes = kernels[step], [*map(plan.graph.env.estimate, step.sizes)]
+                lengths = [elements(tensor) for tensor in step.tensors]
+                counts.launches += runs * kernel.launch_count
+                counts.bytes += runs * kernel.bytes_moved(sizes, lengths)
+            else:
+                operands = tensors_in((step.args, step.result))
+                counts.launches += runs
+                counts.bytes += runs * sum(elements(x) * x.dtype.itemsize for x in operands)
     return counts
 
 

@@ -16,7 +16,7 @@ from triton.compiler import ASTSource
 from benchmarks.gpu import by_hand
 from benchmarks.gpu.resources import largest_bytes, plans_of
 from benchmarks.gpu.workloads import GpuWorkload, select
-from benchmarks.gpu_counts import gpu_kernels
+from benchmarks.gpu_counts import gpu_kernels, our_counts
 from benchmarks.harness import sass
 from benchmarks.harness.output import ABSENT, command_line, progress, publish, table
 from dynabackend_codegen.gpu.ahead_of_time import Binary, binary_of
@@ -65,36 +65,26 @@ class Counts:
 
 def counts_of(workload: GpuWorkload) -> Counts:
     plans = plans_of(workload, [CARD])[CARD]
-    kernels = gpu_kernels(plans).values()
-    launches = sum(len(each.plan.graph.calls) for each in plans)
-    launches += sum(kernel.launch_count for kernel in kernels)
-    binaries = {
-        stages[0]: binary
-        for kernel in kernels
-        for stages, binary in zip(
-            kernel.schedule.launches, kernel.compile_ahead_of_time(), strict=True
-        )
-    }
-    work = {stage: work_of(stage.nest.stores, _sizes(stage)) for stage in binaries}
+    binaries, sizes = {}, {}
+    for kernel in gpu_kernels(plans).values():
+        firsts = [stages[0] for stages in kernel.schedule.launches]
+        binaries |= zip(firsts, kernel.compile_ahead_of_time(), strict=True)
+        sizes |= dict.fromkeys(firsts, SizeClass(kernel.kernel.hints))
+    work = {stage: work_of(stage.nest.stores, sizes[stage]) for stage in binaries}
     busy = [stage for stage in binaries if work[stage] * _MINOR >= max(work.values())]
     # The assembler unrolls the loop over a scan's totals, whose count would then mean nothing.
     busy = [stage for stage in busy if any(isinstance(x, Scan) for x in stage.nodes)] or busy
     return Counts(
-        launches,
+        our_counts(plans).launches,
         largest_bytes(plans),
         max(binary.spilled_bytes for binary in binaries.values()),
         sum(map(sass.has_serialised_products, binaries.values())),
-        [_our_loops(stage, binaries[stage]) for stage in busy],
+        [_our_loops(stage, binaries[stage], sizes[stage]) for stage in busy],
         _loops_by_hand(workload),
     )
 
 
-def _sizes(stage: Stage) -> SizeClass:
-    return SizeClass({stage.chunking.count: stage.chunking.step} if stage.chunking else {})
-
-
-def _our_loops(stage: Stage, binary: Binary) -> Loops:
-    sizes = _sizes(stage)
+def _our_loops(stage: Stage, binary: Binary, sizes: SizeClass) -> Loops:
     longest = sorted(stage.axes(stage.mappings), key=sizes.ceiling)[-2:]
     # A short axis beside a single loop is outside it, as the totals of a scan's chunks are.
     sums = [x for x in stage.nest.nodes if isinstance(x, Reduce)]

@@ -16,15 +16,16 @@ import torch
 from torch import fx
 
 from benchmarks.gpu.workloads import GpuWorkload, select
-from benchmarks.gpu_counts import gpu_kernels
+from benchmarks.gpu_counts import gpu_kernels, our_counts
 from benchmarks.harness.output import command_line, progress, publish, table
 from benchmarks.harness.race import describe
 from dynabackend.autodiff.partition import partition
 from dynabackend.capture.tracing import trace
-from dynabackend.graph.graph import Route, tensors_in
+from dynabackend.graph.graph import Node, Route, tensors_in
 from dynabackend.importing.importer import FIRST_SAVED
 from dynabackend.options import Options
 from dynabackend.pipeline import Compilation, Pipeline
+from dynabackend.planning.costs import nbytes
 from dynabackend.report.meta_tensors import dispatching_as_on_a_gpu
 from dynabackend.runtime.aten_graph import TracedGraph
 from dynabackend_codegen.gpu.arch import GpuArch
@@ -85,19 +86,21 @@ def _copied(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def largest_bytes(compilations: Sequence[Compilation]) -> int:
-    kernels = gpu_kernels(compilations)
-    results = [call.result for each in compilations for call in each.plan.graph.calls]
-    tensors = tensors_in([[launch.tensors for launch in kernels], results])
-    sizes = [x.base.estimated_numel * x.base.dtype.itemsize for x in tensors]
-    sizes += [kernel.scratch_bytes(launch.sizes) for launch, kernel in kernels.items()]
-    return int(max(sizes, default=0))
+    """Return the size of the largest tensor, or of a kernel's scratch memory."""
+    sizes = [0]
+    for each in compilations:
+        plan, size = each.plan, each.plan.graph.env.estimate
+        calls = [step for step in plan.runs if isinstance(step, Node)] + plan.graph.calls
+        tensors = tensors_in([[x.tensors for x in plan.launches], [x.result for x in calls]])
+        sizes += [nbytes(x.base) for x in tensors]
+        sizes += [k.scratch_bytes([*map(size, x.sizes)]) for x, k in each.kernels.items()]
+    return int(max(sizes))
 
 
 def usage_of(compilations: Sequence[Compilation], card: str) -> Usage:
     calls = [call for each in compilations for call in each.plan.graph.calls]
     kernels, usage = gpu_kernels(compilations), Usage()
-    usage.launches = sum(call.route is not Route.LOOP for call in calls)
-    usage.launches += sum(kernel.launch_count for kernel in kernels.values())
+    usage.launches = our_counts(compilations).launches
     usage.fallbacks = sorted({call.op_name for call in calls if call.route is Route.FALLBACK})
     usage.largest_bytes = largest_bytes(compilations)
     for kernel in dict.fromkeys(kernels.values()):

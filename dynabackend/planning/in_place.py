@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -41,11 +43,13 @@ class Destinations:
     times: dict[Tensor, int | Fraction]  # for each input, the serial of its last update
 
 
-def find_destinations(graph: Graph, layout: Layout, context: Context) -> Destinations:
+def find_destinations(
+    graph: Graph, layout: Layout, context: Context, spare: Sequence[Tensor] = ()
+) -> Destinations:
     """Decide what is written in place, and add the order between kernels that this needs.
 
     With `graph.checks_all`, no input is written before a step that can fail, unless the call can
-    still be repeated.
+    still be repeated. Each of the `spare` temporaries may overwrite another that it is made from.
     """
     finder = _Finder(graph, layout, context)
     final = {mutation.value for mutation in graph.mutations}
@@ -55,6 +59,10 @@ def find_destinations(graph: Graph, layout: Layout, context: Context) -> Destina
             under = tensor.update.under
             if under not in final and under in finder.writers[tensor][0].loads:
                 finder.try_overwriting(under, tensor)
+    for old, new in itertools.combinations(spare, 2):
+        is_read = any(old in region.loads for region in finder.writers.get(new, ()))
+        if is_read and old.type == new.type and new not in finder.destinations:
+            finder.try_overwriting(old, new)
     for mutation in graph.mutations:
         if mutation.value not in finder.destinations and mutation.value not in finder.tenant:
             finder.try_overwriting(

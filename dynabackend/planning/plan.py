@@ -8,13 +8,15 @@ from functools import cached_property
 import torch
 
 from dynabackend.graph.graph import Graph, Node, Route
-from dynabackend.graph.values import Tensor
-from dynabackend.ops.registry import Context
+from dynabackend.graph.values import Stored, Tensor
+from dynabackend.ops.registry import Context, aten
+from dynabackend.planning.analysis import analyse
+from dynabackend.planning.chunks.loop import ChunkLoop
 from dynabackend.planning.decision import Choice, Decision
 from dynabackend.planning.freezing import FROZEN_EPOCH
-from dynabackend.planning.fusion.planner import Layout
+from dynabackend.planning.fusion.planner import Layout, form_regions
 from dynabackend.planning.fusion.region import Region
-from dynabackend.planning.in_place import Destinations, can_fail
+from dynabackend.planning.in_place import Destinations, can_fail, find_destinations
 from dynabackend.planning.joining import Joiner
 from dynabackend.planning.nests import nests_of, regions_by_place
 from dynabackend.planning.ordering import in_running_order
@@ -61,7 +63,15 @@ class Allocation:
     tensor: Tensor
 
 
-Step = Launch | Allocation | Node
+@dataclass(frozen=True)
+class Bracket:
+    """The start or the end of the steps that a `ChunkLoop` repeats."""
+
+    call: Node
+    opens: bool
+
+
+Step = Launch | Allocation | Bracket | Node
 
 
 @dataclass(frozen=True)
@@ -84,15 +94,33 @@ class Plan:
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
 
+    @property
+    def runs(self) -> dict[Launch | Node, int]:
+        """The kernels, and the calls that are more than Python, with how often each is made."""
+        found, trips = dict[Launch | Node, int](), 1
+        for step in self.steps:
+            if isinstance(step, Bracket):
+                trips = step.call.op.trips if step.opens else 1
+            elif (
+                isinstance(step, Launch) or getattr(step, "route", Route.PYTHON) is not Route.PYTHON
+            ):
+                found[step] = trips  # type: ignore[index]
+        return found
+
 
 def make_plan(graph: Graph, layout: Layout, found: Destinations, context: Context) -> Plan:
     """Turn each region into a kernel, and put kernels and calls in order."""
     regions = regions_by_place(layout)
     steps: list[Step] = []
-    destinations = found.memory
+    destinations, decisions = found.memory, [*layout.decisions]
     joiner = Joiner(regions, destinations, context)
     for places in in_running_order([*layout.calls.values(), *regions], joiner.companions):
-        if call := places[0].call:
+        if (call := places[0].call) and isinstance(call.op, ChunkLoop):
+            body = _plan_of_body(call.op, context)
+            steps += [*map(Allocation, call.result), Bracket(call, True), *body.steps]
+            steps.append(Bracket(call, False))
+            destinations, decisions = destinations | body.destinations, decisions + body.decisions
+        elif call:
             steps += _loop_steps(context, call) if call.route is Route.LOOP else [call]
         else:
             joined = [region for place in places for region in regions[place]]
@@ -100,7 +128,36 @@ def make_plan(graph: Graph, layout: Layout, found: Destinations, context: Contex
     lost = found.irreversible.intersection(mutation.target for mutation in graph.mutations)
     restored = tuple(n for n, x in enumerate(graph.inputs) if x in found.copied)
     fails = _fails_after(steps, lost, graph)
-    return Plan(graph, steps, destinations, layout.decisions, fails, restored)
+    return Plan(graph, steps, destinations, decisions, fails, restored)
+
+
+def _plan_of_body(loop: ChunkLoop, context: Context) -> Plan:
+    """Plan one trip, whose steps find their windows first, and write their results into those."""
+    graph, ranges = loop.body, context.env.ranges
+    results, updates = graph.outputs, graph.mutations
+    graph.outputs = [*results, *loop.stored]
+    analysis = analyse(graph, replace(context, is_training=False))
+    analysis.required |= dict.fromkeys(loop.stored, "a loop stores some of its rows at a time")
+    layout = form_regions(graph, analysis, context)
+    graph.outputs, context.env.ranges = results, ranges
+    graph.mutations = [each for each in updates if not isinstance(each.value, Stored)]
+    found = find_destinations(graph, layout, context, loop.stored)
+    found.memory.update(
+        loop.written | {x.value: x.target for x in updates if x not in graph.mutations}
+    )
+    plan = make_plan(graph, layout, found, context)
+    steps: list[Step] = [
+        Node("window", aten.detach.default, (outer,), {}, Route.PYTHON, inner)
+        for inner, outer in loop.windows.items()
+    ]
+    for step in plan.steps:
+        if isinstance(step, Node) and step.result in found.memory:
+            kwargs = {**step.kwargs, "out": found.memory[step.result]}
+            step = replace(step, op=step.op.overloadpacket.out, kwargs=kwargs)
+        steps.append(step)
+    copies = ((x.target, x.value) for x in updates if x.value not in found.memory)
+    steps += [Node("total", aten.copy_.default, pair, {}, Route.PYTHON) for pair in copies]
+    return replace(plan, steps=steps)
 
 
 def _fails_after(steps: list[Step], inputs: set[Tensor], graph: Graph) -> bool:

@@ -28,4 +28,4 @@ def predicted_seconds(compilation: Compilation) -> dict[Launch | Node, float]:
             if machine := next(map(compilation.machine_for, devices), None):
                 work = call_work(step) + reading(moved_by_op(step))
                 found[step] = routed.get(step) or seconds(work, machine)
-    return found
+    return {step: found[step] * runs for step, runs in plan.runs.items() if step in found}

@@ -53,11 +53,9 @@ def moved_by_op(node: Node) -> int:
 def moved_by_plan(plan: Plan) -> int:
     graph = plan.graph
     copies = [update.value for update in graph.mutations if update.value not in plan.destinations]
-    in_kernels = sum(moved_by_kernel(launch, graph.env) for launch in plan.launches)
-    return (
-        in_kernels
-        + sum(moved_by_op(x) for x in graph.calls if x.route is not Route.LOOP)
-        + 2 * sum(map(nbytes, copies))
+    moved = lambda x: moved_by_op(x) if isinstance(x, Node) else moved_by_kernel(x, graph.env)
+    return sum(moved(step) * runs for step, runs in plan.runs.items()) + 2 * sum(
+        map(nbytes, copies)
     )
 
 
@@ -69,8 +67,10 @@ def moved_by_eager(graph: Graph) -> int:
 def temporary_bytes(plan: Plan, results: set[Tensor]) -> int:
     """Return the total size of the plan's buffers that are neither inputs nor among `results`."""
     buffers = {tensor for launch in plan.launches for tensor in launch.written}
-    for node in plan.graph.calls:
-        if node.route is not Route.PYTHON and not _declares_alias(node):
+    for node in (*plan.graph.calls, *(step for step in plan.steps if isinstance(step, Node))):
+        if node.route is Route.PYTHON:  # it may open a window on another tensor
+            buffers.difference_update(tensors_in(node.result))
+        elif not _declares_alias(node):
             buffers.update(tensors_in(node.result))
     return sum(map(nbytes, buffers - results - set(tensors_in(plan.graph.inputs))))
 

@@ -21,6 +21,7 @@ class Source:
         """Start an empty function. `destinations` maps each in-place result to its buffer."""
         self._destinations = destinations
         self.lines: list[str] = []
+        self.depth = 0  # of the loops around the next line
         self.namespace: dict[str, Any] = {"math": math, "torch": torch}
         self._names: dict[Any, str] = {}
         self._objects: dict[int, str] = {}
@@ -28,7 +29,7 @@ class Source:
         self._printer = PythonPrinter()
 
     def add(self, line: str) -> None:
-        self.lines.append(line)
+        self.lines.append("    " * self.depth + line)
 
     def bind(self, value: Any, stem: str | None = None) -> str:
         """Make an existing object a global of the generated function, and return its name."""
