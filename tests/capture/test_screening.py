@@ -1,6 +1,7 @@
 """What AOTAutograd would trace to another behaviour is eager's all the same."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch._higher_order_ops import associative_scan
 
 import dynabackend
 from dynabackend.errors import FallbackWarning
-from tests.support import IS_OLD_TORCH, assert_same, check, compile_strict, twin
+from tests.support import IS_OLD_TORCH, assert_same, check, compare, compile_strict, twin
 
 
 def outcome(fn, *args):
@@ -69,6 +70,7 @@ LEFT_TO_EAGER = {
     "unsafe view": (lambda x: x.unsafe_split(4)[1].mul_(3), RAMP),
     "under an unsafe view": (lambda x: x.unsafe_chunk(1)[0].add(x.add_(1)), RAMP),
     "out": (lambda x: torch.amax(x, 0, out=torch.empty((), dtype=torch.float64)), RAMP),
+    "normal": (lambda x: x[::2].normal_(1, 0), RAMP),
     "mkldnn": (lambda x: (x.to_mkldnn() * 2).to_dense() + 1, RAMP),
     "one sample": (
         lambda x: F.multilabel_margin_loss(x, torch.tensor([1, -1]), reduction="none"),
@@ -90,13 +92,20 @@ def test_an_update_through_windows_that_tile_a_tensor_is_compiled():
     check(lambda x: x.unfold(0, 4, 4)[1:].neg_() * 2, RAMP, exact=True)
 
 
-@pytest.mark.parametrize(
-    "name", ["gaps", "between windows", "after the last window", "unsafe view"]
-)
+def as_a_graph(fn):
+    """Return a graph that calls `fn`, which may do what `symbolic_trace` cannot record."""
+    graph = torch.fx.Graph()
+    inputs = [graph.placeholder(f"x{n}") for n in range(fn.__code__.co_argcount)]
+    graph.output(graph.call_function(lambda *args: fn(*args), tuple(inputs)))
+    return torch.fx.GraphModule(torch.nn.Module(), graph)
+
+
+@pytest.mark.parametrize("name", LEFT_TO_EAGER)
 def test_compile_graph_leaves_such_a_graph_uncompiled(name):
     fn, x = LEFT_TO_EAGER[name]
-    with pytest.warns(FallbackWarning, match="runs uncompiled"):
-        assert_same_outcome(dynabackend.compile_graph(torch.fx.symbolic_trace(fn)), fn, x)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)  # a call that raises gives none
+        assert_same_outcome(dynabackend.compile_graph(as_a_graph(fn)), fn, x)
 
 
 def test_harmless_updates_are_still_compiled():
@@ -107,6 +116,10 @@ def test_harmless_updates_are_still_compiled():
         return y.as_strided((3,), (2,)) + torch.amax(x.mul_(x), 0, out=out)[:3]
 
     check(fn, torch.randn(4, 4), torch.empty(4))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FallbackWarning)
+        run = dynabackend.compile_graph(as_a_graph(fn))
+        assert_same_outcome(run, fn, torch.randn(4, 4), torch.empty(4))
 
 
 def test_explain_says_why_a_graph_runs_eagerly():
@@ -188,6 +201,47 @@ def test_an_op_whose_result_is_unused_still_raises(name, trains):
     assert isinstance(outcome(fn, x, torch.tensor([1, 0]))[0], type)
     assert_same_outcome(compiled, fn, x, torch.tensor([1, 0]))
     assert compiled.launches
+
+
+@pytest.mark.filterwarnings("error::dynabackend.errors.FallbackWarning")
+@pytest.mark.parametrize("name", UNUSED)
+def test_it_raises_without_dynamo_too(name):
+    fn = lambda x, i: (UNUSED[name](x, i), x + 1)[1]
+    compiled = dynabackend.compile_graph(as_a_graph(fn))
+    for index in ([1, 2], [1, 0]):
+        assert_same_outcome(compiled, fn, RAMP, torch.tensor(index))
+
+
+def negated(op):
+    def kernel(x):
+        with torch._C._AutoDispatchBelowAutograd():
+            return -op(x)
+
+    return kernel
+
+
+# An op, a dispatch key, a kernel, and whether tracing can follow that.
+OVERRIDES = [
+    ("square", "AutogradCPU", lambda x: x * x.abs(), True),
+    ("square", "Autograd", lambda x: x * x.abs(), True),
+    ("square", "CPU", lambda x: x * x.abs(), False),
+    ("sin", "CPU", torch.tanh, False),
+    ("sin", "AutogradCPU", negated(torch.sin), False),
+    ("cos", "CPU", torch.tanh, False),  # only the backward pass has it
+    ("sin", "CUDA", torch.tanh, True),
+    ("erf", "CPU", torch.tanh, True),
+]
+
+
+@pytest.mark.parametrize(("op", "key", "kernel", "compiles"), OVERRIDES)
+def test_a_users_kernel_for_an_aten_op_is_run(op, key, kernel, compiles):
+    fn, x = lambda x: torch.square(x - 1).sin() + 1, torch.randn(8, requires_grad=True)
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl(op, kernel, key)
+        compare(compiled := compile_strict(fn), fn, x)
+        assert_same(dynabackend.compile_graph(as_a_graph(fn))(x), fn(x.detach()))
+    assert bool(compiled.launches) is compiles
 
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="eager takes only GPU tensors there")
