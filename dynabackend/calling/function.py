@@ -20,6 +20,7 @@ from dynabackend.calling.summary import JointSummary
 from dynabackend.calling.unused import Unused
 from dynabackend.runtime.executable import Run
 from dynabackend.torch_api import core, wrappers
+from dynabackend.torch_api.dynamo import hidden_from_dynamo
 
 
 def complete(
@@ -54,15 +55,15 @@ def complete(
         found = compiled_backward(ctx, tangents) if is_boxed else compiled_backward(ctx, *tangents)
         return unused.omit(found, absent) if absent else found
 
-    @torch.compiler.disable  # a compiled function may call `backward()`
+    @hidden_from_dynamo  # a compiled function may call `backward()`
     def backward(ctx: Any, *args: Any) -> Gradients:
         tangents = args[0] if is_boxed else list(args)
         call = ctx.call
         if not core.backward_keeps_graph():
             ctx.call = None
-        is_vmapped = core.are_transforms_active() or any(
-            tangent is not None and core.is_batched(tangent) for tangent in tangents
-        )
+        is_vmapped = core.are_transforms_active()
+        for tangent in tangents:  # a generator would take twice as long
+            is_vmapped |= tangent is not None and core.is_batched(tangent)
         if not (torch.is_grad_enabled() or is_vmapped):
             del call
             return run_compiled(ctx, tangents)

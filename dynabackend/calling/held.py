@@ -32,19 +32,22 @@ class Held:
         self.unpack = self.layout = self.strides = None
         self.values: object = None
         self.witness: Tensor | None = None  # it shares the tensor's version counter
-        is_borrowed = False
         if not (matters or tensor.numel() < _SMALLEST_RELEASED) and is_plain(tensor):
             self.layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-        else:
+        elif copies or hooks:
             values = tensor.detach().clone() if copies else tensor.detach()
             self.values, self.unpack = (hooks[0](values), hooks[1]) if hooks else (values, None)
-            is_borrowed = not (copies or hooks)
-            if not (is_borrowed or tensor.is_nested) and tensor.layout is torch.strided:
+            if not tensor.is_nested and tensor.layout is torch.strided:
                 self.strides = tensor.stride()  # a copy or a hook may give others
             if matters and not (copies or tensor.is_inference()):
-                self.witness = _without_memory(tensor.detach()) if hooks else values
+                self.witness = _without_memory(tensor.detach())
+        else:  # the usual case
+            self.values = values = tensor.detach()
+            if matters and not tensor.is_inference():
+                self.witness, self.version = values, version_of(values)
+            return
         self.version = None if self.witness is None else version_of(self.witness)
-        if not is_borrowed and self.history is not None and self.history is not tensor:
+        if self.history is not None and self.history is not tensor:
             _without_memory(self.history)  # gradients are checked against its node
 
     @property

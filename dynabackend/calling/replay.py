@@ -123,7 +123,7 @@ class Replay:
         for n in self.others:
             if isinstance(args[n], Tensor):
                 held[n] = Held(args[n], n not in self.immaterial, n in copied, hooks)
-        versions = [core.version_of(args[n]) for n in self.parameters]
+        versions = [core.version_of(args[n]) for n in self.parameters] if self.parameters else []
         draws: list[Any] = []
         ctx.call = Call(held, versions, borrowed, draws)
         if not self.may_draw:

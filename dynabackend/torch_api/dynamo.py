@@ -8,12 +8,13 @@ from dynabackend.torch_api import reader, require, required
 with required():
     from torch import _TorchCompileWrapper as CompileWrapper
     from torch._dynamo import convert_frame, eval_frame, external_utils, pgo
-    from torch._dynamo.eval_frame import OptimizedModule, reset_code
+    from torch._dynamo.eval_frame import OptimizedModule, reset_code, set_code_exec_strategy
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX as RESUME_PREFIX
     from torch._dynamo.source import ConstantSource, GlobalStateSource, LocalSource
     from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
     from torch._dynamo.trace_rules import check as is_skipped
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
     from torch._functorch import config as functorch_config
     from torch._guards import Guard, TracingContext
     from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
@@ -26,6 +27,12 @@ SIZES_SEEN, _ = require(pgo, "_CODE_STATE", "CodeState")
 require(InstructionTranslatorBase, "log_graph_break")
 require(convert_frame, "format_error_msg")
 INTERNAL_CALLERS = ("torch._", "torch.nn.attention")  # they call `torch.compile` themselves
+
+
+def hidden_from_dynamo(function: Any) -> Any:
+    """Do what `torch.compiler.disable` does, at no cost for each call."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
 
 
 @required()

@@ -149,8 +149,9 @@ def gelu_backward(grad: Expr, x: Expr, /, *, approximate: str = "none") -> Expr:
 def _mish_gate(x: Expr) -> tuple[Expr, Expr]:
     """Return `tanh(softplus(x))` and `exp(x)`, with `x` capped at 20, where the first is 1."""
     growth = _exp(at_most(x, 20))
-    rise = fma(growth, growth, growth + growth)
-    return rise / (rise + 2), growth
+    # It is the nearer asymptote less a share of at most 0.4, whose own errors count for little.
+    limit, excess = where(x < 0, growth, 1), where(x < 0, fma(growth, growth, growth), 2)
+    return fma(-limit, excess / fma(growth, growth + 2, 2), limit), growth
 
 
 @formula_of(aten.mish, takes=Kind.FLOAT)
