@@ -14,7 +14,7 @@ from dynabackend.graph.graph import Node, Route, leaves, tensors_in
 from dynabackend.graph.values import Opaque, Stored, Tensor, View
 from dynabackend.importing.signature import Source as SymbolSource
 from dynabackend.planning.costs import nbytes
-from dynabackend.planning.plan import Allocation, Launch, Plan, Step
+from dynabackend.planning.plan import Allocation, Bracket, Launch, Plan, Step
 from dynabackend.runtime import recycling
 from dynabackend.runtime.effects import logging_call
 from dynabackend.runtime.executable import OTHERWISE, PROFILED, Executable, raise_fault, raise_unmet
@@ -93,6 +93,7 @@ class _Writer:
         return [self.plan.destinations.get(v, v) if isinstance(v, Tensor) else v for v in bases]
 
     def _operands(self, step: Step) -> list[Tensor | Opaque]:
+        step = step.call if isinstance(step, Bracket) else step
         if isinstance(step, Node):
             return self._owners(leaves((step.args, step.kwargs, step.result)))
         return self._owners(step.tensors if isinstance(step, Launch) else [step.tensor])
@@ -106,6 +107,8 @@ class _Writer:
                 self._call(step)
             elif isinstance(step, Allocation):
                 self._allocate(step.tensor)
+            elif isinstance(step, Bracket):
+                self._bracket(step)
             elif self._is_native(step):
                 stop = self._end_of_batch(start)
                 self._run_batch(start, stop)
@@ -138,6 +141,14 @@ class _Writer:
         if sizes.room is None:
             return within
         return f"({within} or {self.source.formula(sizes.room)} >= 0)"
+
+    def _bracket(self, bracket: Bracket) -> None:
+        source, loop = self.source, bracket.call.op
+        if bracket.opens:
+            source.add(f"for {loop.start} in range(0, {source.size(loop.units)}, {loop.step}):")
+        source.depth += 1 if bracket.opens else -1
+        for symbol, size in loop.sizes.items() if bracket.opens else ():
+            source.add(f"{symbol} = {source.formula(size)}")
 
     def _take_inputs(self) -> None:
         source = self.source
