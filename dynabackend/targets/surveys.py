@@ -17,7 +17,7 @@ import torch
 from dynabackend.shapes.types import TORCH_DTYPES
 from dynabackend.targets.caching import disk_cache
 from dynabackend.torch_api.libraries import has_fast_products, product_precision, torch_libraries
-from dynabackend_codegen.cost.machine import Card, Survey
+from dynabackend_codegen.cost.machine import Card, Survey, attention_probe
 from dynabackend_codegen.ir.dtypes import BF16, F16, F32, F64, I8, DType
 
 if TYPE_CHECKING:  # a GPU needs no LLVM of ours
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 Probes = dict[str, tuple[Callable[[], object], int]]  # each with its number of multiply-adds
 _ROUNDS = 8
 _CPU_SIDE, _GPU_SIDE = 256, 2048  # of the matrices that are multiplied
+_FEATURES = 64  # of a head of attention
 _CARD_PROPERTIES = (
     "multi_processor_count",
     "L2_cache_size",
@@ -54,7 +55,8 @@ def _survey_of_cpu(host: Host, fast: frozenset[DType], precision: str) -> Survey
             return {}
         dtypes = [F32, *(x for x in (F16, BF16, I8) if x in fast)]
         with unit_loops(host) as loops:
-            return _least_seconds(loops | _products(dtypes, _CPU_SIDE, "cpu"), _on_cpu)
+            probes = loops | _products(dtypes, _CPU_SIDE, "cpu")
+            return _least_seconds(probes | _attentions(x for x in dtypes if x.is_half), _on_cpu)
 
     # MKL has kernels for each of Intel's processors, and general ones for the rest.
     is_tuned = _call_library("mkl_serv_intel_cpu_true") != 0
@@ -87,7 +89,7 @@ def _survey_of_gpu(device: torch.device, identity: tuple[object, ...]) -> Survey
 
 
 def _cached(identity: object, measure: Callable[[], dict[str, float]]) -> dict[str, float]:
-    key = repr(("survey", identity, torch.__version__, _CPU_SIDE, _GPU_SIDE))
+    key = repr(("survey", identity, torch.__version__, _CPU_SIDE, _GPU_SIDE, _FEATURES))
     if (found := disk_cache().get(key)) is not None:
         return json.loads(found)
     try:
@@ -115,6 +117,15 @@ def _products(dtypes: Iterable[DType], side: int, device: torch.device | str) ->
         return functools.partial(multiply, x, x.T, out=out)
 
     return {str(dtype): (probe(dtype), side**3) for dtype in dtypes}
+
+
+def _attentions(dtypes: Iterable[DType]) -> Probes:
+    attend, shape = torch.nn.functional.scaled_dot_product_attention, (1, 1, _CPU_SIDE, _FEATURES)
+    heads = {x: torch.ones(shape, dtype=TORCH_DTYPES[x], device="cpu") for x in dtypes}
+    return {
+        attention_probe(dtype): (functools.partial(attend, x, x, x), 2 * _CPU_SIDE * x.numel())
+        for dtype, x in heads.items()
+    }
 
 
 def _least_seconds(

@@ -49,6 +49,10 @@ class Card(NamedTuple):
     survey: Survey = Survey()
 
 
+def attention_probe(dtype: DType) -> str:
+    return f"{dtype} attention"
+
+
 def correction(nominal: float, measured: float | None, beyond: float = 3) -> float:
     """Return the power of two that brings a figure near its measurement, if they are far apart.
 

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from dynabackend_codegen.cost.machine import Machine, ProductCosts, Survey, correction
+from dynabackend_codegen.cost.machine import (
+    Machine,
+    ProductCosts,
+    Survey,
+    attention_probe,
+    correction,
+)
 from dynabackend_codegen.cpu.dots import dot_instructions
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.units import HALVED, WHOLE, WITH_ADDITIONS, dot_probe
@@ -48,7 +54,10 @@ def machine_of(host: Host, survey: Survey = _NAMED) -> Machine:
 
     def half_costs(dtype: DType) -> ProductCosts:
         theirs = library(dtype, _SLOW_PATH)
-        return ProductCosts(ours, theirs, theirs, 1.3 * theirs, integers, 3.0, with_dots(dtype))
+        # Eager's attention has products of its own, which are quick only on matrix units.
+        attention = 1.3 * (theirs if host.has(_MATRIX_UNITS[dtype][0]) else max(theirs, single))
+        attention *= correction(attention, survey.ratio(attention_probe(dtype), WHOLE), beyond=2)
+        return ProductCosts(ours, theirs, theirs, attention, integers, 3.0, with_dots(dtype))
 
     integers = library(I8, _SLOW_INTEGERS)
     singles = ProductCosts(ours, single, 1.3, 1.3 * single, integers, 3.0)
