@@ -27,6 +27,7 @@ from dynabackend_codegen.ir.index import Var, in_order
 from dynabackend_codegen.ir.kernel import Nest, Store
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import postorder
+from dynabackend_codegen.staging.softmax import unwidened
 
 SHORT_EXTENT = 8
 
@@ -42,6 +43,9 @@ _ONE_VECTOR_COST = 0.3  # a tile that is one vector wide has a load for each mul
 _MASKED_STORE_COST = 12  # before AVX-512
 _STREAMED_ROWS = 4
 _LONG_TERMS = 128  # beside so many, adding across the lanes costs little
+_ACROSS_SPEED = 0.85  # the share of the peak that is left after that
+_LONG_ROW_BYTES = 4096
+_SECOND_CACHE_RATE = 4e11  # a tile's factors of so many bytes in all can be multiplied in a second
 _MINOR_STORE = 16  # a store this many times smaller than all of them has no say in the mapping
 
 
@@ -84,8 +88,8 @@ class _Mapper:
         self.nest = nest = stage.nest
         self.sizes = sizes = setting.sizes
         self.host = host = setting.host
-        self.choices = setting.choices
         self.fields = fields_of(nest)
+        self.choices, self.machine = setting.choices, setting.machine
         floats = {
             node.dtype for node in nest.nodes if isinstance(node, Load) and node.dtype.is_float
         }
@@ -150,22 +154,35 @@ class _Mapper:
 
         starts = [frozenset([var]) for var in reversed(allowed)]
         found = sorted([*dict.fromkeys(map(completed, starts)), frozenset()], key=self._cost)
-        found.sort(key=self._is_along_long_terms, reverse=True)
+        preferred = self._lanes_for_few_rows()
+        found.sort(key=lambda lanes: lanes != preferred)
         options = [tuple(in_order(lanes)) for lanes in found]
         return frozenset(self.choices.take("lanes", options[0], lambda: options))
 
-    def _is_along_long_terms(self, lanes: frozenset[Var]) -> bool:
-        """Return whether the lanes spare a product of a few rows the transposing of a factor."""
+    def _lanes_for_few_rows(self) -> frozenset[Var] | None:
+        """Return the lanes that spare a product of a few rows the transposing of a factor."""
         total = self.reductions[0] if len(self.reductions) == 1 else None
-        if total is None or len(total.args) != 2 or len(lanes) != 1 or lanes != set(total.over):
-            return False
-        (term,) = lanes
-        rows, columns = sorted(self.sizes.points(total.free - x.free) for x in total.args)
-        return (
-            all(isinstance(x, Load) and x.index.stride(term) == 1 for x in total.args)
-            and 1 < rows <= 3 * self.width // 2
-            and min(columns, self.sizes.extent(term)) >= _LONG_TERMS
-        )
+        if total is None or len(total.args) != 2 or len(total.over) != 1:
+            return None
+        (term,), points = total.over, self.sizes.points
+        columns, rows = sorted((total.free - x.free for x in total.args), key=points, reverse=True)
+        loads = [unwidened(x) for x in total.args]
+        if not (
+            all(isinstance(x, Load) and x.index.stride(term) == 1 for x in loads)
+            and 1 < points(rows) <= 2 * self.width
+            and min(points(columns), points([term])) >= _LONG_TERMS
+        ):
+            return None
+        # With lanes on the terms, both factors are loaded as vectors. If a tile of the larger does
+        # not stay in the first cache, the second must keep up with the arithmetic.
+        itemsize = max(loads, key=lambda x: points(x.free)).dtype.itemsize
+        speed = self.machine.operation * _SECOND_CACHE_RATE / itemsize
+        speed = min(speed if points([term]) * itemsize >= _LONG_ROW_BYTES else 1, _ACROSS_SPEED)
+        filled = points(rows) / self._steps(rows, rows) / self.width
+        # Fewer rows would do too little for each value that is broadcast, and perhaps converted.
+        fewest = SHORT_EXTENT * max(total.dtype.itemsize // itemsize, 1)
+        can_block = len(rows) == 1 and points(rows) > fewest
+        return rows if can_block and filled > speed else frozenset([term])
 
     def _steps(self, loops: Iterable[Var], lanes: frozenset[Var]) -> int:
         extent, width = self.sizes.extent, self.width
@@ -270,10 +287,8 @@ class _Mapper:
         if not looped:
             return Tiling({}, [])
         free = [var for var in self.nest.variables if var not in (*unrolled, *self.stepwise)]
-        is_product = self.stage.product_lane is not None
-        tiler = Tiler(
-            free, parallel, lanes, self.width, unrolled, self.sizes, self.host, is_product
-        )
+        traits = self.stage.product_lane is not None, self.stage.run is not None
+        tiler = Tiler(free, parallel, lanes, self.width, unrolled, self.sizes, self.host, *traits)
         return tiler.tile(looped)
 
     def _tile_transposes(self, lanes: frozenset[Var], unrolled: tuple[Var, ...]) -> dict[Var, int]:

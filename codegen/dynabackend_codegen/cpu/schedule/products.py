@@ -18,19 +18,25 @@ from dynabackend_codegen.cpu.schedule.mapping import SHORT_EXTENT, choose_produc
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.splitting import split_loop
 from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, Stage
+from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dots import WORD_DOTS, is_dot
 from dynabackend_codegen.ir.expr import Apply, Check, Expr, Load, Reduce
 from dynabackend_codegen.ir.index import Index, Var, unflatten
 from dynabackend_codegen.ir.kernel import Nest
 from dynabackend_codegen.ir.sizes import is_static, product
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
+from dynabackend_codegen.staging.partials import in_blocks
+from dynabackend_codegen.staging.softmax import unwidened
 
 _TERMS_IN_A_BLOCK = 256  # a panel of this many terms stays in the first cache
 _ROWS_FOR_A_PANEL = 384  # beside so many rows, packing a panel again costs little
 _SHARED_CACHE_BYTES = 4 << 20
 _FAR_BYTES = 1024  # terms this far apart fall into few sets of a cache, and onto many pages
 _TILE_ROWS = 6
-_LONG_EPILOGUE = 15  # in simple instructions
+_RUN = 16
+_WIDE_PANEL = 64  # beside so many columns, converting a row again costs next to nothing
+_PANELS_FOR_A_COPY = 8
+LONG_EPILOGUE = 15  # in simple instructions
 _TASKS_FOR_A_CORE = 8
 _FEW_TERMS = 32  # with fewer, finding a row by division or adding a block's sums costs too much
 
@@ -88,6 +94,23 @@ def block_product(nest: Nest, setting: Setting) -> Stage | None:
     if lane not in total.free or lane is None or not _Product.of(nest, lane).rows:
         return None
     return _Blocker(_with_flat_rows(_Product.of(nest, lane), setting), setting).run()
+
+
+def rows_to_widen(total: Reduce, nest: Nest, setting: Setting) -> list[Expr]:
+    """Return a small half factor that an earlier stage should convert, since tiles are narrow."""
+    points, width = setting.sizes.points, setting.machine.panel_bytes // total.dtype.itemsize
+    rows = min(total.args, key=lambda x: points(x.free))
+    pays = (
+        isinstance(half := unwidened(rows), Load)
+        and half is not rows
+        and not nest.ragged
+        and half.index.digits() is not None
+        and width < _WIDE_PANEL
+        and points(total.free - rows.free) >= _PANELS_FOR_A_COPY * width
+        and points(rows.free) * total.dtype.itemsize <= _SHARED_CACHE_BYTES
+        and choose_product_lane(nest, setting) in total.free - rows.free
+    )
+    return [rows] if pays and setting.choices.flag("widens", True) else []
 
 
 def packs_rows(row: Expr, total: Reduce, lane: Var, setting: Setting) -> bool:
@@ -159,11 +182,30 @@ class _Blocker:
         itemsize = found.total.dtype.itemsize
         self.room = setting.host.l2_bytes // 2 // itemsize  # in elements, as other sizes here are
         self.width = setting.machine.panel_bytes // itemsize
+        self.run_length = self._run_length()
         self.packs_rows = packs_rows(found.row, found.total, found.lane, setting)
+        self.packs_rows &= not self.run_length
         # Rows are read again from the shared cache at full speed only if their terms are adjacent.
         is_adjacent = _term_bytes(found.row, found.total, setting) <= 4 * itemsize
         most = _SHARED_CACHE_BYTES // itemsize if is_adjacent else self.room
         self.has_few_rows = self._footprint(found.row) <= most
+
+    def _run_length(self) -> int:
+        """Return how many terms of its rows a tile converts at a time, or 0 if tiles share that.
+
+        Such short runs overlap with the tile's own arithmetic, and stay in the first cache.
+        """
+        found, (term, *others) = self.found, self.found.total.over
+        match found.row:
+            case Apply(prims.CAST, (Load(_, index),)) if (
+                index.stride(term) == 1
+                and not (
+                    others or term.limit or found.lane in index.free or found.total.fixed_order
+                )
+                and self.terms >= 2 * _RUN
+            ):
+                return self.setting.choices.take("run", _RUN, lambda: (0, 8, 16, 32))
+        return 0
 
     def _footprint(self, factor: Expr) -> int:
         """Return how many elements a factor touches in one matrix of the batch."""
@@ -183,7 +225,8 @@ class _Blocker:
             self.terms,
             self.room,
         )
-        is_converted, is_depthwise = not isinstance(found.row, Load), found.lane in found.row.free
+        is_converted = not (isinstance(found.row, Load) or self.run_length)
+        is_depthwise = found.lane in found.row.free
         fits = terms * columns <= room
         # Panels that all fit in the cache are packed once, and the rows stream past them.
         if (columns <= rows or is_depthwise) and (is_converted or not self.packs_rows):
@@ -214,7 +257,7 @@ class _Blocker:
         leading, following = (found.rows, found.columns)[:: 1 if rows_lead else -1]
         order = [*found.batch, *leading, *following]
         term, term_block = self._term_block(most_terms)
-        is_deferred = choices.flag("defers", self._epilogue_cost() > _LONG_EPILOGUE)
+        is_deferred = choices.flag("defers", self._epilogue_cost() > LONG_EPILOGUE)
         blocks = self._blocks(most_rows, most_columns, most_terms * bool(term_block))
         if not found.total.fixed_order:
             blocks[term] = term_block
@@ -234,6 +277,11 @@ class _Blocker:
         over = (*parallel, *(inner[var] for var in order if var not in parallel))
         stores = tuple(replace(store, over=over) for store in stage.nest.stores)
         nest, defers = Nest(stores, tuple(parallel)), is_deferred and over[-1] not in parallel
+        if self.run_length:
+            terms = inner.get(term, term)
+            runs, run = in_blocks(terms, self.run_length)
+            nest = nest.rewritten(Rewriter({terms: runs.index * self.run_length + run.index}))
+            stage = replace(stage, run=run)
         return replace(stage, nest=nest, product_lane=inner[found.lane], defers_epilogue=defers)
 
     def _epilogue_cost(self) -> float:

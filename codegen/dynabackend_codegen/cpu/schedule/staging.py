@@ -12,14 +12,15 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from dynabackend_codegen.cost.work import MEMORY_ACCESS_COST
-from dynabackend_codegen.cpu.schedule.products import block_product
+from dynabackend_codegen.cost.work import MEMORY_ACCESS_COST, operation_cost
+from dynabackend_codegen.cpu.schedule.mapping import choose_product_lane
+from dynabackend_codegen.cpu.schedule.products import LONG_EPILOGUE, block_product, rows_to_widen
 from dynabackend_codegen.cpu.schedule.scatters import ordered_stages
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, SKIPPED_TOO_MUCH, Stage
 from dynabackend_codegen.cpu.schedule.words import in_words
-from dynabackend_codegen.ir.dots import BIASED_I8_DOT, is_dot
-from dynabackend_codegen.ir.expr import TRUE, Const, Expr, Load, Reduce, Scan, check, loops_of
+from dynabackend_codegen.ir.dots import is_dot
+from dynabackend_codegen.ir.expr import TRUE, Apply, Expr, Load, Reduce, Scan, check, loops_of
 from dynabackend_codegen.ir.index import Var, in_order
 from dynabackend_codegen.ir.kernel import Nest, Store
 from dynabackend_codegen.ir.reducers import SUM
@@ -52,21 +53,19 @@ class Stager:
         self._parts: set[Var] = set()
 
     def stages(self, nest: Nest) -> list[Stage]:
-        before, nest = self._lone_product_in_words(in_one_pass(nest, Rules()))
+        before, nest = self._lone_product_prepared(in_one_pass(nest, Rules()))
         stages = before + _with_repeats_ordered(self._split(nest))
         return [each for stage in stages for each in self._with_skipping(stage)]
 
-    def _lone_product_in_words(self, nest: Nest) -> tuple[list[Stage], Nest]:
-        """It is blocked by its words, so the sums that undo a bias go to an earlier stage."""
-        if sum(isinstance(node, Reduce) for node in nest.nodes) != 1:
+    def _lone_product_prepared(self, nest: Nest) -> tuple[list[Stage], Nest]:
+        """Return the stages that ready a narrow product for blocking, and what is left of it."""
+        totals = [node for node in nest.nodes if isinstance(node, Reduce)]
+        if len(totals) != 1 or not is_dot(totals[0]):
             return [], nest
         nest = in_words(Stage(nest), self._setting).nest
-        others = [
-            x
-            for x in nest.nodes
-            if is_dot(x) and isinstance(x.args[0], Const) and x.reducer is BIASED_I8_DOT
-        ]
-        stores, loads = self._scratch.hoist(others, nest.variables)
+        total, *others = filter(is_dot, nest.nodes)  # another one undoes the bias of int8
+        ready = others or rows_to_widen(total, nest, self._setting.within("rows"))
+        stores, loads = self._scratch.hoist(ready, nest.variables)
         return self._by_loops(stores), nest.rewritten(Rewriter(replaced=loads)) if loads else nest
 
     def _with_skipping(self, stage: Stage) -> list[Stage]:
@@ -98,9 +97,38 @@ class Stager:
             return self._scan_in_chunks(nest) or ordered_stages(nest, self._setting, self._scratch)
         if blocked := block_product(nest, self._setting.within(label(nest.stores[0]))):
             return self._product_stages(blocked)
+        if apart := self._epilogue_apart(nest):
+            return apart
         parallel, outer_axis = self._choose_parallel(nest)
         in_parts = outer_axis is not None and self._needs_parts(parallel, outer_axis)
         return self._peel(nest, parallel, outer_axis, in_parts)
+
+    def _epilogue_apart(self, nest: Nest) -> list[Stage] | None:
+        """With lanes on the terms, sums come singly. A later stage takes them by vectors."""
+        totals = [node for node in nest.nodes if isinstance(node, Reduce)]
+        over = nest.stores[0].over
+        if not (
+            totals
+            and not nest.ragged
+            and all(is_dot(x) and x.over == totals[0].over and x.free == {*over} for x in totals)
+            and all(store.over == over for store in nest.stores)
+        ):
+            return None
+        after = [x for x in nest.nodes if isinstance(x, Apply) and x.free == totals[0].free]
+        work = (
+            self._sizes.work(after) * self._setting.machine.operation * self._host.vector_bits / 32
+        )
+        setting = self._setting.within(f"{label(nest.stores[0])}.apart")
+        if (
+            sum(map(operation_cost, after)) <= LONG_EPILOGUE
+            or work < 2 * self._setting.machine.launch
+            or choose_product_lane(nest, setting) not in totals[0].over
+            or not setting.choices.flag("epilogue", True)
+        ):
+            return None
+        stores, loads = self._scratch.hoist(totals, over)
+        sums, rest = Nest(tuple(stores), nest.parallel), nest.rewritten(Rewriter(replaced=loads))
+        return [*self._split(sums), *self._split(rest)]
 
     def _product_stages(self, stage: Stage) -> list[Stage]:
         """Have threads share out the terms of a product whose results make too few tasks."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from dynabackend_codegen.cost.work import Estimator, operation_cost
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.ir.dtypes import I64
-from dynabackend_codegen.ir.expr import Expr, Load, Reduce, loops_of
+from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, loops_of
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.sizes import is_static, normal
 from dynabackend_codegen.ir.traversal import postorder
@@ -153,6 +153,7 @@ class Tiler:
         intermediate = len(step.operations) - len(step.reductions)
         registers = sum(count(n) * _state_registers(n) for n in step.reductions)
         registers += min(map(count, step.inputs), default=0) + 1
+        registers += not lane and any(isinstance(x, Apply) for x in step.inputs)  # to convert in
         registers += min(count(main), intermediate) * 2 + 3 * bool(intermediate)
         if registers > self.host.vector_registers or arithmetic > _MOST_WORK_IN_A_STEP:
             return math.inf
