@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import torch
 from torch import fx
@@ -33,7 +33,7 @@ class Facts:
     def __init__(self, module: fx.GraphModule, analyser: Analyser) -> None:
         graph, self._analysis, context = analyser(module)
         self.memory_budget = context.options.memory_budget
-        self._machines = context.machine_for
+        self._machines, self.chunks = context.machine_for, self._analysis.chunks
         self._own: dict[Node, list[Tensor]] = {}
         for tensor in self._analysis.tensors:
             self._own.setdefault(tensor.origin, []).append(tensor)
@@ -80,6 +80,10 @@ class Facts:
             overrun = excess if is_budgeted else torch.sym_min(excess, widening)
             if not (self.may_guard and hold_if_true(overrun <= 0)):
                 self.pairwise |= own
+
+    def nodes_of(self, tensors: Container[Tensor]) -> set[fx.Node]:
+        """Return the nodes that have one of the tensors, or a view of it, among their results."""
+        return {n for n, own in self._results.items() if any(x.base in tensors for x in own)}
 
     def _is_kept(self, node: fx.Node) -> bool:
         return any(user.op == "output" for user in node.users)

@@ -14,6 +14,8 @@ from dynabackend.ops.movement.groups import FromMemory
 from dynabackend.ops.registry import Context
 from dynabackend.planning.budget import Budget
 from dynabackend.planning.calls import choose_calls
+from dynabackend.planning.chunks.choosing import Chunks, choose_chunks
+from dynabackend.planning.chunks.loop import build_loop
 from dynabackend.planning.contraction import Contraction
 from dynabackend.planning.decision import Choice, Decision
 from dynabackend.planning.dots import allow_dots
@@ -41,16 +43,27 @@ class Analysis:
     absorbed: dict[Tensor, list[Node]] = field(default_factory=dict)  # other ops in its writes
     former_types: dict[Tensor, TensorType] = field(default_factory=dict)  # of those laid out anew
     decisions: list[Decision] = field(default_factory=list)
+    chunks: list[Chunks] = field(default_factory=list)  # the matrices that suit a loop over rows
 
 
-def analyse(graph: Graph, context: Context) -> Analysis:
-    """Decide the layouts, patches and routes of `graph`, and change it to match them."""
+def analyse(graph: Graph, context: Context, makes_loops: bool = False) -> Analysis:
+    """Decide the layouts, patches and routes of `graph`, and change it to match them.
+
+    Without `makes_loops`, matrices that should run in chunks are only listed.
+    """
     found = Analysis(Budget(graph.env, context.options.memory_budget))
     _survey(graph, found)
     graph.env.ranges = suited_ranges(graph.env, found.tensors)
     if grouped := group_products(found.tensors, found.required, found.absorbed, context):
         found.decisions += grouped
         _survey(graph, found)
+    for tensor in found.tensors[::-1]:
+        is_new = not any(tensor in (*x.rows.members, *x.rows.totals) for x in found.chunks)
+        if is_new and (chunks := choose_chunks(tensor, found.tensors, found.required, context)):
+            found.chunks.append(chunks)
+            if makes_loops and build_loop(graph, found.tensors, chunks):
+                found.decisions.append(chunks.decision)
+                _survey(graph, found)
     # Calls are priced against kernels in their best layouts, which a call then constrains.
     found.former_types = move_channels(found.tensors, found.required, context)
     rewritten = {x.origin for x in found.tensors if isinstance(x, FromMemory)}

@@ -17,6 +17,7 @@ class Choice(enum.StrEnum):
     STORE = "store"
     FUSE = "fuse by tiles"  # a product shares a kernel with what feeds it and what reduces it
     GEMM = "tiled kernel"  # a product reads its operands from memory, and takes an epilogue
+    CHUNKS = "in chunks"  # a loop stores some rows of a product's factor at a time
     KERNEL = "own kernel"  # an op keeps its lowering, and is not called through ATen
     LIBRARY = "library"
     PATCH = "patch"  # only the changed elements of a tensor are written
