@@ -32,7 +32,7 @@ _LONGEST_PERIOD = 64
 _LARGEST_GROUP = 144
 _FEWEST_PRODUCTS = 64  # with fewer, the lanes are better spent within each matrix
 _MOST_ORDERED_TERMS = 32  # every target adds so many terms of fixed order one after another
-_PLAIN = (ir.Apply, ir.Argument, ir.Check, ir.Const, ir.IsNegative, ir.Position, Read, Reduce)
+_PLAIN = (ir.Apply, ir.Argument, ir.Check, ir.Const, ir.IsNegative, ir.Position, Read)
 
 Periods = dict[Var, int]
 
@@ -223,8 +223,9 @@ class _Unroller:
 
 
 def _is_plain(node: Expr) -> bool:
-    has_limits = isinstance(node, Reduce) and any(var.limit for var in node.over)
-    return isinstance(node, _PLAIN) and not has_limits
+    return isinstance(node, _PLAIN) or (
+        type(node) is Reduce and not any(x.limit for x in node.over)
+    )
 
 
 def _may_write_out(tensor: Tensor, node: Reduce, periods: Periods) -> bool:

@@ -15,13 +15,17 @@ with required():
 STEP_SHIFT = 32
 
 
+def _largest(code: torch.Tensor) -> float:
+    return (code.max() if code.ndim else code).item()
+
+
 def raise_first_failure(codes: Sequence[torch.Tensor], names: Sequence[str]) -> None:
     """Raise eager's error for the first factorisation that failed, if any did.
 
     Each has a code for every matrix, which is positive if it failed. The code is then LAPACK's
     `info`, plus the step of a loop at which that happened, shifted left by `STEP_SHIFT`.
     """
-    failed = [n for n, code in enumerate(codes) if code.numel() and code.max().item() > 0]
+    failed = [n for n, code in enumerate(codes) if code.numel() and _largest(code) > 0]
     if failed:
         steps = {n: codes[n].long() >> STEP_SHIFT for n in failed}
         step, n = min((int(steps[n][codes[n] > 0].min()), n) for n in failed)

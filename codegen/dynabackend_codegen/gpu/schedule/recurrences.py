@@ -47,6 +47,8 @@ def plan_recurrence(
     kernel: Kernel, sizes: SizeClass, gpu: Hardware, scratch: Scratch, choices: Choices
 ) -> tuple[Sweep, list[Stage]]:
     """Return how programs divide a recurrence, and the stages that each of them runs."""
+    # Code that is written out for small matrices has so many values that a thread takes just one.
+    is_unrolled = any(len(x.stores) > len({s.buffer for s in x.stores}) for x in kernel.nests)
 
     def rule(axis: Offer, name: str) -> Cut | None:
         total = axis.tasks * axis.extent * axis.largest
@@ -57,6 +59,8 @@ def plan_recurrence(
         is_needless = axis.is_partial and axis.extent * axis.largest <= _LARGEST_STATE // 2
         if axis.is_partial:  # each program then stores its share of some outputs
             block = max(block, power_of_two_below(_LARGEST_STATE // 2 // axis.largest))
+        if is_unrolled and axis.is_first:
+            block, is_needless = gpu.arch.warp_size, False
         block = 0 if block >= axis.extent or is_needless else block
         block = choices.take(f"{name}.block", block, lambda: [0, *powers_of_two(1, axis.extent)])
         return Cut(block) if block else None
