@@ -351,7 +351,7 @@ class _TreeBuilder:
                 isinstance(task, Task)
                 and is_dot(task.subject)
                 and task.binds(var)
-                and all(isinstance(node, Load) or node is task.subject for node in task.nodes)
+                and all(isinstance(x, Load) or var not in x.free for x in task.nodes)
             )
 
         is_single = loop.step == 1 and var is not self.outer_axis and not loop.is_parallel
