@@ -177,6 +177,10 @@ class _Roller:
             (*user.args[1:], user.kwargs.get("dim", 0))[0],
         )
         sides = items[: inside[0]], items[inside[-1] + 1 :]
+        is_only = not whole.users and sum(x.target in _JOINS for x in run[0].users) == 1
+        if is_only and user.target is torch.stack and (items, dim) == (column, 0):
+            user.target, user.args, user.kwargs = Tensor.contiguous, (whole,), {}  # with no copy
+            return True
         user.args, user.kwargs = (user.target is torch.stack, *sides, whole, run != column, dim), {}
         user.target = _joined
         return True

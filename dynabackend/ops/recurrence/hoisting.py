@@ -15,6 +15,7 @@ from dynabackend.ops.registry import aten
 
 # Each with the position of its second factor.
 _PRODUCTS = {aten.mm.default: 1, aten.addmm.default: 2, aten.bmm.default: 1, aten.mv.default: 1}
+_TINY_MATRIX = 64
 
 
 class Hoisted(NamedTuple):
@@ -46,7 +47,7 @@ def hoist(
         for node in nodes
         if node in waiting and node.target in _PRODUCTS
         if (factor := node.args[_PRODUCTS[node.target]]) not in varying
-        if not _value(factor).is_contiguous() and statically_known_true(_value(factor).numel() > 0)
+        if not _value(factor).is_contiguous() and not _is_tiny(factor)
     }
     fixed = [x for x in nodes if x not in varying and (x in transposed or _is_worth_storing(x))]
     products = [
@@ -75,6 +76,12 @@ def hoist(
 
 def _value(node: Any) -> Any:
     return node.meta.get("val")
+
+
+def _is_tiny(node: fx.Node) -> bool:
+    """Return whether a matrix may be empty, or is small enough to be read element by element."""
+    count = _value(node).numel()
+    return statically_known_true(count <= _TINY_MATRIX) or not statically_known_true(count > 0)
 
 
 def _is_worth_storing(node: fx.Node) -> bool:
