@@ -89,14 +89,6 @@ class NativeKernel(MachineCode, CompiledKernel):
         super().__init__(kernel.load(fingerprint, disk_cache()), _batch_runner(kernel.host))
         self.kernel = kernel
 
-    @property
-    def source(self) -> str:
-        return self.kernel.source
-
-    @property
-    def schedule(self) -> object:
-        return self.kernel.schedule
-
     def scratch_bytes(self, sizes: Sequence[int]) -> int:
         return self.kernel.scratch_bytes(sizes, torch.get_num_threads())
 

@@ -19,9 +19,9 @@ from dynabackend.shapes.types import TORCH_DTYPES
 from dynabackend.targets.surveys import card_of
 from dynabackend.targets.target import CompiledKernel, Target
 from dynabackend.torch_api.cuda import allows_tf32, current_device, native_launcher
-from dynabackend_codegen.choices import Config, Policy, Space, Supplied, by_cost
+from dynabackend_codegen.choices import Config, Policy, Supplied, by_cost
 from dynabackend_codegen.cost.machine import Machine
-from dynabackend_codegen.gpu.launching import Allocate, Launcher
+from dynabackend_codegen.gpu.launching import Launcher
 from dynabackend_codegen.gpu.loading import is_interpreting
 from dynabackend_codegen.gpu.machine import machine_of
 from dynabackend_codegen.gpu.target import GpuArch, GpuKernel
@@ -118,20 +118,6 @@ class TritonKernel(CompiledKernel):
     def __reduce__(self) -> tuple[Any, ...]:
         return TritonKernel, (self.kernel, self._device)
 
-    @property
-    def source(self) -> str:
-        return self.kernel.source
-
-    @property
-    def schedule(self) -> object:
-        return self.kernel.schedule
-
-    def scratch_bytes(self, sizes: Sequence[int]) -> int:
-        return self.kernel.scratch_bytes(sizes)
-
-    def space(self, sizes: Sequence[int]) -> Space[Any]:
-        return self.kernel.space(sizes)
-
     def run(
         self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
     ) -> int:
@@ -140,17 +126,11 @@ class TritonKernel(CompiledKernel):
                 return self._launch(tensors, sizes, scalars, self._allocate)
         return self._launch(tensors, sizes, scalars, self._allocate)
 
-    def _choose_and_launch(
-        self,
-        tensors: Sequence[torch.Tensor],
-        sizes: Sequence[int],
-        scalars: Sequence[float],
-        allocate: Allocate,
-    ) -> int:
+    def _choose_and_launch(self, tensors: Any, sizes: Sequence[int], *rest: Any) -> int:
         launcher = self.kernel.launcher_for(sizes)
         if not sizes:  # there will never be another
             self._launch = launcher
-        return launcher(tensors, sizes, scalars, allocate)
+        return launcher(tensors, sizes, *rest)
 
     def _allocate(self, count: int, dtype: DType) -> torch.Tensor:
         return torch.empty(count, dtype=TORCH_DTYPES[dtype], device=self._device)

@@ -49,6 +49,9 @@ class InterpretedKernel(CompiledKernel):
 
         return max((sum(map(held, nest.nodes)) for nest in self._kernel.nests), default=0)
 
+    def space(self, sizes: Sequence[int]) -> None:
+        return None
+
     def run(
         self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
     ) -> int:

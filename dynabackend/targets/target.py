@@ -18,33 +18,34 @@ if TYPE_CHECKING:  # a warm start imports no planner
 
 
 class CompiledKernel(ABC):
+    kernel: Any  # the code generator's own, which knows its code and its schedule
     # A native kernel has an address, and a function that runs several such kernels in one call.
     address: int | None = None
     run_batch: Callable[..., int] | None = None
 
     @property
-    @abstractmethod
     def source(self) -> str:
         """Return the generated code as text."""
+        return self.kernel.source
 
     @property
-    @abstractmethod
     def schedule(self) -> object:
         """Return the schedule that the code was generated from. It prints as text."""
+        return self.kernel.schedule
 
-    @abstractmethod
     def scratch_bytes(self, sizes: Sequence[int]) -> int:
         """Return the most memory that a run with `sizes` holds for itself, beside its tensors."""
+        return self.kernel.scratch_bytes(sizes)
+
+    def space(self, sizes: Sequence[int]) -> Space[Any] | None:
+        """Return all the schedules that the kernel could have for `sizes`, if it has a choice."""
+        return self.kernel.space(sizes)
 
     @abstractmethod
     def run(
         self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
     ) -> int:
         """Return 0, or the position of a fault in `Kernel.faults` plus one."""
-
-    def space(self, sizes: Sequence[int]) -> Space[Any] | None:
-        """Return all the schedules that the kernel could have for `sizes`, if it has a choice."""
-        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,21 +55,8 @@ class WrappedKernel(CompiledKernel):
     kernel: CompiledKernel
     wrapper: Callable[..., int]
 
-    @property
-    def source(self) -> str:
-        return self.kernel.source
-
-    @property
-    def schedule(self) -> object:
-        return self.kernel.schedule
-
-    def scratch_bytes(self, sizes: Sequence[int]) -> int:
-        return self.kernel.scratch_bytes(sizes)
-
-    def run(
-        self, tensors: Sequence[torch.Tensor], sizes: Sequence[int], scalars: Sequence[float]
-    ) -> int:
-        return self.wrapper(tensors, sizes, scalars)
+    def run(self, *args: Any) -> int:  # type: ignore[override]
+        return self.wrapper(*args)
 
 
 # A kernel lives as long as some program that uses it.
