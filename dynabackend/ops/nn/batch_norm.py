@@ -112,40 +112,23 @@ def batch_norm_with_update(
 
 
 @lowers(aten.native_batch_norm)
-def batch_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    training: bool,
-    momentum: Any,
-    eps: Any,
-) -> tuple[Tensor, ...]:
+def batch_norm(*args: Any) -> tuple[Tensor, ...]:
+    running_mean, running_var, training = args[3:6]
     if training and (running_mean is not None or running_var is not None):
         raise Unsupported("it updates its running statistics in place")
-    statistics = running_mean, running_var
-    return batch_norm_with_update(x, weight, bias, *statistics, training, momentum, eps)[:3]
+    return batch_norm_with_update(*args)[:3]
 
 
 @lowers(aten._native_batch_norm_legit.no_stats)
-def batch_norm_without_statistics(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, momentum: Any, eps: Any
-) -> tuple[Tensor, ...]:
-    return batch_norm(x, weight, bias, None, None, training, momentum, eps)
+def batch_norm_without_statistics(*args: Any) -> tuple[Tensor, ...]:
+    *operands, training, momentum, eps = args
+    return batch_norm(*operands, None, None, training, momentum, eps)
 
 
 @lowers(aten._native_batch_norm_legit_no_training)
-def batch_norm_in_evaluation(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor,
-    running_var: Tensor,
-    momentum: Any,
-    eps: Any,
-) -> tuple[Tensor, ...]:
-    return batch_norm(x, weight, bias, running_mean, running_var, False, momentum, eps)
+def batch_norm_in_evaluation(*args: Any) -> tuple[Tensor, ...]:
+    *operands, momentum, eps = args
+    return batch_norm(*operands, False, momentum, eps)
 
 
 @lowers(aten.native_batch_norm_backward)

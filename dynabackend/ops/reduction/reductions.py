@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,14 @@ def _accumulator(element: DType) -> DType:
 _LOGICAL = {reducers.SUM: reducers.MAX, reducers.PROD: reducers.MIN}
 
 
-def _total(kind: Reducer, x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+def _total(
+    kind: Reducer,
+    x: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
     dtype = _total_dtype(x, dtype)
     element = kernel_dtype(dtype)
     total = reduction(
@@ -95,27 +103,15 @@ def _total(kind: Reducer, x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtyp
     return converted(total, dtype)
 
 
-@lowers(aten.sum)
-def sum_(
-    x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
-) -> Tensor:
-    return _total(reducers.SUM, x, dim, keepdim, dtype)
-
-
-@lowers(aten.prod)
-def prod(
-    x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
-) -> Tensor:
-    return _total(reducers.PROD, x, dim, keepdim, dtype)
+sum_ = lowers(aten.sum)(partial(_total, reducers.SUM))
+lowers(aten.prod)(partial(_total, reducers.PROD))
 
 
 @lowers(aten.nansum)
-def nansum(
-    x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
-) -> Tensor:
+def nansum(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if x.element.is_float:
         x = elementwise(lambda v: where(widen(v).eq(widen(v)), v, 0), x)
-    return _total(reducers.SUM, x, dim, keepdim, dtype)
+    return sum_(x, *args, **kwargs)
 
 
 @lowers(aten.mean)
@@ -142,20 +138,14 @@ def count_nonzero(x: Tensor, dim: Dims = None) -> Tensor:
     return reduction(reducers.SUM, reduced_dims(x, dim), x, term=lambda v: v.to(BOOL).to(I64))
 
 
-def _logical(reducer: Reducer, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+def _logical(reducer: Reducer, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     dims = range(x.ndim) if dim is None else wrap_dims(dim, x.ndim)
     verdict = reduction(reducer, dims, x, term=lambda v: v.to(BOOL), keepdim=keepdim)
     return converted(verdict, torch.uint8) if x.dtype == torch.uint8 else verdict
 
 
-@lowers(aten.any)
-def any_(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _logical(reducers.MAX, x, dim, keepdim)
-
-
-@lowers(aten.all)
-def all_(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _logical(reducers.MIN, x, dim, keepdim)
+lowers(aten.any)(partial(_logical, reducers.MAX))
+lowers(aten.all)(partial(_logical, reducers.MIN))
 
 
 def _nonempty_dims(x: Tensor, dim: Dims) -> list[int]:
@@ -165,7 +155,7 @@ def _nonempty_dims(x: Tensor, dim: Dims) -> list[int]:
     return dims
 
 
-def _extremum(reducer: Reducer, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+def _extremum(reducer: Reducer, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return converted(reduction(reducer, _nonempty_dims(x, dim), x, keepdim=keepdim), x.dtype)
 
 
@@ -176,14 +166,8 @@ def _position(reducer: Reducer, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     return reduction(reducer, _nonempty_dims(x, dim), x, term=term, keepdim=keepdim)
 
 
-@lowers(aten.amax, aten.max.default)
-def amax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _extremum(reducers.MAX, x, dim, keepdim)
-
-
-@lowers(aten.amin, aten.min.default)
-def amin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _extremum(reducers.MIN, x, dim, keepdim)
+amax = lowers(aten.amax, aten.max.default)(partial(_extremum, reducers.MAX))
+amin = lowers(aten.amin, aten.min.default)(partial(_extremum, reducers.MIN))
 
 
 @lowers(aten.aminmax)
@@ -267,7 +251,7 @@ def vector_norm(
     return converted(p_norm(converted(x, dtype), order, dims, keepdim), dtype)
 
 
-def _scan(reducer: Reducer, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+def _scan(reducer: Reducer, x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     dtype = _total_dtype(x, dtype)
     element = kernel_dtype(dtype)
     require(Kind.NUMERIC, dtype)
@@ -283,15 +267,8 @@ def _scan(reducer: Reducer, x: Tensor, dim: int, dtype: torch.dtype | None) -> T
     return Assembled(x.env, layout, [Write((*over, along), tuple(at), value)])
 
 
-@lowers(aten.cumsum)
-def cumsum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
-    return _scan(reducers.SUM, x, dim, dtype)
-
-
-@lowers(aten.cumprod)
-def cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
-    return _scan(reducers.PROD, x, dim, dtype)
-
+lowers(aten.cumsum)(partial(_scan, reducers.SUM))
+lowers(aten.cumprod)(partial(_scan, reducers.PROD))
 
 _LOG_SUM_EXP = Reducer(
     "log_sum_exp",
@@ -306,4 +283,4 @@ _LOG_SUM_EXP = Reducer(
 @lowers(aten.logcumsumexp, aten._logcumsumexp)
 def logcumsumexp(x: Tensor, dim: int) -> Tensor:
     require(Kind.FLOAT, x.dtype)
-    return _scan(_LOG_SUM_EXP, x, dim, None)
+    return _scan(_LOG_SUM_EXP, x, dim)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from dynabackend.graph.values import Tensor
@@ -84,7 +85,7 @@ def _first_elements(x: Tensor, dims: Sequence[int]) -> Tensor:
 
 
 def _spread_and_mean(
-    x: Tensor, dim: Dims, correction: Any, keepdim: bool, takes_root: bool
+    takes_root: bool, x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     require(Kind.FLOAT, x.dtype)
     dims = reduced_dims(x, dim)
@@ -106,25 +107,10 @@ def _spread_and_mean(
     return finish(elementwise(spread, squares)), finish(mean)
 
 
-@lowers(aten.var_mean.correction)
-def var_mean(
-    x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
-) -> tuple[Tensor, Tensor]:
-    return _spread_and_mean(x, dim, correction, keepdim, takes_root=False)
+def _register(alone: Any, with_mean: Any, takes_root: bool) -> None:
+    both = lowers(with_mean)(partial(_spread_and_mean, takes_root))
+    lowers(alone)(lambda *args, **kwargs: both(*args, **kwargs)[0])
 
 
-@lowers(aten.std_mean.correction)
-def std_mean(
-    x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
-) -> tuple[Tensor, Tensor]:
-    return _spread_and_mean(x, dim, correction, keepdim, takes_root=True)
-
-
-@lowers(aten.var.correction)
-def var(x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
-    return var_mean(x, dim, correction=correction, keepdim=keepdim)[0]
-
-
-@lowers(aten.std.correction)
-def std(x: Tensor, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
-    return std_mean(x, dim, correction=correction, keepdim=keepdim)[0]
+_register(aten.var.correction, aten.var_mean.correction, takes_root=False)
+_register(aten.std.correction, aten.std_mean.correction, takes_root=True)
