@@ -9,9 +9,10 @@ import torch
 from torch import fx
 
 from dynabackend.autodiff.facts import Facts
-from dynabackend.autodiff.joint import Joint, ancestors, has_effect, is_random
+from dynabackend.autodiff.joint import Joint, has_effect, is_random
 from dynabackend.autodiff.min_cut import NEVER, Choice, cheapest_cut
-from dynabackend.autodiff.traced import estimated_bytes, tensors_of
+from dynabackend.autodiff.traced import estimated_bytes
+from dynabackend.graph.traced import ancestors, tensors_of
 from dynabackend.ops.registry import aten
 from dynabackend.torch_api.aot import REGION_BUDGET, config
 from dynabackend.torch_api.ops import OpOverload

@@ -12,9 +12,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from dynabackend.autodiff.budget import cut_within_budget
 from dynabackend.autodiff.facts import Facts
-from dynabackend.autodiff.joint import Joint, ancestors, with_bases
+from dynabackend.autodiff.joint import Joint, with_bases
 from dynabackend.autodiff.min_cut import NEVER, Choice, cheapest_cut
-from dynabackend.autodiff.traced import estimated_bytes, hold_if_true, symbolic_bytes, tensors_of
+from dynabackend.autodiff.traced import estimated_bytes, hold_if_true, symbolic_bytes
+from dynabackend.graph.traced import ancestors, tensors_of
 from dynabackend.ops.registry import ATEN_WORK, Form, aten
 from dynabackend.options import LIVE_MATRICES
 from dynabackend.torch_api.aot import must_recompute

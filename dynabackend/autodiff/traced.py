@@ -8,13 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from dynabackend.graph.graph import leaves
+from dynabackend.graph.traced import tensors_of
 from dynabackend.torch_api.symbols import hint_of
 from dynabackend_codegen.ir.sizes import UNKNOWN_SIZE_ESTIMATE
-
-
-def tensors_of(node: fx.Node) -> list[torch.Tensor]:
-    return [value for value in leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
 
 
 def estimated_numel(tensor: torch.Tensor) -> int:

@@ -18,6 +18,7 @@ from dynabackend.caching import torch_state
 from dynabackend.caching.graph_format import GraphWriter
 from dynabackend.caching.names import NotStorable
 from dynabackend.calling.wrapping import is_module_state
+from dynabackend.graph.traced import nodes_in
 from dynabackend.importing.signature import is_plain
 from dynabackend.options import Options
 from dynabackend.targets.selection import targets_for
@@ -87,7 +88,7 @@ def trace_key(
     # What a training graph saves for its backward pass depends on sizes and on the machine.
     trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     # A graph may name a kind of device, and leave the choice to the current one.
-    values = (node.meta.get("example_value") for node in _nodes(module))
+    values = (node.meta.get("example_value") for node in nodes_in(module))
     devices = sorted({x.device for x in values if isinstance(x, torch.Tensor)}, key=str)
     return digest(
         SOFTWARE,
@@ -127,11 +128,6 @@ def _refuse_unknown_code(target: Any, name: str) -> None:
         raise NotStorable(f"the graph calls {name}, whose code may change")
 
 
-def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    return (node for graph in graphs for node in graph.nodes)
-
-
 def _custom_calls(module: fx.GraphModule, names: str) -> Iterator[Any]:
     """Yield all that tracing learns of each custom op, if it runs none of their rules.
 
@@ -139,7 +135,7 @@ def _custom_calls(module: fx.GraphModule, names: str) -> Iterator[Any]:
     """
     casts = core.is_any_autocast_enabled() or settings.casts_in_backward() or _CASTING.search(names)
     idle_rules = ("FuncTorch",) if casts else ("FuncTorch", "Autocast")
-    for node in _nodes(module):
+    for node in nodes_in(module):
         target: Any = node.target
         if not isinstance(target, OpOverload | OpOverloadPacket) or registrations.is_torchs(target):
             continue
@@ -162,7 +158,9 @@ def _custom_calls(module: fx.GraphModule, names: str) -> Iterator[Any]:
 
 
 def _may_enable_gradients(module: fx.GraphModule) -> bool:
-    return torch.is_grad_enabled() or any(x.target is core.set_grad_enabled for x in _nodes(module))
+    return torch.is_grad_enabled() or any(
+        x.target is core.set_grad_enabled for x in nodes_in(module)
+    )
 
 
 def _input(placeholder: fx.Node, example: Any, storages: dict[int, int]) -> Any:

@@ -1,18 +1,16 @@
-"""A trace as named pieces of data, from which it is put together again without AOTAutograd."""
+"""A trace as plain data, from which it is put together again without AOTAutograd."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from dynabackend.caching.names import NotStorable
 from dynabackend.caching.programs import Compiler, Programs, StoredGraph
-from dynabackend.calling.direct import DirectCall
-from dynabackend.calling.summary import JointSummary
 from dynabackend.calling.wrapping import Calling, Compiled, Wrapped
 from dynabackend.runtime.compiling import compiling
 from dynabackend.runtime.executable import Run
@@ -20,8 +18,7 @@ from dynabackend.torch_api.ops import compile_lock
 from dynabackend.torch_api.wrappers import Wrappers, compiled_function, without_autocast
 
 Parts = dict[str, bytes]
-
-_INDEX, _WRAPPERS = "trace.json", "wrappers.pickle"
+Stored = tuple[Calling, list[StoredGraph], bytes | None]  # the last are the wrappers
 
 
 @dataclass(frozen=True)
@@ -31,29 +28,30 @@ class Record:
     wrappers: bytes | Exception | None  # a direct call has none
     wrap: Callable[[Mapping[str, Run]], Wrapped] | None = None  # those of a fresh trace
 
-    def parts(self) -> Parts:
+    def stored(self) -> Stored:
+        """Return the plain data from which `of` makes the record again, or raise `NotStorable`."""
+        graphs: dict[str, Any] = {role: each.stored for role, each in self.programs.items()}
         if self.calling is None:
             raise NotStorable("its inputs are not a flat list")
-        if isinstance(self.wrappers, Exception):
-            raise NotStorable(str(self.wrappers))
-        parts, graphs = {_WRAPPERS: self.wrappers} if self.wrappers else {}, {}
-        for role, programs in self.programs.items():
-            if isinstance(graph := programs.stored, Exception):
-                raise NotStorable(str(graph))
-            parts[f"{role}.json"] = graph.text.encode()
-            graphs[role] = [graph.frozen, graph.has_symbols, graph.hints]
-        index = {"calling": asdict(self.calling), "graphs": graphs}
-        return parts | {_INDEX: json.dumps(index, default=_plain).encode()}
+        for piece in (self.wrappers, *graphs.values()):
+            if isinstance(piece, Exception):
+                raise NotStorable(str(piece))
+        return self.calling, [*map(replace, graphs.values())], cast(bytes | None, self.wrappers)
 
     @staticmethod
-    def read(parts: Parts, compiler: Compiler, hints: Mapping[str, int]) -> Record:
+    def of(stored: Stored, compiler: Compiler, hints: Mapping[str, int]) -> Record:
         """`hints` gives symbols other values than they had in tracing."""
-        index, programs = json.loads(parts[_INDEX]), {}
-        for role, (frozen, has_symbols, traced) in index["graphs"].items():
-            text = parts[f"{role}.json"].decode()
-            graph = StoredGraph(role, frozen, has_symbols, text, traced).with_hints(hints)
-            programs[role] = Programs(compiler, graph, graph)
-        return Record(_calling(**index["calling"]), programs, parts.get(_WRAPPERS))
+        calling, traced, wrappers = stored
+        graphs = (graph.with_hints(hints) for graph in traced)
+        return Record(calling, {x.role: Programs(compiler, x, x) for x in graphs}, wrappers)
+
+    def parts(self) -> Parts:
+        """Return the members that a saved function has for the trace."""
+        calling, graphs, wrappers = self.stored()
+        facts = {x.role: [x.frozen, x.has_symbols, x.hints] for x in graphs}
+        index = json.dumps({"calling": asdict(calling), "graphs": facts}, default=_plain)
+        parts = {f"{x.role}.json": x.text.encode() for x in graphs} | {"trace.json": index.encode()}
+        return parts | ({"wrappers.pickle": wrappers} if wrappers else {})
 
     def compiled(self, runs: Mapping[str, Run]) -> Compiled:
         """Put the wrappers around each role's function, in the modes that its calls are made in."""
@@ -86,21 +84,3 @@ class Record:
 
 def _plain(value: Any) -> Any:
     return sorted(value) if isinstance(value, set) else str(value).removeprefix("torch.")
-
-
-def _calling(overlaps: Any, direct: Any, joint: Any, **rest: Any) -> Calling:
-    return Calling(
-        overlaps=[*map(tuple, overlaps)],
-        direct=direct and DirectCall(*direct),
-        joint=joint and _summary(**joint),
-        **rest,
-    )
-
-
-def _summary(device_types: Any, random_devices: Any, tangent_types: Any, **rest: Any) -> Any:
-    return JointSummary(
-        device_types=set(device_types),
-        random_devices=[*map(torch.device, random_devices)],
-        tangent_types=[(getattr(torch, name), torch.device(at)) for name, at in tangent_types],
-        **rest,
-    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 from collections.abc import Sequence
@@ -10,13 +9,13 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from dynabackend.importing.signature import is_plain
 from dynabackend.torch_api.core import FakeTensorMode, without_dispatch_modes
-from dynabackend.torch_api.dynamo import ConstantSource
+from dynabackend.torch_api.dynamo import new_symbol
 from dynabackend.torch_api.saving import size_functions, values_in_tracing
-from dynabackend.torch_api.symbols import assume, expr_of, hint_of, is_ragged
+from dynabackend.torch_api.symbols import expr_of, hint_of, is_ragged
 from dynabackend.torch_api.wrappers import tracing
 
 # By the name of each symbol, in the order of their numbers: its value, or None if data gives it.
@@ -97,12 +96,13 @@ class TypeReader:
 
     def value(self, number: int) -> Any:
         if number not in self._values:
-            with contextlib.ExitStack() as modes:
-                modes.enter_context(without_dispatch_modes())
-                modes.enter_context(tracing(None))
-                modes.enter_context(self._mode)
-                modes.enter_context(self._env.suppress_guards())
-                modes.enter_context(self._env.ignore_fresh_unbacked_symbols())
+            with (
+                without_dispatch_modes(),
+                tracing(None),
+                self._mode,
+                self._env.suppress_guards(),
+                self._env.ignore_fresh_unbacked_symbols(),
+            ):
                 self._values[number] = self._fake(self._tables["types"][number])
         return self._values[number]
 
@@ -150,13 +150,7 @@ class TypeReader:
 
     def _symbol(self, number: int) -> sympy.Symbol:
         if number not in self._symbols:
-            env, hint, source = self._env, self._hints[number], ConstantSource(f"n{number}")
-            if hint is None:
-                assume((unbacked := env.create_unbacked_symint()) >= 0)
-                symbol = expr_of(unbacked)
-            elif self._tables["symbols"][number] and hint > 1:
-                symbol = env.create_symbol(hint, source, DimDynamic.DYNAMIC)
-            else:
-                symbol = env.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
-            self._symbols[number] = symbol
+            hint = self._hints[number]
+            is_size = hint is None or (self._tables["symbols"][number] and hint > 1)
+            self._symbols[number] = new_symbol(self._env, hint, is_size)
         return self._symbols[number]

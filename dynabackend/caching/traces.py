@@ -13,7 +13,7 @@ from dynabackend.caching import keys, store, torch_state
 from dynabackend.caching.graph_format import GraphWriter
 from dynabackend.caching.names import NotStorable
 from dynabackend.caching.programs import Compiler, Programs
-from dynabackend.caching.records import Parts, Record
+from dynabackend.caching.records import Record, Stored
 from dynabackend.caching.torch_state import Digests
 from dynabackend.capture.flex import spell_out_flex_attention
 from dynabackend.runtime.compiling import compiling
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _SLOTS = 8
 
 # An entry is a trace with its guards, or the floats that tracing made Dynamo start again for.
-_Entry = tuple[Effects, Parts] | set[str]
+_Entry = tuple[Effects, Stored] | set[str]
 
 
 def capture(compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any]) -> Record:
@@ -79,11 +79,11 @@ def _restore(entry: _Entry, compiler: Compiler, sizes: KnownSizes) -> Record | N
     """Do what tracing did, or return None if its guards do not hold for this call."""
     if isinstance(entry, set):
         shape_effects.restart_with_constants(entry)
-    effects, parts = entry
+    effects, stored = entry
     if not sizes.repeat(effects):
         return None
     log.info("found a trace in the cache")
-    return Record.read(parts, compiler, sizes.hints)
+    return Record.of(stored, compiler, sizes.hints)
 
 
 def _save(slot: str, record: Record, sizes: KnownSizes, state: Digests) -> None:
@@ -92,7 +92,7 @@ def _save(slot: str, record: Record, sizes: KnownSizes, state: Digests) -> None:
         if effects is None or (record.calling and record.calling.overlaps):
             raise NotStorable("tracing relied on more than the values of sizes")
         state = torch_state.current() | state  # with the modules that tracing has imported
-        store.save(slot, pickle.dumps((state, (effects, record.parts()))))
+        store.save(slot, pickle.dumps((state, (effects, record.stored()))))
     except Exception as error:
         log.info("a trace is not cached: %s", error)
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from dynabackend.graph.graph import Node, map_leaves
 from dynabackend.graph.values import Opaque, Stored, Tensor
@@ -27,9 +27,9 @@ from dynabackend.torch_api.core import (
     enable_python_dispatcher,
     without_dispatch_modes,
 )
-from dynabackend.torch_api.dynamo import ConstantSource
+from dynabackend.torch_api.dynamo import new_symbol
 from dynabackend.torch_api.ops import python_kernels
-from dynabackend.torch_api.symbols import assume, expr_of, is_ragged
+from dynabackend.torch_api.symbols import is_ragged
 from dynabackend_codegen.ir.sizes import Size, normal
 
 log = logging.getLogger(__name__)
@@ -105,16 +105,9 @@ class MetaKernels:
 
     def _their_symbol(self, symbol: sympy.Symbol) -> sympy.Symbol:
         if symbol not in self._theirs:
-            hint, source = self._env.hints.get(symbol), ConstantSource(symbol.name)
-            if hint is None:
-                unbacked = self._shape_env.create_unbacked_symint()
-                if symbol.is_nonnegative:
-                    assume(unbacked >= 0)
-                theirs = expr_of(unbacked)
-            elif symbol.is_positive:
-                theirs = self._shape_env.create_symbol(hint, source, DimDynamic.DYNAMIC)
-            else:
-                theirs = self._shape_env.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
+            hint = self._env.hints.get(symbol)
+            is_size = symbol.is_nonnegative if hint is None else symbol.is_positive
+            theirs = new_symbol(self._shape_env, hint, is_size)
             self._theirs[symbol], self._ours[theirs] = theirs, symbol
         return self._theirs[symbol]
 

@@ -15,9 +15,10 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from dynabackend.errors import Unsupported
-from dynabackend.graph.graph import leaves, may_alias
+from dynabackend.graph.graph import may_alias
+from dynabackend.graph.traced import likely, tensors_of
 from dynabackend.importing.exposure import ADDRESS_STORAGE, packet
-from dynabackend.ops.complex.parts import RULES, Complex, Rewrite, likely
+from dynabackend.ops.complex.parts import RULES, Complex, Rewrite
 from dynabackend.ops.registry import aten
 from dynabackend.torch_api.core import FakeTensor, enable_python_dispatcher
 from dynabackend.torch_api.ops import OpOverload, is_mutating
@@ -29,7 +30,7 @@ _OWN_METADATA = ("val", "tensor_meta", "eager_input_vals", "desc", "unbacked_bin
 
 def split_complex(module: fx.GraphModule) -> None:
     """Rewrite the graph in place. An op that has no rule stays as it is."""
-    values = (x for node in module.graph.nodes for x in _tensors_of(node))
+    values = (x for node in module.graph.nodes for x in tensors_of(node))
     sample = next((x for x in values if x.dtype in _SPLIT_DTYPES), None)
     if isinstance(sample, FakeTensor):
         with sample.fake_mode, enable_python_dispatcher(), torch.no_grad():
@@ -42,12 +43,8 @@ def is_complex_view(node: fx.Node) -> bool:
     return _is_view(node) and any(x.is_complex() for x in _tensors_around(node))
 
 
-def _tensors_of(node: fx.Node) -> list[torch.Tensor]:
-    return [x for x in leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)]
-
-
 def _tensors_around(node: fx.Node) -> list[torch.Tensor]:
-    return [x for each in (node, *node.all_input_nodes) for x in _tensors_of(each)]
+    return [x for each in (node, *node.all_input_nodes) for x in tensors_of(each)]
 
 
 def _is_view(node: fx.Node) -> bool:
@@ -86,7 +83,7 @@ class _Splitter:
         self.stacks: dict[fx.Node, Complex] = {}  # the nodes that stand for a `view_as_real`
         self.added: dict[fx.Node, fx.Node] = {}  # each with the node that it was added for
         self.exposed = self._exposed()
-        inputs = (x for node in graph.find_nodes(op="placeholder") for x in _tensors_of(node))
+        inputs = (x for node in graph.find_nodes(op="placeholder") for x in tensors_of(node))
         self.largest_input = max((likely(x.numel()) for x in inputs), default=0)
 
     def _exposed(self) -> set[fx.Node]:
@@ -134,7 +131,7 @@ class _Splitter:
     def _has_rule(self, node: fx.Node) -> bool:
         if node.op != "call_function" or node.target not in RULES:
             return False
-        tensors, results = _tensors_around(node), _tensors_of(node)
+        tensors, results = _tensors_around(node), tensors_of(node)
         is_concerned = node.target is aten._neg_view.default or any(x.is_complex() for x in tensors)
         if not (is_concerned and results and all(map(_can_be_split, tensors))):
             return False

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from dynabackend.torch_api.ops import OpOverload, schema_of
+from dynabackend.graph.traced import by_name
 
 Run = Callable[[list[Any]], Any]
 
@@ -21,11 +21,8 @@ def seed_inputs(module: fx.GraphModule) -> tuple[int, ...]:
     """Return the positions of the inputs that are such seeds."""
     seeds = set()
     for node in module.graph.nodes:
-        if isinstance(node.target, OpOverload) and "efficient_attention_backward" in str(
-            node.target
-        ):
-            names = (argument.name for argument in schema_of(node.target).arguments)
-            given = dict(zip(names, node.args, strict=False)) | node.kwargs
+        if "efficient_attention_backward" in str(node.target) and node.op == "call_function":
+            given = by_name(node.target, node.args, node.kwargs)
             seeds |= {given["philox_seed"], given["philox_offset"]}
     inputs = module.graph.find_nodes(op="placeholder")
     return tuple(n for n, node in enumerate(inputs) if node in seeds)

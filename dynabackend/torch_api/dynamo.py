@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from dynabackend.torch_api import reader, require, required
+from dynabackend.torch_api.symbols import assume, expr_of
 
 with required():
     from torch import _TorchCompileWrapper as CompileWrapper
@@ -17,7 +18,7 @@ with required():
     from torch._dynamo.types import FrameAction, FrameExecStrategy
     from torch._functorch import config as functorch_config
     from torch._guards import Guard, TracingContext
-    from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, StrictMinMaxConstraint
 
     current_frame, WRAPPERS_FILE = InstructionTranslator.current_tx, external_utils.__file__
 
@@ -53,6 +54,17 @@ def takes_size_guards() -> bool:
     constraints = (getattr(x.symbolic_context, "constraint_sizes", None) or () for x in inputs)
     has_range = any(isinstance(c, StrictMinMaxConstraint) for each in constraints for c in each)
     return not (has_range or functorch_config.bundled_autograd_cache)
+
+
+def new_symbol(env: Any, hint: int | None, is_size: bool) -> Any:
+    """Return a fresh symbol for a size or any integer. Without a `hint`, it depends on data."""
+    if hint is None:
+        unbacked = env.create_unbacked_symint()
+        if is_size:
+            assume(unbacked >= 0)
+        return expr_of(unbacked)
+    create = env.create_symbol if is_size else env.create_unspecified_symbol
+    return create(hint, ConstantSource(f"n{len(env.var_to_range)}"), DimDynamic.DYNAMIC)
 
 
 @required()

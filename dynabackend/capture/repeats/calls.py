@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from dynabackend.graph.graph import leaves
+from dynabackend.graph.traced import tensors_of
 from dynabackend.importing.signature import expression, is_plain
 from dynabackend.torch_api import core, repeats
 from dynabackend.torch_api.ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -130,7 +131,7 @@ class Calls:
 
 
 def _results(node: fx.Node) -> list[torch.Tensor]:
-    return [value for value in leaves(value_of(node)) if isinstance(value, torch.Tensor)]
+    return tensors_of(node, "example_value")
 
 
 def _is_only_use_of_first_operand(node: fx.Node) -> bool:

@@ -11,13 +11,14 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
-from dynabackend.autodiff.joint import has_effect, is_random
+from dynabackend.autodiff.joint import has_effect
 from dynabackend.capture.repeats.calls import Call, type_of, value_of
 from dynabackend.graph.graph import leaves
 from dynabackend.importing.signature import expression
 from dynabackend.ops.registry import DECOMPOSITIONS
+from dynabackend.runtime.draws import is_draw
 from dynabackend.torch_api import aot, core, repeats
-from dynabackend.torch_api.ops import OpOverload, schema_of
+from dynabackend.torch_api.ops import HigherOrderOperator
 from dynabackend.torch_api.wrappers import OutputType, from_tracing
 
 _TAG = "dynabackend_sample"
@@ -173,15 +174,8 @@ def _is_pure(node: fx.Node) -> bool:
     results = leaves(node.meta.get("val"))
     return (
         node.op == "call_function"
-        and not (_draws(node) or has_effect(node) or node.meta.get("unbacked_bindings"))
+        and not isinstance(node.target, HigherOrderOperator)
+        and not is_draw(node.target, node.args, node.kwargs)
+        and not (has_effect(node) or node.meta.get("unbacked_bindings"))
         and all(value is None or isinstance(value, torch.Tensor | int) for value in results)
     )
-
-
-def _draws(node: fx.Node) -> bool:
-    """Attention is tagged as random, but is so only with dropout."""
-    if not (is_random(node) and isinstance(node.target, OpOverload)):
-        return is_random(node)
-    names = [argument.name for argument in schema_of(node.target).arguments]
-    given: dict[str, Any] = dict(zip(names, node.args, strict=False)) | node.kwargs
-    return "dropout_p" not in names or given.get("dropout_p", 0) != 0

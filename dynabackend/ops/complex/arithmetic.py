@@ -11,9 +11,10 @@ import torch
 from torch import fx
 
 from dynabackend.errors import Unsupported
+from dynabackend.graph.traced import likely
 from dynabackend.ops.complex import operators
 from dynabackend.ops.complex.linear import alike
-from dynabackend.ops.complex.parts import RULES, Axis, Complex, Rewrite, is_tensor, likely, splits
+from dynabackend.ops.complex.parts import RULES, Axis, Complex, Rewrite, is_tensor, splits
 from dynabackend.ops.registry import aten
 from dynabackend.shapes.layout import wrap_dims
 

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from dynabackend.errors import Unsupported
+from dynabackend.graph.traced import likely
 from dynabackend.ops.complex import operators
 from dynabackend.ops.complex.parts import (
     RULES,
@@ -17,7 +18,6 @@ from dynabackend.ops.complex.parts import (
     Complex,
     Rewrite,
     is_tensor,
-    likely,
     number_axis,
     number_parts,
     splits,

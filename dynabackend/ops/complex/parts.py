@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from dynabackend.graph.traced import likely  # noqa: F401
 from dynabackend.ops.registry import Function, aten, overloads
 from dynabackend.shapes.types import KERNEL_DTYPES
-from dynabackend.torch_api.symbols import expr_of, hint_of
 
 
 class Axis(enum.Enum):
@@ -91,15 +91,6 @@ def number_parts(value: Any) -> tuple[Any, Any]:
 def number_axis(value: Any) -> Axis | None:
     real, imag = number_parts(value)
     return Axis.REAL if imag == 0 else Axis.IMAGINARY if real == 0 else None
-
-
-def likely(size: int | torch.SymInt) -> int:
-    """Return a size's value in tracing, or a stand-in if it depends on data. It adds no guard."""
-    hint = size if isinstance(size, int) else hint_of(size)
-    if hint is None:
-        expr = expr_of(size)  # type: ignore[arg-type]
-        return int(expr.xreplace(dict.fromkeys(expr.free_symbols, 2)))
-    return hint
 
 
 # A rule takes a `Rewrite` and the op's arguments, with a `Complex` for each complex tensor. It
