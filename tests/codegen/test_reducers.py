@@ -11,9 +11,11 @@ import pytest
 import torch
 from torch import randn
 
+import dynabackend
 from dynabackend.ops.build import elementwise, reduction
 from dynabackend.ops.recurrence.rows import folded
 from dynabackend.ops.registry import LOWERINGS, lowers
+from dynabackend.targets import target as targets
 from dynabackend_codegen.ir import Algebra, Indexed, Reducer, apply, const, prims, reducers
 from dynabackend_codegen.ir.dtypes import I64
 from dynabackend_codegen.ir.expr import position
@@ -82,6 +84,24 @@ def lowerings():
 def test_a_row_needs_no_other_code(name, shape, dim):
     op = getattr(torch.ops.reducers, name)
     check(lambda x: op(x * 3, dim), randn(shape), kernels=1)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("target", ["cpu", "cuda:90"])
+def test_a_target_knows_the_online_softmax_only_by_what_its_rows_declare(target, monkeypatch):
+    def source():
+        targets._compiled.clear()  # it knows rows by their names
+        report = dynabackend.explain(lambda x: x.logsumexp(1), target)(randn(70, 30_000))
+        return [kernel.source for kernel in report.kernels]
+
+    usual = source()
+    top = dataclasses.replace(reducers.RUNNING_MAX)
+    total = dataclasses.replace(reducers.EXP_SUM, rescaled_by=top, state_before=(top,))
+    monkeypatch.setattr(reducers, "RUNNING_MAX", top)
+    monkeypatch.setattr(reducers, "EXP_SUM", total)
+    assert source() == usual
+    monkeypatch.setattr(reducers, "EXP_SUM", dataclasses.replace(total, rescaled_by=None))
+    assert source() != usual
 
 
 @pytest.mark.cpu_only

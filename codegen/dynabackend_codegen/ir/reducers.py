@@ -122,7 +122,6 @@ EXP_SUM = Reducer(
 )
 # The same sum, with each exponential rounded to the half type of its weight.
 ROUNDED_EXP_SUM = replace(EXP_SUM, name="rounded_exp_sum", merged_by=EXP_SUM, rounds_powers=True)
-EXP_SUMS = (EXP_SUM, ROUNDED_EXP_SUM)
 
 
 def running_max_of(node: Reduce) -> Reduce:
