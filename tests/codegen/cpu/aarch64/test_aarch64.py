@@ -3,6 +3,7 @@
 import functools
 import random
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from torch import randn
 from benchmarks import ulp
 from dynabackend.options import Options
 from dynabackend.pipeline import Pipeline
+from dynabackend.targets import cpu
+from dynabackend_codegen.cost.machine import Survey
 from dynabackend_codegen.cpu import jit
 from dynabackend_codegen.cpu.emit.math import expansion
 from dynabackend_codegen.ir import prims
@@ -96,6 +99,26 @@ def test_a_layer_and_its_gradients_on_each_processor(host, monkeypatch):
     own_kernels(monkeypatch)
     args = randn(29, 40), randn(35, 40) / 6, randn(35, requires_grad=True)
     run(layer, *args, dynamic=host.cpu == "neoverse-v2")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_narrow_products_take_the_dot_instructions(dynamic, host, monkeypatch):
+    graviton = replace(host, cpu="neoverse-v1", features="+neon,+bf16,+dotprod")
+    monkeypatch.setattr(cpu, "native_host", lambda: graviton)
+    monkeypatch.setattr(cpu, "survey_of_cpu", lambda _: Survey(frozenset([BF16, I8])))
+    own_kernels(monkeypatch)
+    # Small integers add up exactly, however the instruction rounds.
+    x, w = (torch.randint(-9, 10, (n, 131)).bfloat16() for n in (48, 64))
+    a, b = (torch.randint(-128, 128, (n, 131), dtype=torch.int8) for n in (48, 64))
+    for name, program, args in [
+        ("bfdot", lambda x, w: F.linear(x, w).relu(), (x, w)),
+        ("sdot", lambda a, b: torch._int_mm(a, b.T), (a, b)),
+    ]:
+        (kernel,) = run(program, *args, dynamic=dynamic)
+        blocks = re.split(r"\n\.LBB|\tb\.", jit.assembly(kernel.source, graviton))
+        busiest = max(blocks, key=lambda block: block.count(f"\t{name}"))
+        assert len(set(re.findall(rf"\t{name}\tv(\d+)\.4s", busiest))) >= 16
+        assert "[sp" not in busiest
 
 
 def test_threads_share_a_long_sum(request):
