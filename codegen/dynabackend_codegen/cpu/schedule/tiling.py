@@ -89,11 +89,16 @@ class Tiler:
 
     def tile(self, reductions: Sequence[Reduce]) -> Tiling:
         """The costliest reduction chooses first; others that matter tile what it leaves."""
-        bodies = {node: _own_nodes(node, reductions) for node in reductions}
+        if all(node.free.isdisjoint(self.variables) for node in reductions):
+            return Tiling({}, [])
+        bodies = {node: _own_nodes(node, {*reductions}) for node in reductions}
         work = {node: self.sizes.work(body) for node, body in bodies.items()}
         main, *others = sorted(reductions, key=lambda node: -work[node])
         first = self._step(main, bodies)
         tiling, lane = self._tile_step(first, {}), next(iter(self.lanes & main.free), None)
+        # Siblings share a step, so one of them stands for all.
+        steps = {(node.over, self._looped(node)): node for node in reversed(others)}
+        others = [node for node in others if node in steps.values()]
         for node in (node for node in others if work[node] * _MINOR_SHARE >= work[main]):
             tiles = tiling.tiles | self._tile_step(self._step(node, bodies), tiling.tiles).tiles
             own = (
@@ -110,9 +115,12 @@ class Tiler:
         body = dict.fromkeys(node for sibling in siblings for node in bodies[sibling])
         # What lacks one of the loops is computed elsewhere, and only loaded here.
         operations = [n for n in body if self._looped(n) == loops and not isinstance(n, Load)]
-        operands = dict.fromkeys(x for node in operations for x in node.operands)
+        own, operands = (
+            {*operations},
+            dict.fromkeys(x for node in operations for x in node.operands),
+        )
         varying = (node for node in operands if not node.free.isdisjoint(reduction.over))
-        return _Step(siblings, operations, [node for node in varying if node not in operations])
+        return _Step(siblings, operations, [node for node in varying if node not in own])
 
     def _tile_step(self, step: _Step, fixed: dict[Var, int]) -> Tiling:
         main, inputs = step.reductions[0], step.inputs
@@ -187,7 +195,7 @@ class Tiler:
         return max(1, math.ceil(self.sizes.extent(var) / step))
 
 
-def _own_nodes(reduction: Reduce, others: Sequence[Reduce]) -> list[Expr]:
+def _own_nodes(reduction: Reduce, others: Collection[Reduce]) -> list[Expr]:
     """What its loops compute, without the reductions that are nested in them."""
     return postorder([reduction], lambda node: node is not reduction and node in others)
 
