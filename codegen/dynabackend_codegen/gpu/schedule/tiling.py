@@ -325,7 +325,9 @@ class _Tiler:
         most_per_thread = power_of_two_below(_REGISTERS_FOR_TILES // self._live_tiles())
         narrowest = min((itemsize for _, itemsize in self._streams), default=4)
         usual = 16 if self._reductions and self._streams else 8
-        per_thread = max(min(usual, most_per_thread), _VECTOR_BYTES // max(narrowest, 2))
+        # Whole vectors are of no use to a thread that mostly takes the fields of records.
+        fewest = 1 if 2 * self._scattered() > len(self._streams) else _VECTOR_BYTES
+        per_thread = max(min(usual, most_per_thread), fewest // max(narrowest, 2))
         limit = power_of_two_below(per_thread * _THREADS)
         line = _CACHE_LINE_BYTES // narrowest
         longest_row = max(most_per_thread, 4) * _MOST_THREADS
@@ -364,8 +366,10 @@ class _Tiler:
         held.update(node.picking(0) for node in self._reductions)
         large = [n for n in held if self._sizes.points(loops_of(n)) * 8 > self._largest]
         # Elements that are not neighbours need an address each.
-        scattered = [x for x, _ in self._streams if all(step != 1 for _, step in x.terms)]
-        return 1 + sum(ceil_div(node.dtype.itemsize, 4) for node in large) + 2 * len(scattered)
+        return 1 + sum(ceil_div(node.dtype.itemsize, 4) for node in large) + 2 * self._scattered()
+
+    def _scattered(self) -> int:
+        return sum(all(step != 1 for _, step in index.terms) for index, _ in self._streams)
 
     def _find_reusing(self) -> list[Var]:
         """Find the variables along which a tile reuses loads or costly values, best first."""
