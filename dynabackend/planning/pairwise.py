@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from dynabackend.graph.values import Computed, Tensor
+from dynabackend.graph.values import Computed, Read, Tensor
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import BOOL
 from dynabackend_codegen.ir.expr import Apply
-from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.index import Var, linear
 from dynabackend_codegen.ir.sizes import Size, is_static, normal, product
 
 # A value counts as pairwise if it is more than this many times the size of what it is made from.
 GROWTH = 8
 _MOST_SOURCES = 4
+_FEWEST_WINDOWS = 2
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,19 @@ class Pairwise:
             if self._is_masked(tensor):
                 self.masked.add(tensor)
 
+    def add_patches(self, tensors: Iterable[Tensor]) -> None:
+        """Add those that hold each element of an image several times, once for each window.
+
+        Products have their routes by then, since they read patches best as a convolution would.
+        """
+        images: dict[Tensor, int] = {}
+        for tensor in (x for x in tensors if isinstance(x, Computed)):
+            if any(read.tensor in images or _overlaps(read) for read in tensor.reads):
+                image = max(images.get(x.tensor, x.tensor.estimated_numel) for x in tensor.reads)
+                if tensor.estimated_numel > _FEWEST_WINDOWS * image:
+                    images[tensor] = image
+        self._found.update(images)
+
     def _is_far_larger(self, tensor: Tensor) -> bool:
         sizes = self._sources[tensor].sizes if tensor in self._sources else ()
         largest = max(map(tensor.env.estimate, sizes), default=tensor.estimated_numel)
@@ -85,6 +99,12 @@ class Pairwise:
             ranked = sorted(sizes, key=lambda size: (-tensor.env.estimate(size), str(size)))
             sizes = set(ranked[:_MOST_SOURCES])
         return _Sources({s for s in spans if not any(s < other for other in spans)}, sizes)
+
+
+def _overlaps(read: Read) -> bool:
+    """Return whether a read slides windows along some dim."""
+    sums = (index for index in read.at if sum(isinstance(x, Var) for x, _ in index.terms) > 1)
+    return any(linear(index.terms).digits() is None for index in sums)
 
 
 def _outgrows(sources: _Sources, variables: Iterable[Var]) -> bool:
