@@ -107,7 +107,8 @@ class _KernelEmitter:
         builder, math, one = function.builder, function.integers, integer(1)
         for step in steps:
             if not isinstance(step, Repeat):
-                self._stage(function, shared, step, threaded)
+                with self._only_if(function, shared, step.stage.only_if):
+                    self._stage(function, shared, step, threaded)
                 continue
             loop = step.loop
             count = math.size(loop.count)
@@ -121,6 +122,14 @@ class _KernelEmitter:
                 if not threaded:
                     self._prefetch_rounds(function, step)
                 self._steps(function, shared, step.body, threaded)
+
+    def _only_if(
+        self, function: _Function, shared: Value, test: tuple[Buffer, int] | None
+    ) -> AbstractContextManager[None]:
+        if test is None:
+            return nullcontext()
+        held = function.word(function.word(shared, self.places[test[0]], None), 0, I64)
+        return function.builder.when(function.builder.compare("icmp eq", held, integer(test[1])))
 
     def _prefetch_rounds(self, function: _Function, repeat: Repeat[StageSchedule]) -> None:
         stages = (each.stage for each in repeat.body if not isinstance(each, Repeat))

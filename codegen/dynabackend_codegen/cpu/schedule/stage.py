@@ -26,6 +26,7 @@ class Stage:
     blocks: frozenset[Var] = frozenset()  # the variables that count the blocks of split loops
     skipping: Skipping | None = None
     switch: Buffer | None = None  # it holds 1 for as long as `skipping` is on
+    only_if: tuple[Buffer, int] | None = None  # it runs only if this buffer holds this value
     enclosing: tuple[Var, ...] = ()  # every thread runs these loops, around the parallel ones
     owned: Indirect | None = None  # threads share out the values of this index of a scatter instead
     # If the stage is one product whose loops are in their final order, the variable of its lanes.
