@@ -204,7 +204,9 @@ class Pipeline:
             with _timed(seconds, "fusion"):
                 if role != "backward":  # the forward pass has made its checks
                     failing.prepare(graph)
-                layout = form_regions(graph, analyse(graph, context), context)
+                layout = form_regions(
+                    graph, analyse(graph, context, not self.options.verify), context
+                )
                 destinations = find_destinations(graph, layout, context)
                 plan = make_plan(graph, layout, destinations, context)
                 if role != "backward" and failing.revise(plan, layout, destinations, context):

@@ -16,6 +16,7 @@ from dynabackend.autodiff.rewrites import (
 )
 from dynabackend.autodiff.saving import choose_saved
 from dynabackend.autodiff.softmax_products import shorten_softmax_gradients
+from dynabackend.autodiff.wide_losses import prepare_wide_losses
 from dynabackend.graph.graph import leaves
 from dynabackend.importing.importer import REPLICATED
 from dynabackend.ops.registry import aten
@@ -34,6 +35,8 @@ def partition(
     partitioners.force_save_bw_mutation_src(module)
     expose_normalisation(module.graph)
     joint, facts = Joint(module, num_fwd_outputs), Facts(module, analyse)
+    if prepare_wide_losses(joint, facts):
+        joint, facts = Joint(module, num_fwd_outputs), Facts(module, analyse)
     rewrites = (expose_selections, shorten_softmax_gradients, expose_row_statistics)
     if sum(rewrite(joint, facts) for rewrite in rewrites):
         joint, facts = Joint(module, num_fwd_outputs), Facts(module, analyse)
