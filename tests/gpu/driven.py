@@ -100,15 +100,6 @@ def attention_runs_on_tensor_cores_both_ways(driver):
 
 
 @program
-def chunks_launch_in_a_loop(driver):
-    fn = lambda x, y: (x @ y.T).relu() @ y
-    x, y = torch.zeros(8000, 272).bfloat16(), torch.zeros(4000, 272).bfloat16()
-    compiled = compile_strict(fn, target=TARGET, memory_budget=0)
-    seen = launches(driver, lambda: compiled(x, y))
-    assert len(seen) == 4 and len({each.parameters for each in seen}) == 4
-
-
-@program
 def an_optimizer_takes_few_launches(driver):
     parameters = [torch.nn.Parameter(randn(16 * (1 + n % 3))) for n in range(6)]
     optimizer = torch.optim.AdamW(parameters, foreach=True)

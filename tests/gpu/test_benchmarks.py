@@ -10,6 +10,7 @@ pytest.importorskip("triton")
 from benchmarks import gpu_counts
 from benchmarks.gpu import instructions, race, resources, workloads
 from benchmarks.workloads import WORKLOADS
+from dynabackend.report.traffic import temporary_bytes
 from dynabackend_codegen.gpu.arch import GpuArch
 from tests.support import compile_strict
 
@@ -50,8 +51,19 @@ def test_matrices_stream_on_ordinary_cards(name, mebibytes):
     cards = ["cuda:75", "cuda:86", "cuda:120"]
     for plans in resources.plans_of(workloads.WORKLOADS[name], cards).values():
         assert [each.role for each in plans] == ["forward", "backward"]
-        assert all(each.kernels and not each.plan.graph.calls for each in plans)
+        assert all(each.kernels for each in plans)
         assert resources.largest_bytes(plans) <= mebibytes << 20
+
+
+def test_a_vocabulary_loss_takes_three_products_and_one_chunk():
+    plans = resources.plans_of(workloads.WORKLOADS["linear_cross_entropy_step"], ["cuda:90"])
+    forward, backward = plans = plans["cuda:90"]
+    calls = [
+        [runs for x, runs in each.plan.runs.items() if x not in each.kernels] for each in plans
+    ]
+    assert calls == [[2, 2, 2], []] and gpu_counts.our_counts(plans).launches <= 20
+    assert temporary_bytes(forward.plan, forward.plan.graph.returned) < 4100 * 50304 * 2
+    assert not any("tl.dot" in kernel.source for kernel in backward.kernels.values())
 
 
 def test_causal_attention_has_the_loop_that_is_written_by_hand():
@@ -70,12 +82,12 @@ def test_a_soft_minimum_has_no_shuffle_in_its_loop():
 
 @pytest.mark.parametrize(
     ("name", "launches", "programs"),
-    [("decode_attention", 2, 256), ("contrastive_loss_step", 48, 128), ("long_cumsum", 2, 528)],
+    [("decode_attention", 2, 256), ("contrastive_loss_step", 24, 128), ("long_cumsum", 2, 528)],
 )
 def test_few_launches_fill_the_device(name, launches, programs):
     plans = resources.plans_of(workloads.WORKLOADS[name], ["cuda:90"])["cuda:90"]
     kernels = gpu_counts.gpu_kernels(plans).values()
-    assert sum(kernel.launch_count for kernel in kernels) <= launches
+    assert gpu_counts.our_counts(plans).launches <= launches
     looping = [s for k in kernels for s in k.schedule.stages if s.grid and s.loops(s.mappings)]
     assert min(stage.programs({}) for stage in looping) >= programs
 

@@ -57,6 +57,13 @@ def test_recurrences_and_their_gradients_agree_with_the_loop(pytestconfig):
     assert "3 passed" in interpreted(pytestconfig, "pytest", "-q", *plugins, file, "-k", chosen)
 
 
+def test_losses_in_chunks_agree_with_eager(pytestconfig):
+    file = pytestconfig.rootpath / "tests" / "planning" / "test_chunks.py"
+    plugins = ["-p", "tests.gpu.retarget", "-p", "no:cacheprovider"]
+    chosen = "half_types and 3 or any_tangent"
+    assert "3 passed" in interpreted(pytestconfig, "pytest", "-q", *plugins, file, "-k", chosen)
+
+
 @pytest.mark.parametrize("name", [*PROGRAMS, *(f"seed {seed}" for seed in FUZZ_SEEDS)])
 def test_programs_agree_with_eager(name, report):
     assert report["failures"][name] is None, report["failures"][name]

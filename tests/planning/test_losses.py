@@ -9,6 +9,7 @@ from benchmarks.programs import streaming
 from dynabackend.graph.graph import tensors_in
 from dynabackend.options import Options
 from dynabackend.pipeline import Pipeline
+from dynabackend.report.traffic import temporary_bytes
 from tests.planning.plans import temporaries
 from tests.support import Compiled, check
 from tests.tracing import Traced
@@ -72,6 +73,17 @@ def test_losses_have_eagers_gradients_and_store_no_logits(loss):
 )
 def test_a_matrix_of_4_gib_takes_under_32_mib(build, size, dynamic):
     (fn, args), compiled = build(size), Compiled()
-    pipeline = Pipeline(Options(strict=True), compiled.compilations.append)
+    # A wide loss would spend its budget on chunks.
+    options = {"memory_budget": 0} if build is streaming.linear_cross_entropy else {}
+    pipeline = Pipeline(Options(strict=True, **options), compiled.compilations.append)
     Traced(lambda *args: [fn(*args)], pipeline.compile_captured, dynamic).compile(*args)
     assert compiled.launches and held_bytes(compiled) < 32 << 20
+
+
+def test_a_wide_loss_forms_its_gradients_early_within_the_budget():
+    (fn, args), compiled = streaming.linear_cross_entropy(33_555), Compiled()
+    pipeline = Pipeline(Options(strict=True), compiled.compilations.append)
+    Traced(lambda *args: [fn(*args)], pipeline.compile_captured, False).compile(*args)
+    forward, backward = compiled.compilations
+    assert max(forward.plan.runs.values()) > 1 and max(backward.plan.runs.values()) == 1
+    assert temporary_bytes(forward.plan, set()) < Options().memory_budget

@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 
-from dynabackend_codegen.choices import Supplied
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, U8, DType
@@ -435,7 +434,7 @@ def scans(b, rows, columns):
 
 
 @case()
-def wide_product_in_chunks(b):
+def wide_product(b):
     """The gradient of a loss over `x @ y.T`, with more features than registers hold."""
     i, j, d = b.loops(24, 20, 260)
     x, y = (
@@ -447,7 +446,6 @@ def wide_product_in_chunks(b):
     )
     b.output(reduce(reducers.DOT, j, weights.to(F32), y), i, d)
     b.nest(i)
-    b.options["policy"] = Supplied({"out0.chunk_rows": "16"})
     b.tolerance = 0
 
 

@@ -6,19 +6,28 @@ import math
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 
 from dynabackend_codegen.choices import Choices
+from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.gpu.schedule.extents import SizeClass, ceil_div
-from dynabackend_codegen.gpu.schedule.products import factors, is_pairwise, must_be_product
+from dynabackend_codegen.gpu.schedule.products import (
+    WIDEST_HELD,
+    factors,
+    is_pairwise,
+    must_be_product,
+    spread_side,
+)
 from dynabackend_codegen.gpu.schedule.stages import LoopMapping, MappingKind
 from dynabackend_codegen.gpu.schedule.tiling import Tiling, adjacent_variable
 from dynabackend_codegen.ir.expr import Buffer, Check, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Nest, Store
+from dynabackend_codegen.ir.reducers import DOT
 from dynabackend_codegen.ir.traversal import postorder
 from dynabackend_codegen.staging.names import labels
 
 _MOST_FEATURES_IN_PLACE = 8
 _READS_WORTH_A_COPY = 128
 _TILES_WORTH_A_COPY = 4
+_CACHES_OF_SCRATCH = 16
 
 
 def work_of(stores: Sequence[Store], sizes: SizeClass) -> int:
@@ -62,11 +71,10 @@ def _outermost(body: Nest, is_wanted: Callable[[Expr], bool]) -> list[Expr]:
 
 
 class Hoister:
-    def __init__(
-        self, sizes: SizeClass, free_repeated_work: int, scratch: Container[Buffer]
-    ) -> None:
-        """All programs together may repeat `free_repeated_work` in the time of a launch."""
-        self._sizes, self._free_repeated_work, self._scratch = sizes, free_repeated_work, scratch
+    def __init__(self, sizes: SizeClass, machine: Machine, scratch: Container[Buffer]) -> None:
+        self._sizes, self._machine, self._scratch = sizes, machine, scratch
+        # All programs together repeat so many terms in the time of a launch.
+        self._free_repeated_work = machine.serial_points * 8
 
     def early(
         self,
@@ -129,6 +137,24 @@ class Hoister:
                 found.append((factor, pays))
         names = labels(dict(found))
         return [x for x, pays in found if choices.flag(f"save_factor.{names[x]}", pays)]
+
+    def wide_factor(self, whole: Nest, tiling: Tiling, choices: Choices) -> Expr | None:
+        """Find a pairwise factor that each block of a wide product's columns would compute again.
+
+        Planning runs one that is too large for scratch memory in a loop over chunks of its rows.
+        """
+        for node, product in tiling.products.items() if not whole.updated_in_place else ():
+            spread = spread_side(node, product) if node.reducer is DOT else None
+            if spread and self._sizes.ceiling(spread[2]) > WIDEST_HELD:
+                factor = spread[0]
+                size = self._sizes.points(factor.free) * factor.dtype.itemsize
+                if choices.flag(
+                    "wide_factor", size <= _CACHES_OF_SCRATCH * self._machine.cache_bytes
+                ):
+                    # Where a reduction reads the result, both of its passes would compute that.
+                    sums = (x for x in whole.nodes if isinstance(x, Reduce))
+                    return node if any(node in postorder(x.args) for x in sums) else factor
+        return None
 
     def strided_features(
         self, body: Nest, mappings: dict[Var, LoopMapping], choices: Choices
