@@ -138,7 +138,7 @@ class Hoister:
         names = labels(dict(found))
         return [x for x, pays in found if choices.flag(f"save_factor.{names[x]}", pays)]
 
-    def wide_factor(self, whole: Nest, tiling: Tiling, choices: Choices) -> Expr | None:
+    def wide_factor(self, whole: Nest, tiling: Tiling, choices: Choices) -> list[Expr]:
         """Find a pairwise factor that each block of a wide product's columns would compute again.
 
         Planning runs one that is too large for scratch memory in a loop over chunks of its rows.
@@ -153,8 +153,8 @@ class Hoister:
                 ):
                     # Where a reduction reads the result, both of its passes would compute that.
                     sums = (x for x in whole.nodes if isinstance(x, Reduce))
-                    return node if any(node in postorder(x.args) for x in sums) else factor
-        return None
+                    return [node if any(node in postorder(x.args) for x in sums) else factor]
+        return []
 
     def strided_features(
         self, body: Nest, mappings: dict[Var, LoopMapping], choices: Choices

@@ -165,7 +165,7 @@ class _Planner:
         if early := self._hoister.early(body, tiling, mappings, (), choices):
             return self._plan(nest, False) if side_outputs else self._plan_first(early, whole)
         if wide := self._hoister.wide_factor(whole, tiling, choices):
-            return self._plan_first([wide], whole)
+            return self._plan_first(wide, whole)
         if stages := self._plan_apart(own, whole, tiling, choices):
             return stages
         if strided := self._hoister.strided_features(body, mappings, choices):
