@@ -77,6 +77,11 @@ def resnet50() -> Program:
     return vision("resnet50", 1, 224)
 
 
+@workload("vision")
+def regnet() -> Program:
+    return vision("regnet_y_400mf", 4, 224)
+
+
 @workload("vision_training")
 def resnet18_step() -> Program:
     return vision("resnet18", 8, 128, trains=True)

@@ -59,6 +59,12 @@ def halo_exchange() -> Program:
     return fn, (randn(2500, 2500),)
 
 
+@workload("pitfalls")
+def small_angles() -> Program:
+    """It fits in the caches, so the sine's own instructions decide."""
+    return lambda x, y: (x * 2 + 1).sin() * y - x.cos(), (randn(512, 512), randn(512, 512))
+
+
 @workload("pitfalls_training")
 def reflection_pad_training() -> Program:
     images = randn(4, 32, 96, 96, requires_grad=True)

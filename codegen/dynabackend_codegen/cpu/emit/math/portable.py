@@ -183,11 +183,22 @@ def _circular_excesses(head: Expr, tail: Expr) -> tuple[Expr, Expr]:
     return sine, mad(square, horner(square, (-0.5, *fitted.COS[dtype])), -head * tail)
 
 
-def _sine(quadrant: Expr, head: Expr, tail: Expr) -> Expr:
-    """Return `sin(quadrant * pi/2 + head + tail)`."""
-    sine, cosine = _circular_excesses(head, tail)
-    size = where((quadrant & 1).eq(0), head + sine, cosine + 1)
-    return _negated_by(quadrant << (head.dtype.bits - 2), size)
+def _sine(size: Expr, quarter_turns: int) -> Expr:
+    """Return `sin(size + quarter_turns * pi/2)`."""
+    dtype = size.dtype
+    if dtype is F32:  # rounding the reduced angle costs half a unit, and spares a third of the work
+        shift = rounder(dtype, offset=quarter_turns)
+        rounded, r = mad(size, 2 / math.pi, shift), size
+        for part in fitted.HALF_PI[dtype]:
+            r = mad(rounded - shift, -part, r)
+        quadrant, square = bits_of(rounded), r * r
+        sine = mad(r * square, horner(square, fitted.SIN[dtype]), r)
+        cosine = horner(square, (1, -0.5, *fitted.COS[dtype]))
+    else:
+        quadrant, head, tail = split_quadrants(size)
+        sine, cosine = _circular_excesses(head, tail)
+        quadrant, sine, cosine = quadrant + quarter_turns, head + sine, cosine + 1
+    return _negated_by(quadrant << (dtype.bits - 2), where((quadrant & 1).eq(0), sine, cosine))
 
 
 def _negated_by(bits: Expr, x: Expr) -> Expr:
@@ -205,12 +216,11 @@ def _at_any_angle(prim: Prim, x: Expr, usual: Expr) -> Expr:
 
 
 def sin(x: Expr) -> Expr:
-    return _at_any_angle(prims.SIN, x, _negated_by(bits_of(x), _sine(*split_quadrants(abs(x)))))
+    return _at_any_angle(prims.SIN, x, _negated_by(bits_of(x), _sine(abs(x), 0)))
 
 
 def cos(x: Expr) -> Expr:
-    quadrant, head, tail = split_quadrants(abs(x))
-    return _at_any_angle(prims.COS, x, _sine(quadrant + 1, head, tail))
+    return _at_any_angle(prims.COS, x, _sine(abs(x), 1))
 
 
 def _quotient(top: tuple[Expr, Expr], bottom: tuple[Expr, Expr]) -> tuple[Expr, Expr]:
