@@ -49,6 +49,7 @@ class Padded(Computed):
     """An image with a border of zeros. Planning may have its producer write straight into it."""
 
     def __init__(self, x: Tensor, borders: Sequence[tuple[int, int]], order: Sequence[int]) -> None:
+        x = views.narrow(x, 1, 0, x.env.constant(x.shape[1]))  # as the weight's sizes are
         self.image, self.borders = x, borders
         sides = list(zip(x.shape[2:], borders, strict=True))
         shape = (*x.shape[:2], *(normal(size + sum(border)) for size, border in sides))
@@ -133,7 +134,7 @@ class _Convolution:
         self.weight, self.device = weight, x.device
         # A filter is a slice of the weight along dim 0. It reads `features` channels of an image.
         self.filters, self.features, *window = map(env.constant, weight.shape)
-        self.groups = env.constant(groups)
+        self.groups, self.sizes = env.constant(groups), (self.filters, self.features, *window)
         if 0 in (*x.shape, *weight.shape) or self.groups < 1 or self.filters % self.groups:
             raise Unsupported("it is empty or invalid")
         env.unify(x.shape[1], self.filters if transposed else self.features * self.groups)
@@ -191,7 +192,7 @@ class _Convolution:
 
     def correlated(self, image: Tensor) -> Tensor:
         """Return each filter's response at each position of a padded image."""
-        terms = variables(self.weight.shape)
+        terms = variables(self.sizes)
         over = [terms[dim] for dim in memory_order(self.env, self.weight.type) if dim]
 
         def total(at: list[Index]) -> Expr:
@@ -210,7 +211,7 @@ class _Convolution:
             response = responses.at([place[0], at[0], *map(operator.add, place[1:], shifts)])
             return _dot(over, self._under_window(image, place, at), response)
 
-        return self._define(self.weight.shape, total)
+        return self._define(self.sizes, total)
 
     def _shifts(self, responses: Tensor) -> list[int]:
         borders = (
