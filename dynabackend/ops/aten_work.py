@@ -120,6 +120,18 @@ def _scatter_add(result: Tensor, x: Tensor, dim: int, index: Tensor, *_: Any) ->
     return x.estimated_numel * _COPYING + index.estimated_numel * 65 if is_large else None
 
 
+@_prices(aten.gather.default)
+def _gather(result: Tensor, x: Tensor, dim: int, index: Tensor, *_: Any) -> float | None:
+    # Its scalar loads beat vector gathers. An expanded index picks whole runs, which we copy.
+    is_large = result.estimated_numel * 2 > x.estimated_numel and 0 not in index.strides
+    return result.estimated_numel * 60 if is_large and index.base is index else None
+
+
+@_prices(aten._pdist_forward)
+def _pdist(result: Tensor, x: Tensor, *_: Any) -> float:
+    return result.estimated_numel * (400 + 4 * x.env.estimate(x.shape[1]))
+
+
 @_prices(aten.logcumsumexp, aten._logcumsumexp)
 def _log_scan(result: Tensor, *_: Any) -> float:
     return result.estimated_numel * 2500

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from dynabackend.graph.graph import Node, tensors_in
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write
-from dynabackend.ops.registry import ATEN_WORK, Context
+from dynabackend.ops.registry import ATEN_WORK, Context, aten
 from dynabackend.planning.costs import has_long_reduction, nbytes
 from dynabackend.planning.decision import Choice, Decision, decide
 from dynabackend_codegen.cost.access import access_cost
@@ -21,6 +21,7 @@ from dynabackend_codegen.ir.index import Index, Var, dot
 from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.traversal import postorder
 
+_PAIRWISE = (aten._pdist_forward.default,)
 _LANES = 8  # those of the processor to which ATen's rates are fitted
 _SCALAR_SHARE = 0.4  # integer arithmetic on positions runs beside the vector units
 _IRREGULAR = 2.5  # strided accesses and short loops take this many times their nominal cost
@@ -63,6 +64,8 @@ def choose_calls(
         }
         if node.replicated:
             options[Choice.LIBRARY] = "it is recomputed in another graph, with the same bits"
+        elif node.op in _PAIRWISE and results[0] not in stored:
+            options[Choice.LIBRARY] = "it would store a value for each pair"
         elif seconds(ours, machine) < seconds(CALL * 4, machine):
             options[Choice.LIBRARY] = "it is too small to be worth a call"
         decisions.append(decide(node, f"call.{node.name}", options, context.policy))

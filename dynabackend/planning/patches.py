@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from dynabackend.graph.graph import Graph, Mutation
 from dynabackend.graph.values import Assembled, Computed, Tensor, Update, View, original
 from dynabackend.ops.build import whole_write
+from dynabackend.ops.movement.joining import Joined
 from dynabackend.ops.registry import Context
 from dynabackend.planning.costs import nbytes, points
 from dynabackend.planning.decision import Choice, Decision, decide
@@ -14,6 +15,7 @@ from dynabackend_codegen.cost.estimate import round_trip, seconds
 
 # A formula fuses with its readers. After so many updates in a row, it no longer pays.
 _LONGEST_CHAIN_OF_FORMULAS = 4
+_LONG_RUN = 256  # pieces that take turns more often than this would share pages and cache lines
 SMALL_SHARE = 4  # an update is small if its tensor is at least this many times as large
 
 
@@ -58,6 +60,21 @@ def make_patches(graph: Graph, tensors: Sequence[Tensor], context: Context) -> l
         copy = whole_write(tensor.type, tensor.env, source.at)
         tensor.become(Assembled(tensor.env, tensor.type, [copy, *writes]))
     return decisions
+
+
+def copy_pieces(tensors: Sequence[Tensor], stored: Collection[Tensor], context: Context) -> None:
+    """Write a concatenation piece by piece, where it only copies from memory to memory.
+
+    Its formula would try every piece for every element.
+    """
+    for tensor in tensors:
+        if isinstance(tensor, Joined) and tensor in stored:
+            machine, sources = context.machine(tensor.device), [x.tensor for x in tensor.reads]
+            is_copy = all(x in stored or not isinstance(x, Computed) for x in sources)
+            is_large = tensor.estimated_numel > machine.serial_points * len(sources)
+            is_dear = machine.joined_tensors  # each write is then a launch
+            if is_copy and is_large and tensor.shortest_run >= _LONG_RUN and not is_dear:
+                tensor.become(Assembled(tensor.env, tensor.type, tensor.as_writes()))
 
 
 def _patched_tensor(tensor: Tensor, update: Update) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import accumulate
 
@@ -10,9 +10,9 @@ import torch
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Assembled, Computed, Tensor, Write
-from dynabackend.ops.build import define, kernel_dtype, whole_write
+from dynabackend.ops.build import define, indices_of, kernel_dtype, variables, whole_write
 from dynabackend.ops.movement import views
-from dynabackend.ops.movement.overlays import overlaid
+from dynabackend.ops.movement.overlays import laid_over, overlaid
 from dynabackend.ops.operands import between, image_order, require_shape
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import strides_in_order, wrap_dim
@@ -23,6 +23,13 @@ from dynabackend_codegen.ir.sizes import Size, normal
 
 # A formula tries every piece for every element, but it fuses with its readers.
 MOST_PIECES_IN_A_FORMULA = 4
+
+
+class Joined(Computed):
+    """The formula of a concatenation. Planning may have its pieces copied one by one instead."""
+
+    as_writes: Callable[[], list[Write]]
+    shortest_run: int  # of the adjacent elements that come from one piece
 
 
 def _common_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
@@ -75,11 +82,15 @@ def joined(pieces: Sequence[Tensor], dim: int, dtype: torch.dtype, order: Sequen
         own = whole_write(window, env, lambda at: piece.at(at).to(element))
         return Write(own.over, tuple(views.replaced(own.at, dim, own.at[dim] + start)), own.value)
 
-    if len(pieces) <= MOST_PIECES_IN_A_FORMULA or 0 in shape:
-        chosen = in_blocks if are_byte_blocks(pieces, dim) else formula
-        return define(env, first.device, shape, chosen, strides)
     layout = TensorType(shape, strides, dtype, first.device)
-    return Assembled(env, layout, [write(piece, start) for piece, start, _ in spans])
+    writes = lambda: [write(piece, start) for piece, start, _ in spans]
+    if len(pieces) > MOST_PIECES_IN_A_FORMULA and 0 not in shape:
+        return Assembled(env, layout, writes())
+    over, chosen = variables(shape), in_blocks if are_byte_blocks(pieces, dim) else formula
+    result = Joined(env, layout, over, chosen(indices_of(over)))
+    result.as_writes = writes
+    result.shortest_run = min(env.estimate(x.shape[dim] * strides[dim]) for x in pieces)
+    return result
 
 
 @lowers(aten.cat)
@@ -171,7 +182,14 @@ def as_strided_scatter(
             return slice_scatter(x, source, 0, 0, x.shape[0], 1)
         if x.ndim == 2 and window == ((diagonal := views.diagonal(x)).shape, diagonal.strides):
             return diagonal_scatter(x, source)
-    raise Unsupported("its window is neither all of a computed tensor nor its diagonal")
+    if x.base is not x or 0 in size or not x.ndim:
+        raise Unsupported("it takes some elements of a whole tensor")
+    reach: Size = 0
+    for length, step in sorted(zip(size, stride, strict=True), key=lambda d: x.env.estimate(d[1])):
+        if not (x.env.is_one(length) or x.env.less(reach, step)):
+            raise Unsupported("its window may overlap itself")
+        reach = normal(reach + (length - 1) * step)
+    return laid_over(x, views.as_strided(x, size, stride, offset), source)
 
 
 def zeros(like: Tensor, shape: Sequence[Size]) -> Tensor:

@@ -37,6 +37,12 @@ def overlaid(x: Tensor, window: View, source: Tensor, locate: Locate) -> Tensor:
     return result
 
 
+def laid_over(x: Tensor, window: View, source: Tensor) -> Tensor:
+    """Return `x` with `source` in a window of it, as a copy and a write."""
+    require_shape(source, window.shape)
+    return after_write(x, _write_into(window, source), x.strides)
+
+
 def _writes_of(source: Tensor, window: View) -> tuple[Write, ...]:
     """`x[:b, :, p] = y` arrives as an update of `x[:b]`, which is then laid over `x`."""
     source = original(source)
@@ -46,10 +52,14 @@ def _writes_of(source: Tensor, window: View) -> tuple[Write, ...]:
         covers = source.type.numel == source.base.type.numel
         if covers and update.under.at(inner) is window.at(at):
             return update.writes
+    return (_write_into(window, source),)
+
+
+def _write_into(window: View, source: Tensor) -> Write:
     if source.base is window.base:  # it must be read before it is overwritten
         source = with_strides(source, like_strides(source))
     own = whole_write(window.type, window.env, lambda at: source.at(at).to(window.element))
-    return (Write(own.over, window.locate(own.at), own.value),)
+    return Write(own.over, window.locate(own.at), own.value)
 
 
 def after_write(x: Tensor, write: Write, strides: Shape) -> Tensor:

@@ -8,11 +8,10 @@ from functools import partial
 from typing import Any
 
 from dynabackend.errors import Unsupported
-from dynabackend.graph.values import Tensor
-from dynabackend.ops.build import define, with_strides
+from dynabackend.graph.values import Assembled, Tensor, Write
+from dynabackend.ops.build import converted, define, variables, whole_write, widen, with_strides
 from dynabackend.ops.movement import views
-from dynabackend.ops.movement.joining import joined, zeros
-from dynabackend.ops.movement.scatters import scattered
+from dynabackend.ops.movement.joining import joined
 from dynabackend.ops.operands import (
     between,
     image_order,
@@ -24,10 +23,11 @@ from dynabackend.ops.promotion import Kind, parameter, require
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.env import floor_divide
 from dynabackend.shapes.layout import contiguous_strides, format_strides, wrap_dim, wrap_dims
-from dynabackend.shapes.types import Shape
+from dynabackend.shapes.types import TORCH_DTYPES, Shape
 from dynabackend_codegen.ir import prims
-from dynabackend_codegen.ir.expr import TRUE, Expr, apply, position, where
+from dynabackend_codegen.ir.expr import TRUE, Expr, apply, const, position, where
 from dynabackend_codegen.ir.index import Index
+from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.sizes import Size, normal
 
 Margins = list[tuple[Size, Size]]
@@ -117,14 +117,29 @@ def border_pad_backward(
 ) -> Tensor:
     shape, locate = _bordered(border, rank, x, pad)
     require_shape(grad, shape)
-    return scattered(
-        zeros(x, x.shape),
-        shape,
-        lambda at: (locate(at), grad.at(at)),
-        accumulate=True,
-        strides=_border_strides(x, x.shape),
-        order=image_order(x),
-    )
+    env, order, (margins, _) = x.env, image_order(x), _margins(x, pad)
+    strides, wide = _border_strides(x, x.shape), widen(const(0, x.element)).dtype
+    layout = replace(x.type, strides=strides, dtype=TORCH_DTYPES[wide])
+
+    def added(spans: Sequence[tuple[Size, Size]]) -> Write:
+        over = variables([length for _, length in spans])
+        at = [var.index + start for var, (start, _) in zip(over, spans, strict=True)]
+        loops = tuple(over[dim] for dim in order)
+        return Write(loops, tuple(locate(at)), widen(grad.at(at)), StoreMode.ADD)
+
+    spans = [(0, size) for size in shape]
+    if any(env.less(n, 0) for n in pad):
+        writes = [whole_write(layout, env, lambda at: const(0, wide)), added(spans)]
+    else:  # the middle is copied, and only the borders are added to it
+        inner = [(before, size) for (before, _), size in zip(margins, x.shape, strict=True)]
+        middle = lambda at: widen(grad.at([i + n for i, (n, _) in zip(at, inner, strict=True)]))
+        writes = [whole_write(layout, env, middle)]
+        for dim, (before, after) in enumerate(margins):
+            sides = (0, before), (before + x.shape[dim], after)
+            writes += [
+                added([*inner[:dim], side, *spans[dim + 1 :]]) for side in sides if side[1] != 0
+            ]
+    return converted(Assembled(env, layout, writes), x.dtype)
 
 
 for _name, _border in (("reflection", _reflected), ("replication", _replicated)):

@@ -172,11 +172,7 @@ def group_norm_backward(
     per_group = (*shape[:2], *[1] * len(dims))
     statistics = shaped(mean, per_group), shaped(rstd, per_group)
     backward = Backward(shaped(grad, shape), shaped(x, shape), *statistics, dims)
-    weight_of = shaped(weight, per_channel)
-    if x.ndim > 2 and x.strides[1] == 1:  # a group is then a short piece of each row
-        of_input, *of_parameters = backward.by_channels(weight_of)
-    else:
-        of_input, *of_parameters = backward.gradients(weight_of, [0, *dims[1:]])
+    of_input, *of_parameters = backward.by_channels(shaped(weight, per_channel))
     return wanted(
         output_mask,
         finished(of_input, x.dtype, x.shape, _group_norm_strides(x)),

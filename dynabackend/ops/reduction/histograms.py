@@ -51,9 +51,11 @@ def _counted(operands: list[Tensor], bins: Size, dtype: DType, vote: Vote) -> Te
         index, is_bin = guarded(chosen, bins)
         return [part, index], where(exists & is_bin, weight, 0)
 
-    empty = define(env, x.device, [parts, bins], lambda at: const(0, dtype))
+    # With a spare bin no row is empty, so it can be proved that the parts write apart.
+    empty = define(env, x.device, [parts, bins + 1], lambda at: const(0, dtype))
     loops = [parts, *views.replaced(shape, dim, length)]
-    return reduction(reducers.SUM, [0], updated(empty, loops, update, StoreMode.ADD))
+    counts = updated(empty, loops, update, StoreMode.ADD)
+    return reduction(reducers.SUM, [0], views.narrow(counts, 1, 0, bins))
 
 
 @lowers(aten.histc.default)
