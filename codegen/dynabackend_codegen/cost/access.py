@@ -6,7 +6,8 @@ from dynabackend_codegen.ir.index import Index, Var
 from dynabackend_codegen.ir.sizes import Size, is_static
 
 TRANSPOSE_COST = 6
-_GATHER_COST = 24
+GATHER_COST = 24
+FEWEST_TRANSPOSED = 3  # shorter runs of adjacent elements are gathered
 _LONGEST_SHUFFLED_STRIDE = 4
 
 
@@ -20,9 +21,11 @@ def access_cost(index: Index, lane: Var | None) -> float:
     stride = 0 if lane is None else index.stride(lane)
     if stride in (0, 1):
         return 1
-    if is_near(stride):
-        return 2 * abs(stride)
-    return TRANSPOSE_COST if stride is not None and contiguous_variable(index) else _GATHER_COST
+    along = None if stride is None else contiguous_variable(index)
+    if is_near(stride):  # a run that fills the gaps between the lanes shares their vectors
+        return 2 if along and along.extent == stride else 2 * abs(stride)
+    is_short = along and is_static(along.extent) and along.extent < FEWEST_TRANSPOSED
+    return TRANSPOSE_COST if along and not is_short else GATHER_COST
 
 
 def contiguous_variable(index: Index) -> Var | None:
