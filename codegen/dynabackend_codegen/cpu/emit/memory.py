@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from dynabackend_codegen.cost.access import contiguous_variable, is_near
+from dynabackend_codegen.cost.access import FEWEST_TRANSPOSED, contiguous_variable, is_near
 from dynabackend_codegen.cpu.emit.accumulators import Tools
 from dynabackend_codegen.cpu.emit.axes import Axes, Integers, Point, integer
 from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant, llvm_type
 from dynabackend_codegen.cpu.emit.instructions import memory_dtype
 from dynabackend_codegen.ir.dots import in_elements
-from dynabackend_codegen.ir.dtypes import BOOL, DType
+from dynabackend_codegen.ir.dtypes import BOOL, I32, DType
 from dynabackend_codegen.ir.expr import Buffer
 from dynabackend_codegen.ir.index import Index, Var
 from dynabackend_codegen.ir.sizes import is_static
 
-_FEWEST_TRANSPOSED = 3
 _LONGEST_LOAD = 64  # in elements: a window of four vectors of 16 lanes
 
 # LLVM takes about 10 ms for each access that branches on every lane. Further ones share a function.
@@ -295,14 +294,27 @@ class Memory:
         lane, var = self._axes.lane(index.free), contiguous_variable(index)
         if lane is None or var is None or var is lane or index.stride(lane) is None:
             return None
-        fits = _FEWEST_TRANSPOSED <= self._axes.open[var].copies <= self._axes.open[lane].lanes
+        fits = FEWEST_TRANSPOSED <= self._axes.open[var].copies <= self._axes.open[lane].lanes
         return var if fits and not is_near(index.stride(lane)) else None
 
-    def load_transposed(self, buffer: Buffer, index: Index, point: Point, var: Var) -> list[Value]:
-        """Load a block and transpose it, which gives a vector for each copy of `var`."""
+    def load_transposed(
+        self, buffer: Buffer, index: Index, point: Point, var: Var, masks: Sequence[Value] = ()
+    ) -> list[Value]:
+        """Load a block and transpose it, which gives a vector for each copy of `var`.
+
+        Each copy may have a mask, which must be off wherever a lane or the copy is out of bounds.
+        """
         builder, stored = self._builder, memory_dtype(buffer.dtype)
         pointers, side, columns = self._block(buffer, index, point, var)
-        rows = [self._pointers.read(pointer, stored, side, columns) for pointer in pointers]
+        wanted: Sequence[Value | None] = [columns] * len(pointers)
+        if masks:
+            words = [builder.splat(builder.convert("sext", m, I32), len(pointers)) for m in masks]
+            words += [constant(0, I32, len(pointers))] * (side - len(masks))
+            wanted = [builder.compare("icmp slt", x, constant(0, I32)) for x in self._rows(words)]
+        rows = [
+            self._pointers.read(at, stored, side, on)
+            for at, on in zip(pointers, wanted, strict=True)
+        ]
         while len(rows) > side:  # each vector takes rows `side` apart, side by side
             pairs = [
                 (first + n, first + side + n)
@@ -330,14 +342,18 @@ class Memory:
         values = [
             self._instructions.to_memory(value({**point, var: min(n, last)})) for n in range(side)
         ]
-        vectors = self._transpose([builder.splat(raw, len(pointers)) for raw in values])
+        rows = self._rows([builder.splat(raw, len(pointers)) for raw in values])
         valid = axes.validity([other for other in loops if other is not var], point)
-        for lane, pointer in enumerate(pointers):
-            vector, first = vectors[lane % side], lane - lane % side
-            row = builder.shuffle(vector, vector, range(first, first + side))
+        for lane, (pointer, row) in enumerate(zip(pointers, rows, strict=True)):
             self._pointers.write(
                 pointer, row, axes.both(columns, valid and builder.lane(valid, lane))
             )
+
+    def _rows(self, columns: list[Value]) -> list[Value]:
+        """Return, for each lane, a vector of what that lane holds in each of `columns`."""
+        vectors, side = self._transpose(columns), len(columns)
+        firsts = range(0, columns[0].lanes, side)
+        return [self._builder.shuffle(v, v, range(n, n + side)) for n in firsts for v in vectors]
 
     def _block(
         self, buffer: Buffer, index: Index, point: Point, var: Var

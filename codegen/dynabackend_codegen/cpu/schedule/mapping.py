@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from dynabackend_codegen.cost.access import (
+    GATHER_COST,
     TRANSPOSE_COST,
     access_cost,
     contiguous_variable,
@@ -19,7 +20,7 @@ from dynabackend_codegen.cpu.schedule.records import fields_of
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.cpu.schedule.tiling import Tiler, Tiling, copies, has_long_code, tile_sizes
-from dynabackend_codegen.ir import prims
+from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dots import is_dot
 from dynabackend_codegen.ir.dtypes import F64
 from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, Scan, loops_of
@@ -40,8 +41,10 @@ _LANES_ON_BATCH_COST = 0.5
 _HIDDEN_LOAD_COST = 0.9  # plain loads run beside the arithmetic
 _PACKING_COST = 0.5
 _ONE_VECTOR_COST = 0.3  # a tile that is one vector wide has a load for each multiplication
-_MASKED_STORE_COST = 12  # before AVX-512
+_MASKED_STORE_COST = 12  # before AVX-512, with which it is a third of that
 _STREAMED_ROWS = 4
+_FEWEST_LANES = 4
+_FEW_REUSES = 32  # a factor that serves so few results is not packed
 _LONG_TERMS = 128  # beside so many, adding across the lanes costs little
 _ACROSS_SPEED = 0.85  # the share of the peak that is left after that
 _LONG_ROW_BYTES = 4096
@@ -112,6 +115,9 @@ class _Mapper:
         take = self.choices.take
         lane = self.stage.product_lane
         lanes = frozenset([lane]) if lane else self.choose_lanes()
+        if lane and is_static(lane.extent) and self.reductions[0].reducer is reducers.DOT:
+            # Narrow vectors need no masks, and some processors take whole ones in two halves.
+            self.width = min(self.width, max(1 << (lane.extent - 1).bit_length(), _FEWEST_LANES))
         unrolled = () if lane else take("unrolled", self._choose_unrolled(lanes), lambda: [()])
         parallel = [var for var in self.nest.parallel if var not in unrolled]
         tiling = self._tile_reductions(parallel, lanes, unrolled)
@@ -191,7 +197,20 @@ class _Mapper:
     def _access_cost(self, access: Load | Store, lane: Var | None) -> float:
         cost = access_cost(access.index, lane)
         is_in_block = lane and access in self.fields and access.index.stride(lane) is not None
-        return min(cost, TRANSPOSE_COST) if is_in_block else cost
+        if is_in_block:
+            return min(cost, TRANSPOSE_COST)
+        if isinstance(access, Store):
+            return cost * (2 if access.mode.combiner else 1)
+        return GATHER_COST if cost == TRANSPOSE_COST and self._is_gathered(access) else cost
+
+    def _is_gathered(self, node: Load) -> bool:
+        """Return whether no step takes several adjacent elements, which it could transpose."""
+        along = contiguous_variable(node.index)
+        return any(along in store.colliding for store in self.nest.stores) or any(
+            along in total.over[:-1] and self.sizes.points(total.free - node.free) <= _FEW_REUSES
+            for total in self.reductions
+            if is_dot(total) and node.free.issuperset(total.over)
+        )
 
     def _cost(self, lanes: frozenset[Var]) -> float:
         total = 0.0
@@ -218,7 +237,7 @@ class _Mapper:
             lane = lane_of(store.over, lanes)
             cost = self._access_cost(store, lane)
             if lane and is_near(lane.extent) and lane.extent < self.width:
-                cost += 0 if self.host.has_masked_memory else _MASKED_STORE_COST
+                cost += _MASKED_STORE_COST / (3 if self.host.has_masked_memory else 1)
             total += cost * self._steps(store.over, lanes)
         return (
             total * max(1, 2 / self._steps(self.nest.parallel, lanes))
@@ -302,7 +321,7 @@ class _Mapper:
                 var
                 and var not in (*unrolled, *self.stepwise)
                 and is_across
-                and loops >= self.domains[0]
+                and loops >= {each for each in self.domains[0] if not _is_short(each)}
             ):
                 most = max(1, _MOST_UNROLLED_NODES // len(self.nest.nodes))
                 return {var: max(1, min(self.width, self.sizes.extent(var), most))}

@@ -147,6 +147,9 @@ def _with_flat_rows(found: _Product, setting: Setting) -> _Product:
     """Join the loops over an image's pixels into one, so that a tile can span several lines."""
     rows, lane = found.rows, found.lane
     is_worthwhile = setting.sizes.points(found.total.over) >= _FEW_TERMS
+    # A tile of one vector needs many rows, and those of a joined loop each hold an address.
+    is_narrow = setting.sizes.extent(lane) * found.total.dtype.bits <= setting.host.vector_bits
+    is_worthwhile &= not (is_narrow and setting.sizes.extent(rows[-1]) > _TILE_ROWS)
     row = found.row
     if lane in row.free or not isinstance(row, Load) or row.index.stride(rows[-1]) == 1:
         return found
@@ -255,7 +258,14 @@ class _Blocker:
         found, choices = self.found, self.setting.choices
         rows_lead = choices.flag("rows_lead", rows_lead)
         leading, following = (found.rows, found.columns)[:: 1 if rows_lead else -1]
-        order = [*found.batch, *leading, *following]
+        # Groups of channels share cache lines, so a tile of pixels takes all groups in turn.
+        index, size = found.nest.stores[0].index, self.sizes.size
+        row_step = min(size(index.stride(var) or 0) for var in found.rows)
+        within = [var for var in found.batch if 0 < size(index.stride(var) or 0) < row_step]
+        fits = self.terms * self.columns * self.sizes.points(within) <= self.room
+        is_whole = rows_lead and not (most_rows or most_columns or most_terms)
+        within = within if choices.flag("groups_within", fits and is_whole) and is_whole else []
+        order = [*(var for var in found.batch if var not in within), *leading, *within, *following]
         term, term_block = self._term_block(most_terms)
         is_deferred = choices.flag("defers", self._epilogue_cost() > LONG_EPILOGUE)
         blocks = self._blocks(most_rows, most_columns, most_terms * bool(term_block))

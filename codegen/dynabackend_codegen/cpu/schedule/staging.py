@@ -158,6 +158,8 @@ class Stager:
             return None
         length = sizes.extent(along)
         pays = length >= LONG_ROW and sizes.points(nest.stores[0].over) == length
+        # One core adds integers as fast as it reads them, so two do not make up for another pass.
+        pays &= self._host.cores > 2 or not all(x.reducer is SUM and x.dtype.is_int for x in scans)
         step = 1 << (length // MANY_TASKS).bit_length()
         legal = lambda: [0, *(1 << n for n in range(1, (length - 1).bit_length()))]
         if not (
