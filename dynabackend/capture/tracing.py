@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from dynabackend.autodiff.joint import Joint, ancestors, has_effect, is_random, is_size
+from dynabackend.autodiff.joint import Joint, ancestors, has_effect, is_random, is_size, is_view
 from dynabackend.autodiff.traced import estimated_numel, tensors_of
 from dynabackend.calling.direct import DirectCall, needs_no_wrapper
 from dynabackend.calling.loops import take_over_loops
@@ -29,7 +29,7 @@ from dynabackend.capture.screening import screen, screen_backward, tracing_kerne
 from dynabackend.errors import LeftToEager, TracingFailed
 from dynabackend.importing.importer import FIRST_SAVED
 from dynabackend.importing.splitting import split_complex
-from dynabackend.ops.registry import DECOMPOSITIONS
+from dynabackend.ops.registry import DECOMPOSITIONS, aten
 from dynabackend.runtime.aten_graph import TracedGraph
 from dynabackend.runtime.executable import Run
 from dynabackend.torch_api import aot, core, wrappers
@@ -115,7 +115,7 @@ def _calling(
 def _summary(joint: Joint) -> JointSummary:
     draws = [node for node in joint.forward if is_random(node)]
     read = ancestors([*joint.needed, *draws], lambda node: not is_size(node))
-    values = (tensor for node in joint.forward for tensor in tensors_of(node))
+    values = (x for node in joint.forward if not _is_gathered(node) for x in tensors_of(node))
     tangents = (tangent.meta["val"] for tangent in joint.tangents)
     behind = tangents_behind(joint.nodes, joint.tangents)
     return JointSummary(
@@ -128,6 +128,13 @@ def _summary(joint: Joint) -> JointSummary:
         tangent_types=[(tangent.dtype, tangent.device) for tangent in tangents],
         tangents_behind=[behind.get(node, 0) for node in joint.gradients],
     )
+
+
+def _is_gathered(node: fx.Node) -> bool:
+    """Return whether a node only repeats what an index picks, which kernels read in place."""
+    moves = lambda each: is_view(each) or each.target is aten.clone.default
+    gathers = aten.index.Tensor, aten.index_select.default, aten.embedding.default
+    return any(each.target in gathers for each in ancestors([node], moves))
 
 
 def _gives_subclass(module: fx.GraphModule) -> bool:

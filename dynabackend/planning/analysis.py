@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from dynabackend.graph.graph import Graph, Node, Route, tensors_in
 from dynabackend.graph.values import Assembled, Computed, Stored, Tensor
 from dynabackend.ops.movement.groups import FromMemory
+from dynabackend.ops.operands import without_checks
 from dynabackend.ops.registry import Context
 from dynabackend.planning.budget import Budget
 from dynabackend.planning.calls import choose_calls
@@ -37,7 +38,8 @@ class Analysis:
     required: dict[Tensor, str] = field(default_factory=dict)  # each with why it must be stored
     pairwise: Pairwise = field(default_factory=Pairwise)
     gemms: set[Tensor] = field(default_factory=set)  # products that get a tiled kernel
-    unpacked: set[Tensor] = field(default_factory=set)  # their operands that are made as they go
+    scattered: set[Tensor] = field(default_factory=set)  # those of them that end in a scatter
+    unpacked: set[Tensor] = field(default_factory=set)  # the operands that are made as they go
     # Products that are pairwise at some sizes, whichever route they take at these.
     outer_products: set[Tensor] = field(default_factory=set)
     absorbed: dict[Tensor, list[Node]] = field(default_factory=dict)  # other ops in its writes
@@ -108,6 +110,7 @@ def _route(graph: Graph, found: Analysis, context: Context) -> list[Contraction]
                 largest = max((x.tensor for x in each.operands), key=lambda x: x.estimated_numel)
                 for formula in router.unpacking(largest):
                     found.unpacked.add(formula)
+                    formula.define(without_checks(formula.body))
         is_layer = context.is_training and router.is_hidden_layer(tensor)
         if isinstance(tensor, Computed) and not (is_layer or tensor in found.gemms):
             found.pairwise.add(tensor)

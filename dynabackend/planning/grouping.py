@@ -14,7 +14,7 @@ from dynabackend.graph.graph import Node
 from dynabackend.graph.values import Assembled, Computed, Read, Stored, Tensor, Write
 from dynabackend.ops.build import define, indices_of
 from dynabackend.ops.movement.determinism import must_not_race
-from dynabackend.ops.movement.groups import FromMemory, Groups, chunk_length
+from dynabackend.ops.movement.groups import FromMemory, Groups, chunk_length, dot_of
 from dynabackend.ops.products.gathered import (
     Gathered,
     Inliner,
@@ -143,7 +143,7 @@ class _Grouper:
         new = Rewriter(_digits(rows, row) | _digits(found.group, group))
         terms = tuple(var for var in total.over if var not in rows)
         factors = tuple(map(new.expr, total.args))
-        value = Reduce(reducers.DOT, terms, factors, tensor.origin.replicated)
+        value = dot_of(terms, factors, machine, tensor.origin.replicated)
         batch = [var for var in found.others if var in total.args[0].free]
         loops = (tile, *batch, step, *(var for var in found.others if var not in batch))
         if len(terms) == len(total.over):

@@ -15,8 +15,9 @@ from dynabackend.shapes.layout import contiguous_strides
 from dynabackend.shapes.types import TORCH_DTYPES, TensorType
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.ir import prims, reducers
-from dynabackend_codegen.ir.dtypes import I32, I64
-from dynabackend_codegen.ir.expr import Expr, Reduce, Scan, apply, less, position, where
+from dynabackend_codegen.ir.dots import NARROW_DOT
+from dynabackend_codegen.ir.dtypes import BF16, I32, I64
+from dynabackend_codegen.ir.expr import Apply, Expr, Reduce, Scan, apply, less, position, where
 from dynabackend_codegen.ir.index import Index, Var
 from dynabackend_codegen.ir.sizes import Size, is_static, normal, product
 
@@ -156,6 +157,15 @@ class Groups:
         start = self._edge(group) + (position(tile.index) - first.at([group])) * height
         step, row = self._steps(height, start, self._edge(group + 1))
         return Tiles(tile, step, group, row)
+
+
+def dot_of(
+    over: tuple[Var, ...], factors: tuple[Expr, ...], machine: Machine, is_fixed: bool = False
+) -> Reduce:
+    """Return a sum of products, which may take the host's instructions for bfloat16."""
+    is_narrow = all(isinstance(x, Apply) and x.operands[0].dtype is BF16 for x in factors)
+    is_narrow &= len(over) == 1 and not is_fixed and bool(machine.products(BF16).dots)
+    return Reduce(NARROW_DOT if is_narrow else reducers.DOT, over, factors, is_fixed)
 
 
 def chunk_length(groups: int) -> int:

@@ -8,13 +8,12 @@ from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor, Write
 from dynabackend.ops.build import converted, indices_of, variables, widen
 from dynabackend.ops.movement import views
-from dynabackend.ops.movement.groups import FromMemory, Groups
+from dynabackend.ops.movement.groups import FromMemory, Groups, dot_of
 from dynabackend.ops.operands import require_shape
 from dynabackend.ops.products.contractions import product
 from dynabackend.ops.promotion import Kind, require, same_dtype
 from dynabackend.ops.registry import Context, aten, lowers
-from dynabackend_codegen.ir import reducers
-from dynabackend_codegen.ir.expr import Expr, Reduce
+from dynabackend_codegen.ir.expr import Expr
 from dynabackend_codegen.ir.index import Index, Var
 
 _ROW_ALIGNMENT = 16  # in bytes
@@ -60,5 +59,5 @@ def grouped_mm(
         loops = [tile, *views.replaced([other, other], side, step)]
         row, column = at = views.replaced([other.index] * 2, side, place)
         over = (term,) * (length != 1)
-        total = Reduce(reducers.DOT, over, factors(row, term.index, column, group), False)
+        total = dot_of(over, factors(row, term.index, column, group), machine)
     return FromMemory.of(env, a.device, shape, Write(tuple(loops), tuple(at), total.to(a.element)))

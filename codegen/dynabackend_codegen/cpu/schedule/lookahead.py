@@ -60,6 +60,17 @@ class Prefetch:
     rows: int
 
 
+@dataclass(frozen=True)
+class PickedRow:
+    """Each step of `loops[0]` fetches the `length` bytes at which `index` starts `ahead` later."""
+
+    buffer: Buffer
+    index: Index
+    loops: tuple[Loop]
+    length: int
+    ahead: int
+
+
 def choose_prefetches(tree: LoopTree, setting: Setting, stores: bool = True) -> list[Prefetch]:
     sizes, host = setting.sizes, setting.host
     work: dict[tuple[Loop, ...], float] = {}
