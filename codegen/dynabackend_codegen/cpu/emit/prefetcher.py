@@ -13,7 +13,7 @@ from dynabackend_codegen.cpu.schedule.loops import Loop
 from dynabackend_codegen.ir.dots import in_elements
 from dynabackend_codegen.ir.dtypes import I32, U8
 from dynabackend_codegen.ir.expr import Buffer
-from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.index import Var, linear
 
 _FRACTION_BITS = 16  # of a position in rows
 # The arguments of `llvm.prefetch`: for reading, into the second level, of data.
@@ -61,16 +61,22 @@ class Prefetcher:
         for var, stride in index.terms:
             if isinstance(var, Var) and var in self._axes.open:
                 parts.append(math.mul(self._axes.open[var].start, math.size(stride)))
+            elif not isinstance(var, Var):  # as the matrix that an index has picked
+                parts.append(self._axes.index(linear([(var, stride)]), {}))
         offset = math.mul(math.total(parts), integer(buffer.dtype.itemsize))
         # Left to itself, LLVM would work the address out again in the innermost loop.
         return self._pointers.locate(self._buffers[buffer], U8, [offset, integer(0)])
+
+    def _steps(self, loop: Loop) -> Value:
+        extent, limit = self._math.size(loop.extent), loop.var.limit
+        return self._math.minimum(extent, self._axes.index(limit, {})) if limit else extent
 
     def _fetch(self, prefetch: Prefetch) -> None:
         builder, math, block = self._builder, self._math, prefetch.block
         itemsize = prefetch.buffer.dtype.itemsize
         counts = (
             math.maximum(
-                math.divide(math.size(loop.extent), integer(loop.advance)),
+                math.divide(self._steps(loop), integer(loop.advance)),
                 integer(1),
             )
             for loop in prefetch.loops[1:]

@@ -104,7 +104,8 @@ class _Mapper:
         self.domains = sorted(dict.fromkeys(domains), key=lambda loops: -sizes.points(loops))
         # Loops whose steps must run one at a time, in order.
         self.stepwise = {node.along for node in nest.nodes if isinstance(node, Scan)}
-        self.stepwise.update(var for store in nest.stores for var in store.colliding)
+        if not stage.product_lane:  # a tile adds its rows one after another
+            self.stepwise.update(var for store in nest.stores for var in store.colliding)
         self.stepwise.update(
             v for n in self.reductions if n.fixed_order and n.over[1:] for v in n.over
         )

@@ -11,7 +11,7 @@ from dynabackend_codegen.choices import Choices, Policy, Space, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.cost.work import MEMORY_ACCESS_COST, Estimator, element_cost
 from dynabackend_codegen.cpu.host import Host
-from dynabackend_codegen.cpu.schedule.lookahead import Prefetch, choose_prefetches
+from dynabackend_codegen.cpu.schedule.lookahead import PickedRow, Prefetch, choose_prefetches
 from dynabackend_codegen.cpu.schedule.loops import Loop, LoopTree, build_loops
 from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, choose_mapping
 from dynabackend_codegen.cpu.schedule.recurrences import divide_among_threads, on_one_thread
@@ -43,7 +43,7 @@ class StageSchedule:
     stage: Stage
     mapping: LoopMapping
     tree: LoopTree
-    prefetches: list[Prefetch]
+    prefetches: list[Prefetch | PickedRow]
     work: Size  # in operations on single elements
     parallel_work: int  # with less work than this, it runs on one thread
     loops: tuple[TimeLoop, ...] = ()  # those of a recurrence that it runs in
