@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -21,8 +22,14 @@ class SourceLine(NamedTuple):
     text: str
 
     def __str__(self) -> str:
-        line = f"{os.path.basename(self.file)}:{self.number}  {self.text}".rstrip()
+        line = f"{_as_imported(self.file)}:{self.number}  {self.text}".rstrip()
         return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+
+
+def _as_imported(file: str) -> str:
+    """Return a file's path from the folder on `sys.path` that holds it, or else all of it."""
+    folders = (os.path.join(os.path.abspath(folder), "") for folder in sys.path)
+    return min((file.removeprefix(folder) for folder in folders), key=len, default=file)
 
 
 def users_line(stack: Iterable[SourceLine]) -> SourceLine | None:

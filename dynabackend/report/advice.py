@@ -2,114 +2,137 @@
 
 from __future__ import annotations
 
+import enum
+import re
+from collections.abc import Mapping
+from typing import Any
+
 from dynabackend.graph.graph import Node
-from dynabackend.graph.source_lines import SourceLine
-from dynabackend.report.findings import Cause, place_of
+from dynabackend.importing.reinplacing import InPlace
+from dynabackend.runtime.draws import is_draw
+from dynabackend.torch_api import ops
 
-# The first entry whose phrase occurs in the reason applies.
-_FOR_BOUNDARIES = {
-    "it is an output": "",
-    "it is an input's new value": "",
-    "saved for backward": "call under torch.no_grad() if you need no gradients",
-    "matrix product": "elementwise ops fuse after a product, and anything around a narrow one",
-    "reads it from memory": "kernels end where a call into ATen begins",
-    "in-place op": "use the out-of-place form of that op",
-    "piece by piece": "torch.where and gathers fuse, while scatters, scans and long joins do not",
-    "need it whole": "reductions share a kernel when they run along the same dims",
-    "the quickest": "nothing: storing it is the faster choice",
-    "share its pass": "nothing: storing it is the faster choice",
-    "several uses": "nothing: storing it is the faster choice",
-    "shares no loop": "reductions share a kernel when they run over the same sizes",
-    "frozen parameters": "",
-    "large enough": "nothing: splitting here bounds compile time",
+
+class Advice(enum.StrEnum):
+    """All that a report may advise. A test follows each member, and sees the problem go.
+
+    Those that start with "nothing" say why no change would help.
+    """
+
+    # For an op that is left to ATen.
+    DECOMPOSE = "give the op a formula of ops that fuse, with dynabackend.register_decomposition"
+    OUT_OF_PLACE = "write the update with torch's own in-place ops, in place of the custom op"
+    FIXED_SHAPE = "keep the shape with torch.where: d[mask].sum() is torch.where(mask, d, 0).sum()"
+    FIXED_BINS = "if the values are small integers, count them with bincount and a minlength"
+    PASS_INDEX = "if the counts stay the same, repeat an arange once, outside, and index with that"
+    WHERE = "if both branches are cheap, compute both and choose with torch.where"
+    FIXED_TRIPS = "if a number of steps always suffices, take that many in a for loop"
+    FUSING_STEP = "move the op that is named out of the step, and apply it to all steps at once"
+    PLAIN_VIEW = "use slices, view, expand or unfold in place of as_strided"
+    CONVERT_FIRST = "convert the tensor to a usual dtype once, before the compiled function"
+    MOVE_OUTSIDE = "move the tensor to its device outside the compiled function"
+    NO_EFFECT = "move that print, assertion or other effect out of the compiled function"
+    EVAL = "if this is dropout in inference, call eval() on the model. Training needs the draw"
+    UNORDERED = "if the last bits may vary, turn torch.use_deterministic_algorithms off"
+    DISABLE = (
+        "move that part into a function under torch.compiler.disable, and the rest is compiled"
+    )
+    REPORT = "this is a bug in dynabackend; the option strict=True gives its traceback"
+    EAGERS_NUMBERS = "nothing: ATen draws the numbers, so that a seed gives eager's"
+    LIBRARY = "nothing: a tuned library, or a kernel of your own, does this work"
+    QUICKER = "nothing: ATen's kernel is the quicker one here"
+    # For a value that is stored.
+    NO_GRAD = "call under torch.no_grad() if you need no gradients"
+    NO_BUDGET = 'pass options={"memory_budget": 0}, which recomputes it and may take longer'
+    FREEZE = 'if they never change, pass options={"freeze": True}, which computes it once'
+    REDUCE_INSIDE = "move the code that reduces it into the compiled function"
+    ONE_SIDE = "remove that break, or make the matrix and reduce it on the same side of it"
+    REDUCE_IN_CALLEE = "remove the breaks in that caller, or reduce it before it is returned"
+    IN_CHUNKS = "if its rows are independent, call the compiled function on a few of them at a time"
+    REDUCE_PIECES = "reduce each piece before you join them"
+    SET_BY_MASK = "set those elements with torch.where on a mask, such as a comparison of aranges"
+    CHECKPOINT = "nothing removes it, but torch.utils.checkpoint frees it until the backward pass"
+    PROPORTIONAL = "nothing: it is not much larger than what it is made from"
+    # For a graph break.
+    BRANCH_ON_TENSORS = "choose with torch.where or torch.cond, in place of `if`"
+    FULLGRAPH = "pass fullgraph=True, under which Dynamo traces values that depend on data"
+    RAISE_LIMIT = "raise torch._dynamo.config.recompile_limit, or pass fewer kinds of argument"
+    MOVE_LINE = "move that line out of the compiled function, or write it with tensor ops"
+
+
+# In each table, the first pattern that occurs applies.
+_BY_OP = {
+    r"^cond$": Advice.WHERE,
+    r"^while_loop": Advice.FIXED_TRIPS,
+    r"\.as_strided": Advice.PLAIN_VIEW,
+    r"\._?unique": Advice.FIXED_BINS,
+    r"\.repeat_interleave": Advice.PASS_INDEX,
+    r"\._assert|\._?print|^print": Advice.NO_EFFECT,
+    r"\._?(fft_|linalg_|cholesky|lu_|ormqr|geqrf|triangular_solve|mkldnn_|cudnn_)": Advice.LIBRARY,
+    r"c10d|^triton_kernel": Advice.LIBRARY,
 }
-_FOR_FALLBACKS = {
-    "max-autotune": "nothing: its trial is in this report",
-    "failed with": "this is a bug in dynabackend; the option strict=True gives its traceback",
-    "its body calls": "write the step with ops that fuse, so that the whole loop is one kernel",
-    "depends on data": "keep shapes fixed, with torch.where or a mask, to fuse across it",
-    "no kernels are generated": "use a real dtype on a CPU or CUDA device",
-    "not a plain strided tensor": "pass a dense tensor: to_dense(), resolve_conj(), resolve_neg()",
-    "different devices": "move the operands to one device first",
-    "copies between devices": "move the tensor before the compiled function",
+_BY_REASON = {
+    "failed with": Advice.REPORT,
+    "quicker|as quick|is faster|little to gain|large enough to fill": Advice.QUICKER,
+    "its body|a step ": Advice.FUSING_STEP,
+    "other mutating ops": Advice.OUT_OF_PLACE,
+    r"no kernels are generated for torch\.": Advice.CONVERT_FIRST,
+    r"(different|between) devices|another device|generated for \w+ tensors": Advice.MOVE_OUTSIDE,
+    "deterministic algorithms": Advice.UNORDERED,
 }
-_DECOMPOSE = "give the op a decomposition with dynabackend.register_decomposition"
-
-# The tests make each of these changes, and check that the matrix is then gone.
-IN_CHUNKS = "if its rows are independent, call the compiled function on a few of them at a time"
-PROPORTIONAL = "nothing: it is not much larger than what it is made from"
-_WITHOUT_BUDGET = 'pass options={"memory_budget": 0}, which recomputes it and may take longer'
-IN_BUDGET = Cause("storing it is the quickest, and it fits the memory budget", _WITHOUT_BUDGET)
-SAVED_IN_BUDGET = Cause("it is saved for backward, within the memory budget", _WITHOUT_BUDGET)
-SAVED = Cause(
-    "it is saved for backward",
-    "nothing removes it, but torch.utils.checkpoint frees it until the backward pass",
-    can_change=False,
-)
-BESIDE_PRODUCT = Cause(
-    "a matrix product, convolution or attention writes or reads it", PROPORTIONAL, can_change=False
-)
-FROM_PARAMETERS = Cause(
-    "each call computes it again from parameters alone",
-    'if they never change, pass options={"freeze": True}, which computes it once and keeps it',
-)
-RETURNED = Cause("it is returned", "move the code that reduces it into the compiled function")
+_FOR_BOUNDARIES = {"saved for backward": Advice.NO_GRAD, "in-place op": Advice.OUT_OF_PLACE}
+_FOR_BREAKS = {
+    "Data-dependent branching": Advice.BRANCH_ON_TENSORS,
+    r"Tensor\.item\(\)|Dynamic shape operator|Data dependent operator": Advice.FULLGRAPH,
+    "(?i)recompile.?limit": Advice.RAISE_LIMIT,
+}
+_FOR_PIECES = {
+    "^(cat|stack)$": Advice.REDUCE_PIECES,
+    "scatter$|^(index_put|index_fill|copy)$": Advice.SET_BY_MASK,
+}
 
 
-def across_break(line: SourceLine) -> Cause:
-    place = place_of(line)
-    return Cause(
-        f"it is still needed after the graph break at {place}",
-        f"remove that break, or make the matrix and reduce it on the same side of {place}",
+def for_fallback(node: Node) -> Advice:
+    op = called_op(node)
+    if op is not node.op and (ops.is_mutating(op) or ops.has_effects(op)):
+        own = Advice.OUT_OF_PLACE if ops.is_mutating(op) else Advice.NO_EFFECT
+        return _look_up(_BY_OP, str(op)) or own
+    if is_draw(op, node.args if op is node.op else (), node.kwargs):
+        is_mask = re.search(r"\.(bernoulli\.p|native_dropout)", str(op))
+        return Advice.EVAL if is_mask else Advice.EAGERS_NUMBERS
+    is_torchs = getattr(op, "namespace", "") == "aten"
+    return (
+        _look_up(_BY_REASON, node.reason)
+        or _look_up(_BY_OP, node.op_name)
+        or (Advice.FIXED_SHAPE if node.binds and is_torchs else None)
+        or (Advice.DECOMPOSE if isinstance(op, ops.OpOverload) else Advice.LIBRARY)
     )
 
 
-def into_broken_caller(function: str, line: SourceLine) -> Cause:
-    return Cause(
-        f"{function} returns it to {place_of(line)}, which a graph break keeps out of this graph",
-        f"remove the breaks in that caller, or move the code that reduces it into {function}",
-    )
+def called_op(node: Node) -> Any:
+    """Return the op that the user's program has where tracing has put a wrapper around it."""
+    is_wrapper = isinstance(node.op, ops.HigherOrderOperator | InPlace)
+    inner = (x for x in node.args[:2] if is_wrapper and isinstance(x, ops.OperatorBase))
+    return next(inner, node.op)
 
 
-def for_matrix_in_aten(node: Node, op: str) -> str:
-    if node.binds and op in ("index", "masked_select"):
-        return "keep its shape with torch.where: d[mask].sum() is torch.where(mask, d, 0).sum()"
-    if op in ("sort", "argsort", "kthvalue"):
-        return f"if you need only a few of each row's extremes, use topk. Otherwise, {IN_CHUNKS}"
-    if _is_custom(node):
-        return f"{_DECOMPOSE}. Otherwise, {IN_CHUNKS}"
-    return IN_CHUNKS
+def for_matrix_in_aten(node: Node) -> Advice:
+    advice = for_fallback(node)
+    is_custom = getattr(node.op, "namespace", "aten") not in ("aten", "prims", "higher_order")
+    return advice if advice is Advice.FIXED_SHAPE or is_custom else Advice.IN_CHUNKS
 
 
-def for_assembled_matrix(op: str) -> str:
-    if op in ("cat", "stack"):
-        return "reduce each piece before you join them"
-    if op.endswith("scatter") or op in ("index_put", "index_fill", "copy"):
-        return "set those elements with torch.where on a mask, such as a comparison of aranges"
-    return IN_CHUNKS
+def for_assembled_matrix(op: str) -> Advice:
+    return _look_up(_FOR_PIECES, op) or Advice.IN_CHUNKS
 
 
-def for_boundary(reason: str) -> str:
-    return _look_up(_FOR_BOUNDARIES, reason, "")
+def for_boundary(reason: str) -> Advice | None:
+    return _look_up(_FOR_BOUNDARIES, reason)
 
 
-def for_fallback(node: Node) -> str:
-    if node.binds:
-        return _FOR_FALLBACKS["depends on data"]
-    if _is_seeded(node):
-        return "nothing: ATen draws the numbers, so that a seed gives eager's"
-    if _is_custom(node):
-        return _DECOMPOSE
-    return _look_up(_FOR_FALLBACKS, node.reason, "write it with ops that fuse, if it takes long")
+def for_break(title: str) -> Advice:
+    return _look_up(_FOR_BREAKS, title) or Advice.MOVE_LINE
 
 
-def _is_custom(node: Node) -> bool:
-    return getattr(node.op, "namespace", "aten") not in ("aten", "prims", "higher_order")
-
-
-def _is_seeded(node: Node) -> bool:
-    return any(tag.name == "nondeterministic_seeded" for tag in getattr(node.op, "tags", ()))
-
-
-def _look_up(table: dict[str, str], reason: str, default: str) -> str:
-    return next((advice for phrase, advice in table.items() if phrase in reason), default)
+def _look_up(table: Mapping[str, Advice], text: str) -> Advice | None:
+    return next((advice for pattern, advice in table.items() if re.search(pattern, text)), None)

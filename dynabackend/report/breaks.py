@@ -12,11 +12,10 @@ from typing import Any
 from unittest import mock
 
 from dynabackend.graph.source_lines import SourceLine
+from dynabackend.report.advice import for_break
 from dynabackend.report.dynamo import last_line, name_of
 from dynabackend.report.findings import GraphBreak
 from dynabackend.torch_api.dynamo import InstructionTranslatorBase, convert_frame
-
-_GENERAL_ADVICE = "move that line out of the compiled function, or write it with tensor ops"
 
 
 @contextmanager
@@ -30,7 +29,7 @@ def collecting_breaks(breaks: list[GraphBreak]) -> Iterator[None]:
         title, line = message.partition("\n")[0], _line_of(error, code)
         hint = re.search(r"Hint: (.+)", message)
         item = found.setdefault(
-            (title, line), GraphBreak(title, hint[1] if hint else _GENERAL_ADVICE, line)
+            (title, line), GraphBreak(title, for_break(title), line, hint=hint[1] if hint else "")
         )
         if skipped and skipped not in item.uncompiled:
             found[title, line] = replace(item, uncompiled=(*item.uncompiled, skipped))

@@ -189,7 +189,8 @@ def _call(node: Node) -> LibraryCall | Fallback:
     operands, lines = _operands(node), source_lines([node])
     if node.route is Route.LIBRARY:
         return LibraryCall(node.op_name, ATEN, operands, lines)
-    return Fallback(node.op_name, node.reason, advice.for_fallback(node), operands, lines)
+    name = replace(node, op=advice.called_op(node)).op_name
+    return Fallback(name, node.reason, advice.for_fallback(node), operands, lines)
 
 
 def _decision(decision: Decision) -> DecisionReport:

@@ -14,9 +14,9 @@ from torch import fx
 
 from dynabackend.graph.source_lines import SourceLine, users_line
 from dynabackend.options import Options
-from dynabackend.report import advice
+from dynabackend.report.advice import Advice
 from dynabackend.report.describing import Origin
-from dynabackend.report.findings import Cause
+from dynabackend.report.findings import Cause, place_of
 from dynabackend.report.labels import as_written
 from dynabackend.torch_api import core
 from dynabackend.torch_api.aot import traced_metadata
@@ -61,7 +61,9 @@ def _crossing(module: fx.GraphModule, frame: Any) -> Cause | None:
     """Return why a graph's results must be in memory, unless it is the end of the program."""
     end = getattr(module, "compile_subgraph_reason", None)
     if end and end.graph_break and (line := last_line(end.user_stack)):
-        return advice.across_break(line)
+        return Cause(
+            f"it is still needed after the graph break at {place_of(line)}", Advice.ONE_SIDE
+        )
     # Dynamo would have traced this function as part of its caller, but for a break.
     stack = [*traceback.walk_stack(inspect.currentframe())]
     files = [caller.f_code.co_filename for caller, _ in stack]
@@ -74,7 +76,11 @@ def _crossing(module: fx.GraphModule, frame: Any) -> Cause | None:
         is_torchs = caller.f_globals.get("__name__", "").startswith("torch.")
         if not is_torchs and _identity(code) != _identity(frame.f_code):
             function = name_of(frame).partition(" ")[0]
-            return advice.into_broken_caller(function, SourceLine(code.co_filename, number, ""))
+            place = place_of(SourceLine(code.co_filename, number, ""))
+            reason = (
+                f"{function} returns it to {place}, which a graph break keeps out of this graph"
+            )
+            return Cause(reason, Advice.REDUCE_IN_CALLEE)
     return None
 
 

@@ -20,6 +20,7 @@ from dynabackend.calling.eager import EagerGraph
 from dynabackend.options import parse_options
 from dynabackend.pipeline import Compilation
 from dynabackend.report import dynamo, isolation, meta_tensors
+from dynabackend.report.advice import Advice
 from dynabackend.report.breaks import collecting_breaks
 from dynabackend.report.describing import describe, shown_steps
 from dynabackend.report.findings import Fallback, Findings, GraphReport, Kernel, Label, LibraryCall
@@ -32,8 +33,6 @@ from dynabackend.torch_api.core import tree_leaves
 from dynabackend.tuning.trials import Trial
 
 _FAILURE = "compiling it failed"
-_ON_FAILURE = "this is a bug in dynabackend; the option strict=True gives its traceback"
-_ON_EAGER = "move that part into a function under torch.compiler.disable, and the rest is compiled"
 
 
 class Report(Findings):
@@ -165,7 +164,7 @@ class Recorder:
     ) -> Callable[..., Any]:
         origin = dynamo.origin_of(module, parse_options(options=options))
         graphs, first = self._report.graphs, len(self._report.graphs)
-        failed = _not_compiled(origin.function, _FAILURE, _ON_FAILURE)
+        failed = _not_compiled(origin.function, _FAILURE, Advice.REPORT)
         since: float | None = time.perf_counter()
         shown: dict[int, GraphReport] = {}  # by the identity of each compilation's inputs
 
@@ -197,12 +196,12 @@ class Recorder:
             del graphs[first:]
             raise
         if isinstance(compiled, EagerGraph):
-            graphs[first:] = [_not_compiled(origin.function, compiled.reason, _ON_EAGER)]
+            graphs[first:] = [_not_compiled(origin.function, compiled.reason, Advice.DISABLE)]
         elif len(graphs) == first:
             graphs.append(failed)
         return compiled
 
 
-def _not_compiled(function: str, reason: str, advice: str) -> GraphReport:
+def _not_compiled(function: str, reason: str, advice: Advice) -> GraphReport:
     whole = Fallback("the whole graph", reason, advice, "", [])
     return GraphReport(function, "not compiled", steps=[whole], labels={whole: Label(whole.op)})

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dynabackend.graph.source_lines import SourceLine
+from dynabackend.report.advice import Advice
 from dynabackend.tuning.trials import Trial
 
 ATEN, TILED_KERNEL = "ATen", "tiled kernel"
@@ -24,7 +25,7 @@ class Buffer:
     name: str  # as in the kernel's formula
     type: str
     reason: str  # why the kernel stores it; empty if it only reads it
-    advice: str
+    advice: Advice | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,7 @@ class LibraryCall:
 class Fallback:
     op: str
     reason: str
-    advice: str
+    advice: Advice
     operands: str
     lines: list[SourceLine]
 
@@ -84,8 +85,11 @@ class Cause(NamedTuple):
     """Says why a matrix is stored, and what would end that."""
 
     reason: str
-    advice: str
-    can_change: bool = True
+    advice: Advice
+
+    @property
+    def can_change(self) -> bool:
+        return not self.advice.startswith("nothing")
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,9 +126,10 @@ class DecisionReport:
 @dataclass(frozen=True)
 class GraphBreak:
     reason: str
-    advice: str
+    advice: Advice
     line: SourceLine
     uncompiled: tuple[str, ...] = ()  # the functions that Dynamo gives up on because of it
+    hint: str = ""  # Dynamo's own
 
 
 @dataclass(frozen=True)

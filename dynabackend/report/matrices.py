@@ -18,6 +18,7 @@ from dynabackend.planning.decision import Choice
 from dynabackend.planning.pairwise import GROWTH
 from dynabackend.planning.plan import Launch
 from dynabackend.report import advice
+from dynabackend.report.advice import Advice
 from dynabackend.report.findings import Cause, StoredMatrix, place_of
 from dynabackend.report.labels import short_name
 from dynabackend.report.traffic import is_view
@@ -25,6 +26,15 @@ from dynabackend.report.traffic import is_view
 LARGE_BYTES = 2 << 20
 
 _Kind = tuple[tuple[int, ...], torch.dtype]
+
+_IN_BUDGET = Cause("storing it is the quickest, and it fits the memory budget", Advice.NO_BUDGET)
+_SAVED_IN_BUDGET = Cause("it is saved for backward, within the memory budget", Advice.NO_BUDGET)
+_SAVED = Cause("it is saved for backward", Advice.CHECKPOINT)
+_BESIDE_PRODUCT = Cause(
+    "a matrix product, convolution or attention writes or reads it", Advice.PROPORTIONAL
+)
+_FROM_PARAMETERS = Cause("each call computes it again from parameters alone", Advice.FREEZE)
+_RETURNED = Cause("it is returned", Advice.REDUCE_INSIDE)
 
 
 class Matrices:
@@ -58,7 +68,7 @@ class Matrices:
         for tensor, matrix in arrived.items() if not is_backward else ():
             matrix.causes.extend(_in_aten(search.readers[tensor]))
             if tensor not in pairwise and _products(search.readers[tensor]):
-                matrix.causes.append(advice.BESIDE_PRODUCT)
+                matrix.causes.append(_BESIDE_PRODUCT)
         found = []
         for tensor, causes in search.run():
             line, kind = next(iter(source_lines([tensor.origin])), None), _kind(tensor)
@@ -77,7 +87,7 @@ class Matrices:
         """A matrix that crosses a break and is returned in the end needs more than one change."""
         kinds = {(x.shape, x.dtype) for x in results if type(x) is torch.Tensor and not x.is_nested}
         for kind in (self._crossing.keys() & self._pairwise & kinds) - self._returned:
-            self._crossing[kind].causes.append(advice.RETURNED)
+            self._crossing[kind].causes.append(_RETURNED)
 
 
 class _Search:
@@ -147,7 +157,7 @@ class _Search:
                 found.append(Cause(reason, advice.for_assembled_matrix(short_name(each.origin))))
         found += _in_aten(self.readers[tensor])
         if tensor in self.results:
-            found.append(self.crossing or advice.RETURNED)
+            found.append(self.crossing or _RETURNED)
         yield from found
         if found and not self.is_pairwise(tensor):
             yield from self._beside_products(tensor)
@@ -158,13 +168,13 @@ class _Search:
         sources = set(_operands(writer)).difference(_results(writer))
         can_freeze = isinstance(writer, Launch) and self.compilation.role == "inference"
         if can_freeze and sources and sources.issubset(self.state) and not self.is_pairwise(tensor):
-            return [advice.FROM_PARAMETERS]
+            return [_FROM_PARAMETERS]
         later = [self._owner(x) for step in readers for x in _results(step)]
         later = [x for x in later if x in self.causes and nbytes(x) * GROWTH > nbytes(tensor)]
         if later and self.is_pairwise(tensor):
             return [cause for each in later for cause in self.causes[each]]
         if self._spends_budget(tensor, is_reduced=not later):
-            return [advice.SAVED_IN_BUDGET if tensor in self.saved else advice.IN_BUDGET]
+            return [_SAVED_IN_BUDGET if tensor in self.saved else _IN_BUDGET]
         return self._unavoidable(tensor)
 
     def _spends_budget(self, tensor: Tensor, is_reduced: bool) -> bool:
@@ -190,21 +200,21 @@ class _Search:
     def _unavoidable(self, tensor: Tensor) -> list[Cause]:
         reason = self.reasons.get(tensor) or f"{_named(tensor.origin)} writes it"
         if self.is_pairwise(tensor):
-            return self.inherited or [Cause(reason, advice.IN_CHUNKS)]
+            return self.inherited or [Cause(reason, Advice.IN_CHUNKS)]
         if tensor in self.saved:
-            return [advice.SAVED]
-        return self._beside_products(tensor) or [Cause(reason, advice.PROPORTIONAL, False)]
+            return [_SAVED]
+        return self._beside_products(tensor) or [Cause(reason, Advice.PROPORTIONAL)]
 
     def _beside_products(self, tensor: Tensor) -> list[Cause]:
         has_product = _products([self.writers[tensor], *self.readers[tensor]])
-        return [advice.BESIDE_PRODUCT] if has_product else []
+        return [_BESIDE_PRODUCT] if has_product else []
 
 
 def _in_aten(steps: Iterable[Launch | Node]) -> list[Cause]:
     return [
         Cause(
             f"{_named(step)} runs in ATen, as {step.reason}",
-            advice.for_matrix_in_aten(step, short_name(step)),
+            advice.for_matrix_in_aten(step),
         )
         for step in steps
         if isinstance(step, Node) and step.route is Route.FALLBACK

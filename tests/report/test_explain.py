@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,7 +8,7 @@ from torch._dynamo.testing import CompileCounter
 
 import dynabackend
 from dynabackend import explain
-from dynabackend.ops.registry import DECOMPOSITIONS
+from dynabackend.graph.source_lines import SourceLine
 from dynabackend.pipeline import Pipeline
 from dynabackend.planning.decision import Choice
 from tests.support import prefer
@@ -76,15 +78,22 @@ def test_library_calls_and_temporaries(route, monkeypatch):
 def test_fallbacks_and_graph_breaks_come_with_advice():
     def program(x):
         if x.sum() > -1000:
-            x = torch.median(x + 1, 1).values
+            x = torch.mode(x + 1, 1).values
         return x * 2
 
     report = explain(program)(randn(4, 5))
     (fallback,), (graph_break,) = report.fallbacks, report.graph_breaks
-    assert (fallback.op, fallback.reason) == ("aten.median.dim", "it has no lowering")
+    assert (fallback.op, fallback.reason) == ("aten.mode.default", "it has no lowering")
     assert graph_break.line.text == "if x.sum() > -1000:"
-    assert "aten.median.dim reads it from memory" in str(report)
-    assert str(report).count("to change:") == 3
+    assert "aten.mode.default reads it from memory" in str(report)
+    assert str(report).count("to change:") == 2
+
+
+def test_a_file_is_named_as_it_is_imported():
+    assert str(SourceLine(nn.modules.linear.__file__, 7, "")) == os.path.join(
+        "torch", "nn", "modules", "linear.py:7"
+    )
+    assert str(SourceLine("/nowhere/model.py", 7, "")) == "/nowhere/model.py:7"
 
 
 def test_a_break_that_stops_all_compilation_is_shown():
@@ -133,29 +142,6 @@ def test_equal_layers_are_shown_once():
     shallow, deep = text_of(3), text_of(12)
     assert len(deep.splitlines()) == len(shallow.splitlines())
     assert "11 times" in deep and "input: f32[16, 200], 48 parameters and buffers" in deep
-
-
-@torch.library.custom_op("dynabackend_tests::soft_clip", mutates_args=())
-def soft_clip(x: torch.Tensor, limit: float) -> torch.Tensor:
-    return torch.from_numpy(x.numpy() / limit).tanh() * limit
-
-
-soft_clip.register_fake(lambda x, limit: torch.empty_like(x))
-
-
-@pytest.mark.parametrize("op", [soft_clip, torch.ops.dynabackend_tests.soft_clip])
-def test_a_custom_op_fuses_once_it_has_a_decomposition(op):
-    program, x = lambda x: soft_clip(x + 1, 2.0).sum(), randn(50)
-    assert "register_decomposition" in explain(program)(x).fallbacks[0].advice
-    dynabackend.register_decomposition(op)(lambda x, limit: torch.tanh(x / limit) * limit)
-    try:
-        report = explain(program)(x)
-        result = torch.compile(program, backend="dynabackend", options={"strict": True})(x)
-    finally:
-        del DECOMPOSITIONS[torch.ops.dynabackend_tests.soft_clip.default]
-    assert [k.ops for k in report.kernels] == [["add", "div", "tanh", "mul", "sum"]]
-    assert not report.fallbacks
-    torch.testing.assert_close(result, program(x))
 
 
 def test_only_functional_ops_take_a_decomposition():

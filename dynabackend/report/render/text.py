@@ -261,7 +261,7 @@ def break_details(item: GraphBreak) -> dict[str, str]:
     if item.uncompiled:
         found["runs uncompiled"] = f"{', '.join(item.uncompiled)}; Dynamo looks no further there"
     found["to change"] = item.advice
-    return found
+    return found | ({"Dynamo's hint": item.hint} if item.hint else {})
 
 
 def counted(count: int, noun: str) -> str:
