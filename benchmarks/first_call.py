@@ -17,7 +17,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.guards import CheckFunctionManager
 
 import dynabackend
 import dynabackend_codegen
@@ -71,19 +70,10 @@ def modules_by_name(program: Program) -> dict[str, torch.nn.Module]:
     return {f"module {n}": module for n, module in enumerate(modules_of(program[0]))}
 
 
-def can_be_saved(guards: Sequence[Any]) -> list[bool]:
-    """As torch's own filter, which misses the identity checks that other guards are made of."""
-    refused = set(CheckFunctionManager.UNSUPPORTED_SERIALIZATION_GUARD_TYPES)
-    return [
-        not each.is_global and refused.isdisjoint((each.guard_type, *each.derived_guard_types))
-        for each in guards
-    ]
-
-
 def save(program: Program, contestant: Contestant, path: Path) -> None:
     fn, args = program
     torch._dynamo.config.enable_aot_compile = True  # it is off in torch 2.11
-    options = {**contestant.options, "guard_filter_fn": can_be_saved}
+    options = dict(contestant.options)
     backend = importlib.import_module("dynabackend.backend").backend
     call = (lambda *args: fn(*args)) if isinstance(fn, torch.nn.Module) else fn
     compiled = torch.compile(call, backend=backend, fullgraph=True, dynamic=False, options=options)

@@ -33,7 +33,11 @@ from dynabackend.runtime.compiling import compiling
 from dynabackend.runtime.executable import Run
 from dynabackend.saved import archive, v1
 from dynabackend.torch_api.core import dual_level
-from dynabackend.torch_api.saving import TRITON_CALLS, SerializableCallable
+from dynabackend.torch_api.saving import (
+    TRITON_CALLS,
+    SerializableCallable,
+    leave_out_unsavable_guards,
+)
 
 _READERS = {1: v1.read}
 VERSION = max(_READERS)
@@ -61,6 +65,7 @@ class SavedFunction(SerializableCallable):
         record = capture(compiler, module, examples)
         compiled = record.compiled(record.start(is_lazy=False))
         function = finish(compiled, lambda: module, examples, functools.partial(drive, compiler))
+        leave_out_unsavable_guards()
         return SavedFunction(compiler, record, eager, module=module, function=function)
 
     def __call__(self, *args: Any) -> Any:
