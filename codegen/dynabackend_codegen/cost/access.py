@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dynabackend_codegen.ir.index import Index, Var
+from dynabackend_codegen.ir.kernel import Store
 from dynabackend_codegen.ir.sizes import Size, is_static
 
 TRANSPOSE_COST = 6
@@ -21,11 +22,20 @@ def access_cost(index: Index, lane: Var | None) -> float:
     stride = 0 if lane is None else index.stride(lane)
     if stride in (0, 1):
         return 1
+    if is_near(stride):
+        return 2 * abs(stride)
     along = None if stride is None else contiguous_variable(index)
-    if is_near(stride):  # a run that fills the gaps between the lanes shares their vectors
-        return 2 if along and along.extent == stride else 2 * abs(stride)
     is_short = along and is_static(along.extent) and along.extent < FEWEST_TRANSPOSED
     return TRANSPOSE_COST if along and not is_short else GATHER_COST
+
+
+def store_cost(store: Store, lane: Var | None) -> float:
+    """An update also reads. A run that fills the gaps between near lanes shares their vectors."""
+    cost, along = access_cost(store.index, lane), contiguous_variable(store.index)
+    if store.mode.combiner:
+        return 2 * cost
+    is_filled = lane and along and along.extent == store.index.stride(lane)
+    return min(cost, 2) if is_filled and is_near(along and along.extent) else cost
 
 
 def contiguous_variable(index: Index) -> Var | None:
