@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from dynabackend_codegen.cost.access import is_near
 from dynabackend_codegen.cpu.emit.axes import Axis, integer
 from dynabackend_codegen.cpu.emit.values import Values
-from dynabackend_codegen.cpu.schedule.records import Access, plain_loads, records
 from dynabackend_codegen.ir.expr import Expr
 from dynabackend_codegen.ir.index import Index, Var
 from dynabackend_codegen.ir.kernel import Store
+from dynabackend_codegen.staging.records import Access, plain_loads, records
 
 _SHORTEST_BLOCK = 4
 
