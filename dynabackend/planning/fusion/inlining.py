@@ -91,7 +91,8 @@ class Candidate:
             dims = region.covering_loops(reads[0])
             order = memory_order(tensor.env, tensor.type)
             in_step = dims is not None and [v for n in order for v in dims[n]] == region.parallel
-            is_taken = region.reductions or (region.is_closed and not region.is_piece)
+            is_open = region.is_piece or tensor in self.analysis.scattered or not region.is_closed
+            is_taken = region.reductions or not is_open
             if len(reads) > 1 or is_taken or not in_step:
                 raise Refusal("only elementwise ops in its own layout join a matrix product")
         elif costs.has_long_reduction(tensor) and region.is_closed and not self.is_streamed:
