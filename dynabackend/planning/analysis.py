@@ -24,7 +24,7 @@ from dynabackend.planning.grouping import group_products
 from dynabackend.planning.layouts import move_channels, set_type
 from dynabackend.planning.packing import pack_operands
 from dynabackend.planning.pairwise import Pairwise
-from dynabackend.planning.patches import make_patches
+from dynabackend.planning.patches import copy_pieces, make_patches
 from dynabackend.planning.ranges import suited_ranges
 from dynabackend.planning.routes import Router
 from dynabackend.planning.sparse import follow_selections
@@ -66,6 +66,7 @@ def analyse(graph: Graph, context: Context, makes_loops: bool = False) -> Analys
             if makes_loops and build_loop(graph, found.tensors, chunks):
                 found.decisions.append(chunks.decision)
                 _survey(graph, found)
+    copy_pieces(found.tensors, found.required, context)
     # Calls are priced against kernels in their best layouts, which a call then constrains.
     found.former_types = move_channels(found.tensors, found.required, context)
     rewritten = {x.origin for x in found.tensors if isinstance(x, FromMemory)}

@@ -32,6 +32,7 @@ _MOST_LINES_IN_A_STEP = 16
 _MOST_STEPS_FOR_A_LINE = 16
 _ROUNDS_AHEAD = 2
 _LONGEST_RUN = 1024  # bytes; the hardware catches up with a longer one
+_SHARED_CACHE_BYTES = 8 << 20
 _LINES_AT_ONCE = 8  # this many misses do not fill a core's buffers
 
 
@@ -84,7 +85,8 @@ def choose_prefetches(tree: LoopTree, setting: Setting, stores: bool = True) -> 
     busiest = max(work, key=work.__getitem__)
     if _reads_far_apart(busiest[-1]):
         return []
-    chooser = _Chooser(busiest, sizes, host)
+    is_one_pass = all(isinstance(task.subject, Store) for task in tree.paths) and len(work) == 1
+    chooser = _Chooser(busiest, sizes, host, is_one_pass)
     found: dict[tuple[Buffer, Index], Prefetch] = {}
     for task, path in tree.paths.items():
         accesses: list[Load | Store] = [node for node in task.nodes if isinstance(node, Load)]
@@ -129,6 +131,7 @@ class _Chooser:
     busiest: tuple[Loop, ...]  # an innermost loop, after those around it
     sizes: Estimator
     host: Host
+    is_one_pass: bool  # the stage only stores, in one loop
 
     @property
     def has_tiles(self) -> bool:
@@ -147,6 +150,15 @@ class _Chooser:
             return None
         is_shared = any(loop.var not in index.free for loop in path[depth:])
         if path == self.busiest and block.rows != 1 and not is_shared:
+            return None
+        # Beside one long run from the shared cache, prefetches only take the hardware's turns.
+        is_long = size(block.length) * itemsize > _LONGEST_RUN and total <= _SHARED_CACHE_BYTES
+        outer = path[depth or 0]
+        if (
+            self.is_one_pass
+            and is_long
+            and normal(index.stride(outer.var) * outer.step) == block.length
+        ):
             return None
         is_reread = any(loop.var not in index.free for loop in path[:depth])
         if is_reread and total <= self.host.l2_bytes / 2:

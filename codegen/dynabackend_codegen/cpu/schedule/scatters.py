@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import takewhile
 
+from dynabackend_codegen.cost.access import contiguous_variable
 from dynabackend_codegen.cost.work import MEMORY_ACCESS_COST
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, Stage
 from dynabackend_codegen.ir import reducers
-from dynabackend_codegen.ir.expr import Reduce, Scan, const, load
+from dynabackend_codegen.ir.expr import Load, Reduce, Scan, const, load
 from dynabackend_codegen.ir.index import Indirect, Var
 from dynabackend_codegen.ir.kernel import Nest, Store, StoreMode
 from dynabackend_codegen.ir.sizes import is_static, normal, product
@@ -28,6 +29,9 @@ def ordered_stages(nest: Nest, setting: Setting, scratch: Scratch) -> list[Stage
     bound = {var for node in nest.nodes if isinstance(node, Reduce) for var in node.over}
     shared = {var for var in store.colliding if not store.is_partitioned_by(var)}
     apart = set(nest.parallel) - bound - shared
+    if store.colliding and store.over[-1] in apart and _walks_across(nest, store, setting):
+        store = replace(store, over=(store.over[-1], *store.over[:-1]))
+        nest = replace(nest, stores=(store,))
     plain = Stage(replace(nest, parallel=tuple(takewhile(apart.__contains__, store.over))))
     if sizes.points(plain.nest.parallel) >= setting.machine.fewest_tasks:
         return [plain]
@@ -48,6 +52,15 @@ def ordered_stages(nest: Nest, setting: Setting, scratch: Scratch) -> list[Stage
             if is_simple and setting.choices.flag(f"{label(store)}.owners", pays):
                 return [Stage(replace(nest, parallel=()), owned=atom)]
     return [plain]
+
+
+def _walks_across(nest: Nest, store: Store, setting: Setting) -> bool:
+    """Return whether the innermost loop has the longest stride, and reads nothing in order."""
+    last, size = store.over[-1], setting.sizes.size
+    longest, _ = max(store.index.terms, key=lambda term: abs(size(term[1])))
+    reads = (contiguous_variable(node.index) for node in nest.nodes if isinstance(node, Load))
+    is_plain = not (last.limit or any(isinstance(node, Reduce | Scan) for node in nest.nodes))
+    return longest is last and store.index.stride(last) != 1 and is_plain and last not in reads
 
 
 def _in_copies(store: Store, setting: Setting, scratch: Scratch) -> list[Stage] | None:
