@@ -10,7 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn, randn
 
-from benchmarks.programs import fields, indexed, models, pitfalls, recurrences, science, streaming  # noqa: F401  (they fill the table)
+from benchmarks.programs import (  # noqa: F401  (they fill the table)
+    fields,
+    indexed,
+    models,
+    pitfalls,
+    recurrences,
+    routed,
+    science,
+    streaming,
+)
 from benchmarks.programs.registry import WORKLOADS, Program, Workload, chosen, workload
 
 __all__ = ["MEMORY_BOUND_SUITES", "SUITES", "WORKLOADS", "Program", "Workload", "select"]
@@ -33,6 +42,8 @@ SUITES = (
     fields.SUITE,
     "forces_training",
     "indexed",
+    "routed",
+    "routed_training",
     "size_changes",
     "pitfalls",
     "pitfalls_training",

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.expr import Apply, Call, Expr, Load, Reduce, Scan, loops_of
-from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.index import Indirect, Var
 from dynabackend_codegen.ir.sizes import Hints, Size, estimate
 
 MEMORY_ACCESS_COST = 4
@@ -41,7 +41,14 @@ class Estimator:
         return estimate(size, self._hints)
 
     def extent(self, var: Var) -> int:
-        return self.size(var.extent)
+        """Return the likely steps. Limits from memory share out their range, and not evenly."""
+        steps = self.size(var.extent)
+        for atom, _ in var.limit.terms if var.limit else ():
+            if isinstance(atom, Indirect):
+                steps = min(
+                    steps, 1 + 3 * self.size(atom.limit) // max(2 * self.points(atom.free), 1)
+                )
+        return steps
 
     def points(self, variables: Iterable[Var]) -> int:
         return math.prod(map(self.extent, variables))
