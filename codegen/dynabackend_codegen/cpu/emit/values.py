@@ -170,13 +170,18 @@ class Values:
             case IsNegative(index):
                 return self.axes.is_negative(index, point)
             case Load(buffer, index, mask):
-                var = self.memory.transposable(index) if mask is TRUE else None
+
+                def wanted(at: Point, loops: Iterable[Var]) -> Value:
+                    on = self.at(mask, at)
+                    return self.axes.both(on, self.axes.validity(loops, at)) or on
+
+                var = self.memory.transposable(index)
                 if var is None:
-                    wanted = None if mask is TRUE else self.at(mask, point)
-                    if wanted is not None:
-                        wanted = self.axes.both(wanted, self.axes.validity(mask.free, point))
-                    return self.memory.load(buffer, index, point, wanted)
-                vectors = self.memory.load_transposed(buffer, index, point, var)
+                    on = None if mask is TRUE else wanted(point, mask.free)
+                    return self.memory.load(buffer, index, point, on)
+                copies = () if mask is TRUE else range(self.axes.open[var].copies)
+                masks = [wanted({**point, var: n}, node.free) for n in copies]
+                vectors = self.memory.load_transposed(buffer, index, point, var, masks)
                 for copy, vector in enumerate(vectors):
                     self.define(node, {**point, var: copy}, vector)
                 return vectors[point[var]]
