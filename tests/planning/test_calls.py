@@ -47,7 +47,7 @@ def channels_last(*shape):
 
 
 ALONE = {
-    "cat": (lambda x: torch.cat([x, x], -1), lambda: torch.randn(8, 64, 900).bfloat16()),
+    "cat": (lambda x: torch.cat([x, x], -1), lambda: torch.randn(8, 640, 90).bfloat16()),
     "constant_pad_nd": (lambda x: F.pad(x, (1, 1)), lambda: torch.randn(8, 64, 900).bfloat16()),
     "reflection_pad2d": (lambda x: F.pad(x, [2] * 4, "reflect"), lambda: torch.randn(64, 60, 60)),
     "native_group_norm": (lambda x: F.group_norm(x, 4), lambda: channels_last(2, 32, 40, 40)),
