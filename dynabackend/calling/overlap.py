@@ -13,6 +13,7 @@ from typing import Any
 import sympy
 import torch
 
+from dynabackend.calling.failures import plain_parts
 from dynabackend.importing.signature import expression
 from dynabackend.torch_api.core import FakeTensor, is_fake, is_traceable_wrapper_subclass
 from dynabackend.torch_api.symbols import PythonPrinter
@@ -47,6 +48,13 @@ def guard_overlaps(
     `mutated` holds the positions of the arguments that the graph may write to, and `allowed`
     the overlaps that tracing saw.
     """
+    owners = (
+        [n for n, x in enumerate(examples) if is_traceable_wrapper_subclass(x)] if mutated else []
+    )
+    if owners:  # the tensors that subclasses wrap count as further arguments
+        count, parts = len(examples), [(n, x) for n in owners for x in _wrapped(examples[n])]
+        mutated = {*mutated, *(count + m for m, (n, _) in enumerate(parts) if n in mutated)}
+        examples = [*examples, *(x for _, x in parts)]
     positions = [n for n, example in enumerate(examples) if _has_memory(example)]
     if len(positions) < 2 or not any(position in mutated for position in positions):
         return compiled
@@ -55,11 +63,12 @@ def guard_overlaps(
 
     def call(*args: Any) -> Any:
         nonlocal cleared
-        if isinstance(args[positions[0]], FakeTensor):  # DDP's trial run of each part of a graph
+        every = (*args, *(x for n in owners for x in _wrapped(args[n]))) if owners else args
+        if isinstance(every[positions[0]], FakeTensor):  # DDP's trial run of each part of a graph
             return compiled(*args)
-        addresses = [args[position].data_ptr() for position in positions]
+        addresses = [every[position].data_ptr() for position in positions]
         if addresses != cleared:
-            if _overlaps(args, positions, mutated) != traced:
+            if _overlaps(every, positions, mutated) != traced:
                 return eager(*args)
             if is_static and not traced:  # then the addresses alone decide
                 cleared = addresses
@@ -94,6 +103,11 @@ def quick_overlap_test(
         if m in mutated or n in mutated:
             terms.append(f"-({extents[n]}) < p{n} - p{m} < {extents[m]}")
     return None if _overlaps(examples, positions, mutated) else " or ".join(terms)
+
+
+def _wrapped(x: Any) -> list[torch.Tensor]:
+    """Return the tensors that hold a subclass's elements. Jagged ones may share their offsets."""
+    return [*itertools.islice(plain_parts([x]), 1 if x.is_nested else None)]
 
 
 def _has_memory(value: Any) -> bool:

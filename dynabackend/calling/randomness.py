@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from dynabackend.runtime.draws import CannotRedraw, is_draw, reuse
+from dynabackend.runtime.draws import CannotRedraw, is_draw, reuse, take_custom
 from dynabackend.torch_api.core import TorchDispatchMode, is_traceable_wrapper_subclass, tree_leaves
 from dynabackend.torch_api.ops import OpOverload
 
@@ -35,6 +35,8 @@ class ReusingDraws(TorchDispatchMode):
         kwargs = kwargs or {}
         if types and any(map(is_traceable_wrapper_subclass, tree_leaves(args))):
             return NotImplemented  # the program has worked on its parts
+        if (result := take_custom(self._draws, op)) is not None:
+            return result
         if not is_draw(op, args, kwargs):
             return self.run(op, args, kwargs)
         if op.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):  # under `inference_mode`

@@ -25,9 +25,17 @@ from dynabackend.calling.randomness import ReusingDraws, has_draws
 from dynabackend.calling.summary import JointSummary
 from dynabackend.importing.signature import is_plain
 from dynabackend.runtime.aten_graph import AtenGraph
-from dynabackend.runtime.draws import CannotRedraw, State, giving_draws, keeping_draws
+from dynabackend.runtime.draws import (
+    CannotRedraw,
+    Custom,
+    State,
+    giving_draws,
+    keeping_draws,
+    without_idle,
+)
 from dynabackend.torch_api import core, wrappers
 from dynabackend.torch_api.ops import autograd_function_apply
+from dynabackend.torch_api.registrations import is_torchs, namespace_of
 from dynabackend.torch_api.wrappers import OutputType, ViewAndMutationMeta
 
 # Most calls are never repeated, so the copies that they make are limited to a share of the bytes
@@ -76,7 +84,10 @@ class Replay:
         )
         inputs = metadata.input_info
         self.mutated = {n for n, info in enumerate(inputs) if info.mutates_data}
-        self.may_draw = bool(joint.random_devices)
+        targets = {node.target for node in calls_in(module)}
+        self.may_draw = bool(joint.random_devices) or any(
+            namespace_of(x) and not is_torchs(x) for x in targets
+        )
         positions = range(len(inputs) if len(joint.is_read) == len(inputs) else 0)
         self.immaterial = {n for n in positions if not joint.is_read[n]}
         saved = {n for n in positions if joint.is_saved[n]}
@@ -150,14 +161,19 @@ class Replay:
         if versions != call.versions or not all(x.is_intact for x in kept):
             raise Refusal("an input was modified in place after the call")
         with core.outside_vmap(), torch.enable_grad():
-            inputs, draws = [*map(_restored, call.args)], [*map(_restored, call.draws)]
+            inputs, draws = (
+                [*map(_restored, call.args)],
+                [*map(_restored, without_idle(call.draws))],
+            )
             saved = wrappers.saved_by(ctx) if call.borrowed else []
         try:
             # A write through `.data` leaves no trace, so the values themselves are compared.
             if call.borrowed and not self._saves(saved, call, inputs, draws):
                 found = self._recover(call, inputs, draws, saved, tangents, wanted)
             else:
-                compiles &= self._is_traceable and not any(type(x) is State for x in draws)
+                compiles &= self._is_traceable and not any(
+                    isinstance(x, State | Custom) for x in draws
+                )
                 differentiate = self.compiled if compiles else self._differentiate
                 found = differentiate([*inputs, *draws], tangents, wanted)
         except CannotRedraw as error:
@@ -245,10 +261,10 @@ class Replay:
             modes.enter_context(sdpa_kernel(self.attention_kernels))
             modes.enter_context(torch.enable_grad())  # the graph may leave it off
             reusing = ReusingDraws(given[count:])
-            if self._draws:
+            if is_random := self._draws or len(given) > count:
                 modes.enter_context(reusing)
             results = repeat_eagerly(self.module, *args)
-        if self._draws:
+        if is_random:
             reusing.require_all_used()
         bases = [
             core.base_of(result)

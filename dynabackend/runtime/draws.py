@@ -5,6 +5,7 @@ Rewinding the generator instead would repeat the numbers of other threads, and c
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dynabackend.torch_api.core import tree_map_only
 from dynabackend.torch_api.ops import (
     OpOverload,
     is_mutating,
@@ -21,6 +23,7 @@ from dynabackend.torch_api.ops import (
     run_with_rng_state,
     schema_of,
 )
+from dynabackend.torch_api.registrations import TORCHS_NAMESPACES
 
 aten = torch.ops.aten
 
@@ -44,6 +47,45 @@ class State:
 
     def generator(self) -> torch.Generator:
         return torch.Generator(self.device).set_state(self.value)
+
+
+@dataclass(frozen=True)
+class Custom:
+    """A call of a custom op on the CPU, which may draw without saying so."""
+
+    op: Any
+    result: Any  # it is kept only if the generator has moved
+
+
+def is_custom(op: Any) -> bool:
+    return (
+        isinstance(op, OpOverload) and op.namespace not in TORCHS_NAMESPACES and not is_mutating(op)
+    )
+
+
+def call_custom(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if tape.given and (result := take_custom(tape.given, op)) is not None:
+        return result
+    if (kept := tape.kept) is None or any(getattr(x, "is_cuda", False) for x in args):
+        return op(*args, **kwargs)
+    before = torch.get_rng_state()
+    result = keeping_draws(None, functools.partial(op, *args, **kwargs))
+    has_drawn = not torch.equal(before, torch.get_rng_state())
+    kept.append(Custom(op, tree_map_only(Tensor, _copy, result) if has_drawn else None))
+    return result
+
+
+def take_custom(given: deque[Any], op: Any) -> Any:
+    """Return what the next call of a custom op gave, or None if that can be computed again."""
+    if given and isinstance(given[0], Custom) and given[0].op is op:
+        return tree_map_only(Tensor, _copy, given.popleft().result)
+    return None
+
+
+def without_idle(draws: Sequence[Any]) -> list[Any]:
+    """Leave out the custom ops that have never drawn."""
+    drawing = {x.op for x in draws if isinstance(x, Custom) and x.result is not None}
+    return [x for x in draws if not isinstance(x, Custom) or x.op in drawing]
 
 
 def is_draw(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -81,6 +123,8 @@ def keep(parts: Sequence[Any]) -> None:
 def reuse(given: deque[Any], op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Do what a random op does, with the next numbers in `given`."""
     drawn = given.popleft()
+    if isinstance(drawn, Custom):
+        raise CannotRedraw(f"{drawn.op} draws random numbers, and tracing has moved it")
     if isinstance(drawn, State):
         return _redraw(drawn, op, args, kwargs)
     if op is aten.native_dropout.default:

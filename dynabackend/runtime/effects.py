@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from dynabackend.runtime import draws
 from dynabackend.runtime.draws import draw, draw_again, draw_in_checkpoint, is_draw, tape
 from dynabackend.torch_api import ops
 
@@ -49,9 +50,9 @@ def logging_call(
         return draw_in_checkpoint if op is ops.run_and_save_rng_state else draw_again
     if is_unrepeatable(args[1] if op is ops.with_effects else op):
         return partial(_once, op)
-    if "c10d" in getattr(op, "namespace", "") and is_overwritten():
-        return partial(_copying, op)
-    return None
+    if "c10d" in getattr(op, "namespace", ""):
+        return partial(_copying, op) if is_overwritten() else None
+    return partial(draws.call_custom, op) if draws.is_custom(op) else None
 
 
 def _once(op: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 import dynabackend
 from tests.support import assert_same, check, compile_strict
@@ -158,4 +159,20 @@ def test_an_overlap_of_one_element_of_strided_arguments_is_seen(starts, dynamic)
     ours, theirs = torch.arange(40.0), torch.arange(40.0)
     assert_same(compiled(*arrange(ours, *starts)), update(*arrange(theirs, *starts)), exact=True)
     assert_same(ours, theirs, exact=True)
+    assert compiled.launches and compiled.dynamo_graphs == 1
+
+
+def test_subclasses_that_wrap_the_same_memory():
+    def fn(a, b):
+        a.add_(1)
+        return b * 2
+
+    compiled, found = compile_strict(fn), []
+    compiled(*(TwoTensor(torch.ones(4), torch.ones(4)) for _ in "ab"))
+    for run in (compiled, fn):
+        memory = torch.arange(8.0)
+        first, second = (torch.from_numpy(memory.numpy()[n : n + 4]) for n in (0, 2))
+        result = run(*(TwoTensor(x, torch.ones(4)) for x in (first, second)))
+        found.append((result.a, result.b, memory))
+    assert_same(*found)
     assert compiled.launches and compiled.dynamo_graphs == 1

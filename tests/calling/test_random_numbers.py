@@ -133,3 +133,20 @@ def test_numbers_that_cannot_be_given_again_refuse_a_second_derivative():
     assert_same(first, 2 * y)
     with pytest.raises(RuntimeError, match=r"random numbers of .*shake"):
         first.sum().backward()
+
+
+@torch.library.custom_op("random::unannounced", mutates_args=())
+def unannounced(x: torch.Tensor, spread: float) -> torch.Tensor:
+    return x + spread * torch.rand_like(x) if spread else x.clone()
+
+
+unannounced.register_fake(lambda x, spread: torch.empty_like(x))
+unannounced.register_autograd(lambda ctx, gradient: (gradient, None))
+
+
+@pytest.mark.parametrize("spread", [0.0, 1.0])
+def test_a_custom_op_need_not_say_that_it_draws(spread):
+    fn, x = lambda x: unannounced(dropped(unannounced(x, 0.0)), spread).sin(), leaf()
+    compiled = compile_strict(fn)
+    assert_same(derivatives(compiled, x), derivatives(fn, x), strides=False)
+    assert len(compiled.compilations) == (2 if spread else 4)  # what it drew is no graph's input
