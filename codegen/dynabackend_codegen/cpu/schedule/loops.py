@@ -137,7 +137,7 @@ def build_loops(stage: Stage, mapping: LoopMapping, setting: Setting) -> LoopTre
 
 class _TreeBuilder:
     def __init__(self, stage: Stage, mapping: LoopMapping, setting: Setting) -> None:
-        self.host = setting.host
+        self.host, self.sizes = setting.host, setting.sizes
         self.choices = setting.choices
         self.blocks = stage.blocks
         self.stage = stage
@@ -445,7 +445,7 @@ class _TreeBuilder:
             # Each iteration rescales what it has so far.
             wanted = max(4, self.registers // 4 // parallel)
         else:
-            is_brief = is_static(var.extent) and var.extent < 8 * mapping.width
+            is_brief = self.sizes.extent(var) < 8 * mapping.width
             chains = 4 if reductions else 1 if is_brief else 4 if cost >= _LONG_CHAIN else 2
             if any(node.reducer is BF16_DOT for node in reductions) and parallel < LATENCY:
                 chains = max(chains, 2 * parallel)  # its instruction takes half as long again
