@@ -53,6 +53,7 @@ class Failures:
         """Return whether the plan must be made again."""
         known = set(self.apart), self.updates_wait
         self.apart |= {node.name for node in self._unchecked(plan, layout)}
+        self.apart |= {node.name for node in self._overtaken(plan)}
         devices = {mutation.target.device for mutation in plan.graph.mutations}
         # A fault on a GPU ends the use of that device, so nobody sees the inputs afterwards.
         is_seen = not any(context.machine(device).writes_race for device in devices)
@@ -83,6 +84,19 @@ class Failures:
                 lost = [each for each in self._checks[tensor] if each.fault not in own]
                 if tensor not in whole or any(map(_depends_on_data, lost)):
                     yield node
+
+    def _overtaken(self, plan: Plan) -> Iterable[Node]:
+        """Yield the nodes whose checks would run after a side effect that they should prevent."""
+        effect = None
+        for step in plan.steps:
+            if isinstance(step, Node) and (
+                step.op_name == "with_effects" or "c10d" in step.op_name
+            ):
+                effect = step
+            elif effect and isinstance(step, Launch) and step.kernel.faults:
+                yield from (
+                    x for x in step.nodes if x in self._origins and x.serial < effect.serial
+                )
 
     def _covers(self, region: Region, read: Read) -> bool:
         """Return whether a read visits every position along the dims that the checks depend on."""
