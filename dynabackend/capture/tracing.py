@@ -176,7 +176,6 @@ class _Tracer:
                 lowering,
                 kernels,
                 aot.keeping_random_draws(),
-                aot.keeping_linalg_checks(),
                 keeping_python_arithmetic(),
             ):
                 return self._trace_outline(module, examples) or self._trace(module, examples)

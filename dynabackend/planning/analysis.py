@@ -115,6 +115,7 @@ def _route(graph: Graph, found: Analysis, context: Context) -> list[Contraction]
         is_layer = context.is_training and router.is_hidden_layer(tensor)
         if isinstance(tensor, Computed) and not (is_layer or tensor in found.gemms):
             found.pairwise.add(tensor)
+    found.pairwise.add_patches(x for x in found.tensors if x.origin not in router.contractions)
     found.decisions += routes.values()
     if any(decision.choice is Choice.LIBRARY for decision in routes.values()):
         _survey(graph, found)
