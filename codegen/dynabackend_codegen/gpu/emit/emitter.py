@@ -22,6 +22,7 @@ from dynabackend_codegen.gpu.emit.accumulators import (
 )
 from dynabackend_codegen.gpu.emit.products import MatrixElements, MatrixProduct, Online
 from dynabackend_codegen.gpu.emit.ranking import Ranking
+from dynabackend_codegen.gpu.emit.records import Records
 from dynabackend_codegen.gpu.emit.sorting import arranged
 from dynabackend_codegen.gpu.emit.values import Value, call, infix
 from dynabackend_codegen.gpu.emit.writer import Writer, size
@@ -152,6 +153,7 @@ class _Emitter:
         reductions = (node for node in self._stage.nodes if isinstance(node, Reduce))
         self._factors = {x for node in reductions if self._is_product(node) for x in factors(node)}
         self._coarse = rounding.coarse_exponentials(self._stage)
+        self._records = Records(writer, self._address)
         self._carries: dict[Expr, Value] = {}
         self._users: dict[Expr, list[Expr | Store]] = defaultdict(list)
         for node in self._stage.nodes:
@@ -323,7 +325,7 @@ class _Emitter:
         in_memory = (x for x in stores if (x.buffer, x.index) not in self._stage.registers)
         if any(store.buffer in self._stage.nest.updated_in_place for store in in_memory):
             self._writer.line("tl.debug_barrier()  # other threads may still need the old values")
-        for store in stores:
+        for store in self._records.store(stores):
             self._store(store)
 
     def _store(self, store: Store) -> None:
@@ -393,7 +395,7 @@ class _Emitter:
                     return writer.assign("in_range", condition)
                 return self._named(node, "in_range", condition)
             case Load():
-                return writer.assign(node.buffer.name, self._load(node))
+                return self._records.load(node) or writer.assign(node.buffer.name, self._load(node))
             case Apply():
                 return self._apply(node)
             case Check():
