@@ -13,6 +13,7 @@ from torch import Tensor, nn, randn
 from benchmarks.programs import (  # noqa: F401  (they fill the table)
     fields,
     indexed,
+    matrices,
     models,
     pitfalls,
     recurrences,
@@ -42,6 +43,7 @@ SUITES = (
     fields.SUITE,
     "forces_training",
     "indexed",
+    "matrices",
     "routed",
     "routed_training",
     "size_changes",
