@@ -73,11 +73,12 @@ def test_causal_attention_has_the_loop_that_is_written_by_hand():
     assert theirs.instructions[0] > 8 and 8 < ours.instructions[0] <= 16 and ours.products == 2
 
 
-def test_a_soft_minimum_has_no_shuffle_in_its_loop():
-    counts = instructions.counts_of(workloads.WORKLOADS["sinkhorn_step"])
+@pytest.mark.parametrize("name", ["sinkhorn_step", "nearest_neighbours"])
+def test_a_loop_over_pairs_has_no_shuffle(name):
+    counts = instructions.counts_of(workloads.WORKLOADS[name])
     for ours in counts.ours:
         assert ours.shuffles == 0 and ours.programs >= 132
-        assert 8 < ours.instructions[0] <= 1.25 * counts.by_hand[0].instructions[0]
+        assert 8 < ours.instructions[-1] <= 1.25 * counts.by_hand[0].instructions[-1]
 
 
 @pytest.mark.parametrize(

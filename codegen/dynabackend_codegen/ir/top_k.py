@@ -71,6 +71,12 @@ def ranked(k: int, largest: bool, dtype: DType) -> Reducer:
     )
 
 
+def keeps_largest(row: Reducer) -> bool:
+    """Return whether a row that `ranked` made keeps the largest values, or else the smallest."""
+    assert row.origin is not None
+    return row.origin[1][1]
+
+
 def _mirrored(bits: Expr) -> Expr:
     """Turn the bits of a float into an integer that sorts as it does, or back."""
     return bits ^ ((bits >> bits.dtype.bits - 1) & bits.dtype.highest)

@@ -10,7 +10,7 @@ from dynabackend_codegen.gpu.schedule.stages import Interior, Stage, has_fixed_o
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import I32
-from dynabackend_codegen.ir.expr import FALSE, TRUE, Apply, Const, Expr, Reduce, Scan
+from dynabackend_codegen.ir.expr import FALSE, TRUE, Apply, Const, Expr, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var, in_order
 from dynabackend_codegen.ir.kernel import Nest, StoreMode
 from dynabackend_codegen.ir.sizes import is_static
@@ -60,13 +60,9 @@ def by_tiles(skipping: Skipping) -> Skipping:
 def can_reorder(stage: Stage, var: Var) -> bool:
     """Return whether a program may visit the blocks of `var` in any order."""
     return not var.limit and not any(
-        isinstance(node, Scan) or (isinstance(node, Reduce) and _is_ordered(node, var))
+        isinstance(node, Scan) or (has_fixed_order(node) and var in loops_of(node) - node.free)
         for node in stage.nodes
     )
-
-
-def _is_ordered(node: Reduce, var: Var) -> bool:
-    return var in node.over and (has_fixed_order(node) or node.reducer.of_entries is not None)
 
 
 def clear_of_mask(bounds: MaskBounds, start: Expr, stop: Expr) -> Interior:

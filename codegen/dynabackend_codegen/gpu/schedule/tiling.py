@@ -269,31 +269,36 @@ class _Tiler:
         return [var for var, _ in traffic.most_common()]
 
     def _find_private_rows(self) -> Var | None:
-        """Find the rows of a softmax over pairs, if each thread can have some to itself.
+        """Find the rows of a softmax or a top-k over pairs, if each thread can have its own.
 
-        A thread then finds the maximum of several terms without asking any other.
+        A thread then finds the best of several terms without asking any other.
         """
-        online = [node for node in self._reductions if node.reducer.rescaled_by]
-        terms = [*self._split, *self._inner]
-        if not online or self._streams or self._products or self._ordered or self._sequential:
+        outer = [node for node in self._reductions if self._sequential.isdisjoint(node.over)]
+        terms = {var for node in outer for var in node.over}
+        if len(terms) != 1 or self._streams or self._products or self._pinned:
             return None
-        if len(terms) > 1 or any(
-            node.reducer.prim or node.shares_state for node in self._reductions
-        ):
+        is_online = all(x.reducer.rescaled_by or x.reducer.is_running_max for x in outer)
+        is_online &= any(x.reducer.rescaled_by for x in outer) and not self._sequential
+        is_online &= terms == {*self._split, *self._inner}
+        if not (is_online or all(node.reducer.of_entries for node in outer)):
             return None
-        rows = (var for var in self._grid if all(var in node.free for node in online))
+        rows = (var for var in self._grid if all(var in node.free for node in outer))
         found = max(rows, key=self._sizes.ceiling, default=None)
-        return found if found and self._sizes.ceiling(found) >= 8 * _THREADS else None
+        fewest = 8 * _THREADS if is_online else _THREADS
+        return found if found and self._sizes.ceiling(found) >= fewest else None
 
     def _tile_private_rows(self, rows: Var) -> int:
         """Sets blocks whose last axis spans all threads, and returns the number of those."""
         sums = sum(bool(node.reducer.rescaled_by) for node in self._reductions)
-        self._blocks[rows] = 4 * _THREADS
-        for var in (*self._split, *self._inner):
-            self._blocks[var] = min(
-                8 if sums <= 2 else 4, power_of_two_above(self._sizes.ceiling(var))
-            )
-        return _THREADS
+        # One warp can tell whether any of its rows has a new best term without a barrier.
+        threads = _THREADS if sums else self._gpu.arch.warp_size
+        self._blocks[rows] = 4 * threads if sums else threads
+        terms = {var for node in self._reductions for var in node.over}
+        for var in self._blocks:
+            is_rank = not any(var in node.free for node in self._reductions)
+            most = (8 if sums <= 2 else 4) if var in terms else 32 if is_rank else 1
+            self._grow(var, most, _LARGEST_TILE)
+        return threads
 
     def _tile_matrices(self) -> int:
         """Sets blocks around `tl.dot`, and returns the number of threads."""
