@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any, cast
 
@@ -23,6 +24,12 @@ def call_like(graph: fx.Graph, like: fx.Node, op: Any, *args: Any, **kwargs: Any
         node.meta = {**like.meta, "val": op(*operands, **kwargs)}
     node.meta.pop("tensor_meta", None)
     return node
+
+
+def sizes_of(node: fx.Node, like: fx.Node) -> list[Any]:
+    """Return a tensor's sizes as arguments, with a new node like `like` for each symbolic one."""
+    size = functools.partial(call_like, node.graph, like, aten.sym_size.int, node)
+    return [n if type(n) is int else size(dim) for dim, n in enumerate(node.meta["val"].shape)]
 
 
 def with_channels_last(node: fx.Node) -> fx.Node:

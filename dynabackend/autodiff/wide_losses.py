@@ -16,7 +16,7 @@ from torch import fx
 
 from dynabackend.autodiff.facts import Facts
 from dynabackend.autodiff.joint import Joint, ancestors, has_effect, is_random, is_view
-from dynabackend.autodiff.rewrites import call_like
+from dynabackend.autodiff.rewrites import call_like, sizes_of
 from dynabackend.autodiff.traced import estimated_bytes, estimated_numel, tensors_of
 from dynabackend.importing.importer import REPLICATED
 from dynabackend.ops.registry import Form, aten
@@ -95,9 +95,7 @@ def _form_early(joint: Joint, matrices: set[fx.Node], sinks: list[fx.Node]) -> b
 
     graph, largest = tangent.graph, max(estimated_numel(x) for n in matrices for x in tensors_of(n))
     with graph.inserting_before(moved[0]):
-        one = call_like(graph, moved[0], aten.new_ones.default, tangent, [])
-    one.target, one.args = aten.full.default, ([], 1)
-    one.kwargs = {"dtype": one.meta["val"].dtype, "device": one.meta["val"].device}
+        one = _ones_like(tangent, moved[0])
     late = {
         tangent: tangent
     }  # the same ops on the real tangent, with no matrix of the forward pass
@@ -145,12 +143,10 @@ def _is_zero(value: Any) -> bool:
     return op in _ZEROS or (op is aten.scalar_tensor and _is_zero(value.args[0]))
 
 
-def _ones_like(matrix: fx.Node, user: fx.Node) -> fx.Node:
-    call = functools.partial(call_like, user.graph, user)
-    shape = enumerate(matrix.meta["val"].shape)
-    sizes = [n if type(n) is int else call(aten.sym_size.int, matrix, dim) for dim, n in shape]
-    ones = call(aten.new_ones.default, matrix, sizes)
-    ones.target, ones.args = aten.full.default, (sizes, 1)
+def _ones_like(node: fx.Node, like: fx.Node) -> fx.Node:
+    """Return a new node of ones that does not depend on the values of `node`."""
+    ones = call_like(node.graph, like, aten.new_ones.default, node, sizes_of(node, like))
+    ones.target, ones.args = aten.full.default, (ones.args[1], 1)
     ones.kwargs = {"dtype": ones.meta["val"].dtype, "device": ones.meta["val"].device}
     return ones
 

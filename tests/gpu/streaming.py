@@ -43,7 +43,7 @@ def streamed(fn, *args, matrix, **options):
     """Compiles `fn`, which must be as accurate as eager and store nothing the size of `matrix`."""
     compiled = compile_strict(fn, memory_budget=0, **options)
     agrees(compiled, fn, *args)
-    assert compiled.launches and not compiled.library_calls + compiled.fallbacks
+    assert compiled.launches and compiled.library_calls + compiled.fallbacks == []
     assert largest_temporary(compiled) < matrix
     return compiled
 
@@ -119,26 +119,28 @@ def attention_takes_one_pass_and_skips_masked_blocks(device, **options):
 
 @program
 def attention_gradients_recompute_tiles(device, **options):
-    for dtype in (torch.float32, torch.float16):
-        args = heads(device, 150, dtype=dtype, trains=True)
-        compiled = streamed(causal_attention, *args, matrix=150 * 150, **options)
-        tiled = [stage for stage in stages(compiled) if products(stage)]
-        assert len(tiled) >= 3 and all(stage.skipping for stage in tiled)
+    compiled = streamed(
+        causal_attention, *heads(device, 150, trains=True), matrix=150**2, **options
+    )
+    tiled = [stage for stage in stages(compiled) if products(stage)]
+    assert len(tiled) >= 3 and all(stage.skipping for stage in tiled)
 
 
 @program
-def bfloat16_attention_gradients_take_seven_products(device, **options):
-    args = heads(device, 150, dtype=torch.bfloat16, trains=True)
-    compiled = streamed(causal_attention, *args, matrix=150 * 150, **options)
-    assert sorted(filter(None, (len(products(stage)) for stage in stages(compiled)))) == [2, 3, 4]
-    for stage in (stage for stage in stages(compiled) if len(products(stage)) > 2):
-        passes = [x for x in stage.nest.nodes if isinstance(x, Reduce) and stage.loops(x.over)]
-        assert passes and set(passes) <= set(products(stage))  # no row sum takes a pass first
-    q, k, v = (x.detach() for x in args)
-    infinite = v.clone().index_fill_(1, torch.tensor([140], device=device), math.inf)
-    # Rows with one winner, and large means, both make the gradient a small difference.
-    for changed in ((q * 300, k, v), (q / 8, k + 20, v + 20), (q, k, infinite)):
-        agrees(compiled, causal_attention, *(x.requires_grad_() for x in changed))
+def half_attention_gradients_take_seven_products(device, **options):
+    for dtype in (torch.bfloat16, torch.float16):
+        args = heads(device, 150, dtype=dtype, trains=True)
+        compiled = streamed(causal_attention, *args, matrix=150 * 150, **options)
+        tiled = [stage for stage in stages(compiled) if products(stage)]
+        assert sorted(len(products(x)) for x in tiled) == [2, 3, 4]
+        assert all(stage.skipping for stage in tiled)
+        q, k, v = (x.detach() for x in args)
+        # The gradient of this value's weights overflows in float16, also where they are masked.
+        large = math.inf if dtype is torch.bfloat16 else 2e4
+        overflowing = v.clone().index_fill_(1, torch.tensor([140], device=device), large)
+        # Rows with one winner, and large means, both make the gradient a small difference.
+        for changed in ((q * 300, k, v), (q / 8, k + 20, v + 20), (q, k, overflowing)):
+            agrees(compiled, causal_attention, *(x.requires_grad_() for x in changed))
 
 
 @program
@@ -253,8 +255,13 @@ def checkpointed_attention_keeps_tensor_cores(device, **options):
 @program
 def nearest_neighbours_store_no_distances(device, **options):
     fn = lambda x, y: (x[:, None] - y[None]).square().sum(-1).topk(16, largest=False)
-    x, y = (randn(n, 3, device=device) for n in (40, 500))
-    streamed(fn, x, y, matrix=40 * 500, **options)
+    for rows in (40, 130):  # with enough of them, each thread has its own
+        x, y = (randn(n, 3, device=device) for n in (rows, 203))
+        compiled = streamed(fn, x, y, matrix=rows * 203, **options)
+    assert any(stage.warps == 1 and stage.loops(stage.mappings) for stage in stages(compiled))
+    y[9:], x[5] = math.nan, math.inf  # these fill the slots only when nothing else is left
+    assert_same(compiled(x, y)[0], fn(x, y)[0])
+    assert (compiled(x, y)[1].sort().values.diff() > 0).all()
 
 
 @program

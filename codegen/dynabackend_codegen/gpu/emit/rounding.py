@@ -56,13 +56,14 @@ def coarse_exponentials(stage: Stage) -> set[Expr]:
     """Find the exponentials whose last bits cannot matter.
 
     They are only multiplied before they are rounded to a half type. And they end only in matrix
-    products that are computed once, so no other kernel must have the same bits.
+    products and sums beside those, each computed once, so no other kernel must have the same bits.
     """
     stored = {operand for store in stage.nest.stores for operand in store.operands}
     seen, exact = set(stored), set(stored)
     for node in reversed(stage.nodes):
         if isinstance(node, Reduce):
             is_summed = node.reducer is reducers.DOT and stage.is_matrix_product(node)
+            is_summed |= node.reducer is reducers.SUM and stage.pipelining is not None
             seen.update(() if is_summed and not node.fixed_order else node.operands)
         elif node in seen or not node.dtype.is_float:
             seen.update(node.operands)

@@ -175,6 +175,7 @@ class Hoister:
             return (
                 feature is not None
                 and self._sizes.ceiling(feature) > _MOST_FEATURES_IN_PLACE
+                and self._sizes.ceiling(feature) <= self._sizes.points(load.free - {feature})
                 and self._sizes.points(load.free) * _READS_WORTH_A_COPY <= work
                 and self._free_repeated_work * _READS_WORTH_A_COPY < work
             )
