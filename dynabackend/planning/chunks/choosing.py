@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dynabackend.graph.values import Computed, Read, Tensor
 from dynabackend.ops.registry import Context
-from dynabackend.planning.chunks.rows import Rows, product_of
+from dynabackend.planning.chunks.rows import Rows, ancestors, product_of
 from dynabackend.planning.contraction import Contraction
 from dynabackend.planning.costs import has_long_reduction, nbytes, own_work
 from dynabackend.planning.decision import Choice, Decision, decide
@@ -23,6 +23,7 @@ from dynabackend_codegen.ir.sizes import exact_quotient
 _ROWS, _ROWS_ON_MATRIX_UNITS, _FEWEST_ROWS = 512, 4096, 128
 _CACHES_IN_A_CHUNK = 8  # a chunk of short rows grows to this size, to be worth its launches
 _WIDEST_FUSED = 256  # beyond this, matrix units compute a fused factor again for each block
+_UNMASKED_SHARE = 0.5
 _LAUNCHES = 6  # for each chunk
 
 
@@ -133,8 +134,11 @@ def _options(
 
     formulas = (own_work(x, machine) * x.estimated_numel for x in matrices if not product_of(x))
     elements = seconds(Work(sum(formulas)), machine)
-    passes = len(products) + any(x in rows.results or x in rows.totals for x in others)
+    blocks = [-(-_width(rows, x) // _WIDEST_FUSED) if machine.matrix_units else 1 for x in products]
+    passes = sum(blocks) + any(x in rows.results or x in rows.totals for x in others)
     by_tiles = passes * (sum(map(fused, making)) + elements) + sum(map(fused, products))
+    is_masked, is_batched = _is_masked(rows), size(products[0].sizes[0]) > 1
+    by_tiles *= _UNMASKED_SHARE if is_masked else 1
     trips = -(-size(rows.units) // step)
     moved = (2 + len(products) + 3 * bool(others)) * sum(map(nbytes, rows.factors))
     moved += 2 * trips * sum(map(nbytes, rows.totals))
@@ -143,18 +147,17 @@ def _options(
     options: dict[Choice, float | str] = {Choice.FUSE: by_tiles, Choice.CHUNKS: looping}
 
     is_large = nbytes(rows.factor) > machine.cache_bytes
-    width = max(_width(rows, each) for each in products)
     if not all(map(_is_outer, making)):
         # A hidden layer is stored. It has no reduction along its rows, and is never recomputed.
         is_loss = any(x in rows.members or x.estimated_numel == 1 for x in others)
         if not (is_large and (is_loss or any(x.tensor.origin.replicated for x in making))):
             return None
         options[Choice.FUSE] = "its factors are too wide for tiles"
-    elif is_large and machine.matrix_units and width > _WIDEST_FUSED:
-        options[Choice.FUSE] = "its results are too wide for registers"
-    elif not machine.matrix_units and sum(map(nbytes, rows.factors)) > budget * trips:
+    elif (is_batched or not machine.matrix_units) and sum(
+        map(nbytes, rows.factors)
+    ) > budget * trips:
         options[Choice.CHUNKS] = "its fewest rows are beyond the memory budget"
-    elif size(products[0].sizes[0]) > 1 or _is_masked(rows):
+    elif max(blocks) == 1 and (is_masked or is_batched):
         options[Choice.FUSE] = min(by_tiles, looping)  # tiles stay in cache, or are skipped
     return options
 
@@ -171,6 +174,7 @@ def _is_outer(each: Contraction) -> bool:
 
 def _is_masked(rows: Rows) -> bool:
     pairwise = Pairwise()
-    for tensor in sorted(rows.matrices, key=lambda each: each.serial):
-        pairwise.add(tensor)  # type: ignore[arg-type]
+    for tensor in sorted(ancestors([rows.factor]), key=lambda each: each.serial):
+        if isinstance(tensor, Computed):
+            pairwise.add(tensor)
     return rows.factor in pairwise.masked
