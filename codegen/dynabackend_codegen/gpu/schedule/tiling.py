@@ -295,9 +295,12 @@ class _Tiler:
         self._blocks[rows] = 4 * threads if sums else threads
         terms = {var for node in self._reductions for var in node.over}
         for var in self._blocks:
-            is_rank = not any(var in node.free for node in self._reductions)
-            most = (8 if sums <= 2 else 4) if var in terms else 32 if is_rank else 1
-            self._grow(var, most, _LARGEST_TILE)
+            if var in terms:
+                loads = sum(isinstance(x, Load) and var in x.free for x in self._nest.nodes)
+                most = min(8 if sums <= 2 else 4, _REGISTERS_FOR_TILES // max(loads, 1))
+                self._grow(var, power_of_two_below(most), _LARGEST_TILE)
+            elif not any(var in node.free for node in self._reductions):
+                self._grow(var, 32, _LARGEST_TILE)  # the ranks of a top-k
         return threads
 
     def _tile_matrices(self) -> int:
