@@ -23,6 +23,7 @@ from dynabackend.planning.decision import Choice, Decision, decide
 from dynabackend.planning.packing import placed_before
 from dynabackend_codegen.cost.estimate import Work, seconds
 from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.arrangements import PLACED
 from dynabackend_codegen.ir.expr import TRUE, Apply, Const, Expr, Reduce, const, position, where
 from dynabackend_codegen.ir.index import Index, Var, in_order
 from dynabackend_codegen.ir.kernel import StoreMode
@@ -49,7 +50,8 @@ def follow_selections(
         machine, sums = context.machine(selected.device), _sums_of(selected, tensors, stored)
         terms = sum(points(x.tensor.env, (*x.tensor.over, *x.over)) for x in sums or ())
         share = selected.values.estimated_numel / max(selected.estimated_numel, 1)
-        dense = selected.estimated_numel * selected.count + terms
+        each = selected.count if selected.is_compared else PLACED.cost
+        dense = selected.estimated_numel * each + terms
         options: dict[Choice, float | str] = {
             Choice.INLINE: seconds(Work(dense), machine),
             Choice.SPARSE: seconds(Work(terms * share * _ENTRY_COST, launches=2), machine),
@@ -61,8 +63,8 @@ def follow_selections(
         decision = decide(selected, f"sparse.{selected.origin.name}", options, context.policy)
         if sums and decision.choice is Choice.SPARSE:
             decisions.append(decision)
-            for each in sums:
-                _visit_entries(each, selected)
+            for total in sums:
+                _visit_entries(total, selected)
     return decisions
 
 

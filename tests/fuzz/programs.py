@@ -484,13 +484,28 @@ class Generator:
 
     def ranked(self):
         """Which of two equal values is chosen is not defined, so only values are compared."""
-        if self.is_training:
-            raise ValueError
+        if self.is_training or self.random.random() < 0.5:
+            return self.ordered()
         x, random = self.pick(), self.random
-        k, dim, largest = random.choice([1, 2, 3, 5, 10]), self.dim(x), random.random() < 0.5
+        k, dim, largest = random.choice([1, 2, 3, 5, 10, 40]), self.dim(x), random.random() < 0.5
         forms = [f"{x}.topk({k}, {dim}, {largest})[0]", f"{x}.kthvalue({k}, {dim})[0]"]
         forms += [f"{x}.gather({dim}, {x}.topk({k}, {dim}, {largest})[1])"]
+        forms += [f"{x}.sort({dim}, {largest})[0]", f"{x}.median()", f"{x}.nanmedian()"]
         return f"{random.choice(forms)} + 0", moved
+
+    def ordered(self):
+        """A stable sort, a median and a search define their positions, and so their gradients."""
+        x, random = self.pick(Grade.SAME), self.random
+        dim, side = self.dim(x), random.choice([0, 0, 1])
+        both = f"{x}.sort(dim={dim}, stable=True, descending={random.random() < 0.5})"
+        y = f"{self.partner(x)}.expand_as({x})"
+        forms = [f"{both}[{side}]", f"{x}.median({dim}, {random.random() < 0.5})[{side}]"] * 2
+        forms += [f"{x}.nanmedian({dim})[0] + 0", f"{both}[1].argsort({dim})"]
+        forms += [f"{y}.scatter({dim}, {both}[1], {y})", f"{y}.gather({dim}, {both}[1])"]
+        forms += [f"torch.searchsorted({x}.sort(stable=True)[0], {x} + 1, right={bool(side)})"]
+        if not self.is_training and not self.is_extreme and random.random() < 0.15:
+            return f"{self.as_float(x)}.quantile({random.choice([0.25, 0.9])}, {dim})", rounded
+        return random.choice(forms), moved
 
     def patched(self):
         """A chain of small updates may be made in place."""

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, randn
 
-from tests.gpu import streaming
+from tests.gpu import sorting, streaming  # noqa: F401  (both fill the table)
 from tests.support import check, compare, compile_strict, own_kernels
 from tests.tuning.clock import MODE, clock, outcome
 

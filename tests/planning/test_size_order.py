@@ -120,12 +120,13 @@ def test_the_gradient_of_a_few_distances_saves_no_matrix_of_many(fn, rows, featu
 def test_the_limits_on_variants_give_way_to_the_budget(monkeypatch):
     monkeypatch.setattr(variants, "PINNING_VARIANTS", 1)
     monkeypatch.setattr(variants, "MOST_VARIANTS", 2)
-    compiled = compile_strict(nearest, dynamic=True, memory_budget=BUDGET)
-    for k in (4, 5):
-        compare(compiled, nearest, randn(20, 3), randn(30, 3), k)
-    assert "topk" in str(compiled.fallbacks)
-    compare(compiled, nearest, randn(1500, 3), randn(1400, 3), 5)
-    assert "topk" in kernel_ops(compiled)[-1]
+    fn = lambda x, y, p: (x[:, None] - y).square().sum(-1).roll(p, 1)[:, 1:].amin(1)
+    compiled = compile_strict(fn, dynamic=True, memory_budget=BUDGET)
+    for p in (5, 45):
+        compare(compiled, fn, randn(20, 3), randn(30, 3), p)
+    assert "roll" in str(compiled.fallbacks)
+    compare(compiled, fn, randn(1500, 3), randn(1400, 3), 5)
+    assert "roll" in kernel_ops(compiled)[-1]
 
 
 def test_a_function_that_is_compiled_ahead_saves_no_matrix():

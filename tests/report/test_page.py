@@ -15,7 +15,7 @@ PROGRAM = f"""
 import torch
 
 def program(tensors):
-    x = torch.median(tensors[{MARKUP!r}].sin(), 1).values  # {MARKUP}
+    x = torch.mode(tensors[{MARKUP!r}].sin(), 1).values  # {MARKUP}
     return x.softmax(0)
 """
 

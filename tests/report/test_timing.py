@@ -92,7 +92,7 @@ def test_layers_are_folded_and_the_backward_pass_is_timed(differentiates):
 
 def test_timed_programs_give_the_usual_results():
     def program(x, total):
-        total += (x.median(0).values.sin() + 1).sum()
+        total += (x.mode(0).values.sin() + 1).sum()
 
     x, total, expected = randn(5, 7), torch.zeros(()), torch.zeros(())
     explain(program, "cpu", timed=True, options={"strict": True})(x, total)

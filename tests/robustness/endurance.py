@@ -20,7 +20,7 @@ def compile_anew(observer=None):
 
     def fn(x):
         y = (x * scale).softmax(1)
-        return (y - y.mean(0)).sort().values.sum()
+        return (y - y.mean(0)).cummax(-1).values.sum()
 
     def strict(module, examples):
         return backend(module, examples, options={"strict": True}, observer=observer)

@@ -130,10 +130,10 @@ def out_arguments(x, y):
 
 
 def library_calls_beside_mutations(x, y):
-    before = x.sort().values
+    before = x.cummax(1).values
     x.mul_(y)
     after = x.sort().values
-    y.copy_(x.sort(0).values)
+    y.copy_(x.sort(0).values + y.cummax(0).values)
     return before, after
 
 

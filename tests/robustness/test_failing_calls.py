@@ -24,7 +24,7 @@ def before_a_scatter(a, b, table, index):
 
 def around_a_call(a, b, table, index):
     a.add_(1)
-    found = torch.take(table.sort().values, index).unique()
+    found = torch.take(table.cummax(-1).values, index).unique()
     b.add_(1)
     return found
 
@@ -54,7 +54,7 @@ def from_the_updated(a, b, table, index):
 def through_a_call(a, b, table, index):
     a.add_(1)
     table.add_(1)
-    return a.sort().values[index]
+    return a.cummax(-1).values[index]
 
 
 def into_the_updated(a, b, table, index):
@@ -67,7 +67,7 @@ def like_a_cache(a, b, table, index):
     found = table[index]
     a[:2] = found
     table.add_(1)
-    return a.sort().values[:2] + found
+    return a.cummax(-1).values[:2] + found
 
 
 def beside_a_print(a, b, table, index):
@@ -102,7 +102,7 @@ def test_updates_stop_where_eagers_do(fn, size):
 def test_a_large_input_is_never_updated_twice():
     def fn(cache, table, index):
         cache.add_(1)
-        return table[cache.sort().indices[:2] + index]
+        return table[cache.cummax(-1).indices[:2] + index]
 
     compiled, cache = compile_strict(fn), torch.zeros(100_000)
     with pytest.raises(IndexError):
@@ -115,7 +115,7 @@ def test_a_cache_is_written_in_place_before_a_call_that_can_fail():
     def fn(cache, count, row, at):
         cache.index_copy_(0, at, row)
         count.add_(1)
-        return (cache @ row[0]).sort().values
+        return (cache @ row[0]).cummax(-1).values
 
     compiled = check(
         fn, randn(400, 100), torch.zeros(()), randn(1, 100), torch.tensor([3]), fallbacks=1

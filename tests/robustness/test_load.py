@@ -33,7 +33,7 @@ def test_eight_threads_compile_and_call_at_once():
         return backend(module, examples, options={"strict": True}, observer=compilations.append)
 
     def shared(x):
-        return (x[:, None] - x).square().sum(-1).neg().softmax(1).sort().values
+        return (x[:, None] - x).square().sum(-1).neg().softmax(1).cummax(-1).values
 
     compiled_shared = torch.compile(shared, backend=strict, dynamic=True)
 
@@ -99,7 +99,7 @@ def test_an_interrupted_compilation_leaves_the_process_usable():
     x = torch.randn(5, 37, requires_grad=True)
 
     def attempt(scale, interrupt_at=None):
-        fn = lambda x: (x * scale).softmax(1).sort().values.exp()
+        fn = lambda x: (x * scale).softmax(1).cummax(-1).values.exp()
         compiled, calls = compile_strict(fn), 0
 
         def count(frame, event, argument):

@@ -12,7 +12,7 @@ def kernel_events(profiler):
 
 
 def test_each_kernel_is_an_event_with_its_ops_and_input_shapes(tmp_path):
-    compiled = compile_strict(lambda a, b: torch.outer(a, b).tanh().sort().values.exp())
+    compiled = compile_strict(lambda a, b: torch.outer(a, b).tanh().cummax(-1).values.exp())
     args = torch.randn(5), torch.randn(37)
     expected = compiled(*args)
     with profile(record_shapes=True) as profiler:

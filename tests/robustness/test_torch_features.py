@@ -60,7 +60,7 @@ def test_dual_tensors_keep_their_tangents():
 def test_inference_mode():
     def fn(x, state):
         state.add_(x.sum(0))
-        return x * state, x.t(), (x + 1).sort().values[1:]
+        return x * state, x.t(), (x + 1).cummax(-1).values[1:]
 
     compiled = compile_strict(fn)
     ordinary = torch.randn(5, 19), torch.randn(19)

@@ -26,7 +26,7 @@ def wrong_cosine(monkeypatch):
 
 
 def program(x):
-    middle = torch.median(x.exp(), -1).values
+    middle = torch.mode(x.exp(), -1).values
     return (middle.cos() * 2).t()
 
 
@@ -36,7 +36,7 @@ def test_the_first_wrong_kernel_is_named_with_a_script(dynamic, wrong_cosine, mo
         compile_strict(program, dynamic=dynamic, verify=True)(randn(10, 12, 14))
     message = str(caught.value)
     assert "kernel 2 of the inference graph (cos, mul)" in message
-    assert "return (middle.cos() * 2).t()" in message and "median" not in message
+    assert "return (middle.cos() * 2).t()" in message and "mode" not in message
     script = re.search(r"python (.+)", message)[1]
     with pytest.raises(AssertionError, match="not close"):
         runpy.run_path(script)

@@ -187,9 +187,8 @@ def _reduce_by_halves(operation: Any, tensors: Any) -> list[Any]:
     arrays = [np.moveaxis(tensor.handle.data, operation.axis or 0, 0) for tensor in tensors]
     while half := len(arrays[0]) // 2:
         arrays = _combine(operation, [a[:half] for a in arrays], [a[half:] for a in arrays], dtypes)
-    return [
-        operation.to_tensor(array[0], dtype) for array, dtype in zip(arrays, dtypes, strict=True)
-    ]
+    kept = (np.moveaxis(x, 0, operation.axis or 0) if operation.keep_dims else x[0] for x in arrays)
+    return [*map(operation.to_tensor, kept, dtypes)]
 
 
 def _scan_by_doubling(operation: Any, tensors: Any) -> list[Any]:

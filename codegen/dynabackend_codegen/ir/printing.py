@@ -45,7 +45,8 @@ def format_kernel(kernel: Kernel) -> str:
 
 def format_loop(loop: Loop) -> str:
     count = f"min({loop.count}, {loop.most})" if loop.most else loop.count
-    return f"for {loop.counter} < {count}{', backwards' * loop.is_reversed}:"
+    steps = f", {loop.step} at a time" * (loop.step > 1)
+    return f"for {loop.counter} < {count}{steps}{', backwards' * loop.is_reversed}:"
 
 
 def _lines(body: Sequence[Nest | Repeat[Nest]]) -> Iterator[str]:

@@ -15,7 +15,18 @@ import sympy
 from dynabackend_codegen.cost.work import Estimator
 from dynabackend_codegen.ir.arrangements import PLACED
 from dynabackend_codegen.ir.dtypes import F64
-from dynabackend_codegen.ir.expr import Apply, Arranged, Expr, Reduce, Scan, apply, const, load
+from dynabackend_codegen.ir.expr import (
+    Apply,
+    Arranged,
+    Buffer,
+    Expr,
+    Load,
+    Reduce,
+    Scan,
+    apply,
+    const,
+    load,
+)
 from dynabackend_codegen.ir.index import Index, Var, flatten
 from dynabackend_codegen.ir.kernel import Loop, Nest, Store, StoreMode
 from dynabackend_codegen.ir.sizes import Size, is_static, normal, product
@@ -181,7 +192,8 @@ class _Cutter:
         for node in nest.nodes:
             if isinstance(node, Reduce) and node.over == over and node.free == first.rows:
                 inside = postorder([node])
-                if first.args[0] in inside and not any(isinstance(x, Arranged) for x in inside):
+                waits = any(isinstance(x, Arranged) or _loads(x, buffer) for x in inside)
+                if first.args[0] in inside and not waits:
                     siblings[node] = self._scratch.save(node, rows, stores)
         steps.append(Sorting(self._nest(stores), rows, over, _wanted(family, length)))
         return nest.rewritten(Rewriter(replaced=siblings))
@@ -230,6 +242,10 @@ def _nest_of(step: Nest | Sorting) -> Nest:
 
 def _roots(stores: Iterable[Store]) -> list[Expr]:
     return [operand for store in stores for operand in store.operands]
+
+
+def _loads(node: Expr, buffer: Buffer) -> bool:
+    return isinstance(node, Load) and node.buffer == buffer
 
 
 def _is_math(node: Expr) -> bool:

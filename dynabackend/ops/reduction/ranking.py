@@ -1,4 +1,4 @@
-"""`topk` and `kthvalue` for a small k, as reductions, and their gradient."""
+"""`topk` and `kthvalue`, as reductions for a small k and as partial sorts, and their gradient."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ from dynabackend.ops.build import define, widen
 from dynabackend.ops.movement import views
 from dynabackend.ops.operands import guarded
 from dynabackend.ops.promotion import Kind, require
+from dynabackend.ops.reduction.sorting import in_order, one_of_each_row, without_dim
 from dynabackend.ops.registry import Context, aten, lowers
 from dynabackend.shapes.layout import wrap_dim
+from dynabackend_codegen.ir.arrangements import placed
 from dynabackend_codegen.ir.dtypes import I32, I64
 from dynabackend_codegen.ir.expr import Expr, const, position, where
 from dynabackend_codegen.ir.index import Index, Var, as_index
@@ -20,21 +22,31 @@ from dynabackend_codegen.ir.sizes import Size
 from dynabackend_codegen.ir.state import reduced
 from dynabackend_codegen.ir.top_k import ranked
 
+_SHORT_STATE = 4
+_MOST_COMPARED = 32  # a gradient compares each position with up to so many chosen ones
 
-def _of_ranks(
-    context: Context, x: Tensor, dim: int, ranks: Sequence[int], largest: bool
-) -> tuple[Tensor, Tensor]:
-    """Return the values of some ranks along `dim`, and their positions."""
+
+def _reducer_size(context: Context, x: Tensor, dim: int, k: Size, least: int) -> int:
+    """Return `k` if a reducer suits it, or 0 if a sort does."""
     require(Kind.NUMERIC, x.dtype)
     env, machine = x.env, context.machine(x.device)
-    k = ranks[-1] + 1 if ranks else 0
-    if x.ndim == 0 or not 0 < 2 * k <= machine.largest_state or not env.at_most(k, x.shape[dim]):
-        raise Unsupported("k is too large for a reducer, or out of range")
+    if x.ndim == 0 or not (env.at_most(least, k) and env.at_most(k, x.shape[dim])):
+        raise Unsupported("k is out of range")
     # What a training graph saves is chosen once, so it cannot count on its rows staying few.
     rows = views.replaced(x.shape, dim, 1)
     is_settled = not context.is_training or all(type(size) is int for size in rows)
-    if is_settled and 2 * x.estimated_numel <= machine.fewest_tasks * env.estimate(x.shape[dim]):
-        raise Unsupported("with so few rows to fill the lanes, sorting is quicker")
+    is_few = 2 * x.estimated_numel <= machine.fewest_tasks * env.estimate(x.shape[dim])
+    is_known = type(k) is int or env.pins_sizes
+    is_small = is_known and env.at_most(2 * k, machine.largest_state, False)
+    count = env.constant(k) if is_small and not (is_settled and is_few) else 0
+    # A short row changes a long state at most of its terms, and a CPU then rewrites all of it.
+    is_busy = count > _SHORT_STATE and env.estimate(x.shape[dim]) < _SHORT_STATE * count**2
+    return 0 if is_busy and not machine.matrix_units else count
+
+
+def _of_ranks(x: Tensor, dim: int, ranks: Sequence[int], largest: bool) -> tuple[Tensor, Tensor]:
+    """Return the values of some ranks along `dim`, and their positions."""
+    env, k = x.env, ranks[-1] + 1
     along = Var(x.shape[dim])
     width = I32 if env.less(along.extent, I32.highest, if_unknown=False) else I64
 
@@ -58,7 +70,10 @@ def _of_ranks(
 def topk(
     context: Context, x: Tensor, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Tensor, Tensor]:
-    return _of_ranks(context, x, wrap_dim(dim, x.ndim), range(x.env.constant(k)), largest)
+    dim = wrap_dim(dim, x.ndim)
+    if count := _reducer_size(context, x, dim, k, least=0):
+        return _of_ranks(x, dim, range(count), largest)
+    return in_order(x, dim, k, descending=largest, only_values=not context.is_wanted(1))
 
 
 @lowers(aten.kthvalue.default, context=True)
@@ -66,9 +81,10 @@ def kthvalue(
     context: Context, x: Tensor, k: Size, dim: int = -1, keepdim: bool = False
 ) -> tuple[Tensor, ...]:
     dim = wrap_dim(dim, x.ndim)
-    results = _of_ranks(context, x, dim, [x.env.constant(k) - 1], largest=False)
-    kept = results if keepdim else (views.select(result, dim, 0) for result in results)
-    return tuple(define(x.env, x.device, result.shape, result.at) for result in kept)
+    if not (count := _reducer_size(context, x, dim, k, least=1)):
+        return one_of_each_row(context, x, dim, keepdim, lambda row, _: row.of_rank(k - 1))
+    results = _of_ranks(x, dim, [count - 1], largest=False)
+    return results if keepdim else without_dim(results, dim)
 
 
 class Selected(Computed):
@@ -76,11 +92,15 @@ class Selected(Computed):
 
     def __init__(self, values: Tensor, dim: int, indices: Tensor, shape: Sequence[Size]) -> None:
         self.values, self.dim, self.indices = values, dim, indices
-        self.count = values.env.constant(indices.shape[dim])
+        self.count = count = indices.shape[dim]
+        self.is_compared = type(count) is int and count <= _MOST_COMPARED
         width = I32 if values.env.less(shape[dim], I32.highest, if_unknown=False) else I64
 
         def formula(at: list[Index]) -> Expr:
-            value: Expr = const(0, values.element)
+            if not self.is_compared:
+                place, value = self._entry(at, (each := Var(count)).index, shape[dim])
+                return placed(value, position(place), each, at[dim], shape[dim])
+            value = const(0, values.element)
             for rank in range(self.count):
                 ranked_at = views.replaced(at, dim, as_index(rank))
                 is_here = indices.at(ranked_at).to(width).eq(position(at[dim]).to(width))
@@ -92,8 +112,11 @@ class Selected(Computed):
 
     def entry(self, at: Sequence[Index], rank: Index) -> tuple[Index, Expr]:
         """Return the position and the value of one rank in the row that `at` lies in."""
+        return self._entry(at, rank, self.shape[self.dim])
+
+    def _entry(self, at: Sequence[Index], rank: Index, length: Size) -> tuple[Index, Expr]:
         ranked_at = views.replaced(at, self.dim, rank)
-        place, _ = guarded(self.indices.at(ranked_at), self.shape[self.dim])
+        place, _ = guarded(self.indices.at(ranked_at), length)
         return place, self.values.at(ranked_at)
 
 

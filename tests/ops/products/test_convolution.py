@@ -156,7 +156,7 @@ def test_training_saves_images_in_the_layout_of_its_kernels(tiled):
 def test_an_image_that_aten_reads_keeps_eagers_layout(tiled):
     def fn(x, w):
         y = F.conv2d(x, w, padding=1).relu()
-        return F.conv2d(y, w), y.flatten(1).sort().values, y.view(2, -1)[:, 3]
+        return F.conv2d(y, w), y.flatten(1).cummax(-1).values, y.view(2, -1)[:, 3]
 
     check(fn, randn(2, 16, 6, 7), randn(16, 16, 3, 3) / 12, fallbacks=1)
 

@@ -1,4 +1,4 @@
-"""`topk` and `kthvalue` as reducers."""
+"""`topk` and `kthvalue`, as reducers and as partial sorts."""
 
 import math
 
@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch import randn
 
+from tests.ops.reduction.test_sorting import awkward
 from tests.planning.plans import largest_temporary
-from tests.support import check
+from tests.support import assert_same, check, compile_strict
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -24,6 +25,15 @@ def test_other_types(dtype):
         return values, x.gather(1, indices), x.kthvalue(3, keepdim=True).values
 
     check(fn, (torch.rand(20, 90) * 200).to(dtype), exact=True)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_a_partial_sort_of_64_bits_is_stable(largest):
+    x = awkward(6, 300, dtype=torch.float64)
+    x[1, 20:] = math.nan
+    values, indices = compile_strict(lambda x: x.topk(40, largest=largest))(x)
+    wanted = x.sort(stable=True, descending=largest)
+    assert_same([values, indices], [each[:, :40].contiguous() for each in wanted], exact=True)
 
 
 @pytest.mark.parametrize("largest", [True, False])
@@ -49,5 +59,10 @@ def test_a_neighbour_search_stores_no_distances(features):
     assert largest_temporary(compiled) < 700 * 3001 / 8
 
 
-def test_a_large_k_is_left_to_aten():
-    check(lambda x: (x * 2).topk(200).values, randn(16, 300), exact=True, fallbacks=1)
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("rows", "k"), [(16, 200), (2, 3), (9, 40)])
+def test_a_large_k_or_few_rows_take_a_partial_sort(rows, k, dynamic):
+    def fn(x):
+        return *x.topk(k), x.topk(k, largest=False).values, *x.kthvalue(k + 50)
+
+    check(fn, randn(rows, 700, requires_grad=True), exact=True, dynamic=dynamic)

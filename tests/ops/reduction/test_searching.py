@@ -21,3 +21,20 @@ def test_nan_is_in_nothing_and_zeros_are_equal():
 
 def test_a_long_list_is_left_to_aten():
     check(lambda x, y: torch.isin(x * 2, y), torch.arange(500), torch.arange(300), fallbacks=1)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("length", [1, 7, 63, 64, 1000])
+def test_a_search_probes_as_eager_does(length, dynamic):
+    def fn(rows, x):
+        return (
+            torch.searchsorted(rows, x, side="right"),
+            torch.bucketize(x.t() * 2, rows[1], out_int32=True),
+            torch.searchsorted(rows[2], 3),
+            torch.bucketize(x.nan_to_num(0, 0, 0).int(), rows[1]),
+        )
+
+    rows = torch.randint(-9, 9, (3, length)).float().sort().values
+    x = torch.randint(-20, 20, (3, 50)) / 2
+    rows[0, length // 2 :], x[:, 0], x[:, 1] = torch.nan, torch.nan, torch.inf
+    check(fn, rows, x, exact=True, dynamic=dynamic)

@@ -40,7 +40,11 @@ class Routines:
             bounds = (
                 constant(end, self._dtype) for end in (self._dtype.lowest, self._dtype.highest)
             )
-            self._quicksort(caller, *args, *bounds, integer(0))
+            falls = self._first_fall(caller, source, low, high)
+            with caller.when(caller.compare("icmp slt", falls, high)):
+                self._quicksort(caller, *args, *bounds, integer(0))
+            with caller.when(caller.compare("icmp sge", falls, high)):
+                self.move(caller, source, home, low, low, caller.binary("sub", high, low))
         return high
 
     def move(self, caller: Builder, *args: Value) -> Value:
@@ -74,6 +78,26 @@ class Routines:
     @property
     def _longest(self) -> int:
         return self._counts[-1] * self._lanes
+
+    def _first_fall(self, caller: Builder, *args: Value) -> Value:
+        """Return `high` if the keys are in order already, and else a lower place."""
+        name, lanes = f"fall.{self._dtype}", self._lanes
+        for builder, (source, low, high) in self._defining(name, args):
+            math, pointers = Integers(builder, {}), Pointers(builder)
+            last = math.sub(high, integer(lanes + 1))
+            builder.effect(f"store {low}, ptr %result")
+            with builder.when(builder.compare("icmp sle", low, last)):
+                with builder.loop(low, math.add(last, integer(lanes)), lanes) as place:
+                    places = (math.add(math.minimum(place, last), integer(n)) for n in (0, 1))
+                    keys = (
+                        pointers.read(self._at(builder, source, n), self._dtype, lanes)
+                        for n in places
+                    )
+                    with builder.when(builder.any_lane(builder.compare("icmp sgt", *keys))):
+                        builder.effect(f"ret {low}")
+                        builder.effect("unreached:")
+                builder.effect(f"store {high}, ptr %result")
+        return self._call(caller, name, args)
 
     def _packed(self, builder: Builder, keys: Value, pivot: Value) -> tuple[Value, Value]:
         """Return a vector with its keys up to `pivot` in the first lanes, and their number."""

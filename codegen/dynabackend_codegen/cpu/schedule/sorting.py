@@ -79,22 +79,27 @@ class _Sorter:
         pays &= not is_selection or cores >= _CORES_WORTH_A_SPLIT_SELECTION * rows
         usual = min(2 << (cores - 1).bit_length(), MANY_TASKS) if pays else 1
         parts = self._setting.choices.take("parts", usual, lambda: (1, 2, 4, 8, 16))
-        fill = self._nest(sorting.fill, "keys")
-        return fill + (self._in_buckets(parts) if parts > 1 else self._whole())
+        return self._filled() + (self._in_buckets(parts) if parts > 1 else self._whole())
+
+    def _filled(self) -> list[Stage]:
+        """Keys start in the spare buffer, or a short row's load would wait for its neighbour."""
+        keys, *others = (fill := self._sorting.fill).stores
+        stores = replace(keys, buffer=self._spare), *others
+        return self._nest(replace(fill, stores=stores), keys.buffer.name)
 
     def _whole(self) -> list[Stage]:
         ends = position(0), position(self._length)
-        return [self._sort((), self._keys, self._spare, *ends, self._likely)]
+        return [self._sort((), self._spare, self._keys, *ends, self._likely)]
 
     def _in_buckets(self, parts: int) -> list[Stage]:
         scratch, rows, length = self._scratch, self._rows, self._length
-        source, target, row = self._keys, self._spare, row_number(rows)
+        source, target, row = self._spare, self._keys, row_number(rows)
         sample = Var(parts * _SAMPLES, "sample")
         samples, index = scratch.dense("samples", source.dtype, (*rows, sample))
         taken = load(source, row * length + sample.index * length // sample.extent)
         fill = Nest((Store(samples, index, taken, (*rows, sample)),), rows)
-        own = Sorting(fill, rows, (sample,), (0, sample.extent))
-        stages = self._nest(fill, "samples") + _Sorter(own, self._setting, scratch)._whole()
+        own = _Sorter(Sorting(fill, rows, (sample,), (0, sample.extent)), self._setting, scratch)
+        stages = own._filled() + own._whole()
 
         # Where each bucket starts within each piece of the row.
         piece, bucket, cut = Var(parts, "piece"), Var(parts, "bucket"), Var(parts + 1, "cut")
