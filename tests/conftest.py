@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from contextlib import suppress
@@ -9,6 +10,8 @@ _cache = tempfile.TemporaryDirectory(prefix="dynabackend-tests-")
 os.environ["DYNABACKEND_CACHE_DIR"] = _cache.name
 # Parallel test processes would otherwise spin on each other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# A full collection visits all that the tests have imported, and takes as long as a test does.
+gc.set_threshold(10_000)
 
 with suppress(ModuleNotFoundError):  # the GPU tests need only pytest itself
     from hypothesis import settings

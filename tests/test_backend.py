@@ -23,7 +23,8 @@ x = torch.randn(100)
 compiled = torch.compile(lambda x: (x * 2).relu(), backend="dynabackend", options={"strict": True})
 assert torch.equal(compiled(x), (x * 2).relu())
 assert "dynabackend_codegen.cpu.jit" in sys.modules
-assert "torch._inductor.lowering" not in sys.modules
+for name in ("torch._inductor.lowering", "dynabackend.report", "dynabackend.standalone"):
+    assert name not in sys.modules, name
 """
 
 

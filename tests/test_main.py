@@ -119,9 +119,3 @@ def python(*arguments):
 def test_help_needs_no_torch():
     result = python("-X", "importtime", "-m", "dynabackend", "--help")
     assert "explain" in result.stdout and "torch" not in result.stderr
-
-
-def test_the_backend_loads_no_report_code():
-    loaded = python("-c", "import sys, dynabackend.backend; print(*sys.modules)").stdout
-    assert "dynabackend.backend" in loaded
-    assert "dynabackend.report" not in loaded and "dynabackend.standalone" not in loaded
