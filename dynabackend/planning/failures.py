@@ -79,7 +79,8 @@ class Failures:
         }
         for node, tensors in self._origins.items():
             for tensor in tensors if node.route is Route.LOWERED else ():
-                own = {each.fault for each in tensor.nodes if isinstance(each, Check)}
+                nodes = getattr(tensor, "nodes", ())  # it has none if a loop now makes it
+                own = {each.fault for each in nodes if isinstance(each, Check)}
                 own = {fault for fault in own if (node, fault) in kept}  # planning may drop some
                 lost = [each for each in self._checks[tensor] if each.fault not in own]
                 if tensor not in whole or any(map(_depends_on_data, lost)):
