@@ -14,6 +14,7 @@ from dynabackend_codegen.cost.access import (
     access_cost,
     contiguous_variable,
     is_near,
+    store_cost,
 )
 from dynabackend_codegen.cost.work import operation_cost
 from dynabackend_codegen.cpu.schedule.records import fields_of
@@ -201,7 +202,7 @@ class _Mapper:
         if is_in_block:
             return min(cost, TRANSPOSE_COST)
         if isinstance(access, Store):
-            return cost * (2 if access.mode.combiner else 1)
+            return store_cost(access, lane)
         return GATHER_COST if cost == TRANSPOSE_COST and self._is_gathered(access) else cost
 
     def _is_gathered(self, node: Load) -> bool:
