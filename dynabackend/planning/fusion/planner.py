@@ -353,7 +353,7 @@ class _Planner:
             has_long_reduction(tensor)
             and region.points > machine.serial_points
             and points(self.env, region.parallel) < machine.fewest_tasks
-            and not (region.is_closed or region in self.split_by_target or tensor.ranks)
+            and not (region.is_closed or region in self.split_by_target or region.sorts)
         ):
             region.take_axes_from(read, machine.fewest_tasks)
         self._wait_for_unknowns(tensor, region.place)

@@ -14,7 +14,7 @@ from dynabackend.planning.costs import LARGEST_REGION, LARGEST_UNROLLED_REGION, 
 from dynabackend.planning.ordering import ScheduleNode
 from dynabackend.shapes.env import SizeEnv
 from dynabackend_codegen.ir.expr import TRUE, Check, Expr, Reduce, check
-from dynabackend_codegen.ir.index import Index, Var, undividing, unflatten
+from dynabackend_codegen.ir.index import Index, Var, in_order, undividing, unflatten
 from dynabackend_codegen.ir.sizes import Size, product
 from dynabackend_codegen.ir.traversal import Rewriter
 
@@ -49,6 +49,7 @@ class Region:
         self.reduced_axes: list[Var] = []
         self.inside_reductions: set[Read] = set()
         self.packed: set[Read] = set()  # computed once, as a product packs its operand
+        self.sorts = False  # its rows stay whole, and staging divides them if they are few
         self.merged_into: Region | None = None
 
     def current(self) -> Region:
@@ -131,9 +132,11 @@ class Region:
         assert isinstance(tensor, Computed)
         variables = dict(zip(tensor.over, read.at, strict=True))
         used = self.live(read.free)
-        taken = {*used, *self.axes_around(read)}
+        outer, taken = used, {*used, *self.axes_around(read)}
         if tensor.ranks:  # all reads of a sorted row bind the same variable, whatever their ranks
             taken = {v for x in tensor.over if x not in tensor.ranks for v in variables[x].free}
+            self.parallel = outer = in_order(taken)
+            self.sorts = True
         bound: dict[tuple[Var, ...], tuple[Var, ...]] = {}
         for reduction in {node.over: node for node in tensor.reductions}.values():
             extents = [var.extent for var in reduction.over]
@@ -146,7 +149,7 @@ class Region:
                 indices = [var.index for var in loops]
             variables.update(zip(reduction.over, indices, strict=True))
             bound[reduction.over] = tuple(loops)
-            self.points = max(self.points, points(self.env, [*used, *loops]))
+            self.points = max(self.points, points(self.env, [*outer, *loops]))
 
         def restrict(node: Expr) -> Expr:
             if isinstance(node, Read):
@@ -208,6 +211,7 @@ class Region:
         self.size += other.size
         self.largest_size = max(self.largest_size, other.largest_size)
         self.can_fail |= other.can_fail
+        self.sorts |= other.sorts
         self.points = max(self.points, other.points)
         self.parallel = list(axes)
         self.rename(unified)
