@@ -156,6 +156,14 @@ class Writer:
         elif self.is_wide:
             end = call("tl.cast", end, "tl.int64")
         end = infix(end, "-", gap[1]) if gap else end
+        is_plain = not (limits or gap or var.limit) and mapping.block > 1
+        if is_plain and mapping.part is not None and self.stage.pipelining:
+            # Triton 3.6 serialises the products of a loop that may take no step.
+            if not is_static(var.extent):  # then a part may have only masked terms
+                end = self.assign(
+                    f"{var.name}_end", call("tl.maximum", end, infix(first, "+", Value("1")))
+                )
+            self.line(f"tl.assume({infix(first, '<', end)})")
         with ExitStack() as loops:
             if mapping.by_lanes and mapping.part is None:
                 first, step = Value(self.name("lane")), Value(str(ORDERED_LANES))
