@@ -11,11 +11,12 @@ from sympy import Symbol
 from dynabackend_codegen.cpu.emit.accumulators import Tools
 from dynabackend_codegen.cpu.emit.axes import Integers, integer
 from dynabackend_codegen.cpu.emit.builder import Builder, Module, Value
+from dynabackend_codegen.cpu.emit.gathers import RowPrefetcher
 from dynabackend_codegen.cpu.emit.instructions import Instructions
 from dynabackend_codegen.cpu.emit.loops import Emitter
 from dynabackend_codegen.cpu.emit.memory import Pointers
 from dynabackend_codegen.cpu.emit.owners import OwnerEmitter
-from dynabackend_codegen.cpu.emit.prefetcher import Prefetcher, prefetch_run
+from dynabackend_codegen.cpu.emit.prefetcher import prefetch_run
 from dynabackend_codegen.cpu.emit.ranges import Share, iterations
 from dynabackend_codegen.cpu.emit.values import RUN_AGAIN, Status, Values
 from dynabackend_codegen.cpu.host import Host
@@ -222,9 +223,9 @@ class _KernelEmitter:
         else:
             shares = function.fixed_shares(total, shared, is_mirrored=bool(stage.stage.skipping))
         with (
+            function.scratch([array.bytes for array in arrays], shared) as pointers,
             shares as share,
             builder.when(builder.compare("icmp slt", share.first, share.stop)),
-            function.scratch([array.bytes for array in arrays], shared) as pointers,
         ):
             for array, pointer in zip(arrays, pointers, strict=True):
                 array.pointer = pointer
@@ -254,7 +255,7 @@ class _KernelEmitter:
         )
         status = Status(builder, function.word_address(shared, _STATUS), self.kernel.faults)
         values = Values(tools, math, buffers, arguments, status)
-        prefetcher = Prefetcher(stage.prefetches, builder, math, values.axes, buffers)
+        prefetcher = RowPrefetcher(stage.prefetches, builder, math, values, buffers)
         return (OwnerEmitter if stage.stage.owned else Emitter)(
             stage, tools, math, values, prefetcher
         )

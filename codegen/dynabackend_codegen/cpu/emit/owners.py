@@ -8,17 +8,21 @@ from __future__ import annotations
 
 from dynabackend_codegen.cpu.emit.axes import Axis, integer
 from dynabackend_codegen.cpu.emit.builder import Value
+from dynabackend_codegen.cpu.emit.gathers import RowPrefetcher
 from dynabackend_codegen.cpu.emit.loops import Emitter
 from dynabackend_codegen.cpu.emit.memory import Pointers
 from dynabackend_codegen.cpu.emit.ranges import Share
 from dynabackend_codegen.cpu.schedule.loops import Loop
 from dynabackend_codegen.ir.dtypes import I64
 
-_BLOCK = 512  # so many steps are listed at a time, with no branch that could be mispredicted
+_AHEAD = 12
+_BLOCK = 2048  # so many steps are listed at a time, with no branch that could be mispredicted
 
 
 class OwnerEmitter(Emitter):
     """Its share is a range of the values of the stage's `owned` index."""
+
+    prefetcher: RowPrefetcher
 
     def _iterate(self, loop: Loop, start: Value, stop: Value, share: Share) -> None:
         stage, builder, math = self.ranges.stage, self.builder, self.integers
@@ -42,5 +46,8 @@ class OwnerEmitter(Emitter):
                 pointers.write(pointers.advance(steps, I64, [listed := count.get()]), step)
                 count.set(math.add(listed, builder.convert("zext", is_own, I64)))
             with builder.loop(integer(0), count.get(), 1, f"{loop.var}.own") as number:
-                step = builder.here(f"load i64, {pointers.advance(steps, I64, [number])}", I64)
+                later = math.minimum(math.add(number, integer(_AHEAD)), math.sub(count.get(), one))
+                places = (pointers.advance(steps, I64, [n]) for n in (number, later))
+                step, self.prefetcher.later = (builder.here(f"load i64, {x}", I64) for x in places)
                 super()._iterate(loop, step, math.add(step, one), share)
+                self.prefetcher.later = None

@@ -8,7 +8,7 @@ of a softmax, or the next panel of a weight.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from sympy import Symbol, sympify
@@ -19,11 +19,12 @@ from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.schedule.loops import Loop, LoopTree
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.tasks import Task
-from dynabackend_codegen.ir.expr import Buffer, Load, loops_of
-from dynabackend_codegen.ir.index import Index, Var
+from dynabackend_codegen.ir.expr import TRUE, Buffer, Check, Load, Reduce, Scan, loops_of
+from dynabackend_codegen.ir.index import Index, Indirect, Var, linear
 from dynabackend_codegen.ir.kernel import Loop as TimeLoop
 from dynabackend_codegen.ir.kernel import Store
 from dynabackend_codegen.ir.sizes import Size, is_static, normal
+from dynabackend_codegen.ir.traversal import postorder
 
 LINE_BYTES = 64
 
@@ -31,6 +32,7 @@ _SMALL_SHARE = 8  # a tensor this much smaller than the second cache is in it al
 _MOST_LINES_IN_A_STEP = 16
 _MOST_STEPS_FOR_A_LINE = 16
 _ROUNDS_AHEAD = 2
+_LINES_AHEAD = 24
 _LONGEST_RUN = 1024  # bytes; the hardware catches up with a longer one
 _SHARED_CACHE_BYTES = 8 << 20
 _LINES_AT_ONCE = 8  # this many misses do not fill a core's buffers
@@ -72,7 +74,50 @@ class PickedRow:
     ahead: int
 
 
-def choose_prefetches(tree: LoopTree, setting: Setting, stores: bool = True) -> list[Prefetch]:
+def choose_prefetches(
+    tree: LoopTree, setting: Setting, stores: bool = True
+) -> list[Prefetch | PickedRow]:
+    rows = [*dict.fromkeys(_picked_rows(tree, setting))]
+    rows = rows if rows and setting.choices.flag("prefetch_rows", True) else []
+    return [*_blocks(tree, setting, stores), *rows]
+
+
+def _accesses(task: Task, stores: bool = True) -> list[Load | Store]:
+    loads: list[Load | Store] = [node for node in task.nodes if isinstance(node, Load)]
+    return [*loads, task.subject] if stores and isinstance(task.subject, Store) else loads
+
+
+def _picked_rows(tree: LoopTree, setting: Setting) -> Iterator[PickedRow]:
+    """Yield the short rows that loops take from all over a large table."""
+    sizes = setting.sizes
+    for access, path in ((x, path) for task, path in tree.paths.items() for x in _accesses(task)):
+        index, itemsize = access.index, access.buffer.dtype.itemsize
+        picks = [atom for atom, _ in index.terms if not isinstance(atom, Var) and atom.values]
+        moving = [n for n, loop in enumerate(path) if any(loop.var in x.free for x in picks)]
+        if not moving or not (bounds := index.bounds()):
+            continue
+        loop, inner = path[moving[-1]], {each.var for each in path[moving[-1] + 1 :]}
+        row = [(atom, step) for atom, step in index.terms if atom in inner]
+        length = (
+            1 + sum((sizes.extent(var) - 1) * sizes.size(step) for var, step in row)
+        ) * itemsize
+        outside = [each.var for each in path[: moving[-1]]]
+        is_repeated = any(
+            v not in index.free and sizes.extent(v) > 1 for v in outside if not v.limit
+        )
+        is_plain = not any(isinstance(x, Reduce | Scan | Check) for x in postorder(index.values))
+        if (
+            is_plain
+            and not (is_repeated or loop.lanes > 1 or loop.rounds > 1)
+            and all(each.lanes == 1 or each.var not in index.free for each in path[: moving[-1]])
+            and 0 < length <= _LONGEST_RUN
+            and sizes.size(bounds[1]) * itemsize > 2 * setting.host.l2_bytes
+        ):
+            ahead = max(loop.step, _LINES_AHEAD * LINE_BYTES // max(length, LINE_BYTES))
+            yield PickedRow(access.buffer, index - linear(row), (loop,), length, ahead)
+
+
+def _blocks(tree: LoopTree, setting: Setting, stores: bool) -> list[Prefetch]:
     sizes, host = setting.sizes, setting.host
     work: dict[tuple[Loop, ...], float] = {}
     for task, path in tree.paths.items():
@@ -86,12 +131,12 @@ def choose_prefetches(tree: LoopTree, setting: Setting, stores: bool = True) -> 
     if _reads_far_apart(busiest[-1]):
         return []
     is_one_pass = all(isinstance(task.subject, Store) for task in tree.paths) and len(work) == 1
-    chooser = _Chooser(busiest, sizes, host, is_one_pass)
+    streamed = [task for task in tree.paths if task.is_streamed]
+    blocks = [x for x in busiest[:-1] if any(task.binds(x.var) for task in streamed)]
+    chooser = _Chooser(busiest, blocks, sizes, host, is_one_pass)
     found: dict[tuple[Buffer, Index], Prefetch] = {}
     for task, path in tree.paths.items():
-        accesses: list[Load | Store] = [node for node in task.nodes if isinstance(node, Load)]
-        accesses += [task.subject] if stores and isinstance(task.subject, Store) else []
-        for access in accesses:
+        for access in _accesses(task, stores):
             key = access.buffer, access.index
             if key not in found and (prefetch := chooser.choose(access, path)):
                 found[key] = prefetch
@@ -119,6 +164,16 @@ def runs_of_a_later_round(
     return runs
 
 
+def _is_regular(index: Index, outside: tuple[Loop, ...]) -> bool:
+    """Return whether an index has only variables, and plain loads that just `outside` moves."""
+    fixed = {loop.var for loop in outside}
+    is_plain = lambda x: isinstance(x, Load) and x.mask is TRUE and x.index.digits() is not None
+    return all(
+        isinstance(x, Var) or (isinstance(x, Indirect) and is_plain(x.value) and x.free <= fixed)
+        for x, _ in index.terms
+    )
+
+
 def _reads_far_apart(loop: Loop) -> bool:
     """Its own misses then take all the line buffers that prefetches would need."""
     nodes = (node for task in loop.body if isinstance(task, Task) for node in task.nodes)
@@ -129,6 +184,7 @@ def _reads_far_apart(loop: Loop) -> bool:
 @dataclass(frozen=True)
 class _Chooser:
     busiest: tuple[Loop, ...]  # an innermost loop, after those around it
+    term_blocks: list[Loop]  # those of them that count the blocks of a sum's terms
     sizes: Estimator
     host: Host
     is_one_pass: bool  # the stage only stores, in one loop
@@ -139,14 +195,13 @@ class _Chooser:
 
     def choose(self, access: Load | Store, path: tuple[Loop, ...]) -> Prefetch | None:
         index, itemsize, size = access.index, access.buffer.dtype.itemsize, self.sizes.size
-        if not all(isinstance(atom, Var) for atom, _ in index.terms):
-            return None
         total = self.sizes.points(index.free) * itemsize
         if total < min(64 << 10, self.host.l2_bytes // _SMALL_SHARE):
             return None
         depth = self._depth(index, path)
-        block = None if depth is None else self._block(index, path[: depth + 1])
-        if block is None:
+        if depth is None or not _is_regular(index, path[:depth]):
+            return None
+        if (block := self._block(index, path[: depth + 1])) is None:
             return None
         is_shared = any(loop.var not in index.free for loop in path[depth:])
         if path == self.busiest and block.rows != 1 and not is_shared:
@@ -200,15 +255,18 @@ class _Chooser:
                 and not is_reduced
                 and self.sizes.extent(ours.var) > ours.step
             ):
-                found = depth
+                found, block = depth, self._block(index, path[: depth + 1])
+                count = self.sizes.size(block.length) if block and block.rows == 1 else math.inf
+                if ours in self.term_blocks and count * 4 <= self.host.l2_bytes / _SMALL_SHARE:
+                    break  # the loops inside read this run again and again
         return found
 
     def _block(self, index: Index, open_loops: tuple[Loop, ...]) -> Block | None:
         """What one iteration of the last of `open_loops` touches, if that is a block."""
         steps = {loop.var: loop.step for loop in open_loops}
         block: Block | None = Block(1)
-        for var, stride in sorted(index.terms, key=lambda term: self.sizes.size(term[1])):
-            assert isinstance(var, Var)
+        terms = [(var, stride) for var, stride in index.terms if isinstance(var, Var)]
+        for var, stride in sorted(terms, key=lambda term: self.sizes.size(term[1])):
             if block is None or self.sizes.size(stride) < 0:
                 return None
             block = self._repeated(block, steps.get(var, var.extent), stride)

@@ -10,6 +10,7 @@ from dynabackend_codegen.cost.work import MEMORY_ACCESS_COST
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, Stage
 from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.dots import is_dot
 from dynabackend_codegen.ir.expr import Load, Reduce, Scan, const, load
 from dynabackend_codegen.ir.index import Indirect, Var
 from dynabackend_codegen.ir.kernel import Nest, Store, StoreMode
@@ -63,6 +64,16 @@ def _walks_across(nest: Nest, store: Store, setting: Setting) -> bool:
     return longest is last and store.index.stride(last) != 1 and is_plain and last not in reads
 
 
+def _product_lane(store: Store) -> Var | None:
+    """Return the columns of a matrix product whose rows a store scatters, if it does."""
+    totals = [node for node in postorder(store.operands) if isinstance(node, Reduce)]
+    if len(totals) != 1 or not is_dot(totals[0]) or len(store.over) != 2:
+        return None
+    sides = [tuple(var for var in store.over if var in factor.free) for factor in totals[0].args]
+    is_product = {*sides} == {store.over[:1], store.over[1:]} and store.colliding == store.over[:1]
+    return store.over[1] if is_product else None
+
+
 def _in_copies(store: Store, setting: Setting, scratch: Scratch) -> list[Stage] | None:
     """Add each part of the updates to a result of its own, if the result is far smaller than they.
 
@@ -75,11 +86,14 @@ def _in_copies(store: Store, setting: Setting, scratch: Scratch) -> list[Stage] 
     is_dense = store.index.bounds() == (0, normal(length - 1))
     if not (is_dense and all(map(store.is_partitioned_by, atoms))) or dtype.itemsize < 4:  # type: ignore[arg-type]
         return None
-    cores = min(setting.host.cores, MANY_TASKS)
+    cores, lane = min(setting.host.cores, MANY_TASKS), _product_lane(store)
     count = min(
         cores, sizes.points(store.over) // (_UPDATES_FOR_A_COPY * (sizes.size(length) + _GAP))
     )
     count *= count >= max(min(cores, setting.machine.fewest_tasks), 2)
+    if lane:  # a product has far more work for each update, and its tiles need this form
+        count = min(cores, max(sizes.points(store.over) // max(sizes.size(length), 1), 1))
+    count += count == 1
     if not (count := setting.choices.take(f"{label(store)}.parts", count, lambda: (0, 2, 3, 8))):
         return None
     stride = (-(-length // _GAP) + 1) * _GAP if is_static(length) else normal(length + _GAP)
@@ -89,10 +103,11 @@ def _in_copies(store: Store, setting: Setting, scratch: Scratch) -> list[Stage] 
     update = Store(
         copies, part.index * stride + store.index, store.value, (part, *store.over), store.mode
     )
+    rows = max(store.colliding, key=sizes.extent)
     total = Reduce(reducers.SUM, (part,), (load(copies, start.index),), False)
     end = Store(store.buffer, place.index, load(store.buffer, place.index) + total, (place,))
     return [
         Stage(Nest((start,), (part, place))),
-        Stage(Nest((update,), (part,)), max(store.colliding, key=sizes.extent), part),
+        Stage(Nest((update,), (part,)), rows, part, product_lane=lane),
         Stage(Nest((end,), (place,))),
     ]
