@@ -48,8 +48,20 @@ class Facts:
             for node, results in self._results.items()
             if results and self._is_pairwise(results[0].base)
         }
+        for node in filter(self._is_from_tables, self._results):
+            self.forms[node] = Form.REDUCTION
+            self.pairwise.add(node)
         self.may_guard = takes_size_guards()
         self._hold_products()
+
+    def _is_from_tables(self, node: fx.Node) -> bool:
+        """Return whether a product only gathers from far smaller ones, and so is soon redone."""
+        results = self._results[node]
+        origin = results[0].origin if results and node.target in LIBRARY_OPS else None
+        if origin not in self._analysis.tabulated or not is_static(results[0].type.numel):
+            return False
+        products = (x for x in self._own[origin] if x in self._analysis.gemms)
+        return all(x.estimated_numel * EXPANSION <= results[0].estimated_numel for x in products)
 
     def _hold_products(self) -> None:
         """Find the stored products that may outgrow the budget, since one cut serves all sizes.

@@ -27,7 +27,9 @@ from dynabackend.planning.pairwise import Pairwise
 from dynabackend.planning.patches import copy_pieces, make_patches
 from dynabackend.planning.ranges import suited_ranges
 from dynabackend.planning.routes import Router
+from dynabackend.planning.scattering import join_scatters
 from dynabackend.planning.sparse import follow_selections
+from dynabackend.planning.tabulating import tabulate_products
 from dynabackend.shapes.types import TensorType
 
 
@@ -43,6 +45,9 @@ class Analysis:
     # Products that are pairwise at some sizes, whichever route they take at these.
     outer_products: set[Tensor] = field(default_factory=set)
     absorbed: dict[Tensor, list[Node]] = field(default_factory=dict)  # other ops in its writes
+    tabulated: set[Tensor | Node] = field(
+        default_factory=set
+    )  # products that precede their gathers
     former_types: dict[Tensor, TensorType] = field(default_factory=dict)  # of those laid out anew
     decisions: list[Decision] = field(default_factory=list)
     chunks: list[Chunks] = field(default_factory=list)  # the matrices that suit a loop over rows
@@ -66,10 +71,14 @@ def analyse(graph: Graph, context: Context, makes_loops: bool = False) -> Analys
             if makes_loops and build_loop(graph, found.tensors, chunks):
                 found.decisions.append(chunks.decision)
                 _survey(graph, found)
+    if tables := tabulate_products(found.tensors, context):
+        found.decisions += tables
+        found.tabulated = {each.subject for each in tables}
+        _survey(graph, found)
     copy_pieces(found.tensors, found.required, context)
     # Calls are priced against kernels in their best layouts, which a call then constrains.
     found.former_types = move_channels(found.tensors, found.required, context)
-    rewritten = {x.origin for x in found.tensors if isinstance(x, FromMemory)}
+    rewritten = found.tabulated | {x.origin for x in found.tensors if isinstance(x, FromMemory)}
     as_lowered = [x for x in found.tensors if x.origin not in rewritten]
     found.decisions += choose_calls(as_lowered, found.required, context)
     if _call_libraries(found.decisions):
@@ -90,6 +99,13 @@ def analyse(graph: Graph, context: Context, makes_loops: bool = False) -> Analys
     if tiled:
         _survey(graph, found)
     allow_dots(found.tensors, context)
+    products = (each.tensor for each in tiled if not each.is_convolution)
+    found.scattered.update(
+        join_scatters(products, found.tensors, found.required, found.absorbed, context)
+    )
+    if found.scattered:
+        found.gemms |= found.scattered
+        _survey(graph, found)
     return found
 
 
@@ -103,13 +119,12 @@ def _route(graph: Graph, found: Analysis, context: Context) -> list[Contraction]
     for tensor in found.tensors:
         node = tensor.origin
         if node in router.contractions and node not in routes:
-            routes[node] = router.route(node)
+            routes[node] = router.route(node, is_rewritten=node in found.tabulated)
             _call_libraries([routes[node]])
             for each in router.contractions[node] if routes[node].choice is Choice.GEMM else ():
                 tiled.append(each)
                 found.gemms.add(each.tensor)
-                largest = max((x.tensor for x in each.operands), key=lambda x: x.estimated_numel)
-                for formula in router.unpacking(largest):
+                for formula in router.unpacked_by(each):
                     found.unpacked.add(formula)
                     formula.define(without_checks(formula.body))
         is_layer = context.is_training and router.is_hidden_layer(tensor)
@@ -141,6 +156,12 @@ def _survey(graph: Graph, found: Analysis) -> None:
         for read in tensor.reads if isinstance(tensor, FromMemory) else ():
             required.setdefault(read.tensor, "a product over groups of rows reads it from memory")
     found.required, found.tensors = required, sorted(live, key=lambda tensor: tensor.serial)
+    packed = found.unpacked & live
+    for tensor in filter(packed.__contains__, reversed(found.tensors)):
+        for source in (x.tensor for x in getattr(tensor, "reads", ()) if x.tensor not in required):
+            if isinstance(source, Computed) and source.reductions:
+                required[source] = "a tiled product takes no other reduction"
+            packed.update([source] * (source not in required))
 
 
 def _call_libraries(decisions: Sequence[Decision]) -> bool:

@@ -22,6 +22,7 @@ class Choice(enum.StrEnum):
     LIBRARY = "library"
     PATCH = "patch"  # only the changed elements of a tensor are written
     GROUPED = "grouped rows"  # rows are sorted by the matrix that an index picks for them
+    TABLES = "before the gather"  # a table is multiplied, and the index picks rows of the result
     SPARSE = "chosen elements"  # sums visit only the elements that a selection chose
 
 

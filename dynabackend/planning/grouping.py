@@ -19,7 +19,9 @@ from dynabackend.ops.products.gathered import (
     Gathered,
     Inliner,
     gathered_weights,
+    gathers,
     is_copy,
+    is_gather,
     scattered_products,
 )
 from dynabackend.ops.registry import Context
@@ -36,7 +38,7 @@ from dynabackend_codegen.ir.index import Index, Var, dot, unflatten
 from dynabackend_codegen.ir.sizes import Size, product
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 
-_SORTING_LAUNCHES = 6
+_SORTING_LAUNCHES = 3  # there are twice as many, but a layer's products share them
 # In simple vector instructions, for each multiply-add of a row that shares no load with another:
 _UNSHARED_READ, _UNSHARED_UPDATE = 3, 6
 _ROW_OVERHEAD = 400  # and for each row that is sorted and found again
@@ -63,7 +65,7 @@ class _Grouper:
     ) -> None:
         self._tensors, self._stored, self._absorbed = tensors, stored, absorbed
         self._context, self._env = context, context.env
-        self._gathered: set[Tensor] = set()  # the gathers, and the elementwise results of those
+        self._gathered = gathers(tensors)
         self._sorted: dict[tuple[Expr, Size, int], Groups] = {}
         self._rows: dict[Size, Var] = {}
 
@@ -71,11 +73,8 @@ class _Grouper:
         found = None
         if isinstance(tensor, Assembled):
             found = scattered_products(tensor, tensor.origin.epoch)
-        elif isinstance(tensor, Computed) and not tensor.reductions:
-            if _gathers(tensor) or any(read.tensor in self._gathered for read in tensor.reads):
-                self._gathered.add(tensor)
         elif isinstance(tensor, Computed) and any(x.tensor in self._gathered for x in tensor.reads):
-            found = gathered_weights(tensor, self._gathered.__contains__)
+            found = gathered_weights(tensor, self._gathered)
         if not (found and found.rows and tensor.estimated_numel):
             return None
         if self._context.machine(tensor.device).fewest_tasks == 1:
@@ -191,7 +190,7 @@ class _Grouper:
             place = unflatten(offset, [tensor.shape[dim] for dim in dims])
             at = tuple(place[dims.index(dim)] for dim in range(tensor.ndim))
             is_free: Callable[[Computed], bool] = lambda x: (
-                is_copy(x) and (_gathers(x) or not x.reads)
+                is_copy(x) and (is_gather(x) or not x.reads)
             )
             body = inliner.all(tensor.body, is_free)
             new = Rewriter(dict(zip(tensor.over, at, strict=True)), replaced={read: write.value})
@@ -212,10 +211,6 @@ class _Grouper:
         is_alike = dot(read.at, tensor.strides) is dot(indices_of(reader.over), reader.strides)
         is_alike &= reader.type.numel == tensor.type.numel and read.mask is TRUE
         return (reader, read) if is_alike and reader.origin.epoch == tensor.origin.epoch else None
-
-
-def _gathers(tensor: Computed) -> bool:
-    return any(index.values for read in tensor.reads for index in read.at)
 
 
 def _digits(variables: Sequence[Var], number: Index) -> dict[Var, Index]:

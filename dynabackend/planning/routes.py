@@ -10,7 +10,7 @@ from dynabackend.graph.values import Computed, Read, Tensor
 from dynabackend.ops.registry import LIBRARY_OPS, Context
 from dynabackend.planning.budget import Budget
 from dynabackend.planning.contraction import Contraction
-from dynabackend.planning.costs import SHORT_EXTENT, nbytes, own_work
+from dynabackend.planning.costs import SHORT_EXTENT, nbytes
 from dynabackend.planning.decision import Choice, Decision, decide
 from dynabackend.planning.dots import own_product
 from dynabackend.planning.pairwise import GROWTH, Pairwise
@@ -25,12 +25,14 @@ from dynabackend_codegen.cost.estimate import (
     seconds,
     total,
 )
+from dynabackend_codegen.cost.work import operation_cost
+from dynabackend_codegen.ir.expr import Apply
 from dynabackend_codegen.ir.sizes import is_static
 
 # In simple vector instructions, for each element of an operand:
 PACKING = 6
 _LIBRARY_PACKING = 11
-_MOST_UNPACKING = 30
+_MOST_UNPACKING, _MOST_PACKED_ONCE = 30, 100
 _GROUPED_LIBRARY = 3  # a library's grouped convolution takes this many times as long as a dense one
 
 EXPANSION = 4  # a product is an outer one if it is this many times the size of its operands
@@ -60,8 +62,11 @@ class Router:
             if found and tensor.origin.op in LIBRARY_OPS and 0 not in found.sizes:
                 self.contractions.setdefault(tensor.origin, []).append(found)
 
-    def route(self, node: Node) -> Decision:
+    def route(self, node: Node, is_rewritten: bool) -> Decision:
         """Decide the route of a node. All tensors before it must be known to `pairwise`."""
+        if is_rewritten:
+            reason = "it is now the products of its tables"
+            return Decision(node, Choice.GEMM, None, reason, {Choice.LIBRARY: reason})
         contractions = self.contractions[node]
         is_reduced = [self._is_reduced(each) for each in contractions]
         machine = self._context.machine(contractions[0].tensor.device)
@@ -176,9 +181,8 @@ class Router:
         if node.replicated:
             reason = "it is recomputed in another graph, and must have the same bits there"
             return {Choice.FUSE: fused, Choice.GEMM: reason, Choice.LIBRARY: reason}
-        gemm = (
-            ours + loading + writing + total(storing[x] for x in storing if not self.unpacking(x))
-        )
+        unpacked = self.unpacked_by(first)
+        gemm = ours + loading + writing + total(storing[x] for x in storing if x not in unpacked)
         if machine.matrix_units:  # a tiled kernel then starts and loads as the library's does
             gemm += CALL + packing
         has_epilogue = any(self._readers.get(x.base) for x in tensors_in(node.result))
@@ -189,12 +193,25 @@ class Router:
         idle = "it has nothing to gain by that"
         return {Choice.GEMM: gemm, Choice.LIBRARY: library, Choice.FUSE: fused if gains else idle}
 
-    def unpacking(self, tensor: Tensor) -> list[Computed]:
+    def unpacked_by(self, contraction: Contraction) -> list[Computed]:
+        """Return the formulas that a tiled kernel computes as it packs its operands."""
+        operands = [read.tensor for read in contraction.operands]
+        _, rows, _, columns = map(self._context.env.estimate, contraction.sizes)
+        largest, found = max(operands, key=lambda x: x.estimated_numel), []
+        for operand, uses in zip(operands, (columns, rows), strict=True):
+            # Beside a narrow factor, each element is packed just once.
+            if uses <= _WIDEST_LAYER and not contraction.is_convolution:
+                found += self._unpacking(operand, _MOST_PACKED_ONCE)
+            elif operand is largest:
+                found += self._unpacking(operand, _MOST_UNPACKING)
+        return found
+
+    def _unpacking(self, tensor: Tensor, most_work: float) -> list[Computed]:
         """Return the formulas that make a tensor from far fewer bytes in memory, if they do."""
         machine = self._context.machine(tensor.device)
         pending, sources, work = [tensor], set[Tensor](), 0.0
         formulas = []
-        while pending and work < _MOST_UNPACKING:
+        while pending and work < most_work:
             each = pending.pop()
             if (
                 not isinstance(each, Computed)
@@ -206,7 +223,8 @@ class Router:
                 return []
             else:
                 formulas.append(each)
-                work += own_work(each, machine) + 0.5
+                own = (x for x in each.nodes if isinstance(x, Apply) and x.free == each.body.free)
+                work += sum(operation_cost(x, machine) for x in own) + 0.5
                 pending += {read.tensor for read in each.reads}
         stored = sum(each.estimated_numel * each.dtype.itemsize for each in sources)
         return formulas if not pending and stored < 0.75 * nbytes(tensor) else []

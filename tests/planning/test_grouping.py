@@ -7,6 +7,7 @@ from torch import randint, randn
 
 from dynabackend.planning import decision, grouping
 from dynabackend.planning.decision import Choice
+from tests.gpu.programs import deterministic
 from tests.support import assert_same, check, compare, compile_strict
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -28,9 +29,13 @@ def grouped(compiled):
     return [sum(each.choice is Choice.GROUPED for each in plan.decisions) for plan in plans]
 
 
+def written(compiled):
+    return [tensor for launch in compiled.launches for tensor in launch.written]
+
+
 def largest_stored(compiled):
     assert not compiled.library_calls
-    return max(x.estimated_numel for launch in compiled.launches for x in launch.written)
+    return max(x.estimated_numel for x in written(compiled))
 
 
 def operands(rows=37, groups=5, columns=19, terms=23, grad=False, dtype=torch.float32):
@@ -117,9 +122,7 @@ def test_any_routing_gives_eagers_results(dynamic, always):
 def test_many_rows_for_small_matrices_are_summed_in_tiles(always):
     x, w, i = operands(1100, 3, 17, 18, grad=True)
     compiled = check(by_einsum, x, w, i * (i != 1), rtol=1e-4, atol=1e-3)
-    assert any(x.ndim == 3 and x.shape[0] > 3 for x in compiled.launches[-2].written) or any(
-        x.shape[1:] == (17, 18) and x.shape[0] > 3 for k in compiled.launches for x in k.written
-    )
+    assert any(x.shape[1:] == (17, 18) and x.shape[0] > 3 for x in written(compiled))
 
 
 @pytest.mark.parametrize("sizes", [(2, 1), (1, 3), (3, 9)])
@@ -202,3 +205,14 @@ def test_grouped_mm_stays_within_its_tensors_whatever_the_offsets():
     compiled = compile_strict(lambda *args: torch._grouped_mm(*args), target="reference")
     result = compiled(a, b, torch.tensor([-3, 20, 11, 99], dtype=torch.int32))
     assert_same(result, torch.cat((a[:20] @ b[1], a[20:] @ b[3])), rtol=2e-2, atol=1e-2)
+
+
+@pytest.mark.cpu_only
+def test_on_a_gpu_the_gradient_needs_no_atomics_and_so_is_deterministic():
+    pytest.importorskip("triton")
+    with deterministic():
+        compiled = compile_strict(by_einsum, target="cuda:90", dry_run=True)
+        compiled(*operands(grad=True)).sum().backward()
+    sources = [x.source for each in compiled.compilations for x in each.kernels.values()]
+    assert not compiled.fallbacks and not any("atomic" in source for source in sources)
+    assert any("tl.dot" in source for source in sources)

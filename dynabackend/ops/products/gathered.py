@@ -5,7 +5,7 @@ Views are index maps, so one form is left of `einsum`, `bmm`, `matmul` and a sum
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -104,8 +104,21 @@ def is_copy(x: Computed) -> bool:
     return isinstance(x.body.value if isinstance(x.body, Check) else x.body, Read | Const)
 
 
-def gathered_weights(tensor: Computed, is_gathered: Callable[[Computed], bool]) -> Gathered | None:
-    """Match `x @ w[index]`. `is_gathered` tells the elementwise results of a gather."""
+def is_gather(x: Computed) -> bool:
+    return any(index.values for read in x.reads for index in read.at)
+
+
+def gathers(tensors: Iterable[Tensor]) -> set[Tensor]:
+    """Return the gathers among tensors that come in order, and their elementwise results."""
+    found: set[Tensor] = set()
+    for x in (x for x in tensors if isinstance(x, Computed) and not x.reductions):
+        if is_gather(x) or any(read.tensor in found for read in x.reads):
+            found.add(x)
+    return found
+
+
+def gathered_weights(tensor: Computed, gathered: Container[Tensor]) -> Gathered | None:
+    """Match `x @ w[index]`. `gathered` holds what `gathers` has found."""
     total, inliner = tensor.body, Inliner(tensor.origin.epoch)
     if not (isinstance(total, Reduce) and total.dtype.is_float):
         return None
@@ -113,13 +126,12 @@ def gathered_weights(tensor: Computed, is_gathered: Callable[[Computed], bool]) 
     if total.reducer is reducers.SUM and (terms := inliner.products(total.args[0], 0)):
         factors = () if terms[0].over else terms[0].args
     for row, weight in (factors, factors[::-1]) if factors else ():
-        weight = inliner.all(weight, lambda x: is_gathered(x) or is_copy(x))
+        weight = inliner.all(weight, lambda x: x in gathered or is_copy(x))
         whole = Reduce(reducers.DOT, total.over, (inliner.all(row, is_copy), weight), False)
         at, (whole,) = _undivided([var.index for var in tensor.over], [whole])
         row, weight = whole.args
-        indices = (i for x in _outside_reads(weight) if isinstance(x, Read) for i in x.at)
-        picks = [atom for atom in _picks(indices) if not atom.free.isdisjoint(row.free)]
-        key, group, by_group = _key_of(picks, [weight])
+        picks = [atom for atom in picks_in(weight) if not atom.free.isdisjoint(row.free)]
+        key, group, by_group = key_of(picks, [weight])
         weight, keyed = by_group.expr(weight), {var for digit in key for var in digit.free}
         others = [var for var in _variables(at) if var in weight.free]
         rows = [var for var in _variables(at) if var not in others]
@@ -150,7 +162,7 @@ def scattered_products(tensor: Tensor, epoch: int) -> Gathered | None:
     indices, (is_live, *sums) = _undivided([*writes[1].at, *loops], [is_live, *map(direct, terms)])
     at, loops = indices[: tensor.ndim], indices[tensor.ndim :]
     picks = _picks(at)
-    key, group, by_group = _key_of(picks, [position(index) for index in at])
+    key, group, by_group = key_of(picks, [position(index) for index in at])
     at, keyed = [*map(by_group.index, at)], {var for digit in key for var in digit.free}
     extents = [product(var.extent for var in index.digits() or ()) for index in at]
     others = [var for var in _variables(at) if var not in group]
@@ -182,6 +194,11 @@ def _variables(indices: Iterable[Index]) -> list[Var]:
     return [*dict.fromkeys(var for i in indices for var in i.digits() or in_order(i.free))]
 
 
+def picks_in(value: Expr) -> list[Indirect]:
+    """Return the indices from tensors by which a value reads."""
+    return _picks(i for x in _outside_reads(value) if isinstance(x, Read) for i in x.at)
+
+
 def _picks(indices: Iterable[Index]) -> list[Indirect]:
     """Return the parts of some indices that are read from tensors."""
     atoms = dict.fromkeys(atom for index in indices for atom, _ in index.terms)
@@ -189,7 +206,7 @@ def _picks(indices: Iterable[Index]) -> list[Indirect]:
     return [atom for atom in atoms if isinstance(atom, Indirect) and atom.free and is_data(atom)]
 
 
-def _key_of(picks: list[Indirect], values: list[Expr]) -> tuple[list[Index], list[Var], Rewriter]:
+def key_of(picks: list[Indirect], values: list[Expr]) -> tuple[list[Index], list[Var], Rewriter]:
     """Return the digits of a key, their variables, and what puts those into `values`.
 
     A variable of the rows that a value also uses outside the picks is a digit too.

@@ -1,0 +1,90 @@
+"""Has a product add its rows to their places as it makes them, so that they are never stored.
+
+That is the end of an edge network, and the gradient of its start.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Sequence
+
+from dynabackend.graph.graph import Node
+from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write
+from dynabackend.ops.build import define, indices_of
+from dynabackend.ops.operands import without_checks
+from dynabackend.ops.products.gathered import Inliner
+from dynabackend.ops.registry import Context
+from dynabackend.planning.costs import nbytes, points
+from dynabackend.planning.packing import placed_before
+from dynabackend_codegen.ir.kernel import StoreMode
+from dynabackend_codegen.ir.traversal import Rewriter, postorder
+
+
+def join_scatters(
+    products: Iterable[Computed],
+    tensors: Sequence[Tensor],
+    stored: Container[Tensor],
+    absorbed: dict[Tensor, list[Node]],
+    context: Context,
+) -> list[Tensor]:
+    """Give each scatter that alone uses some columns of a product its own, and return those."""
+    readers: dict[Tensor, list[Tensor]] = {}
+    for tensor in tensors:
+        for read in getattr(tensor, "reads", ()):
+            readers.setdefault(read.tensor, []).append(tensor)
+    joined: list[Tensor] = []
+    for product in products:
+        chain: list[Tensor] = [product]
+        while len(users := readers.get(chain[-1], [])) == 1 and _is_epilogue(users[0], product):
+            chain += users
+        scatters = [x for x in users if isinstance(x, Assembled) and _adds_rows(x, chain[-1])]
+        if len({*scatters}) < len(users) or any(x in stored for x in chain):
+            continue
+        machine, counts = context.machine(product.device), [_updates(x) for x in scatters]
+        # Without atomics, each task adds to a copy of the result, and those must be small.
+        least = 0 if machine.writes_race else machine.fewest_tasks
+        pays = all(n >= least * x.estimated_numel for n, x in zip(counts, scatters, strict=True))
+        pays &= nbytes(product) > machine.cache_bytes and sum(counts) <= product.estimated_numel
+        pays &= all(nbytes(x.tensor) <= machine.local_bytes for x in product.reads[-1:])
+        is_in_step = all(x.origin.epoch == product.origin.epoch for x in (*chain, *scatters))
+        if is_in_step and context.policy(
+            f"scatter.{product.origin.name}", pays, lambda: (False, True)
+        ):
+            joined += [_join(scatter, chain) for scatter in scatters]
+            absorbed |= {scatter: [x.origin for x in chain] for scatter in scatters}
+    return joined
+
+
+def _is_epilogue(tensor: Tensor, product: Tensor) -> bool:
+    is_plain = isinstance(tensor, Computed) and not tensor.reductions
+    return is_plain and tensor.type.numel == product.type.numel
+
+
+def _updates(scatter: Assembled) -> int:
+    return points(scatter.env, scatter.writes[1].over)
+
+
+def _adds_rows(scatter: Assembled, source: Tensor) -> bool:
+    """Return whether a tensor adds the rows of `source` to the rows that an index picks."""
+    if [write.mode for write in scatter.writes] != [StoreMode.ONCE, StoreMode.ADD]:
+        return False
+    write = scatter.writes[1]
+    loops = [var for var in write.over if var.extent != 1]
+    reads = [x for x in postorder([write.value]) if isinstance(x, Read) and x.tensor is source]
+    picked = {var for index in write.at for value in index.values for var in value.free}
+    is_by_rows = len(loops) == 2 and picked == {loops[0]} and write.value.dtype.is_float
+    return is_by_rows and len(reads) == 1 and reads[0].free == {*loops}
+
+
+def _join(scatter: Assembled, chain: Sequence[Tensor]) -> Tensor:
+    start, write = scatter.writes
+    loops = [var for var in write.over if var.extent != 1]
+    inliner = Inliner(scatter.origin.epoch)
+    value = inliner.all(without_checks(write.value), chain.__contains__)
+    formula = lambda at: Rewriter(dict(zip(loops, at, strict=True))).expr(value)
+    own = placed_before(
+        scatter, define(scatter.env, scatter.device, [v.extent for v in loops], formula)
+    )
+    own.origin = chain[0].origin
+    update = Write(write.over, write.at, own.at(indices_of(loops)), write.mode)
+    scatter.become(Assembled(scatter.env, scatter.type, [start, update]))
+    return own
