@@ -81,6 +81,11 @@ def in_an_effect(a, b, table, index):
     b.add_(ticket(index)[0])
 
 
+def before_an_effect(a, b, table, index):
+    found = table[index]
+    return found * ticket(table)[0]
+
+
 def beside_both(a, b, table, index):
     b.add_(ticket(table)[0])
     accumulate(a, b[:2] * 0 + 1)
@@ -103,7 +108,9 @@ CUSTOM = (after_a_custom_op, twice_around_custom_ops, in_a_custom_op, in_a_tempo
 
 
 @pytest.mark.parametrize("size", [4, 100_000])
-@pytest.mark.parametrize("fn", [*CUSTOM, after_an_effect, in_an_effect, beside_both])
+@pytest.mark.parametrize(
+    "fn", [*CUSTOM, after_an_effect, in_an_effect, before_an_effect, beside_both]
+)
 def test_updates_stop_where_eagers_do(fn, size):
     compiled = compile_strict(fn)
     assert_same(outcome(compiled, size), outcome(fn, size))
