@@ -116,7 +116,7 @@ def test_the_gradient_of_a_branch_has_the_branchs_numbers():
 
 
 @torch.library.custom_op(
-    "random::shake", mutates_args=["x"], tags=torch.Tag.nondeterministic_seeded
+    "random::shake", mutates_args=["x"], tags=[torch.Tag.nondeterministic_seeded]
 )
 def shake(x: torch.Tensor) -> None:
     x.uniform_()
