@@ -165,7 +165,7 @@ class _Convolution:
         images = (x, self.weight) if x.ndim == 4 else (views.unsqueeze(self.weight, 2),)
         if all(suggested_format(self.env, t.type) != torch.channels_last for t in images):
             return list(range(x.ndim))
-        if x.dtype is not torch.float32:
+        if not (x.dtype is torch.float32 or x.element.is_half):
             raise Unsupported("its layout is the library's choice")
         return [0, *range(2, x.ndim), 1]
 
