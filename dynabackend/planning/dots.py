@@ -1,7 +1,8 @@
 """Says which products may use the processor's dot instructions for bfloat16 and int8.
 
 Those for bfloat16 take subnormal numbers as zero. So they go only where eager's library uses them
-too, and never to a float32 product of values that were once bfloat16.
+too, and never to a float32 product of values that were once bfloat16. Attention is not marked
+either: its schedule tests the factors first.
 """
 
 from __future__ import annotations
@@ -14,13 +15,17 @@ from dynabackend.ops.registry import LIBRARY_OPS, Context
 from dynabackend.planning.contraction import Contraction
 from dynabackend_codegen.cost.estimate import Work, multiplying
 from dynabackend_codegen.cost.machine import Machine
-from dynabackend_codegen.ir.dots import NARROW_DOT, NARROW_TYPES, terms_in_a_word
+from dynabackend_codegen.ir.dots import CHECKED_REUSE, NARROW_DOT, NARROW_TYPES, terms_in_a_word
 from dynabackend_codegen.ir.dtypes import DType
 from dynabackend_codegen.ir.expr import Reduce
 from dynabackend_codegen.ir.sizes import is_static
 
 _MOST_UNFLUSHED = 16**3  # eager keeps a product of up to so many multiply-adds from its library
 _FEWEST_TERMS = 32
+
+
+def _is_attention(contraction: Contraction) -> bool:
+    return LIBRARY_OPS.get(contraction.tensor.origin.op) == "attention_library"
 
 
 def _takes_dots(contraction: Contraction, machine: Machine) -> bool:
@@ -39,6 +44,7 @@ def _takes_dots(contraction: Contraction, machine: Machine) -> bool:
     # A sum that is computed in several places must get the same bits in each.
     is_free = not (total.fixed_order or tensor.origin.replicated)
     is_large = min(rows, columns) > 1 and math.prod(sizes) > _MOST_UNFLUSHED
+    is_large &= rows >= CHECKED_REUSE or not _is_attention(contraction)
     return not narrow.is_float or (is_free and is_large and terms >= _FEWEST_TERMS)
 
 
@@ -51,5 +57,6 @@ def own_product(contraction: Contraction, dtype: DType, machine: Machine) -> Wor
 def allow_dots(tensors: Iterable[Tensor], context: Context) -> None:
     for found in filter(None, map(Contraction.of, tensors)):
         tensor, total = found.tensor, found.total
-        if tensor.origin.op in LIBRARY_OPS and _takes_dots(found, context.machine(tensor.device)):
+        is_plain = tensor.origin.op in LIBRARY_OPS and not _is_attention(found)
+        if is_plain and _takes_dots(found, context.machine(tensor.device)):
             tensor.define(Reduce(NARROW_DOT, total.over, total.args, total.fixed_order))

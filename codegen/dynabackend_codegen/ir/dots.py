@@ -16,6 +16,8 @@ from dynabackend_codegen.ir.state import Reducer
 # A dot product of widened bfloat16 or int8 values, in which subnormal numbers may count as zero.
 NARROW_DOT = replace(DOT, name="narrow_dot")
 NARROW_TYPES = {F32: BF16, I32: I8}  # of its factors, by the type of its sum
+# A factor that serves so many products can first be searched for subnormal numbers.
+CHECKED_REUSE = 128
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from dynabackend.ops.promotion import Number, same_dtype
 from dynabackend.ops.registry import Context, aten, library, lowers
 from dynabackend.shapes.layout import format_strides, strides_in_order
 from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.dots import CHECKED_REUSE
 from dynabackend_codegen.ir.dtypes import F32, F64
 from dynabackend_codegen.ir.expr import Expr, apply, less, where
 from dynabackend_codegen.ir.index import Index
@@ -122,7 +123,8 @@ def attention(
         lambda s: where(s.eq(0), 1, s), reduction(reducers.SUM, [3], powers, keepdim=True)
     )
     multiply = causal.blockwise_product if is_causal and causal.skips_blocks(key) else product
-    if context.machine(query.device).products(query.element).dots:
+    has_dots = context.machine(query.device).products(query.element).dots
+    if has_dots and context.env.estimate(query.shape[2]) >= CHECKED_REUSE:
         powers = converted(powers, query.dtype)  # as eager's kernel does
     weighted = multiply(powers, _for_each_head(value, query))
     context.env.unify(value.shape[3], query.shape[3])

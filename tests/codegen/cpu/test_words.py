@@ -164,6 +164,16 @@ def test_both_products_of_attention(keys, is_causal, dynamic):
         assert_accurate(compiled, fn, *(halves(2, 3, keys + 1, 32) for _ in range(3)), ulps=0.5)
 
 
+def test_attention_keeps_subnormal_numbers():
+    fn = lambda q, k, v: F.scaled_dot_product_attention(q, k, v)
+    q, k, v = (halves(1, 2, 128, 32) for _ in range(3))
+    compiled = checked(fn, q, k, v)
+    assert word_dots(compiled)
+    assert compiled(q, k, torch.full_like(v, 2.0**-130)).unique().item() == 2.0**-130
+    q, k = q * 2.0**-127, k * 2.0**125
+    assert (compiled(q, k, v) - fn(q.double(), k.double(), v.double())).abs().max() < 0.004
+
+
 def test_attention_written_out_with_a_mask_and_its_gradients():
     def fn(q, k, v, mask):
         return (q @ k.mT / 8 + mask).softmax(-1) @ v

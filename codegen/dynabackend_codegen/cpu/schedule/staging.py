@@ -18,8 +18,9 @@ from dynabackend_codegen.cpu.schedule.products import LONG_EPILOGUE, block_produ
 from dynabackend_codegen.cpu.schedule.scatters import ordered_stages
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, SKIPPED_TOO_MUCH, Stage
-from dynabackend_codegen.cpu.schedule.words import in_words
+from dynabackend_codegen.cpu.schedule.words import checked_form, in_words
 from dynabackend_codegen.ir.dots import is_dot
+from dynabackend_codegen.ir.dtypes import I64
 from dynabackend_codegen.ir.expr import TRUE, Apply, Expr, Load, Reduce, Scan, check, loops_of
 from dynabackend_codegen.ir.index import Var, in_order
 from dynabackend_codegen.ir.kernel import Nest, Store
@@ -55,7 +56,17 @@ class Stager:
     def stages(self, nest: Nest) -> list[Stage]:
         before, nest = self._lone_product_prepared(in_one_pass(nest, Rules()))
         stages = before + _with_repeats_ordered(self._split(nest))
-        return [each for stage in stages for each in self._with_skipping(stage)]
+        stages = [each for stage in stages for each in self._with_skipping(stage)]
+        return [each for stage in stages for each in self._with_checked_form(stage)]
+
+    def _with_checked_form(self, stage: Stage) -> list[Stage]:
+        """Return stages that test the factors, and then run its quicker form or else itself."""
+        if not (found := checked_form(stage, self._setting)):
+            return [stage]
+        (quick, is_safe), tests = found, list[Store]()
+        self._scratch.save(is_safe.to(I64), (), tests, "safe")
+        forms = (replace(x, only_if=(tests[0].buffer, n)) for x, n in ((quick, 1), (stage, 0)))
+        return [*self._by_loops(tests), *forms]
 
     def _lone_product_prepared(self, nest: Nest) -> tuple[list[Stage], Nest]:
         """Return the stages that ready a narrow product for blocking, and what is left of it."""

@@ -16,7 +16,6 @@ SUM_BLOCK = 32
 # A tile of so many results is a matrix product, which the libraries too add in long blocks.
 _MATRIX_TILE = 12
 _MATRIX_BLOCK = 256
-_HALF_BLOCK = 4096
 # With so many steps for each lane, a branch on whether any maximum has risen is well predicted.
 _STEPS_FOR_A_STEADY_MAXIMUM = 12
 
@@ -47,8 +46,8 @@ def summation_for(node: Reduce, lanes: int, step: int, copies: int) -> Summation
 
     if node.reducer.rescaled_by:
         return in_blocks(SUM_BLOCK, steps is None or steps >= _STEPS_FOR_A_STEADY_MAXIMUM * lanes)
-    if node.reducer is BF16_DOT:  # its result is rounded to bfloat16 soon after
-        return Summation() if steps is not None and steps <= _HALF_BLOCK else in_blocks(_HALF_BLOCK)
+    if node.reducer is BF16_DOT:  # it is always a matrix product
+        return in_blocks(_MATRIX_BLOCK) if steps is None or steps > _MATRIX_BLOCK else Summation()
     if node.reducer not in (reducers.SUM, reducers.DOT) or not node.dtype.is_float:
         return Summation()
     block = SUM_BLOCK

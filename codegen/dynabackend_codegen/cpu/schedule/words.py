@@ -7,6 +7,7 @@ tile it like any other. Terms that do not fill a word are added to the result.
 from __future__ import annotations
 
 import functools
+import operator
 from dataclasses import dataclass, replace
 
 import sympy
@@ -16,8 +17,14 @@ from dynabackend_codegen.cpu.dots import dot_instructions
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.ir import dots, prims
-from dynabackend_codegen.ir.dots import NARROW_DOT, NARROW_TYPES, Words, terms_in_a_word
-from dynabackend_codegen.ir.dtypes import I32
+from dynabackend_codegen.ir.dots import (
+    CHECKED_REUSE,
+    NARROW_DOT,
+    NARROW_TYPES,
+    Words,
+    terms_in_a_word,
+)
+from dynabackend_codegen.ir.dtypes import BF16, F32, I32
 from dynabackend_codegen.ir.expr import (
     TRUE,
     Apply,
@@ -26,18 +33,23 @@ from dynabackend_codegen.ir.expr import (
     Load,
     Reduce,
     apply,
+    bitcast,
     const,
     less,
     load,
+    loops_of,
     where,
 )
-from dynabackend_codegen.ir.index import Index, Var, as_index
-from dynabackend_codegen.ir.reducers import DOT
+from dynabackend_codegen.ir.index import Index, Var, as_index, in_order
+from dynabackend_codegen.ir.reducers import DOT, MAX, MIN
 from dynabackend_codegen.ir.sizes import block_count, exact_quotient, is_static, normal
 from dynabackend_codegen.ir.state import combiner, identity
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 from dynabackend_codegen.staging.names import label
+from dynabackend_codegen.staging.softmax import unwidened
 
+_FEWEST_TERMS = 32
+_LEAST_SAFE_BITS = 127 - 48 << 23  # products of numbers above 2**-48 never sum to a subnormal
 _GATHERING = 8  # how much dearer a word is to make from terms that no vector finds side by side
 
 
@@ -52,6 +64,56 @@ def in_words(stage: Stage, setting: Setting) -> Stage:
         start, stop = skipping.start >> shift, (skipping.stop + (shared.count - 1)) >> shift
         skipping = replace(skipping, var=shared.word, start=start, stop=stop)
     return replace(stage, nest=nest, skipping=skipping)
+
+
+def checked_form(stage: Stage, setting: Setting) -> tuple[Stage, Expr] | None:
+    """Return a fused stage with narrow products for plain ones, and a test that they lose nothing.
+
+    Attention takes this way, since eager's keeps the subnormal numbers that the instructions drop.
+    """
+    nest, points = stage.nest, setting.sizes.points
+    totals = [node for node in nest.nodes if isinstance(node, Reduce)]
+    if not (setting.machine.products(BF16).dots and totals[1:]) or stage.outer_axis or nest.ragged:
+        return None
+
+    def factors(node: Expr) -> list[Expr]:
+        """Return what must be tested of a product that could be narrow."""
+        if not (isinstance(node, Reduce) and node.reducer is DOT) or node.fixed_order:
+            return []
+        found = [x for x in node.args if not _is_softmax_weight(x)]
+        pays = all(points(loops_of(node) - x.free) >= CHECKED_REUSE for x in found)
+        is_narrow = all(unwidened(x).dtype is BF16 and x.dtype is F32 for x in node.args)
+        return found if is_narrow and pays and points(node.over) >= _FEWEST_TERMS else []
+
+    def narrowed(node: Expr) -> Expr:
+        if isinstance(node, Reduce) and factors(node):
+            return Reduce(NARROW_DOT, node.over, node.args, False)
+        return node
+
+    def least(factor: Expr) -> Expr:
+        """The bits of its least magnitude, less 1. So zeros wrap around to the greatest."""
+        loads = [x.index for x in postorder([factor]) if isinstance(x, Load)]
+        step = lambda var: max((setting.sizes.size(x.stride(var) or 0) for x in loads), default=0)
+        own = {v: Var(v.extent, f"{v}t") for v in sorted(in_order(factor.free), key=step)[::-1]}
+        factor = Rewriter({old: new.index for old, new in own.items()}).expr(factor)
+        return Reduce(MIN, tuple(own.values()), (bitcast(factor, I32) - 1 & I32.highest,), False)
+
+    leasts = [*map(least, dict.fromkeys(x for node in totals for x in factors(node)))]
+    if not leasts or not setting.choices.flag(f"{stage.name}.checks", True):
+        return None
+    is_safe = functools.reduce(operator.and_, (x >= _LEAST_SAFE_BITS for x in leasts))
+    return replace(stage, nest=nest.rewritten(Rewriter(after=narrowed))), is_safe
+
+
+def _is_softmax_weight(factor: Expr) -> bool:
+    """Return whether it is an exponential less its maximum, beside which a subnormal is nothing."""
+    match unwidened(factor):
+        case Apply(prims.CAST, (Apply(prims.EXP, (Apply(prims.SUB, (logit, top)),)),)):
+            return any(
+                isinstance(x, Reduce) and x.reducer is MAX and x.args == (logit,)
+                for x in postorder([top])
+            )
+    return False
 
 
 @dataclass(frozen=True)
