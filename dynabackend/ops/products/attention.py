@@ -59,7 +59,7 @@ def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
     """Keys or values, repeated for the query heads that share them."""
     if x.env.equal(x.shape[1], query.shape[1]):
         return x
-    group = exact_quotient(query.shape[1], x.env.constant(x.shape[1]))
+    group = exact_quotient(x.env.constant(query.shape[1]), x.env.constant(x.shape[1]))
     if group is None:
         raise Unsupported("the heads do not form groups")
     shape = views.replaced(x.shape, 1, query.shape[1])
@@ -70,7 +70,7 @@ def _for_each_group(x: Tensor, key: Tensor) -> Tensor:
     """Add up the gradients of the query heads that share a key."""
     if x.env.equal(x.shape[1], key.shape[1]):
         return x
-    group = exact_quotient(x.shape[1], x.env.constant(key.shape[1]))
+    group = exact_quotient(x.env.constant(x.shape[1]), x.env.constant(key.shape[1]))
     grouped = views.reshape(x, [x.shape[0], key.shape[1], group, *x.shape[2:]])
     return reduction(reducers.SUM, [2], grouped)
 
