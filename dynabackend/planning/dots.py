@@ -15,10 +15,9 @@ from dynabackend.ops.registry import LIBRARY_OPS, Context
 from dynabackend.planning.contraction import Contraction
 from dynabackend_codegen.cost.estimate import Work, multiplying
 from dynabackend_codegen.cost.machine import Machine
-from dynabackend_codegen.ir.dots import CHECKED_REUSE, NARROW_DOT, NARROW_TYPES, terms_in_a_word
+from dynabackend_codegen.ir.dots import CHECKED_REUSE, NARROW_DOT, NARROW_TYPES
 from dynabackend_codegen.ir.dtypes import DType
 from dynabackend_codegen.ir.expr import Reduce
-from dynabackend_codegen.ir.sizes import is_static
 
 _MOST_UNFLUSHED = 16**3  # eager keeps a product of up to so many multiply-adds from its library
 _FEWEST_TERMS = 32
@@ -31,16 +30,10 @@ def _is_attention(contraction: Contraction) -> bool:
 def _takes_dots(contraction: Contraction, machine: Machine) -> bool:
     total, tensor = contraction.total, contraction.tensor
     narrow = NARROW_TYPES.get(total.dtype)
-    if not (narrow and machine.products(narrow).dots):
+    is_narrow = all(x.dtype is narrow for x in contraction.operands)
+    if not (narrow and is_narrow and machine.products(narrow).dots):
         return False
     _, rows, terms, columns = sizes = [*map(tensor.env.estimate, contraction.sizes)]
-    fills_words = (
-        is_static(v.extent) and not v.extent % terms_in_a_word(narrow) for v in total.over
-    )
-    if any(x.dtype is not narrow for x in contraction.operands) or (
-        total.over[1:] and not any(fills_words)
-    ):
-        return False
     # A sum that is computed in several places must get the same bits in each.
     is_free = not (total.fixed_order or tensor.origin.replicated)
     is_large = min(rows, columns) > 1 and math.prod(sizes) > _MOST_UNFLUSHED

@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import randn
 
 from dynabackend.targets import cpu
+from dynabackend_codegen.choices import Supplied
 from dynabackend_codegen.cpu.host import native_host
+from dynabackend_codegen.ir.expr import Reduce
 from tests.fuzz import harness
 from tests.fuzz.inputs import tensor
 from tests.planning.plans import assert_accurate
@@ -54,6 +56,33 @@ def test_a_long_epilogue_has_a_loop_of_its_own():
     assert_accurate(compiled, fn, randn(4001, 24), randn(50, 24), randn(50))
     (stage,) = stages_of(compiled)
     assert stage.defers_epilogue
+
+
+@pytest.mark.parametrize("block", [0, 12, 48])
+def test_tiles_convert_their_rows_in_runs_that_end_with_each_block(block, monkeypatch):
+    choices = Supplied({"out0.block.k": str(block), "rows.widens": "False"})
+    monkeypatch.setattr(
+        cpu.CpuTarget, "of", lambda of=cpu.CpuTarget.of: replace(of(), policy=choices)
+    )
+    compiled = compile_strict(lambda x, w: F.linear(x, w))
+    assert_accurate(compiled, F.linear, randn(70, 331).half(), randn(93, 331).half(), ulps=0.5)
+    (stage,) = stages_of(compiled)
+    assert stage.run and bool(stage.outer_axis) == bool(block)
+
+
+def test_sums_along_the_lanes_leave_a_long_epilogue_to_a_later_stage():
+    fn = lambda x, w: F.gelu(F.linear(x, w))
+    compiled = compile_strict(fn)
+    assert_accurate(compiled, fn, randn(3, 256), randn(4001, 256))
+    sums, _ = stages_of(compiled)
+    assert isinstance(sums.nest.stores[0].value, Reduce)
+
+
+def test_a_window_reads_a_widened_copy_of_a_half_image():
+    fn = lambda x, w: F.conv2d(x[:, 1:], w).relu()
+    compiled = compile_strict(fn)
+    assert_accurate(compiled, fn, randn(2, 4, 19, 21).half(), randn(64, 3, 5, 5).half(), ulps=0.5)
+    assert stages_of(compiled)[0].name.startswith("wide")
 
 
 def int8(packed, scale):

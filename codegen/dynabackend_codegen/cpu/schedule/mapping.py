@@ -111,6 +111,7 @@ class _Mapper:
             v for n in self.reductions if n.fixed_order and n.over[1:] for v in n.over
         )
         self.stepwise.update([stage.part] if stage.part else [], stage.blocks)
+        self.stepwise.update(v for n in self.reductions if stage.run in n.over for v in n.over)
         self.stepwise.update(var for each in nest.ragged for var in each.free - {each})
 
     def run(self) -> LoopMapping:
@@ -308,7 +309,10 @@ class _Mapper:
         if not looped:
             return Tiling({}, [])
         free = [var for var in self.nest.variables if var not in (*unrolled, *self.stepwise)]
-        traits = self.stage.product_lane is not None, self.stage.run is not None
+        lane, run = self.stage.product_lane, self.stage.run
+        is_across = lane and self.nest.stores[0].index.stride(lane) != 1
+        is_matrix = len(set(looped[0].over) - {run}) == 1
+        traits = bool(lane), bool(run), bool(is_across and is_matrix)
         tiler = Tiler(free, parallel, lanes, self.width, unrolled, self.sizes, self.host, *traits)
         return tiler.tile(looped)
 

@@ -20,15 +20,17 @@ from dynabackend_codegen.cpu.schedule.splitting import split_loop
 from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, Stage
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dots import WORD_DOTS, is_dot
-from dynabackend_codegen.ir.expr import Apply, Check, Expr, Load, Reduce
+from dynabackend_codegen.ir.expr import Apply, Check, Expr, Load, Reduce, load
 from dynabackend_codegen.ir.index import Index, Var, unflatten
-from dynabackend_codegen.ir.kernel import Nest
-from dynabackend_codegen.ir.sizes import is_static, product
+from dynabackend_codegen.ir.kernel import Nest, Store
+from dynabackend_codegen.ir.sizes import is_nonnegative, is_static, product
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 from dynabackend_codegen.staging.partials import in_blocks
+from dynabackend_codegen.staging.scratch import Scratch
 from dynabackend_codegen.staging.softmax import unwidened
 
 _TERMS_IN_A_BLOCK = 256  # a panel of this many terms stays in the first cache
+_NARROW_BLOCK = 128  # so many columns still repay reading the rows again
 _ROWS_FOR_A_PANEL = 384  # beside so many rows, packing a panel again costs little
 _SHARED_CACHE_BYTES = 4 << 20
 _FAR_BYTES = 1024  # terms this far apart fall into few sets of a cache, and onto many pages
@@ -96,21 +98,39 @@ def block_product(nest: Nest, setting: Setting) -> Stage | None:
     return _Blocker(_with_flat_rows(_Product.of(nest, lane), setting), setting).run()
 
 
-def rows_to_widen(total: Reduce, nest: Nest, setting: Setting) -> list[Expr]:
-    """Return a small half factor that an earlier stage should convert, since tiles are narrow."""
-    points, width = setting.sizes.points, setting.machine.panel_bytes // total.dtype.itemsize
-    rows = min(total.args, key=lambda x: points(x.free))
-    pays = (
-        isinstance(half := unwidened(rows), Load)
-        and half is not rows
-        and not nest.ragged
-        and half.index.digits() is not None
-        and width < _WIDE_PANEL
-        and points(total.free - rows.free) >= _PANELS_FOR_A_COPY * width
-        and points(rows.free) * total.dtype.itemsize <= _SHARED_CACHE_BYTES
-        and choose_product_lane(nest, setting) in total.free - rows.free
-    )
-    return [rows] if pays and setting.choices.flag("widens", True) else []
+def with_rows_widened(
+    total: Reduce, nest: Nest, setting: Setting, scratch: Scratch
+) -> tuple[list[Store], dict[Expr, Expr]]:
+    """Return the store of a float32 copy of a half factor, if that pays, and the load of it.
+
+    It does for a window, whose elements each serve several terms, and beside narrow tiles.
+    """
+    sizes, width = setting.sizes, setting.machine.panel_bytes // total.dtype.itemsize
+    for rows in total.args if not nest.ragged else ():
+        half, columns = unwidened(rows), total.free - rows.free
+        if half is rows or not isinstance(half, Load) or half.operands:
+            continue
+        # Only then are its bounds exact, so that the copy reads nothing outside the tensor.
+        is_plain = all(
+            isinstance(v, Var) and is_nonnegative(v.extent - 1) for v, _ in half.index.terms
+        )
+        low, high = (is_plain and half.index.bounds()) or (0, -1)
+        span, points = sizes.size(high - low) + 1, sizes.points(rows.free)
+        is_reread = width < _WIDE_PANEL and sizes.points(columns) >= _PANELS_FOR_A_COPY * width
+        is_reread &= span <= min(points, _SHARED_CACHE_BYTES // total.dtype.itemsize)
+        if (
+            span > 0
+            and (is_reread or 2 * span <= points)
+            and sizes.points(columns) >= SHORT_EXTENT
+            and choose_product_lane(nest, setting) in columns
+            and setting.choices.flag("widens", True)
+        ):
+            element = Var(high - low + 1, "element")
+            copy = scratch.allot(f"wide_{half.buffer.name}", total.dtype, element.extent)
+            value = load(half.buffer, element.index + low).to(total.dtype)
+            store = Store(copy, element.index, value, (element,))
+            return [store], {rows: load(copy, half.index - low)}
+    return [], {}
 
 
 def packs_rows(row: Expr, total: Reduce, lane: Var, setting: Setting) -> bool:
@@ -248,8 +268,14 @@ class _Blocker:
             return self._stage(False, 0, 0, _TERMS_IN_A_BLOCK * is_long)
         # Otherwise the cache holds a block of one factor: of the rows, if they must be transposed.
         most = room // _TERMS_IN_A_BLOCK
-        if self.packs_rows and not is_converted:
+        is_across = _term_bytes(found.row, found.total, self.setting) > _FAR_BYTES
+        if self.packs_rows and (is_across or not is_converted):
             return self._stage(False, most * 3 // 4, 2 * most, _TERMS_IN_A_BLOCK)
+        longest = room // _NARROW_BLOCK
+        if not (is_converted or found.total.over[1:]) and min(terms, longest) > _TERMS_IN_A_BLOCK:
+            # Long terms on few columns spare the passes over partial sums, which outgrow the cache.
+            block = longest * 3 // 4 * (2 * terms > 3 * longest)
+            return self._stage(True, 4 * most, _NARROW_BLOCK * max(longest // terms, 1), block)
         wider = max(1, _TERMS_IN_A_BLOCK // terms)
         return self._stage(True, 4 * most, most * wider, _TERMS_IN_A_BLOCK)
 
@@ -288,9 +314,10 @@ class _Blocker:
         stores = tuple(replace(store, over=over) for store in stage.nest.stores)
         nest, defers = Nest(stores, tuple(parallel)), is_deferred and over[-1] not in parallel
         if self.run_length:
-            terms = inner.get(term, term)
-            runs, run = in_blocks(terms, self.run_length)
-            nest = nest.rewritten(Rewriter({terms: runs.index * self.run_length + run.index}))
+            run = terms = inner.get(term, term)
+            if not (terms.limit and terms.extent % self.run_length):  # or a run would overshoot
+                runs, run = in_blocks(terms, self.run_length)
+                nest = nest.rewritten(Rewriter({terms: runs.index * self.run_length + run.index}))
             stage = replace(stage, run=run)
         return replace(stage, nest=nest, product_lane=inner[found.lane], defers_epilogue=defers)
 
@@ -307,9 +334,10 @@ class _Blocker:
         if not most or self.terms < 2 * most or self.found.total.fixed_order:
             return term, 0
         block = max(most * extent(term) // self.terms, 1)
+        uneven = _round_up(block, self.run_length or 1)
         near = range(block * 3 // 2, block * 2 // 3, -1) if is_static(term.extent) else ()
         even = [n for n in near if not term.extent % n and n < term.extent]
-        return term, min(even, key=lambda n: (n % 8 > 0, abs(n - block)), default=block)
+        return term, min(even, key=lambda n: (n % 8 > 0, abs(n - block)), default=uneven)
 
     def _blocks(self, most_rows: int, most_columns: int, most_terms: int) -> dict[Var, int]:
         """Return a block of rows and one of columns, such that cores get equal numbers of them."""

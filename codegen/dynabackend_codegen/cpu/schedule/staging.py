@@ -14,7 +14,11 @@ from itertools import takewhile
 
 from dynabackend_codegen.cost.work import MEMORY_ACCESS_COST, operation_cost
 from dynabackend_codegen.cpu.schedule.mapping import choose_product_lane
-from dynabackend_codegen.cpu.schedule.products import LONG_EPILOGUE, block_product, rows_to_widen
+from dynabackend_codegen.cpu.schedule.products import (
+    LONG_EPILOGUE,
+    block_product,
+    with_rows_widened,
+)
 from dynabackend_codegen.cpu.schedule.scatters import ordered_stages
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, SKIPPED_TOO_MUCH, Stage
@@ -75,8 +79,11 @@ class Stager:
             return [], nest
         nest = in_words(Stage(nest), self._setting).nest
         total, *others = filter(is_dot, nest.nodes)  # another one undoes the bias of int8
-        ready = others or rows_to_widen(total, nest, self._setting.within("rows"))
-        stores, loads = self._scratch.hoist(ready, nest.variables)
+        stores, loads = self._scratch.hoist(others, nest.variables)
+        if not others:
+            stores, loads = with_rows_widened(
+                total, nest, self._setting.within("rows"), self._scratch
+            )
         return self._by_loops(stores), nest.rewritten(Rewriter(replaced=loads)) if loads else nest
 
     def _with_skipping(self, stage: Stage) -> list[Stage]:

@@ -47,7 +47,7 @@ def summation_for(node: Reduce, lanes: int, step: int, copies: int) -> Summation
     if node.reducer.rescaled_by:
         return in_blocks(SUM_BLOCK, steps is None or steps >= _STEPS_FOR_A_STEADY_MAXIMUM * lanes)
     if node.reducer is BF16_DOT:  # it is always a matrix product
-        return in_blocks(_MATRIX_BLOCK) if steps is None or steps > _MATRIX_BLOCK else Summation()
+        return Summation(_MATRIX_BLOCK * (steps is None or steps > _MATRIX_BLOCK))
     if node.reducer not in (reducers.SUM, reducers.DOT) or not node.dtype.is_float:
         return Summation()
     block = SUM_BLOCK

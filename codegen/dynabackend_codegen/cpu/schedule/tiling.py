@@ -19,7 +19,9 @@ from dynabackend_codegen.ir.traversal import postorder
 LATENCY = 10
 _LOOP_COST = 1.0
 _SCALAR_LOAD_COST = 0.25
+_ROW_LOAD_COST = 0.4  # each row of a matrix is a stream of its own
 _VECTOR_LOAD_COST = 0.5
+_TRANSPOSED_ROWS, _RAGGED_TRANSPOSE_COST = 8, 1.1
 _PANEL_LOAD_COST = 0.8
 _UNCACHED_PANEL_COST = 1.2
 _MOST_WORK_IN_A_STEP = 160
@@ -86,6 +88,7 @@ class Tiler:
     host: Host
     streams_panels: bool = False  # its vectors come from the second cache
     converts_rows: bool = False  # each tile does so for itself
+    transposes_results: bool = False  # its lanes lie across the memory that it stores to
 
     def tile(self, reductions: Sequence[Reduce]) -> Tiling:
         """The costliest reduction chooses first; others that matter tile what it leaves."""
@@ -174,13 +177,23 @@ class Tiler:
         if lane and len(tiles) > 1:
             is_cached = _panel_stays_cached(self.sizes.points(main.over), tiles[lane], self.host)
             time *= 1 if is_cached else _UNCACHED_PANEL_COST
+        if (
+            lane
+            and self.transposes_results
+            and count(main) != _TRANSPOSED_ROWS * tiles.get(lane, 1)
+        ):
+            time *= _RAGGED_TRANSPOSE_COST
         # With few tiles in all, some thread is left waiting for the last one.
         shares = math.prod(self._steps(var, tiles.get(var, 1)) for var in self.parallel)
         return time * (1 + 1 / shares)
 
     def _load_cost(self, node: Expr, step: _Step) -> float:
         if self.lanes.isdisjoint(node.free):
-            return _SCALAR_LOAD_COST * (1 + self.converts_rows)
+            is_matrix = self.streams_panels and len(step.reductions[0].over) == 1
+            cost = (
+                _ROW_LOAD_COST if is_matrix and not self.transposes_results else _SCALAR_LOAD_COST
+            )
+            return cost + _SCALAR_LOAD_COST * self.converts_rows
         # With lanes on the terms, the smaller factor streams past each tile of the larger.
         sizes = [self.sizes.points(x.free) * x.dtype.itemsize for x in (node, *step.inputs)]
         streams = FIRST_CACHE_BYTES < sizes[0] < max(sizes)

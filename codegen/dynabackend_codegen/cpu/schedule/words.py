@@ -14,6 +14,7 @@ import sympy
 
 from dynabackend_codegen.cost.access import contiguous_variable
 from dynabackend_codegen.cpu.dots import dot_instructions
+from dynabackend_codegen.cpu.schedule.mapping import SHORT_EXTENT
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.ir import dots, prims
@@ -228,8 +229,18 @@ class _Regrouper:
         found = [each for each in found if len(node.over) == 1 or not each.rest]
         found += [replace(each, is_adjacent=False) for each in found]
         found.sort(key=lambda each: sum(self._cost(self._word(x, each)) for x in node.args))
+        # For a few rows, it does not pay to interleave the terms of the other factor.
+        points = self.setting.sizes.points
+        large = max(node.args, key=lambda x: points(x.free))
+        is_across = not any(
+            isinstance(x, Load) and contiguous_variable(x.index) in node.over
+            for x in postorder([large])
+        )
+        is_idle = (
+            is_across and node.dtype.is_float and points(node.free - large.free) <= SHORT_EXTENT
+        )
         numbers = lambda: [*range(len(found)), None]
-        number = self.setting.choices.take(f"words.{label(node)}", numbers()[0], numbers)
+        number = self.setting.choices.take(f"words.{label(node)}", numbers()[-is_idle], numbers)
         return None if number is None else found[number]
 
     def _cost(self, word: Expr) -> float:
