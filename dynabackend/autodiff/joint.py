@@ -58,7 +58,7 @@ def is_random(node: fx.Node) -> bool:
 def has_effect(node: fx.Node) -> bool:
     """Return whether running the node twice could be noticed, other than by its random draws."""
     if getattr(node.target, "__name__", "") == "with_effects":
-        return node.args[1] is not aten._linalg_check_errors.default
+        return True
     if is_mutating(node.target):
         return node.target is not aten.copy_.default
     return "c10d" in getattr(node.target, "namespace", "")

@@ -1,14 +1,9 @@
 """Private parts of AOTAutograd's tracing and partitioning, which are slow to import."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from functools import partial
-
-import torch
 
 from dynabackend.torch_api import require, required
 from dynabackend.torch_api.wrappers import OutputType, ViewAndMutationMeta, from_tracing
-from dynabackend_codegen.locks import undoing
 
 with required():
     from torch._dynamo.backends.common import aot_autograd
@@ -18,7 +13,6 @@ with required():
     from torch._functorch.aot_autograd import aot_module_simplified
     from torch._functorch.partitioners import must_recompute
     from torch._guards import TracingContext, detect_fake_mode, tracing
-    from torch._higher_order_ops import effects
     from torch._inductor import config as inductor_config
 
     is_primal, is_tangent = partitioners._is_primal, partitioners._is_tangent
@@ -33,14 +27,3 @@ REGION_BUDGET = "_region_activation_memory_budget"  # a key of a node's custom m
 # Outside this context FX drops unused random draws, and later ones differ from eager's.
 keeping_random_draws = partial(inductor_config.patch, fallback_random=True)
 traced_metadata = partial(from_tracing, "fw_metadata")  # of the graph now being compiled
-
-
-@contextmanager
-def keeping_linalg_checks() -> Iterator[None]:
-    """Older releases take the op that raises for a singular matrix to be pure, and drop it."""
-    check = torch.ops.aten._linalg_check_errors.default
-    if effects.has_effects(check):
-        yield
-    else:
-        with undoing(effects._register_effectful_op(check, effects.EffectType.ORDERED).destroy):
-            yield
