@@ -23,7 +23,17 @@ from dynabackend.graph.tables import Table
 from dynabackend.shapes.env import SizeEnv
 from dynabackend.shapes.types import KERNEL_DTYPES, Shape, TensorType
 from dynabackend_codegen.ir.dtypes import DType
-from dynabackend_codegen.ir.expr import FALSE, TRUE, Arranged, Expr, Mapper, Position, Reduce, const
+from dynabackend_codegen.ir.expr import (
+    FALSE,
+    TRUE,
+    Arranged,
+    Expr,
+    Mapper,
+    Position,
+    Reduce,
+    const,
+    less,
+)
 from dynabackend_codegen.ir.index import Index, Var, as_index
 from dynabackend_codegen.ir.interning import next_serial
 from dynabackend_codegen.ir.kernel import StoreMode
@@ -132,7 +142,13 @@ class Read(Expr):
         self._describe(self.tensor.element, () if self.mask is TRUE else (self.mask,), *self.at)
 
     def rebuild(self, new: Mapper) -> Expr:
-        return self.tensor.at([new.index(index) for index in self.at], new.expr(self.mask))
+        at, mask = [new.index(index) for index in self.at], new.expr(self.mask)
+        if any(isinstance(x, InRange) for x in self.operands) and not any(x.values for x in at):
+            # All the windows around an element then share one read of it, whichever of them exist.
+            mask = FALSE if mask is FALSE else TRUE
+            for index, size in zip(at, self.tensor.shape, strict=True):
+                mask &= less(-1, index) & less(index, size)
+        return self.tensor.at(at, mask)
 
 
 class InRange(Position):

@@ -1,5 +1,6 @@
-"""Private parts of torch's symbolic integers. Reading them adds no guard."""
+"""Private parts of torch's symbolic integers. Only `identify` adds a guard."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -28,3 +29,13 @@ def hint_of(size: Any) -> int | None:
 def expr_of(size: torch.SymInt, simplified: bool = True) -> sympy.Expr:
     """Return a size's expression, by default simplified by what tracing has learnt since."""
     return size.node.expr if simplified else size.node._expr
+
+
+@required()
+def identify(size: torch.SymInt, others: Sequence[Any]) -> None:
+    """Guard each symbol of a size on being the first of some other sizes that it equals now."""
+    if any(isinstance(x, torch.SymInt) and hint_of(x) is None for x in (size, *others)):
+        return
+    known = sympy.Tuple(*(x if isinstance(x, int) else expr_of(x) for x in others))
+    for symbol in sorted(expr_of(size).free_symbols - known.free_symbols, key=str):
+        any(size.node.shape_env.evaluate_expr(sympy.Eq(symbol, other)) for other in known)

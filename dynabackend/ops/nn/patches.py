@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Assembled, Tensor, View, in_range
@@ -12,10 +15,11 @@ from dynabackend.ops.movement.joining import zeros
 from dynabackend.ops.nn.windows import Sliding, reduce_window
 from dynabackend.ops.operands import require_shape
 from dynabackend.ops.promotion import Kind, require
-from dynabackend.ops.registry import aten, lowers
+from dynabackend.ops.registry import aten, decomposes, lowers
 from dynabackend.shapes.env import SizeEnv, ceil_divide, floor_divide
 from dynabackend.shapes.layout import contiguous_strides, wrap_dim
 from dynabackend.shapes.types import TensorType
+from dynabackend.torch_api.symbols import identify
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.expr import Expr, where
 from dynabackend_codegen.ir.index import Index, as_index, flatten
@@ -98,6 +102,14 @@ def _folded(
     padded = Assembled(env, kind, [whole_write(kind, env, formula)])
     located = lambda at: views.replaced(at, last, at[last] // stride, at[last] % stride)
     return define(env, like.device, shape, lambda at: padded.at(located(at)))
+
+
+@decomposes(aten.col2im)
+def _with_sizes_identified(x: torch.Tensor, sizes: Sequence[Any], *_: Any) -> Any:
+    """A fold's indices cancel an unfold's only if the two name the image's sizes alike."""
+    if isinstance(x.shape[-1], torch.SymInt):
+        identify(x.shape[-1], sizes)
+    return NotImplemented
 
 
 @lowers(aten.col2im)
