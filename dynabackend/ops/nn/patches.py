@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from dynabackend.errors import Unsupported
-from dynabackend.graph.values import Assembled, Tensor, View, in_range
-from dynabackend.ops.build import define, whole_write, widen
+from dynabackend.graph.values import Assembled, Computed, Tensor, View, in_range
+from dynabackend.ops.build import define, indices_of, variables, whole_write, widen
 from dynabackend.ops.movement import views
 from dynabackend.ops.movement.joining import zeros
 from dynabackend.ops.nn.windows import Sliding, reduce_window
 from dynabackend.ops.operands import require_shape
+from dynabackend.ops.products.convolution import Padded
 from dynabackend.ops.promotion import Kind, require
 from dynabackend.ops.registry import aten, decomposes, lowers
 from dynabackend.shapes.env import SizeEnv, ceil_divide, floor_divide
@@ -22,8 +24,8 @@ from dynabackend.shapes.types import TensorType
 from dynabackend.torch_api.symbols import identify
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.expr import Expr, where
-from dynabackend_codegen.ir.index import Index, as_index, flatten
-from dynabackend_codegen.ir.sizes import Size, exact_quotient, is_static, normal
+from dynabackend_codegen.ir.index import Index, Var, as_index, flatten
+from dynabackend_codegen.ir.sizes import Size, exact_quotient, is_static, normal, product
 
 # It takes a result's indices, those of a window and of the result's place in it, and a mask.
 Patch = Callable[[list[Index], list[Index], list[Index], Expr], Expr]
@@ -49,22 +51,47 @@ def _reshaped(x: Tensor, shape: Sequence[Size]) -> View:
     return result
 
 
+class Patches(Computed):
+    """The elements of each window of an image, with the windows' two dims last."""
+
+    def __init__(self, image: Tensor, axes: Sequence[Sliding]) -> None:
+        self.image, self.axes = image, axes
+        shape = (*image.shape[:-2], *(x.kernel for x in axes), *(x.windows for x in axes))
+        kind, over = (
+            replace(image.type, shape=shape, strides=contiguous_strides(shape)),
+            variables(shape),
+        )
+        super().__init__(image.env, kind, over, self._formula(over))
+
+    def _formula(self, over: Sequence[Var]) -> Expr:
+        at = indices_of(over)
+        steps = zip(self.axes, at[-4:-2], at[-2:], strict=True)
+        (row, has_row), (column, has_column) = (a.members(w).element(n) for a, n, w in steps)
+        inside = has_row & has_column
+        return where(inside, self.image.at([*at[:-4], row, column], inside), 0)
+
+    def pad_in_memory(self, placed: Callable[[Tensor], Tensor]) -> None:
+        """Read a stored copy of the image that has its border, so that no read needs a mask."""
+        if (
+            self.image.ndim == 4
+            and is_static(self.image.shape[1])
+            and any(x.padding for x in self.axes)
+        ):
+            padded = Padded(self.image, [(x.padding, x.padding) for x in self.axes], range(4))
+            self.image = placed(Assembled(self.env, padded.type, padded.as_writes()))
+            self.axes = [replace(x, size=x.size + 2 * x.padding, padding=0) for x in self.axes]
+            self.define(self._formula(self.over))
+
+
 @lowers(aten.im2col)
 def im2col(x: Tensor, *settings: Sequence[Size]) -> Tensor:
     if x.ndim not in (3, 4) or any(map(x.env.is_empty, x.shape[-3:])):
         raise Unsupported("it takes images that are not empty")
     require(Kind.FLOAT, x.dtype)
-    rows, columns = axes = _axes(x.env, x.shape[-2:], *settings)
-
-    def formula(at: list[Index]) -> Expr:
-        steps = zip(axes, at[-4:-2], at[-2:], strict=True)
-        (row, has_row), (column, has_column) = (a.members(w).element(n) for a, n, w in steps)
-        inside = has_row & has_column
-        return where(inside, x.at([*at[:-4], row, column], inside), 0)
-
-    shape = (*x.shape[:-2], rows.kernel, columns.kernel, rows.windows, columns.windows)
-    sides = x.shape[-3] * rows.kernel * columns.kernel, rows.windows * columns.windows
-    return _reshaped(define(x.env, x.device, shape, formula), (*x.shape[:-3], *sides))
+    patches = Patches(x, _axes(x.env, x.shape[-2:], *settings))
+    return _reshaped(
+        patches, (*x.shape[:-3], *map(product, (patches.shape[-5:-2], patches.shape[-2:])))
+    )
 
 
 def _folded(
