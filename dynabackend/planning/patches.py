@@ -11,10 +11,11 @@ from dynabackend.ops.movement.joining import Joined
 from dynabackend.ops.registry import Context
 from dynabackend.planning.costs import nbytes, points
 from dynabackend.planning.decision import Choice, Decision, decide
-from dynabackend_codegen.cost.estimate import round_trip, seconds
+from dynabackend_codegen.cost.estimate import LAUNCH, Work, round_trip, seconds
 
 # A formula fuses with its readers. After so many updates in a row, it no longer pays.
 _LONGEST_CHAIN_OF_FORMULAS = 4
+_TESTING = 8  # in simple instructions, to find whether a place is among those that are updated
 _LONG_RUN = 256  # pieces that take turns more often than this would share pages and cache lines
 SMALL_SHARE = 4  # an update is small if its tensor is at least this many times as large
 
@@ -49,8 +50,12 @@ def make_patches(graph: Graph, tensors: Sequence[Tensor], context: Context) -> l
             copies = root in mutated or lengths[root] > _LONGEST_CHAIN_OF_FORMULAS
             whole = round_trip(nbytes(tensor))
             patch = round_trip(changed) * SMALL_SHARE + whole * ((root not in mutated) * share)
+            inline = whole * copies
+            if tensor in graph.returned and not (copies or getattr(source, "reads", ())):
+                # Either way it is a plain copy, which a formula slows by testing every place.
+                inline, patch = whole + Work(tensor.estimated_numel * _TESTING), patch + LAUNCH
             options = {
-                Choice.INLINE: seconds(whole * copies, machine),
+                Choice.INLINE: seconds(inline, machine),
                 Choice.PATCH: seconds(patch, machine),
             }
             decisions.append(decide(tensor, f"patch.{tensor.origin.name}", options, context.policy))

@@ -66,3 +66,9 @@ def test_the_distances_of_pairs_are_not_stored_for_the_sake_of_a_call():
     x = randn(300, 40)
     assert not check(lambda x: F.pdist(x).amax(), x).library_calls
     assert check(lambda x: (F.pdist(x), x + 1), x).library_calls == ["aten._pdist_forward.default"]
+
+
+def test_a_copy_with_a_few_changes_is_copied_and_then_patched():
+    fn = lambda x, new: x.diagonal_scatter(new)
+    assert len(stores_of(check(fn, randn(700, 700), randn(700), kernels=1, exact=True))) == 2
+    assert len(stores_of(check(lambda x, new: fn(x * 2, new), randn(700, 700), randn(700)))) == 1

@@ -137,7 +137,7 @@ def border_pad_backward(
         for dim, (before, after) in enumerate(margins):
             sides = (0, before), (before + x.shape[dim], after)
             writes += [
-                added([*inner[:dim], side, *spans[dim + 1 :]]) for side in sides if side[1] != 0
+                added([*spans[:dim], side, *inner[dim + 1 :]]) for side in sides if side[1] != 0
             ]
     return converted(Assembled(env, layout, writes), x.dtype)
 
