@@ -246,13 +246,19 @@ class Memory:
         )
         pointer = self._address(buffer, index, {**point, var: 0})
         mask = axes.validity([other for other in loops if other is not var], point)
-        if mask is not None:
-            mask = builder.splat(mask, lanes)
-            mask = builder.shuffle(mask, mask, [n // copies for n in places])
-        if mask is not None and not self._masks_stores and not is_static(lane.extent):
-            self._write_whole_if_possible(pointer, raw, mask)
-        else:
-            self._pointers.write(pointer, raw, mask)
+        if mask is None:
+            self._pointers.write(pointer, raw)
+            return
+        mask = builder.splat(mask, lanes)
+        for first in range(0, raw.lanes, lanes):  # a wider mask might be taken apart bit by bit
+            own = range(first, first + lanes)
+            part = self._pointers.advance(pointer, memory_dtype(buffer.dtype), [integer(first)])
+            vector = builder.shuffle(raw, raw, own)
+            valid = builder.shuffle(mask, mask, [n // copies for n in own])
+            if self._masks_stores or is_static(lane.extent):
+                self._pointers.write(part, vector, valid)
+            else:
+                self._write_whole_if_possible(part, vector, valid)
 
     def _write_whole_if_possible(self, pointer: Value, raw: Value, mask: Value) -> None:
         """Use a plain store if every lane is on; before AVX-512 a masked one is very slow."""
@@ -285,7 +291,8 @@ class Memory:
         """Return a wider vector with these lanes at `picks` and zeros between them."""
         assert vector.dtype is not None
         lanes, places = vector.lanes, {place: lane for lane, place in enumerate(picks)}
-        window = range(-(-(max(picks) + 1) // lanes) * lanes)
+        # LLVM takes the mask of three vectors apart bit by bit.
+        window = range(max(1 << max(picks).bit_length(), lanes))
         zeros = constant(0, vector.dtype, lanes)
         return self._builder.shuffle(vector, zeros, [places.get(place, lanes) for place in window])
 
