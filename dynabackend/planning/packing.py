@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
 
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor
 from dynabackend.ops.build import define
+from dynabackend.ops.nn.patches import Patches
 from dynabackend.ops.products.convolution import Padded
 from dynabackend.planning.contraction import Contraction
 from dynabackend.shapes.layout import memory_order, strides_in_order
@@ -38,6 +40,11 @@ def pack_operands(contraction: Contraction, machine: Machine) -> None:
     for read in contraction.operands if machine.panel_bytes else ():
         if isinstance(read.tensor, Padded):
             _assemble(read.tensor)
+        source = read.tensor
+        while isinstance(source, Computed) and isinstance(source.body, Read):
+            source = source.body.tensor
+        if isinstance(source, Patches):
+            source.pad_in_memory(functools.partial(placed_before, source))
 
 
 def _behind_copies(x: Tensor) -> Tensor:
