@@ -176,14 +176,15 @@ def as_strided_scatter(
     offset: Size | None = None,
 ) -> Tensor:
     """Write into a strided view of a copy, which is how `fill_diagonal_` is traced."""
-    if x.ndim and isinstance(x, Computed | Assembled) and not offset:
+    # The copy of a tensor that we did not allocate keeps its offset, which we do not know.
+    if not (x.ndim and isinstance(x, Computed | Assembled)) or 0 in size:
+        raise Unsupported("its window is not some of a computed tensor")
+    if not offset:
         window = tuple(size), tuple(stride)
         if window == (x.shape, x.strides):
             return slice_scatter(x, source, 0, 0, x.shape[0], 1)
         if x.ndim == 2 and window == ((diagonal := views.diagonal(x)).shape, diagonal.strides):
             return diagonal_scatter(x, source)
-    if x.base is not x or 0 in size or not x.ndim:
-        raise Unsupported("it takes some elements of a whole tensor")
     reach: Size = 0
     for length, step in sorted(zip(size, stride, strict=True), key=lambda d: x.env.estimate(d[1])):
         if not (x.env.is_one(length) or x.env.less(reach, step)):
