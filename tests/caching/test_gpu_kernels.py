@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 def test_a_kernel_keeps_its_code_and_writes_the_same_for_other_sizes(monkeypatch):
     def fn(x, y, rows):
         scores = (x[rows][:, None] - y).square().sum(-1)
-        return scores.softmax(-1) @ y, x.t().flatten().cumsum(0).max(), x.var()
+        return scores.softmax(-1) @ y, x.t().flatten().cumsum(0).max(), x.var(), y.sort(0)
 
     compiled = compile_strict(fn, dynamic=True, target="cuda:90", dry_run=True)
     compiled(randn(300, 3), randn(500, 3), torch.arange(90))

@@ -84,6 +84,13 @@ def _is_strided(sample):
     return all(x.layout == torch.strided for x in leaves if isinstance(x, torch.Tensor))
 
 
+def _at_indices(call, indices):
+    """Torch leaves open which of equal elements is chosen, so the elements are compared."""
+    x, args, kwargs = call
+    dim = args[1] if args[1:] else kwargs.get("dim", -1)
+    return x.detach().gather(dim, indices.unsqueeze(dim) if indices.ndim < x.ndim else indices)
+
+
 class _Program:
     """An op on several samples, as one function of their tensors."""
 
@@ -96,10 +103,13 @@ class _Program:
         )
         self.tensors = [x for x in self.leaves if isinstance(x, torch.Tensor)]
 
-    def __call__(self, *tensors):
+    def _calls(self, tensors):
         given = iter(tensors)
         leaves = [next(given) if isinstance(x, torch.Tensor) else x for x in self.leaves]
-        calls = tree_unflatten(leaves, self.spec)
+        return tree_unflatten(leaves, self.spec)
+
+    def __call__(self, *tensors):
+        calls = self._calls(tensors)
         return tree_leaves([self.entry.op(x, *args, **kwargs) for x, args, kwargs in calls])
 
     def observe(self, function, prepare=twin):
@@ -112,6 +122,8 @@ class _Program:
             results = [
                 torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).zero_() for x in results
             ]
+        if self.entry.name in ("topk", "kthvalue"):
+            results[1::2] = map(_at_indices, self._calls(tensors), results[1::2])
         return [*results, *tensors, *(gradient.contiguous() for gradient in gradients)]
 
     @functools.cached_property

@@ -30,8 +30,10 @@ def _reducer_size(context: Context, x: Tensor, dim: int, k: Size, least: int) ->
     """Return `k` if a reducer suits it, or 0 if a sort does."""
     require(Kind.NUMERIC, x.dtype)
     env, machine = x.env, context.machine(x.device)
-    if x.ndim == 0 or not (env.at_most(least, k) and env.at_most(k, x.shape[dim])):
+    if not (env.at_most(least if x.ndim else 1, k) and env.at_most(k, (x.shape or [1])[dim])):
         raise Unsupported("k is out of range")
+    if x.ndim == 0:
+        return 0
     # What a training graph saves is chosen once, so it cannot count on its rows staying few.
     rows = views.replaced(x.shape, dim, 1)
     is_settled = not context.is_training or all(type(size) is int for size in rows)

@@ -9,6 +9,8 @@ from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import define, elementwise, kernel_dtype, reduction, scalar, widen
 from dynabackend.ops.movement import views
+from dynabackend.ops.movement.gathers import gather, require_positions
+from dynabackend.ops.operands import require_shape
 from dynabackend.ops.promotion import Kind, require, result_dtype, same_dtype
 from dynabackend.ops.registry import aten, lowers
 from dynabackend_codegen.ir import prims, reducers
@@ -48,8 +50,12 @@ def searchsorted(
 ) -> Tensor:
     """It probes the places that eager does, so they agree even where NaN upsets the order."""
     env, shape = ordered.env, x.shape if isinstance(x, Tensor) else ()
-    if sorter or side not in (None, "right", None if right else "left") or not ordered.ndim:
-        raise Unsupported("it has a sorter, or its arguments are invalid")
+    if side not in (None, "right", None if right else "left") or not ordered.ndim:
+        raise Unsupported("its arguments are invalid")
+    if sorter:
+        require_positions(sorter, takes_int32=False)
+        require_shape(sorter, ordered.shape)
+        ordered = gather(ordered, -1, sorter)
     *batch, length = ordered.shape
     if batch and not (len(shape) == ordered.ndim and all(map(env.equal, batch, shape))):
         raise Unsupported("the leading dims of its operands differ")

@@ -66,8 +66,11 @@ def in_order(
 ) -> tuple[Computed, Computed]:
     """Return `count` elements that `pick` takes from each sorted row, and their positions."""
     env = x.env
-    if x.ndim == 0 or not env.less(x.shape[dim], _GROUP, False):
-        raise Unsupported("its rows are missing, too long, or of a length that depends on data")
+    if x.ndim == 0:
+        copy = define(env, x.device, (), x.at)
+        return copy, define(env, x.device, (), lambda _: position(0))
+    if not env.less(x.shape[dim], _GROUP, False):
+        raise Unsupported("its rows are too long, or their length depends on data")
     results = _Results(x, dim, count, pick, strides)
     if x.element.itemsize == 8:
         order = elementwise(lambda value: ~order_of(value) if descending else order_of(value), x)
@@ -156,7 +159,7 @@ def one_of_each_row(
     if x.ndim and not x.env.at_most(1, x.shape[dim]):
         raise Unsupported("its rows are empty")
     results = in_order(x, dim, 1, pick, only_values=not context.is_wanted(1))
-    return results if keepdim else without_dim(results, dim)
+    return results if keepdim or x.ndim == 0 else without_dim(results, dim)
 
 
 def without_dim(results: tuple[Tensor, ...], dim: int) -> tuple[Tensor, ...]:

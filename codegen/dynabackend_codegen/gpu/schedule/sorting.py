@@ -44,11 +44,11 @@ from dynabackend_codegen.staging.scratch import Scratch
 from dynabackend_codegen.staging.sorting import Rows, Sorting, in_steps, row_number
 
 LONGEST_NETWORK = 32
-_LONGEST_HELD = 4096
-_RUN = 2048
-_SMALLEST_TILE = 512
-_KEYS_OF_A_THREAD = 8
-_PROBES = 64  # a search tests this many places at once, so it waits for memory only a few times
+_LONGEST_HELD = 2048
+_MOST_IN_ONE_WARP = 1024  # several warps need twice the instructions for each key
+_RUN = 512  # no tile is smaller, and Triton takes three times as long over the next size
+_KEYS_OF_A_THREAD = 16
+_PROBES = 32  # a search tests this many places at once, so it waits for memory only a few times
 _CACHES_IN_A_CHUNK = 2
 
 Planner = Callable[[Nest, SizeClass, Choices], list[Stage]]
@@ -75,8 +75,6 @@ def plan_sorting(
             own = _sort_stages(step, sizes, gpu, scratch, scope, plan)
         else:
             own = plan(step, sizes, scope)
-        if loop and any(stage.chunking for stage in own):
-            raise NotImplementedError("a chunk of rows that are sorted is divided again")
         chunking = loop and Chunking(loop.counter, loop.width or loop.step, loop.count, loop.step)
         stages += [replace(stage, chunking=chunking) if chunking else stage for stage in own]
     return stages
@@ -130,15 +128,17 @@ def _tile_stage(
         across = next((var for var in adjacent if var in grid), None)
         var = across or grid[-1]
         # Rows that lie side by side in memory are taken together, so that whole sectors are read.
-        wanted = max(_SMALLEST_TILE, min(8 * tile, _LONGEST_HELD) * bool(across)) // tile
+        wanted = max(_RUN, min(8 * tile, _LONGEST_HELD) * bool(across)) // tile
         most = min(_LONGEST_HELD // tile, power_of_two_above(sizes.ceiling(var)))
         legal = lambda: powers_of_two(1, most)
         blocks[var] = choices.take("block", max(min(wanted, most), 1), legal)
         tile *= blocks[var]
     mappings = {var: LoopMapping(MappingKind.GRID, block) for var, block in blocks.items()}
     mappings |= {var: LoopMapping(MappingKind.WHOLE, block) for var, block in held.items()}
-    usual = ceil_div(tile, _KEYS_OF_A_THREAD * gpu.arch.warp_size)
-    warps = choices.take("warps", usual, lambda: powers_of_two(ceil_div(usual, 2), usual))
+    usual = (
+        ceil_div(tile, _KEYS_OF_A_THREAD * gpu.arch.warp_size) if tile > _MOST_IN_ONE_WARP else 1
+    )
+    warps = choices.take("warps", usual, lambda: powers_of_two(usual, 4 * usual))
     return Stage(Nest(nest.stores, ()), mappings, warps, choices.prefix)
 
 
@@ -176,7 +176,7 @@ def _sort_stages(
     stores = [Store(buffers[passes % 2], row + place, ordered, (*grid, within))]
     for number in range(passes):
         source, target = buffers[(passes - number) % 2], buffers[(passes - number - 1) % 2]
-        stores.append(_merge(sorting, source, target, run << number, run))
+        stores.append(_merge(sorting, source, target, run << number, min(run, _RUN)))
     for number, store in enumerate(stores):
         scope = choices.within(f"pass{number}")
         stages.append(_tile_stage(Nest((store,), ()), store.over[:-1], sizes, gpu, scope))
