@@ -182,9 +182,16 @@ class Replay:
 
     @functools.cached_property
     def _is_traceable(self) -> bool:
-        """Tracing would drop the error of `once_differentiable`, or not know which branch drew."""
-        draws_in_body = any(has_draws(calls_in(x)) for x in self.graph.module.children())  # type: ignore[arg-type]
-        return not (draws_in_body or is_differentiable_once(self.module))
+        """Return whether tracing the repeated call gives what running it does."""
+        bodies: Any = self.graph.module.children()
+        return not (
+            is_differentiable_once(self.module)  # it would drop the error
+            or any(has_draws(calls_in(body)) for body in bodies)  # it cannot tell which will run
+            # It adds a formula for singular matrices, whose derivative is NaN at the identity.
+            or any(
+                x.target is torch.ops.aten._linalg_det.default for x in calls_in(self.graph.module)
+            )
+        )
 
     @functools.cached_property
     def _draws(self) -> bool:

@@ -81,6 +81,10 @@ def test_an_op_that_checks_for_errors_is_replayed():
     check_penalty(lambda x: torch.linalg.inv(x.sin() + 4 * torch.eye(3)), leaf(3, 3))
 
 
+def test_a_determinant_has_a_hessian_at_the_identity():
+    check_penalty(torch.linalg.det, torch.eye(3, dtype=torch.float64, requires_grad=True))
+
+
 def test_inputs_that_depend_on_each_other_count_once():
     check_penalty(lambda a, b: a.exp() * b, leaf(5), around=lambda f: lambda x: f(x, x.cos()))
 
