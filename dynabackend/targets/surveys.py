@@ -53,7 +53,8 @@ def _survey_of_cpu(host: Host, fast: frozenset[DType], precision: str) -> Survey
 
         if not (host.has_fma and _keep_to_one_thread()):
             return {}
-        dtypes = [F32, *(x for x in (F16, BF16, I8) if x in fast)]
+        dtypes = [F32, *(x for x in (F16, BF16) if x in fast)]
+        dtypes += [I8] * (I8 in fast and I8 in dot_instructions(host))  # or it is a slow loop
         with unit_loops(host) as loops:
             probes = loops | _products(dtypes, _CPU_SIDE, "cpu")
             return _least_seconds(probes | _attentions(x for x in dtypes if x.is_half), _on_cpu)

@@ -118,7 +118,7 @@ def attention(
     peak = elementwise(
         lambda m: where(m.eq(-math.inf), 0, m), reduction(reducers.MAX, [3], scores, keepdim=True)
     )
-    powers = elementwise(lambda s, m: apply(prims.EXP, s - m), scores, peak)
+    powers: Tensor = elementwise(lambda s, m: apply(prims.EXP, s - m), scores, peak)
     total = elementwise(
         lambda s: where(s.eq(0), 1, s), reduction(reducers.SUM, [3], powers, keepdim=True)
     )

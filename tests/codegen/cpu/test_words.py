@@ -125,7 +125,7 @@ def test_subnormal_factors_count_where_they_do_in_eager(fn, rows, flushes):
     x, w = torch.full((rows, 64), 2.0**-130).bfloat16(), torch.full((24, 64), 2.0**100).bfloat16()
     compiled = compile_strict(fn)
     assert compiled(x, w).unique().item() == (0 if flushes else 2.0**-24)
-    assert bool(word_dots(compiled)) == flushes
+    assert torch.equal(compiled(x, w), fn(x, w)) and bool(word_dots(compiled)) == flushes
 
 
 def test_without_its_library_eager_keeps_subnormals_and_so_do_we(monkeypatch):

@@ -133,8 +133,9 @@ class _Grouping:
 
     def at(self, value: Expr, place: Index, mask: Expr = TRUE) -> Expr:
         def masked(node: Expr) -> Expr:
-            is_load = isinstance(node, Load) and mask is not TRUE
-            return load(node.buffer, node.index, node.mask & mask) if is_load else node  # type: ignore[attr-defined]
+            return (
+                load(node.buffer, node.index, node.mask & mask) if isinstance(node, Load) else node
+            )
 
         same = {x: x for x in postorder([value]) if self.var not in x.free}
         return Rewriter({self.var: place}, masked, replaced=same).expr(value)
@@ -172,15 +173,13 @@ class _Regrouper:
         # Where a factor comes from reductions, as attention's weights do from its scores, all that
         # read those are regrouped alike. Each score is then computed once.
         self.shared: dict[Var, _Grouping] = {}
-        for node in filter(self._is_narrow, stage.nest.nodes):
-            assert isinstance(node, Reduce)
-            if (var := node.over[0]) and self._can_share(node, var):
-                self.shared[var] = self.groupings(var, terms_in_a_word(NARROW_TYPES[node.dtype]))
+        for node in filter(self._is_narrow, filter(dots.is_dot, stage.nest.nodes)):
+            if node.dtype is F32 and self._can_share(node, node.over[0]):
+                self.shared[node.over[0]] = self.groupings(node.over[0], terms_in_a_word(BF16))
 
-    def _is_narrow(self, node: Expr) -> bool:
+    def _is_narrow(self, node: Reduce) -> bool:
         return (
-            isinstance(node, Reduce)
-            and node.reducer is NARROW_DOT
+            node.reducer is NARROW_DOT
             and NARROW_TYPES[node.dtype] in self.instructions
             and not (node.fixed_order and node.dtype.is_float)
             and not (self.stage.product_lane or self.stage.outer_axis in node.over)
@@ -207,8 +206,10 @@ class _Regrouper:
         if not isinstance(node, Reduce):
             return node
         shared = self.shared.get(node.over[0]) if node.over else None
-        if self._is_narrow(node) and (grouping := shared or self._grouping(node)):
-            return grouping.completed(self._word_dot(node, grouping), node)
+        if self._is_narrow(node):
+            grouping = shared if shared and node.dtype is F32 else self._grouping(node)
+            if grouping:
+                return grouping.completed(self._word_dot(node, grouping), node)
         if node.reducer is NARROW_DOT:
             node = Reduce(DOT, node.over, node.args, node.fixed_order)
         if not (shared and _nested(node, shared.var)):
