@@ -17,6 +17,7 @@ from torch._higher_order_ops.associative_scan import associative_scan
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from benchmarks.programs import indexed, matrices
 from benchmarks.programs.recurrences import scanned
 from benchmarks.programs.registry import Program, chosen
 
@@ -347,6 +348,42 @@ def kmeans_assign(n: Extent) -> Program:
         return (c.square().sum(1) - 2 * x @ c.T).amin(1)
 
     return fn, (randn(n(262144), n(128)), randn(n(2048), n(128)))
+
+
+@workload("indexed")
+def edge_network(n: Extent) -> Program:
+    nodes, width, hidden = n(250_000), n(64), n(256)
+    weights = randn(2 * width, hidden) / 11, randn(hidden, width) / 16
+    edges = randint(nodes, (2, n(2_000_000)))
+    return indexed.edge_network(1)[0], (randn(nodes, width), *edges, *weights)
+
+
+@workload("indexed")
+def experts(n: Extent) -> Program:
+    """Eager copies a matrix for each token and expert, which here takes 4 GiB."""
+    width, hidden = n(256), n(512)
+    weights = randn(width, 8) / 16, randn(8, hidden, width) / 16, randn(8, width, hidden) / 23
+    return indexed.experts(1)[0], (randn(n(2048), width), *weights)
+
+
+@workload("indexed")
+def top_p_filter(n: Extent) -> Program:
+    return indexed.top_p_filter()[0], (randn(n(256), n(128_256)) * 3,)
+
+
+@workload("indexed")
+def small_gaussians(n: Extent) -> Program:
+    return indexed.small_gaussians(n(4_000_000))
+
+
+@workload("indexed")
+def patch_filter(n: Extent) -> Program:
+    return indexed.patch_filter()[0], (randn(n(32), n(64) // 4, 128, 128),)
+
+
+@workload("recurrent", scans=True)
+def kalman_filter(n: Extent) -> Program:
+    return matrices.kalman_filter(n(65_536), n(100))
 
 
 @workload("recurrent", scans=True)
