@@ -51,10 +51,10 @@ def gaussian_mixture(n: int = 20_011) -> Program:
 def kalman_filter(n: int = 1003, steps: int = 50, run=scanned) -> Program:
     def fn(readings, mean, spread, motion, sensor, drift, noise):
         def step(state, reading):
-            mean, spread = state[0] @ motion.T, motion @ state[1] @ motion.T + drift
-            expected = sensor @ spread @ sensor.T + noise
+            mean, spread = state[0] @ motion.t(), motion @ state[1] @ motion.t() + drift
+            expected = sensor @ spread @ sensor.t() + noise
             gain = torch.linalg.solve(expected, sensor @ spread).mT
-            mean = mean + (gain @ (reading - mean @ sensor.T)[..., None])[..., 0]
+            mean = mean + (gain @ (reading - mean @ sensor.t())[..., None])[..., 0]
             return (mean, spread - gain @ expected @ gain.mT), mean.clone()
 
         return run(step, (mean, spread), readings)
