@@ -38,12 +38,15 @@ _WRITE_NO_ELEMENTS = {"requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_
 _INDEXING = ("index", "gather", "scatter", "take", "put", "etitem", "embed", "loss", "entropy")
 # They return their operand's memory, and tracing takes it for a copy.
 _UNDECLARED_VIEWS = {"unsafe_split", "unsafe_chunk", "unsafe_split_with_sizes", "dequantize", "set"}
-_REPEATING_VIEWS = ("unfold", "as_strided", "expand", "broadcast", "meshgrid")
+_EXPANDING = ("expand", "broadcast", "meshgrid")
+_REPEATING_VIEWS = ("unfold", "as_strided", *_EXPANDING)
 _DIVIDING = ("div", "mod", "remainder")
 
 
 def screen(module: fx.GraphModule) -> None:
     """Mend the graph and its subgraphs, or raise `LeftToEager`."""
+    if _replace_idle_expansions(module.graph):
+        module.recompile()
     refuse_hazards(module.graph, calls_in(module))
     for each in [each for each in module.modules() if isinstance(each, fx.GraphModule)]:
         if _keep_unused_checks(each.graph) | _keep_floors(each.graph):
@@ -209,9 +212,30 @@ def _refuse_lost_aliases(graph: fx.Graph, calls: list[fx.Node]) -> None:
             continue
         if any(map(_may_overlap_itself, views)):
             raise LeftToEager("an update goes through a view whose elements share memory")
+        if name.startswith(_EXPANDING) and not is_input:
+            raise LeftToEager(f"tracing an update through {name} adds a difference, which rounds")
         whole = _of(node.args[:1]) if name == "unfold" else []
         if any(guard_or_false(views[0].numel() < x.numel()) for x in whole):
             raise LeftToEager("tracing an update through unfold zeroes what no window covers")
+
+
+def _replace_idle_expansions(graph: fx.Graph) -> bool:
+    """Where an update goes through an expansion that repeats nothing, index with None instead."""
+    found = False
+    for node in graph.nodes:
+        is_expansion = node.op != "placeholder" and _name(node) in (
+            "expand",
+            "expand_as",
+            "broadcast_to",
+        )
+        if is_expansion and (pair := _of([node.args[:1], node]))[1:] and _is_written_through(node):
+            added = pair[1].ndim - pair[0].ndim
+            if guard_or_false(pair[0].numel() == pair[1].numel()) and guard_or_false(
+                pair[0].numel() > 0
+            ):
+                node.op, node.target, found = "call_function", operator.getitem, True
+                node.args, node.kwargs = (node.args[0], (*[None] * added, ...)), {}
+    return found
 
 
 def _may_overlap_itself(x: Tensor) -> bool:

@@ -62,6 +62,7 @@ LEFT_TO_EAGER = {
     "assigned": (shift, RAMP),
     "transposed": (lambda x: x.add_(x.t()), RAMP.view(4, 4)),
     "expanded": (lambda x: x.expand(2, 16).add_(1), RAMP),
+    "broadcast": (lambda x: torch.broadcast_tensors(x[None], x)[1].mul_(1e-9), RAMP),
     "between windows": (lambda x: x.unfold(0, 2, 5).mul_(3), RAMP),
     "after the last window": (lambda x: x.unfold(0, 5, 5)[0].copy_(x[8:13] * 2), RAMP),
     "overlapping windows": (lambda x: x.unfold(0, 3, 1)[:, 0].add_(1), RAMP),
@@ -90,6 +91,15 @@ def test_a_graph_that_cannot_be_traced_faithfully_runs_eagerly(name):
 
 def test_an_update_through_windows_that_tile_a_tensor_is_compiled():
     check(lambda x: x.unfold(0, 4, 4)[1:].neg_() * 2, RAMP, exact=True)
+
+
+def test_an_update_through_an_expansion_that_repeats_nothing_is_compiled():
+    def fn(x, y):
+        x.expand(1, 16).mul_(1e-9)
+        y.t().expand_as(y).sub_(1)
+        return x + 1
+
+    check(fn, RAMP, (1 / RAMP).view(4, 4), exact=True)
 
 
 def as_a_graph(fn):
