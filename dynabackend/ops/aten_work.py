@@ -11,7 +11,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dynabackend.graph.values import Tensor
+import torch
+
+from dynabackend.graph.values import Stored, Tensor
 from dynabackend.ops.movement.joining import are_byte_blocks
 from dynabackend.ops.registry import ATEN_WORK, aten, overloads
 from dynabackend_codegen.ir.sizes import Size, is_static
@@ -135,6 +137,26 @@ def _pdist(result: Tensor, x: Tensor, *_: Any) -> float:
 @_prices(aten.logcumsumexp, aten._logcumsumexp)
 def _log_scan(result: Tensor, *_: Any) -> float:
     return result.estimated_numel * 2500
+
+
+@_prices(aten.sort.default, aten.sort.stable)
+def _radix_sort(result: Tensor, x: Tensor, dim: int = -1, descending: bool = False) -> float | None:
+    """Price ATen's one quick sort, which it has for a long vector of integers in rising order."""
+    has_it = (
+        "fbgemm" in torch.backends.quantized.supported_engines
+        and torch.backends.openmp.is_available()
+    )
+    is_rising = not result.origin.kwargs.get("descending", descending)
+    takes_it = x.ndim == 1 and x.element.is_int and x.estimated_numel >= 1 << 15 and is_rising
+    return x.estimated_numel * x.dtype.itemsize * 150 if has_it and takes_it else None
+
+
+@_prices(aten.topk)
+def _heap_selection(result: Tensor, x: Tensor, *_: Any) -> float | None:
+    """A heap passes over most of a long row, where values of 64 bits take us two selections."""
+    is_sparse = result.estimated_numel * 64 <= x.estimated_numel
+    is_alone = isinstance(x.base, Stored) and x.dtype.itemsize == 8
+    return x.estimated_numel * 230 if is_sparse and is_alone else None
 
 
 def _narrow_copy(result: Tensor, runs: float) -> float | None:
