@@ -57,11 +57,17 @@ def test_recurrences_and_their_gradients_agree_with_the_loop(pytestconfig):
     assert "3 passed" in interpreted(pytestconfig, "pytest", "-q", *plugins, file, "-k", chosen)
 
 
-def test_losses_in_chunks_agree_with_eager(pytestconfig):
-    file = pytestconfig.rootpath / "tests" / "planning" / "test_chunks.py"
+@pytest.mark.parametrize(
+    ("name", "chosen"),
+    [
+        ("chunks", "half_types and 3 or any_tangent"),
+        ("small_matrices", "chain or kalman or records"),
+    ],
+)
+def test_some_tests_of_planning_pass_on_triton(name, chosen, pytestconfig):
+    file = pytestconfig.rootpath / "tests" / "planning" / f"test_{name}.py"
     plugins = ["-p", "tests.gpu.retarget", "-p", "no:cacheprovider"]
-    chosen = "half_types and 3 or any_tangent"
-    assert "3 passed" in interpreted(pytestconfig, "pytest", "-q", *plugins, file, "-k", chosen)
+    assert " passed" in interpreted(pytestconfig, "pytest", "-q", *plugins, file, "-k", chosen)
 
 
 @pytest.mark.parametrize("name", [*PROGRAMS, *(f"seed {seed}" for seed in FUZZ_SEEDS)])

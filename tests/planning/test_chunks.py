@@ -197,3 +197,21 @@ def test_batched_attention_runs_in_chunks_in_both_passes():
     fn = lambda q, k, v: (q @ k.mT).softmax(-1) @ v
     args = [randn(2, n, 9, dtype=torch.float64, requires_grad=True) for n in (150, 110, 110)]
     assert loops(check(fn, *args, **budget())) == ["forward", "backward"]
+
+
+def test_a_matrix_that_needs_the_sums_of_other_rows_keeps_its_values():
+    def fn(x, y):
+        scores = x @ y.T
+        totals = scores.logsumexp(1)
+        return (scores - totals[:, None] / 2 - totals / 2).exp() @ y
+
+    check(fn, *(randn(150, 9, dtype=torch.float64) for _ in "xy"), **budget())
+
+
+def test_a_reduction_that_cannot_join_the_loop_computes_the_matrix_again():
+    def fn(x, y):
+        scores = (x @ y.T).log_softmax(1)
+        return scores @ y, scores.argmax(0), scores.sum(1)
+
+    args = (randn(150, 9, dtype=torch.float64, requires_grad=True) for _ in "xy")
+    assert "forward" in loops(check(fn, *args, **budget()))

@@ -38,7 +38,7 @@ def choose_chunks(
     tensor: Tensor, tensors: Sequence[Tensor], required: Collection[Tensor], context: Context
 ) -> Chunks | None:
     """Return the loop that takes the place of fusion by tiles, if `tensor` is a product for one."""
-    if not (found := product_of(tensor)):
+    if not (found := product_of(tensor)) or 0 in found.sizes:
         return None
     read = max(found.operands, key=lambda each: each.tensor.estimated_numel)
     factor, budget = read.tensor, context.options.memory_budget
@@ -119,8 +119,7 @@ def _options(
     if not making and any(map(rows.is_large, sources)):
         return None
     # Those that reduce a matrix but are no products, such as a loss.
-    others = [x for x in (*rows.members, *rows.totals) if x not in rows.matrices]
-    others = [x for x in others if has_long_reduction(x) and not product_of(x)]
+    others = [x for x in rows.reducing if has_long_reduction(x) and not product_of(x)]
     size = rows.factor.env.estimate
 
     def fused(each: Contraction) -> float:
@@ -140,7 +139,8 @@ def _options(
     is_masked, is_batched = _is_masked(rows), size(products[0].sizes[0]) > 1
     by_tiles *= _UNMASKED_SHARE if is_masked else 1
     trips = -(-size(rows.units) // step)
-    moved = (2 + len(products) + 3 * bool(others)) * sum(map(nbytes, rows.factors))
+    whole = sum(map(nbytes, rows.factors))
+    moved = (2 + len(products) + 3 * bool(others)) * whole
     moved += 2 * trips * sum(map(nbytes, rows.totals))
     looping = max(seconds(Work(cold_bytes=moved), machine), elements * (1 + bool(others)))
     looping += sum(map(stored, [*making, *products])) + trips * _LAUNCHES * machine.call
@@ -153,10 +153,8 @@ def _options(
         if not (is_large and (is_loss or any(x.tensor.origin.replicated for x in making))):
             return None
         options[Choice.FUSE] = "its factors are too wide for tiles"
-    elif (is_batched or not machine.matrix_units) and sum(
-        map(nbytes, rows.factors)
-    ) > budget * trips:
-        options[Choice.CHUNKS] = "its fewest rows are beyond the memory budget"
+    elif (is_batched or not machine.matrix_units) and whole > budget * trips:
+        options[Choice.CHUNKS] = "its fewest rows would not fit in the budget"
     elif max(blocks) == 1 and (is_masked or is_batched):
         options[Choice.FUSE] = min(by_tiles, looping)  # tiles stay in cache, or are skipped
     return options

@@ -49,7 +49,9 @@ class Rows:
         except Misaligned:
             return None
         self._settle(tensors)
-        return self
+        # A member may have been taken for an operand by those that came before it.
+        cuts = {x: [x.over[dim] for dim in dims] for x, dims in self.members.items()} | self.totals
+        return None if any(self._sources(*each) is None for each in cuts.items()) else self
 
     @property
     def operands(self) -> list[Tensor]:
@@ -57,12 +59,14 @@ class Rows:
         return [x for x in dict.fromkeys(reads) if x not in self.members]
 
     @property
+    def reducing(self) -> list[Computed]:
+        """The members and totals that are smaller than the matrices."""
+        return [x for x in (*self.members, *self.totals) if x not in self.matrices]
+
+    @property
     def products(self) -> list[Contraction]:
         """The products that have one of the matrices as a factor."""
-        found = map(
-            product_of, (x for x in (*self.members, *self.totals) if x not in self.matrices)
-        )
-        return [x for x in found if x]
+        return [*filter(None, map(product_of, self.reducing))]
 
     @property
     def factors(self) -> list[Computed]:
@@ -73,14 +77,11 @@ class Rows:
         """Return how many of these rows a unit has. A slice may lack the last few units."""
         count = product(extents)
         lacking = normal(self.units - count)
-        is_shorter = type(lacking) is int and 0 < lacking * GROWTH < self._estimate(count)
+        is_shorter = type(lacking) is int and 0 < lacking * GROWTH < self.factor.env.estimate(count)
         return 1 if is_shorter else exact_quotient(count, self.units)
 
     def is_large(self, tensor: Tensor) -> bool:
         return tensor.estimated_numel * GROWTH > self.factor.estimated_numel
-
-    def _estimate(self, size: Size) -> int:
-        return self.factor.env.estimate(size)
 
     def _add_matrix(self, first: Computed, dims: Dims) -> None:
         pending, added = [(first, dims)], []
@@ -101,9 +102,13 @@ class Rows:
                 self.costly.add(tensor)
 
     def _can_copy(self, tensor: Tensor) -> bool:
-        is_plain = type(tensor) is Computed and tensor.origin.epoch == self.factor.origin.epoch
-        is_plain &= not any(var.limit for x in getattr(tensor, "reductions", ()) for var in x.over)
-        return is_plain and LIBRARY_OPS.get(tensor.origin.op, "matrix_library") == "matrix_library"
+        if type(tensor) is not Computed or tensor.table or tensor.ranks:
+            return False
+        return (
+            tensor.origin.epoch == self.factor.origin.epoch
+            and LIBRARY_OPS.get(tensor.origin.op, "matrix_library") == "matrix_library"
+            and not any(var.limit for node in tensor.reductions for var in node.over)
+        )
 
     def _is_matrix(self, tensor: Tensor) -> bool:
         """Return whether a source is made in the loop. A product must outgrow its factors."""
@@ -118,9 +123,8 @@ class Rows:
         if not rows or (scale := self.scale(extents)) is None:
             return None
         unit = Var(self.units)
-        placed = dict(
-            zip(rows, unflatten(unit.index * scale + Var(scale).index, extents), strict=True)
-        )
+        row = unit.index * scale + Var(scale).index
+        placed = dict(zip(rows, unflatten(row, extents), strict=True))
         is_whole = normal(self.units * scale) == product(extents)
         found = []
         for read in tensor.reads:
@@ -160,12 +164,12 @@ class Rows:
         is_product = tensor.origin.op in PRODUCTS
         is_large = self.is_large(tensor) and not is_product
         is_direct = any(read.tensor in self.matrices for read in reads)
-        can_join = isinstance(tensor, Computed) and self._can_copy(tensor)
-        if can_join and not (is_large and tensor in self.required):
-            assert isinstance(tensor, Computed)
-            if (is_direct or not product_of(tensor)) and self._join(tensor, reads[0], is_large):
-                return
-        if is_large and is_direct:
+        is_free = self._can_copy(tensor) and not (is_large and tensor in self.required)
+        is_free &= is_direct or not product_of(tensor)
+        has_joined = (
+            is_free and isinstance(tensor, Computed) and self._join(tensor, reads[0], is_large)
+        )
+        if is_large and is_direct and not has_joined:
             raise Misaligned
 
     def _join(self, tensor: Computed, read: Read, is_large: bool) -> bool:
@@ -193,12 +197,9 @@ class Rows:
 
     def _settle(self, tensors: Sequence[Tensor]) -> None:
         """Leave out what may as well follow the loop, and find what must be read after it."""
-        inside = set(ancestors(self.matrices, self.members))
-        for tensor in sorted(self.members, key=lambda each: each.serial):
-            sources = {read.tensor for read in tensor.reads}
-            if tensor.origin.op in PRODUCTS or not sources.isdisjoint(self.matrices):
-                inside.update(ancestors([tensor], self.members))
-        inside.update(ancestors(self.totals, self.members))
+        ends = [x for x in self.members if x.origin.op in PRODUCTS]
+        ends += [x for x in self.members if any(read.tensor in self.matrices for read in x.reads)]
+        inside = set(ancestors([*ends, *self.matrices, *self.totals], self.members))
         self.members = {x: dims for x, dims in self.members.items() if x in inside}
         # What the operands are made from keeps its own formula, since it comes before the loop.
         before = set(ancestors(self.operands))
@@ -206,11 +207,9 @@ class Rows:
         others = (x for x in tensors if x not in self.members and x not in self.totals)
         read = {each.tensor for x in others for each in getattr(x, "reads", ())}
         wanted = [x for x in self.members if x in read or x in self.required]
-        self.results = [x for x in wanted if x not in self.matrices and x not in before]
-        outside = before.union(ancestors(x for x in wanted if x in self.matrices))
-        self.is_repeated = any(
-            x.reductions and x in outside for x in self.members if x in self.matrices
-        )
+        before.update(ancestors(x for x in wanted if x in self.matrices))  # these are made twice
+        self.results = [x for x in wanted if x not in before]
+        self.is_repeated = any(x.reductions for x in self.members if x in self.matrices & before)
         needed = set(ancestors([*self.results, *self.totals], self.members))
         self.members = {x: dims for x, dims in self.members.items() if x in needed}
         self.matrices &= needed
