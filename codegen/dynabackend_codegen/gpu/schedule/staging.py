@@ -67,6 +67,7 @@ from dynabackend_codegen.staging.scratch import Scratch, spanned
 from dynabackend_codegen.staging.skipping import skip_masked
 
 _WORTH_SKIPPING = 8192  # times the serial work, since tensor cores get through terms so fast
+_REUSE_OF_PAIRS = 256
 _SHORTEST_SCAN_CHUNK = 2048
 _TEST_WARPS = 8  # the stages that prepare for skipping all have these, so that they share launches
 # The choices that are worth timing, the weightiest first.
@@ -203,8 +204,12 @@ class _Planner:
     def _with_skipping(self, stage: Stage, choices: Choices) -> list[Stage]:
         """Return the stages that test whether masked blocks can be skipped, and one that does."""
         bounds = find_bounds(stage, self._sizes)
-        pays = self._work(stage.nest.stores) > self._gpu.machine.serial_points * _WORTH_SKIPPING
+        work = self._work(stage.nest.stores)
+        pays = work > self._gpu.machine.serial_points * _WORTH_SKIPPING
         if not (bounds and choices.flag("skip", pays)):
+            # A loop over pairs waits for no memory, so its masks count much sooner.
+            loaded = sum(self._sizes.points(x.free) for x in stage.nodes if isinstance(x, Load))
+            pays |= work > _REUSE_OF_PAIRS * max(loaded, self._gpu.machine.serial_points)
             full = before_last_block(stage, self._sizes)
             if full and can_reorder(stage, full.var) and choices.flag("interior", pays):
                 stage = replace(stage, interior=full)
