@@ -13,6 +13,13 @@ def _trained(program: Program) -> Program:
     return fn, tuple(x.requires_grad_(x.is_floating_point()) for x in args)
 
 
+def _grouped(x, weights, ends):
+    if x.dtype is torch.float64:  # that of the run which checks the others, and which the op lacks
+        runs = x.tensor_split(ends[:-1].tolist())
+        return torch.cat([run @ weight for run, weight in zip(runs, weights, strict=True)])
+    return torch._grouped_mm(x, weights, ends)
+
+
 @workload("routed")
 def adapters(n: int = 1000) -> Program:
     def fn(x, adapter, down, up):
@@ -34,8 +41,8 @@ def relational_graph(n: int = 30_000) -> Program:
 @workload("routed")
 def sorted_experts(n: int = 1024) -> Program:
     def fn(x, ends, gate_up, down):
-        gate, up = torch._grouped_mm(x, gate_up.mT, ends).chunk(2, -1)
-        return torch._grouped_mm(F.silu(gate) * up, down.mT, ends)
+        gate, up = _grouped(x, gate_up.mT, ends).chunk(2, -1)
+        return _grouped(F.silu(gate) * up, down.mT, ends)
 
     ends = randint(32, (n,)).bincount(minlength=32).cumsum(0).int()
     weights = randn(32, 384, 256) / 16, randn(32, 256, 192) / 14

@@ -156,12 +156,13 @@ def _survey(graph: Graph, found: Analysis) -> None:
         for read in tensor.reads if isinstance(tensor, FromMemory) else ():
             required.setdefault(read.tensor, "a product over groups of rows reads it from memory")
     found.required, found.tensors = required, sorted(live, key=lambda tensor: tensor.serial)
-    packed = found.unpacked & live
+    packed = found.unpacked & live  # with all that is computed on the way to them
     for tensor in filter(packed.__contains__, reversed(found.tensors)):
-        for source in (x.tensor for x in getattr(tensor, "reads", ()) if x.tensor not in required):
+        for source in {x.tensor for x in getattr(tensor, "reads", ())} - found.gemms:
             if isinstance(source, Computed) and source.reductions:
-                required[source] = "a tiled product takes no other reduction"
-            packed.update([source] * (source not in required))
+                required.setdefault(source, "a tiled product takes no other reduction")
+            elif source not in required:
+                packed.add(source)
 
 
 def _call_libraries(decisions: Sequence[Decision]) -> bool:

@@ -14,7 +14,7 @@ from dynabackend.graph.graph import Node
 from dynabackend.graph.values import Assembled, Computed, Read, Stored, Tensor, Write
 from dynabackend.ops.build import define, indices_of
 from dynabackend.ops.movement.determinism import must_not_race
-from dynabackend.ops.movement.groups import FromMemory, Groups, chunk_length, dot_of
+from dynabackend.ops.movement.groups import FromMemory, Groups, chunk_length
 from dynabackend.ops.products.gathered import (
     Gathered,
     Inliner,
@@ -24,8 +24,9 @@ from dynabackend.ops.products.gathered import (
     is_gather,
     scattered_products,
 )
-from dynabackend.ops.registry import Context
-from dynabackend.planning.costs import points
+from dynabackend.ops.products.grouped import library_dot
+from dynabackend.ops.registry import LIBRARY_OPS, Context
+from dynabackend.planning.costs import SHORT_EXTENT, points
 from dynabackend.planning.decision import Choice, Decision, decide
 from dynabackend.planning.packing import placed_before
 from dynabackend.planning.routes import PACKING
@@ -40,7 +41,7 @@ from dynabackend_codegen.ir.traversal import Rewriter, postorder
 
 _SORTING_LAUNCHES = 3  # there are twice as many, but a layer's products share them
 # In simple vector instructions, for each multiply-add of a row that shares no load with another:
-_UNSHARED_READ, _UNSHARED_UPDATE = 3, 6
+_UNSHARED_READ, _UNSHARED_UPDATE = 1, 6
 _ROW_OVERHEAD = 400  # and for each row that is sorted and found again
 
 
@@ -111,7 +112,9 @@ class _Grouper:
         passing = lambda times: Work(passes=((times / groups, groups * size * dtype.itemsize),))
         sorting = rows * (groups + chunk_length(groups) + _ROW_OVERHEAD) + groups**2
         grouped = Work(sorting + visits * size * PACKING, _SORTING_LAUNCHES) + passing(visits)
-        grouped += multiplying(rows * size, dtype)
+        grouped += multiplying(
+            max(rows, visits * SHORT_EXTENT) * size, dtype
+        )  # a tile has several rows
         options: dict[Choice, float | str] = {
             Choice.INLINE: seconds(plain + passing(uses) + Work(rows * size), machine),
             Choice.GROUPED: seconds(grouped, machine),
@@ -142,7 +145,7 @@ class _Grouper:
         new = Rewriter(_digits(rows, row) | _digits(found.group, group))
         terms = tuple(var for var in total.over if var not in rows)
         factors = tuple(map(new.expr, total.args))
-        value = dot_of(terms, factors, machine, tensor.origin.replicated)
+        value = self._dot(tensor, found, terms, factors)
         batch = [var for var in found.others if var in total.args[0].free]
         loops = (tile, *batch, step, *(var for var in found.others if var not in batch))
         if len(terms) == len(total.over):
@@ -171,13 +174,21 @@ class _Grouper:
                 value = FromMemory(self._env, tensor.type, [Write(loops, at, value)]).at(at)
             rows = [*found.rows, *total.over]
 
-            def factors(row: Index) -> tuple[Expr, ...]:
-                return tuple(map(Rewriter(_digits(rows, row)).expr, total.args))
+            def part(step: Var, row: Index) -> Expr:
+                factors = tuple(map(Rewriter(_digits(rows, row)).expr, total.args))
+                return self._dot(tensor, found, (step,), factors)
 
-            value += self._groups(tensor, found, rows).dot(
-                group.index, found.others, factors, machine
-            )
+            groups = self._groups(tensor, found, rows)
+            value += groups.summed(group.index, found.others, part, machine)
         self._finish(tensor, Write(loops, at, value), found)
+
+    def _dot(
+        self, tensor: Tensor, found: Gathered, over: tuple[Var, ...], factors: tuple[Expr, ...]
+    ) -> Expr:
+        node = tensor.origin
+        if node.replicated or not any(x.op in LIBRARY_OPS for x in (node, *found.nodes)):
+            return Reduce(reducers.DOT, over, factors, node.replicated)
+        return library_dot(over, factors, self._context.machine(tensor.device))
 
     def _finish(self, tensor: Tensor, write: Write, found: Gathered) -> None:
         """Have a write define the tensor, or the last of the elementwise ops that alone use it."""

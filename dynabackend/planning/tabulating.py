@@ -31,7 +31,7 @@ _FEWEST_PICKS = 2  # for each row of a table
 
 
 def tabulate_products(tensors: Sequence[Tensor], context: Context) -> list[Decision]:
-    gathered, decisions = gathers(tensors), []
+    gathered, decisions = gathers(tensors), list[Decision]()
     for found in filter(None, map(Contraction.of, tensors)):
         tensor, total = found.tensor, found.total
         is_plain = LIBRARY_OPS.get(tensor.origin.op) == "matrix_library" and len(total.over) == 1

@@ -103,6 +103,11 @@ class Nest:
         return {each for var in self.variables if var.values for each in var.free}
 
     @cached_property
+    def counters(self) -> frozenset[Var]:
+        """The variables that those limits depend on, whose loops must therefore be outermost."""
+        return frozenset(each for var in self.ragged for each in var.free - {var})
+
+    @cached_property
     def accesses(self) -> list[tuple[Buffer, Index]]:
         loads = [(node.buffer, node.index) for node in self.nodes if isinstance(node, Load)]
         return loads + [(store.buffer, store.index) for store in self.stores]

@@ -15,11 +15,21 @@ from dynabackend.shapes.layout import contiguous_strides
 from dynabackend.shapes.types import TORCH_DTYPES, TensorType
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.ir import prims, reducers
-from dynabackend_codegen.ir.dots import NARROW_DOT
-from dynabackend_codegen.ir.dtypes import BF16, I32, I64
-from dynabackend_codegen.ir.expr import Apply, Expr, Reduce, Scan, apply, less, position, where
+from dynabackend_codegen.ir.dtypes import I32, I64
+from dynabackend_codegen.ir.expr import (
+    Expr,
+    Fault,
+    Reduce,
+    Scan,
+    apply,
+    check,
+    less,
+    position,
+    where,
+)
 from dynabackend_codegen.ir.index import Index, Var
 from dynabackend_codegen.ir.sizes import Size, is_static, normal, product
+from dynabackend_codegen.ir.state import Reducer
 
 _SHORTEST_CHUNK = 64  # a row finds its place by comparing its key with those of its chunk
 _FEWEST_TILE_ROWS = 16
@@ -27,6 +37,7 @@ _MOST_TILE_ROWS, _MOST_ROWS_ON_MATRIX_UNITS = 256, 128
 _FEWEST_PARTIAL_ROWS = 256  # beside so many terms, storing a partial sum costs little
 _TASK_RESULTS = 128 * 128
 _TASKS = 64
+_FALLING = Fault(RuntimeError, "the offsets of groups must not be negative or decrease")
 
 
 class FromMemory(Assembled):
@@ -58,13 +69,16 @@ class Groups:
 
     @staticmethod
     def ending_at(ends: Tensor, rows: Size) -> Groups:
-        """Return the runs of rows that end before each of `ends`, which need not be valid."""
+        """Return the runs of rows that end before each of `ends`, or at the last row."""
         (count,) = ends.shape
 
         def edge(at: list[Index]) -> Expr:
-            end = ends.at([clamped(at[0] - 1, count)]).to(I64)
-            end = apply(prims.MIN, apply(prims.MAX, end, 0), position(rows))
-            return Scan(reducers.MAX, *at[0].free, where(less(at[0], 1), 0, end))
+            start, end = (
+                where(less(at[0], n), 0, ends.at([clamped(at[0] - n, count)]).to(I64))
+                for n in (2, 1)
+            )
+            end = check(apply(prims.MIN, end, position(rows)), start <= end, _FALLING)
+            return _running(reducers.MAX, at, end)  # which is safe even if the check fails
 
         return Groups(count, rows, _table(ends, [count + 1], edge), 1, None)
 
@@ -81,7 +95,7 @@ class Groups:
 
         def start(at: list[Index]) -> Expr:
             own = counts.at([at[0] // chunks, at[0] % chunks]).to(I64)
-            return Scan(reducers.SUM, *at[0].free, own) - own
+            return _running(reducers.SUM, at, own) - own
 
         in_chunk = lambda at: matches(position(at[0]).to(I32), at[1], rows)
         counts = _table(keys, [count + 1, chunks], in_chunk)
@@ -102,27 +116,29 @@ class Groups:
         usual = 1 << (3 * size(self.rows) // (2 * size(self.count))).bit_length()
         return self._tiles(min(max(usual, _FEWEST_TILE_ROWS), most))
 
-    def dot(
+    def summed(
         self,
         group: Index,
         over: Sequence[Var],
-        factors: Callable[[Index], tuple[Expr, ...]],
+        total: Callable[[Var, Index], Expr],
         machine: Machine,
     ) -> Expr:
-        """Return the sum over a group's rows of a product, whose other variables are `over`."""
+        """Return a sum over a group's rows, with `over` as its other variables.
+
+        `total` builds such a sum from a loop over some rows, and the row that it is at.
+        """
         env, shape = self._edges.env, [var.extent for var in over]
         tasks = -(-env.estimate(product(shape)) // _TASK_RESULTS)
         wanted = max(_TASKS, 4 * machine.processors) // tasks
-        height = max(
-            1 << (env.estimate(self.rows) // max(wanted, 1)).bit_length(), _FEWEST_PARTIAL_ROWS
-        )
+        share = env.estimate(self.rows) // max(wanted, 1)
+        height = max(1 << share.bit_length(), _FEWEST_PARTIAL_ROWS)
         if env.estimate(self.count) >= wanted or env.estimate(self.rows) < 4 * height:
             step, row = self._steps(self.rows, self._edge(group), self._edge(group + 1))
-            return Reduce(reducers.DOT, (step,), factors(row), False)
+            return total(step, row)
         # The results are too few to share out, so each tile of rows has its own.
         tile, step, _, row = self._tiles(height)
-        total, loops = Reduce(reducers.DOT, (step,), factors(row), False), (tile, *over)
-        write = Write(loops, tuple(indices_of(loops)), total)
+        loops = (tile, *over)
+        write = Write(loops, tuple(indices_of(loops)), total(step, row))
         partials = FromMemory.of(env, self._edges.device, [tile.extent, *shape], write)
         first, stop = (self._tables[height][0].at([n]) for n in (group, group + 1))
         own, number = _span(tile.extent, first, stop)
@@ -142,7 +158,7 @@ class Groups:
 
         def first_tile(at: list[Index]) -> Expr:
             rows = self._edge(at[0]) - self._edge(clamped(at[0] - 1, count))
-            return Scan(reducers.SUM, *at[0].free, (rows + (height - 1)) >> height.bit_length() - 1)
+            return _running(reducers.SUM, at, (rows + (height - 1)) >> height.bit_length() - 1)
 
         def group_of(at: list[Index]) -> Expr:
             each = Var(count)
@@ -159,15 +175,6 @@ class Groups:
         return Tiles(tile, step, group, row)
 
 
-def dot_of(
-    over: tuple[Var, ...], factors: tuple[Expr, ...], machine: Machine, is_fixed: bool = False
-) -> Reduce:
-    """Return a sum of products, which may take the host's instructions for bfloat16."""
-    is_narrow = all(isinstance(x, Apply) and x.operands[0].dtype is BF16 for x in factors)
-    is_narrow &= len(over) == 1 and not is_fixed and bool(machine.products(BF16).dots)
-    return Reduce(NARROW_DOT if is_narrow else reducers.DOT, over, factors, is_fixed)
-
-
 def chunk_length(groups: int) -> int:
     """Return the rows in a chunk, such that the table of counts is no larger than a few keys'."""
     return max(1 << (groups // 4).bit_length(), _SHORTEST_CHUNK)
@@ -179,6 +186,11 @@ def _span(most: Size, start: Expr, stop: Expr, end: Size | None = None) -> tuple
     # A variable of one step would be taken for the constant 0, whatever its limit.
     step = Var(2 if most == 1 else most, limit=(stop - start).as_index(end + 1))
     return step, start.as_index(end + 1) + step.index
+
+
+def _running(reducer: Reducer, at: list[Index], value: Expr) -> Expr:
+    (along,) = at[0].free
+    return Scan(reducer, along, value)
 
 
 def _count(over: Var, condition: Expr) -> Expr:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from dynabackend.graph.graph import Node
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor
@@ -149,7 +149,7 @@ def scattered_products(tensor: Tensor, epoch: int) -> Gathered | None:
     writes, inliner = tensor.writes if isinstance(tensor, Assembled) else (), Inliner(epoch)
     if [write.mode for write in writes] != [StoreMode.ONCE, StoreMode.ADD]:
         return None
-    value, is_live = writes[1].value, TRUE
+    value, is_live = writes[1].value, cast(Expr, TRUE)
     match inliner.once(value, is_copy):
         case Apply(prims.SELECT, (condition, term, Const(value=0))):
             value, is_live = term, condition

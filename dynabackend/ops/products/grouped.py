@@ -8,15 +8,26 @@ from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor, Write
 from dynabackend.ops.build import converted, indices_of, variables, widen
 from dynabackend.ops.movement import views
-from dynabackend.ops.movement.groups import FromMemory, Groups, dot_of
+from dynabackend.ops.movement.groups import FromMemory, Groups
 from dynabackend.ops.operands import require_shape
 from dynabackend.ops.products.contractions import product
 from dynabackend.ops.promotion import Kind, require, same_dtype
 from dynabackend.ops.registry import Context, aten, lowers
-from dynabackend_codegen.ir.expr import Expr
+from dynabackend_codegen.cost.machine import Machine
+from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.dots import NARROW_DOT
+from dynabackend_codegen.ir.dtypes import BF16
+from dynabackend_codegen.ir.expr import Apply, Expr, Reduce
 from dynabackend_codegen.ir.index import Index, Var
 
 _ROW_ALIGNMENT = 16  # in bytes
+
+
+def library_dot(over: tuple[Var, ...], factors: tuple[Expr, ...], machine: Machine) -> Reduce:
+    """Return a sum of products that may drop subnormal bfloat16 values, as eager's library does."""
+    is_narrow = all(isinstance(x, Apply) and x.operands[0].dtype is BF16 for x in factors)
+    is_narrow &= len(over) == 1 and bool(machine.products(BF16).dots)
+    return Reduce(NARROW_DOT if is_narrow else reducers.DOT, over, factors, False)
 
 
 @lowers(aten._grouped_mm.default, context=True)
@@ -50,8 +61,8 @@ def grouped_mm(
     if ranks == (2, 2):
         shape = [offs.shape[0], a.shape[0], b.shape[1]]
         group, row, column = at = indices_of(loops := variables(shape))
-        terms = lambda term: factors(row, term, column)
-        total = Groups.ending_at(offs, length).dot(group, loops[1:], terms, machine)
+        terms = lambda step, term: library_dot((step,), factors(row, term, column), machine)
+        total = Groups.ending_at(offs, length).summed(group, loops[1:], terms, machine)
     else:
         shape, side = [a.shape[-2], b.shape[-1]], ranks.index(2)
         tile, step, group, place = Groups.ending_at(offs, shape[side]).tiles(machine)
@@ -59,5 +70,5 @@ def grouped_mm(
         loops = [tile, *views.replaced([other, other], side, step)]
         row, column = at = views.replaced([other.index] * 2, side, place)
         over = (term,) * (length != 1)
-        total = dot_of(over, factors(row, term.index, column, group), machine)
+        total = library_dot(over, factors(row, term.index, column, group), machine)
     return FromMemory.of(env, a.device, shape, Write(tuple(loops), tuple(at), total.to(a.element)))

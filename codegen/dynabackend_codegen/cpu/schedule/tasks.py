@@ -109,7 +109,9 @@ class _TaskFinder:
         var = contiguous_variable(loads[0].index) if loads else None
         if var is None or var in self.stage.blocks or self.sizes.extent(var) < self.mapping.width:
             return None
-        return var if all(node.index.stride(var) in (0, 1) for node in loads) else None
+        # A vector that all rows share may be gathered.
+        matrices = (node for node in loads if node.free != {var} or node is loads[0])
+        return var if all(node.index.stride(var) in (0, 1) for node in matrices) else None
 
     def _looped(self, variables: frozenset[Var]) -> frozenset[Var]:
         return variables.difference(self.mapping.unrolled)
@@ -179,7 +181,7 @@ class _TaskFinder:
         elif not (store.colliding or self.stage.product_lane):
             inner.sort(
                 key=lambda var: (
-                    not any(var in other.free - {other} for other in self.stage.nest.ragged),
+                    var not in self.stage.nest.counters,
                     var is not outer_axis,
                     var not in self.stage.blocks,
                     not (var in mapping.lanes and var in mapping.tiles),
