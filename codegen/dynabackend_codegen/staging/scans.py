@@ -7,6 +7,7 @@ from dataclasses import replace
 from dynabackend_codegen.ir.expr import Expr, Reduce, Scan, less, where
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Nest, Store
+from dynabackend_codegen.ir.reducers import SUM
 from dynabackend_codegen.ir.state import identity
 from dynabackend_codegen.ir.traversal import Rewriter
 from dynabackend_codegen.staging.partials import in_blocks
@@ -19,6 +20,17 @@ def scanned_variable(nest: Nest) -> Var | None:
     along = {node.along if isinstance(node, Scan) else None for node in loops}
     var = along.pop() if len(along) == 1 and not nest.updated_in_place else None
     return var if all(var in store.over for store in nest.stores) else None
+
+
+def can_regroup(nest: Nest) -> bool:
+    """Return whether regrouping the terms of its scans would not show, as an overflow might."""
+    stored = nest.stores[0].buffer.dtype.itemsize
+    return all(
+        not (x.reducer.rounds and x.dtype.is_float)
+        or (x.reducer is SUM and x.dtype.itemsize > stored)
+        for x in nest.nodes
+        if isinstance(x, Scan)
+    )
 
 
 def in_chunks(nest: Nest, along: Var, length: int, scratch: Scratch) -> tuple[Nest, Nest]:
