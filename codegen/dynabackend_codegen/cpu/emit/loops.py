@@ -328,13 +328,23 @@ class Emitter:
                 self._store(store)
 
     def _scan(self, task: Task, node: Scan) -> None:
-        step = node.reducer.flat((node.dtype,)).step
+        row, builder = node.reducer.flat((node.dtype,)), self.builder
+        lanes = self.mapping.width if node.along in self.mapping.lanes else 1
+        combine = lambda *operands: self.tools.instructions.evaluate(row.step, operands)[0]
+        neutral = constant(identity(node.reducer, node.dtype).value, node.dtype, lanes)
         for kept, variable in self.scans[task]:
             total = variable.get()
             for point in ({**kept, **step} for step in self.axes.points([node.along])):
-                operands = total, self.values.at(node.arg, point)
-                (total,) = self.tools.instructions.evaluate(step, operands)
+                terms = self.values.at(node.arg, point)
+                # In ever longer runs of lanes, the upper half takes in the lower half's last total.
+                # Unlike a scan by shifts, this never lets a sum of nonnegative terms fall.
+                for half in (1 << n for n in range(lanes.bit_length() - 1)):
+                    lasts = [n - n % half - 1 if n & half else lanes for n in range(lanes)]
+                    terms = builder.splat(terms, lanes)
+                    terms = combine(builder.shuffle(terms, neutral, lasts), terms)
+                total = combine(total, terms)
                 self.values.define(node, point, total)
+                total = builder.shuffle(total, total, [lanes - 1] * lanes) if lanes > 1 else total
             variable.set(total)
         self._keep(task)
 
