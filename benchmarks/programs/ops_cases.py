@@ -172,7 +172,8 @@ def _foreach(names: str, lists: int) -> None:
     def arguments(t: Operands) -> list[Any]:
         return [[t(t.rows // 4, t.columns, low=0.1) for _ in range(4)] for _ in range(lists)]
 
-    case(" ".join(f"_foreach_{name}" for name in names.split()), arguments)
+    ops = (f"_foreach_{name}" for name in names.split())
+    case(" ".join(op for op in ops if hasattr(aten, op)), arguments)  # torch 2.11 lacks some
 
 
 _foreach(f"{_ANY} {_POSITIVE} asin acos clone zero max norm", 1)
@@ -225,6 +226,16 @@ case("_unsafe_view", lambda t: [t.vector, t.shape])
 case("reshape", lambda t: [t.x, [-1]])
 case("narrow_copy", lambda t: [t.x, 1, 2, t.channels - 4])
 gradients("slice select diagonal unfold")
+case("im2col", lambda t: [t.image(2, 2), [3, 3], [1, 1], [1, 1], [1, 1]])
+case("im2col:patches", lambda t: [t.x, [4, 4], [1, 1], [0, 0], [4, 4]])
+case(
+    "col2im",
+    lambda t: [t(t.shape[0], 72, t.side**2), [t.side] * 2, [3, 3], [1, 1], [1, 1], [1, 1]],
+)
+case(
+    "col2im:patches",
+    lambda t: [t.image(2, 4).flatten(2), [t.side] * 2, [4, 4], [1, 1], [0, 0], [4, 4]],
+)
 
 # Ops that move elements.
 case("cat stack", lambda t: [[t.x, t.x], 1])
@@ -272,12 +283,20 @@ for _label, _dim in (("", 1), (":columns", 0)):
         lambda t, dim=_dim: [t(t.rows, t.columns, low=0.99, high=1.01), dim],
     )
     case(f"topk{_label} kthvalue{_label}", lambda t, dim=_dim: [t.matrix, 5, dim])
+    case(f"sort{_label}", lambda t: [t.matrix], stable=True, dim=_dim)
+    case(f"median{_label} nanmedian{_label}", lambda t, dim=_dim: [t.matrix, dim])
     case(f"any{_label} all{_label}", lambda t, dim=_dim: [t.matrix > 3, dim])
     case(f"linalg_vector_norm{_label} norm{_label}", lambda t, dim=_dim: [t.matrix, 2, [dim]])
     case(f"_softmax{_label} _log_softmax{_label}", lambda t, dim=_dim: [t.matrix, dim, False])
     gradient_case(f"_softmax_backward_data{_label}", f"_softmax{_label}")
     gradient_case(f"_log_softmax_backward_data{_label}", f"_log_softmax{_label}")
 case("sum:all max:all argmax:all var:all aminmax", lambda t: [t.x])
+case("sort:all", lambda t: [t.vector], stable=True)
+case("sort:short", lambda t: [t(t.count // 16, 16)], stable=True)
+case("sort:integers", lambda t: [t.integers(t.count, t.count)], stable=True)
+case("median:all", lambda t: [t.x])
+case("searchsorted", lambda t: [t.matrix.sort().values, t.matrix])
+case("bucketize", lambda t: [t.x, t.row.sort().values])
 case("trace", lambda t: [t.square])
 case("_safe_softmax", lambda t: [t.x, -1])
 case("dist", lambda t: [t.x, t.x])
@@ -364,6 +383,25 @@ case("grid_sampler_2d", lambda t: [t.x, t(t.shape[0], t.side, t.side, 2, low=-1)
 case("grid_sampler_3d", lambda t: [t.image(3), t(t.shape[0], 8, 8, 8, 3, low=-1), 0, 0, False])
 
 
+# Batches of small matrices.
+def _definite(t: Operands) -> Tensor:
+    roots = torch.randn(t.count // 64, 4, 4)
+    return t.arranged((roots @ roots.mT + torch.eye(4)).to(t.dtype))
+
+
+def _sides(t: Operands) -> Tensor:
+    return t(t.count // 64, 4, 2)
+
+
+case("_linalg_det _linalg_slogdet linalg_inv_ex linalg_cholesky_ex", lambda t: [_definite(t)])
+case("linalg_lu linalg_lu_factor_ex", lambda t: [_definite(t)])
+case("_linalg_solve_ex", lambda t: [_definite(t), _sides(t)])
+case("cholesky_solve", lambda t: [_sides(t), _definite(t).tril()])
+case("linalg_solve_triangular", lambda t: [_definite(t), _sides(t)], upper=False)
+case("linalg_lu_solve", lambda t: [*torch.linalg.lu_factor(_definite(t)), _sides(t)])
+case("lu_unpack", lambda t: [*torch.linalg.lu_factor(_definite(t))])
+
+
 # Products.
 def _bytes(t: Operands, rows: int) -> Tensor:
     return t.integers(127, rows, t.columns, dtype=torch.int8)
@@ -373,6 +411,10 @@ case("mm", lambda t: [t(t.rows // 4, t.columns), t.square])
 case("addmm", lambda t: [t.row, t(t.rows // 4, t.columns), t.square])
 case("_int_mm", lambda t: [_bytes(t, t.rows // 4), _bytes(t, t.columns)])
 case("_weight_int8pack_mm", lambda t: [t(16, t.columns), _bytes(t, t.rows), t(t.rows)])
+case(
+    "_grouped_mm",
+    lambda t: [t(256, t.columns), t(8, t.columns, 256), torch.arange(32, 257, 32).int()],
+)
 case("bmm", lambda t: [t.x.flatten(0, 1), t.x.flatten(0, 1)])
 case("baddbmm", lambda t: [t.x.flatten(0, 1) for _ in range(3)])
 case("mv", lambda t: [t.matrix, t.row])
