@@ -75,7 +75,6 @@ def trace(
         aot.tracing(aot.TracingContext(examples.mode)),
         _without_error_logs(),
         aot.keeping_random_draws(),
-        aot.keeping_linalg_checks(),
         keeping_python_arithmetic(),
         python_kernels(tracing_kernels(inputs)),
     ):
