@@ -261,7 +261,8 @@ class Reduce(Expr):
         self.flat = self.reducer.flat(tuple(arg.dtype for arg in self.args))
         self.initial = self.flat.initial
         self.shares_state = self.pick > 0 or self.flat.result_count > 1
-        self._describe(self.flat.empty[self.pick].dtype, self.args)
+        limits = tuple(value for var in self.over for value in var.values)
+        self._describe(self.flat.empty[self.pick].dtype, self.args + limits)
         self.free = self.free.union(*(var.free for var in self.over)).difference(self.over)
 
     def rebuild(self, new: Mapper) -> Expr:
