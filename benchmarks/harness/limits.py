@@ -1,5 +1,7 @@
 """Sets the hardware's limit beside the time of each workload that is mostly linear layers."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ from benchmarks.workloads import WORKLOADS, Program
 from dynabackend.shapes.types import KERNEL_DTYPES
 from dynabackend.targets.surveys import survey_of_cpu
 from dynabackend_codegen.cpu.host import native_host
-from dynabackend_codegen.cpu.units import WHOLE, dot_probe
+from dynabackend_codegen.cpu.units import WHOLE, dot_probe, unit_loops
 
 SUITES = ("half_language",)
 
@@ -25,11 +27,15 @@ def read_bandwidth(size: int = 256 << 20) -> float:
     return max(copy_bandwidth(size), *(size / seconds_per_call(values.sum, []) for _ in range(8)))
 
 
+@functools.cache
 def peak(dtype: torch.dtype) -> float:
     """Multiply-adds per second on all threads, by the quickest instruction or by the library."""
-    seconds, element = survey_of_cpu(native_host()).seconds, KERNEL_DTYPES[dtype]
-    times = (seconds[name] for name in (WHOLE, dot_probe(element), str(element)) if name in seconds)
-    return torch.get_num_threads() / min(times, default=float("nan"))
+    host, element = native_host(), KERNEL_DTYPES[dtype]
+    library = survey_of_cpu(host).seconds.get(str(element), math.inf)
+    with unit_loops(host) as loops:  # the survey's few rounds may have met a busy core
+        own = (loops[name] for name in (WHOLE, dot_probe(element)) if name in loops)
+        times = [seconds_per_call(run, []) / count for run, count in own for _ in range(200)]
+    return torch.get_num_threads() / min(library, *times)
 
 
 def least_seconds(program: Program, bandwidth: float) -> tuple[float, float]:
