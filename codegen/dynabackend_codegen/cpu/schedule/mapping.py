@@ -112,7 +112,7 @@ class _Mapper:
         )
         self.stepwise.update([stage.part] if stage.part else [], stage.blocks)
         self.stepwise.update(v for n in self.reductions if stage.run in n.over for v in n.over)
-        self.stepwise.update(var for each in nest.ragged for var in each.free - {each})
+        self.stepwise.update(nest.counters)
 
     def run(self) -> LoopMapping:
         take = self.choices.take

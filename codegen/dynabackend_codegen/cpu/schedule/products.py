@@ -64,15 +64,16 @@ class _Product:
     def rows(self) -> list[Var]:
         """The variables that share a panel. One that is contiguous comes last, to be tiled."""
         adjacent = {contiguous_variable(node.index) for node in _loads(self.row)}
-        return sorted(self._kept(self.total.free - self.panel.free), key=adjacent.__contains__)
+        rows = self._kept(self.total.free - self.panel.free - self.nest.counters)
+        return sorted(rows, key=adjacent.__contains__)
 
     @property
     def columns(self) -> list[Var]:
-        return [*self._kept(self.total.free - self.row.free), self.lane]
+        return [*self._kept(self.total.free - self.row.free - self.nest.counters), self.lane]
 
     @property
     def batch(self) -> list[Var]:
-        return self._kept(self.panel.free & self.row.free)
+        return self._kept(self.panel.free & self.row.free | self.nest.counters)
 
 
 def block_product(nest: Nest, setting: Setting) -> Stage | None:
@@ -137,7 +138,9 @@ def packs_rows(row: Expr, total: Reduce, lane: Var, setting: Setting) -> bool:
     """Return whether the broadcast factor is copied first: it is converted, or lies far apart."""
     if lane in row.free or not isinstance(row, Load):
         return lane not in row.free
-    is_reused = setting.sizes.extent(lane) >= setting.machine.panel_bytes
+    # A term that an index picks would cost each step of a tile its address.
+    is_picked = row.index.values and all(row.index.stride(var) is None for var in total.over)
+    is_reused = is_picked or setting.sizes.extent(lane) >= setting.machine.panel_bytes
     return is_reused and _term_bytes(row, total, setting) > _FAR_BYTES
 
 

@@ -132,7 +132,8 @@ class Stager:
             and all(store.over == over for store in nest.stores)
         ):
             return None
-        after = [x for x in nest.nodes if isinstance(x, Apply) and x.free == totals[0].free]
+        outside = postorder((store.value for store in nest.stores), totals.__contains__)
+        after = [x for x in outside if isinstance(x, Apply) and x.free == totals[0].free]
         work = (
             self._sizes.work(after) * self._setting.machine.operation * self._host.vector_bits / 32
         )
@@ -178,7 +179,7 @@ class Stager:
         pays = length >= LONG_ROW and sizes.points(nest.stores[0].over) == length
         # One core adds integers as fast as it reads them, so two do not make up for another pass.
         pays &= self._host.cores > 2 or not all(x.reducer is SUM and x.dtype.is_int for x in scans)
-        step = 1 << (length // MANY_TASKS).bit_length()
+        step = 1 << max(length // MANY_TASKS, 1).bit_length()
         legal = lambda: [0, *(1 << n for n in range(1, (length - 1).bit_length()))]
         if not (
             step := self._choices.take(f"{label(nest.stores[0])}.scan_chunk", step * pays, legal)

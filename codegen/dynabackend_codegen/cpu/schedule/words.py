@@ -128,6 +128,9 @@ class _Grouping:
 
     @staticmethod
     def of(var: Var, count: int) -> _Grouping:
+        if var.limit:  # its last word is filled up with zeros
+            limit = (var.limit + (count - 1)) // count
+            return _Grouping(var, Var(block_count(var.extent, count), f"{var}w", limit), count)
         words = exact_quotient(var.extent, count) or block_count(var.extent - count + 1, count)
         return _Grouping(var, Var(words, f"{var}w"), count)
 
@@ -142,13 +145,16 @@ class _Grouping:
 
     def terms(self, value: Expr) -> list[Expr]:
         step, gap = (self.count, 1) if self.is_adjacent else (1, self.word.extent)
-        return [self.at(value, self.word.index * step + n * gap) for n in range(self.count)]
+        places = [self.word.index * step + n * gap for n in range(self.count)]
+        limit = self.var.limit
+        masks = [less(x, limit) if limit and x is not places[0] else TRUE for x in places]
+        return [where(on, self.at(value, x, on), 0) for x, on in zip(places, masks, strict=True)]
 
     @property
     def rest(self) -> list[tuple[Index, Expr]]:
         """The steps that may be left after the last word, each with whether it is."""
         left = normal(self.var.extent - self.word.extent * self.count)
-        count = left if is_static(left) else self.count - 1
+        count = 0 if self.var.limit else left if is_static(left) else self.count - 1
         places = (as_index(self.word.extent * self.count + n) for n in range(count))
         return [(place, less(place, self.var.extent)) for place in places]
 
@@ -185,7 +191,7 @@ class _Regrouper:
             and not (self.stage.product_lane or self.stage.outer_axis in node.over)
             and not any(isinstance(x, Check) for x in postorder(node.args))
             and bool(node.over)
-            and not any(var.limit for var in node.over)
+            and all(var.values or not var.limit for var in node.over)
         )
 
     def _can_share(self, node: Reduce, var: Var) -> bool:
@@ -228,7 +234,7 @@ class _Regrouper:
         long = (var for var in node.over if not is_static(var.extent) or var.extent >= count)
         found = [self.groupings(var, count) for var in long]
         found = [each for each in found if len(node.over) == 1 or not each.rest]
-        found += [replace(each, is_adjacent=False) for each in found]
+        found += [replace(each, is_adjacent=False) for each in found if not each.var.limit]
         found.sort(key=lambda each: sum(self._cost(self._word(x, each)) for x in node.args))
         # For a few rows, it does not pay to interleave the terms of the other factor.
         points = self.setting.sizes.points
