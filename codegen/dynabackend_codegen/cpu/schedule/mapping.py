@@ -29,6 +29,7 @@ from dynabackend_codegen.ir.index import Var, in_order
 from dynabackend_codegen.ir.kernel import Nest, Store
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import postorder
+from dynabackend_codegen.staging.scans import can_regroup
 from dynabackend_codegen.staging.softmax import unwidened
 
 SHORT_EXTENT = 8
@@ -45,6 +46,7 @@ _ONE_VECTOR_COST = 0.3  # a tile that is one vector wide has a load for each mul
 _MASKED_STORE_COST = 12  # before AVX-512, with which it is a third of that
 _STREAMED_ROWS = 4
 _FEWEST_LANES = 4
+_LONG_SCAN = 1024
 _FEW_REUSES = 32  # a factor that serves so few results is not packed
 _LONG_TERMS = 128  # beside so many, adding across the lanes costs little
 _ACROSS_SPEED = 0.85  # the share of the peak that is left after that
@@ -145,7 +147,9 @@ class _Mapper:
         return LoopMapping(order, lanes, self.width, unrolled, tiles)
 
     def choose_lanes(self) -> frozenset[Var]:
-        barred = self.stepwise | {var for n in self.reductions if n.fixed_order for var in n.over}
+        barred = self.stepwise - self._long_scans() | {
+            var for n in self.reductions if n.fixed_order for var in n.over
+        }
         for node in self.reductions:
             columns = node.free.difference(self.nest.parallel)
             if self.stage.outer_axis in node.over and any(not _is_short(var) for var in columns):
@@ -167,6 +171,15 @@ class _Mapper:
         found.sort(key=lambda lanes: lanes != preferred)
         options = [tuple(in_order(lanes)) for lanes in found]
         return frozenset(self.choices.take("lanes", options[0], lambda: options))
+
+    def _long_scans(self) -> set[Var]:
+        """Return the variables along which a scan may take a whole vector at a time."""
+        scans = [node for node in self.nest.nodes if isinstance(node, Scan)]
+        if not (can_regroup(self.nest) and all(node.reducer.prim for node in scans)):
+            return set()
+        long = (node.along for node in scans if self.sizes.extent(node.along) >= _LONG_SCAN)
+        stores = self.nest.stores
+        return {v for v in long if all(s.index.stride(v) == 1 and not s.colliding for s in stores)}
 
     def _lanes_for_few_rows(self) -> frozenset[Var] | None:
         """Return the lanes that spare a product of a few rows the transposing of a factor."""
@@ -225,6 +238,8 @@ class _Mapper:
             if node in (self.packed or ()) and lanes.isdisjoint(node.free):
                 cost = (cost + _PACKING_COST * isinstance(node, Load)) / self.width
             total += cost * self._steps(loops_of(node), lanes)
+            if isinstance(node, Scan) and node.along in lanes:
+                total += ACROSS_LANES_COST * self._steps(node.free, lanes)
             if isinstance(node, Reduce) and not lanes.isdisjoint(node.over):
                 total += ACROSS_LANES_COST * self._steps(node.free, lanes)
                 if node.reducer.may_change:  # short runs of terms change the state far more often

@@ -28,14 +28,13 @@ from dynabackend_codegen.ir.dtypes import I64
 from dynabackend_codegen.ir.expr import TRUE, Apply, Expr, Load, Reduce, Scan, check, loops_of
 from dynabackend_codegen.ir.index import Var, in_order
 from dynabackend_codegen.ir.kernel import Nest, Store
-from dynabackend_codegen.ir.reducers import SUM
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.state import Reducer
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 from dynabackend_codegen.staging.mask_bounds import find_mask_bounds
 from dynabackend_codegen.staging.names import label
 from dynabackend_codegen.staging.partials import save_partials
-from dynabackend_codegen.staging.scans import in_chunks, scanned_variable
+from dynabackend_codegen.staging.scans import can_regroup, in_chunks, scanned_variable
 from dynabackend_codegen.staging.scratch import Scratch
 from dynabackend_codegen.staging.skipping import skip_masked
 from dynabackend_codegen.staging.softmax import Rules, in_one_pass
@@ -167,18 +166,12 @@ class Stager:
     def _scan_in_chunks(self, nest: Nest) -> list[Stage] | None:
         """Have threads share a long scan that has too few rows or columns to share."""
         along, sizes = scanned_variable(nest), self._sizes
-        scans = [node for node in nest.nodes if isinstance(node, Scan)]
-        # Regrouping must not show: a product might overflow, and a rising sum must keep rising.
-        is_wider = all(x.dtype.itemsize > nest.stores[0].buffer.dtype.itemsize for x in scans)
-        if along is None or not all(
-            not (x.reducer.rounds and x.dtype.is_float) or (x.reducer is SUM and is_wider)
-            for x in scans
-        ):
+        if along is None or not can_regroup(nest):
             return None
         length = sizes.extent(along)
         pays = length >= LONG_ROW and sizes.points(nest.stores[0].over) == length
         # One core adds integers as fast as it reads them, so two do not make up for another pass.
-        pays &= self._host.cores > 2 or not all(x.reducer is SUM and x.dtype.is_int for x in scans)
+        pays &= self._host.cores > 2 or nest.stores[0].buffer.dtype.is_float
         step = 1 << max(length // MANY_TASKS, 1).bit_length()
         legal = lambda: [0, *(1 << n for n in range(1, (length - 1).bit_length()))]
         if not (
