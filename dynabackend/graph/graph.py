@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy
 
@@ -14,6 +14,8 @@ from dynabackend.shapes.env import Scalar, SizeEnv
 from dynabackend.torch_api.ops import OpOverload, schema_of
 from dynabackend_codegen.ir.interning import next_serial
 from dynabackend_codegen.ir.traversal import postorder
+
+Item = TypeVar("Item")
 
 
 class Route(enum.Enum):
@@ -122,17 +124,28 @@ def may_alias(op: Any) -> bool:
     )
 
 
+def reachable(roots: Iterable[Item], following: Callable[[Item], Iterable[Item]]) -> list[Item]:
+    """Return the roots and all that `following` leads to from them, each once, nearest first."""
+    found = [*(seen := dict.fromkeys(roots))]
+    for item in found:
+        for later in following(item):
+            if later not in seen:
+                seen[later] = None
+                found.append(later)
+    return found
+
+
+def sources_of(tensor: Tensor) -> list[Tensor]:
+    """Return the tensors that a formula or a sequence of writes reads."""
+    return [x.tensor for x in tensor.reads] if isinstance(tensor, Computed | Assembled) else []
+
+
 def made_by(node: Node, ends: Any = None) -> list[Computed | Assembled]:
     """Return the tensors with elements that a lowering has defined for its result, or `ends`."""
-    found: dict[Computed | Assembled, None] = {}
-    pending = [tensor.base for tensor in tensors_in(ends or node.result)]
-    while pending:
-        tensor = pending.pop()
-        is_new = tensor.origin is node and tensor not in found and 0 not in tensor.shape
-        if is_new and isinstance(tensor, Computed | Assembled):
-            found[tensor] = None
-            pending += [read.tensor for read in tensor.reads]
-    return list(found)
+    is_own = lambda tensor: tensor.origin is node and 0 not in tensor.shape
+    roots = filter(is_own, (tensor.base for tensor in tensors_in(ends or node.result)))
+    found = reachable(roots, lambda tensor: filter(is_own, sources_of(tensor)))
+    return [tensor for tensor in found if isinstance(tensor, Computed | Assembled)]
 
 
 def leaves(value: Any) -> Iterator[Any]:

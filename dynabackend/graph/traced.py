@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from dynabackend.graph.graph import leaves
+from dynabackend.graph.graph import leaves, reachable
 from dynabackend.torch_api.ops import schema_of
 from dynabackend.torch_api.symbols import expr_of, hint_of
 
@@ -23,15 +23,8 @@ def ancestors(
     roots: Iterable[Any], follows: Callable[[fx.Node], bool] = lambda node: True
 ) -> set[fx.Node]:
     """Return the nodes among `roots` and their ancestors, through nodes that `follows` accepts."""
-    pending = [root for root in roots if isinstance(root, fx.Node)]
-    found = set(pending)
-    while pending:
-        node = pending.pop()
-        if follows(node):
-            fresh = [operand for operand in node.all_input_nodes if operand not in found]
-            found.update(fresh)
-            pending += fresh
-    return found
+    nodes = (root for root in roots if isinstance(root, fx.Node))
+    return set(reachable(nodes, lambda node: node.all_input_nodes if follows(node) else ()))
 
 
 def tensors_of(node: fx.Node, key: str = "val") -> list[torch.Tensor]:

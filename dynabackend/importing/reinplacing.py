@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx
 
-from dynabackend.graph.graph import may_alias
+from dynabackend.graph.graph import may_alias, reachable
 from dynabackend.ops.registry import aten
 from dynabackend.torch_api import ops
 from dynabackend.torch_api.ops import custom_op_wrapper, triton_wrapper
@@ -95,12 +95,8 @@ def _root(node: fx.Node) -> fx.Node:
 
 def _readers(node: fx.Node) -> Collection[fx.Node]:
     """Return the users of a node and of its views."""
-    found, pending = set[fx.Node](), [node]
-    while pending:
-        fresh = pending.pop().users.keys() - found
-        found |= fresh
-        pending += [user for user in fresh if user.op != "output" and _is_view(user)]
-    return found
+    views = reachable([node], lambda x: (u for u in x.users if u.op != "output" and _is_view(u)))
+    return {user for view in views for user in view.users}
 
 
 def _is_dead_after(tensor: fx.Node, node: fx.Node, order: dict[fx.Node, int]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from dynabackend.graph.graph import Node, tensors_in
+from dynabackend.graph.graph import Node, reachable, tensors_in
 from dynabackend.pipeline import Compilation
 from dynabackend.planning.plan import Launch
 from dynabackend.report.findings import Findings, Step, Timing
@@ -102,13 +102,10 @@ def _backward_seconds(result: Any, arguments: Any) -> float:
         for tree in (result, arguments)
     )
     sources = [x for x in given if x.grad_fn]
-    seen, pending = {None, *(x.grad_fn for x in sources)}, [x.grad_fn for x in outputs]
-    while pending:
-        node: Any = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            sources += [node.variable] if hasattr(node, "variable") else []
-            pending += [earlier for earlier, _ in node.next_functions]
+    ends = {None, *(x.grad_fn for x in sources)}
+    earlier = lambda node: (x for x, _ in node.next_functions if x not in ends)
+    nodes = reachable((x.grad_fn for x in outputs if x.grad_fn not in ends), earlier)
+    sources += [node.variable for node in nodes if hasattr(node, "variable")]
     if not (outputs and sources):
         return 0.0
     seeds = [torch.ones_like(output) for output in outputs]
