@@ -146,3 +146,9 @@ def test_a_gpu_multiplies_tiles_and_calls_nothing(program):
     report = dynabackend.explain(fn, target="cuda:90")(*args)
     assert not report.fallbacks
     assert sum("tl.dot" in kernel.source for kernel in report.kernels) >= 2
+
+
+def test_a_matrix_that_is_expanded_along_its_terms():
+    source, target, x, first, second = graph(grad=True)
+    first = first[:1].detach().expand_as(first).requires_grad_()
+    check(layer, source, target, x, first, second, **CLOSE)

@@ -130,6 +130,15 @@ def test_the_smallest_sizes(sizes, always):
     check(by_einsum, *operands(*sizes, columns=4, terms=3, grad=True), **CLOSE)
 
 
+def test_expanded_operands_whose_addresses_ignore_the_index(always):
+    def fn(x, w, i):
+        return by_einsum(x, w, i), w.index_add(0, i, x[:, :45, None] * x[:, None])
+
+    x, w, i = operands(333, 7, 45, 70)
+    for args in ((x, w[:1].expand_as(w)), (x[:1].expand_as(x), w)):
+        assert grouped(check(fn, *args, i, rtol=1e-4, atol=1e-3)) == [2]
+
+
 def test_unused_matrices_and_other_rows_spread_no_nan(always):
     x, w, i = operands()
     i, x[3, 0], w[2] = i * (i != 2), torch.inf, torch.nan
@@ -200,11 +209,14 @@ def test_grouped_mm(name):
     assert len(compiled.compilations) == 2 and compiled.launches and not compiled.fallbacks
 
 
-def test_grouped_mm_stays_within_its_tensors_whatever_the_offsets():
+def test_grouped_mm_ends_at_the_last_row_and_refuses_falling_offsets():
     a, b = (x.bfloat16() for x in GROUPED_MM["rows"]())
     compiled = compile_strict(lambda *args: torch._grouped_mm(*args), target="reference")
-    result = compiled(a, b, torch.tensor([-3, 20, 11, 99], dtype=torch.int32))
+    result = compiled(a, b, torch.tensor([0, 20, 20, 99], dtype=torch.int32))
     assert_same(result, torch.cat((a[:20] @ b[1], a[20:] @ b[3])), rtol=2e-2, atol=1e-2)
+    for ends in ([-3, 20, 30, 40], [30, 20, 35, 40]):
+        with pytest.raises(RuntimeError, match="offsets"):
+            compiled(a, b, torch.tensor(ends, dtype=torch.int32))
 
 
 @pytest.mark.cpu_only
