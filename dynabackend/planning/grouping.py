@@ -7,7 +7,7 @@ the matrices' gradient sums over a group's rows.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from dynabackend.graph.graph import Node
@@ -105,16 +105,13 @@ class _Grouper:
         else:
             size = points(env, [*found.others, *terms])
             uses = picks = points(env, {var for digit in found.key for var in digit.free})
-            visits, plain = (
-                groups * -math.expm1(-picks / groups),
-                Work(picks * size * _UNSHARED_READ),
-            )
+            visits = groups * -math.expm1(-picks / groups)  # so many matrices are likely picked
+            plain = Work(picks * size * _UNSHARED_READ)
         passing = lambda times: Work(passes=((times / groups, groups * size * dtype.itemsize),))
         sorting = rows * (groups + chunk_length(groups) + _ROW_OVERHEAD) + groups**2
         grouped = Work(sorting + visits * size * PACKING, _SORTING_LAUNCHES) + passing(visits)
-        grouped += multiplying(
-            max(rows, visits * SHORT_EXTENT) * size, dtype
-        )  # a tile has several rows
+        padded = max(rows, visits * SHORT_EXTENT)  # a register tile has several rows
+        grouped += multiplying(padded * size, dtype)
         options: dict[Choice, float | str] = {
             Choice.INLINE: seconds(plain + passing(uses) + Work(rows * size), machine),
             Choice.GROUPED: seconds(grouped, machine),
@@ -130,9 +127,8 @@ class _Grouper:
         formula = lambda at: Rewriter(_digits(rows, at[0])).expr(number)
         key = formula([self._rows.setdefault(count, Var(count)).index]), groups, user.origin.epoch
         if key not in self._sorted:
-            self._sorted[key] = Groups.by_key(
-                define(self._env, user.device, [count], formula), groups
-            )
+            keys = define(self._env, user.device, [count], formula)
+            self._sorted[key] = Groups.by_key(keys, groups)
         return self._sorted[key]
 
     def _multiply_by_tiles(self, tensor: Computed, found: Gathered) -> None:
@@ -200,10 +196,7 @@ class _Grouper:
             dims = memory_order(self._env, tensor.type)
             place = unflatten(offset, [tensor.shape[dim] for dim in dims])
             at = tuple(place[dims.index(dim)] for dim in range(tensor.ndim))
-            is_free: Callable[[Computed], bool] = lambda x: (
-                is_copy(x) and (is_gather(x) or not x.reads)
-            )
-            body = inliner.all(tensor.body, is_free)
+            body = inliner.all(tensor.body, lambda x: is_copy(x) and (is_gather(x) or not x.reads))
             new = Rewriter(dict(zip(tensor.over, at, strict=True)), replaced={read: write.value})
             write = replace(write, at=at, value=new.expr(body))
         tensor.become(FromMemory(self._env, tensor.type, [write]))
@@ -211,9 +204,8 @@ class _Grouper:
 
     def _epilogue(self, tensor: Tensor) -> tuple[Computed, Read] | None:
         """Return the only reader of a tensor and its read, if it has the tensor's layout."""
-        uses = [
-            (x, y) for x in self._tensors for y in getattr(x, "reads", ()) if y.tensor is tensor
-        ]
+        reads = ((x, read) for x in self._tensors for read in getattr(x, "reads", ()))
+        uses = [(x, read) for x, read in reads if read.tensor is tensor]
         if len(uses) != 1 or tensor in self._stored:
             return None
         ((reader, read),) = uses

@@ -44,11 +44,10 @@ def join_scatters(
         least = 0 if machine.writes_race else machine.fewest_tasks
         pays = all(n >= least * x.estimated_numel for n, x in zip(counts, scatters, strict=True))
         pays &= nbytes(product) > machine.cache_bytes and sum(counts) <= product.estimated_numel
-        pays &= all(nbytes(x.tensor) <= machine.local_bytes for x in product.reads[-1:])
+        pays &= min(nbytes(x.tensor) for x in product.reads) <= machine.local_bytes  # the weights
         is_in_step = all(x.origin.epoch == product.origin.epoch for x in (*chain, *scatters))
-        if is_in_step and context.policy(
-            f"scatter.{product.origin.name}", pays, lambda: (False, True)
-        ):
+        name = f"scatter.{product.origin.name}"
+        if is_in_step and context.policy(name, pays, lambda: (False, True)):
             joined += [_join(scatter, chain) for scatter in scatters]
             absorbed |= {scatter: [x.origin for x in chain] for scatter in scatters}
     return joined
@@ -81,10 +80,8 @@ def _join(scatter: Assembled, chain: Sequence[Tensor]) -> Tensor:
     inliner = Inliner(scatter.origin.epoch)
     value = inliner.all(without_checks(write.value), chain.__contains__)
     formula = lambda at: Rewriter(dict(zip(loops, at, strict=True))).expr(value)
-    own = placed_before(
-        scatter, define(scatter.env, scatter.device, [v.extent for v in loops], formula)
-    )
-    own.origin = chain[0].origin
+    own = define(scatter.env, scatter.device, [var.extent for var in loops], formula)
+    placed_before(scatter, own).origin = chain[0].origin
     update = Write(write.over, write.at, own.at(indices_of(loops)), write.mode)
     scatter.become(Assembled(scatter.env, scatter.type, [start, update]))
     return own

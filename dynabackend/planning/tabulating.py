@@ -95,11 +95,8 @@ def _stretches(factor: Expr, term: Var) -> Iterator[tuple[Var, Index]]:
     """Yield a variable and a start for each range of the terms that one piece of a `cat` gives."""
     tests = (x.index for x in postorder([factor]) if isinstance(x, IsNegative))
     edges = [*{normal(-x.offset) for x in tests if x.terms == ((term, 1),)} - {0, term.extent}]
-    edges = [
-        0,
-        *sorted(edges, key=lambda x: sum(is_nonnegative(x - y) for y in edges)),
-        term.extent,
-    ]
+    inner = sorted(edges, key=lambda x: sum(is_nonnegative(x - y) for y in edges))
+    edges = [0, *inner, term.extent]
     if not all(is_nonnegative(end - start) for start, end in itertools.pairwise(edges)):
         edges = [0, term.extent]
     return ((Var(end - start), as_index(start)) for start, end in itertools.pairwise(edges))
@@ -110,9 +107,8 @@ def _part(user: Computed, total: Reduce, side: int, places: dict[Var, Index]) ->
     (term,), is_fixed = total.over, user.origin.replicated
     if is_static(term.extent) and term.extent <= (1 if places else _MOST_WRITTEN_OUT):
         steps = (Rewriter({term: as_index(n)} | places) for n in range(term.extent))
-        return functools.reduce(
-            operator.add, (x.expr(total.args[0] * total.args[1]) for x in steps)
-        )
+        terms = (step.expr(total.args[0] * total.args[1]) for step in steps)
+        return functools.reduce(operator.add, terms)
 
     def stored(value: Expr, over: list[Var]) -> Expr:
         formula = lambda at: Rewriter(dict(zip(over, at, strict=True))).expr(value)

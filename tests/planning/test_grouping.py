@@ -161,6 +161,12 @@ def test_half_precision_is_as_accurate_as_eager(dtype, always):
     assert grouped(compiled) == [1, 2]
 
 
+def test_a_sum_of_half_precision_products_still_rounds_each(always):
+    x, w, i = operands(dtype=torch.float16)
+    x[0, :2], w[:, 0, :2] = 300, torch.tensor([300, -300])  # two terms overflow, and do not cancel
+    check(SPELLINGS["sum"], x, w, i, rtol=1e-3, atol=1e-5)
+
+
 def test_second_derivatives_are_grouped_too(always):
     def penalty(fn, x, w, i):
         first = torch.autograd.grad(fn(x, w, i).sin().sum(), (x, w), create_graph=True)

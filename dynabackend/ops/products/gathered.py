@@ -124,7 +124,8 @@ def gathered_weights(tensor: Computed, gathered: Container[Tensor]) -> Gathered 
         return None
     factors = total.args if total.reducer is reducers.DOT else ()
     if total.reducer is reducers.SUM and (terms := inliner.products(total.args[0], 0)):
-        factors = () if terms[0].over else terms[0].args
+        # Terms that the program rounds to a half type take that long, however they are loaded.
+        factors = () if terms[0].over or tensor.reads[0].dtype.is_half else terms[0].args
     for row, weight in (factors, factors[::-1]) if factors else ():
         weight = inliner.all(weight, lambda x: x in gathered or is_copy(x))
         whole = Reduce(reducers.DOT, total.over, (inliner.all(row, is_copy), weight), False)
@@ -172,7 +173,7 @@ def scattered_products(tensor: Tensor, epoch: int) -> Gathered | None:
     def is_outer(a: Expr, b: Expr) -> bool:
         return bool(a.free & keyed) and not (a.free - b.free).isdisjoint(others)
 
-    found = Gathered(at, rows, key, group, others, sums, is_live, [*inliner.nodes])
+    found = Gathered(at, rows, key, group, others, sums, is_live, nodes=[*inliner.nodes])
     is_whole = extents == [*tensor.shape] and len(_variables(at)) == sum(len(i.free) for i in at)
     # With more groups than that, sorting the rows would take longer than their products.
     is_dense = size(found.group_count) <= size(product(var.extent for var in others))
