@@ -55,7 +55,7 @@ class _Unroller:
     def __init__(self, graph: Graph, analysis: Analysis, context: Context) -> None:
         self._context = context
         # A patch of an input is made in place, and a tiled product keeps its own kernel.
-        fixed = {x.value for x in graph.mutations if isinstance(x.value, Assembled)}
+        fixed: set[Tensor] = {x.value for x in graph.mutations if isinstance(x.value, Assembled)}
         fixed |= analysis.gemms | analysis.unpacked
         self._tensors = [
             x

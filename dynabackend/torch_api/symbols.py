@@ -32,7 +32,7 @@ def expr_of(size: torch.SymInt, simplified: bool = True) -> sympy.Expr:
 
 
 @required()
-def identify(size: torch.SymInt, others: Sequence[Any]) -> None:
+def identify(size: Any, others: Sequence[Any]) -> None:
     """Guard each symbol of a size on being the first of some other sizes that it equals now."""
     if any(isinstance(x, torch.SymInt) and hint_of(x) is None for x in (size, *others)):
         return

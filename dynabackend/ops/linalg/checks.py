@@ -22,7 +22,8 @@ from dynabackend.torch_api.linalg import STEP_SHIFT, check_errors, raise_first_f
 _library = torch.library.Library("dynabackend", "FRAGMENT")
 _library.define("check_factorisations(Tensor[] codes, str[] names) -> ()")
 _library.impl("check_factorisations", raise_first_failure, "CompositeExplicitAutograd")
-check_factorisations = fx.node.has_side_effect(torch.ops.dynabackend.check_factorisations.default)
+check_factorisations = torch.ops.dynabackend.check_factorisations.default
+fx.node.has_side_effect(check_factorisations)
 torch.library.register_fake(check_factorisations, lambda *_: None, lib=_library)
 
 

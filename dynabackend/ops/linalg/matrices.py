@@ -95,7 +95,7 @@ def _solutions(
         return (*leading, *([row] if is_vector else [row, column] if left else [column, row]))
 
     def entries(at: At) -> Entries:
-        place, found = at[: len(batch)], {}
+        place, found = at[: len(batch)], Entries()
         solve, first = solver(place), at[-1 if left else -2] if period == 1 else as_index(0)
         for j in range(period):
             x = solve([broadcast_at(b, [*place, as_index(i), first + j]) for i in range(size)])

@@ -51,7 +51,7 @@ class Records:
         since Triton would spread any axis that it knew to be contiguous across the threads.
         """
         first, width = run[min(run)], _VECTOR_BYTES // max(run[min(run)].buffer.dtype.itemsize, 4)
-        index = first.index + (block.start - min(run))
+        index: Index = first.index + (block.start - min(run))
         if any(
             exact_quotient(n, width) is None for n in (index.offset, *dict(index.terms).values())
         ):
