@@ -378,7 +378,7 @@ def small_gaussians(n: Extent) -> Program:
 
 @workload("indexed")
 def patch_filter(n: Extent) -> Program:
-    return indexed.patch_filter()[0], (randn(n(32), n(64) // 4, 128, 128),)
+    return indexed.patch_filter()[0], (randn(n(16), n(1024) // 32, 128, 128),)
 
 
 @workload("recurrent", scans=True)
