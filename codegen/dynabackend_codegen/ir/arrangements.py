@@ -28,9 +28,10 @@ def of_rank(key: Expr, over: Sequence[Var], rank: Index, how: Reducer = SORTED) 
     """Return the key that `rank` of the others come before."""
     loops = tuple(var for var in over if var.extent != 1)
     length = as_index(product(var.extent for var in over))
-    return Arranged(how, loops, (key,), rank, length) if loops else key
+    return Arranged(how, loops, (key,), False, 0, rank, length) if loops else key
 
 
 def placed(value: Expr, place: Expr, over: Var, at: Index, length: Size) -> Expr:
     """Return the value whose int64 `place` is `at`. Places differ, and are below `length`."""
-    return Arranged(PLACED, (over,) * (over.extent != 1), (value, place), at, as_index(length))
+    loops = (over,) * (over.extent != 1)
+    return Arranged(PLACED, loops, (value, place), False, 0, at, as_index(length))

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from dynabackend_codegen.ir.state import Reducer
 
 Operand: TypeAlias = "Expr | Number"
+_START = as_index(0)
 
 
 class Mapper(Protocol):
@@ -280,17 +281,20 @@ class Reduce(Expr):
 class Arranged(Reduce):
     """Element `at` of the row of `length` that the terms make, in the order that `reducer` names.
 
-    `ir/arrangements.py` builds these. Staging removes them, or leaves those that a tile can hold.
+    It is unspecified where an `at` without indirect values runs off the row. `ir/arrangements.py`
+    builds these. Staging removes them, or leaves those that a tile can hold.
     """
 
     reducer: Reducer
     over: tuple[Var, ...]
     args: tuple[Expr, ...]
-    at: Index
-    length: Index
+    fixed_order: bool  # never, since no order of the terms changes the row
+    pick: int = 0
+    at: Index = _START
+    length: Index = _START
 
     def _derive(self) -> None:
-        self.fixed_order, self.pick, self.shares_state, self.initial = False, 0, False, ()
+        self.shares_state, self.initial = False, ()
         self.row = self.reducer, self.over, self.args, self.length  # the same for all its elements
         self._describe(self.args[0].dtype, self.args, self.at, self.length)
         terms = (each.free for group in (self.args, self.over) for each in group)
@@ -298,8 +302,8 @@ class Arranged(Reduce):
         self.free = self.rows | self.at.free
 
     def rebuild(self, new: Mapper) -> Expr:
-        args, indices = tuple(map(new.expr, self.args)), map(new.index, self.indices)
-        return Arranged(self.reducer, new.bound(self.over), args, *indices)
+        args, (at, length) = tuple(map(new.expr, self.args)), map(new.index, self.indices)
+        return Arranged(self.reducer, new.bound(self.over), args, False, 0, at, length)
 
     def picking(self, pick: int) -> Reduce:
         return self

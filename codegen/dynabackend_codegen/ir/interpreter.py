@@ -210,11 +210,12 @@ class _NestRun:
             case Reduce(_, over, args):
                 terms = np.broadcast_arrays(*(self._spread(values[arg], over) for arg in args))
                 if any(var.limit for var in over):  # only sums have limits
-                    terms = [np.where(self._within_limits(over), term, 0) for term in terms]
+                    terms = tuple(np.where(self._within_limits(over), term, 0) for term in terms)
                 axes = tuple(self._axis[var] for var in over)
                 if isinstance(node, Arranged):
                     row = _arranged(self._size(node.length.offset), *_as_rows(terms, axes))
-                    return np.take_along_axis(row, self._index(node.at)[..., None], -1)[..., 0]
+                    at = self._index(node.at).clip(0, row.shape[-1] - 1)
+                    return np.take_along_axis(row, at[..., None], -1)[..., 0]
                 return _convert(_reduce(node, terms, axes), node.dtype)
             case Scan(_, along, arg):
                 running = _widened(self._spread(values[arg], [along]))

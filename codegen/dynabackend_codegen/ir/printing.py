@@ -130,7 +130,7 @@ def _format(node: Expr, text: Callable[[Expr], str]) -> str:
             return f"{dtype if prim is prims.CAST else prim}({listed(args)})"
         case Check(value, ok):
             return f"check({listed((value, ok))})"
-        case Arranged(reducer, over, args, at, length):
+        case Arranged(reducer, over, args, at=at, length=length):
             return (
                 f"{reducer}[{_ranges(over, text)}]({listed(args)})[{at.format(text)} of {length}]"
             )

@@ -25,6 +25,7 @@ from dynabackend_codegen.ir.expr import (
     Scan,
     apply,
     const,
+    less,
     load,
 )
 from dynabackend_codegen.ir.index import Index, Var, flatten
@@ -74,7 +75,7 @@ def in_steps(
     nest = Nest(tuple(stores), nest.parallel)
     rows = _divisible_rows(nest, sizes)
     if not rows or not (step := rule(rows)):
-        return [(each, None) for each in _Cutter(sizes, scratch).steps(stores, [])], {}
+        return [(each, None) for each in _Cutter(sizes, scratch).steps(stores)], {}
 
     var, number = rows.var, len(scratch.lengths)
     start = sympy.Symbol(f"row{number}", integer=True, nonnegative=True)
@@ -94,9 +95,9 @@ def in_steps(
         totals[node] = load(buffer, index).to(node.dtype)
     inside = [store.rewritten(shift) for store in stores if var in store.over]
     last = [s.rewritten(Rewriter(replaced=totals)) for s in stores if var not in s.over]
-    parts = (starts, [], None), (inside, additions, loop), (last, [], None)
-    steps = [(each, time) for *own, time in parts for each in cutter.steps(*own)]
-    return steps, {width: step}
+    steps: list[Step] = [(each, None) for each in cutter.steps(starts)]
+    steps += [(each, loop) for each in cutter.steps([*additions, *inside])]
+    return steps + [(each, None) for each in cutter.steps(last)], {width: step}
 
 
 def _scattered(nest: Nest) -> Store | None:
@@ -124,8 +125,11 @@ def _crossing(nest: Nest, var: Var) -> list[Reduce]:
     return [node for node in nest.nodes if isinstance(node, Reduce) and var in node.over]
 
 
-def _is_ordered(nest: Nest) -> bool:
-    return any(s.colliding for s in nest.stores) or any(isinstance(x, Scan) for x in nest.nodes)
+def _keeps_order(nest: Nest, var: Var) -> bool:
+    """Return whether chunks along `var` leave each scan whole, and the last write the last."""
+    is_scanned = any(isinstance(node, Scan) and node.along is var for node in nest.nodes)
+    races = any(s.mode is StoreMode.LAST_WINS and s.over[:1] != (var,) for s in nest.stores)
+    return not (var.limit or is_scanned or races)
 
 
 def _divisible_rows(nest: Nest, sizes: Estimator) -> Rows | None:
@@ -137,7 +141,7 @@ def _divisible_rows(nest: Nest, sizes: Estimator) -> Rows | None:
         roots = [x for store in nest.stores if var in store.over for x in store.operands]
         inside = postorder([*roots, *(arg for node in crossing for arg in node.args)])
         adds_up = all(node.reducer.prim and not node.fixed_order for node in crossing)
-        if adds_up and set(crossing).isdisjoint(inside) and not (var.limit or _is_ordered(nest)):
+        if adds_up and set(crossing).isdisjoint(inside) and _keeps_order(nest, var):
             held = sum(
                 sizes.points(node.rows - {var}) * sizes.size(node.length.offset) * _bytes(node)
                 for node in arranged
@@ -155,9 +159,8 @@ class _Cutter:
     def __init__(self, sizes: Estimator, scratch: Scratch) -> None:
         self._sizes, self._scratch = sizes, scratch
 
-    def steps(self, stores: list[Store], additions: list[Store]) -> list[Nest | Sorting]:
-        """Return the steps that make `stores`. Each of `additions` updates a buffer of its own."""
-        nest, steps = Nest((*additions, *stores), ()), list[Nest | Sorting]()
+    def steps(self, stores: list[Store]) -> list[Nest | Sorting]:
+        nest, steps = Nest(tuple(stores), ()), list[Nest | Sorting]()
         self._order, self._largest = nest.variables, 0
         while found := [node for node in nest.nodes if isinstance(node, Arranged)]:
             nest = self._without(found[0], nest, steps)
@@ -179,7 +182,8 @@ class _Cutter:
         row = row_number(rows) * length
         family = [x for x in nest.nodes if isinstance(x, Arranged) and x.row == whole]
         is_read = lambda node: isinstance(node, Arranged) and node.row == whole
-        reading = lambda node: load(buffer, row + node.at) if is_read(node) else node
+        inside = lambda at: less(-1, at) & less(at, length)
+        reading = lambda x: load(buffer, row + x.at, inside(x.at)) if is_read(x) else x
         nest = nest.rewritten(Rewriter(after=reading))
         if first.reducer is PLACED:
             zeros = Store(buffer, each, const(0, first.dtype), (*rows, every))
@@ -191,9 +195,9 @@ class _Cutter:
         siblings: dict[Expr, Expr] = {}  # reductions of the same terms share the pass over them
         for node in nest.nodes:
             if isinstance(node, Reduce) and node.over == over and node.free == first.rows:
-                inside = postorder([node])
-                waits = any(isinstance(x, Arranged) or _loads(x, buffer) for x in inside)
-                if first.args[0] in inside and not waits:
+                parts = postorder([node])
+                waits = any(isinstance(x, Arranged) or _loads(x, buffer) for x in parts)
+                if first.args[0] in parts and not waits:
                     siblings[node] = self._scratch.save(node, rows, stores)
         steps.append(Sorting(self._nest(stores), rows, over, _wanted(family, length)))
         return nest.rewritten(Rewriter(replaced=siblings))

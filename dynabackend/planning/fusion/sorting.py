@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
-from dynabackend.graph.values import Computed, Read
+from dynabackend.graph.values import Computed, Read, Tensor
 from dynabackend.planning.costs import SHORT_EXTENT, points
 from dynabackend.planning.fusion.region import Region
 from dynabackend_codegen.ir.expr import TRUE
@@ -30,3 +30,24 @@ def sorted_rows(
     if not is_streamed and region.points > SHORT_EXTENT * max(terms, tensor.estimated_numel):
         return "it is small beside the kernel that uses it"
     return found
+
+
+def crosses_sorted_rows(tensor: Computed, pairwise: Container[Tensor]) -> bool:
+    """Return whether a tensor reduces across the rows of a square matrix of sorted pairs.
+
+    Inlined, it might read that matrix along the other axis than its neighbours do.
+    """
+    known: dict[Tensor, set[Var]] = {}
+
+    def rows_of(each: Computed) -> set[Var]:
+        if each not in known:
+            known[each] = set(each.over) - each.ranks if each.ranks else set()
+            for read in each.reads:
+                if isinstance(source := read.tensor, Computed) and source in pairwise:
+                    rows, dims = rows_of(source), zip(source.over, read.at, strict=True)
+                    known[each].update(var for own, at in dims if own in rows for var in at.free)
+        return known[each]
+
+    crossed = set() if tensor in pairwise else rows_of(tensor) - set(tensor.over)
+    sizes = set(map(tensor.env.estimate, tensor.shape))
+    return any(tensor.env.estimate(var.extent) in sizes for var in crossed)

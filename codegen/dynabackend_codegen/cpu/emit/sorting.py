@@ -138,8 +138,8 @@ class Routines:
                     fewest = integer(vectors * self._lanes // 2 * (vectors > 2))
                     fits = is_below(count, integer(vectors * self._lanes + 1))
                     with builder.when(builder.binary("and", is_below(fewest, count), fits)):
-                        rows = (self._at(builder, row, low) for row in (source, home))
-                        self._network(builder, vectors, *rows, count)
+                        starts = (self._at(builder, row, low) for row in (source, home))
+                        self._network(builder, vectors, *starts, count)
                 with builder.when(is_below(integer(self._longest), count)):
                     with builder.when(builder.compare("icmp eq", least, greatest)):
                         self.move(builder, source, home, low, low, count)

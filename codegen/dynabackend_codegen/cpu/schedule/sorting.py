@@ -49,9 +49,9 @@ def sorting_stages(
 
 
 def _chunk(rows: Rows, setting: Setting) -> int:
-    """Keys and their spare copy fill half of each core's cache, if that leaves work to share."""
+    """The keys fill each core's cache. With fewer, threads would wait for each other too often."""
     cores, extent = min(setting.host.cores, MANY_TASKS), rows.var.extent
-    wanted = max(cores * setting.host.l2_bytes // 4, 8 * rows.reused_bytes) // rows.held_bytes
+    wanted = max(cores * setting.host.l2_bytes, 8 * rows.reused_bytes) // rows.held_bytes
     most = cores * _MOST_CHUNK_BYTES // rows.held_bytes
     step = max(min(max(wanted, 2 * cores), most), 1)
     unit = cores * (16 if step >= 64 * cores else 1) if step >= cores else 1

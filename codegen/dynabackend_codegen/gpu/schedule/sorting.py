@@ -108,7 +108,8 @@ def _in_tile(node: Expr) -> Expr:
         if not node.at.free <= node.rows:
             return node
         place = node.over[0].index
-        key = where(position(place).eq(position(node.at)), of_rank(*node.args, node.over, place), 0)
+        ordered = of_rank(node.args[0], node.over, place)
+        key = where(position(place).eq(position(node.at)), ordered, 0)
         return Reduce(reducers.SUM, node.over, (key,), False)
     if isinstance(node, Reduce) and node.dtype.itemsize < 4:
         args = tuple(arg.to(I32) for arg in node.args)
