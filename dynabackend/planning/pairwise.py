@@ -95,6 +95,9 @@ class Pairwise:
             for span in self._sources[source].spans:
                 spans.add(frozenset().union(*(index_of[v].free for v in span if v in index_of)))
             sizes |= self._sources[source].sizes
+        if tensor.table:  # it reads a whole matrix at fixed places, and is no larger for that
+            own = {var for var, n in zip(tensor.over, tensor.table.periods, strict=True) if n > 1}
+            spans = {span | own for span in spans}
         if len(sizes) > _MOST_SOURCES:
             ranked = sorted(sizes, key=lambda size: (-tensor.env.estimate(size), str(size)))
             sizes = set(ranked[:_MOST_SOURCES])
