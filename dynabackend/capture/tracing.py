@@ -12,8 +12,8 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from dynabackend.autodiff.joint import Joint, ancestors, has_effect, is_random, is_size, is_view
-from dynabackend.autodiff.traced import estimated_numel, tensors_of
+from dynabackend.autodiff.joint import Joint, has_effect, is_random, is_size, is_view
+from dynabackend.autodiff.traced import estimated_numel
 from dynabackend.calling.direct import DirectCall, needs_no_wrapper
 from dynabackend.calling.loops import take_over_loops
 from dynabackend.calling.overlap import quick_overlap_test, traced_overlaps
@@ -27,6 +27,7 @@ from dynabackend.capture.repeats.samples import Mismatch
 from dynabackend.capture.rolling.rewriting import with_rolled_loops
 from dynabackend.capture.screening import screen, screen_backward, tracing_kernels
 from dynabackend.errors import LeftToEager, TracingFailed
+from dynabackend.graph.traced import ancestors, tensors_of
 from dynabackend.importing.importer import FIRST_SAVED
 from dynabackend.importing.splitting import split_complex
 from dynabackend.ops.registry import DECOMPOSITIONS, aten

@@ -10,11 +10,12 @@ from torch import fx
 from dynabackend.errors import Unsupported
 from dynabackend.graph.graph import Graph, Node, Route, leaves, tensors_in
 from dynabackend.graph.recurrence import Place, Recurrence, Round
+from dynabackend.graph.traced import ancestors
 from dynabackend.graph.values import Opaque, Tensor
 from dynabackend.ops.movement.determinism import assembled_for, must_not_race
 from dynabackend.ops.movement.groups import FromMemory
 from dynabackend.ops.recurrence import operators
-from dynabackend.ops.recurrence.bodies import ancestors, outputs_of
+from dynabackend.ops.recurrence.bodies import outputs_of
 from dynabackend.ops.recurrence.scans import Scan, run_rescan, run_scan
 from dynabackend.ops.registry import LIBRARY_OPS, Context, aten
 from dynabackend.shapes.types import KERNEL_DTYPES

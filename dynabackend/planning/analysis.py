@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dynabackend.graph.graph import Graph, Node, Route, tensors_in
-from dynabackend.graph.values import Assembled, Computed, Stored, Tensor
+from dynabackend.graph.graph import Graph, Node, Route, reachable, sources_of, tensors_in
+from dynabackend.graph.values import Computed, Stored, Tensor
 from dynabackend.ops.movement.groups import FromMemory
 from dynabackend.ops.operands import without_checks
 from dynabackend.ops.registry import Context
@@ -146,17 +146,11 @@ def _survey(graph: Graph, found: Analysis) -> None:
     required |= {mutation.value: "it is an input's new value" for mutation in graph.mutations}
     required |= {tensor.base: "it is an output" for tensor in tensors_in(graph.outputs)}
     required |= dict.fromkeys(graph.checks, "it checks elements that may go unused")
-    live, pending = set(required), list(required)
-    while pending:
-        tensor = pending.pop()
-        if isinstance(tensor, Computed | Assembled):
-            sources = {read.tensor for read in tensor.reads} - live
-            live |= sources
-            pending += sources
+    for tensor in (live := reachable(required, sources_of)):
         for read in tensor.reads if isinstance(tensor, FromMemory) else ():
             required.setdefault(read.tensor, "a product over groups of rows reads it from memory")
     found.required, found.tensors = required, sorted(live, key=lambda tensor: tensor.serial)
-    packed = found.unpacked & live  # with all that is computed on the way to them
+    packed = found.unpacked.intersection(live)  # with all that is computed on the way to them
     for tensor in filter(packed.__contains__, reversed(found.tensors)):
         for source in {x.tensor for x in getattr(tensor, "reads", ())} - found.gemms:
             if isinstance(source, Computed) and source.reductions:

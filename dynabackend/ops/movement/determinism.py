@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 
 from dynabackend.errors import Unsupported
-from dynabackend.graph.graph import Node, tensors_in
-from dynabackend.graph.values import Assembled, Computed, Write
+from dynabackend.graph.graph import Node, reachable, sources_of, tensors_in
+from dynabackend.graph.values import Assembled, Write
 from dynabackend.ops.products.gathered import scattered_products
 from dynabackend.ops.registry import Context
 from dynabackend_codegen.ir.kernel import Store, StoreMode
@@ -39,12 +39,6 @@ def depends_on_order(write: Write | Store) -> bool:
 
 def assembled_for(node: Node, result: object) -> Iterator[Assembled]:
     """Yield the `Assembled` tensors that the node's lowering made, even those behind a cast."""
-    pending, seen = [tensor.base for tensor in tensors_in(result)], set()
-    while pending:
-        tensor = pending.pop()
-        if tensor.serial > node.serial and tensor not in seen:
-            seen.add(tensor)
-            if isinstance(tensor, Computed | Assembled):
-                pending += [read.tensor for read in tensor.reads]
-            if isinstance(tensor, Assembled):
-                yield tensor
+    new = lambda tensors: (x for x in tensors if x.serial > node.serial)
+    found = reachable(new(x.base for x in tensors_in(result)), lambda x: new(sources_of(x)))
+    return (tensor for tensor in found if isinstance(tensor, Assembled))

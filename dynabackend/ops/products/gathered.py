@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from dynabackend.graph.graph import Node
+from dynabackend.graph.graph import Node, reachable
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.expr import TRUE, Apply, Check, Const, Expr, Reduce, position
@@ -183,12 +183,7 @@ def scattered_products(tensor: Tensor, epoch: int) -> Gathered | None:
 
 def _outside_reads(value: Expr) -> list[Expr]:
     """Return the nodes of a value, down to its reads, and without those of its checks' tests."""
-    found, pending = dict[Expr, None](), [value]
-    while pending:
-        if (node := pending.pop()) not in found:
-            found[node] = None
-            pending += () if isinstance(node, Read | Check) else node.operands
-    return [*found]
+    return reachable([value], lambda x: () if isinstance(x, Read | Check) else x.operands)
 
 
 def _variables(indices: Iterable[Index]) -> list[Var]:
