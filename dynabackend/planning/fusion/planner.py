@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from dynabackend.graph.graph import Graph, Node, tensors_in
 from dynabackend.graph.unknowns import unknowns_in
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write
-from dynabackend.ops.registry import Context
+from dynabackend.ops.registry import Context, aten
 from dynabackend.planning import costs
 from dynabackend.planning.analysis import Analysis
 from dynabackend.planning.contraction import Contraction
@@ -157,9 +157,11 @@ class _Planner:
     def _merged_uses(self, tensor: Tensor) -> Uses:
         uses = self._uses(tensor)
         kept: list[Region] = []
-        for region, (read, *_) in uses.items():
+        # A region may also pick single elements, as a loss does.
+        whole = {r: next(filter(r.covering_loops, own), own[0]) for r, own in uses.items()}
+        for region, read in whole.items():
             if not any(
-                try_merge(other, other.updated(uses[other][0]), region, read, self._machine(tensor))
+                try_merge(other, other.updated(whole[other]), region, read, self._machine(tensor))
                 for other in reversed(kept[-_MERGE_ATTEMPTS:])
             ):
                 kept.append(region)
@@ -168,6 +170,7 @@ class _Planner:
     def _place(self, tensor: Computed, uses: Uses) -> ScheduleNode | None:
         """Inline the tensor or store it. Return the node that stores it, if any does."""
         analysis, is_weighting = self.analysis, self._is_weighting(tensor, uses)
+        is_weighting = is_weighting or self._normalises_long_rows(tensor, uses)
         is_streamed = is_weighting or self._is_streamed(tensor, uses)
         machine, refusal = self._machine(tensor), analysis.required.get(tensor)
         candidate = Candidate(tensor, self.producers[tensor], machine, analysis, is_streamed)
@@ -190,7 +193,7 @@ class _Planner:
         if is_streamed and not refusal:
             is_boolean = not tensor.dtype.is_floating_point and not has_long_reduction(tensor)
             if is_weighting:
-                options[Choice.STORE] = "a softmax between two products takes no pass of its own"
+                options[Choice.STORE] = "a softmax finds its maximum and its sums in one pass"
             elif is_boolean or self._is_cheap_mask(tensor):
                 options[Choice.STORE] = "a mask that stays in a kernel can shorten its loops"
             elif inlining <= storing * _LEAST_GAIN_FROM_MEMORY:
@@ -251,6 +254,22 @@ class _Planner:
                 break
             each = source
         return False
+
+    def _normalises_long_rows(self, tensor: Computed, uses: Uses) -> bool:
+        """Return whether it is inside a softmax whose few rows the target will divide."""
+        machine, origin = self._machine(tensor), tensor.origin
+        if not machine.matrix_units or origin.op is not aten._softmax.default:
+            return False
+        logits, dim = origin.args[:2]
+        length = self.env.estimate(logits.shape[dim]) if logits.ndim else 1
+        producer = self.producers.get(logits.base)
+        return (
+            tensor is not origin.result
+            and machine.serial_points < logits.estimated_numel < machine.fewest_tasks * length
+            and not (producer and producer.reduces)  # each pass would repeat that
+            and len(uses) == 1
+            and not any(region.is_closed for region in uses)
+        )
 
     def _is_cheap_mask(self, tensor: Computed) -> bool:
         """Return whether a mask or bias would hold up matrix units more if it had to be loaded."""
