@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -11,27 +11,12 @@ import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from dynabackend.autodiff.traced import tensors_of
 from dynabackend.graph.graph import leaves, may_alias
+from dynabackend.graph.traced import ancestors, tensors_of
 from dynabackend.ops.registry import aten
 from dynabackend.torch_api.aot import InputMutationAOTOutput, is_primal, is_tangent, must_recompute
 from dynabackend.torch_api.ops import HigherOrderOperator, is_mutating
 from dynabackend.torch_api.symbols import hint_of
-
-
-def ancestors(
-    roots: Iterable[Any], follows: Callable[[fx.Node], bool] = lambda node: True
-) -> set[fx.Node]:
-    """Return the nodes among `roots` and their ancestors, through nodes that `follows` accepts."""
-    pending = [root for root in roots if isinstance(root, fx.Node)]
-    found = set(pending)
-    while pending:
-        node = pending.pop()
-        if follows(node):
-            fresh = [operand for operand in node.all_input_nodes if operand not in found]
-            found.update(fresh)
-            pending += fresh
-    return found
 
 
 def is_view(node: fx.Node) -> bool:

@@ -13,7 +13,7 @@ from fractions import Fraction
 
 import torch
 
-from dynabackend.graph.graph import Graph, Node, Route, tensors_in
+from dynabackend.graph.graph import Graph, Node, Route, made_by, reachable, sources_of
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write
 from dynabackend.ops.registry import Context
 from dynabackend.planning.fusion.planner import Layout
@@ -42,7 +42,7 @@ class Failures:
         """Find the checks of a graph that was just imported, and add those that run apart."""
         self._checks, self._origins, graph.checks_all = {}, {}, self.updates_wait
         for node in graph.nodes:
-            for tensor in _made_by(node):
+            for tensor in made_by(node):
                 if checks := [each for each in tensor.nodes if isinstance(each, Check)]:
                     self._checks[tensor] = checks
                     self._origins.setdefault(node, []).append(tensor)
@@ -145,33 +145,13 @@ class Failures:
 
 def _depends_on_data(test: Check) -> bool:
     """Return whether a check reads memory. One that does not may have been proved and removed."""
-    pending = [node.tensor for node in postorder([test.ok]) if isinstance(node, Read)]
-    seen = set(pending)
-    while pending:
-        if not isinstance(tensor := pending.pop(), Computed | Assembled):
-            return True
-        fresh = {read.tensor for read in tensor.reads} - seen
-        seen |= fresh
-        pending += fresh
-    return False
+    read = (node.tensor for node in postorder([test.ok]) if isinstance(node, Read))
+    return not all(isinstance(x, Computed | Assembled) for x in reachable(read, sources_of))
 
 
 def _at_most(tensor: Tensor, a: Size, b: Size) -> bool:
     same = tensor.env.representative
     return same(a) == same(b) or tensor.env.proves_nonnegative(b - a)
-
-
-def _made_by(node: Node) -> list[Computed | Assembled]:
-    """Return the tensors that a node's lowering has defined, and that have elements."""
-    found: dict[Computed | Assembled, None] = {}
-    pending = [tensor.base for tensor in tensors_in(node.result)]
-    while pending:
-        tensor = pending.pop()
-        is_new = tensor.origin is node and tensor not in found and 0 not in tensor.shape
-        if is_new and isinstance(tensor, Computed | Assembled):
-            found[tensor] = None
-            pending += [read.tensor for read in tensor.reads]
-    return list(found)
 
 
 def _alone(tensor: Tensor, test: Check) -> Tensor:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from dynabackend.graph.traced import ancestors
 from dynabackend.ops.registry import DECOMPOSITIONS
 from dynabackend.torch_api.loops import outside_tracing
 from dynabackend.torch_api.ops import is_mutating
@@ -38,23 +39,12 @@ def outputs_of(body: fx.GraphModule) -> list[Any]:
     return [*body.graph.output_node().args[0]]  # type: ignore[misc]
 
 
-def ancestors(nodes: Iterable[Any], stop: Iterable[fx.Node] = ()) -> set[fx.Node]:
-    """Return the nodes and all that they are computed from, as far back as `stop`."""
-    found, ends = {node for node in nodes if isinstance(node, fx.Node)}, set(stop)
-    pending = list(found)
-    while pending:
-        node = pending.pop()
-        new = () if node in ends else set(node.all_input_nodes) - found
-        found.update(new)
-        pending += new
-    return found
-
-
 def part_of(
     body: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Sequence[Any]
 ) -> fx.GraphModule:
     """Return the graph that computes `outputs` from `inputs`, which may be any of its nodes."""
-    graph, needed = fx.Graph(), ancestors(outputs, inputs)
+    graph, given = fx.Graph(), set(inputs)
+    needed = ancestors(outputs, lambda node: node not in given)
     copies: dict[fx.Node, fx.Node] = {}
     for node in inputs:
         copies[node] = graph.placeholder(node.name)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import fx
 
+from dynabackend.graph.traced import ancestors
 from dynabackend.ops.recurrence.bodies import (
-    ancestors,
     inputs_of,
     outputs_of,
     part_of,

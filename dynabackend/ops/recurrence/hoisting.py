@@ -10,7 +10,8 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from dynabackend.graph.graph import may_alias
-from dynabackend.ops.recurrence.bodies import ancestors, inputs_of, outputs_of, part_of, split
+from dynabackend.graph.traced import ancestors
+from dynabackend.ops.recurrence.bodies import inputs_of, outputs_of, part_of, split
 from dynabackend.ops.registry import aten
 
 # Each with the position of its second factor.
@@ -56,7 +57,7 @@ def hoist(
         if takes_products and node.target in _PRODUCTS and node in varying and node not in waiting
         if not varying.issuperset(node.all_input_nodes[-2:])
     ]
-    used = ancestors(outputs, [*fixed, *products])
+    used = ancestors(outputs, lambda node: node not in fixed and node not in products)
     fixed, products = ([node for node in group if node in used] for group in (fixed, products))
     values = part_of(body, constants, fixed)(*captured) if fixed else []
     values = [x.contiguous() if n in transposed else x for n, x in zip(fixed, values, strict=True)]

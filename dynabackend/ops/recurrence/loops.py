@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 
 from dynabackend.errors import LeftToEager
+from dynabackend.graph.traced import nodes_in, tensors_of
 from dynabackend.ops.linalg.checks import checks_in, scan_with_checks
 from dynabackend.ops.recurrence.bodies import outputs_of, slices_like, split, trace_body
 from dynabackend.ops.recurrence.derivatives import ORIGINAL
@@ -93,12 +94,7 @@ class _GradientWatch(TorchFunctionMode):
 def _largest_bytes(body: fx.GraphModule) -> float:
     """Return the size of the largest value that a step makes, if vmap can take all steps."""
     calls = [node for node in body.graph.nodes if node.op == "call_function"]
-    values = [
-        x
-        for node in calls
-        for x in tree_leaves(node.meta.get("val"))
-        if isinstance(x, torch.Tensor)
-    ]
+    values = [x for node in calls for x in tensors_of(node)]
     if not all(
         isinstance(node.target, OpOverload) or node.target is operator.getitem for node in calls
     ):
@@ -111,8 +107,7 @@ def _likely(size: Any) -> int:
 
 
 def _is_pure(body: fx.GraphModule) -> bool:
-    graphs = (each.graph for each in body.modules() if isinstance(each, fx.GraphModule))
-    targets = {node.target for graph in graphs for node in graph.nodes}
+    targets = {node.target for node in nodes_in(body)}
     is_random = any(torch.Tag.nondeterministic_seeded in getattr(x, "tags", ()) for x in targets)
     return not (is_random or any(is_mutating(x) or has_effects(x) for x in targets))
 
