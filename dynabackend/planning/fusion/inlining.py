@@ -10,7 +10,7 @@ from dynabackend.planning.analysis import Analysis
 from dynabackend.planning.costs import ProducerCost, is_short, nbytes, points
 from dynabackend.planning.fusion.parallel_axes import can_narrow, evaluations, narrowed
 from dynabackend.planning.fusion.region import Region
-from dynabackend.planning.fusion.sorting import sorted_rows
+from dynabackend.planning.fusion.sorting import crosses_sorted_rows, sorted_rows
 from dynabackend.shapes.layout import memory_order
 from dynabackend_codegen.cost.estimate import LAUNCH, NOTHING, Work, reading, round_trip, seconds
 from dynabackend_codegen.cost.machine import Machine
@@ -55,6 +55,9 @@ class Candidate:
                 raise Refusal(rows)
             once = Work(tensor.estimated_numel * self.producer.work)
             return Inlining(seconds(once + reading(self.producer.bytes_read), machine), rows)
+        pairwise = self.analysis.pairwise
+        if tensor in pairwise.reductions and crosses_sorted_rows(tensor, pairwise):
+            raise Refusal("it adds up rows that are sorted a chunk at a time")
         axes, spent = region.parallel, NOTHING
         for read in reads:
             used = set(region.live(read.free))

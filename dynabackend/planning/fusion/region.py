@@ -132,11 +132,11 @@ class Region:
         assert isinstance(tensor, Computed)
         variables = dict(zip(tensor.over, read.at, strict=True))
         used = self.live(read.free)
-        outer, taken = used, {*used, *self.axes_around(read)}
+        outer, mask, taken = used, read.mask, {*used, *self.axes_around(read)}
         if tensor.ranks:  # all reads of a sorted row bind the same variable, whatever their ranks
             taken = {v for x in tensor.over if x not in tensor.ranks for v in variables[x].free}
-            self.parallel = outer = in_order(taken)
-            self.sorts = True
+            outer, mask, self.sorts = in_order(taken), TRUE, True
+            self.parallel = self.parallel if self.is_closed else outer
         bound: dict[tuple[Var, ...], tuple[Var, ...]] = {}
         for reduction in {node.over: node for node in tensor.reductions}.values():
             extents = [var.extent for var in reduction.over]
@@ -153,10 +153,10 @@ class Region:
 
         def restrict(node: Expr) -> Expr:
             if isinstance(node, Read):
-                return node.tensor.at(node.at, node.mask & read.mask)
+                return node.tensor.at(node.at, node.mask & mask)
             if isinstance(node, Check):
                 self.can_fail = True
-                return check(node.value, node.ok | ~read.mask, node.fault)
+                return check(node.value, node.ok | ~mask, node.fault)
             if isinstance(node, Reduce):
                 node = node.in_fixed_order() if fixed_order else node
                 if not is_short(node.over):
