@@ -40,6 +40,11 @@ class Operands:
     def integers(self, high: int, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
         return self.arranged(torch.randint(high, shape or self.shape, dtype=dtype))
 
+    def distinct(self, dim: int) -> Tensor:
+        """Return a matrix with no ties along `dim`, even in bfloat16."""
+        ranks = torch.randn(self.rows, self.columns).argsort(dim)
+        return self.arranged((ranks + 15_000).short().view(torch.bfloat16).to(self.dtype))
+
     def between(self, low: float, high: float) -> Tensor:
         return self(*self.shape, low=low, high=high)
 
@@ -282,7 +287,7 @@ for _label, _dim in (("", 1), (":columns", 0)):
         f"prod{_label} cumprod{_label}",
         lambda t, dim=_dim: [t(t.rows, t.columns, low=0.99, high=1.01), dim],
     )
-    case(f"topk{_label} kthvalue{_label}", lambda t, dim=_dim: [t.matrix, 5, dim])
+    case(f"topk{_label} kthvalue{_label}", lambda t, dim=_dim: [t.distinct(dim), 5, dim])
     case(f"sort{_label}", lambda t: [t.matrix], stable=True, dim=_dim)
     case(f"median{_label} nanmedian{_label}", lambda t, dim=_dim: [t.matrix, dim])
     case(f"any{_label} all{_label}", lambda t, dim=_dim: [t.matrix > 3, dim])
