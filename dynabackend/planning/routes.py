@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 
 from dynabackend.graph.graph import Node, tensors_in
-from dynabackend.graph.values import Computed, Read, Tensor
+from dynabackend.graph.values import Assembled, Computed, Read, Tensor
 from dynabackend.ops.registry import LIBRARY_OPS, Context
 from dynabackend.planning.budget import Budget
 from dynabackend.planning.contraction import Contraction
-from dynabackend.planning.costs import SHORT_EXTENT, nbytes
+from dynabackend.planning.costs import SHORT_EXTENT, nbytes, points
 from dynabackend.planning.decision import Choice, Decision, decide
 from dynabackend.planning.dots import own_product
 from dynabackend.planning.pairwise import GROWTH, Pairwise
@@ -131,7 +131,12 @@ class Router:
             for reader in self._readers[tensor].keys() - seen:
                 seen.add(reader)
                 if not isinstance(reader, Computed):
-                    return False
+                    # The gradient of `topk` scatters a few elements, which can be recomputed.
+                    writes = reader.writes if isinstance(reader, Assembled) else ()
+                    counts = (points(tensor.env, write.over) for write in writes)
+                    if max(counts, default=size) * GROWTH > size:
+                        return False
+                    continue
                 if reader.origin in self.contractions and Contraction.of(reader):
                     if not is_outer:
                         return False
