@@ -12,6 +12,7 @@ from dynabackend.graph.graph import Graph, Node, Route, leaves, tensors_in
 from dynabackend.graph.recurrence import Place, Recurrence, Round
 from dynabackend.graph.traced import ancestors
 from dynabackend.graph.values import Opaque, Tensor
+from dynabackend.ops.linalg.matrices import LARGEST_SIDE
 from dynabackend.ops.movement.determinism import assembled_for, must_not_race
 from dynabackend.ops.movement.groups import FromMemory
 from dynabackend.ops.recurrence import operators
@@ -99,8 +100,8 @@ class ScanLowering:
             raise Unsupported("its body returns something other than tensors on one device")
         factors = tensors_in([node.args for node in graph.nodes if node.op in LIBRARY_OPS])
         weights = (x.base for x in factors if x.base in graph.inputs or x.base.origin is None)
-        largest = max(
-            (x.estimated_numel * x.dtype.itemsize for x in weights if x.ndim == 2), default=0
-        )
+        # A matrix of few columns is a batch of small vectors, which programs share out.
+        wide = (x for x in weights if x.ndim == 2 and x.env.estimate(x.shape[1]) > LARGEST_SIDE)
+        largest = max((x.estimated_numel * x.dtype.itemsize for x in wide), default=0)
         if self._context.machine(loop.device).matrix_units and largest > _LARGEST_WEIGHTS:
             raise Unsupported("its products are large enough to fill the device at each step")
