@@ -51,7 +51,8 @@ def make_patches(graph: Graph, tensors: Sequence[Tensor], context: Context) -> l
             whole = round_trip(nbytes(tensor))
             patch = round_trip(changed) * SMALL_SHARE + whole * ((root not in mutated) * share)
             inline = whole * copies
-            if tensor in graph.returned and not (copies or getattr(source, "reads", ())):
+            is_derived = isinstance(source, Computed | Assembled) and bool(source.reads)
+            if tensor in graph.returned and not (copies or is_derived):
                 # Either way it is a plain copy, which a formula slows by testing every place.
                 inline, patch = whole + Work(tensor.estimated_numel * _TESTING), patch + LAUNCH
             options = {
