@@ -168,6 +168,15 @@ def cross_entropy_saves_the_logits_as_they_are(device, **options):
     assert not any(isinstance(node, Reduce) for node in stages(compiled)[-1].nodes)
 
 
+@program
+def a_softmax_reads_a_few_long_rows_twice(device, **options):
+    x = randn(3, 9001, device=device)
+    x[1, :5000], x[2, 77] = -math.inf, math.inf
+    compiled = streamed(lambda x: (x * 3).softmax(-1), x, matrix=9001, **options)
+    reading = [s for s in stages(compiled) if any(b.name == "in0" for b, _ in s.accesses)]
+    assert len(reading) == 2 and all(stage.programs({}) > 3 for stage in reading)
+
+
 def baselines_agree_with_eager(device, **options):
     from benchmarks.gpu import by_hand  # which needs Triton
 

@@ -83,7 +83,12 @@ def test_a_loop_over_pairs_has_no_shuffle(name):
 
 @pytest.mark.parametrize(
     ("name", "launches", "programs"),
-    [("decode_attention", 2, 256), ("contrastive_loss_step", 24, 128), ("long_cumsum", 2, 528)],
+    [
+        ("cross_entropy_step", 3, 512),
+        ("decode_attention", 2, 256),
+        ("contrastive_loss_step", 24, 128),
+        ("long_cumsum", 2, 528),
+    ],
 )
 def test_few_launches_fill_the_device(name, launches, programs):
     plans = resources.plans_of(workloads.WORKLOADS[name], ["cuda:90"])["cuda:90"]
