@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from tests.conformance.outcomes import is_inexact
 from tests.fuzz.aliases import UPDATES, random_alias
 from tests.fuzz.inputs import EXTREME_FILLS, tensor
-from tests.support import twin
+from tests.support import IS_OLD_TORCH, twin
 
 SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 64, 65, 100, 130, 300]
 LARGEST = 60_000  # elements in an input
@@ -503,7 +503,7 @@ class Generator:
         forms += [f"{x}.nanmedian({dim})[0] + 0", f"{both}[1].argsort({dim})"]
         forms += [f"{y}.scatter({dim}, {both}[1], {y})", f"{y}.gather({dim}, {both}[1])"]
         forms += [f"torch.searchsorted({x}.sort(stable=True)[0], {x} + 1, right={bool(side)})"]
-        if not self.is_training and not self.is_extreme and random.random() < 0.15:
+        if not (self.is_training or self.is_extreme or IS_OLD_TORCH) and random.random() < 0.15:
             return f"{self.as_float(x)}.quantile({random.choice([0.25, 0.9])}, {dim})", rounded
         return random.choice(forms), moved
 

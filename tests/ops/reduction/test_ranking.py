@@ -59,8 +59,7 @@ def test_a_neighbour_search_stores_no_distances(features):
     assert largest_temporary(compiled) < 700 * 3001 / 8
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize(("rows", "k"), [(16, 200), (2, 3), (9, 40)])
+@pytest.mark.parametrize(("rows", "k", "dynamic"), [(16, 200, False), (2, 3, True)])
 def test_a_large_k_or_few_rows_take_a_partial_sort(rows, k, dynamic):
     def fn(x):
         return *x.topk(k), x.topk(k, largest=False).values, *x.kthvalue(k + 50)

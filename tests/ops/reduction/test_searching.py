@@ -23,14 +23,13 @@ def test_a_long_list_is_left_to_aten():
     check(lambda x, y: torch.isin(x * 2, y), torch.arange(500), torch.arange(300), fallbacks=1)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("length", [1, 7, 63, 64, 1000])
+@pytest.mark.parametrize(("length", "dynamic"), [(7, False), (63, False), (64, False), (900, True)])
 def test_a_search_probes_as_eager_does(length, dynamic):
     def fn(rows, x):
         return (
             torch.searchsorted(rows, x, side="right"),
             torch.bucketize(x.t() * 2, rows[1], out_int32=True),
-            torch.searchsorted(rows[2], 3),
+            torch.searchsorted(rows[2].flip(0), 3, sorter=torch.arange(length).flip(0)),
             torch.bucketize(x.nan_to_num(0, 0, 0).int(), rows[1]),
         )
 

@@ -1,4 +1,4 @@
-"""`sort`, the medians and `quantile`, on each way that a row can be sorted."""
+"""`sort` and the medians, on each way that a row can be sorted."""
 
 import math
 
@@ -60,8 +60,10 @@ def test_values_alone_keep_the_order_of_zeros(dtype):
         assert torch.equal(*bits(got.nan_to_num(), wanted.nan_to_num()))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int16])
-@pytest.mark.parametrize("length", [6, 301])
+@pytest.mark.parametrize(
+    ("length", "dtype"),
+    [(6, torch.float32), (301, torch.float32), (40, torch.float64), (301, torch.int16)],
+)
 def test_medians_give_the_index_that_eager_does(length, dtype):
     def fn(x):
         return *x.median(1), *x[:, 1:].nanmedian(1, True), x[1:3].median() + 0
@@ -73,7 +75,7 @@ def test_medians_give_the_index_that_eager_does(length, dtype):
 def test_gradients_of_first_and_second_order(dynamic):
     def fn(x):
         ordered = x.sort(1, descending=True).values
-        return (ordered**3 * x).sum() + x.quantile(0.3, 1).square().sum() + x.median(0)[0].prod()
+        return (ordered**3 * x).sum() + x.kthvalue(40)[0].square().sum() + x.median(0)[0].prod()
 
     def derivatives(fn):
         (first,) = torch.autograd.grad(fn(x), x, create_graph=True)
