@@ -1,5 +1,7 @@
 """Programs on small matrices are one kernel, and raise eager's errors."""
 
+import functools
+
 import pytest
 import torch
 from torch import linalg, randn
@@ -135,9 +137,10 @@ def test_a_loop_has_gradients_and_raises_for_its_first_failure():
     [
         indexed.small_gaussians,
         indexed.patch_filter,
-        matrices.kalman_filter,
+        functools.partial(matrices.kalman_filter, 20_000, 3),
         matrices.gaussian_mixture,
     ],
+    ids=["gaussians", "patches", "kalman", "mixture"],
 )
 def test_a_gpu_thread_keeps_its_matrices_in_registers(builder):
     pytest.importorskip("triton")
