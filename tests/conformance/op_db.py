@@ -44,12 +44,17 @@ UNCHECKED_OUT = {"amax", "amin", "aminmax", "complex", "gather", "multinomial"}
 # Eager's float64 results have only six digits, so `test_special.py` asks mpmath instead.
 INEXACT_IN_EAGER = {f"special.bessel_{kind}" for kind in ("j0", "j1", "y0", "y1")}
 
+# Half floats often tie, and torch leaves open which of the equal elements gets which gradient.
+OPEN_TIES = {"sort", "msort", "topk", "kthvalue"}
+
 
 def applies(entry, dtype, variant, device="cpu"):
     if dtype == torch.float64 and entry.full_name in INEXACT_IN_EAGER:
         return False
     if variant == "errors":
         return entry.error_inputs_func is not None and dtype == torch.float32
+    if variant == "gradients" and dtype.itemsize == 2 and entry.name in OPEN_TIES:
+        return False
     if variant == "gradients":
         return is_inexact(dtype) and dtype in entry.supported_backward_dtypes(device)
     return entry.supports_dtype(dtype, device)
@@ -123,6 +128,7 @@ class _Program:
                 torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).zero_() for x in results
             ]
         if self.entry.name in ("topk", "kthvalue"):
+            results = list(results)
             results[1::2] = map(_at_indices, self._calls(tensors), results[1::2])
         return [*results, *tensors, *(gradient.contiguous() for gradient in gradients)]
 

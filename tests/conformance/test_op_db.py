@@ -37,7 +37,7 @@ def test_slice(variant):
         assert len(generated) >= CASES_FOR_EACH_VARIANT // 3
 
 
-@pytest.mark.parametrize("name", ["cumsum", "scatter_add", "index_add", "addr", "outer"])
+@pytest.mark.parametrize("name", ["cumsum", "scatter_add", "index_add", "addr", "outer", "topk"])
 def test_runs_wholly_as_generated_code(name):
     assert verdicts(name) == {Verdict.GENERATED}
 
