@@ -140,7 +140,7 @@ def _options(
     by_tiles *= _UNMASKED_SHARE if is_masked else 1
     trips = -(-size(rows.units) // step)
     whole = sum(map(nbytes, rows.factors))
-    moved = (2 + len(products) + 3 * bool(others)) * whole
+    moved = (2 + len(products) + 2 * bool(others)) * whole
     moved += 2 * trips * sum(map(nbytes, rows.totals))
     looping = max(seconds(Work(cold_bytes=moved), machine), elements * (1 + bool(others)))
     looping += sum(map(stored, [*making, *products])) + trips * _LAUNCHES * machine.call
