@@ -27,6 +27,7 @@ _UNCACHED_PANEL_COST = 1.2
 _MOST_WORK_IN_A_STEP = 160
 _MOST_VECTORS = 8
 _MOST_ROWS = 14
+_MOST_GATHERED_ROWS = 6  # a longer burst of cache misses stalls the arithmetic
 _MOST_DOT_ROWS = 4
 _MINOR_SHARE = 4
 _MOST_ADDRESSES = 8
@@ -56,6 +57,12 @@ def _most_rows(factor: Load, var: Var) -> int:
     if stride is None or not is_static(step := normal(stride * factor.dtype.itemsize)):
         return _MOST_ADDRESSES  # each needs a register for its address
     return _WAYS if step and not step % _PAGE_BYTES else _MOST_ROWS
+
+
+def _gathers(factors: Iterable[Expr], var: Var) -> bool:
+    """Return whether a factor is computed from rows that an index picks at each step of `var`."""
+    nodes = postorder(x for x in factors if not isinstance(x, Load))
+    return any(var in x.free for node in nodes if isinstance(node, Load) for x in node.index.values)
 
 
 def _panel_stays_cached(terms: int, vectors: int, host: Host) -> bool:
@@ -147,6 +154,8 @@ class Tiler:
         for var in reusing[-1:]:
             # Over a symbolic extent, each copy needs a register for its address.
             most = _MOST_ROWS if is_static(var.extent) else _MOST_ADDRESSES
+            if lane and self.sizes.extent(lane) > self.width and _gathers(inputs, var):
+                most = _MOST_GATHERED_ROWS
             limits[var] = min([most, *(_most_rows(node, var) for node in loads)])
         choices = [[fixed[var]] if var in fixed else range(1, n + 1) for var, n in limits.items()]
         tilings = [dict(zip(limits, sizes, strict=True)) for sizes in itertools.product(*choices)]
