@@ -218,10 +218,12 @@ class Router:
         formulas = []
         while pending and work < most_work:
             each = pending.pop()
+            # A GPU hides the waits for a table's rows, so gathering each a few times already pays.
+            growth = 2 if machine.matrix_units and Contraction.of(each) else GROWTH
             if (
                 not isinstance(each, Computed)
                 or each in self._stored
-                or each.estimated_numel * GROWTH < tensor.estimated_numel
+                or each.estimated_numel * growth < tensor.estimated_numel
             ):
                 sources.add(each)
             elif each.reductions or each in self._pairwise:

@@ -47,6 +47,14 @@ def test_a_training_step_stores_nothing_for_an_edge():
     assert not stored_for_edges(compiled)
 
 
+def test_a_sparse_graph_stores_nothing_for_an_edge():
+    pytest.importorskip("triton")
+    with torch.device("meta"):
+        args = randn(250_000, 64), *randint(9, (2, 2_000_000)), randn(128, 256), randn(256, 64)
+    report = dynabackend.explain(indexed.edge_network(1)[0], target="cuda:90")(*args)
+    assert "-> f32[2000000" not in str(report)
+
+
 @pytest.mark.parametrize("extra", [1, 11])
 def test_an_edge_may_have_features_of_its_own(extra):
     def fn(source, target, x, first, second, features):
