@@ -182,8 +182,11 @@ class _Grouper:
         self, tensor: Tensor, found: Gathered, over: tuple[Var, ...], factors: tuple[Expr, ...]
     ) -> Expr:
         node = tensor.origin
-        if node.replicated or not any(x.op in LIBRARY_OPS for x in (node, *found.nodes)):
-            return Reduce(reducers.DOT, over, factors, node.replicated)
+        if not any(x.op in LIBRARY_OPS for x in (node, *found.nodes)):
+            # The program's own multiplication is rounded before it is added.
+            return Reduce(reducers.SUM, over, (factors[0] * factors[1],), node.replicated)
+        if node.replicated:
+            return Reduce(reducers.DOT, over, factors, True)
         return library_dot(over, factors, self._context.machine(tensor.device))
 
     def _finish(self, tensor: Tensor, write: Write, found: Gathered) -> None:

@@ -234,3 +234,10 @@ def test_on_a_gpu_the_gradient_needs_no_atomics_and_so_is_deterministic():
     sources = [x.source for each in compiled.compilations for x in each.kernels.values()]
     assert not compiled.fallbacks and not any("atomic" in source for source in sources)
     assert any("tl.dot" in source for source in sources)
+
+
+def test_a_programs_own_multiplications_are_rounded_before_they_are_added(always):
+    x, w, i = operands(terms=2)
+    x[:, 1], w[..., 1] = -x[:, 0], w[..., 0]  # unrounded, one term would not cancel the other
+    compiled = check(SPELLINGS["sum"], x, w, i, rtol=0, atol=0)
+    assert grouped(compiled) == [1]
