@@ -105,7 +105,7 @@ def _backward_seconds(result: Any, arguments: Any) -> float:
     ends = {None, *(x.grad_fn for x in sources)}
     earlier = lambda node: (x for x, _ in node.next_functions if x not in ends)
     nodes = reachable((x.grad_fn for x in outputs if x.grad_fn not in ends), earlier)
-    sources += [node.variable for node in nodes if hasattr(node, "variable")]
+    sources += [node.variable for node in nodes if node and hasattr(node, "variable")]
     if not (outputs and sources):
         return 0.0
     seeds = [torch.ones_like(output) for output in outputs]

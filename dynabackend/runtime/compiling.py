@@ -46,12 +46,11 @@ def with_stack_room(function: Function) -> Function:
     is just too large for one size of block gets one twice as large, with the rest free.
     """
 
-    @functools.wraps(function)
     def roomy(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
     roomy.__code__ = roomy.__code__.replace(co_stacksize=_ROOM_IN_WORDS)
-    return cast(Function, roomy)
+    return cast(Function, functools.wraps(function)(roomy))
 
 
 def import_ahead() -> None:

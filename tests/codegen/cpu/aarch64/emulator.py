@@ -129,6 +129,7 @@ def arm(monkeypatch, request):
     import torch
 
     from dynabackend.targets import cpu, memory
+    from dynabackend_codegen.cost.machine import Survey
     from dynabackend_codegen.cpu.host import named_host
 
     class EmulatedKernel(cpu.NativeKernel):
@@ -143,5 +144,6 @@ def arm(monkeypatch, request):
     emulator()
     chosen = dataclasses.replace(named_host("neon"), cpu=getattr(request, "param", "generic"))
     monkeypatch.setattr(cpu, "native_host", lambda: chosen)
+    monkeypatch.setattr(cpu, "survey_of_cpu", lambda _: Survey(is_tuned=False))  # nothing is timed
     monkeypatch.setattr(cpu, "NativeKernel", EmulatedKernel)
     return chosen
