@@ -11,6 +11,7 @@ from dynabackend.graph.graph import Node
 from dynabackend.importing.reinplacing import InPlace
 from dynabackend.runtime.draws import is_draw
 from dynabackend.torch_api import ops
+from dynabackend.torch_api.dynamo import RECOMPILE_LIMIT
 
 
 class Advice(enum.StrEnum):
@@ -56,7 +57,7 @@ class Advice(enum.StrEnum):
     # For a graph break.
     BRANCH_ON_TENSORS = "choose with torch.where or torch.cond, in place of `if`"
     FULLGRAPH = "pass fullgraph=True, under which Dynamo traces values that depend on data"
-    RAISE_LIMIT = "raise torch._dynamo.config.recompile_limit, or pass fewer kinds of argument"
+    RAISE_LIMIT = f"raise {RECOMPILE_LIMIT}, or pass fewer kinds of argument"
     MOVE_LINE = "move that line out of the compiled function, or write it with tensor ops"
 
 
@@ -67,7 +68,7 @@ _BY_OP = {
     r"\.as_strided": Advice.PLAIN_VIEW,
     r"\._?unique": Advice.FIXED_BINS,
     r"\.repeat_interleave": Advice.PASS_INDEX,
-    r"\._assert|\._?print|^print": Advice.NO_EFFECT,
+    r"\._?(assert|print)|^print": Advice.NO_EFFECT,
     r"\._?(fft_|linalg_|cholesky|lu_|ormqr|geqrf|triangular_solve|mkldnn_|cudnn_)": Advice.LIBRARY,
     r"c10d|^triton_kernel": Advice.LIBRARY,
 }

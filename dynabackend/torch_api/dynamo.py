@@ -22,6 +22,7 @@ with required():
 
     current_frame, WRAPPERS_FILE = InstructionTranslator.current_tx, external_utils.__file__
 
+RECOMPILE_LIMIT = "torch._dynamo.config.recompile_limit"
 current_stance = partial(reader(eval_frame, "_stance.stance"), eval_frame)
 codes_seen = partial(reader(convert_frame, "input_codes.seen"), convert_frame)  # weak references
 SIZES_SEEN, _ = require(pgo, "_CODE_STATE", "CodeState")

@@ -170,14 +170,14 @@ def test_a_device_that_triton_cannot_serve_trains_through_aten(cause, monkeypatc
 def test_a_backward_pass_follows_tf32_as_it_is_set_at_each_call(monkeypatch, request):
     matmul = torch.backends.cuda.matmul
     request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
-    fn = lambda x, y: (x @ y.T).sin().sum()
+    fn = lambda x, y: (x @ y.T).sin().sum(1)  # a scalar's gradients could be formed early
     x, y = (torch.empty(4096, 64, device="meta", requires_grad=True) for _ in range(2))
     loss, sources = compile_strict(fn, target="cuda:90", memory_budget=0)(x, y), []
     monkeypatch.setattr(gpu.TritonKernel, "run", lambda kernel, *_: sources.append(kernel.source))
     for precision in ("ieee", "tf32", "ieee"):
         matmul.fp32_precision = precision
         sources.clear()
-        loss.backward(retain_graph=True)
+        loss.sum().backward(retain_graph=True)
         products = [source for source in sources if "tl.dot" in source]
         assert products and all(('"tf32"' in each) == (precision == "tf32") for each in products)
 
