@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from dynabackend_codegen.cost.access import TRANSPOSE_COST, access_cost, contiguous_variable
 from dynabackend_codegen.cost.work import operation_cost
 from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, lane_of
+from dynabackend_codegen.cpu.schedule.records import fields_of
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.cpu.schedule.summation import SUM_BLOCK, Summation, summation_for
@@ -440,6 +441,7 @@ class _TreeBuilder:
             loads = (node for node in nodes if isinstance(node, Load))
             costs = (access_cost(x.index, lane_of(x.free, mapping.lanes)) for x in loads)
             gathers = sum(each > TRANSPOSE_COST for each in costs)
+            gathers += len(nodes & fields_of(self.stage.nest))  # their shuffles take twice the code
             wanted = min(wanted, _MOST_COPIED_GATHERS // max(gathers, 1))
         elif any(node.reducer.rescaled_by for node in reductions):
             # Each iteration rescales what it has so far.

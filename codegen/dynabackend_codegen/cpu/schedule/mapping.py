@@ -36,7 +36,6 @@ SHORT_EXTENT = 8
 
 _MOST_COPIES = 32
 _MOST_UNROLLED_NODES = 2000
-_NODES_OF_A_FIELD = 10  # its share of the loads and shuffles that transpose a block of records
 ACROSS_LANES_COST = 12
 # A tile of products that broadcasts neither factor loads whole vectors on both of its sides.
 _LANES_ON_TERMS_COST = 0.15
@@ -345,8 +344,7 @@ class _Mapper:
                 and is_across
                 and loops >= {each for each in self.domains[0] if not _is_short(each)}
             ):
-                size = len(self.nest.nodes) + _NODES_OF_A_FIELD * len(self.fields)
-                most = max(1, _MOST_UNROLLED_NODES // size)
+                most = max(1, _MOST_UNROLLED_NODES // len(self.nest.nodes))
                 return {var: max(1, min(self.width, self.sizes.extent(var), most))}
         return {}
 
