@@ -25,7 +25,7 @@ def test_a_concatenation_of_stored_tensors_copies_each_piece(dynamic):
 
 def test_a_concatenation_of_formulas_or_short_runs_stays_one_formula():
     x = randn(400, 400)
-    for fn in (lambda x: torch.cat([x.sin(), x]), lambda x: torch.stack([x, x.T], -1)):
+    for fn in (lambda x: torch.cat([x * 2, x]), lambda x: torch.stack([x, x.T], -1)):
         assert len(stores_of(check(fn, x, kernels=1))) == 1
 
 

@@ -53,7 +53,7 @@ def test_a_filter_of_patches_is_one_kernel_each_way(dynamic):
 
 def test_a_softmax_over_patches_is_neither_stored_nor_saved():
     fn = folding(lambda p: p.softmax(1) * p, 5, stride=(1, 3), padding=2, dilation=(2, 1))
-    x = randn(2, 3, 21, 37, requires_grad=True)
+    x = randn(2, 3, 201, 217, requires_grad=True)  # patches that fit the cache may be stored
     assert largest_result(check(fn, x, memory_budget=0)) <= 1.1 * x.numel()
 
 
