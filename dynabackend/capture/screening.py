@@ -5,10 +5,9 @@ Some of it is mended in the graph. For the rest, the graph is left to eager.
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -22,11 +21,9 @@ from dynabackend.errors import LeftToEager
 from dynabackend.graph.graph import leaves
 from dynabackend.importing.signature import is_plain
 from dynabackend.ops.complex.parts import likely
-from dynabackend.ops.registry import TRACING_KERNELS
 from dynabackend.torch_api.core import has_storage, is_dense
 from dynabackend.torch_api.floats import floor_divide
 from dynabackend.torch_api.ops import is_custom_update
-from dynabackend.torch_api.registrations import overridden_kernels
 
 aten = torch.ops.aten
 keep_alive = aten._assert_tensor_metadata.default  # tracing drops no tensor that this op takes
@@ -72,29 +69,6 @@ def screen_backward(module: fx.GraphModule) -> None:
         owner: Any = node.graph.owning_module
         if any(has_draws(calls_in(getattr(owner, str(x.target)))) for x in bodies[:2]):
             raise LeftToEager("the gradient of torch.cond would draw its random numbers again")
-
-
-def tracing_kernels(examples: Sequence[Any]) -> dict[tuple[Any, str], Any]:
-    """Return the Python kernels to trace with, given the user's own kernels for torch's ops.
-
-    Tracing runs those of composite ops, once torch's shortcuts for these are out of the way. It
-    would miss any other, or the program would run it a second time.
-    """
-    kernels, tensors = dict(TRACING_KERNELS), (x for x in examples if isinstance(x, Tensor))
-    devices = {"cpu", *(x.device.type for x in tensors)} & {"cpu", "cuda"}
-    own = {"Autograd", "CompositeImplicitAutograd", *(f"Autograd{x.upper()}" for x in devices)}
-    for op, key in overridden_kernels():
-        is_composite = op.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
-        is_composite &= not any(op.has_kernel_for_dispatch_key(x.upper()) for x in devices)
-        if is_composite and key in own:
-            kernels |= {(op, name): None for name in own}
-        elif key in own or key.lower() in devices or key.startswith(("Composite", "ADInplace")):
-            kernels[op, "PythonTLSSnapshot"] = functools.partial(_refuse_override, op)
-    return kernels
-
-
-def _refuse_override(op: Any, *args: Any, **kwargs: Any) -> NoReturn:
-    raise LeftToEager(f"a kernel of yours is registered for {op}")
 
 
 def places_of_notes(

@@ -22,10 +22,11 @@ from dynabackend.calling.unused import mark_custom_backwards, tangents_behind
 from dynabackend.calling.wrapping import Calling, Wrapped, is_module_state
 from dynabackend.capture.flex import spell_out_flex_attention
 from dynabackend.capture.old_torch import mend_for_old_torch
+from dynabackend.capture.overrides import tracing_kernels
 from dynabackend.capture.repeats.outline import Outline, outline_of
 from dynabackend.capture.repeats.samples import Mismatch
 from dynabackend.capture.rolling.rewriting import with_rolled_loops
-from dynabackend.capture.screening import screen, screen_backward, tracing_kernels
+from dynabackend.capture.screening import screen, screen_backward
 from dynabackend.errors import LeftToEager, TracingFailed
 from dynabackend.graph.traced import ancestors, tensors_of
 from dynabackend.importing.importer import FIRST_SAVED

@@ -45,9 +45,7 @@ class Analysis:
     # Products that are pairwise at some sizes, whichever route they take at these.
     outer_products: set[Tensor] = field(default_factory=set)
     absorbed: dict[Tensor, list[Node]] = field(default_factory=dict)  # other ops in its writes
-    tabulated: set[Tensor | Node] = field(
-        default_factory=set
-    )  # products that precede their gathers
+    tabulated: set[Tensor | Node] = field(default_factory=set)  # products before their gathers
     former_types: dict[Tensor, TensorType] = field(default_factory=dict)  # of those laid out anew
     decisions: list[Decision] = field(default_factory=list)
     chunks: list[Chunks] = field(default_factory=list)  # the matrices that suit a loop over rows

@@ -25,6 +25,7 @@ SHORT_EXTENT = 8
 # A region is split when it has this many nodes, which keeps compile time linear.
 LARGEST_REGION = 600
 LARGEST_UNROLLED_REGION = 6000  # the nodes of tables are not copied again by a target
+UNMASKED_SHARE = 0.5  # a kernel that reduces a masked value is taken to skip the rest
 _UNKNOWN_COST = 10  # for each element of an op that is only called, in simple vector instructions
 
 

@@ -119,9 +119,9 @@ class Router:
 
     def _is_reduced(self, contraction: Contraction) -> bool:
         """Return whether all that is made of a product is far smaller than it."""
-        count, rows, terms, columns = map(self._context.env.estimate, contraction.sizes)
+        count = self._context.env.estimate(contraction.sizes[0])
         # A second product would run on tiles of this one, which are few unless it is an outer one.
-        is_outer = count > 1 or rows * columns >= EXPANSION * (rows + columns) * terms
+        is_outer = is_outer_product(contraction)
         size = contraction.tensor.estimated_numel
         pending, seen = [contraction.tensor], set[Tensor]()
         while pending:
@@ -235,6 +235,12 @@ class Router:
                 pending += {read.tensor for read in each.reads}
         stored = sum(each.estimated_numel * each.dtype.itemsize for each in sources)
         return formulas if not pending and stored < 0.75 * nbytes(tensor) else []
+
+
+def is_outer_product(each: Contraction) -> bool:
+    """Return whether a product is batched, or several times the size of its operands."""
+    count, rows, terms, columns = map(each.tensor.env.estimate, each.sizes)
+    return count > 1 or rows * columns >= EXPANSION * (rows + columns) * terms
 
 
 def _quickest(options: Options) -> Choice:

@@ -14,7 +14,7 @@ from torch import fx
 from dynabackend.calling.direct import DirectCall, call_directly, needs_no_wrapper
 from dynabackend.calling.failures import repairing
 from dynabackend.calling.overlap import guard_overlaps, traced_overlaps
-from dynabackend.capture.screening import tracing_kernels
+from dynabackend.capture.overrides import tracing_kernels
 from dynabackend.ops.registry import DECOMPOSITIONS
 from dynabackend.runtime.executable import Run
 from dynabackend.standalone.examples import Examples, is_constant

@@ -10,11 +10,11 @@ from dynabackend.graph.values import Computed, Read, Tensor
 from dynabackend.ops.registry import Context
 from dynabackend.planning.chunks.rows import Rows, ancestors, product_of
 from dynabackend.planning.contraction import Contraction
-from dynabackend.planning.costs import has_long_reduction, nbytes, own_work
+from dynabackend.planning.costs import UNMASKED_SHARE, has_long_reduction, nbytes, own_work
 from dynabackend.planning.decision import Choice, Decision, decide
 from dynabackend.planning.dots import own_product
 from dynabackend.planning.pairwise import Pairwise
-from dynabackend.planning.routes import EXPANSION
+from dynabackend.planning.routes import is_outer_product
 from dynabackend_codegen.cost.estimate import Work, multiplying, seconds
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.ir.sizes import exact_quotient
@@ -23,7 +23,6 @@ from dynabackend_codegen.ir.sizes import exact_quotient
 _ROWS, _ROWS_ON_MATRIX_UNITS, _FEWEST_ROWS = 512, 4096, 128
 _CACHES_IN_A_CHUNK = 8  # a chunk of short rows grows to this size, to be worth its launches
 _WIDEST_FUSED = 256  # beyond this, matrix units compute a fused factor again for each block
-_UNMASKED_SHARE = 0.5
 _LAUNCHES = 6  # for each chunk
 
 
@@ -137,7 +136,7 @@ def _options(
     passes = sum(blocks) + any(x in rows.results or x in rows.totals for x in others)
     by_tiles = passes * (sum(map(fused, making)) + elements) + sum(map(fused, products))
     is_masked, is_batched = _is_masked(rows), size(products[0].sizes[0]) > 1
-    by_tiles *= _UNMASKED_SHARE if is_masked else 1
+    by_tiles *= UNMASKED_SHARE if is_masked else 1
     trips = -(-size(rows.units) // step)
     whole = sum(map(nbytes, rows.factors))
     moved = (2 + len(products) + 2 * bool(others)) * whole
@@ -147,7 +146,7 @@ def _options(
     options: dict[Choice, float | str] = {Choice.FUSE: by_tiles, Choice.CHUNKS: looping}
 
     is_large = nbytes(rows.factor) > machine.cache_bytes
-    if not all(map(_is_outer, making)):
+    if not all(map(is_outer_product, making)):
         # A hidden layer is stored. It has no reduction along its rows, and is never recomputed.
         is_loss = any(x in rows.members or x.estimated_numel == 1 for x in others)
         if not (is_large and (is_loss or any(x.tensor.origin.replicated for x in making))):
@@ -163,11 +162,6 @@ def _options(
 def _width(rows: Rows, each: Contraction) -> int:
     side = each.operands[0].tensor not in rows.matrices
     return rows.factor.env.estimate(each.sizes[1 if side else 3])
-
-
-def _is_outer(each: Contraction) -> bool:
-    count, rows, terms, columns = map(each.tensor.env.estimate, each.sizes)
-    return count > 1 or rows * columns >= EXPANSION * (rows + columns) * terms
 
 
 def _is_masked(rows: Rows) -> bool:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from dynabackend.graph.graph import tensors_in
+from dynabackend.graph.graph import reachable, sources_of, tensors_in
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor
 from dynabackend.ops.registry import LIBRARY_OPS, aten
 from dynabackend.planning.contraction import Contraction
@@ -220,22 +220,16 @@ def product_of(tensor: Tensor) -> Contraction | None:
     return found if found and tensor.origin.op in PRODUCTS else None
 
 
-def ancestors(
-    roots: Iterable[Tensor], within: Collection[Tensor] | None = None
-) -> Iterator[Tensor]:
-    """Yield the tensors and all that they are made from, or only those sources `within` a set."""
-    pending = list(roots)
-    seen = set(pending)
-    while pending:
-        yield (tensor := pending.pop())
-        if isinstance(tensor, Computed | Assembled):
-            sources = {read.tensor for read in tensor.reads}
-        else:
-            call = (tensor.origin.args, tensor.origin.kwargs) if tensor.origin else ()
-            sources = {x.base for x in tensors_in(call)}
-        fresh = [x for x in sources - seen if within is None or x in within]
-        seen.update(fresh)
-        pending += fresh
+def ancestors(roots: Iterable[Tensor], within: Collection[Tensor] | None = None) -> list[Tensor]:
+    """Return the tensors and all that they are made from, or only those sources `within` a set."""
+
+    def sources(tensor: Tensor) -> list[Tensor]:
+        found = sources_of(tensor)
+        if tensor.origin and not isinstance(tensor, Computed | Assembled):
+            found = [x.base for x in tensors_in((tensor.origin.args, tensor.origin.kwargs))]
+        return [x for x in found if within is None or x in within]
+
+    return reachable(roots, sources)
 
 
 def _is_plain_total(tensor: Computed, members: Collection[Tensor]) -> bool:

@@ -37,7 +37,6 @@ from dynabackend_codegen.ir.traversal import postorder
 # A region is offered to at most this many others that read the same tensor.
 _MERGE_ATTEMPTS = 4
 _LEAST_GAIN_FROM_MEMORY = 1.3
-_UNMASKED_SHARE = 0.5  # a kernel that reduces a masked value is taken to skip the rest
 _MASK_WORK = 16  # in simple instructions for each element
 
 Uses = dict[Region, list[Read]]
@@ -187,7 +186,7 @@ class _Planner:
         inlined = Choice.RECOMPUTE if copies > 1 else Choice.INLINE
         inlining = sum(plan.seconds for plan in plans.values())
         if is_streamed and tensor in analysis.pairwise.masked:
-            inlining *= _UNMASKED_SHARE
+            inlining *= costs.UNMASKED_SHARE
         storing = candidate.storing_seconds(len(uses))
         options: dict[Choice, float | str] = {inlined: refusal or inlining, Choice.STORE: storing}
         if is_streamed and not refusal:
