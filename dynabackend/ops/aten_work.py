@@ -8,29 +8,22 @@ always the better one. The rates are fitted to `python -m benchmarks.ops` on AMD
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from dynabackend.graph.values import Stored, Tensor
 from dynabackend.ops.movement.joining import are_byte_blocks
-from dynabackend.ops.registry import ATEN_WORK, aten, overloads
+from dynabackend.ops.registry import ATEN_WORK, aten, enters
 from dynabackend_codegen.ir.sizes import Size, is_static
-
-Work = Callable[..., float | None]
 
 _LANES = 8
 _COPYING = 2
 _CLEARING = 6  # for each element of a gradient that starts as zeros
 
-
-def _prices(*ops: Any) -> Callable[[Work], Work]:
-    def register(work: Work) -> Work:
-        ATEN_WORK.update(dict.fromkeys(overloads(*ops), work))
-        return work
-
-    return register
+_prices = partial(enters, ATEN_WORK)
 
 
 def _is_channels_last(image: Tensor) -> bool:

@@ -85,20 +85,27 @@ def tabulate(
     return tensor
 
 
-def with_strides(x: Tensor, strides: Shape) -> Computed:
-    """Return a copy of `x` with other dense strides. Fusion makes it free."""
+def zeros(like: Tensor, shape: Sequence[Size], dtype: DType | None = None) -> Computed:
+    return define(like.env, like.device, shape, lambda _: const(0, dtype or like.element))
+
+
+def with_strides(x: Tensor, strides: Shape | None = None) -> Computed:
+    """Return a copy of `x` with other dense strides, or a contiguous one. Fusion makes it free."""
     return define(x.env, x.device, x.shape, x.at, strides)
 
 
 def contiguous(x: Tensor) -> Tensor:
-    strides = contiguous_strides(x.shape)
-    return x if x.strides == strides else with_strides(x, strides)
+    return x if x.strides == contiguous_strides(x.shape) else with_strides(x)
+
+
+def broadcast_indices(x: Tensor, indices: Sequence[Index]) -> list[Index]:
+    """Map `indices` of a shape that `x` broadcasts to, to those of `x`."""
+    own = indices[len(indices) - x.ndim :]
+    return [as_index(0) if x.env.is_one(n) else i for i, n in zip(own, x.shape, strict=True)]
 
 
 def broadcast_at(x: Tensor, indices: Sequence[Index]) -> Expr:
-    """Return the element of `x` at `indices` of a shape that it broadcasts to."""
-    own = indices[len(indices) - x.ndim :]
-    return x.at([as_index(0) if x.env.is_one(n) else i for i, n in zip(own, x.shape, strict=True)])
+    return x.at(broadcast_indices(x, indices))
 
 
 def elementwise(
@@ -111,13 +118,8 @@ def elementwise(
         strides = elementwise_strides(env, shape, [x.type for x in operands])
     # A 0-D CPU tensor may stand beside tensors of any device.
     device = next((x.device for x in operands if x.device.type != "cpu"), operands[0].device)
-    return define(
-        env,
-        device,
-        shape,
-        lambda indices: formula(*(broadcast_at(x, indices) for x in operands)),
-        strides,
-    )
+    element = lambda indices: formula(*(broadcast_at(x, indices) for x in operands))
+    return define(env, device, shape, element, strides)
 
 
 def converted(x: Tensor, dtype: torch.dtype) -> Tensor:

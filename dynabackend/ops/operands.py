@@ -17,27 +17,43 @@ from dynabackend.shapes.layout import (
 from dynabackend.shapes.types import Shape
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import I64
-from dynabackend_codegen.ir.expr import (
-    TRUE,
-    Check,
-    Expr,
-    Fault,
-    apply,
-    check,
-    less,
-    position,
-    where,
-)
+from dynabackend_codegen.ir.expr import TRUE, Check, Expr, apply, less, position, where
 from dynabackend_codegen.ir.index import Index
 from dynabackend_codegen.ir.sizes import Size, normal
 from dynabackend_codegen.ir.traversal import Rewriter
 
 
+def require_rank(x: Tensor, *ranks: int) -> None:
+    if x.ndim not in ranks:
+        raise Unsupported(f"an operand has {x.ndim} dims instead of {' or '.join(map(str, ranks))}")
+
+
+def require_dims(x: Tensor, least: int) -> None:
+    if x.ndim < least:
+        raise Unsupported(f"an operand has {x.ndim} dims instead of at least {least}")
+
+
 def require_shape(x: Tensor, shape: Sequence[Size]) -> None:
-    if x.ndim != len(shape):
-        raise Unsupported(f"an operand has {x.ndim} dims instead of {len(shape)}")
+    require_rank(x, len(shape))
     for have, want in zip(x.shape, shape, strict=True):
         x.env.unify(have, want)
+
+
+def require_dtype(x: Tensor, *dtypes: torch.dtype) -> None:
+    if x.dtype not in dtypes:
+        raise Unsupported(f"an operand is of {x.dtype} instead of {' or '.join(map(str, dtypes))}")
+
+
+def require_indexable(x: Tensor, *sizes: Size) -> None:
+    """Require sizes that are known not to be 0, so that index 0 is always safe to read."""
+    if not all(x.env.at_most(1, size) for size in sizes):
+        raise Unsupported("a dim is empty")
+
+
+def reject_empty(x: Tensor, *sizes: Size) -> None:
+    """Decline sizes that are known to be 0. One that depends on data passes."""
+    if any(map(x.env.is_empty, sizes)):
+        raise Unsupported("an operand is empty")
 
 
 def like_strides(x: Tensor) -> Shape:
@@ -48,9 +64,8 @@ def like_strides(x: Tensor) -> Shape:
 def image_order(*images: Tensor) -> Sequence[int]:
     """Return the dims outermost first: channels last if all the images are, else in order."""
     for x in images:
-        if suggested_format(x.env, x.type) == torch.contiguous_format or any(
-            map(x.env.is_empty, x.shape)
-        ):
+        is_plain = suggested_format(x.env, x.type) == torch.contiguous_format
+        if is_plain or any(map(x.env.is_empty, x.shape)):
             return range(images[0].ndim)
     return channels_last_order(images[0].ndim)
 
@@ -64,6 +79,14 @@ def between(index: Index, start: Size, end: Size) -> Expr:
     return less(start - 1, index) & less(index, end)
 
 
+def padded_at(x: Tensor, indices: Sequence[Index], fill: Expr | float = 0) -> Expr:
+    """Return the element of `x` at `indices`, or `fill` where they lie outside it."""
+    inside: Expr = TRUE
+    for index, size in zip(indices, x.shape, strict=True):
+        inside &= between(index, 0, size)
+    return where(inside, x.at(indices, inside), fill)
+
+
 def clamped(index: Index, size: Size) -> Index:
     """Return the nearest index that lies in `range(size)`, which must not be empty."""
     if index.within(size):
@@ -71,41 +94,18 @@ def clamped(index: Index, size: Size) -> Index:
     return apply(prims.MIN, apply(prims.MAX, position(index), 0), position(size - 1)).as_index(size)
 
 
-def guarded(value: Expr, size: Size) -> tuple[Index, Expr]:
-    """Return an int64 as an index that is 0 outside `range(size)`, and whether it is inside."""
+def guarded(value: Expr, size: Size, wraps: bool = False) -> tuple[Index, Expr]:
+    """Return an integer as an index that is 0 outside `range(size)`, and whether it is inside.
+
+    With `wraps`, a negative one counts from the end.
+    """
+    value = value.to(I64)
+    if wraps:
+        value = where(value < 0, value + position(size), value)
     inside = (value >= 0) & (value < position(size))
     return where(inside, value, 0).as_index(size), inside
-
-
-def require_indexable(x: Tensor, size: Size) -> None:
-    if not x.env.at_most(1, size):
-        raise Unsupported("the indexed dim is empty")
 
 
 def without_checks(value: Expr) -> Expr:
     """Return a formula that reports no fault. Planning gives lost checks kernels of their own."""
     return Rewriter(after=lambda node: node.value if isinstance(node, Check) else node).expr(value)
-
-
-class BoundsCheck:
-    """Turns values into indices, and reports a fault for any that is out of range.
-
-    The check is attached to the value that is read or written, because an index can be
-    simplified away, as it is along a dim of size 1.
-    """
-
-    def __init__(self, error: type[Exception], op: str, wraps: bool = False) -> None:
-        self._fault = Fault(error, f"{op}(): index out of range")
-        self._wraps = wraps
-        self._ok: Expr = TRUE
-
-    def index(self, value: Expr, size: Size) -> Index:
-        value = value.to(I64)
-        if self._wraps:
-            value = where(value < 0, value + position(size), value)
-        index, inside = guarded(value, size)
-        self._ok &= inside
-        return index
-
-    def passed(self, value: Expr) -> Expr:
-        return check(value, self._ok, self._fault)

@@ -6,7 +6,7 @@ import enum
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import torch
@@ -18,8 +18,9 @@ from dynabackend.ops.registry import Function, lowers
 from dynabackend.shapes.env import Scalar, is_size
 from dynabackend.shapes.layout import broadcast_shapes, elementwise_strides, format_strides
 from dynabackend.shapes.types import Shape
+from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, DType
-from dynabackend_codegen.ir.expr import FALSE, Expr, Fault, check
+from dynabackend_codegen.ir.expr import FALSE, Expr, Fault, apply, check
 
 Number: TypeAlias = Any  # a Python number, a size or a run-time `Scalar`
 Operand: TypeAlias = Any  # a `Tensor` or a `Number`
@@ -129,15 +130,18 @@ def pointwise(
     *operands: Operand,
     dtype: torch.dtype | None = None,
     takes: Kind = Kind.ANY,
+    to_float: bool = False,
     unrounded: Collection[int] = (),
     strides: Shape | None = None,
 ) -> Computed:
     """Map `formula` over the operands, promoted to `dtype` and with halves widened to float32.
 
     Its value is rounded to `dtype`, unless it is a bool. The operands at the positions in
-    `unrounded` go straight to float32, without being rounded to a half type first.
+    `unrounded` go straight to float32, without being rounded to a half type first. With
+    `to_float`, integers promote to the default dtype.
     """
     dtype = dtype or result_dtype(*operands)
+    dtype = float_dtype(dtype) if to_float else dtype
     require(takes, dtype)
     common = kernel_dtype(dtype)
     tensors = [x for x in operands if isinstance(x, Tensor)]
@@ -159,13 +163,11 @@ def pointwise(
     return elementwise(body, *tensors, strides=strides)
 
 
-def formula_of(
-    *ops: Any, takes: Kind = Kind.ANY, to_float: bool = False
-) -> Callable[[Function], Function]:
+def formula_of(*ops: Any, **promotion: Any) -> Callable[[Function], Function]:
     """Register a formula of elements as the lowering of `ops`, and return it unchanged.
 
-    Its positional-only parameters are the operands, which `pointwise` promotes. Other arguments
-    of the op reach it as they are. With `to_float`, integers promote to the default dtype.
+    Its positional-only parameters are the operands, which `pointwise` promotes by the options
+    `takes` and `to_float`. Other arguments of the op reach it as they are.
     """
 
     def register(formula: Function) -> Function:
@@ -173,15 +175,15 @@ def formula_of(
 
         @lowers(*ops)
         def lowering(*args: Any, **kwargs: Any) -> Computed:
-            operands, settings = args[:count], args[count:]
-            dtype = result_dtype(*operands)
-            return pointwise(
-                lambda *elements: formula(*elements, *settings, **kwargs),
-                *operands,
-                dtype=float_dtype(dtype) if to_float else dtype,
-                takes=takes,
-            )
+            with_settings = lambda *elements: formula(*elements, *args[count:], **kwargs)
+            return pointwise(with_settings, *args[:count], **promotion)
 
         return formula
 
     return register
+
+
+def lowers_to(op: Any, formula: Callable[..., Expr] | prims.Prim, **promotion: Any) -> None:
+    """Do what `formula_of` does for a primitive or a short formula, of an op without settings."""
+    formula = partial(apply, formula) if isinstance(formula, prims.Prim) else formula
+    lowers(op)(partial(pointwise, formula, **promotion))

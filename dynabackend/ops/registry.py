@@ -106,18 +106,23 @@ def lowers(*ops: Any, context: bool = False) -> Callable[[Function], Function]:
     return register
 
 
+def enters(table: dict[Any, Any], *ops: Any) -> Callable[[Function], Function]:
+    """Return a decorator that makes a function the entry of some ops in a table."""
+
+    def register(function: Function) -> Function:
+        table.update(dict.fromkeys(overloads(*ops), function))
+        return function
+
+    return register
+
+
 def decomposes(*ops: Any) -> Callable[[Function], Function]:
     """Registers a function of torch tensors that AOTAutograd traces in place of the op.
 
     Use it only where a lowering cannot do: when part of the op must stay a call, as a random draw
     must. It may return NotImplemented to keep the op whole.
     """
-
-    def register(function: Function) -> Function:
-        DECOMPOSITIONS.update(dict.fromkeys(overloads(*ops), function))
-        return function
-
-    return register
+    return enters(DECOMPOSITIONS, *ops)
 
 
 def keep_whole(*ops: Any) -> None:

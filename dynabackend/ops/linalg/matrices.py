@@ -12,11 +12,10 @@ import torch
 from dynabackend.errors import Unsupported
 from dynabackend.graph.tables import Entries
 from dynabackend.graph.values import Computed, Tensor
-from dynabackend.ops.build import broadcast_at, define, tabulate, widen
+from dynabackend.ops.build import broadcast_at, define, tabulate, widen, zeros
 from dynabackend.ops.linalg import algorithms
 from dynabackend.ops.linalg.algorithms import Matrix, Vector, diagonal, first_of, transposed
 from dynabackend.ops.movement import views
-from dynabackend.ops.movement.joining import zeros
 from dynabackend.ops.operands import require_shape
 from dynabackend.ops.promotion import Kind, require, same_dtype
 from dynabackend.ops.registry import aten, lowers

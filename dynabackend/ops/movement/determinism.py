@@ -16,9 +16,8 @@ from dynabackend_codegen.ir.kernel import Store, StoreMode
 
 def check_determinism(context: Context, node: Node, result: object) -> None:
     """Refuse a lowering whose `result` could vary between runs, if determinism is required."""
-    for tensor in (
-        assembled_for(node, result) if torch.are_deterministic_algorithms_enabled() else ()
-    ):
+    is_required = torch.are_deterministic_algorithms_enabled()
+    for tensor in assembled_for(node, result) if is_required else ():
         # Planning turns a scatter of outer products into a sum for each group of rows.
         if must_not_race(context, tensor) and not scattered_products(tensor, node.epoch):
             raise Unsupported("its writes may collide, and deterministic algorithms are required")

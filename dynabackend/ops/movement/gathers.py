@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
-from dynabackend.ops.build import broadcast_at, converted, define
+from dynabackend.ops.build import Formula, broadcast_at, converted, define
 from dynabackend.ops.movement import views
-from dynabackend.ops.operands import BoundsCheck, require_indexable
+from dynabackend.ops.operands import guarded, require_dtype, require_indexable, require_rank
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import broadcast_shapes, elementwise_strides, wrap_dim
 from dynabackend.shapes.types import Shape
-from dynabackend_codegen.ir.expr import Expr
+from dynabackend_codegen.ir.expr import TRUE, Expr, Fault, check
 from dynabackend_codegen.ir.index import Index, as_index, unflatten
 from dynabackend_codegen.ir.sizes import Size
 
-
-def require_positions(index: Tensor, takes_int32: bool = True) -> None:
-    if index.dtype != torch.int64 and not (takes_int32 and index.dtype == torch.int32):
-        raise Unsupported(f"it is indexed by {index.dtype}")
+POSITIONS = torch.int64, torch.int32
 
 
 def at_least_1d(x: Tensor) -> Tensor:
@@ -37,71 +35,104 @@ def require_within(index: Tensor, x: Tensor, except_dim: int | None = None) -> N
         raise Unsupported("the index does not fit in the tensor")
 
 
+def out_of_range(error: type[Exception], op: str) -> Fault:
+    return Fault(error, f"{op}(): index out of range")
+
+
+class Places(NamedTuple):
+    """The elements of a tensor that positions pick, one for each element of `shape`.
+
+    `locate` gives an element's indices in that tensor, and whether its positions are in range. A
+    check of that goes on the value that is read or written, because an index can be simplified
+    away, as it is along a dim of size 1. A 0-D tensor is indexed as a vector.
+    """
+
+    shape: Shape
+    locate: Callable[[list[Index]], tuple[list[Index], Expr]]
+
+    def read(self, x: Tensor, fault: Fault, strides: Shape | None = None) -> Tensor:
+        def formula(at: list[Index]) -> Expr:
+            place, is_valid = self.locate(at)
+            return check(x.at(place[: x.ndim]), is_valid, fault)
+
+        return define(x.env, x.device, self.shape, formula, strides)
+
+
+def _along(x: Tensor, dim: int, shape: Shape, positions: Formula, wraps: bool = False) -> Places:
+    require_indexable(x, x.shape[dim])
+
+    def locate(at: list[Index]) -> tuple[list[Index], Expr]:
+        at = at or [as_index(0)]
+        chosen, is_valid = guarded(positions(at), x.shape[dim], wraps)
+        return views.replaced(at, dim, chosen), is_valid
+
+    return Places(shape, locate)
+
+
+def elements_along(x: Tensor, dim: int, index: Tensor) -> Places:
+    """Pick an element along `dim` for each one of `index`, as `gather` and `scatter` do."""
+    require_dtype(index, *POSITIONS)
+    x, index, dim = at_least_1d(x), at_least_1d(index), wrap_dim(dim, x.ndim)
+    require_within(index, x, except_dim=dim)
+    return _along(x, dim, index.shape, index.at)
+
+
+def slices_along(x: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Places:
+    """Pick a whole slice along `dim` for each element of a vector."""
+    require_dtype(index, *POSITIONS)
+    x, index, dim = at_least_1d(x), at_least_1d(index), wrap_dim(dim, x.ndim)
+    require_rank(index, 1)
+    shape = tuple(views.replaced(x.shape, dim, index.shape[0]))
+    return _along(x, dim, shape, lambda at: index.at([at[dim]]), wraps)
+
+
+def in_row_major(x: Tensor, index: Tensor) -> Places:
+    """Pick elements by their positions in the flattened tensor, as `take` and `put` do."""
+    require_dtype(index, torch.int64)
+    require_indexable(x, x.type.numel)
+
+    def locate(at: list[Index]) -> tuple[list[Index], Expr]:
+        chosen, is_valid = guarded(index.at(at), x.type.numel, wraps=True)
+        return unflatten(chosen, x.shape or [1]), is_valid
+
+    return Places(index.shape, locate)
+
+
 @lowers(aten.embedding)
-def embedding(
-    weight: Tensor,
-    indices: Tensor,
-    padding_idx: Size = -1,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Tensor:
-    if weight.ndim != 2:
-        raise Unsupported("the weight is not a matrix")
-    require_positions(indices)
+def embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
+    """Its other arguments matter only to the gradient."""
+    require_rank(weight, 2)
+    require_dtype(indices, *POSITIONS)
     rows, width = weight.shape
     require_indexable(weight, rows)
 
-    def formula(at: list[Index]) -> Expr:
-        bounds = BoundsCheck(IndexError, "embedding")
-        return bounds.passed(weight.at([bounds.index(indices.at(at[:-1]), rows), at[-1]]))
+    def locate(at: list[Index]) -> tuple[list[Index], Expr]:
+        row, is_valid = guarded(indices.at(at[:-1]), rows)
+        return [row, at[-1]], is_valid
 
-    return define(weight.env, weight.device, [*indices.shape, width], formula)
+    places = Places((*indices.shape, width), locate)
+    return places.read(weight, out_of_range(IndexError, "embedding"))
 
 
 @lowers(aten.index_select)
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    require_positions(index)
-    source, index, dim = at_least_1d(x), at_least_1d(index), wrap_dim(dim, x.ndim)
-    if index.ndim != 1 or not (x.ndim or x.env.is_one(index.shape[0])):
-        raise Unsupported("the index is not a vector that fits")
-    require_indexable(x, source.shape[dim])
-
-    def formula(at: list[Index]) -> Expr:
-        at = at or [as_index(0)]
-        bounds = BoundsCheck(RuntimeError if dim == 1 else IndexError, "index_select")
-        chosen = bounds.index(index.at([at[dim]]), source.shape[dim])
-        return bounds.passed(source.at(views.replaced(at, dim, chosen)))
-
-    shape = views.replaced(x.shape, dim, index.shape[0]) if x.ndim else []
-    return define(x.env, x.device, shape, formula)
+    places = slices_along(x, dim, index)
+    if not (x.ndim or x.env.is_one(places.shape[0])):
+        raise Unsupported("a 0-D tensor takes one position")
+    error = RuntimeError if wrap_dim(dim, x.ndim) == 1 else IndexError
+    places = Places(places.shape[: x.ndim], places.locate)
+    return places.read(x, out_of_range(error, "index_select"))
 
 
 @lowers(aten.gather)
 def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
-    require_positions(index)
-    source, positions, dim = at_least_1d(x), at_least_1d(index), wrap_dim(dim, x.ndim)
-    require_within(positions, source, except_dim=dim)
-    require_indexable(x, source.shape[dim])
-
-    def formula(at: list[Index]) -> Expr:
-        at = at or [as_index(0)]
-        bounds = BoundsCheck(RuntimeError, "gather")
-        chosen = bounds.index(positions.at(at), source.shape[dim])
-        return bounds.passed(source.at(views.replaced(at, dim, chosen)))
-
-    return define(x.env, x.device, index.shape, formula)
+    places = Places(index.shape, elements_along(x, dim, index).locate)
+    return places.read(x, out_of_range(RuntimeError, "gather"))
 
 
 @lowers(aten.take)
 def take(x: Tensor, index: Tensor) -> Tensor:
-    require_positions(index, takes_int32=False)
-    require_indexable(x, x.type.numel)
-
-    def formula(at: list[Index]) -> Expr:
-        bounds = BoundsCheck(IndexError, "take", wraps=True)
-        return bounds.passed(x.at(unflatten(bounds.index(index.at(at), x.type.numel), x.shape)))
-
-    return define(x.env, x.device, index.shape, formula)
+    return in_row_major(x, index).read(x, out_of_range(IndexError, "take"))
 
 
 class Selection:
@@ -119,43 +150,40 @@ class Selection:
         for dim, index in self._indices.items():
             if index.dtype in (torch.bool, torch.uint8):
                 raise Unsupported("how much a mask selects depends on data")
-            require_positions(index)
+            require_dtype(index, *POSITIONS)
             require_indexable(x, x.shape[dim])
         self._block = broadcast_shapes(x.env, *(index.shape for index in self._indices.values()))
         first, last = min(self._indices), max(self._indices)
         self._start = first if last - first < len(self._indices) else 0
         self._rest = [dim for dim in range(x.ndim) if dim not in self._indices]
-        self.shape = self._around([x.shape[dim] for dim in self._rest], self._block)
+        shape = self._around([x.shape[dim] for dim in self._rest], self._block)
+        self.places = Places(shape, self._locate)
 
     def _around(self, rest: Sequence[Size], block: Sequence[Size]) -> Shape:
         return (*rest[: self._start], *block, *rest[self._start :])
 
-    def locate(self, at: list[Index], bounds: BoundsCheck) -> list[Index]:
-        """Map indices `at` of the result to the indices of that element in `x`."""
+    def _locate(self, at: list[Index]) -> tuple[list[Index], Expr]:
         end = self._start + len(self._block)
         located = dict(zip(self._rest, at[: self._start] + at[end:], strict=True))
+        are_valid: Expr = TRUE
         for dim, index in self._indices.items():
             value = broadcast_at(index, at[self._start : end])
-            located[dim] = bounds.index(value, self._x.shape[dim])
-        return [located[dim] for dim in range(self._x.ndim)]
+            located[dim], is_valid = guarded(value, self._x.shape[dim], wraps=True)
+            are_valid &= is_valid
+        return [located[dim] for dim in range(self._x.ndim)], are_valid
 
     def strides(self) -> Shape:
         """Return the result's strides, which eager derives from both `x` and the indices."""
-        x, ones = self._x, [1] * len(self._rest)
+        x, shape, ones = self._x, self.places.shape, [1] * len(self._rest)
         still = self._around([x.strides[dim] for dim in self._rest], [0] * len(self._block))
-        operands = [replace(x.type, shape=self.shape, strides=still)]
+        operands = [replace(x.type, shape=shape, strides=still)]
         for index in self._indices.values():
             spread = views.expand(converted(index, torch.int64), self._block)
             operands.append(views.reshape(spread, self._around(ones, self._block)).type)
-        return elementwise_strides(x.env, self.shape, operands)
+        return elementwise_strides(x.env, shape, operands)
 
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     selection = Selection(x, indices)
-
-    def formula(at: list[Index]) -> Expr:
-        bounds = BoundsCheck(IndexError, "index", wraps=True)
-        return bounds.passed(x.at(selection.locate(at, bounds)))
-
-    return define(x.env, x.device, selection.shape, formula, selection.strides())
+    return selection.places.read(x, out_of_range(IndexError, "index"), selection.strides())

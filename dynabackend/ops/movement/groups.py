@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from dynabackend.graph.values import Assembled, Tensor, Write
-from dynabackend.ops.build import Formula, indices_of, whole_write
+from dynabackend.ops.build import Formula, indices_of, variables
 from dynabackend.ops.operands import clamped
 from dynabackend.shapes.env import SizeEnv, ceil_divide, floor_divide
 from dynabackend.shapes.layout import contiguous_strides
@@ -198,6 +198,5 @@ def _count(over: Var, condition: Expr) -> Expr:
 
 
 def _table(like: Tensor, shape: Sequence[Size], formula: Formula) -> FromMemory:
-    sizes = tuple(map(normal, shape))
-    layout = TensorType(sizes, contiguous_strides(sizes), like.dtype, like.device)
-    return FromMemory.of(like.env, like.device, sizes, whole_write(layout, like.env, formula))
+    at = indices_of(over := variables(shape))
+    return FromMemory.of(like.env, like.device, shape, Write(tuple(over), tuple(at), formula(at)))

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate
+from typing import Any
 
 import torch
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Assembled, Computed, Tensor, Write
-from dynabackend.ops.build import define, indices_of, kernel_dtype, variables, whole_write
+from dynabackend.ops.build import indices_of, kernel_dtype, variables, whole_write, zeros
 from dynabackend.ops.movement import views
 from dynabackend.ops.movement.overlays import laid_over, overlaid
-from dynabackend.ops.operands import between, image_order, require_shape
+from dynabackend.ops.operands import between, image_order, require_dims, require_rank, require_shape
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import strides_in_order, wrap_dim
 from dynabackend.shapes.types import TensorType
@@ -52,8 +53,7 @@ def joined(pieces: Sequence[Tensor], dim: int, dtype: torch.dtype, order: Sequen
     first = pieces[0]
     env, element = first.env, kernel_dtype(dtype)
     for piece in pieces:
-        if piece.ndim != first.ndim:
-            raise Unsupported("the tensors have different ranks")
+        require_rank(piece, first.ndim)
         require_shape(piece, views.replaced(first.shape, dim, piece.shape[dim]))
     pieces = [piece for piece in pieces if piece.shape[dim] != 0] or [first]
     edges = [normal(edge) for edge in accumulate((x.shape[dim] for x in pieces), initial=0)]
@@ -70,12 +70,8 @@ def joined(pieces: Sequence[Tensor], dim: int, dtype: torch.dtype, order: Sequen
         return value
 
     def in_blocks(at: list[Index]) -> Expr:
-        length = pieces[0].shape[dim]
-        own = views.replaced(at, dim, at[dim] % length)
-        value = pieces[-1].at(own).to(element)
-        for number, piece in reversed(list(enumerate(pieces[:-1], 1))):
-            value = where(less(at[dim] // length, number), piece.at(own).to(element), value)
-        return value
+        own = views.replaced(at, dim, at[dim] % edges[1])
+        return where(less(at[dim] // edges[1], 1), *(x.at(own).to(element) for x in pieces))
 
     def write(piece: Tensor, start: Size) -> Write:
         window = TensorType(piece.shape, strides, dtype, first.device)
@@ -193,33 +189,18 @@ def as_strided_scatter(
     return laid_over(x, views.as_strided(x, size, stride, offset), source)
 
 
-def zeros(like: Tensor, shape: Sequence[Size]) -> Tensor:
-    return define(like.env, like.device, shape, lambda at: const(0, like.element))
+def _view_backward(scatter: Any, grad: Tensor, shape: Sequence[Size], *window: Any) -> Tensor:
+    return scatter(zeros(grad, shape), grad, *window)
 
 
-@lowers(aten.slice_backward)
-def slice_backward(
-    grad: Tensor, shape: Sequence[Size], dim: int, start: Size, end: Size, step: Size
-) -> Tensor:
-    return slice_scatter(zeros(grad, shape), grad, dim, start, end, step)
-
-
-@lowers(aten.select_backward)
-def select_backward(grad: Tensor, shape: Sequence[Size], dim: int, index: Size) -> Tensor:
-    return select_scatter(zeros(grad, shape), grad, dim, index)
-
-
-@lowers(aten.diagonal_backward)
-def diagonal_backward(
-    grad: Tensor, shape: Sequence[Size], offset: Size, dim1: int, dim2: int
-) -> Tensor:
-    return diagonal_scatter(zeros(grad, shape), grad, offset, dim1, dim2)
+lowers(aten.slice_backward)(partial(_view_backward, slice_scatter))
+lowers(aten.select_backward)(partial(_view_backward, select_scatter))
+lowers(aten.diagonal_backward)(partial(_view_backward, diagonal_scatter))
 
 
 @lowers(aten.diag_embed)
 def diag_embed(x: Tensor, offset: Size = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
-    if x.ndim == 0:
-        raise Unsupported("a 0-D tensor is no diagonal")
+    require_dims(x, 1)
     side = x.shape[-1] + (offset if x.env.at_most(0, offset) else -offset)
     shape = list(x.shape[:-1])
     for dim in sorted(wrap_dim(dim, x.ndim + 1) for dim in (dim1, dim2)):

@@ -13,10 +13,11 @@ from dynabackend.ops.build import converted, define, variables, whole_write, wid
 from dynabackend.ops.movement import views
 from dynabackend.ops.movement.joining import joined
 from dynabackend.ops.operands import (
-    between,
     image_order,
     image_strides,
     like_strides,
+    padded_at,
+    require_indexable,
     require_shape,
 )
 from dynabackend.ops.promotion import Kind, parameter, require
@@ -25,7 +26,7 @@ from dynabackend.shapes.env import floor_divide
 from dynabackend.shapes.layout import contiguous_strides, format_strides, wrap_dim, wrap_dims
 from dynabackend.shapes.types import TORCH_DTYPES, Shape
 from dynabackend_codegen.ir import prims
-from dynabackend_codegen.ir.expr import TRUE, Expr, apply, const, position, where
+from dynabackend_codegen.ir.expr import Expr, apply, const, position
 from dynabackend_codegen.ir.index import Index
 from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.sizes import Size, normal
@@ -53,10 +54,7 @@ def constant_pad(x: Tensor, pad: Sequence[Size], value: Any = 0) -> Tensor:
 
     def formula(at: list[Index]) -> Expr:
         own = [index - before for index, (before, _) in zip(at, margins, strict=True)]
-        inside: Expr = TRUE
-        for index, size in zip(own, x.shape, strict=True):
-            inside &= between(index, 0, size)
-        return where(inside, x.at(own, inside), fill)
+        return padded_at(x, own, fill)
 
     if all(env.at_most(n, 0) for n in pad):
         strides = format_strides(env, replace(x.type, shape=shape), None)
@@ -85,8 +83,7 @@ def _bordered(
     if len(pad) != 2 * rank or x.ndim - rank not in (1, 2):
         raise Unsupported("the padding does not fit the input's rank")
     margins, shape = _margins(x, pad)
-    if not all(env.at_most(1, n) for n in (*x.shape[-rank - 1 :], *shape[-rank:])):
-        raise Unsupported("the input or the result is empty")
+    require_indexable(x, *x.shape[-rank - 1 :], *shape[-rank:])
     for size, both in zip(x.shape[-rank:], margins[-rank:], strict=True):
         if border is _reflected and not all(env.less(n, size) for n in both):
             raise Unsupported("the padding is as wide as the input")
@@ -166,7 +163,7 @@ def rot90(x: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     a, b = wrap_dims(dims, x.ndim)
     match k % 4:
         case 0:
-            return with_strides(x, contiguous_strides(x.shape))
+            return with_strides(x)
         case 2:
             return flip(x, [a, b])
     return views.transpose(flip(x, [b if k % 4 == 1 else a]), a, b)
@@ -177,7 +174,7 @@ def roll(x: Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Tensor:
     env = x.env
     if not dims and len(shifts) == 1:
         rolled = roll(views.reshape(x, [x.type.numel]), shifts, [0])
-        return with_strides(views.reshape(rolled, x.shape), contiguous_strides(x.shape))
+        return with_strides(views.reshape(rolled, x.shape))
     if not shifts or len(shifts) != len(dims) or x.ndim == 0:
         raise Unsupported("each shift needs a dim")
     if env.is_empty(x.type.numel):

@@ -13,7 +13,8 @@ import torch
 from dynabackend.errors import Unsupported
 from dynabackend.graph.graph import map_leaves
 from dynabackend.graph.values import Stored, Tensor, View
-from dynabackend.ops.build import indices_of, variables, with_strides
+from dynabackend.ops.build import broadcast_indices, indices_of, variables, with_strides
+from dynabackend.ops.operands import require_dims, require_rank
 from dynabackend.ops.registry import LOWERINGS, aten, lowers
 from dynabackend.shapes.env import ceil_divide, floor_divide
 from dynabackend.shapes.layout import (
@@ -54,8 +55,7 @@ def replaced(items: Sequence[Size], dim: int, *new: Size) -> list[Size]:
 
 
 def _existing_dim(x: Tensor, dim: int) -> int:
-    if x.ndim == 0:
-        raise Unsupported("a 0-D tensor has no dim to take apart")
+    require_dims(x, 1)
     return wrap_dim(dim, x.ndim)
 
 
@@ -64,13 +64,17 @@ def alias(x: Tensor) -> View:
     return view_of(x, x.shape, x.strides, lambda indices: indices)
 
 
+def _along(x: Tensor, dims: Sequence[int]) -> View:
+    """View some dims in a new order, at index 0 of the others."""
+    shape, strides = [x.shape[dim] for dim in dims], [x.strides[dim] for dim in dims]
+    locate = lambda at: [at[dims.index(dim)] if dim in dims else 0 for dim in range(x.ndim)]
+    return view_of(x, shape, strides, locate)
+
+
 @lowers(aten.permute)
 def permute(x: Tensor, dims: Sequence[int]) -> View:
-    order = wrap_dims(dims, x.ndim)
-    if len(order) != x.ndim:
-        raise Unsupported("the dims are not a permutation")
-    shape, strides = [x.shape[dim] for dim in order], [x.strides[dim] for dim in order]
-    return view_of(x, shape, strides, lambda at: [at[order.index(dim)] for dim in range(x.ndim)])
+    require_rank(x, len(order := wrap_dims(dims, x.ndim)))
+    return _along(x, order)
 
 
 @lowers(aten.transpose)
@@ -81,8 +85,7 @@ def transpose(x: Tensor, dim0: int, dim1: int) -> View:
 
 @lowers(aten.t)
 def t(x: Tensor) -> View:
-    if x.ndim > 2:
-        raise Unsupported("it takes at most two dims")
+    require_rank(x, 0, 1, 2)
     return transpose(x, 0, -1)
 
 
@@ -103,12 +106,7 @@ def expand(x: Tensor, size: Sequence[Size], *, implicit: bool = False) -> View:
     for dim in reversed(range(added if x.ndim else 0)):
         if shape[dim] == 1:
             strides[dim] = shape[dim + 1] * strides[dim + 1]
-    return view_of(
-        x,
-        shape,
-        strides,
-        lambda at: [0 if x.env.is_one(n) else i for i, n in zip(at[added:], x.shape, strict=True)],
-    )
+    return view_of(x, shape, strides, partial(broadcast_indices, x))
 
 
 @lowers(aten.unsqueeze)
@@ -124,13 +122,7 @@ def unsqueeze(x: Tensor, dim: int) -> View:
 @lowers(aten.squeeze)
 def squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> View:
     dims = range(x.ndim) if dim is None else wrap_dims(dim, x.ndim)
-    kept = [d for d in range(x.ndim) if d not in dims or not x.env.equal(x.shape[d], 1)]
-    return view_of(
-        x,
-        [x.shape[d] for d in kept],
-        [x.strides[d] for d in kept],
-        lambda at: [at[kept.index(d)] if d in kept else 0 for d in range(x.ndim)],
-    )
+    return _along(x, [d for d in range(x.ndim) if d not in dims or not x.env.equal(x.shape[d], 1)])
 
 
 def narrow(x: Tensor, dim: int, start: Size, length: Size, step: Size = 1) -> View:
@@ -222,8 +214,7 @@ def split(x: Tensor, split_size: Size, dim: int = 0) -> list[View]:
 @lowers(aten.diagonal)
 def diagonal(x: Tensor, offset: Size = 0, dim1: int = 0, dim2: int = 1) -> View:
     env = x.env
-    if x.ndim < 2:
-        raise Unsupported("a diagonal needs two dims")
+    require_dims(x, 2)
     a, b = wrap_dims([dim1, dim2], x.ndim)
     starts = {a: 0, b: offset} if env.at_most(0, offset) else {a: -offset, b: 0}
     length = env.maximum(env.minimum(x.shape[a] - starts[a], x.shape[b] - starts[b]), 0)
@@ -262,7 +253,7 @@ def reshape(x: Tensor, size: Sequence[Size]) -> View:
     groups = _matching_groups(x, shape)
     strides = _viewed_strides(x, shape, groups)
     if strides is None:
-        x, strides = with_strides(x, contiguous_strides(x.shape)), contiguous_strides(shape)
+        x, strides = with_strides(x), contiguous_strides(shape)
 
     def locate(at: list[Index]) -> list[Index]:
         located = [as_index(0)] * x.ndim
@@ -358,7 +349,7 @@ def narrow_copy(x: Tensor, dim: int, start: Size, length: Size) -> Tensor:
 
 
 def _copy_of(view: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return map_leaves(lambda x: with_strides(x, contiguous_strides(x.shape)), view(*args, **kwargs))
+    return map_leaves(with_strides, view(*args, **kwargs))
 
 
 # Each view above has a twin, such as `permute_copy`, that returns a contiguous copy.

@@ -2,45 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
-from dynabackend.ops.build import converted, define, elementwise, scalar, widen
+from dynabackend.ops.build import converted, elementwise, scalar, widen, zeros
 from dynabackend.ops.movement import views
-from dynabackend.ops.nn.normalization import (
-    Backward,
-    Gradients,
-    affine,
-    centered,
-    finished,
-    multiplied,
-    parameter_dtype,
-    reciprocal_deviation,
-    require_elements,
-    shaped,
-    statistics_dtype,
-    wanted,
-    wide_dtype,
-)
-from dynabackend.ops.operands import image_strides, like_strides
-from dynabackend.ops.reduction.reductions import term_count
+from dynabackend.ops.nn import norms
+from dynabackend.ops.nn.norms import Gradients, Norm, multiplied, reciprocal_deviation, shaped
+from dynabackend.ops.operands import image_strides, like_strides, require_dims
 from dynabackend.ops.reduction.statistics import moments
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import contiguous_strides, is_channels_last, is_contiguous
 from dynabackend.shapes.types import Shape
 from dynabackend_codegen.ir.dtypes import F64, U8
-from dynabackend_codegen.ir.expr import Expr, const
+from dynabackend_codegen.ir.expr import Expr
 from dynabackend_codegen.ir.sizes import Size
 
 
-def _channel_layout(x: Tensor) -> tuple[Shape, list[int]]:
-    """Return the shape in which a per-channel vector broadcasts, and the non-channel dims."""
-    require_elements(x)
-    if x.ndim < 2:
-        raise Unsupported("the input has no channels")
-    return (1, x.shape[1], *[1] * (x.ndim - 2)), [0, *range(2, x.ndim)]
+def _over_batch(x: Tensor, *parameters: Tensor | None) -> Norm:
+    require_dims(x, 2)
+    per_channel, dims = (1, x.shape[1], *[1] * (x.ndim - 2)), [0, *range(2, x.ndim)]
+    return Norm(x, dims, per_channel, *parameters, strides=_batch_norm_strides(x))
 
 
 def _batch_norm_strides(x: Tensor) -> Shape:
@@ -51,14 +36,9 @@ def _batch_norm_strides(x: Tensor) -> Shape:
     return image_strides(x, x.shape)
 
 
-def _in_eagers_range(squares: Tensor, x: Tensor) -> Tensor:
-    """Round a dense batch's sum of squares to float32, so that it overflows as eager's does."""
-    is_dense = is_contiguous(x.env, x.type) or is_channels_last(x.env, x.type)
-    return converted(converted(squares, wide_dtype(x)), squares.dtype) if is_dense else squares
-
-
 def _running_rstd(running_var: Tensor, eps: Any) -> Tensor:
-    return reciprocal_deviation(converted(running_var, wide_dtype(running_var)), 1, eps)
+    wide = torch.promote_types(running_var.dtype, torch.float32)
+    return reciprocal_deviation(converted(running_var, wide), 1, eps)
 
 
 def _blended(running: Tensor, batch: Tensor, divisor: Size, momentum: Any) -> Tensor:
@@ -72,43 +52,33 @@ def _blended(running: Tensor, batch: Tensor, divisor: Size, momentum: Any) -> Te
 
 
 @lowers(aten._native_batch_norm_legit_functional)
-def batch_norm_with_update(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    training: bool,
-    momentum: Any,
-    eps: Any,
-) -> tuple[Any, ...]:
+def batch_norm_with_update(x: Tensor, *rest: Any) -> tuple[Any, ...]:
     """Return the result, the saved mean and rstd, and the new running mean and variance."""
-    per_channel, dims = _channel_layout(x)
-    saved = statistics_dtype(x, weight, bias, running_mean, running_var)
-    count = term_count(x, dims)
+    weight, bias, running_mean, running_var, training, momentum, eps = rest
+    norm = _over_batch(x, weight, bias, running_mean, running_var)
+    has_statistics = running_mean is not None and running_var is not None
     if training:
-        mean, squares = moments(x, dims)
-        squares = _in_eagers_range(squares, x)
-        if running_mean is not None and running_var is not None:
+        mean, squares = moments(x, norm.dims)
+        if is_contiguous(x.env, x.type) or is_channels_last(x.env, x.type):
+            # A dense batch's squares are rounded to float32, so that they overflow as eager's do.
+            squares = converted(converted(squares, norm.wide), squares.dtype)
+        if has_statistics:
             running_mean = _blended(running_mean, mean, 1, momentum)
-            running_var = _blended(running_var, squares, count - 1, momentum)
-        rstd = reciprocal_deviation(squares, count, eps)
-        mean, rstd = converted(mean, wide_dtype(x)), converted(rstd, wide_dtype(x))
-    elif running_mean is None or running_var is None:
+            running_var = _blended(running_var, squares, norm.count - 1, momentum)
+        rstd = reciprocal_deviation(squares, norm.count, eps)
+        mean, rstd = converted(mean, norm.wide), converted(rstd, norm.wide)
+    elif not has_statistics:
         raise Unsupported("evaluation needs running statistics")
     else:
-        mean = shaped(running_mean, per_channel)
-        rstd = _running_rstd(shaped(running_var, per_channel), eps)
-    scale = multiplied(rstd, shaped(weight, per_channel))
-    y = affine(centered(x, mean), scale, shaped(bias, per_channel))
+        mean = shaped(running_mean, norm.per_feature)
+        rstd = _running_rstd(shaped(running_var, norm.per_feature), eps)
 
     def save(statistic: Tensor) -> Tensor:
         if training or x.device.type != "cpu":
-            return finished(statistic, saved, x.shape[1:2])
-        return converted(define(x.env, x.device, [0], lambda at: const(0, F64)), saved)
+            return norms.finished(statistic, norm.statistics_dtype, x.shape[1:2])
+        return converted(zeros(x, [0], F64), norm.statistics_dtype)
 
-    y = finished(y, x.dtype, x.shape, _batch_norm_strides(x))
-    return y, save(mean), save(rstd), running_mean, running_var
+    return norm.by_channels(mean, rstd, bias), save(mean), save(rstd), running_mean, running_var
 
 
 @lowers(aten.native_batch_norm)
@@ -131,42 +101,28 @@ def batch_norm_in_evaluation(*args: Any) -> tuple[Tensor, ...]:
     return batch_norm(*operands, False, momentum, eps)
 
 
-@lowers(aten.native_batch_norm_backward)
-def batch_norm_backward(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    saved_mean: Tensor | None,
-    saved_rstd: Tensor | None,
-    training: bool,
-    eps: Any,
-    output_mask: Sequence[bool],
-) -> Gradients:
-    per_channel, dims = _channel_layout(x)
+@lowers(aten.native_batch_norm_backward, aten.batch_norm_backward)
+def batch_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any) -> Gradients:
+    """The second op takes cuDNN's workspace too, which is of no use here."""
+    running_mean, running_var, saved_mean, saved_rstd, training, eps, output_mask, *_ = rest
+    norm = _over_batch(x, weight)
     mean, spread = (saved_mean, saved_rstd) if training else (running_mean, running_var)
     if mean is None or spread is None:
         raise Unsupported("the statistics are missing")
-    rstd = shaped(spread if training else _running_rstd(spread, eps), per_channel)
-    backward = Backward(grad, x, shaped(mean, per_channel), rstd, dims)
+    rstd = shaped(spread if training else _running_rstd(spread, eps), norm.per_feature)
+    normalized = norm.normalized(shaped(mean, norm.per_feature), rstd)
     # The weight is constant over the reduced dims, so its gradient's sums serve the input's too.
-    normalized = backward.normalized()
-    sums = backward.sums(grad, normalized, dims)
-    projected = backward.projected(grad, normalized, *sums) if training else grad
-    of_input = multiplied(projected, multiplied(rstd, shaped(weight, per_channel)))
-    return wanted(
-        output_mask,
-        finished(of_input, x.dtype, x.shape, _batch_norm_strides(x)),
-        *(finished(g, parameter_dtype(x, weight), x.shape[1:2]) for g in sums),
-    )
+    sums = norms.sums(grad, normalized, norm.dims)
+    projected = norm.projected(grad, normalized, *sums) if training else grad
+    of_input = multiplied(projected, multiplied(rstd, norm.weight))
+    return norm.gradients(output_mask, of_input, sums, x.shape[1:2])
 
 
 def _reserve(x: Tensor) -> Tensor:
     """Build the workspace that cuDNN's forward leaves for its backward. On a CPU it is empty."""
     if x.device.type != "cpu":
         raise Unsupported("its backward may need cuDNN's workspace")
-    return define(x.env, x.device, [0], lambda at: const(0, U8))
+    return zeros(x, [0], U8)
 
 
 @lowers(aten._batch_norm_no_update)
@@ -179,8 +135,3 @@ def train_with_reserve(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     weight, bias, mean, variance, momentum, eps = args
     results = batch_norm_with_update(x, weight, bias, mean, variance, True, momentum, eps)
     return *results[:3], _reserve(x), *results[3:]
-
-
-@lowers(aten.batch_norm_backward)
-def backward_with_reserve(*args: Any) -> Gradients:
-    return batch_norm_backward(*args[:-1])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +9,16 @@ import torch
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
-from dynabackend.ops.build import converted, define, elementwise, reduction, scalar, widen
+from dynabackend.ops.build import converted, define, elementwise, reduction, scalar, widen, zeros
 from dynabackend.ops.movement import views
-from dynabackend.ops.operands import guarded, like_strides, require_indexable, require_shape
+from dynabackend.ops.operands import (
+    guarded,
+    like_strides,
+    require_dtype,
+    require_indexable,
+    require_rank,
+    require_shape,
+)
 from dynabackend.ops.promotion import Kind, require, result_dtype, result_strides, same_dtype
 from dynabackend.ops.reduction.reductions import average
 from dynabackend.ops.registry import aten, lowers
@@ -24,11 +30,7 @@ from dynabackend_codegen.ir.expr import Expr, Fault, apply, check, const, positi
 from dynabackend_codegen.ir.index import Index
 from dynabackend_codegen.ir.sizes import Size
 
-
-class Reduction(enum.IntEnum):
-    NONE = 0
-    MEAN = 1
-    SUM = 2
+NONE, MEAN, SUM = range(3)  # how a loss reduces its elements
 
 
 def _sum(x: Tensor) -> Tensor:
@@ -42,8 +44,8 @@ class _Targets:
         self, x: Tensor, target: Tensor, weight: Tensor | None, ignore_index: Size
     ) -> None:
         require(Kind.FLOAT, x.dtype)
-        if x.ndim not in (1, 2, 4) or target.dtype not in (torch.int64, torch.uint8):
-            raise Unsupported("the input's rank or the target's dtype is invalid")
+        require_rank(x, 1, 2, 4)
+        require_dtype(target, torch.int64, torch.uint8)
         self.dim = min(x.ndim - 1, 1)
         self.classes = x.shape[self.dim]
         require_indexable(x, self.classes)
@@ -90,32 +92,24 @@ def nll_loss(
         return targets.weighted(-widen(picked), index)
 
     losses = targets.define(loss, 0)
-    if mode == Reduction.NONE and x.ndim > 1:
-        zero = define(x.env, x.device, [], lambda at: const(0, x.element))
-        return converted(losses, x.dtype), zero
+    if mode == NONE and x.ndim > 1:
+        return converted(losses, x.dtype), zeros(x, [])
     total, total_weight = _sum(losses), targets.total_weight()
-    if mode == Reduction.MEAN:
+    if mode == MEAN:
         total = elementwise(lambda s, w: s / w.to(s.dtype), total, total_weight)
     return converted(total, x.dtype), converted(total_weight, x.dtype)
 
 
 @lowers(aten.nll_loss_backward, aten.nll_loss2d_backward)
-def nll_loss_backward(
-    grad: Tensor,
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    mode: int,
-    ignore_index: Size,
-    total_weight: Tensor,
-) -> Tensor:
+def nll_loss_backward(grad: Tensor, x: Tensor, target: Tensor, *rest: Any) -> Tensor:
+    weight, mode, ignore_index, total_weight = rest
     targets = _Targets(x, target, weight, ignore_index)
     same_dtype(x, grad, total_weight)
-    if mode == Reduction.NONE and x.ndim > 1:
+    if mode == NONE and x.ndim > 1:
         require_shape(grad, targets.shape)
     else:
         grad = views.reshape(grad, [])
-    if mode == Reduction.MEAN:
+    if mode == MEAN:
         grad = elementwise(lambda g, w: widen(g) / widen(w), grad, total_weight)
     grad = views.expand(grad, targets.shape)
     slopes = targets.define(
@@ -143,8 +137,8 @@ def _loss(
         *(converted(x, dtype) for x in operands),
         strides=result_strides(operands, dtype) if strides is None else strides,
     )
-    if mode != Reduction.NONE:
-        losses = average(losses, range(losses.ndim)) if mode == Reduction.MEAN else _sum(losses)
+    if mode != NONE:
+        losses = average(losses, range(losses.ndim)) if mode == MEAN else _sum(losses)
     return converted(losses, dtype)
 
 
@@ -158,7 +152,7 @@ def _gradient(
     """Build the gradient for the first operand from the derivative of one element's loss."""
     x = operands[0]
     require(Kind.FLOAT, same_dtype(grad, *operands))
-    if mode == Reduction.MEAN:
+    if mode == MEAN:
         grad = elementwise(lambda g: widen(g) / scalar(x.type.numel, widen(g).dtype), grad)
     return elementwise(
         lambda g, *values: (slope(*map(widen, values)) * widen(g)).to(x.element),
@@ -168,7 +162,7 @@ def _gradient(
 
 
 @lowers(aten.mse_loss)
-def mse_loss(x: Tensor, target: Tensor, mode: int = Reduction.MEAN) -> Tensor:
+def mse_loss(x: Tensor, target: Tensor, mode: int = MEAN) -> Tensor:
     return _loss(lambda a, b: (a - b) * (a - b), [x, target], mode)
 
 
@@ -184,9 +178,7 @@ def _threshold(value: Any, may_be_zero: bool) -> Expr:
 
 
 @lowers(aten.smooth_l1_loss)
-def smooth_l1_loss(
-    x: Tensor, target: Tensor, mode: int = Reduction.MEAN, beta: Any = 1.0
-) -> Tensor:
+def smooth_l1_loss(x: Tensor, target: Tensor, mode: int = MEAN, beta: Any = 1.0) -> Tensor:
     def formula(a: Expr, b: Expr) -> Expr:
         gap, knee = abs(a - b), _threshold(beta, may_be_zero=True).to(a.dtype)
         return where(gap < knee, 0.5 * gap * gap / knee, gap - 0.5 * knee)
@@ -206,7 +198,7 @@ def smooth_l1_loss_backward(
 
 
 @lowers(aten.huber_loss)
-def huber_loss(x: Tensor, target: Tensor, mode: int = Reduction.MEAN, delta: Any = 1.0) -> Tensor:
+def huber_loss(x: Tensor, target: Tensor, mode: int = MEAN, delta: Any = 1.0) -> Tensor:
     def formula(a: Expr, b: Expr) -> Expr:
         gap, knee = abs(a - b), _threshold(delta, may_be_zero=False).to(a.dtype)
         return where(gap < knee, 0.5 * gap * gap, knee * (gap - 0.5 * knee))
@@ -233,7 +225,7 @@ def _binary_operands(x: Tensor, target: Tensor, *weights: Tensor | None) -> list
 
 @lowers(aten.binary_cross_entropy)
 def binary_cross_entropy(
-    x: Tensor, target: Tensor, weight: Tensor | None = None, mode: int = Reduction.MEAN
+    x: Tensor, target: Tensor, weight: Tensor | None = None, mode: int = MEAN
 ) -> Tensor:
     def formula(p: Expr, t: Expr, w: Expr | None = None) -> Expr:
         log_p = apply(prims.MAX, apply(prims.LOG, p), -100)
@@ -249,11 +241,7 @@ def binary_cross_entropy(
 
 @lowers(aten.binary_cross_entropy_backward)
 def binary_cross_entropy_backward(
-    grad: Tensor,
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    mode: int = Reduction.MEAN,
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None = None, mode: int = MEAN
 ) -> Tensor:
     def slope(p: Expr, t: Expr, w: Expr | None = None) -> Expr:
         least_variance = const(1e-12, F32).to(p.dtype)
@@ -269,7 +257,7 @@ def binary_cross_entropy_with_logits(
     target: Tensor,
     weight: Tensor | None = None,
     pos_weight: Tensor | None = None,
-    mode: int = Reduction.MEAN,
+    mode: int = MEAN,
 ) -> Tensor:
     def formula(logit: Expr, t: Expr, *weights: Expr) -> Expr:
         tail = apply(prims.LOG1P, apply(prims.EXP, -abs(logit)))

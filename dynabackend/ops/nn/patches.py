@@ -10,11 +10,10 @@ import torch
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Assembled, Computed, Tensor, View, in_range
-from dynabackend.ops.build import define, indices_of, variables, whole_write, widen
+from dynabackend.ops.build import define, indices_of, variables, whole_write, widen, zeros
 from dynabackend.ops.movement import views
-from dynabackend.ops.movement.joining import zeros
 from dynabackend.ops.nn.windows import Sliding, reduce_window
-from dynabackend.ops.operands import require_shape
+from dynabackend.ops.operands import padded_at, reject_empty, require_rank, require_shape
 from dynabackend.ops.products.convolution import Padded
 from dynabackend.ops.promotion import Kind, require
 from dynabackend.ops.registry import aten, decomposes, lowers
@@ -57,26 +56,20 @@ class Patches(Computed):
     def __init__(self, image: Tensor, axes: Sequence[Sliding]) -> None:
         self.image, self.axes = image, axes
         shape = (*image.shape[:-2], *(x.kernel for x in axes), *(x.windows for x in axes))
-        kind, over = (
-            replace(image.type, shape=shape, strides=contiguous_strides(shape)),
-            variables(shape),
-        )
+        kind = replace(image.type, shape=shape, strides=contiguous_strides(shape))
+        over = variables(shape)
         super().__init__(image.env, kind, over, self._formula(over))
 
     def _formula(self, over: Sequence[Var]) -> Expr:
         at = indices_of(over)
         steps = zip(self.axes, at[-4:-2], at[-2:], strict=True)
-        (row, has_row), (column, has_column) = (a.members(w).element(n) for a, n, w in steps)
-        inside = has_row & has_column
-        return where(inside, self.image.at([*at[:-4], row, column], inside), 0)
+        pixel = (axis.members(window).element(step)[0] for axis, step, window in steps)
+        return padded_at(self.image, [*at[:-4], *pixel])
 
     def pad_in_memory(self, placed: Callable[[Tensor], Tensor]) -> None:
         """Read a stored copy of the image that has its border, so that no read needs a mask."""
-        if (
-            self.image.ndim == 4
-            and is_static(self.image.shape[1])
-            and any(x.padding for x in self.axes)
-        ):
+        has_border = any(x.padding for x in self.axes)
+        if has_border and self.image.ndim == 4 and is_static(self.image.shape[1]):
             padded = Padded(self.image, [(x.padding, x.padding) for x in self.axes], range(4))
             self.image = placed(Assembled(self.env, padded.type, padded.as_writes()))
             self.axes = [replace(x, size=x.size + 2 * x.padding, padding=0) for x in self.axes]
@@ -85,8 +78,8 @@ class Patches(Computed):
 
 @lowers(aten.im2col)
 def im2col(x: Tensor, *settings: Sequence[Size]) -> Tensor:
-    if x.ndim not in (3, 4) or any(map(x.env.is_empty, x.shape[-3:])):
-        raise Unsupported("it takes images that are not empty")
+    require_rank(x, 3, 4)
+    reject_empty(x, *x.shape[-3:])
     require(Kind.FLOAT, x.dtype)
     patches = Patches(x, _axes(x.env, x.shape[-2:], *settings))
     return _reshaped(
@@ -141,8 +134,8 @@ def _with_sizes_identified(x: torch.Tensor, sizes: Sequence[Any], *_: Any) -> An
 
 @lowers(aten.col2im)
 def col2im(x: Tensor, sizes: Sequence[Size], *settings: Sequence[Size]) -> Tensor:
-    if x.ndim not in (2, 3) or any(map(x.env.is_empty, x.shape[-2:])):
-        raise Unsupported("it takes patches that are not empty")
+    require_rank(x, 2, 3)
+    reject_empty(x, *x.shape[-2:])
     require(Kind.FLOAT, x.dtype)
     rows, columns = _axes(x.env, sizes, *settings)
     kernel, windows = (rows.kernel, columns.kernel), (rows.windows, columns.windows)
@@ -163,8 +156,6 @@ def unfold_backward(
 ) -> Tensor:
     require(Kind.FLOAT, grad.dtype)
     require_shape(grad, views.unfold(zeros(grad, shape), dim, size, step).shape)
-    if not shape:
-        raise Unsupported("a 0-D tensor has no windows")
     dim = wrap_dim(dim, len(shape))
     axis = Sliding(shape[dim], grad.shape[dim], size, step)
 

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor, View
-from dynabackend.ops.build import broadcast_at, define, scalar, widen, with_strides
+from dynabackend.ops.build import broadcast_at, define, scalar, widen, with_strides, zeros
 from dynabackend.ops.movement import views
-from dynabackend.ops.operands import like_strides
+from dynabackend.ops.operands import like_strides, require_dims
 from dynabackend.ops.pointwise.arithmetic import scaled
 from dynabackend.ops.pointwise.selection import at_least, at_most, clamp
 from dynabackend.ops.promotion import (
     Kind,
     Number,
     formula_of,
+    lowers_to,
     parameter,
     pointwise,
     require,
@@ -25,12 +27,20 @@ from dynabackend.ops.registry import aten, keep_whole, lowers
 from dynabackend.shapes.env import floor_divide
 from dynabackend.shapes.layout import broadcast_shapes, contiguous_strides, wrap_dim
 from dynabackend_codegen.ir import prims
-from dynabackend_codegen.ir.expr import Expr, apply, const, fma, less, where
+from dynabackend_codegen.ir.expr import Expr, apply, fma, less, where
 from dynabackend_codegen.ir.index import Index
 
 # The tanh form of GELU is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = GELU_LINEAR * 0.044715
+
+
+lowers_to(aten.relu, lambda x: at_least(x, 0), takes=Kind.NUMERIC)
+lowers_to(aten.sigmoid_backward, lambda grad, y: grad * (1 - y) * y, takes=Kind.FLOAT)
+lowers_to(aten.tanh_backward, lambda grad, y: grad * fma(-y, y, 1), takes=Kind.FLOAT)
+lowers_to(aten.silu, lambda x: x / (1 + _exp(-x)), takes=Kind.FLOAT)
+lowers_to(aten.mish, lambda x: x * _mish_gate(x)[0], takes=Kind.FLOAT)
+lowers_to(aten.hardsigmoid, lambda x: at_most(at_least(x + 3, 0), 6) * (1 / 6), takes=Kind.FLOAT)
 
 
 def _exp(x: Expr) -> Expr:
@@ -40,11 +50,6 @@ def _exp(x: Expr) -> Expr:
 def _gradient(formula: Callable[[Expr, Expr], Expr], x: Tensor, grad: Tensor) -> Tensor:
     """Build a gradient that eager lays out like `x` rather than like `grad`."""
     return pointwise(formula, x, grad, takes=Kind.NUMERIC)
-
-
-@formula_of(aten.relu, takes=Kind.NUMERIC)
-def relu(x: Expr, /) -> Expr:
-    return at_least(x, 0)
 
 
 @formula_of(aten.threshold, takes=Kind.NUMERIC)
@@ -97,21 +102,6 @@ def sigmoid(x: Expr, /) -> Expr:
     return 1 / (1 + _exp(-x))
 
 
-@formula_of(aten.sigmoid_backward, takes=Kind.FLOAT)
-def sigmoid_backward(grad: Expr, y: Expr, /) -> Expr:
-    return grad * (1 - y) * y
-
-
-@formula_of(aten.tanh_backward, takes=Kind.FLOAT)
-def tanh_backward(grad: Expr, y: Expr, /) -> Expr:
-    return grad * fma(-y, y, 1)
-
-
-@formula_of(aten.silu, takes=Kind.FLOAT)
-def silu(x: Expr, /) -> Expr:
-    return x / (1 + _exp(-x))
-
-
 @formula_of(aten.silu_backward, takes=Kind.FLOAT)
 def silu_backward(grad: Expr, x: Expr, /) -> Expr:
     gate = sigmoid(x)
@@ -154,11 +144,6 @@ def _mish_gate(x: Expr) -> tuple[Expr, Expr]:
     return fma(-limit, excess / fma(growth, growth + 2, 2), limit), growth
 
 
-@formula_of(aten.mish, takes=Kind.FLOAT)
-def mish(x: Expr, /) -> Expr:
-    return x * _mish_gate(x)[0]
-
-
 @formula_of(aten.mish_backward, takes=Kind.FLOAT)
 def mish_backward(grad: Expr, x: Expr, /) -> Expr:
     gate, growth = _mish_gate(x)
@@ -181,18 +166,11 @@ def softplus_backward(grad: Expr, x: Expr, /, beta: Number, threshold: Number) -
 
 
 @lowers(aten.log_sigmoid_forward)
-def log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
+def log_sigmoid_forward(x: Tensor) -> tuple[Tensor, Tensor]:
     """Return the result, and a buffer for the gradient that eager fills only on a CPU."""
-    strides = contiguous_strides(x.shape)
-    result = pointwise(
-        lambda v: at_most(v, 0) - apply(prims.LOG1P, _exp(-abs(v))),
-        x,
-        takes=Kind.FLOAT,
-        strides=strides,
-    )
-    if x.device.type == "cpu":
-        return result, pointwise(lambda v: _exp(-abs(v)), x, strides=strides)
-    return result, define(x.env, x.device, [0], lambda at: const(0, x.element))
+    each = partial(pointwise, takes=Kind.FLOAT, strides=contiguous_strides(x.shape))
+    result = each(lambda v: at_most(v, 0) - apply(prims.LOG1P, _exp(-abs(v))), x)
+    return result, each(lambda v: _exp(-abs(v)), x) if x.device.type == "cpu" else zeros(x, [0])
 
 
 @lowers(aten.log_sigmoid_backward)
@@ -246,11 +224,6 @@ def hardtanh_backward(grad: Expr, x: Expr, /, min_val: Number, max_val: Number) 
     return where((x > scalar(min_val, x.dtype)) & (x < scalar(max_val, x.dtype)), grad, 0)
 
 
-@formula_of(aten.hardsigmoid, takes=Kind.FLOAT)
-def hardsigmoid(x: Expr, /) -> Expr:
-    return at_most(at_least(x + 3, 0), 6) * (1 / 6)
-
-
 @formula_of(aten.hardsigmoid_backward, takes=Kind.FLOAT)
 def hardsigmoid_backward(grad: Expr, x: Expr, /) -> Expr:
     return where(abs(x) < 3, grad * (1 / 6), 0)
@@ -280,11 +253,8 @@ def hardshrink(x: Tensor, lambd: Number = 0.5) -> Tensor:
 def softshrink(x: Tensor, lambd: Number = 0.5) -> Tensor:
     _require_nonnegative(lambd)
     width = widen(parameter(lambd, x.element))
-    return pointwise(
-        lambda v: where(abs(v) <= width, 0, v - apply(prims.COPYSIGN, width, v)),
-        x,
-        takes=Kind.FLOAT,
-    )
+    formula = lambda v: where(abs(v) <= width, 0, v - apply(prims.COPYSIGN, width, v))
+    return pointwise(formula, x, takes=Kind.FLOAT)
 
 
 @lowers(aten.hardshrink_backward, aten.softshrink_backward)
@@ -295,8 +265,7 @@ def shrink_backward(grad: Tensor, x: Tensor, lambd: Number) -> Tensor:
 
 
 def _halves(x: Tensor, dim: int) -> list[View]:
-    if x.ndim == 0:
-        raise Unsupported("a 0-D tensor cannot be halved")
+    require_dims(x, 1)
     half = floor_divide(x.shape[wrap_dim(dim, x.ndim)], 2)
     return views.split_with_sizes(x, [half, half], dim)
 

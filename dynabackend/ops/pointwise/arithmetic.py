@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
+import operator
+from functools import cache, partial
 
 import torch
 
@@ -11,6 +12,7 @@ from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Computed, Tensor
 from dynabackend.ops.build import kernel_dtype, scalar, widen
 from dynabackend.ops.movement import views
+from dynabackend.ops.operands import require_rank
 from dynabackend.ops.promotion import (
     Kind,
     Number,
@@ -18,6 +20,7 @@ from dynabackend.ops.promotion import (
     dtype_of,
     formula_of,
     kind_of,
+    lowers_to,
     parameter,
     pointwise,
     result_dtype,
@@ -71,7 +74,9 @@ def _require_factor(factor: Number, dtype: torch.dtype) -> None:
         raise Unsupported(f"{factor} cannot scale a tensor of {dtype}")
 
 
-def _sum(a: Operand, b: Operand, alpha: Number, subtracts: bool) -> Tensor:
+def _sum(subtracts: bool, a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
+    if subtracts and torch.bool in (dtype_of(a), dtype_of(b)):
+        raise Unsupported("bools cannot be subtracted")
     dtype = result_dtype(a, b)
     _require_factor(alpha, dtype)
 
@@ -84,21 +89,9 @@ def _sum(a: Operand, b: Operand, alpha: Number, subtracts: bool) -> Tensor:
     return pointwise(formula, a, b, unrounded=host_scalars(a, b))
 
 
-@lowers(aten.add)
-def add(a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
-    return _sum(a, b, alpha, subtracts=False)
-
-
-@lowers(aten.sub)
-def sub(a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
-    if torch.bool in (dtype_of(a), dtype_of(b)):
-        raise Unsupported("bools cannot be subtracted")
-    return _sum(a, b, alpha, subtracts=True)
-
-
-@lowers(aten.rsub)
-def rsub(a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
-    return sub(b, a, alpha)
+lowers(aten.add)(partial(_sum, False))
+lowers(aten.sub)(partial(_sum, True))
+lowers(aten.rsub)(lambda a, b, alpha=1: _sum(True, b, a, alpha))
 
 
 @lowers(aten.mul)
@@ -120,8 +113,8 @@ def addcdiv(x: Tensor, tensor1: Tensor, tensor2: Tensor, value: Number = 1) -> T
 
 @lowers(aten.addr)
 def addr(x: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
-    if vec1.ndim != 1 or vec2.ndim != 1:
-        raise Unsupported("addr takes two vectors")
+    require_rank(vec1, 1)
+    require_rank(vec2, 1)
     operands = views.expand(x, vec1.shape + vec2.shape), views.unsqueeze(vec1, 1), vec2
     for factor in (alpha, beta):
         _require_factor(factor, result_dtype(*operands))
@@ -156,9 +149,11 @@ def lerp(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
     )
 
 
-@formula_of(aten.neg, takes=Kind.NUMERIC)
-def neg(x: Expr, /) -> Expr:
-    return -x
+lowers_to(aten.neg, operator.neg, takes=Kind.NUMERIC)
+lowers_to(aten.copysign, prims.COPYSIGN, to_float=True)
+lowers_to(aten.frac, lambda x: x - apply(prims.TRUNC, x), takes=Kind.FLOAT)
+# Dynamo writes `add_(alpha=)`, `addcmul_` and `addcdiv_` in terms of this op.
+lowers_to(inductor_fma, multiply_add, takes=Kind.NUMERIC)
 
 
 @formula_of(aten.abs, takes=Kind.NUMERIC)
@@ -176,32 +171,25 @@ def signbit(x: Expr, /) -> Expr:
     return (apply(prims.COPYSIGN, 1, x) if x.dtype.is_float else x) < 0
 
 
-@formula_of(aten.copysign, to_float=True)
-def copysign(magnitude: Expr, signed: Expr, /) -> Expr:
-    return apply(prims.COPYSIGN, magnitude, signed)
-
-
 @formula_of(aten.angle, to_float=True)
 def angle(x: Expr, /) -> Expr:
     is_negative = signbit(x) if _turns_negative_zero() else x < 0
     return where(x.eq(x), where(is_negative, const(math.pi, x.dtype), 0), x)
 
 
-@functools.cache
+@cache
 def _turns_negative_zero() -> bool:
     """Return whether the angle of -0.0 is pi, as it is in the newer versions of torch."""
     with without_dispatch_modes():
         return bool(torch.tensor(-0.0, device="cpu").angle())
 
 
-def _rounds_with(prim: prims.Prim) -> None:
-    @formula_of(getattr(aten, prim.name).default, takes=Kind.NUMERIC)
-    def formula(x: Expr, /) -> Expr:
-        return apply(prim, x) if x.dtype.is_float else x
+def _whole(rounding: prims.Prim, x: Expr) -> Expr:
+    return apply(rounding, x) if x.dtype.is_float else x
 
 
 for _prim in (prims.FLOOR, prims.CEIL, prims.TRUNC, prims.ROUND):
-    _rounds_with(_prim)
+    lowers_to(getattr(aten, _prim.name).default, partial(_whole, _prim), takes=Kind.NUMERIC)
 
 
 @formula_of(aten.round.decimals, takes=Kind.FLOAT)
@@ -212,14 +200,3 @@ def round_decimals(x: Expr, /, *, decimals: int) -> Expr:
     if decimals < 0:
         return apply(prims.ROUND, x / unit) * unit
     return apply(prims.ROUND, x * unit) / unit
-
-
-@formula_of(aten.frac, takes=Kind.FLOAT)
-def frac(x: Expr, /) -> Expr:
-    return x - apply(prims.TRUNC, x)
-
-
-# Dynamo writes `add_(alpha=)`, `addcmul_` and `addcdiv_` in terms of this op.
-@formula_of(inductor_fma, takes=Kind.NUMERIC)
-def fused_multiply_add(a: Expr, b: Expr, c: Expr, /) -> Expr:
-    return multiply_add(a, b, c)

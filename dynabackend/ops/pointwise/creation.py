@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -82,8 +82,7 @@ def full(context: Context, size: Sequence[Size], fill_value: Number, **options: 
     return _filled(context.env, type, fill_value)
 
 
-@lowers(aten.fill)
-@lowers(aten.full_like)
+@lowers(aten.fill, aten.full_like)
 def full_like(x: Tensor, fill_value: Any, **options: Any) -> Tensor:
     return _filled(x.env, _type_like(x.env, x.type, **options), fill_value)
 
@@ -106,6 +105,7 @@ def _constant_factories(value: Any, sized: Any, like: Any, new: Any) -> None:
 _constant_factories(0, aten.zeros.default, aten.zeros_like, aten.new_zeros)
 _constant_factories(1, aten.ones.default, aten.ones_like, aten.new_ones)
 _constant_factories(UNINITIALISED, aten.empty.memory_format, aten.empty_like, aten.new_empty)
+lowers(aten.zero)(partial(full_like, fill_value=0))
 
 
 @lowers(aten.scalar_tensor, context=True)
@@ -144,11 +144,6 @@ def empty_permuted(
     return _empty_with(context.env, type, strides_in_order(type.shape, physical_layout))
 
 
-@lowers(aten.zero)
-def zero(x: Tensor) -> Tensor:
-    return full_like(x, 0)
-
-
 @lowers(aten.copy.default)
 def copy(x: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
     spread = views.expand(src, x.shape)
@@ -164,18 +159,15 @@ def to_copy(x: Tensor, *, non_blocking: bool = False, **options: Any) -> Tensor:
     return elementwise(lambda v: v.to(kernel_dtype(type.dtype)), x, strides=type.strides)
 
 
-@lowers(torch.ops.prims.convert_element_type)
-def convert_element_type(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return to_copy(x, dtype=dtype)
+lowers(torch.ops.prims.convert_element_type)(lambda x, dtype: to_copy(x, dtype=dtype))
 
 
 @lowers(aten.eye, context=True)
 def eye(context: Context, n: Size, m: Size | None = None, **options: Any) -> Tensor:
     type = _new_type(context.env, (n, n if m is None else m), **options)
     element = kernel_dtype(type.dtype)
-    return define(
-        context.env, type.device, type.shape, lambda at: position(at[0] - at[1]).eq(0).to(element)
-    )
+    formula = lambda at: position(at[0] - at[1]).eq(0).to(element)
+    return define(context.env, type.device, type.shape, formula)
 
 
 @lowers(aten.arange, context=True)
@@ -213,22 +205,19 @@ def _length(start: Number, end: Number, step: Number) -> int:
     return math.ceil((end - start) / step)
 
 
-def _spaced(
-    env: SizeEnv,
-    ends: tuple[Operand, Operand],
-    steps: Size,
-    finish: Callable[[Expr], Expr] | None,
-    **options: Any,
+@lowers(aten.linspace, context=True)
+def linspace(
+    context: Context, start: Operand, end: Operand, steps: Size, base: Number = None, **options: Any
 ) -> Tensor:
-    """Build evenly spaced values between the `ends`, and apply any `finish` in float64."""
-    steps = env.constant(steps)
-    type = _new_type(env, [steps], **options)
+    """Build evenly spaced values, or with a `base` its powers of them, which take float64."""
+    steps = context.env.constant(steps)
+    type = _new_type(context.env, [steps], **options)
     require(Kind.FLOAT, type.dtype)
-    if any(isinstance(x, Tensor) and x.device != type.device for x in ends):
+    if any(isinstance(x, Tensor) and x.device != type.device for x in (start, end)):
         raise Unsupported("an end is on another device")
     element = kernel_dtype(type.dtype)
-    start, end = (widen(parameter(x, element)) for x in ends)
-    if finish:
+    start, end = (widen(parameter(x, element)) for x in (start, end))
+    if base is not None:
         start, end = start.to(F64), end.to(F64)
 
     def formula(at: list[Index]) -> Expr:
@@ -238,18 +227,13 @@ def _spaced(
             distance = where(in_first_half, position(at[0]), position(at[0] - (steps - 1)))
             origin = where(in_first_half, start, end)
             value = fma((end - start) / (steps - 1), distance.to(start.dtype), origin)
-        return (finish(value) if finish else value).to(element)
+        return (value if base is None else power(scalar(base, F64), value)).to(element)
 
-    return define(env, type.device, type.shape, formula)
-
-
-@lowers(aten.linspace, context=True)
-def linspace(context: Context, start: Operand, end: Operand, steps: Size, **options: Any) -> Tensor:
-    return _spaced(context.env, (start, end), steps, None, **options)
+    return define(context.env, type.device, type.shape, formula)
 
 
 @lowers(aten.logspace, context=True)
 def logspace(
     context: Context, start: Operand, end: Operand, steps: Size, base: Number = 10.0, **options: Any
 ) -> Tensor:
-    return _spaced(context.env, (start, end), steps, partial(power, scalar(base, F64)), **options)
+    return linspace(context, start, end, steps, base, **options)

@@ -3,50 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import kernel_dtype, widen
 from dynabackend.ops.pointwise.arithmetic import host_scalars, on_cpu, unrounded_factors
-from dynabackend.ops.promotion import (
-    Kind,
-    Operand,
-    float_dtype,
-    formula_of,
-    pointwise,
-    result_dtype,
-)
+from dynabackend.ops.promotion import Kind, Operand, lowers_to, pointwise, result_dtype
 from dynabackend.ops.registry import aten, lowers
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.expr import FALSE, Expr, Fault, apply, check, where
 
 ZERO_DIVISION = Fault(RuntimeError, "ZeroDivisionError")
 
-Rounding = Callable[[Expr], Expr]
-
-
-@formula_of(aten.reciprocal, to_float=True)
-def reciprocal(x: Expr, /) -> Expr:
-    return 1 / x
+lowers_to(aten.reciprocal, lambda x: 1 / x, to_float=True)
 
 
 @lowers(aten.div, aten.true_divide)
 def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    unrounded = unrounded_factors(a, b)
     if rounding_mode is None:
         # On a GPU, eager multiplies by the reciprocal of a divisor that the host holds.
         inverts = 1 in host_scalars(a, b)
-        return pointwise(
-            lambda x, y: x * (1 / y) if inverts else x / y,
-            a,
-            b,
-            dtype=float_dtype(result_dtype(a, b)),
-            unrounded=unrounded_factors(a, b),
-        )
+        quotient = lambda x, y: x * (1 / y) if inverts else x / y
+        return pointwise(quotient, a, b, to_float=True, unrounded=unrounded)
     if rounding_mode not in ("floor", "trunc"):
         raise Unsupported(f"there is no rounding mode {rounding_mode!r}")
     floors = rounding_mode == "floor"
     dtype = kernel_dtype(result_dtype(a, b))
-    unrounded = unrounded_factors(a, b)
 
     def rounded(step: Expr) -> Expr:
         """Round a step to half precision as eager does, which can change the quotient."""
@@ -61,9 +45,7 @@ def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
     return pointwise(formula, a, b, takes=Kind.NUMERIC, unrounded=unrounded)
 
 
-@lowers(aten.floor_divide)
-def floor_divide(a: Operand, b: Operand) -> Tensor:
-    return div(a, b, rounding_mode="floor")
+lowers(aten.floor_divide)(partial(div, rounding_mode="floor"))
 
 
 @lowers(aten.fmod)
@@ -99,7 +81,7 @@ def _integer_division(x: Expr, y: Expr, raises: bool) -> tuple[Expr, Expr]:
     return where(negates, -x, quotient), x - quotient * divisor
 
 
-def _floor_quotient(x: Expr, y: Expr, rounded: Rounding) -> Expr:
+def _floor_quotient(x: Expr, y: Expr, rounded: Callable[[Expr], Expr]) -> Expr:
     """Floor-divide floats as Python does, since `floor(x / y)` can be one too high."""
     rest = apply(prims.FMOD, x, y)
     near = rounded(rounded(x - rest) / y)

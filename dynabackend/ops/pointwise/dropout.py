@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import elementwise, scalar, widen
+from dynabackend.ops.operands import require_dtype
 from dynabackend.ops.promotion import Kind, Number, require
 from dynabackend.ops.registry import TRACING_KERNELS, aten, decomposes, lowers
 from dynabackend_codegen.ir.dtypes import F32
@@ -47,8 +47,7 @@ TRACING_KERNELS[aten.bernoulli_.float, "PythonTLSSnapshot"] = _bernoulli_in_plac
 @lowers(aten.native_dropout_backward)
 def apply_mask(x: Tensor, mask: Tensor, scale: Number) -> Tensor:
     require(Kind.FLOAT, x.dtype)
-    if mask.dtype != torch.bool:
-        raise Unsupported("the mask must be of bools")
+    require_dtype(mask, torch.bool)
     factor = scalar(scale, F32 if x.element.is_half else x.element)
     if x.device.type == "cpu" and isinstance(scale, float) and scale:
         # `torch.dropout` divides the mask by the chance of keeping, in the tensor's dtype.

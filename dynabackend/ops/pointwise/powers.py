@@ -44,12 +44,8 @@ def rsqrt(x: Expr, /) -> Expr:
 def pow_(base: Operand, exponent: Operand) -> Tensor:
     dtype = result_dtype(base, exponent)
     if not isinstance(exponent, Tensor):
-        return pointwise(
-            lambda x: _power_of_number(x, exponent, kernel_dtype(dtype), base.device.type),
-            base,
-            dtype=dtype,
-            takes=Kind.NUMERIC,
-        )
+        formula = lambda x: _power_of_number(x, exponent, kernel_dtype(dtype), base.device.type)
+        return pointwise(formula, base, dtype=dtype, takes=Kind.NUMERIC)
     strides = None if isinstance(base, Tensor) else contiguous_strides(exponent.shape)
     return pointwise(power, base, exponent, takes=Kind.NUMERIC, strides=strides)
 

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import converted, define, elementwise, kernel_dtype, scalar, widen
-from dynabackend.ops.operands import like_strides
+from dynabackend.ops.operands import like_strides, require_dims, require_dtype
 from dynabackend.ops.pointwise.logic import isnan
 from dynabackend.ops.promotion import (
     Kind,
     Number,
     Operand,
-    formula_of,
+    lowers_to,
     parameter,
     pointwise,
     result_dtype,
@@ -27,29 +27,14 @@ from dynabackend.shapes.env import SizeEnv, is_size
 from dynabackend.shapes.layout import broadcast_shapes, contiguous_strides
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import I64, DType
-from dynabackend_codegen.ir.expr import Const, Expr, apply, const, less, where
+from dynabackend_codegen.ir.expr import Const, Expr, apply, less, where
 from dynabackend_codegen.ir.index import Index
 from dynabackend_codegen.ir.sizes import Size
 
-
-@formula_of(aten.maximum)
-def maximum(a: Expr, b: Expr, /) -> Expr:
-    return apply(prims.MAX, a, b)
-
-
-@formula_of(aten.minimum)
-def minimum(a: Expr, b: Expr, /) -> Expr:
-    return apply(prims.MIN, a, b)
-
-
-@formula_of(aten.fmax)
-def fmax(a: Expr, b: Expr, /) -> Expr:
-    return where((a < b) | isnan(a), b, a)
-
-
-@formula_of(aten.fmin)
-def fmin(a: Expr, b: Expr, /) -> Expr:
-    return where((b < a) | isnan(a), b, a)
+lowers_to(aten.maximum, prims.MAX)
+lowers_to(aten.minimum, prims.MIN)
+lowers_to(aten.fmax, lambda a, b: where((a < b) | isnan(a), b, a))
+lowers_to(aten.fmin, lambda a, b: where((b < a) | isnan(a), b, a))
 
 
 def _may_be_nan(bound: Expr | float) -> bool:
@@ -75,7 +60,7 @@ def _require_representable(env: SizeEnv, bound: Operand, dtype: DType) -> None:
         raise Unsupported(f"the bound {bound} is outside the range of {dtype}")
 
 
-@lowers(aten.clamp)
+@lowers(aten.clamp, aten.clamp_min)
 def clamp(x: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
     limits = [(f, bound) for f, bound in ((at_least, min), (at_most, max)) if bound is not None]
     if not limits:
@@ -95,44 +80,28 @@ def clamp(x: Tensor, min: Operand = None, max: Operand = None) -> Tensor:
     return pointwise(formula, x, *tensors, dtype=dtype, takes=takes)
 
 
-@lowers(aten.clamp_min)
-def clamp_min(x: Tensor, min: Operand) -> Tensor:
-    return clamp(x, min=min)
-
-
-@lowers(aten.clamp_max)
-def clamp_max(x: Tensor, max: Operand) -> Tensor:
-    return clamp(x, max=max)
+lowers(aten.clamp_max)(lambda x, max: clamp(x, max=max))
 
 
 @lowers(aten.where.self)
 def where_(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    _require_mask(condition)
+    require_dtype(condition, torch.bool)
     dtype = result_dtype(a, b)
     return elementwise(where, condition, converted(a, dtype), converted(b, dtype))
 
 
 @lowers(aten.masked_fill)
 def masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
-    _require_mask(mask)
+    require_dtype(mask, torch.bool)
     strides = contiguous_strides(broadcast_shapes(x.env, x.shape, mask.shape))
     filler = parameter(value, x.element)
     return elementwise(lambda v, m: where(m, filler, v), x, mask, strides=strides)
 
 
-def _require_mask(mask: Tensor) -> None:
-    if mask.dtype != torch.bool:
-        raise Unsupported("the mask must be of bools")
-
-
 @lowers(aten.heaviside)
 def heaviside(x: Tensor, values: Tensor) -> Tensor:
-    return pointwise(
-        lambda v, at_zero: where(v.eq(0), at_zero, (v > 0).to(v.dtype)),
-        x,
-        values,
-        dtype=same_dtype(x, values),
-    )
+    same_dtype(x, values)
+    return pointwise(lambda v, at_zero: where(v.eq(0), at_zero, (v > 0).to(v.dtype)), x, values)
 
 
 @lowers(aten.nan_to_num)
@@ -155,20 +124,16 @@ def nan_to_num(
     return pointwise(formula, x, strides=like_strides(x))
 
 
-@lowers(aten.tril)
-def tril(x: Tensor, diagonal: Size = 0) -> Tensor:
-    return _triangle(x, lambda above: less(above, diagonal + 1))
+def _triangle(is_lower: bool, x: Tensor, diagonal: Size = 0) -> Tensor:
+    require_dims(x, 2)
+
+    def formula(at: list[Index]) -> Expr:
+        above = at[-1] - at[-2]
+        is_kept = less(above, diagonal + 1) if is_lower else less(diagonal - 1, above)
+        return where(is_kept, x.at(at), 0)
+
+    return define(x.env, x.device, x.shape, formula)
 
 
-@lowers(aten.triu)
-def triu(x: Tensor, diagonal: Size = 0) -> Tensor:
-    return _triangle(x, lambda above: less(diagonal - 1, above))
-
-
-def _triangle(x: Tensor, keeps: Callable[[Index], Expr]) -> Tensor:
-    if x.ndim < 2:
-        raise Unsupported("a triangle needs two dims")
-    zero = const(0, x.element)
-    return define(
-        x.env, x.device, x.shape, lambda at: where(keeps(at[-1] - at[-2]), x.at(at), zero)
-    )
+lowers(aten.tril)(partial(_triangle, True))
+lowers(aten.triu)(partial(_triangle, False))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import torch
 
@@ -10,30 +11,19 @@ from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import scalar
 from dynabackend.ops.pointwise.logic import isinf, isnan
-from dynabackend.ops.promotion import Kind, Number, float_dtype, formula_of, pointwise, result_dtype
+from dynabackend.ops.promotion import Kind, Number, formula_of, lowers_to, pointwise, result_dtype
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import contiguous_strides
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.expr import Expr, apply, where
 
-
-def _is_primitive(prim: prims.Prim) -> None:
-    formula_of(getattr(aten, prim.name), to_float=True)(lambda x, /: apply(prim, x))
-
-
 for _prim in prims.PRIMS.values():
     if _prim.is_math and _prim.arity == 1:
-        _is_primitive(_prim)
-
-
-@formula_of(aten.atan2, to_float=True)
-def atan2(y: Expr, x: Expr, /) -> Expr:
-    return apply(prims.ATAN2, y, x)
-
-
-@formula_of(aten.hypot, takes=Kind.FLOAT)
-def hypot(a: Expr, b: Expr, /) -> Expr:
-    return apply(prims.HYPOT, a, b)
+        lowers_to(getattr(aten, _prim.name), _prim, to_float=True)
+lowers_to(aten.atan2, prims.ATAN2, to_float=True)
+lowers_to(aten.hypot, prims.HYPOT, takes=Kind.FLOAT)
+lowers_to(aten.deg2rad, lambda x: x * (math.pi / 180), to_float=True)
+lowers_to(aten.rad2deg, lambda x: x * (180 / math.pi), to_float=True)
 
 
 @lowers(aten.nextafter)
@@ -43,30 +33,18 @@ def nextafter(x: Tensor, towards: Tensor) -> Tensor:
     return pointwise(lambda a, b: apply(prims.NEXTAFTER, a, b), x, towards, takes=Kind.FLOAT)
 
 
-@formula_of(aten.deg2rad, to_float=True)
-def deg2rad(x: Expr, /) -> Expr:
-    return x * (math.pi / 180)
-
-
-@formula_of(aten.rad2deg, to_float=True)
-def rad2deg(x: Expr, /) -> Expr:
-    return x * (180 / math.pi)
-
-
 @formula_of(aten.sinc, to_float=True)
 def sinc(x: Expr, /) -> Expr:
     angle = x * math.pi
     return where(x.eq(0), 1, apply(prims.SIN, angle) / angle)
 
 
-@formula_of(aten.xlogy, to_float=True)
-def xlogy(x: Expr, y: Expr, /) -> Expr:
-    return where(x.eq(0) & ~isnan(y), 0, x * apply(prims.LOG, y))
+def _times_logarithm(log: prims.Prim, x: Expr, y: Expr) -> Expr:
+    return where(x.eq(0) & ~isnan(y), 0, x * apply(log, y))
 
 
-@formula_of(aten.special_xlog1py, to_float=True)
-def xlog1py(x: Expr, y: Expr, /) -> Expr:
-    return where(x.eq(0) & ~isnan(y), 0, x * apply(prims.LOG1P, y))
+lowers_to(aten.xlogy, partial(_times_logarithm, prims.LOG), to_float=True)
+lowers_to(aten.special_xlog1py, partial(_times_logarithm, prims.LOG1P), to_float=True)
 
 
 @formula_of(aten.special_entr, to_float=True)
@@ -84,7 +62,7 @@ def mvlgamma(x: Tensor, p: int) -> Tensor:
         terms = [apply(prims.LGAMMA, v - half / 2) for half in range(count)]
         return sum(terms[1:], terms[0]) + count * (count - 1) / 4 * math.log(math.pi)
 
-    return pointwise(formula, x, dtype=float_dtype(x.dtype), strides=contiguous_strides(x.shape))
+    return pointwise(formula, x, to_float=True, strides=contiguous_strides(x.shape))
 
 
 @formula_of(aten.logaddexp, takes=Kind.FLOAT)

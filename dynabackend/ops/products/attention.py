@@ -6,7 +6,7 @@ Fusion makes one kernel of it, as it does of attention that is written out by ha
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -24,7 +24,7 @@ from dynabackend.ops.build import (
 from dynabackend.ops.movement import views
 from dynabackend.ops.products import causal
 from dynabackend.ops.products.contractions import product
-from dynabackend.ops.promotion import Number, same_dtype
+from dynabackend.ops.promotion import Kind, Number, require, same_dtype
 from dynabackend.ops.registry import Context, aten, library, lowers
 from dynabackend.shapes.layout import format_strides, strides_in_order
 from dynabackend_codegen.ir import prims, reducers
@@ -47,12 +47,46 @@ library(_FORWARD, _BACKWARD, *_OTHERS, kind="attention_library")
 library(aten._native_multi_head_attention, aten._transformer_encoder_layer_fwd)
 
 
-def _check_operands(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> None:
-    same_dtype(query, key, value)
-    if dropout_p != 0 or not query.ndim == key.ndim == value.ndim == 4:
-        raise Unsupported("the library is the only route for it")
-    if 0 in (*query.shape, *key.shape):
-        raise Unsupported("it is empty")
+class _Attention:
+    """The scores and the settings that attention shares with its gradient."""
+
+    def __init__(
+        self,
+        context: Context,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        attn_mask: Tensor | None = None,
+        scale: Number | None = None,
+    ) -> None:
+        require(Kind.FLOAT, same_dtype(query, key, value))
+        if dropout_p != 0 or not query.ndim == key.ndim == value.ndim == 4:
+            raise Unsupported("the library is the only route for it")
+        if 0 in (*query.shape, *key.shape):
+            raise Unsupported("it is empty")
+        self.is_causal, self.scale = is_causal, _scale(query, scale)
+        self.skips_blocks = is_causal and causal.skips_blocks(key)
+        # The backward pass subtracts the forward's log-sums from scores of its own making.
+        keys = views.transpose(_for_each_head(key, query), -1, -2)
+        products, mask = product(query, keys, fixed_order=context.is_training), attn_mask
+        if mask is not None:
+            same_dtype(products if mask.dtype is torch.float32 else query, mask)
+            mask = views.expand(mask, products.shape)
+
+        def formula(at: list[Index]) -> Expr:
+            score = products.at(at) * self.scale
+            score = where(less(at[2], at[3]), -math.inf, score) if is_causal else score
+            return score if mask is None else score + widen(mask.at(at))
+
+        self.scores = define(query.env, query.device, products.shape, formula)
+
+    def product(self, weights: Tensor, factor: Tensor, **kind: bool) -> Tensor:
+        if self.skips_blocks:
+            return causal.blockwise_product(weights, factor, **kind)
+        return product(weights, factor)
 
 
 def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
@@ -82,38 +116,10 @@ def _scale(query: Tensor, scale: Number | None) -> Expr:
     return scalar(1 / math.sqrt(features) if scale is None else scale, dtype)
 
 
-def _scores(
-    context: Context, query: Tensor, key: Tensor, is_causal: bool, mask: Tensor | None, scale: Expr
-) -> Tensor:
-    # The backward pass subtracts the forward's log-sums from scores of its own making.
-    keys = views.transpose(_for_each_head(key, query), -1, -2)
-    products = product(query, keys, fixed_order=context.is_training)
-    if mask is not None:
-        same_dtype(products if mask.dtype is torch.float32 else query, mask)
-        mask = views.expand(mask, products.shape)
-
-    def formula(at: list[Index]) -> Expr:
-        score = products.at(at) * scale
-        score = where(less(at[2], at[3]), -math.inf, score) if is_causal else score
-        return score if mask is None else score + widen(mask.at(at))
-
-    return define(query.env, query.device, products.shape, formula)
-
-
 @lowers(_FORWARD, context=True)
-def attention(
-    context: Context,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    attn_mask: Tensor | None = None,
-    scale: Number | None = None,
-) -> tuple[Tensor, Tensor]:
-    _check_operands(query, key, value, dropout_p)
-    scores = _scores(context, query, key, is_causal, attn_mask, _scale(query, scale))
+def attention(context: Context, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    it, (query, _, value) = _Attention(context, *args, **options), args[:3]
+    scores = it.scores
     # A row that is masked throughout gives zeros.
     peak = elementwise(
         lambda m: where(m.eq(-math.inf), 0, m), reduction(reducers.MAX, [3], scores, keepdim=True)
@@ -122,59 +128,40 @@ def attention(
     total = elementwise(
         lambda s: where(s.eq(0), 1, s), reduction(reducers.SUM, [3], powers, keepdim=True)
     )
-    multiply = causal.blockwise_product if is_causal and causal.skips_blocks(key) else product
     has_dots = context.machine(query.device).products(query.element).dots
     if has_dots and context.env.estimate(query.shape[2]) >= CHECKED_REUSE:
         powers = converted(powers, query.dtype)  # as eager's kernel does
-    weighted = multiply(powers, _for_each_head(value, query))
+    weighted = it.product(powers, _for_each_head(value, query))
     context.env.unify(value.shape[3], query.shape[3])
     layout = format_strides(context.env, query.type, None)
-    output = elementwise(
-        lambda x, r: (x * r).to(query.element),
-        weighted,
-        elementwise(lambda s: 1 / s, total),
-        strides=layout,
-    )
+    share = elementwise(lambda s: 1 / s, total)
+    output = elementwise(lambda x, r: (x * r).to(query.element), weighted, share, strides=layout)
     log_total = views.select(elementwise(lambda m, s: m + apply(prims.LOG, s), peak, total), 3, 0)
     return output, with_strides(log_total, strides_in_order(log_total.shape, _POSITION_MAJOR[:3]))
 
 
 @lowers(_BACKWARD, context=True)
-def attention_backward(
-    context: Context,
-    grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    output: Tensor,
-    log_total: Tensor,
-    dropout_p: float,
-    is_causal: bool,
-    *,
-    attn_mask: Tensor | None = None,
-    scale: Number | None = None,
-) -> tuple[Tensor, ...]:
-    _check_operands(query, key, value, dropout_p)
-    factor = _scale(query, scale)
-    scores = _scores(context, query, key, is_causal, attn_mask, factor)
+def attention_backward(context: Context, *args: Any, **options: Any) -> tuple[Tensor, ...]:
+    grad, query, key, value, output, log_total, *settings = args
+    it = _Attention(context, query, key, value, *settings, **options)
+    scores = it.scores
     same_dtype(scores, log_total)  # torch 2.11 traces it as float32, whatever it is
     weights: Tensor = elementwise(
         lambda s, log: apply(prims.EXP, s - log), scores, views.unsqueeze(log_total, 3)
     )
-    weights = causal.without_masked(weights) if is_causal else weights  # even in a row of NaN
+    weights = causal.without_masked(weights) if it.is_causal else weights  # even in a row of NaN
     grad_weights = product(grad, views.transpose(_for_each_head(value, query), -1, -2))
     mean = reduction(reducers.DOT, [3], grad, output, keepdim=True)
     grad_products: Tensor = elementwise(
-        lambda w, g, m: w * (g - m) * factor, weights, grad_weights, mean
+        lambda w, g, m: w * (g - m) * it.scale, weights, grad_weights, mean
     )
-    multiply: Callable[..., Tensor] = lambda a, b, **_: product(a, b)
-    if is_causal and causal.skips_blocks(key):
-        multiply, grad_products = causal.blockwise_product, causal.without_skipped(grad_products)
+    if it.skips_blocks:
+        grad_products = causal.without_skipped(grad_products)
     for_keys, for_values = (views.transpose(x, -1, -2) for x in (grad_products, weights))
     gradients = (
-        multiply(grad_products, _for_each_head(key, query), is_signed=True),
-        _for_each_group(multiply(for_keys, query, is_signed=True, is_transposed=True), key),
-        _for_each_group(multiply(for_values, grad, is_transposed=True), key),
+        it.product(grad_products, _for_each_head(key, query), is_signed=True),
+        _for_each_group(it.product(for_keys, query, is_signed=True, is_transposed=True), key),
+        _for_each_group(it.product(for_values, grad, is_transposed=True), key),
     )
     rounded = (converted(x, query.dtype) for x in gradients)
     return tuple(with_strides(x, strides_in_order(x.shape, _POSITION_MAJOR)) for x in rounded)

@@ -6,7 +6,6 @@ adjoint for the image, and `_window_sums` is its adjoint for the weight.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import operator
@@ -29,14 +28,19 @@ from dynabackend.ops.build import (
     with_strides,
 )
 from dynabackend.ops.movement import views
-from dynabackend.ops.operands import require_shape
+from dynabackend.ops.operands import padded_at, require_shape
 from dynabackend.ops.promotion import Kind, require, same_dtype
 from dynabackend.ops.registry import aten, library, lowers
 from dynabackend.shapes.env import floor_divide
-from dynabackend.shapes.layout import memory_order, strides_in_order, suggested_format
+from dynabackend.shapes.layout import (
+    channels_last_order,
+    memory_order,
+    strides_in_order,
+    suggested_format,
+)
 from dynabackend.shapes.types import TensorType
 from dynabackend_codegen.ir import reducers
-from dynabackend_codegen.ir.expr import TRUE, Expr, Reduce, const, less, where
+from dynabackend_codegen.ir.expr import Expr, Reduce, const
 from dynabackend_codegen.ir.index import Index, Var
 from dynabackend_codegen.ir.sizes import Size, is_static, normal
 
@@ -56,10 +60,8 @@ class Padded(Computed):
         over = variables(shape)
         at = indices_of(over)
         inner = [index - low for index, (low, _) in zip(at[2:], borders, strict=True)]
-        tests = (less(-1, i) & less(i, size) for i, size in zip(inner, x.shape[2:], strict=True))
-        inside = functools.reduce(operator.and_, tests, TRUE)
         kind = TensorType(shape, strides_in_order(shape, order), x.dtype, x.device)
-        super().__init__(x.env, kind, over, where(inside, x.at([*at[:2], *inner], inside), 0))
+        super().__init__(x.env, kind, over, padded_at(x, [*at[:2], *inner]))
 
     def as_writes(self) -> list[Write]:
         """Return writes that have no masks: the two borders of each dim, and then the image."""
@@ -167,7 +169,7 @@ class _Convolution:
             return list(range(x.ndim))
         if not (x.dtype is torch.float32 or x.element.is_half):
             raise Unsupported("its layout is the library's choice")
-        return [0, *range(2, x.ndim), 1]
+        return channels_last_order(x.ndim)
 
     def _padded(self, x: Tensor, borders: Sequence[tuple[int, int]]) -> Tensor:
         return Padded(x, borders, self.order) if any(map(any, borders)) else x
@@ -214,10 +216,9 @@ class _Convolution:
         return self._define(self.sizes, total)
 
     def _shifts(self, responses: Tensor) -> list[int]:
-        borders = (
-            responses.borders if isinstance(responses, Padded) else [(0, 0)] * len(self.slides)
-        )
-        return [low for low, _ in borders]
+        if isinstance(responses, Padded):
+            return [low for low, _ in responses.borders]
+        return [0] * len(self.slides)
 
     def spread(self, responses: Tensor, bias: Tensor | None) -> Tensor:
         """Return the image in which each padded response is added to the pixels of its window.
@@ -229,9 +230,8 @@ class _Convolution:
             raise Unsupported("the library is the fastest route for so long a stride")
         weight = self.weight
         if len(phases) > 1 and weight.strides[1] != 1:  # a phase would pick its taps one by one
-            weight = with_strides(
-                weight, strides_in_order(weight.shape, [0, *range(2, weight.ndim), 1])
-            )
+            order = channels_last_order(weight.ndim)
+            weight = with_strides(weight, strides_in_order(weight.shape, order))
         parts = {each: self.finished(self._phase(responses, weight, each), bias) for each in phases}
         if len(parts) == 1:
             return parts[phases[0]]

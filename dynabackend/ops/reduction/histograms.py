@@ -9,9 +9,9 @@ import torch
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
-from dynabackend.ops.build import converted, define, elementwise, reduction, scalar
+from dynabackend.ops.build import converted, elementwise, reduction, scalar, zeros
 from dynabackend.ops.movement import views
-from dynabackend.ops.movement.scatters import updated
+from dynabackend.ops.movement.scatters import Updates, updated
 from dynabackend.ops.operands import guarded, require_shape
 from dynabackend.ops.promotion import Kind, Number, require
 from dynabackend.ops.reduction.reductions import amax, amin
@@ -52,9 +52,8 @@ def _counted(operands: list[Tensor], bins: Size, dtype: DType, vote: Vote) -> Te
         return [part, index], where(exists & is_bin, weight, 0)
 
     # With a spare bin no row is empty, so it can be proved that the parts write apart.
-    empty = define(env, x.device, [parts, bins + 1], lambda at: const(0, dtype))
-    loops = [parts, *views.replaced(shape, dim, length)]
-    counts = updated(empty, loops, update, StoreMode.ADD)
+    votes = Updates([parts, *views.replaced(shape, dim, length)], update)
+    counts = updated(zeros(x, [parts, bins + 1], dtype), votes, StoreMode.ADD)
     return reduction(reducers.SUM, [0], views.narrow(counts, 1, 0, bins))
 
 

@@ -55,12 +55,9 @@ def _of_ranks(x: Tensor, dim: int, ranks: Sequence[int], largest: bool) -> tuple
     def result(side: int) -> Tensor:
         def formula(at: list[Index]) -> Expr:
             value = widen(x.at(views.replaced(at, dim, along.index)))
-            term = (
-                value if value.dtype.itemsize >= 4 else value.to(I32),
-                position(along.index).to(width),
-            )
-            row = ranked(k, largest, term[0].dtype)
-            best: Any = reduced(row, (along,) * (along.extent != 1), *term)[side]
+            value = value if value.dtype.itemsize >= 4 else value.to(I32)
+            row, place = ranked(k, largest, value.dtype), position(along.index).to(width)
+            best: Any = reduced(row, (along,) * (along.extent != 1), value, place)[side]
             return best[at[dim] + ranks[0]].to(I64 if side else x.element)
 
         return define(env, x.device, views.replaced(x.shape, dim, len(ranks)), formula)
@@ -93,14 +90,14 @@ class Selected(Computed):
     """Zeros, but for `values` at the distinct positions along `dim` that `indices` holds."""
 
     def __init__(self, values: Tensor, dim: int, indices: Tensor, shape: Sequence[Size]) -> None:
-        self.values, self.dim, self.indices = values, dim, indices
+        self.values, self.dim, self.indices, self._length = values, dim, indices, shape[dim]
         self.count = count = indices.shape[dim]
         self.is_compared = type(count) is int and count <= _MOST_COMPARED
         width = I32 if values.env.less(shape[dim], I32.highest, if_unknown=False) else I64
 
         def formula(at: list[Index]) -> Expr:
             if not self.is_compared:
-                place, value = self._entry(at, (each := Var(count)).index, shape[dim])
+                place, value = self.entry(at, (each := Var(count)).index)
                 return placed(value, position(place), each, at[dim], shape[dim])
             value = const(0, values.element)
             for rank in range(self.count):
@@ -114,11 +111,8 @@ class Selected(Computed):
 
     def entry(self, at: Sequence[Index], rank: Index) -> tuple[Index, Expr]:
         """Return the position and the value of one rank in the row that `at` lies in."""
-        return self._entry(at, rank, self.shape[self.dim])
-
-    def _entry(self, at: Sequence[Index], rank: Index, length: Size) -> tuple[Index, Expr]:
         ranked_at = views.replaced(at, self.dim, rank)
-        place, _ = guarded(self.indices.at(ranked_at), length)
+        place, _ = guarded(self.indices.at(ranked_at), self._length)
         return place, self.values.at(ranked_at)
 
 

@@ -25,6 +25,7 @@ from dynabackend.ops.build import (
     widen,
 )
 from dynabackend.ops.movement import views
+from dynabackend.ops.operands import require_indexable
 from dynabackend.ops.pointwise.transcendental import logaddexp
 from dynabackend.ops.promotion import Kind, float_dtype, require
 from dynabackend.ops.registry import aten, lowers
@@ -32,11 +33,12 @@ from dynabackend.shapes.env import is_size
 from dynabackend.shapes.layout import contiguous_strides, wrap_dims
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import BOOL, F32, F64, I32, I64, DType
-from dynabackend_codegen.ir.expr import Expr, Scan, apply, const, where
+from dynabackend_codegen.ir.expr import Scan, apply, const, where
 from dynabackend_codegen.ir.sizes import Size, product
 from dynabackend_codegen.ir.state import Reducer
 
 Dims = int | Sequence[int] | None
+DTypeOption = torch.dtype | None
 
 
 def reduced_dims(x: Tensor, dim: Dims) -> list[int]:
@@ -62,17 +64,14 @@ def sum_of_squares(x: Tensor, dims: Sequence[int], keepdim: bool = False) -> Ten
 
 def exponential_sum(x: Tensor, dims: Sequence[int], keepdim: bool) -> tuple[Tensor, Tensor]:
     """Return a finite maximum `m` and the sum of `exp(x - m)`, which take one pass together."""
-
-    def term(v: Expr) -> tuple[Expr, Expr]:
-        return widen(v), const(1, widen(v).dtype)
-
+    term = lambda v: (widen(v), const(1, widen(v).dtype))
     return (
         reduction(reducers.RUNNING_MAX, dims, x, keepdim=keepdim),
         reduction(reducers.EXP_SUM, dims, x, term=term, keepdim=keepdim),
     )
 
 
-def _total_dtype(x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+def _total_dtype(x: Tensor, dtype: DTypeOption) -> torch.dtype:
     return dtype or (x.dtype if x.element.is_float else torch.int64)
 
 
@@ -84,23 +83,13 @@ _LOGICAL = {reducers.SUM: reducers.MAX, reducers.PROD: reducers.MIN}
 
 
 def _total(
-    kind: Reducer,
-    x: Tensor,
-    dim: Dims = None,
-    keepdim: bool = False,
-    *,
-    dtype: torch.dtype | None = None,
+    kind: Reducer, x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeOption = None
 ) -> Tensor:
     dtype = _total_dtype(x, dtype)
     element = kernel_dtype(dtype)
-    total = reduction(
-        _LOGICAL[kind] if element is BOOL else kind,
-        reduced_dims(x, dim),
-        x,
-        term=lambda v: v.to(element).to(_accumulator(element)),
-        keepdim=keepdim,
-    )
-    return converted(total, dtype)
+    kind = _LOGICAL[kind] if element is BOOL else kind
+    term = lambda v: v.to(element).to(_accumulator(element))
+    return converted(reduction(kind, reduced_dims(x, dim), x, term=term, keepdim=keepdim), dtype)
 
 
 sum_ = lowers(aten.sum)(partial(_total, reducers.SUM))
@@ -116,7 +105,7 @@ def nansum(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 @lowers(aten.mean)
 def mean(
-    x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+    x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeOption = None
 ) -> Tensor:
     dtype = dtype or x.dtype
     require(Kind.FLOAT, dtype)
@@ -150,8 +139,7 @@ lowers(aten.all)(partial(_logical, reducers.MIN))
 
 def _nonempty_dims(x: Tensor, dim: Dims) -> list[int]:
     dims = reduced_dims(x, dim)
-    if not all(x.env.at_most(1, x.shape[d]) for d in dims):
-        raise Unsupported("an empty dim has no extremum")
+    require_indexable(x, *(x.shape[d] for d in dims))
     return dims
 
 
@@ -159,42 +147,27 @@ def _extremum(reducer: Reducer, x: Tensor, dim: Dims = None, keepdim: bool = Fal
     return converted(reduction(reducer, _nonempty_dims(x, dim), x, keepdim=keepdim), x.dtype)
 
 
-def _position(reducer: Reducer, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    def term(v: Expr) -> Expr:
-        return v.to(I32) if v.dtype is BOOL else widen(v)
-
+def _position(reducer: Reducer, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    term = lambda v: v.to(I32) if v.dtype is BOOL else widen(v)
     return reduction(reducer, _nonempty_dims(x, dim), x, term=term, keepdim=keepdim)
+
+
+def _only_position(reducer: Reducer, x: Tensor, *along: Any) -> Tensor:
+    require(Kind.NUMERIC, x.dtype)
+    return _position(reducer, x, *along)
 
 
 amax = lowers(aten.amax, aten.max.default)(partial(_extremum, reducers.MAX))
 amin = lowers(aten.amin, aten.min.default)(partial(_extremum, reducers.MIN))
+lowers(aten.argmax)(partial(_only_position, reducers.ARGMAX))
+lowers(aten.argmin)(partial(_only_position, reducers.ARGMIN))
+lowers(aten.max.dim)(lambda *args: (amax(*args), _position(reducers.ARGMAX, *args)))
+lowers(aten.min.dim)(lambda *args: (amin(*args), _position(reducers.ARGMIN, *args)))
 
 
 @lowers(aten.aminmax)
 def aminmax(x: Tensor, *, dim: Dims = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     return amin(x, dim, keepdim), amax(x, dim, keepdim)
-
-
-@lowers(aten.max.dim)
-def max_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    return amax(x, dim, keepdim), _position(reducers.ARGMAX, x, dim, keepdim)
-
-
-@lowers(aten.min.dim)
-def min_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    return amin(x, dim, keepdim), _position(reducers.ARGMIN, x, dim, keepdim)
-
-
-@lowers(aten.argmax)
-def argmax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    require(Kind.NUMERIC, x.dtype)
-    return _position(reducers.ARGMAX, x, dim, keepdim)
-
-
-@lowers(aten.argmin)
-def argmin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    require(Kind.NUMERIC, x.dtype)
-    return _position(reducers.ARGMIN, x, dim, keepdim)
 
 
 @lowers(aten.logsumexp)
@@ -235,12 +208,7 @@ def p_norm(x: Tensor, order: float, dims: Sequence[int], keepdim: bool = False) 
 
 @lowers(aten.linalg_vector_norm, aten.norm)
 def vector_norm(
-    x: Tensor,
-    ord: Any = 2,
-    dim: Dims = None,
-    keepdim: bool = False,
-    *,
-    dtype: torch.dtype | None = None,
+    x: Tensor, ord: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: DTypeOption = None
 ) -> Tensor:
     require(Kind.FLOAT, x.dtype)
     dtype = dtype or x.dtype
@@ -251,7 +219,7 @@ def vector_norm(
     return converted(p_norm(converted(x, dtype), order, dims, keepdim), dtype)
 
 
-def _scan(reducer: Reducer, x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+def _scan(reducer: Reducer, x: Tensor, dim: int, *, dtype: DTypeOption = None) -> Tensor:
     dtype = _total_dtype(x, dtype)
     element = kernel_dtype(dtype)
     require(Kind.NUMERIC, dtype)

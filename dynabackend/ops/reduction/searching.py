@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import define, elementwise, kernel_dtype, reduction, scalar, widen
 from dynabackend.ops.movement import views
-from dynabackend.ops.movement.gathers import gather, require_positions
-from dynabackend.ops.operands import require_shape
+from dynabackend.ops.movement.gathers import gather
+from dynabackend.ops.operands import require_dtype, require_rank, require_shape
 from dynabackend.ops.promotion import Kind, require, result_dtype, same_dtype
 from dynabackend.ops.registry import aten, lowers
 from dynabackend_codegen.ir import prims, reducers
@@ -53,7 +55,7 @@ def searchsorted(
     if side not in (None, "right", None if right else "left") or not ordered.ndim:
         raise Unsupported("its arguments are invalid")
     if sorter:
-        require_positions(sorter, takes_int32=False)
+        require_dtype(sorter, torch.int64)
         require_shape(sorter, ordered.shape)
         ordered = gather(ordered, -1, sorter)
     *batch, length = ordered.shape
@@ -104,9 +106,6 @@ def _bisected(is_before: Callable[[Index], Expr], length: Size, steps: int) -> E
 
 
 @lowers(aten.bucketize)
-def bucketize(
-    x: Any, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
-) -> Tensor:
-    if boundaries.ndim != 1:
-        raise Unsupported("the boundaries are not a vector")
-    return searchsorted(boundaries, x, out_int32=out_int32, right=right)
+def bucketize(x: Any, boundaries: Tensor, **options: Any) -> Tensor:
+    require_rank(boundaries, 1)
+    return searchsorted(boundaries, x, **options)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import define, elementwise, widen
 from dynabackend.ops.movement import scatters
-from dynabackend.ops.movement.gathers import require_positions
-from dynabackend.ops.movement.scatters import Update, updated
-from dynabackend.ops.operands import BoundsCheck
+from dynabackend.ops.movement.gathers import out_of_range
+from dynabackend.ops.movement.scatters import Updates, updated
+from dynabackend.ops.operands import require_rank
 from dynabackend.ops.pointwise.division import div
 from dynabackend.ops.promotion import Kind, require, same_dtype
 from dynabackend.ops.registry import Context, aten, lowers
-from dynabackend.shapes.layout import wrap_dim
-from dynabackend.shapes.types import Shape
 from dynabackend_codegen.ir.dtypes import F32, I32, I64, DType
 from dynabackend_codegen.ir.expr import Check, Expr, bitcast, check, const, where
 from dynabackend_codegen.ir.index import Index
@@ -21,98 +21,70 @@ from dynabackend_codegen.ir.kernel import StoreMode
 
 
 @lowers(aten.scatter_reduce, context=True)
-def scatter_reduce(
-    context: Context,
-    x: Tensor,
-    dim: int,
-    index: Tensor,
-    src: Tensor,
-    reduce: str,
-    *,
-    include_self: bool = True,
-) -> Tensor:
+def scatter_reduce(context: Context, x: Tensor, *args: Any, include_self: bool = True) -> Tensor:
+    dim, index, src, reduce = args
     if reduce == "sum" and (include_self or not x.element.is_half):
         start = x if include_self else scatters.scatter(x, dim, index, 0)
-        return scatters.scatter_add(start, dim, index, src)
-    updates = scatters.scatter_updates(x, dim, index, src)
-    return _reduced(context, x, *updates, reduce, include_self)
+        return scatters.scatter(start, dim, index, src, reduce="add")
+    return _reduced(context, x, scatters.scatter_updates(x, dim, index, src), reduce, include_self)
 
 
 @lowers(aten.index_reduce, context=True)
-def index_reduce(
-    context: Context,
-    x: Tensor,
-    dim: int,
-    index: Tensor,
-    source: Tensor,
-    reduce: str,
-    *,
-    include_self: bool = True,
-) -> Tensor:
-    require_positions(index)
+def index_reduce(context: Context, x: Tensor, *args: Any, include_self: bool = True) -> Tensor:
+    dim, index, source, reduce = args
     same_dtype(x, source)
+    require_rank(source, x.ndim)
     if reduce == "sum":
         raise Unsupported("eager refuses a sum")
-    if x.ndim != source.ndim:
-        raise Unsupported("the source has another rank")
-    bounds = BoundsCheck(IndexError, "index_reduce")
-    updates = scatters.slice_updates(x, wrap_dim(dim, x.ndim), index, source, bounds)
-    return _reduced(context, x, *updates, reduce, include_self)
+    fault = out_of_range(IndexError, "index_reduce")
+    updates = scatters.slice_updates(x, dim, index, source, fault)
+    return _reduced(context, x, updates, reduce, include_self)
 
 
-def _reduced(
-    context: Context, x: Tensor, shape: Shape, update: Update, reduce: str, include_self: bool
-) -> Tensor:
+def _reduced(context: Context, x: Tensor, updates: Updates, reduce: str, keeps: bool) -> Tensor:
+    """With `keeps`, the old value of a place that is updated counts as a term."""
     require(Kind.NUMERIC, x.dtype)
     if reduce not in ("amax", "amin", "mean", "prod", "sum"):
         raise Unsupported(f"no kernels scatter by {reduce!r}")
     if reduce == "prod" and context.machine(x.device).writes_race:
         raise Unsupported("this device has no atomic product")
+    are_few = updates.are_few(x)
+    # This gives the outcome for each update if they are few, or else for each element of `x`.
+    applied = scatters.outcomes if are_few else updated
 
-    is_small = scatters.is_small(x, shape)
-
-    def combined(start: Tensor, neutral: int, update: Update, mode: StoreMode) -> Tensor:
-        """Return the outcome for each update if they are few, or else for each element of `x`."""
+    def combined(start: Tensor, neutral: int, updates: Updates, mode: StoreMode) -> Tensor:
         blank = const(neutral, start.element)
-        if is_small:
-            start = start if include_self else elementwise(lambda _: blank, start)
-            return scatters.outcomes(start, shape, update, mode)
-        if not include_self:
-            start = updated(start, shape, _writing(update, blank), StoreMode.LAST_WINS)
-        return updated(start, shape, update, mode)
+        if not keeps and are_few:
+            start = elementwise(lambda _: blank, start)
+        elif not keeps:
+            start = updated(start, _writing(updates, blank), StoreMode.LAST_WINS)
+        return applied(start, updates, mode)
 
-    def update_rank(at: list[Index]) -> tuple[list[Index], Expr]:
-        place, value = update(at)
-        return list(place), _rank(value, reduce == "amin")
-
-    if reduce == "prod":
-        result = combined(x, 1, update, StoreMode.MUL)
-    elif reduce == "sum":
-        result = combined(x, 0, update, StoreMode.ADD)
-    elif reduce == "mean":
-        totals = combined(x, 0, update, StoreMode.ADD)
-        none = define(x.env, x.device, x.shape, lambda at: const(include_self, I64))
-        count = scatters.outcomes if is_small else updated
-        counts = count(none, shape, _writing(update, const(1, I64)), StoreMode.ADD)
-        counts = elementwise(lambda n: where(n.eq(0), 1, n).to(x.element), counts)
-        result = div(totals, counts, rounding_mode=None if x.element.is_float else "floor")
-    else:
+    if reduce in ("amax", "amin"):
         own = define(x.env, x.device, x.shape, lambda at: _rank(x.at(at), reduce == "amin"))
-        ranks = combined(own, int(own.element.lowest), update_rank, StoreMode.MAX)
-        result = elementwise(lambda rank: _value(rank, x.element, reduce == "amin"), ranks)
-    return scatters.written_back(x, result, update) if is_small else result
+        ranked = updates.writing(lambda at: _rank(updates.each(at)[1], reduce == "amin"))
+        ranks = combined(own, int(own.element.lowest), ranked, StoreMode.MAX)
+        result: Tensor = elementwise(lambda rank: _value(rank, x.element, reduce == "amin"), ranks)
+    elif reduce == "prod":
+        result = combined(x, 1, updates, StoreMode.MUL)
+    else:
+        result = combined(x, 0, updates, StoreMode.ADD)
+    if reduce == "mean":
+        start = define(x.env, x.device, x.shape, lambda at: const(keeps, I64))
+        counts = applied(start, _writing(updates, const(1, I64)), StoreMode.ADD)
+        counts = elementwise(lambda n: where(n.eq(0), 1, n).to(x.element), counts)
+        result = div(result, counts, rounding_mode=None if x.element.is_float else "floor")
+    return updated(x, updates.writing(result.at), StoreMode.LAST_WINS) if are_few else result
 
 
-def _writing(update: Update, constant: Expr) -> Update:
-    """Return an update of the same places, with the same check of their bounds."""
+def _writing(updates: Updates, constant: Expr) -> Updates:
+    """Return updates of the same places, with the same check of their bounds."""
 
-    def replaced(at: list[Index]) -> tuple[list[Index], Expr]:
-        place, value = update(at)
-        if isinstance(value, Check):
-            return list(place), check(constant, value.ok, value.fault)
-        return list(place), constant
+    def checked(at: list[Index]) -> Expr:
+        _, value = updates.each(at)
+        return check(constant, value.ok, value.fault) if isinstance(value, Check) else constant
 
-    return replaced
+    return updates.writing(checked)
 
 
 def _rank(value: Expr, reverses: bool) -> Expr:

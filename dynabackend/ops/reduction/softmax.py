@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -25,6 +26,11 @@ def _result_element(x: Tensor, half_to_float: bool) -> DType:
     return F32 if half_to_float else x.element
 
 
+def _result(element: DType, formula: Callable[..., Expr], x: Tensor, *others: Tensor) -> Tensor:
+    rounded = lambda *values: formula(*map(widen, values)).to(element)
+    return elementwise(rounded, x, *others, strides=contiguous_strides(x.shape))
+
+
 def _normalized_exponentials(x: Tensor, dim: int, element: DType, masked_rows: bool) -> Tensor:
     """Build a softmax. With `masked_rows`, a row that is all -inf gives zeros, not NaNs."""
     dims = wrap_dims(dim, x.ndim)
@@ -34,9 +40,7 @@ def _normalized_exponentials(x: Tensor, dim: int, element: DType, masked_rows: b
     powers = elementwise(lambda v, m: apply(prims.EXP, widen(v) - m), x, top)
     total = reduction(reducers.SUM, dims, powers, keepdim=True)
     scale = elementwise(lambda s: where(s.eq(0), 0, 1 / s) if masked_rows else 1 / s, total)
-    return elementwise(
-        lambda e, r: (e * r).to(element), powers, scale, strides=contiguous_strides(x.shape)
-    )
+    return _result(element, lambda e, r: e * r, powers, scale)
 
 
 @lowers(aten._softmax)
@@ -58,18 +62,11 @@ def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     log_total = elementwise(
         lambda s: where((s > 0) & (s < math.inf), apply(prims.LOG, s), math.nan), total
     )
-    return elementwise(
-        lambda v, m, log: (widen(v) - m - log).to(element),
-        x,
-        top,
-        log_total,
-        strides=contiguous_strides(x.shape),
-    )
+    return _result(element, lambda v, m, log: v - m - log, x, top, log_total)
 
 
 def _gradient_element(grad: Tensor, output: Tensor, input_dtype: torch.dtype) -> DType:
-    require(Kind.FLOAT, grad.dtype)
-    same_dtype(grad, output)
+    require(Kind.FLOAT, same_dtype(grad, output))
     if input_dtype == grad.dtype:
         return grad.element
     if grad.device.type == "cpu" or (grad.element, input_dtype) != (F32, torch.float16):
@@ -81,13 +78,7 @@ def _gradient_element(grad: Tensor, output: Tensor, input_dtype: torch.dtype) ->
 def softmax_backward(grad: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
     element = _gradient_element(grad, output, input_dtype)
     expected = reduction(reducers.DOT, wrap_dims(dim, grad.ndim), grad, output, keepdim=True)
-    return elementwise(
-        lambda g, y, e: (widen(y) * (widen(g) - e)).to(element),
-        grad,
-        output,
-        expected,
-        strides=contiguous_strides(grad.shape),
-    )
+    return _result(element, lambda g, y, e: y * (g - e), grad, output, expected)
 
 
 @lowers(aten._log_softmax_backward_data)
@@ -96,8 +87,4 @@ def log_softmax_backward(
 ) -> Tensor:
     element = _gradient_element(grad, output, input_dtype)
     total = reduction(reducers.SUM, wrap_dims(dim, grad.ndim), grad, keepdim=True)
-
-    def formula(g: Expr, y: Expr, s: Expr) -> Expr:
-        return (widen(g) - apply(prims.EXP, widen(y)) * s).to(element)
-
-    return elementwise(formula, grad, output, total, strides=contiguous_strides(grad.shape))
+    return _result(element, lambda g, y, s: g - apply(prims.EXP, y) * s, grad, output, total)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Computed, Tensor
-from dynabackend.ops.build import Formula, contiguous, define, elementwise, with_strides
+from dynabackend.ops.build import Formula, contiguous, define, elementwise, with_strides, zeros
 from dynabackend.ops.movement import views
 from dynabackend.ops.movement.permutations import Distinct, is_permutation, unpermuted
-from dynabackend.ops.operands import like_strides
+from dynabackend.ops.operands import like_strides, require_indexable
 from dynabackend.ops.promotion import Kind, require
 from dynabackend.ops.reduction.sort_keys import (
     ORDER_OF_NAN,
@@ -67,8 +67,7 @@ def in_order(
     """Return `count` elements that `pick` takes from each sorted row, and their positions."""
     env = x.env
     if x.ndim == 0:
-        copy = define(env, x.device, (), x.at)
-        return copy, define(env, x.device, (), lambda _: position(0))
+        return with_strides(x), zeros(x, (), I64)
     if not env.less(x.shape[dim], _GROUP, False):
         raise Unsupported("its rows are too long, or their length depends on data")
     results = _Results(x, dim, count, pick, strides)
@@ -156,25 +155,18 @@ def one_of_each_row(
     context: Context, x: Tensor, dim: int, keepdim: bool, pick: Pick
 ) -> tuple[Tensor, ...]:
     require(Kind.NUMERIC, x.dtype)
-    if x.ndim and not x.env.at_most(1, x.shape[dim]):
-        raise Unsupported("its rows are empty")
+    require_indexable(x, *x.shape[dim : dim + 1])
     results = in_order(x, dim, 1, pick, only_values=not context.is_wanted(1))
     return results if keepdim or x.ndim == 0 else without_dim(results, dim)
 
 
 def without_dim(results: tuple[Tensor, ...], dim: int) -> tuple[Tensor, ...]:
-    rows = (views.select(result, dim, 0) for result in results)
-    return tuple(define(x.env, x.device, x.shape, x.at) for x in rows)
+    return tuple(with_strides(views.select(result, dim, 0)) for result in results)
 
 
 @lowers(aten.sort.default, aten.sort.stable, context=True)
 def sort(
-    context: Context,
-    x: Tensor,
-    dim: int = -1,
-    descending: bool = False,
-    *,
-    stable: bool | None = False,
+    context: Context, x: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = False
 ) -> tuple[Tensor, Tensor]:
     dim, strides = wrap_dim(dim, x.ndim), like_strides(x)
     length = x.shape[dim] if x.ndim else 1

@@ -13,7 +13,6 @@ from dynabackend.ops.movement import views
 from dynabackend.ops.promotion import Kind, require
 from dynabackend.ops.reduction.reductions import Dims, reduced_dims, term_count
 from dynabackend.ops.registry import aten, lowers
-from dynabackend.shapes.layout import contiguous_strides
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import F64
 from dynabackend_codegen.ir.expr import Expr, apply, less, where
@@ -48,21 +47,10 @@ def _share(term: Expr, x: Tensor, dims: Sequence[int]) -> tuple[Expr, Expr]:
 
 def _moments_around(pivot: Tensor, x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
     wide = pivot.element
-
-    def deviation(v: Expr, p: Expr) -> Expr:
-        return widen(v).to(wide) - p
-
-    shift = reduction(
-        reducers.DOT,
-        dims,
-        x,
-        pivot,
-        term=lambda v, p: _share(deviation(v, p), x, dims),
-        keepdim=True,
-    )
-    squares = reduction(
-        reducers.DOT, dims, x, pivot, term=lambda v, p: (deviation(v, p),) * 2, keepdim=True
-    )
+    deviation = lambda v, p: widen(v).to(wide) - p
+    summed = lambda term: reduction(reducers.DOT, dims, x, pivot, term=term, keepdim=True)
+    shift = summed(lambda v, p: _share(deviation(v, p), x, dims))
+    squares = summed(lambda v, p: (deviation(v, p),) * 2)
 
     def centered(total: Expr, mean: Expr) -> Expr:
         spread = apply(prims.MAX, total - mean * (mean * scalar(term_count(x, dims), wide)), 0)
@@ -99,10 +87,7 @@ def _spread_and_mean(
 
     def finish(statistic: Tensor) -> Tensor:
         rounded = elementwise(lambda v: v.to(x.element), statistic)
-        if keepdim:
-            return rounded
-        squeezed = views.squeeze(rounded, dims)
-        return with_strides(squeezed, contiguous_strides(squeezed.shape))
+        return rounded if keepdim else with_strides(views.squeeze(rounded, dims))
 
     return finish(elementwise(spread, squares)), finish(mean)
 
