@@ -23,7 +23,7 @@ from dynabackend.ops.promotion import (
     require,
     same_dtype,
 )
-from dynabackend.ops.registry import aten, keep_whole, lowers
+from dynabackend.ops.registry import TRACING_KERNELS, aten, keep_whole, lowers
 from dynabackend.shapes.env import floor_divide
 from dynabackend.shapes.layout import broadcast_shapes, contiguous_strides, wrap_dim
 from dynabackend_codegen.ir import prims
@@ -241,6 +241,8 @@ def hardswish_backward(grad: Expr, x: Expr, /) -> Expr:
 
 # Torch's formulas for tracing give other zeros, and other gradients beside a NaN.
 keep_whole(aten.hardshrink, aten.softshrink)
+for _op in (aten.hardshrink_backward, aten.softshrink_backward):  # theirs take no symbolic sizes
+    TRACING_KERNELS[_op.default, "Meta"] = lambda grad, x, _: grad * x
 
 
 @lowers(aten.hardshrink)
