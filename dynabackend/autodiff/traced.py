@@ -14,7 +14,7 @@ from dynabackend_codegen.ir.sizes import UNKNOWN_SIZE_ESTIMATE
 
 
 def estimated_numel(tensor: torch.Tensor) -> int:
-    return math.prod(map(_estimate, tensor.shape))
+    return math.prod(map(estimated_size, tensor.shape))
 
 
 def estimated_bytes(node: fx.Node) -> int:
@@ -30,6 +30,6 @@ def hold_if_true(condition: Any) -> bool:
     return condition if isinstance(condition, bool) else bool(hint_of(condition) and condition)
 
 
-def _estimate(size: int | torch.SymInt) -> int:
+def estimated_size(size: int | torch.SymInt) -> int:
     hint = size if isinstance(size, int) else hint_of(size)
     return UNKNOWN_SIZE_ESTIMATE if hint is None else hint

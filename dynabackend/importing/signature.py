@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from dynabackend.graph.values import Opaque, Stored
 from dynabackend.shapes.env import SizeEnv
+from dynabackend.shapes.layout import strides_in_order
 from dynabackend.shapes.types import TensorType
 from dynabackend.torch_api.core import FakeTensor, is_zero_tensor
 from dynabackend.torch_api.symbols import expr_of, hint_of, is_ragged
@@ -85,6 +87,15 @@ class Signature:
             for kind in tensors
             if len(kind.shape) > 1 and kind.dtype.is_floating_point
         }
+
+    def with_layouts(self, orders: Sequence[Sequence[int] | None]) -> Signature:
+        """Give the last inputs dense strides in these orders. A dim that is left out has 0."""
+        other = copy.copy(self)
+        other._types = types = list(self._types)
+        for n, order in enumerate(orders, -len(orders)):
+            if order is not None:
+                types[n] = replace(types[n], strides=strides_in_order(types[n].shape, order))
+        return other
 
     def _is_known(self, size: Size) -> bool:
         known = self._sources.keys()
