@@ -23,22 +23,12 @@ from dynabackend.graph.tables import Table
 from dynabackend.shapes.env import SizeEnv
 from dynabackend.shapes.types import KERNEL_DTYPES, Shape, TensorType
 from dynabackend_codegen.ir.dtypes import DType
-from dynabackend_codegen.ir.expr import (
-    FALSE,
-    TRUE,
-    Arranged,
-    Expr,
-    Mapper,
-    Position,
-    Reduce,
-    const,
-    less,
-)
+from dynabackend_codegen.ir.expr import FALSE, TRUE, Arranged, Expr, Position, Reduce, const, less
 from dynabackend_codegen.ir.index import Index, Var, as_index
 from dynabackend_codegen.ir.interning import next_serial
 from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.sizes import Size
-from dynabackend_codegen.ir.traversal import postorder
+from dynabackend_codegen.ir.traversal import Rewriter, postorder
 
 
 class Opaque:
@@ -141,7 +131,7 @@ class Read(Expr):
     def _derive(self) -> None:
         self._describe(self.tensor.element, () if self.mask is TRUE else (self.mask,), *self.at)
 
-    def rebuild(self, new: Mapper) -> Expr:
+    def rebuild(self, new: Rewriter) -> Expr:
         at, mask = [new.index(index) for index in self.at], new.expr(self.mask)
         if any(isinstance(x, InRange) for x in self.operands) and not any(x.values for x in at):
             # All the windows around an element then share one read of it, whichever of them exist.
@@ -156,7 +146,7 @@ class InRange(Position):
 
     index: Index
 
-    def rebuild(self, new: Mapper) -> Expr:
+    def rebuild(self, new: Rewriter) -> Expr:
         return InRange(new.index(self.index))
 
     def as_index(self, limit: Size) -> Index:

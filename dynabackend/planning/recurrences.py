@@ -103,7 +103,7 @@ def _in_place(nests: list[Nest], new: Tensor, old: Tensor) -> list[Nest] | None:
     *earlier, last = nests
     source, target = buffer_of(new), buffer_of(old)
     stores = [store for store in last.stores if store.buffer == source]
-    loads = [node for node in last.nodes if isinstance(node, Load)]
+    loads = last.loads
     updates = [store for store in last.stores if store.buffer in last.updated_in_place]
     if (
         len(stores) != 1

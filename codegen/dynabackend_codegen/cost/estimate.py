@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -26,9 +27,7 @@ class Work:
     products: tuple[tuple[float, DType, str], ...] = ()  # multiply-adds, and by whom
 
     def __add__(self, other: Work) -> Work:
-        return Work(
-            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
+        return Work(*map(operator.add, vars(self).values(), vars(other).values()))
 
     def __mul__(self, factor: float) -> Work:
         counts = (self.operations, self.launches, self.calls, self.cold_bytes)

@@ -45,9 +45,8 @@ class Estimator:
         steps = self.size(var.extent)
         for atom, _ in var.limit.terms if var.limit else ():
             if isinstance(atom, Indirect):
-                steps = min(
-                    steps, 1 + 3 * self.size(atom.limit) // max(2 * self.points(atom.free), 1)
-                )
+                share = 3 * self.size(atom.limit) // max(2 * self.points(atom.free), 1)
+                steps = min(steps, 1 + share)
         return steps
 
     def points(self, variables: Iterable[Var]) -> int:

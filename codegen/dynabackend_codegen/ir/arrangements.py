@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from dynabackend_codegen.ir.expr import Arranged, Expr
+from dynabackend_codegen.ir.expr import Arranged, Expr, looped
 from dynabackend_codegen.ir.index import Index, Var, as_index
 from dynabackend_codegen.ir.sizes import Size, product
 from dynabackend_codegen.ir.state import Reducer
@@ -26,12 +26,11 @@ PLACED = arrangement("placed", 8)  # terms `(value, place)`, with zeros where no
 
 def of_rank(key: Expr, over: Sequence[Var], rank: Index, how: Reducer = SORTED) -> Expr:
     """Return the key that `rank` of the others come before."""
-    loops = tuple(var for var in over if var.extent != 1)
+    loops = looped(over)
     length = as_index(product(var.extent for var in over))
     return Arranged(how, loops, (key,), False, 0, rank, length) if loops else key
 
 
 def placed(value: Expr, place: Expr, over: Var, at: Index, length: Size) -> Expr:
     """Return the value whose int64 `place` is `at`. Places differ, and are below `length`."""
-    loops = (over,) * (over.extent != 1)
-    return Arranged(PLACED, loops, (value, place), False, 0, at, as_index(length))
+    return Arranged(PLACED, looped([over]), (value, place), False, 0, at, as_index(length))

@@ -6,30 +6,29 @@ scheduler which loops it belongs in. Reductions are expressions too, so they nes
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import BOOL, F32, I64, DType, Number
-from dynabackend_codegen.ir.index import Index, Indirect, Var, as_index
+from dynabackend_codegen.ir.index import Index, Indirect, Var, as_index, in_order
 from dynabackend_codegen.ir.interning import Interned
 from dynabackend_codegen.ir.prims import Prim
 from dynabackend_codegen.ir.sizes import Size, is_nonnegative
 
 if TYPE_CHECKING:
     from dynabackend_codegen.ir.state import Reducer
+    from dynabackend_codegen.ir.traversal import Rewriter
 
 Operand: TypeAlias = "Expr | Number"
+Operator: TypeAlias = Callable[["Expr", Operand], "Expr"]
 _START = as_index(0)
 
 
-class Mapper(Protocol):
-    """Gives `Expr.rebuild` the replacement for each part of a node."""
-
-    def expr(self, expr: Expr) -> Expr: ...
-    def index(self, index: Index) -> Index: ...
-    def bound(self, variables: tuple[Var, ...]) -> tuple[Var, ...]: ...
+def _both_ways(prim: Prim) -> tuple[Operator, Operator]:
+    """Return the methods that apply `prim` with the expression on the left, and on the right."""
+    return lambda a, b: apply(prim, a, b), lambda a, b: apply(prim, b, a)
 
 
 class Expr(metaclass=Interned):
@@ -43,8 +42,12 @@ class Expr(metaclass=Interned):
             *(operand.free for operand in operands), *(index.free for index in indices)
         )
 
-    def rebuild(self, new: Mapper) -> Expr:
+    def rebuild(self, new: Rewriter) -> Expr:
         return self
+
+    def applies(self, *candidates: Prim) -> bool:
+        """Return whether it is one of these primitives, applied to its `operands`."""
+        return isinstance(self, Apply) and self.prim in candidates
 
     def as_index(self, limit: Size) -> Index:
         """Return this int64 value as an index that is known to lie in `range(limit)`."""
@@ -59,29 +62,17 @@ class Expr(metaclass=Interned):
     def ne(self, other: Operand) -> Expr:
         return apply(prims.NE, self, other)
 
-    def __add__(self, other: Operand) -> Expr:
-        return apply(prims.ADD, self, other)
-
-    def __radd__(self, other: Operand) -> Expr:
-        return apply(prims.ADD, other, self)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return apply(prims.SUB, self, other)
-
-    def __rsub__(self, other: Operand) -> Expr:
-        return apply(prims.SUB, other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return apply(prims.MUL, self, other)
-
-    def __rmul__(self, other: Operand) -> Expr:
-        return apply(prims.MUL, other, self)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return apply(prims.DIV, self, other)
-
-    def __rtruediv__(self, other: Operand) -> Expr:
-        return apply(prims.DIV, other, self)
+    __add__, __radd__ = _both_ways(prims.ADD)
+    __sub__, __rsub__ = _both_ways(prims.SUB)
+    __mul__, __rmul__ = _both_ways(prims.MUL)
+    __truediv__, __rtruediv__ = _both_ways(prims.DIV)
+    __and__, __rand__ = _both_ways(prims.AND)
+    __or__, __ror__ = _both_ways(prims.OR)
+    __xor__, __rxor__ = _both_ways(prims.XOR)
+    __lshift__, __rlshift__ = _both_ways(prims.SHL)
+    __rshift__, __rrshift__ = _both_ways(prims.SHR)
+    __lt__, __gt__ = _both_ways(prims.LT)
+    __le__, __ge__ = _both_ways(prims.LE)
 
     def __neg__(self) -> Expr:
         return apply(prims.NEG, self)
@@ -89,35 +80,8 @@ class Expr(metaclass=Interned):
     def __abs__(self) -> Expr:
         return apply(prims.ABS, self)
 
-    def __and__(self, other: Operand) -> Expr:
-        return apply(prims.AND, self, other)
-
-    def __or__(self, other: Operand) -> Expr:
-        return apply(prims.OR, self, other)
-
-    def __xor__(self, other: Operand) -> Expr:
-        return apply(prims.XOR, self, other)
-
     def __invert__(self) -> Expr:
         return apply(prims.NOT, self)
-
-    def __lshift__(self, other: Operand) -> Expr:
-        return apply(prims.SHL, self, other)
-
-    def __rshift__(self, other: Operand) -> Expr:
-        return apply(prims.SHR, self, other)
-
-    def __lt__(self, other: Operand) -> Expr:
-        return apply(prims.LT, self, other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return apply(prims.LE, self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return apply(prims.LT, other, self)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return apply(prims.LE, other, self)
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel expression has no truth value; use where() or `is None`")
@@ -161,7 +125,7 @@ class Position(Expr):
     def _derive(self) -> None:
         self._describe(I64, (), self.index)
 
-    def rebuild(self, new: Mapper) -> Expr:
+    def rebuild(self, new: Rewriter) -> Expr:
         return position(new.index(self.index))
 
     def as_index(self, limit: Size) -> Index:
@@ -176,7 +140,7 @@ class IsNegative(Expr):
     def _derive(self) -> None:
         self._describe(BOOL, (), self.index)
 
-    def rebuild(self, new: Mapper) -> Expr:
+    def rebuild(self, new: Rewriter) -> Expr:
         return less(new.index(self.index), 0)
 
 
@@ -198,7 +162,7 @@ class Load(Expr):
     def _derive(self) -> None:
         self._describe(self.buffer.dtype, () if self.mask is TRUE else (self.mask,), self.index)
 
-    def rebuild(self, new: Mapper) -> Expr:
+    def rebuild(self, new: Rewriter) -> Expr:
         return load(self.buffer, new.index(self.index), new.expr(self.mask))
 
 
@@ -212,7 +176,7 @@ class Apply(Expr):
     def _derive(self) -> None:
         self._describe(self.dtype, self.args)
 
-    def rebuild(self, new: Mapper) -> Expr:
+    def rebuild(self, new: Rewriter) -> Expr:
         args = tuple(new.expr(arg) for arg in self.args)
         if self.prim is prims.CAST:
             return cast(args[0], self.dtype)
@@ -239,7 +203,7 @@ class Check(Expr):
     def _derive(self) -> None:
         self._describe(self.value.dtype, (self.value, self.ok))
 
-    def rebuild(self, new: Mapper) -> Expr:
+    def rebuild(self, new: Rewriter) -> Expr:
         return check(new.expr(self.value), new.expr(self.ok), self.fault)
 
 
@@ -255,7 +219,7 @@ class Reduce(Expr):
     reducer: Reducer
     over: tuple[Var, ...]
     args: tuple[Expr, ...]
-    fixed_order: bool
+    fixed_order: bool = False
     pick: int = 0
 
     def _derive(self) -> None:
@@ -266,7 +230,7 @@ class Reduce(Expr):
         self._describe(self.flat.empty[self.pick].dtype, self.args + limits)
         self.free = self.free.union(*(var.free for var in self.over)).difference(self.over)
 
-    def rebuild(self, new: Mapper) -> Expr:
+    def rebuild(self, new: Rewriter) -> Expr:
         args = tuple(new.expr(arg) for arg in self.args)
         return Reduce(self.reducer, new.bound(self.over), args, self.fixed_order, self.pick)
 
@@ -288,7 +252,7 @@ class Arranged(Reduce):
     reducer: Reducer
     over: tuple[Var, ...]
     args: tuple[Expr, ...]
-    fixed_order: bool  # never, since no order of the terms changes the row
+    fixed_order: bool = False  # never, since no order of the terms changes the row
     pick: int = 0
     at: Index = _START
     length: Index = _START
@@ -301,7 +265,7 @@ class Arranged(Reduce):
         self.rows: frozenset[Var] = frozenset().union(*terms).difference(self.over)
         self.free = self.rows | self.at.free
 
-    def rebuild(self, new: Mapper) -> Expr:
+    def rebuild(self, new: Rewriter) -> Expr:
         args, (at, length) = tuple(map(new.expr, self.args)), map(new.index, self.indices)
         return Arranged(self.reducer, new.bound(self.over), args, False, 0, at, length)
 
@@ -341,7 +305,7 @@ class Scan(Expr):
         self._describe(self.arg.dtype, (self.arg,))
         self.free = self.free | self.along.free
 
-    def rebuild(self, new: Mapper) -> Expr:
+    def rebuild(self, new: Rewriter) -> Expr:
         (along,) = new.bound((self.along,))
         return Scan(self.reducer, along, new.expr(self.arg))
 
@@ -351,6 +315,16 @@ def loops_of(node: Expr) -> frozenset[Var]:
     if not isinstance(node, Reduce):
         return node.free
     return (node.rows if isinstance(node, Arranged) else node.free).union(node.over)
+
+
+def looped(variables: Iterable[Var]) -> tuple[Var, ...]:
+    """Return the variables that need a loop. One of a single step is the constant 0."""
+    return tuple(var for var in variables if var.extent != 1)
+
+
+def over_all(reducer: Reducer, value: Expr) -> Expr:
+    """Reduce a value over all of its variables."""
+    return Reduce(reducer, tuple(in_order(value.free)), (value,)) if value.free else value
 
 
 def const(value: Number, dtype: DType) -> Const:
@@ -441,10 +415,8 @@ def cast(value: Expr, dtype: DType) -> Expr:
         return value
     if isinstance(value, Const) and _converts_like_python(value, dtype):
         return const(value.value, dtype)
-    if isinstance(value, Apply) and value.prim is prims.CAST:
-        source = value.args[0]
-        if source.dtype.is_half and value.dtype is F32:  # widening lost nothing
-            return cast(source, dtype)
+    if value.dtype is F32 and value.applies(prims.CAST) and value.operands[0].dtype.is_half:
+        return cast(value.operands[0], dtype)  # widening lost nothing
     return Apply(prims.CAST, (value,), dtype)
 
 

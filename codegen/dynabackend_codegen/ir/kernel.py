@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 import sympy
 
 from dynabackend_codegen.ir import prims
-from dynabackend_codegen.ir.expr import Argument, Buffer, Check, Expr, Fault, Load, Reduce
+from dynabackend_codegen.ir.expr import Argument, Buffer, Check, Expr, Fault, Load, Reduce, Scan
 from dynabackend_codegen.ir.index import Index, Indirect, Var, linear
 from dynabackend_codegen.ir.sizes import Size, is_nonnegative, normal
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
@@ -92,8 +92,29 @@ class Nest:
         return postorder(operand for store in self.stores for operand in store.operands)
 
     @cached_property
+    def loads(self) -> list[Load]:
+        return [node for node in self.nodes if isinstance(node, Load)]
+
+    @cached_property
+    def reductions(self) -> list[Reduce]:
+        return [node for node in self.nodes if isinstance(node, Reduce)]
+
+    @cached_property
+    def scans(self) -> list[Scan]:
+        return [node for node in self.nodes if isinstance(node, Scan)]
+
+    @property
+    def scanned(self) -> set[Var]:
+        return {node.along for node in self.scans}
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether some loop must run in order, for a scan or for writes that may collide."""
+        return bool(self.scans) or any(store.colliding for store in self.stores)
+
+    @cached_property
     def variables(self) -> list[Var]:
-        bound = [var for node in self.nodes if isinstance(node, Reduce) for var in node.over]
+        bound = [var for node in self.reductions for var in node.over]
         stored = [var for store in self.stores for var in store.over]
         return list(dict.fromkeys([*self.parallel, *stored, *bound]))
 
@@ -109,16 +130,22 @@ class Nest:
 
     @cached_property
     def accesses(self) -> list[tuple[Buffer, Index]]:
-        loads = [(node.buffer, node.index) for node in self.nodes if isinstance(node, Load)]
-        return loads + [(store.buffer, store.index) for store in self.stores]
+        return [(x.buffer, x.index) for group in (self.loads, self.stores) for x in group]
 
     @cached_property
     def updated_in_place(self) -> set[Buffer]:
-        loaded = {node.buffer for node in self.nodes if isinstance(node, Load)}
-        return loaded.intersection(store.buffer for store in self.stores)
+        return {node.buffer for node in self.loads} & {store.buffer for store in self.stores}
 
     def rewritten(self, new: Rewriter) -> Nest:
         return Nest(tuple(store.rewritten(new) for store in self.stores), new.bound(self.parallel))
+
+
+def by_loops(stores: Iterable[Store]) -> list[list[Store]]:
+    """Group the stores that have the same variables."""
+    groups: dict[frozenset[Var], list[Store]] = {}
+    for store in stores:
+        groups.setdefault(frozenset(store.over), []).append(store)
+    return [*groups.values()]
 
 
 class Loop(NamedTuple):

@@ -53,7 +53,7 @@ DOT = replace(
 )
 
 
-def _position_of(extremum: Reducer) -> Reducer:
+def _position_of(extremum: Reducer, rises: bool = False) -> Reducer:
     """Build argmax or argmin over terms `(x, position)`. NaN wins; ties go to the first."""
 
     def beats(x: Expr, y: Expr) -> Expr:
@@ -63,6 +63,10 @@ def _position_of(extremum: Reducer) -> Reducer:
         wins = beats(b[0], a[0]) | (~beats(a[0], b[0]) & (b[1] < a[1]))
         return where(wins, b[0], a[0]), where(wins, b[1], a[1])
 
+    def step(state: State, x: Expr, position: Expr) -> State:
+        wins = beats(x, state[0])
+        return where(wins, x, state[0]), where(wins, position, state[1])
+
     def reference(x: Any, position: Any) -> Any:
         assert extremum.reference is not None
         wins = (x == extremum.reference(x)[..., None]) | (x != x)
@@ -70,7 +74,8 @@ def _position_of(extremum: Reducer) -> Reducer:
 
     return Reducer(
         f"arg{extremum}",
-        init=lambda dtype, *_: (*extremum.init(dtype), const(I64.highest, I64)),
+        init=lambda dtype, *_: (*extremum.init(dtype), const(0 if rises else I64.highest, I64)),
+        step=step if rises else None,
         combine=combine,
         reference=reference,
         merges_its_results=True,
@@ -80,6 +85,8 @@ def _position_of(extremum: Reducer) -> Reducer:
 
 ARGMAX = _position_of(MAX)
 ARGMIN = _position_of(MIN)
+# The same for positions that count up from 0, so that a term never wins a tie.
+OF_RISING_POSITIONS = {ARGMAX: _position_of(MAX, True), ARGMIN: _position_of(MIN, True)}
 
 
 def _finite(t: Expr) -> Expr:
@@ -126,9 +133,8 @@ ROUNDED_EXP_SUM = replace(EXP_SUM, name="rounded_exp_sum", merged_by=EXP_SUM, ro
 
 def running_max_of(node: Reduce) -> Reduce:
     """Return the member of an online softmax's state that all sums of one logit share."""
-    return Reduce(
-        node.reducer.rescaled_by or node.reducer, node.over, node.args[:1], node.fixed_order
-    )
+    top = node.reducer.rescaled_by or node.reducer
+    return Reduce(top, node.over, node.args[:1], node.fixed_order)
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from dynabackend_codegen.ir.dtypes import DType
-from dynabackend_codegen.ir.expr import TRUE, Const, Expr, Reduce, less, where
+from dynabackend_codegen.ir.expr import TRUE, Const, Expr, Reduce, apply, less, where
 from dynabackend_codegen.ir.index import Index, Var, as_index, flatten
 from dynabackend_codegen.ir.prims import Prim
 from dynabackend_codegen.ir.sizes import Size, is_static
@@ -174,11 +174,8 @@ _flat = functools.cache(Flat)
 
 
 def _scalars(members: Iterable[Member]) -> tuple[Expr, ...]:
-    return tuple(x for each in members for x in _elements(each))
-
-
-def _elements(member: Member) -> list[Expr]:
-    return member.elements if isinstance(member, Indexed) else [member]
+    groups = (each.elements if isinstance(each, Indexed) else [each] for each in members)
+    return tuple(itertools.chain(*groups))
 
 
 def _shaped_like(members: Sequence[Member], values: Sequence[Expr]) -> tuple[Member, ...]:
@@ -202,6 +199,11 @@ def combiner(reducer: Reducer) -> Prim:
     """Return the primitive that merges two results of a reducer whose state is one value."""
     assert reducer.prim is not None
     return reducer.prim
+
+
+def folded(reducer: Reducer, terms: Iterable[Expr]) -> Expr:
+    """Write out the reduction of one or more terms, for a reducer whose state is one value."""
+    return functools.reduce(functools.partial(apply, combiner(reducer)), terms)
 
 
 def identity(reducer: Reducer, dtype: DType) -> Const:

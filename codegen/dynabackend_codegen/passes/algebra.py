@@ -5,35 +5,23 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import TypeGuard
 
 from dynabackend_codegen.ir import prims, reducers
-from dynabackend_codegen.ir.expr import Apply, Expr, Reduce, const, position
+from dynabackend_codegen.ir.expr import Expr, Reduce, const, position
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Nest
 from dynabackend_codegen.ir.sizes import product
 from dynabackend_codegen.ir.traversal import Rewriter
 
 _MOST_FACTORS = 16
-
-
-def _is(node: Expr, prim: prims.Prim) -> bool:
-    return isinstance(node, Apply) and node.prim is prim
-
-
-def _is_sum(node: Expr) -> TypeGuard[Reduce]:
-    return (
-        isinstance(node, Reduce)
-        and node.reducer in (reducers.SUM, reducers.DOT)
-        and node.dtype.is_float
-    )
+_SUMS = (reducers.SUM, reducers.DOT)
 
 
 def _factors(terms: Iterable[Expr]) -> list[Expr]:
     factors, pending = list[Expr](), list(terms)[::-1]
     while pending:
         node = pending.pop()
-        if _is(node, prims.MUL) and len(factors) + len(pending) < _MOST_FACTORS:
+        if node.applies(prims.MUL) and len(factors) + len(pending) < _MOST_FACTORS:
             pending += reversed(node.operands)
         else:
             factors.append(node)
@@ -49,16 +37,18 @@ def with_shared_squares(nest: Nest) -> Nest:
 
     The gradient of a set of points that interacts with itself has both.
     """
-    differences = {node.operands: node for node in nest.nodes if _is(node, prims.SUB)}
+    differences = {node.operands: node for node in nest.nodes if node.applies(prims.SUB)}
     if not any(a is not b and (b, a) in differences for a, b in differences):
         return nest
     squares: dict[frozenset[Expr], Expr] = {}
 
     def rewrite(node: Expr) -> Expr:
-        if not _is(node, prims.MUL) or node.operands[0] is not node.operands[1]:
+        if not node.applies(prims.MUL) or node.operands[0] is not node.operands[1]:
             return node
         base = node.operands[0]
-        return squares.setdefault(frozenset(base.operands), node) if _is(base, prims.SUB) else node
+        return (
+            squares.setdefault(frozenset(base.operands), node) if base.applies(prims.SUB) else node
+        )
 
     return nest.rewritten(Rewriter(after=rewrite))
 
@@ -67,7 +57,7 @@ def reassociated(nest: Nest) -> Nest:
     """Sums products of separate factors separately: `sum(u[i] * v[j])` is `sum(u) * sum(v)`."""
 
     def rewrite(node: Expr) -> Expr:
-        if not _is_sum(node):
+        if not (isinstance(node, Reduce) and node.reducer in _SUMS and node.dtype.is_float):
             return node
         separated = _separated(_factors(node.args), node, depth=4)
         return node if separated is None else separated
@@ -86,11 +76,10 @@ def _separated(factors: list[Expr], node: Reduce, depth: int) -> Expr | None:
         members = [member for group in touched for member in group[1]]
         groups.append((set().union(*(group[0] for group in touched)), [*members, factor]))
     if all(bound.union(*(factor.free for factor in members)) != loops for bound, members in groups):
-        return _product(
-            [*outside, *(_summed(members, bound, node) for bound, members in groups)], node
-        )
+        sums = (_summed(members, bound, node) for bound, members in groups)
+        return _product([*outside, *sums], node)
     for place, factor in enumerate(factors):
-        if depth and factor.free == loops and (_is(factor, prims.ADD) or _is(factor, prims.SUB)):
+        if depth and factor.free == loops and factor.applies(prims.ADD, prims.SUB):
             others = factors[:place] + factors[place + 1 :]
             sides = [[*_factors([side]), *others] for side in factor.operands]
             separate = [_separated(side, node, depth - 1) for side in sides]
@@ -99,7 +88,7 @@ def _separated(factors: list[Expr], node: Reduce, depth: int) -> Expr | None:
                     _summed(side, set(node.over), node) if found is None else found
                     for side, found in zip(sides, separate, strict=True)
                 )
-                return left + right if _is(factor, prims.ADD) else left - right
+                return left + right if factor.applies(prims.ADD) else left - right
     return None
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import sympy
 
-from dynabackend_codegen.ir.expr import Argument, Buffer, Expr, Load, Reduce, Scan
+from dynabackend_codegen.ir.expr import Argument, Buffer, Expr, Load
 from dynabackend_codegen.ir.index import Index, Var, as_index
 from dynabackend_codegen.ir.kernel import Held, Kernel, Nest, Recurrence
 from dynabackend_codegen.ir.sizes import Hints, Size, atoms, estimate, normal, product
@@ -34,9 +34,8 @@ def canonicalize(
     # The axes of a recurrence's state stay apart, so that a target can divide them.
     nests = nests if recurrence else [merge_variables(nest) for nest in nests]
     state = recurrence.state if recurrence else {}
-    nodes = [node for nest in nests for node in nest.nodes]
     written = list(dict.fromkeys(store.buffer for nest in nests for store in nest.stores))
-    loaded = dict.fromkeys(node.buffer for node in nodes if isinstance(node, Load))
+    loaded = dict.fromkeys(node.buffer for nest in nests for node in nest.loads)
     read = [buffer for buffer in loaded if buffer not in written and buffer not in state]
     held = [buffer for buffer in state if buffer in written or buffer in loaded]
     written = [buffer for buffer in written if buffer not in state]
@@ -44,7 +43,7 @@ def canonicalize(
     buffers |= {buffer: replace(buffer, name=f"out{n}") for n, buffer in enumerate(written)}
     parameters = list(buffers)
     buffers |= {buffer: replace(buffer, name=f"state{n}") for n, buffer in enumerate(held)}
-    floats = dict.fromkeys(node for node in nodes if isinstance(node, Argument))
+    floats = dict.fromkeys(x for nest in nests for x in nest.nodes if isinstance(x, Argument))
     arguments = {node: Argument(f"a{n}", node.dtype) for n, node in enumerate(floats)}
     symbols: dict[sympy.Expr, sympy.Symbol] = {}
     loops = dict.fromkeys(x for each in (recurrence.loops if recurrence else ()) for x in each)
@@ -66,7 +65,8 @@ def canonicalize(
     renamed = []
     for nest in nests:
         variables: dict[Var, Index] = {}
-        for var, name in zip(nest.variables, _variable_names(), strict=False):
+        for n, var in enumerate(nest.variables):
+            name = _VARIABLE_NAMES[n : n + 1] or f"i{n}"
             limit = var.limit and Rewriter(variables, rename_leaf, rename_size).index(var.limit)
             variables[var] = Var(rename_size(var.extent), name, limit).index
         nest = nest.rewritten(Rewriter(variables, rename_leaf, rename_size))
@@ -92,11 +92,6 @@ def _symbol_like(atom: sympy.Expr, name: str) -> sympy.Symbol:
     return sympy.Symbol(name, integer=True, **{sign: True})
 
 
-def _variable_names() -> Iterator[str]:
-    yield from _VARIABLE_NAMES
-    yield from (f"i{n}" for n in itertools.count(len(_VARIABLE_NAMES)))
-
-
 def _bucket(size: int) -> int:
     """Round a size past `_EXACT_HINTS` up to a power of two, so that sizes share a kernel."""
     return size if size <= _EXACT_HINTS else 1 << (size - 1).bit_length()
@@ -105,26 +100,21 @@ def _bucket(size: int) -> int:
 def merge_variables(nest: Nest) -> Nest:
     """Coalesce adjacent loops that every index uses as if they were one loop."""
     loop_lists = [store.over for store in nest.stores]
-    loop_lists += [node.over for node in nest.nodes if isinstance(node, Reduce)]
+    loop_lists += [node.over for node in nest.reductions]
     if all(len(loops) < 2 for loops in loop_lists):
         return nest
     outer = {index for node in nest.nodes for index in node.indices}
     outer.update(store.index for store in nest.stores)
     indices = outer | {quotient.dividend for index in outer for quotient in index.quotients()}
-    fixed = {node.along for node in nest.nodes if isinstance(node, Scan)} | nest.ragged
-    fixed.update(
-        var
-        for node in nest.nodes
-        if isinstance(node, Reduce) and node.fixed_order
-        for var in node.over
-    )
+    steps = [dict(index.terms) for index in indices]
+    fixed = nest.scanned.union(nest.ragged, *(x.over for x in nest.reductions if x.fixed_order))
 
     def walk_as_one(a: Var, b: Var) -> bool:
         if a in fixed or b in fixed or (a in nest.parallel) != (b in nest.parallel):
             return False
         return all(
             (a, b) in itertools.pairwise(loops) for loops in loop_lists if a in loops or b in loops
-        ) and all(_coefficient(i, a) == normal(_coefficient(i, b) * b.extent) for i in indices)
+        ) and all(step.get(a, 0) == normal(step.get(b, 0) * b.extent) for step in steps)
 
     pairs = dict.fromkeys(pair for loops in loop_lists for pair in itertools.pairwise(loops))
     inner_of = {a: b for a, b in pairs if walk_as_one(a, b)}
@@ -136,7 +126,3 @@ def merge_variables(nest: Nest) -> Nest:
         renames |= dict.fromkeys(run[:-1], as_index(0))
         renames[run[-1]] = Var(product(var.extent for var in run)).index
     return nest.rewritten(Rewriter(renames)) if renames else nest
-
-
-def _coefficient(index: Index, var: Var) -> Size:
-    return next((coefficient for atom, coefficient in index.terms if atom is var), 0)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Container, Iterator
 
-from dynabackend_codegen.ir.expr import Buffer, Scan, loops_of
+from dynabackend_codegen.ir.expr import Buffer, loops_of
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Nest
 from dynabackend_codegen.ir.sizes import Size
@@ -32,8 +32,7 @@ def _twins(nest: Nest, buffers: Container[Buffer]) -> Iterator[tuple[Var, Var]]:
             if isinstance(var, Var):
                 walkers.setdefault((buffer, step, var.extent), {})[var] = None
     spaces = {*map(loops_of, nest.nodes), *(frozenset(store.over) for store in nest.stores)}
-    scanned = {node.along for node in nest.nodes if isinstance(node, Scan)}
     for variables in walkers.values():
         for pair in itertools.combinations(variables, 2):
-            if scanned.isdisjoint(pair) and not any(space.issuperset(pair) for space in spaces):
+            if nest.scanned.isdisjoint(pair) and not any(x.issuperset(pair) for x in spaces):
                 yield pair

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -13,7 +12,7 @@ from dynabackend_codegen.ir.expr import Arranged, Expr, Reduce, apply, const, po
 from dynabackend_codegen.ir.index import Var, as_index, unflatten
 from dynabackend_codegen.ir.kernel import Kernel, Nest
 from dynabackend_codegen.ir.sizes import is_static, product
-from dynabackend_codegen.ir.state import Indexed, combiner
+from dynabackend_codegen.ir.state import Indexed, folded
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 from dynabackend_codegen.staging.recurrences import Unsuited
 
@@ -65,8 +64,7 @@ def _in_registers(nest: Nest, longest: int) -> Nest:
             return node
         is_exact = len(node.args) == 1 and not (node.reducer.rounds and node.dtype.is_float)
         terms = [term for (term,) in _terms(node, longest)] if is_exact else []
-        combine = functools.partial(apply, combiner(node.reducer))
-        return functools.reduce(combine, terms) if terms else node
+        return folded(node.reducer, terms) if terms else node
 
     nest = nest.rewritten(Rewriter(after=arranged)).rewritten(Rewriter(after=sibling))
     looped = set(Nest(nest.stores, ()).variables)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,18 @@ import sympy
 from dynabackend_codegen.cost.work import Estimator
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.dtypes import F32
-from dynabackend_codegen.ir.expr import Apply, Buffer, Expr, Load, Reduce, apply, less, load, where
+from dynabackend_codegen.ir.expr import (
+    Apply,
+    Buffer,
+    Expr,
+    Load,
+    Reduce,
+    apply,
+    less,
+    load,
+    looped,
+    where,
+)
 from dynabackend_codegen.ir.index import Index, Var, in_order
 from dynabackend_codegen.ir.kernel import Held, Kernel, Loop, Nest, Store
 from dynabackend_codegen.ir.sizes import Size, block_count, exact_quotient, is_static, normal
@@ -157,17 +168,18 @@ class Shifter(Rewriter):
         self._narrow = narrow
 
     def bound(self, variables: tuple[Var, ...]) -> tuple[Var, ...]:
-        renamed = (self._narrow.get(var, var) for var in variables)
-        return tuple(var for var in renamed if var.extent != 1)
+        return looped(self._narrow.get(var, var) for var in variables)
 
 
-class _Cutter:
+class _Cutter(Rewriter):
+    """Has values read a task's own state, and add to a partial value in only one task."""
+
     def __init__(self, sweep: Sweep, found: Sharding, cut: Cut, scratch: Scratch) -> None:
+        super().__init__()
         self._sweep, self._found, self._cut = sweep, found, cut
         number, extent = len(sweep.axes), found.extent
-        counter, width = sympy.symbols(
-            f"task{number} width{number}", integer=True, nonnegative=True
-        )
+        names = f"task{number} width{number}"
+        counter, width = sympy.symbols(names, integer=True, nonnegative=True)
         is_even = cut.block == 1 or (is_static(extent) and extent % cut.block == 0)
         self._axis = Axis(counter, extent, cut.block, cut.block if is_even else width)
         self._start = dict.fromkeys(sweep.counters, 0)
@@ -182,12 +194,9 @@ class _Cutter:
 
     def run(self) -> Sweep:
         sweep = self._sweep
-        state = {
-            buffer: held._replace(length=self._shrunk(held.length))
-            if buffer in self._found.strides
-            else held
-            for buffer, held in sweep.state.items()
-        }
+        state = dict(sweep.state)
+        for buffer in self._found.strides:
+            state[buffer] = state[buffer]._replace(length=self._shrunk(state[buffer].length))
         outputs = {**sweep.outputs, **{b: self._lengths[b] for b in self._shares.values()}}
         after = (*map(self._total, self._shares), *sweep.after)
         nests = tuple(map(self._nest, sweep.nests))
@@ -199,18 +208,25 @@ class _Cutter:
         return normal(each * self._axis.block)
 
     def _nest(self, nest: Nest) -> Nest:
-        found, axis = self._found, self._axis
-        local = _Localiser(found, self._relaid, self._once)
-        nest = Nest(tuple(self._store(store, local) for store in nest.stores), nest.parallel)
-        return nest.rewritten(Shifter(self._narrow, axis.counter * axis.block))
+        nest = Nest(tuple(map(self._store, nest.stores)), nest.parallel)
+        return nest.rewritten(Shifter(self._narrow, self._axis.counter * self._axis.block))
 
-    def _store(self, store: Store, local: Rewriter) -> Store:
+    def rebuilt(self, node: Expr) -> Expr:
+        partial = self._found.partial
+        if isinstance(node, Load):
+            return load(node.buffer, self._relaid(node.buffer, node.index), self.expr(node.mask))
+        if isinstance(node, Apply) and node in partial and node.prim in ADDITIONS:
+            args = (self.expr(x) if x in partial else self._once(self.expr(x)) for x in node.args)
+            return apply(node.prim, *args)
+        return super().rebuilt(node)
+
+    def _store(self, store: Store) -> Store:
         buffer, value, over = store.buffer, store.value, store.over
-        index = self._relaid(buffer, store.index, local)
+        index = self._relaid(buffer, store.index)
         if buffer in self._shares:
             index += self._axis.counter * self._sweep.outputs[buffer]
             buffer, value = self._shares[buffer], unrounded(value)
-        new = local.expr(value).to(buffer.dtype)
+        new = self.expr(value).to(buffer.dtype)
         if store.buffer in self._found.partial and value not in self._found.partial:
             new = self._once(new)
         if self._cut.is_innermost and not store.colliding:
@@ -221,10 +237,10 @@ class _Cutter:
         """Return a share of a value that every task has: all of it, in the first."""
         return where(less(self._axis.counter, 1), value, 0)
 
-    def _relaid(self, buffer: Buffer, index: Index, new: Rewriter) -> Index:
+    def _relaid(self, buffer: Buffer, index: Index) -> Index:
         """Return where a task keeps an element, before its variables move to its block."""
         found, block = self._found, self._axis.block
-        var, index = found.variable_in(index), new.index(index)
+        var, index = found.variable_in(index), self.index(index)
         if buffer not in found.strides or var is None:
             return index
         stride, first = found.strides[buffer], first_rows(index, self._start)
@@ -241,32 +257,5 @@ class _Cutter:
         length = self._sweep.outputs[buffer]
         element, task = Var(length, "i"), Var(self._axis.count, "j")
         share = load(self._shares[buffer], task.index * length + element.index)
-        total = Reduce(reducers.SUM, _looped([task]), (share,), False).to(buffer.dtype)
-        return Nest((Store(buffer, element.index, total, _looped([element])),), _looped([element]))
-
-
-def _looped(variables: Sequence[Var]) -> tuple[Var, ...]:
-    return tuple(var for var in variables if var.extent != 1)
-
-
-class _Localiser(Rewriter):
-    """Has values read a task's own state, and add to a partial value in only one task."""
-
-    def __init__(
-        self,
-        found: Sharding,
-        relaid: Callable[[Buffer, Index, Rewriter], Index],
-        once: Callable[[Expr], Expr],
-    ) -> None:
-        super().__init__()
-        self._found, self._relaid, self._once = found, relaid, once
-
-    def rebuilt(self, node: Expr) -> Expr:
-        partial = self._found.partial
-        if isinstance(node, Load):
-            index = self._relaid(node.buffer, node.index, self)
-            return load(node.buffer, index, self.expr(node.mask))
-        if isinstance(node, Apply) and node in partial and node.prim in ADDITIONS:
-            args = (self.expr(x) if x in partial else self._once(self.expr(x)) for x in node.args)
-            return apply(node.prim, *args)
-        return super().rebuilt(node)
+        total = Reduce(reducers.SUM, looped([task]), (share,), False).to(buffer.dtype)
+        return Nest((Store(buffer, element.index, total, looped([element])),), looped([element]))

@@ -16,9 +16,9 @@ from dynabackend_codegen.staging.scratch import Scratch, spanned
 
 def scanned_variable(nest: Nest) -> Var | None:
     """Return the one variable along which a nest scans, if it does nothing else that loops."""
-    loops = [node for node in nest.nodes if isinstance(node, Scan | Reduce)]
-    along = {node.along if isinstance(node, Scan) else None for node in loops}
-    var = along.pop() if len(along) == 1 and not nest.updated_in_place else None
+    if len(nest.scanned) != 1 or nest.reductions or nest.updated_in_place:
+        return None
+    (var,) = nest.scanned
     return var if all(var in store.over for store in nest.stores) else None
 
 
@@ -28,8 +28,7 @@ def can_regroup(nest: Nest) -> bool:
     return all(
         not (x.reducer.rounds and x.dtype.is_float)
         or (x.reducer is SUM and x.dtype.itemsize > stored)
-        for x in nest.nodes
-        if isinstance(x, Scan)
+        for x in nest.scans
     )
 
 
@@ -44,7 +43,7 @@ def in_chunks(nest: Nest, along: Var, length: int, scratch: Scratch) -> tuple[Ne
     others = [var for var in nest.stores[0].over if var is not along]
     totals: list[Store] = []
     replaced: dict[Expr, Expr] = {}
-    for node in (node for node in nest.nodes if isinstance(node, Scan)):
+    for node in nest.scans:
         row, term = node.reducer, Rewriter(variables).expr(node.arg)
         total = Reduce(row, (within,), (term,), False)
         saved = scratch.save(total, [*spanned(total, others), chunk], totals, "partial")

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dots import DOTS
-from dynabackend_codegen.ir.expr import Apply, Buffer, Expr, Load, Reduce, Scan, loops_of
+from dynabackend_codegen.ir.expr import Buffer, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Index, Var, flatten
 from dynabackend_codegen.ir.kernel import Nest, Store, StoreMode
 from dynabackend_codegen.ir.sizes import Size, exact_quotient, is_nonnegative, normal
@@ -61,10 +61,8 @@ def with_aligned_variables(nests: Sequence[Nest], state: Iterable[Buffer]) -> li
 
 
 def _may_split(var: Var, nest: Nest) -> bool:
-    return not any(
-        (isinstance(node, Scan) and node.along is var)
-        or (isinstance(node, Reduce) and node.fixed_order and var in node.over)
-        for node in nest.nodes
+    return not (
+        var in nest.scanned or any(x.fixed_order and var in x.over for x in nest.reductions)
     )
 
 
@@ -108,6 +106,8 @@ def _mark_partial(nest: Nest, found: Sharding, state: set[Buffer]) -> bool:
         shares = [x for x in node.operands if x in partial]
         if len(along) > 1 or (isinstance(node, Scan) and node.along in along):
             return False
+        if any(_is_rounded_share(x, partial) for x in node.operands):
+            return False
         if isinstance(node, Reduce) and not along.isdisjoint(node.over):
             if shares or node.reducer not in (reducers.SUM, *DOTS):
                 return False
@@ -116,12 +116,8 @@ def _mark_partial(nest: Nest, found: Sharding, state: set[Buffer]) -> bool:
         elif shares or (isinstance(node, Load) and node.buffer in partial):
             if along or (shares and not _is_linear(node, shares)):
                 return False
-        elif any(_is_rounded_share(x, partial) for x in node.operands):
-            return False
         else:
             continue
-        if any(_is_rounded_share(x, partial) for x in node.operands):
-            return False
         partial.add(node)
     return all(_mark_store(store, found, state) for store in nest.stores)
 
@@ -129,11 +125,8 @@ def _mark_partial(nest: Nest, found: Sharding, state: set[Buffer]) -> bool:
 def _mark_store(store: Store, found: Sharding, state: set[Buffer]) -> bool:
     along = found.variables.intersection(store.over)
     is_rounded = _is_rounded_share(store.value, found.partial)
-    if (
-        len(along) > 1
-        or along.intersection(store.colliding)
-        or found.partial & {*store.index.values}
-    ):
+    has_partial_index = not found.partial.isdisjoint(store.index.values)
+    if len(along) > 1 or along.intersection(store.colliding) or has_partial_index:
         return False
     if store.value in found.partial or is_rounded:
         found.partial.add(store.buffer)
@@ -144,7 +137,7 @@ def _mark_store(store: Store, found: Sharding, state: set[Buffer]) -> bool:
 
 
 def _is_rounding(node: Expr) -> bool:
-    return isinstance(node, Apply) and node.prim is prims.CAST and node.dtype.is_half
+    return node.applies(prims.CAST) and node.dtype.is_half
 
 
 def _is_rounded_share(node: Expr, partial: set[Buffer | Expr]) -> bool:
@@ -158,9 +151,7 @@ def unrounded(value: Expr) -> Expr:
 def _is_linear(node: Expr, shares: Sequence[Expr]) -> bool:
     if isinstance(node, Reduce):
         return node.reducer in (reducers.SUM, *DOTS) and len(shares) == 1
-    if not isinstance(node, Apply):
-        return False
-    return node.prim in ADDITIONS or (node.prim in (prims.MUL, prims.NEG) and len(shares) == 1)
+    return node.applies(*ADDITIONS) or (node.applies(prims.MUL, prims.NEG) and len(shares) == 1)
 
 
 ADDITIONS = (prims.ADD, prims.SUB)

@@ -31,9 +31,8 @@ class Skipping:
     @property
     def ends(self) -> tuple[Expr, Expr]:
         """The range to loop over, whether skipping is on or not."""
-        return where(self.is_on, self.start, 0), where(
-            self.is_on, self.stop, position(self.var.extent)
-        )
+        end = position(self.var.extent)
+        return where(self.is_on, self.start, 0), where(self.is_on, self.stop, end)
 
 
 def skip_masked(

@@ -30,8 +30,8 @@ class Rules(NamedTuple):
 
 
 def in_one_pass(nest: Nest, rules: Rules) -> Nest:
-    while any(_is(node, prims.EXP) for node in nest.nodes):
-        tops = (x for x in nest.nodes if isinstance(x, Reduce) and x.reducer is MAX)
+    while any(node.applies(prims.EXP) for node in nest.nodes):
+        tops = (x for x in nest.reductions if x.reducer is MAX)
         forms = (_online_forms(top, nest, rules) for top in tops if top.dtype.is_float)
         if (found := next(filter(None, forms), None)) is None:
             break
@@ -67,12 +67,8 @@ def unshared_weight(node: Reduce) -> Expr:
 
 
 def unwidened(value: Expr) -> Expr:
-    is_widened = _is(value, prims.CAST) and value.operands[0].dtype.is_half
+    is_widened = value.applies(prims.CAST) and value.operands[0].dtype.is_half
     return value.operands[0] if is_widened else value
-
-
-def _is(node: Expr, prim: prims.Prim) -> bool:
-    return isinstance(node, Apply) and node.prim is prim
 
 
 class _Softmax:
@@ -88,9 +84,8 @@ class _Softmax:
         finite = where(self.online < math.inf, running, self.online)
         self.top = where(self.online.eq(0), -math.inf, finite)
         self._is_plain = shift is top
-        self._correction = apply(
-            prims.EXP, running - Rewriter(replaced={top: self.top}).expr(shift)
-        )
+        new_shift = Rewriter(replaced={top: self.top}).expr(shift)
+        self._correction = apply(prims.EXP, running - new_shift)
         self.total = self.online * self._correction
 
     def scale_of(self, probability: Expr) -> Expr | None:
@@ -109,16 +104,15 @@ class _Softmax:
         """Return what an online sum is multiplied by, where the powers were by `scale`."""
         if self._is_plain and any(scale is 1 / total for total in self.totals):
             return 1 / self.online  # where the corrections would not cancel, the result is NaN
-        return self._correction * Rewriter(replaced=dict.fromkeys(self.totals, self.total)).expr(
-            scale
-        )
+        online = Rewriter(replaced=dict.fromkeys(self.totals, self.total))
+        return self._correction * online.expr(scale)
 
 
 def _online_forms(top: Reduce, nest: Nest, rules: Rules) -> dict[Expr, Expr]:
     """Return what replaces the maximum `top` and the sums of exponentials that it shifts."""
     takes_row, present = rules.takes_row(top), set(nest.nodes)
     is_stored = any(set(top.over) <= set(store.over) for store in nest.stores)
-    sums = [x for x in nest.nodes if isinstance(x, Reduce) and x.reducer in (SUM, DOT)]
+    sums = [x for x in nest.reductions if x.reducer in (SUM, DOT)]
     found: dict[Expr, Expr] = {}
     for shift in (top, where(top.eq(-math.inf), 0, top)):
         softmax = _Softmax(top, shift, False)
@@ -138,13 +132,12 @@ def _online_forms(top: Reduce, nest: Nest, rules: Rules) -> dict[Expr, Expr]:
 def _weighted_sum(node: Reduce, softmax: _Softmax, may_round: bool, rules: Rules) -> Expr | None:
     """Return a sum of probabilities times weights as an online sum and a factor for each row."""
     # Further factors are not regrouped, since their product alone might overflow.
-    factors: Sequence[Expr] = node.args[0].operands if _is(node.args[0], prims.MUL) else ()
+    factors: Sequence[Expr] = node.args[0].operands if node.args[0].applies(prims.MUL) else ()
     for probability, weight in itertools.permutations(node.args if node.args[1:] else factors, 2):
         half = unwidened(probability)
         is_rounded = half is not probability
-        if is_rounded and not (
-            may_round and _is(half, prims.CAST) and unwidened(weight).dtype is half.dtype
-        ):
+        is_alike = half.applies(prims.CAST) and unwidened(weight).dtype is half.dtype
+        if is_rounded and not (may_round and is_alike):
             continue
         scale = softmax.scale_of(half.operands[0] if is_rounded else probability)
         if scale is None or not set(softmax.totals).isdisjoint(postorder([weight])):

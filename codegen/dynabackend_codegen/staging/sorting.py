@@ -6,7 +6,7 @@ stay in a cache, and a sort of a pairwise matrix needs linear memory.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,18 +18,17 @@ from dynabackend_codegen.ir.dtypes import F64
 from dynabackend_codegen.ir.expr import (
     Apply,
     Arranged,
-    Buffer,
     Expr,
     Load,
     Reduce,
-    Scan,
     apply,
     const,
     less,
     load,
+    looped,
 )
 from dynabackend_codegen.ir.index import Index, Var, flatten
-from dynabackend_codegen.ir.kernel import Loop, Nest, Store, StoreMode
+from dynabackend_codegen.ir.kernel import Loop, Nest, Store, StoreMode, by_loops
 from dynabackend_codegen.ir.sizes import Size, is_static, normal, product
 from dynabackend_codegen.ir.state import combiner, identity
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
@@ -122,14 +121,13 @@ def _is_full(node: Arranged) -> bool:
 
 
 def _crossing(nest: Nest, var: Var) -> list[Reduce]:
-    return [node for node in nest.nodes if isinstance(node, Reduce) and var in node.over]
+    return [node for node in nest.reductions if var in node.over]
 
 
 def _keeps_order(nest: Nest, var: Var) -> bool:
     """Return whether chunks along `var` leave each scan whole, and the last write the last."""
-    is_scanned = any(isinstance(node, Scan) and node.along is var for node in nest.nodes)
     races = any(s.mode is StoreMode.LAST_WINS and s.over[:1] != (var,) for s in nest.stores)
-    return not (var.limit or is_scanned or races)
+    return not (var.limit or var in nest.scanned or races)
 
 
 def _divisible_rows(nest: Nest, sizes: Estimator) -> Rows | None:
@@ -142,17 +140,11 @@ def _divisible_rows(nest: Nest, sizes: Estimator) -> Rows | None:
         inside = postorder([*roots, *(arg for node in crossing for arg in node.args)])
         adds_up = all(node.reducer.prim and not node.fixed_order for node in crossing)
         if adds_up and set(crossing).isdisjoint(inside) and _keeps_order(nest, var):
-            held = sum(
-                sizes.points(node.rows - {var}) * sizes.size(node.length.offset) * _bytes(node)
-                for node in arranged
-            )
+            size = lambda x: sizes.points(x.rows - {var}) * sizes.size(x.length.offset)
+            held = sum(size(node) * node.dtype.itemsize for node in arranged)
             reused = (sizes.points(i.free) * 4 for _, i in nest.accesses if var not in i.free)
             return Rows(var, max(held, 1), max(reused, default=0))
     return None
-
-
-def _bytes(node: Expr) -> int:
-    return node.dtype.itemsize
 
 
 class _Cutter:
@@ -164,12 +156,9 @@ class _Cutter:
         self._order, self._largest = nest.variables, 0
         while found := [node for node in nest.nodes if isinstance(node, Arranged)]:
             nest = self._without(found[0], nest, steps)
-        groups: dict[frozenset[Var], list[Store]] = {}
-        for store in nest.stores:
-            groups.setdefault(frozenset(store.over), []).append(store)
         # An input is overwritten only once all else has read it.
         is_input = lambda x: x.buffer in nest.updated_in_place - self._scratch.lengths.keys()
-        last = sorted(groups.values(), key=lambda group: any(map(is_input, group)))
+        last = sorted(by_loops(nest.stores), key=lambda group: any(map(is_input, group)))
         return self._with_values_shared([*steps, *map(self._nest, last)])
 
     def _without(self, first: Arranged, nest: Nest, steps: list[Nest | Sorting]) -> Nest:
@@ -180,8 +169,8 @@ class _Cutter:
         every = Var(length, "place")
         buffer, each = self._scratch.dense(first.reducer.name, first.dtype, (*rows, every))
         row = row_number(rows) * length
-        family = [x for x in nest.nodes if isinstance(x, Arranged) and x.row == whole]
         is_read = lambda node: isinstance(node, Arranged) and node.row == whole
+        family = [x for x in nest.nodes if isinstance(x, Arranged) and is_read(x)]
         inside = lambda at: less(-1, at) & less(at, length)
         reading = lambda x: load(buffer, row + x.at, inside(x.at)) if is_read(x) else x
         nest = nest.rewritten(Rewriter(after=reading))
@@ -193,10 +182,11 @@ class _Cutter:
             return nest
         stores = [Store(buffer, row + row_number(over), first.args[0], (*rows, *over))]
         siblings: dict[Expr, Expr] = {}  # reductions of the same terms share the pass over them
-        for node in nest.nodes:
-            if isinstance(node, Reduce) and node.over == over and node.free == first.rows:
+        for node in nest.reductions:
+            if node.over == over and node.free == first.rows:
                 parts = postorder([node])
-                waits = any(isinstance(x, Arranged) or _loads(x, buffer) for x in parts)
+                waits = any(isinstance(x, Arranged) for x in parts)
+                waits |= any(isinstance(x, Load) and x.buffer == buffer for x in parts)
                 if first.args[0] in parts and not waits:
                     siblings[node] = self._scratch.save(node, rows, stores)
         steps.append(Sorting(self._nest(stores), rows, over, _wanted(family, length)))
@@ -207,19 +197,19 @@ class _Cutter:
         done: list[Nest | Sorting] = []
         while steps:
             later = {node for step in steps[1:] for node in _nest_of(step).nodes}
-            shared = [node for node in _nest_of(steps[0]).nodes if node in later]
-            costly = {x for x in shared if isinstance(x, Reduce) or _is_math(x)}
-            for node in shared:
-                costly.update([] if costly.isdisjoint(node.operands) else [node])
+            first, costly = _nest_of(steps[0]), set[Expr]()
+            for node in filter(later.__contains__, first.nodes):
+                is_math = isinstance(node, Apply) and node.prim.is_math
+                if is_math or isinstance(node, Reduce) or not costly.isdisjoint(node.operands):
+                    costly.add(node)
             fits = lambda x: isinstance(x, Reduce) or self._sizes.points(x.free) <= self._largest
             saved = set(filter(fits, costly))
-            outer = postorder(_roots(_nest_of(steps[0]).stores), saved.__contains__)
-            used = [*_roots(_nest_of(steps[0]).stores), *(x for n in outer for x in n.operands)]
-            values = dict.fromkeys(node for node in used if node in saved)
-            if not values:
+            roots = [x for store in first.stores for x in store.operands]
+            used = [*roots, *(x for n in postorder(roots, saved.__contains__) for x in n.operands)]
+            if not (values := [node for node in used if node in saved]):
                 done.append(steps.pop(0))
                 continue
-            stores, loads = self._scratch.hoist([next(iter(values))], self._order)
+            stores, loads = self._scratch.hoist(values[:1], self._order)
             new = Rewriter(replaced=loads)
             steps = [self._nest(stores), *(self._rewritten(step, new) for step in steps)]
         return done
@@ -230,30 +220,16 @@ class _Cutter:
 
     def _nest(self, stores: Sequence[Store]) -> Nest:
         """Return a nest whose parallel axes are those that all of its costly values have."""
-        looped = (tuple(var for var in store.over if var.extent != 1) for store in stores)
-        nest = Nest(tuple(replace(s, over=v) for s, v in zip(stores, looped, strict=True)), ())
-        work = {x: self._sizes.work([x]) for x in nest.nodes if isinstance(x, Reduce)}
+        nest = Nest(tuple(replace(store, over=looped(store.over)) for store in stores), ())
+        work = {x: self._sizes.work([x]) for x in nest.reductions}
         major = [node for node in work if work[node] * _MINOR >= max(work.values())]
-        scanned = {node.along for node in nest.nodes if isinstance(node, Scan)}
         widest = max((store.over for store in nest.stores), key=self._sizes.points)
-        parallel = (v for v in widest if v not in scanned and all(v in x.free for x in major))
-        return Nest(nest.stores, tuple(parallel))
+        parallel = (v for v in widest if all(v in x.free for x in major))
+        return Nest(nest.stores, tuple(var for var in parallel if var not in nest.scanned))
 
 
 def _nest_of(step: Nest | Sorting) -> Nest:
     return step.fill if isinstance(step, Sorting) else step
-
-
-def _roots(stores: Iterable[Store]) -> list[Expr]:
-    return [operand for store in stores for operand in store.operands]
-
-
-def _loads(node: Expr, buffer: Buffer) -> bool:
-    return isinstance(node, Load) and node.buffer == buffer
-
-
-def _is_math(node: Expr) -> bool:
-    return isinstance(node, Apply) and node.prim.is_math
 
 
 def _wanted(family: Sequence[Arranged], length: Size) -> tuple[Size, Size]:

@@ -98,13 +98,10 @@ def _picked_rows(tree: LoopTree, setting: Setting) -> Iterator[PickedRow]:
             continue
         loop, inner = path[moving[-1]], {each.var for each in path[moving[-1] + 1 :]}
         row = [(atom, step) for atom, step in index.terms if atom in inner]
-        length = (
-            1 + sum((sizes.extent(var) - 1) * sizes.size(step) for var, step in row)
-        ) * itemsize
-        outside = [each.var for each in path[: moving[-1]]]
-        is_repeated = any(
-            v not in index.free and sizes.extent(v) > 1 for v in outside if not v.limit
-        )
+        span = 1 + sum((sizes.extent(var) - 1) * sizes.size(step) for var, step in row)
+        length = span * itemsize
+        outside = [each.var for each in path[: moving[-1]] if not each.var.limit]
+        is_repeated = any(var not in index.free and sizes.extent(var) > 1 for var in outside)
         is_plain = not any(isinstance(x, Reduce | Scan | Check) for x in postorder(index.values))
         if (
             is_plain
@@ -208,12 +205,8 @@ class _Chooser:
             return None
         # Beside one long run from the shared cache, prefetches only take the hardware's turns.
         is_long = size(block.length) * itemsize > _LONGEST_RUN and total <= _SHARED_CACHE_BYTES
-        outer = path[depth or 0]
-        if (
-            self.is_one_pass
-            and is_long
-            and normal(index.stride(outer.var) * outer.step) == block.length
-        ):
+        is_run = normal((index.stride(path[depth].var) or 0) * path[depth].step) == block.length
+        if self.is_one_pass and is_long and is_run:
             return None
         is_reread = any(loop.var not in index.free for loop in path[:depth])
         if is_reread and total <= self.host.l2_bytes / 2:
@@ -250,11 +243,8 @@ class _Chooser:
             if ours is not theirs:
                 break
             is_reduced = all(t.binds(ours.var) and not t.is_streamed for t in tasks)
-            if (
-                ours.var in index.free
-                and not is_reduced
-                and self.sizes.extent(ours.var) > ours.step
-            ):
+            repeats = self.sizes.extent(ours.var) > ours.step
+            if ours.var in index.free and repeats and not is_reduced:
                 found, block = depth, self._block(index, path[: depth + 1])
                 count = self.sizes.size(block.length) if block and block.rows == 1 else math.inf
                 if ours in self.term_blocks and count * 4 <= self.host.l2_bytes / _SMALL_SHARE:

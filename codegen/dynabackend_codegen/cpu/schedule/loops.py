@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from dynabackend_codegen.cost.access import TRANSPOSE_COST, access_cost, contiguous_variable
 from dynabackend_codegen.cost.work import operation_cost
 from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, lane_of
-from dynabackend_codegen.cpu.schedule.records import fields_of
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.cpu.schedule.summation import SUM_BLOCK, Summation, summation_for
@@ -24,6 +23,7 @@ from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Store, StoreMode
 from dynabackend_codegen.ir.sizes import Size, is_static
 from dynabackend_codegen.staging.names import label, labels
+from dynabackend_codegen.staging.records import fields_of
 
 _MOST_UNROLLED_WORK = 256
 _MOST_COPIED_GATHERS = 256  # beside so many, a transpose saves little and LLVM takes seconds
@@ -163,24 +163,16 @@ class _TreeBuilder:
             if isinstance(task.subject, Expr) and (depth < task.result_depth or task.is_streamed):
                 free = task.subject.free
                 tiled = [(var, var.extent) for var in self.mapping.unrolled if var in free]
-                tiled += [
-                    (loop.var, loop.copies) for loop in self.paths[task][:depth] if loop.var in free
-                ]
+                tiled += [(x.var, x.copies) for x in self.paths[task][:depth] if x.var in free]
                 dims = tuple(var for var in task.loops[depth:] if var in free)
                 panel = self._panel(task, depth, tasks)
                 if panel:
                     tiled.append((panel.var, panel.copies))
                     dims = (panel.var, *(var for var in dims if var is not panel.var))
-                arrays[task] = Array(
-                    dims,
-                    tuple(tiled),
-                    self._held_dtypes(task),
-                    depth,
-                    task.packs_along
-                    if task.packs_along in set(dims) - self.mapping.lanes
-                    else None,
-                    panel.var if panel else None,
-                )
+                along = task.packs_along
+                along = along if along in set(dims) - self.mapping.lanes else None
+                dtypes, panel_var = self._held_dtypes(task), panel.var if panel else None
+                arrays[task] = Array(dims, tuple(tiled), dtypes, depth, along, panel_var)
         sums = {
             task: self._summation(task)
             for task in tasks
@@ -199,11 +191,8 @@ class _TreeBuilder:
     def _panel(self, task: Task, depth: int, tasks: list[Task]) -> Loop | None:
         """Return the loop over a packed factor's lanes, if all of its users take the same tiles."""
         lane = self.stage.product_lane
-        if (
-            lane not in task.loops[depth:]
-            or not task.loops[depth + 1 :]
-            or isinstance(task.subject, Reduce)
-        ):
+        is_copy = not isinstance(task.subject, Reduce)
+        if not (is_copy and lane in task.loops[depth:] and task.loops[depth + 1 :]):
             return None
         users = [task, *(user for user in tasks if task in user.needs)]
         loops = [loop for user in users for loop in self.paths[user] if loop.var is lane]
@@ -249,9 +238,7 @@ class _TreeBuilder:
             return 0
         shared = {loop.var for loop in path if loop.is_parallel}.union(self.mapping.unrolled)
         # A fixed order of summation needs its blocks to start where they always do.
-        is_fixed = any(
-            isinstance(n, Reduce) and n.fixed_order and var in n.over for n in self.stage.nest.nodes
-        )
+        is_fixed = any(x.fixed_order and var in x.over for x in self.stage.nest.reductions)
         return (SUM_BLOCK if is_fixed else 16) * (skipping.is_on.free <= shared)
 
     def _held_dtypes(self, task: Task) -> tuple[DType, ...]:
@@ -291,17 +278,14 @@ class _TreeBuilder:
         if is_fixed and var.extent > loop.step and all(self._is_repeatable(t, var) for t in tasks):
             legal.append(Tail.OVERLAPPED)
         if all(task.packs_along is var for task in tasks):
-            return self.choices.take(
-                f"{name}.tail", legal[0 if self.outer_axis else -1], lambda: legal
-            )
-        if loop.is_innermost and len({x for task in tasks for x in task.nodes}) > _LONGEST_PEELED:
+            legal = legal[::-1] if self.outer_axis else legal
+        elif loop.is_innermost and len({x for task in tasks for x in task.nodes}) > _LONGEST_PEELED:
             legal.insert(0, Tail.PEELED)
         elif loop.is_innermost:
             is_brief = is_static(var.extent) and var.extent < 8 * self.mapping.width
             is_one_vector = var in self.mapping.lanes and loop.copies == 1
-            legal.insert(
-                0 if is_brief and is_one_vector and self.host.has_masked_memory else 2, Tail.PEELED
-            )
+            is_masked = is_brief and is_one_vector and self.host.has_masked_memory
+            legal.insert(0 if is_masked else 2, Tail.PEELED)
         elif all(isinstance(task.subject, Store) and not task.needs for task in tasks):
             legal.append(Tail.PEELED)
         return self.choices.take(f"{name}.tail", legal[-1], lambda: legal)
@@ -358,10 +342,9 @@ class _TreeBuilder:
         is_single = loop.step == 1 and var is not self.outer_axis and not loop.is_parallel
         (inner, *others), extent = loop.body, var.extent
         if isinstance(inner, Loop) and is_single and not (others or var.limit or loop.skips):
-            is_window = (
-                inner.is_innermost and 1 < inner.rounds == inner.extent and is_static(extent)
-            )
-            is_window = is_window and all(t.binds(var) for t in inner.body if isinstance(t, Task))
+            is_window = inner.is_innermost and 1 < inner.rounds == inner.extent
+            is_window &= is_static(extent)
+            is_window &= all(task.binds(var) for task in inner.body if isinstance(task, Task))
             return max(extent, 1) if is_window and extent * inner.rounds <= _MOST_WINDOW else 1
         is_plain = is_single and all(map(is_product, loop.body))
         if not is_plain or not is_static(var.extent) or var.extent > _MOST_TAPS:
@@ -373,18 +356,14 @@ class _TreeBuilder:
 
         def delay(earlier: Task, later: Task) -> int:
             var = following[earlier]
-            if var is not following[later]:
-                return 1
+            if var is None or var is not following[later]:
+                return int(var is not following[later])
             # A transposing task wants a tile of its own shape.
-            is_alone = (
-                var and self._transposes(later, var) and len(earlier.loops) > len(later.loops)
-            )
+            is_alone = self._transposes(later, var) and len(earlier.loops) > len(later.loops)
             is_epilogue = isinstance(later.subject, Store) and isinstance(earlier.subject, Reduce)
-            is_alone = is_alone or (
-                self.stage.defers_epilogue and is_epilogue and later.loops[-1] is var
-            )
+            is_alone |= self.stage.defers_epilogue and is_epilogue and later.loops[-1] is var
             is_packed = earlier.packs_along is var and var not in self.mapping.lanes
-            return int(bool(var and (earlier.binds(var) or is_alone or is_packed)))
+            return int(earlier.binds(var) or is_alone or is_packed)
 
         turns: dict[Task, int] = {}
         for task in tasks:
@@ -451,9 +430,7 @@ class _TreeBuilder:
             chains = 4 if reductions else 1 if is_brief else 4 if cost >= _LONG_CHAIN else 2
             if any(node.reducer is BF16_DOT for node in reductions) and parallel < LATENCY:
                 chains = max(chains, 2 * parallel)  # its instruction takes half as long again
-            is_vector = (
-                lane_of((v for task in tasks for v in task.loops), mapping.lanes) is not None
-            )
+            is_vector = any(not mapping.lanes.isdisjoint(task.loops) for task in tasks)
             wanted = min(chains // parallel, int(_MOST_UNROLLED_WORK // work)) if is_vector else 1
         if is_static(var.extent):
             wanted = min(wanted, var.extent // (mapping.width if var in mapping.lanes else 1))

@@ -17,7 +17,6 @@ from dynabackend_codegen.cost.access import (
     store_cost,
 )
 from dynabackend_codegen.cost.work import operation_cost
-from dynabackend_codegen.cpu.schedule.records import fields_of
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import Stage
 from dynabackend_codegen.cpu.schedule.tiling import Tiler, Tiling, copies, has_long_code, tile_sizes
@@ -29,6 +28,7 @@ from dynabackend_codegen.ir.index import Var, in_order
 from dynabackend_codegen.ir.kernel import Nest, Store
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import postorder
+from dynabackend_codegen.staging.records import fields_of
 from dynabackend_codegen.staging.scans import can_regroup
 from dynabackend_codegen.staging.softmax import unwidened
 
@@ -80,7 +80,7 @@ def choose_mapping(stage: Stage, setting: Setting) -> LoopMapping:
 
 def choose_product_lane(nest: Nest, setting: Setting) -> Var | None:
     """Return the lanes of a product, whose broadcast factor is converted by whole vectors."""
-    factors = (x for node in nest.nodes if isinstance(node, Reduce) for x in node.args)
+    factors = (x for node in nest.reductions for x in node.args)
     converted = postorder(factor for factor in factors if not isinstance(factor, Load))
     return next(iter(_Mapper(Stage(nest), setting, set(converted)).choose_lanes()), None)
 
@@ -96,22 +96,16 @@ class _Mapper:
         self.host = host = setting.host
         self.fields = fields_of(nest)
         self.choices, self.machine = setting.choices, setting.machine
-        floats = {
-            node.dtype for node in nest.nodes if isinstance(node, Load) and node.dtype.is_float
-        }
+        floats = {node.dtype for node in nest.loads if node.dtype.is_float}
         self.width = host.vector_bits // (64 if floats == {F64} else 32)
-        self.reductions = [node for node in nest.nodes if isinstance(node, Reduce)]
-        domains = [frozenset(store.over) for store in nest.stores] + [
-            *map(loops_of, self.reductions)
-        ]
+        self.reductions = nest.reductions
+        domains = [*(frozenset(x.over) for x in nest.stores), *map(loops_of, self.reductions)]
         self.domains = sorted(dict.fromkeys(domains), key=lambda loops: -sizes.points(loops))
         # Loops whose steps must run one at a time, in order.
-        self.stepwise = {node.along for node in nest.nodes if isinstance(node, Scan)}
+        self.stepwise = nest.scanned
         if not stage.product_lane:  # a tile adds its rows one after another
             self.stepwise.update(var for store in nest.stores for var in store.colliding)
-        self.stepwise.update(
-            v for n in self.reductions if n.fixed_order and n.over[1:] for v in n.over
-        )
+        self.stepwise.update(*(x.over for x in self.reductions if x.fixed_order and x.over[1:]))
         self.stepwise.update([stage.part] if stage.part else [], stage.blocks)
         self.stepwise.update(v for n in self.reductions if stage.run in n.over for v in n.over)
         self.stepwise.update(nest.counters)
@@ -147,9 +141,8 @@ class _Mapper:
         return LoopMapping(order, lanes, self.width, unrolled, tiles)
 
     def choose_lanes(self) -> frozenset[Var]:
-        barred = self.stepwise - self._long_scans() | {
-            var for n in self.reductions if n.fixed_order for var in n.over
-        }
+        barred = self.stepwise - self._long_scans()
+        barred.update(*(node.over for node in self.reductions if node.fixed_order))
         for node in self.reductions:
             columns = node.free.difference(self.nest.parallel)
             if self.stage.outer_axis in node.over and any(not _is_short(var) for var in columns):
@@ -174,7 +167,7 @@ class _Mapper:
 
     def _long_scans(self) -> set[Var]:
         """Return the variables along which a scan may take a whole vector at a time."""
-        scans = [node for node in self.nest.nodes if isinstance(node, Scan)]
+        scans = self.nest.scans
         if not (can_regroup(self.nest) and all(node.reducer.prim for node in scans)):
             return set()
         long = (node.along for node in scans if self.sizes.extent(node.along) >= _LONG_SCAN)
@@ -246,9 +239,8 @@ class _Mapper:
                     total += len(node.initial) * self._steps(loops_of(node), lanes)
             if isinstance(node, Reduce) and len(node.args) > 1 and len(node.free) > 1:
                 is_unshared = all(not lanes.isdisjoint(arg.free) for arg in node.args)
-                weight = (
-                    _LANES_ON_BATCH_COST if lanes.isdisjoint(node.over) else _LANES_ON_TERMS_COST
-                )
+                is_batch = lanes.isdisjoint(node.over)
+                weight = _LANES_ON_BATCH_COST if is_batch else _LANES_ON_TERMS_COST
                 waste = is_unshared * weight + self._ragged_share(node.free & lanes)
                 total += waste * self._steps(loops_of(node), lanes)
         for store in self.nest.stores:
@@ -257,11 +249,8 @@ class _Mapper:
             if lane and is_near(lane.extent) and lane.extent < self.width:
                 cost += _MASKED_STORE_COST / (3 if self.host.has_masked_memory else 1)
             total += cost * self._steps(store.over, lanes)
-        return (
-            total * max(1, 2 / self._steps(self.nest.parallel, lanes))
-            if self.nest.parallel
-            else total
-        )
+        parallel = self.nest.parallel
+        return total * max(1, 2 / self._steps(parallel, lanes)) if parallel else total
 
     def _ragged_share(self, lane: frozenset[Var]) -> float:
         """The work that is added when a product's vectors do not make whole tiles."""
@@ -290,9 +279,8 @@ class _Mapper:
         """Whether its steps share most of their work, or lie side by side in memory."""
         nest = self.nest
         others = [axis for axis in nest.parallel if axis is not var]
-        if not _is_short(var) or (
-            var in nest.parallel and self._steps(others, lanes) < SHORT_EXTENT
-        ):
+        is_needed = var in nest.parallel and self._steps(others, lanes) < SHORT_EXTENT
+        if is_needed or not _is_short(var):
             return False
         if any(has_long_code(node) and var in node.free for node in self.reductions):
             return False
@@ -333,17 +321,13 @@ class _Mapper:
 
     def _tile_transposes(self, lanes: frozenset[Var], unrolled: tuple[Var, ...]) -> dict[Var, int]:
         """Whole cache lines of an operand that lies across the lanes are read at once."""
-        accesses = [(node.index, node.free) for node in self.nest.nodes if isinstance(node, Load)]
+        accesses = [(node.index, node.free) for node in self.nest.loads]
         accesses += [(store.index, frozenset(store.over)) for store in self.nest.stores]
         for index, loops in accesses:
             var = contiguous_variable(index)
             is_across = access_cost(index, lane_of(loops, lanes)) == TRANSPOSE_COST
-            if (
-                var
-                and var not in (*unrolled, *self.stepwise)
-                and is_across
-                and loops >= {each for each in self.domains[0] if not _is_short(each)}
-            ):
+            is_major = loops >= {each for each in self.domains[0] if not _is_short(each)}
+            if var and var not in (*unrolled, *self.stepwise) and is_across and is_major:
                 most = max(1, _MOST_UNROLLED_NODES // len(self.nest.nodes))
                 return {var: max(1, min(self.width, self.sizes.extent(var), most))}
         return {}

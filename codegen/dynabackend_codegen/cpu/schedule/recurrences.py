@@ -7,7 +7,6 @@ from dataclasses import replace
 from dynabackend_codegen.cpu.schedule.products import block_product
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import Stage
-from dynabackend_codegen.ir.expr import Reduce, Scan
 from dynabackend_codegen.ir.kernel import Kernel, Nest
 from dynabackend_codegen.passes.canonical import merge_variables
 from dynabackend_codegen.staging.names import label
@@ -55,12 +54,12 @@ def divide_among_threads(kernel: Kernel, setting: Setting, scratch: Scratch) -> 
 
 def on_one_thread(nest: Nest, setting: Setting) -> Stage:
     """Return the one stage of a nest that a task runs by itself."""
-    if any(s.colliding for s in nest.stores) or any(isinstance(n, Scan) for n in nest.nodes):
+    if nest.is_ordered:
         return Stage(replace(nest, parallel=()))
     if not nest.updated_in_place and (
         blocked := block_product(nest, setting.within(label(nest.stores[0])))
     ):
         return blocked
-    bound = {var for node in nest.nodes if isinstance(node, Reduce) for var in node.over}
+    bound = {var for node in nest.reductions for var in node.over}
     shared = (v for v in nest.parallel if v not in bound and all(v in s.over for s in nest.stores))
     return Stage(replace(nest, parallel=tuple(shared)))

@@ -11,7 +11,7 @@ from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, Stage
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.dots import is_dot
-from dynabackend_codegen.ir.expr import Load, Reduce, Scan, const, load
+from dynabackend_codegen.ir.expr import Reduce, Scan, const, load
 from dynabackend_codegen.ir.index import Indirect, Var
 from dynabackend_codegen.ir.kernel import Nest, Store, StoreMode
 from dynabackend_codegen.ir.sizes import is_static, normal, product
@@ -27,7 +27,7 @@ _WORK_FOR_AN_INDEX = 2  # an update takes at least this many times as long as fi
 
 def ordered_stages(nest: Nest, setting: Setting, scratch: Scratch) -> list[Stage]:
     (store,), sizes = nest.stores, setting.sizes
-    bound = {var for node in nest.nodes if isinstance(node, Reduce) for var in node.over}
+    bound = {var for node in nest.reductions for var in node.over}
     shared = {var for var in store.colliding if not store.is_partitioned_by(var)}
     apart = set(nest.parallel) - bound - shared
     if store.colliding and store.over[-1] in apart and _walks_across(nest, store, setting):
@@ -41,7 +41,7 @@ def ordered_stages(nest: Nest, setting: Setting, scratch: Scratch) -> list[Stage
     if is_long and (stages := _in_copies(store, setting, scratch)):
         return stages
     *others, last = store.over
-    is_plain = not any(isinstance(node, Reduce | Scan) for node in nest.nodes)
+    is_plain = not (nest.reductions or nest.scans)
     is_wide = sizes.extent(last) * store.buffer.dtype.itemsize >= _WIDE_ROW_BYTES
     if is_wide and last in apart and store.index.stride(last) == 1 and is_plain:
         return [Stage(replace(nest, parallel=(last,)), enclosing=tuple(others))]
@@ -59,8 +59,8 @@ def _walks_across(nest: Nest, store: Store, setting: Setting) -> bool:
     """Return whether the innermost loop has the longest stride, and reads nothing in order."""
     last, size = store.over[-1], setting.sizes.size
     longest, _ = max(store.index.terms, key=lambda term: abs(size(term[1])))
-    reads = (contiguous_variable(node.index) for node in nest.nodes if isinstance(node, Load))
-    is_plain = not (last.limit or any(isinstance(node, Reduce | Scan) for node in nest.nodes))
+    reads = (contiguous_variable(node.index) for node in nest.loads)
+    is_plain = not (last.limit or nest.reductions or nest.scans)
     return longest is last and store.index.stride(last) != 1 and is_plain and last not in reads
 
 
@@ -87,9 +87,8 @@ def _in_copies(store: Store, setting: Setting, scratch: Scratch) -> list[Stage] 
     if not (is_dense and all(map(store.is_partitioned_by, atoms))) or dtype.itemsize < 4:  # type: ignore[arg-type]
         return None
     cores, lane = min(setting.host.cores, MANY_TASKS), _product_lane(store)
-    count = min(
-        cores, sizes.points(store.over) // (_UPDATES_FOR_A_COPY * (sizes.size(length) + _GAP))
-    )
+    most = sizes.points(store.over) // (_UPDATES_FOR_A_COPY * (sizes.size(length) + _GAP))
+    count = min(cores, most)
     count *= count >= max(min(cores, setting.machine.fewest_tasks), 2)
     if lane:  # a product has far more work for each update, and its tiles need this form
         count = min(cores, max(sizes.points(store.over) // max(sizes.size(length), 1), 1))
@@ -99,10 +98,9 @@ def _in_copies(store: Store, setting: Setting, scratch: Scratch) -> list[Stage] 
     stride = (-(-length // _GAP) + 1) * _GAP if is_static(length) else normal(length + _GAP)
     copies = scratch.allot(f"partial_{label(store)}", dtype, normal(count * stride))
     part, place = Var(count, "part"), Var(length, "place")
-    start = Store(copies, part.index * stride + place.index, const(-0.0, dtype), (part, place))
-    update = Store(
-        copies, part.index * stride + store.index, store.value, (part, *store.over), store.mode
-    )
+    first = part.index * stride
+    start = Store(copies, first + place.index, const(-0.0, dtype), (part, place))
+    update = Store(copies, first + store.index, store.value, (part, *store.over), store.mode)
     rows = max(store.colliding, key=sizes.extent)
     total = Reduce(reducers.SUM, (part,), (load(copies, start.index),), False)
     end = Store(store.buffer, place.index, load(store.buffer, place.index) + total, (place,))

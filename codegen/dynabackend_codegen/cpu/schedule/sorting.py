@@ -15,7 +15,7 @@ from dynabackend_codegen.cpu.schedule.staging import LONG_ROW, Stager
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.arrangements import SORTED
 from dynabackend_codegen.ir.dtypes import I64
-from dynabackend_codegen.ir.expr import Buffer, Call, Expr, Load, Scan, load, position
+from dynabackend_codegen.ir.expr import Buffer, Call, Expr, Load, Scan, load, looped, position
 from dynabackend_codegen.ir.index import Index, Var, as_index
 from dynabackend_codegen.ir.kernel import Loop, Nest, Store
 from dynabackend_codegen.ir.sizes import Size, is_static, normal
@@ -126,11 +126,8 @@ class _Sorter:
         before = Store(offsets, index, Scan(reducers.SUM, both, count) - count, (*rows, both))
         stages += self._nest(Nest((before,), rows), "offsets")
         offset = lambda piece: load(offsets, (row * parts + bucket.index) * parts + piece)
-        args = (
-            start(piece.index, bucket.index),
-            offset(piece.index),
-            size(piece.index, bucket.index),
-        )
+        pair = piece.index, bucket.index
+        args = start(*pair), offset(piece.index), size(*pair)
         cost = self._likely // both.extent * _PASS_COST
         move = Call("move", self._addresses(source, target), args, cost)
         stop = offset(parts - 1) + size(parts - 1, bucket.index)
@@ -152,7 +149,7 @@ class _Sorter:
         self, call: Call, over: Sequence[Var], result: tuple[Buffer, Index] | None = None
     ) -> Stage:
         """Return the stage that makes one call at a time, for each row and each step of `over`."""
-        loops = tuple(var for var in (*self._rows, *over) if var.extent != 1)
+        loops = looped((*self._rows, *over))
         store = Store(*(result or self._scratch.dense(call.routine, I64, loops)), call, loops)
         return Stage(Nest((store,), loops), blocks=frozenset(loops))
 

@@ -25,9 +25,9 @@ from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, SKIPPED_TOO_MUCH,
 from dynabackend_codegen.cpu.schedule.words import checked_form, in_words
 from dynabackend_codegen.ir.dots import is_dot
 from dynabackend_codegen.ir.dtypes import I64
-from dynabackend_codegen.ir.expr import TRUE, Apply, Expr, Load, Reduce, Scan, check, loops_of
+from dynabackend_codegen.ir.expr import TRUE, Apply, Expr, Load, Reduce, check, loops_of
 from dynabackend_codegen.ir.index import Var, in_order
-from dynabackend_codegen.ir.kernel import Nest, Store
+from dynabackend_codegen.ir.kernel import Nest, Store, by_loops
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.state import Reducer
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
@@ -73,16 +73,15 @@ class Stager:
 
     def _lone_product_prepared(self, nest: Nest) -> tuple[list[Stage], Nest]:
         """Return the stages that ready a narrow product for blocking, and what is left of it."""
-        totals = [node for node in nest.nodes if isinstance(node, Reduce)]
+        totals = nest.reductions
         if len(totals) != 1 or not is_dot(totals[0]):
             return [], nest
         nest = in_words(Stage(nest), self._setting).nest
         total, *others = filter(is_dot, nest.nodes)  # another one undoes the bias of int8
         stores, loads = self._scratch.hoist(others, nest.variables)
         if not others:
-            stores, loads = with_rows_widened(
-                total, nest, self._setting.within("rows"), self._scratch
-            )
+            rows = self._setting.within("rows")
+            stores, loads = with_rows_widened(total, nest, rows, self._scratch)
         return self._by_loops(stores), nest.rewritten(Rewriter(replaced=loads)) if loads else nest
 
     def _with_skipping(self, stage: Stage) -> list[Stage]:
@@ -110,7 +109,7 @@ class Stager:
         is_fixed = all(is_static(var.extent) for var in nest.variables)
         if is_fixed and sizes.work(nest.nodes) + stored < self._parallel_work:
             return [Stage(replace(nest, parallel=()))]
-        if any(s.colliding for s in nest.stores) or any(isinstance(n, Scan) for n in nest.nodes):
+        if nest.is_ordered:
             return self._scan_in_chunks(nest) or ordered_stages(nest, self._setting, self._scratch)
         if blocked := block_product(nest, self._setting.within(label(nest.stores[0]))):
             return self._product_stages(blocked)
@@ -122,7 +121,7 @@ class Stager:
 
     def _epilogue_apart(self, nest: Nest) -> list[Stage] | None:
         """With lanes on the terms, sums come singly. A later stage takes them by vectors."""
-        totals = [node for node in nest.nodes if isinstance(node, Reduce)]
+        totals = nest.reductions
         over = nest.stores[0].over
         if not (
             totals
@@ -133,13 +132,12 @@ class Stager:
             return None
         outside = postorder((store.value for store in nest.stores), totals.__contains__)
         after = [x for x in outside if isinstance(x, Apply) and x.free == totals[0].free]
-        work = (
-            self._sizes.work(after) * self._setting.machine.operation * self._host.vector_bits / 32
-        )
+        machine = self._setting.machine
+        work = self._sizes.work(after) * machine.operation * self._host.vector_bits / 32
         setting = self._setting.within(f"{label(nest.stores[0])}.apart")
         if (
             sum(map(operation_cost, after)) <= LONG_EPILOGUE
-            or work < 2 * self._setting.machine.launch
+            or work < 2 * machine.launch
             or choose_product_lane(nest, setting) not in totals[0].over
             or not setting.choices.flag("epilogue", True)
         ):
@@ -154,7 +152,7 @@ class Stager:
         tasks = self._sizes.points(nest.parallel)
         if not (axis and lane) or stage.blocks != {axis} or tasks >= _FEWEST_TASKS:
             return [stage]
-        (total,) = (node for node in nest.nodes if isinstance(node, Reduce) and axis in node.over)
+        (total,) = (node for node in nest.reductions if axis in node.over)
         part, order = self._part(axis, [total], tasks), nest.stores[0].over
         layout = (*(var for var in order if var is not lane), lane)
         partials, merged = save_partials(self._scratch, [total], [part], layout)
@@ -174,58 +172,38 @@ class Stager:
         pays &= self._host.cores > 2 or nest.stores[0].buffer.dtype.is_float
         step = 1 << max(length // MANY_TASKS, 1).bit_length()
         legal = lambda: [0, *(1 << n for n in range(1, (length - 1).bit_length()))]
-        if not (
-            step := self._choices.take(f"{label(nest.stores[0])}.scan_chunk", step * pays, legal)
-        ):
+        step = self._choices.take(f"{label(nest.stores[0])}.scan_chunk", step * pays, legal)
+        if not step:
             return None
         nests = in_chunks(nest, along, step, self._scratch)
         return [Stage(each, blocks=frozenset(each.parallel[-1:])) for each in nests]
 
     def _choose_parallel(self, nest: Nest) -> tuple[tuple[Var, ...], Var | None]:
         sizes, parallel = self._sizes, nest.parallel
-        reductions = [
-            node
-            for node in nest.nodes
-            if isinstance(node, Reduce)
-            and node.over
-            and not node.fixed_order
-            and self._parts.isdisjoint(node.over)
-            and nest.ragged.isdisjoint(node.over)
-        ]
-        crossing = [node for node in reductions if not set(parallel).isdisjoint(node.over)]
-        if crossing:
-            kept = tuple(
-                takewhile(lambda var: all(var in node.free for node in crossing), parallel)
-            )
-            return kept, self._outer_axis(
-                [var for var in parallel if any(var in n.over for n in crossing)]
-            )
+        whole = self._parts | nest.ragged
+        free = (node for node in nest.reductions if node.over and not node.fixed_order)
+        reductions = [node for node in free if whole.isdisjoint(node.over)]
+        if crossing := [node for node in reductions if not set(parallel).isdisjoint(node.over)]:
+            kept = takewhile(lambda var: all(var in node.free for node in crossing), parallel)
+            crossed = [var for var in parallel if any(var in node.over for node in crossing)]
+            return tuple(kept), self._outer_axis(crossed)
         outermost = [node for node in reductions if node.free <= set(parallel)]
         if not outermost:
             widest = max((store.over for store in nest.stores), key=sizes.points)
-            return (
-                widest if sizes.points(parallel) < _FEWEST_TASKS and not reductions else parallel
-            ), None
+            has_few = sizes.points(parallel) < _FEWEST_TASKS and not reductions
+            return widest if has_few else parallel, None
         main = max(outermost, key=lambda node: sizes.work(postorder([node])))
         outer_axis = self._outer_axis(main.over)
         for node in postorder([main]):
             if isinstance(node, Load) and node.free >= loops_of(main):
-                step = abs(sizes.size(node.index.stride(outer_axis) or 0))
-                columns = [
-                    v for v in parallel if 0 < abs(sizes.size(node.index.stride(v) or 0)) < step
-                ]
+                step = lambda var: abs(sizes.size(node.index.stride(var) or 0))
+                columns = [var for var in parallel if 0 < step(var) < step(outer_axis)]
                 batch = tuple(takewhile(lambda var: var not in columns, parallel))
                 is_wide = sizes.points(columns) > _REGISTER_COLUMNS
-                is_tall = (
-                    sizes.points([outer_axis, *columns]) * node.dtype.itemsize
-                    > self._host.l2_bytes // 2
-                )
-                if (
-                    columns
-                    and is_tall
-                    and sizes.extent(outer_axis) > 2 * _FEWEST_TASKS
-                    and (is_wide or sizes.points(batch) < _FEWEST_TASKS)
-                ):
+                span = sizes.points([outer_axis, *columns]) * node.dtype.itemsize
+                is_tall = span > self._host.l2_bytes // 2
+                is_tall &= sizes.extent(outer_axis) > 2 * _FEWEST_TASKS
+                if columns and is_tall and (is_wide or sizes.points(batch) < _FEWEST_TASKS):
                     return batch, outer_axis
         is_long = sizes.extent(outer_axis) >= _FEWEST_TASKS or not is_static(outer_axis.extent)
         if sizes.points(parallel) < _FEWEST_TASKS and is_long:
@@ -253,23 +231,11 @@ class Stager:
             if not ready:
                 break
             replaced: dict[Expr, Expr] = {}
-            across = [
-                node
-                for node in ready
-                if in_parts
-                and outer_axis in node.over
-                and not node.fixed_order
-                and node.free.issuperset(parallel)
-            ]
-            if across:
-                assert outer_axis is not None
-                along = [
-                    store
-                    for store in stores
-                    if split.issubset(store.over)
-                    and blocked.isdisjoint(store.operands)
-                    and store.buffer not in in_place
-                ]
+            free = (x for x in ready if not x.fixed_order and x.free.issuperset(parallel))
+            across = [node for node in free if in_parts and outer_axis in node.over]
+            if across and outer_axis:
+                inside = (x for x in stores if split.issubset(x.over) and x.buffer not in in_place)
+                along = [store for store in inside if blocked.isdisjoint(store.operands)]
                 stores = [store for store in stores if store not in along]
                 stage, replaced = self._stage_in_parts(across, along, stores, parallel, outer_axis)
                 stages.append(stage)
@@ -282,10 +248,9 @@ class Stager:
 
         whole = tuple(store for store in stores if split.issubset(store.over))
         rest = self._by_loops([store for store in stores if store not in whole])
-        last_parallel, last_outer = (
-            ((*parallel, outer_axis), None) if in_parts and outer_axis else (parallel, outer_axis)
-        )
-        last = [Stage(Nest(whole, last_parallel), last_outer)] if whole else []
+        if in_parts and outer_axis:
+            parallel, outer_axis = (*parallel, outer_axis), None
+        last = [Stage(Nest(whole, parallel), outer_axis)] if whole else []
         updates_first = any(store.buffer in in_place for store in whole)
         tail = rest + last if updates_first else last + rest
         return stages + sorted(tail, key=lambda p: any(s.buffer in in_place for s in p.nest.stores))
@@ -332,12 +297,8 @@ class Stager:
         return Stage(nest, outer_axis, part), replaced
 
     def _by_loops(self, stores: Sequence[Store]) -> list[Stage]:
-        groups: dict[frozenset[Var], list[Store]] = {}
-        for store in stores:
-            groups.setdefault(frozenset(store.over), []).append(store)
-        return [
-            p for group in groups.values() for p in self._split(Nest(tuple(group), group[0].over))
-        ]
+        nests = (Nest(tuple(group), group[0].over) for group in by_loops(stores))
+        return [stage for nest in nests for stage in self._split(nest)]
 
     def _part(self, outer_axis: Var, reductions: Sequence[Reduce], tasks: int) -> Var:
         extent = self._sizes.extent(outer_axis)
@@ -354,14 +315,10 @@ class Stager:
 
 def _with_repeats_ordered(stages: list[Stage]) -> list[Stage]:
     """A reduction that several stages compute must have the same bits in each."""
-    counts = Counter(n for stage in stages for n in stage.nest.nodes if isinstance(n, Reduce))
+    counts = Counter(n for stage in stages for n in stage.nest.reductions)
     repeated = {(node.reducer, node.over) for node, count in counts.items() if count > 1}
-    repeated -= {
-        (n.reducer, n.over)
-        for p in stages
-        for n in p.nest.nodes
-        if isinstance(n, Reduce) and p.outer_axis in n.over
-    }
+    split = (x for stage in stages for x in stage.nest.reductions if stage.outer_axis in x.over)
+    repeated -= {(node.reducer, node.over) for node in split}
     return [in_fixed_order(stage, repeated) for stage in stages] if repeated else stages
 
 

@@ -5,6 +5,7 @@ Everything else is recomputed by each task that needs it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -63,7 +64,7 @@ def find_tasks(
 def _is_conversion(node: Expr, total: Reduce) -> bool:
     if total.reducer in WORD_DOTS:
         return isinstance(node, Apply) and not any(isinstance(x, Reduce) for x in postorder([node]))
-    return isinstance(node, Apply) and node.prim is prims.CAST and isinstance(node.args[0], Load)
+    return node.applies(prims.CAST) and isinstance(node.operands[0], Load)
 
 
 class _TaskFinder:
@@ -85,9 +86,8 @@ class _TaskFinder:
             if isinstance(node, Load):
                 own = access_cost(node.index, lane_of(node.free, mapping.lanes))
             repeats = sizes.points(node.over) if isinstance(node, Reduce) else 1
-            varying = (
-                x for x in set(node.operands) if self._looped(x.free) == self._looped(node.free)
-            )
+            loops = self._looped(node.free)
+            varying = (x for x in set(node.operands) if self._looped(x.free) == loops)
             self.costs[node] = min(repeats * (own + sum(self.costs[x] for x in varying)), 1e6)
 
     def _packed_factors(self, setting: Setting) -> dict[Expr, Var | None]:
@@ -151,11 +151,8 @@ class _TaskFinder:
         return [*reversed(tasks), *stores]
 
     def _task(self, node: Expr, user: Task) -> Task:
-        loops, along, lane = (
-            self._loops(node, user),
-            self.factors.get(node),
-            self.stage.product_lane,
-        )
+        loops, along = self._loops(node, user), self.factors.get(node)
+        lane = self.stage.product_lane
         if lane and self.stage.run in node.free and lane not in node.free:
             return Task(node, user.loops, packs_along=self.stage.run)
         if node in self.conversions and not lane and self.mapping.lanes.isdisjoint(node.free):
@@ -175,8 +172,7 @@ class _TaskFinder:
         outer = (*(v for v in self.stage.enclosing if v not in mapping.unrolled), *mapping.parallel)
         inner = [var for var in store.over if var not in (*outer, *mapping.unrolled)]
         # Lanes that are tiled for a reduction's sake go outside the rows that reuse them.
-        scanned = [node.along for node in self.stage.nest.nodes if isinstance(node, Scan)]
-        if scanned:
+        if scanned := self.stage.nest.scanned:
             inner.sort(key=scanned.__contains__)  # running totals are held in registers
         elif not (store.colliding or self.stage.product_lane):
             inner.sort(
@@ -228,10 +224,9 @@ class _TaskFinder:
                 is_costly = cost > _KEEPING_COST or self._is_scattered(node, order[-1])
                 is_costly |= node in self.conversions and self._trips(skipped) >= _REUSES_OF_A_CAST
                 is_copy = isinstance(node, Load) or node in self.conversions
-                room = FIRST_CACHE_BYTES if self._is_read_widely(node, user) else None
-                return is_costly and self._fits(
-                    node, stored, room or 16 * self.host.l2_bytes, is_copy
-                )
+                is_wide = self._is_read_widely(node, user)
+                room = FIRST_CACHE_BYTES if is_wide else 16 * self.host.l2_bytes
+                return is_costly and self._fits(node, stored, room, is_copy)
         if len(users) < 2:
             return None
         if cost <= _KEEPING_COST:
@@ -245,24 +240,22 @@ class _TaskFinder:
         is_half = node in self.conversions and node.operands[0].dtype.is_half
         return is_half and self.host.vector_bits > 256 and any(map(user.binds, self.mapping.lanes))
 
+    def _step(self, var: Var) -> int:
+        """Return how many steps of `var` an iteration of its loop takes."""
+        mapping = self.mapping
+        return mapping.tiles.get(var, 1) * (mapping.width if var in mapping.lanes else 1)
+
     def _trips(self, loops: list[Var]) -> float:
-        trips = 1.0
-        for var in loops:
-            step = self.mapping.tiles.get(var, 1) * (
-                self.mapping.width if var in self.mapping.lanes else 1
-            )
-            trips *= max(1, self.sizes.extent(var) / step)
-        return trips
+        return math.prod(max(1, self.sizes.extent(var) / self._step(var)) for var in loops)
 
     def _is_scattered(self, node: Expr, innermost: Var) -> bool:
         """Whether it is a vector load that lands on another page at each step of its loop."""
         lane = lane_of(node.free, self.mapping.lanes)
-        if not isinstance(node, Load) or lane in (None, innermost):
+        if not isinstance(node, Load) or lane is None or lane is innermost:
             return False
         if (stride := node.index.stride(innermost)) is None:
             return any(innermost in value.free for value in node.index.values)
-        step = self.sizes.size(stride)
-        return step > self.mapping.width * self.mapping.tiles.get(lane, 1)  # type: ignore[arg-type]
+        return self.sizes.size(stride) > self._step(lane)
 
     def _fits(self, node: Expr, stored: tuple[Var, ...], limit: float, is_copy: bool) -> bool:
         dims = [var for var in stored if var in node.free]
@@ -270,6 +263,5 @@ class _TaskFinder:
             return False  # it might be quadratic in sizes that we have not seen
         count = self.sizes.points(dims)
         for var in node.free.difference(dims):
-            count *= var.extent if var in self.mapping.unrolled else self.mapping.tiles.get(var, 1)
-            count *= self.mapping.width if var in self.mapping.lanes else 1
+            count *= var.extent if var in self.mapping.unrolled else self._step(var)
         return count * max(node.dtype.itemsize, 4) <= limit

@@ -65,10 +65,6 @@ def _gathers(factors: Iterable[Expr], var: Var) -> bool:
     return any(var in x.free for node in nodes if isinstance(node, Load) for x in node.index.values)
 
 
-def _panel_stays_cached(terms: int, vectors: int, host: Host) -> bool:
-    return terms * vectors * host.vector_bits // 8 <= host.l2_bytes * 0.6
-
-
 @dataclass(frozen=True)
 class Tiling:
     tiles: dict[Var, int]
@@ -125,10 +121,8 @@ class Tiler:
         body = dict.fromkeys(node for sibling in siblings for node in bodies[sibling])
         # What lacks one of the loops is computed elsewhere, and only loaded here.
         operations = [n for n in body if self._looped(n) == loops and not isinstance(n, Load)]
-        own, operands = (
-            {*operations},
-            dict.fromkeys(x for node in operations for x in node.operands),
-        )
+        own = {*operations}
+        operands = dict.fromkeys(x for node in operations for x in node.operands)
         varying = (node for node in operands if not node.free.isdisjoint(reduction.over))
         return _Step(siblings, operations, [node for node in varying if node not in own])
 
@@ -184,13 +178,10 @@ class Tiler:
         time += _LOOP_COST + sum(count(node) * self._load_cost(node, step) for node in step.inputs)
         time *= math.prod(self._steps(var, n) for var, n in tiles.items())
         if lane and len(tiles) > 1:
-            is_cached = _panel_stays_cached(self.sizes.points(main.over), tiles[lane], self.host)
-            time *= 1 if is_cached else _UNCACHED_PANEL_COST
-        if (
-            lane
-            and self.transposes_results
-            and count(main) != _TRANSPOSED_ROWS * tiles.get(lane, 1)
-        ):
+            panel = self.sizes.points(main.over) * tiles[lane] * self.host.vector_bits // 8
+            time *= 1 if panel <= self.host.l2_bytes * 0.6 else _UNCACHED_PANEL_COST
+        is_ragged = lane and count(main) != _TRANSPOSED_ROWS * tiles.get(lane, 1)
+        if is_ragged and self.transposes_results:
             time *= _RAGGED_TRANSPOSE_COST
         # With few tiles in all, some thread is left waiting for the last one.
         shares = math.prod(self._steps(var, tiles.get(var, 1)) for var in self.parallel)
@@ -199,9 +190,8 @@ class Tiler:
     def _load_cost(self, node: Expr, step: _Step) -> float:
         if self.lanes.isdisjoint(node.free):
             is_matrix = self.streams_panels and len(step.reductions[0].over) == 1
-            cost = (
-                _ROW_LOAD_COST if is_matrix and not self.transposes_results else _SCALAR_LOAD_COST
-            )
+            is_row = is_matrix and not self.transposes_results
+            cost = _ROW_LOAD_COST if is_row else _SCALAR_LOAD_COST
             return cost + _SCALAR_LOAD_COST * self.converts_rows
         # With lanes on the terms, the smaller factor streams past each tile of the larger.
         sizes = [self.sizes.points(x.free) * x.dtype.itemsize for x in (node, *step.inputs)]
