@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from dynabackend_codegen.cpu.dots import DotInstruction, dot_instructions
+from dynabackend_codegen.cpu.emit.axes import Integers
 from dynabackend_codegen.cpu.emit.builder import Builder, Value, Variable, constant
 from dynabackend_codegen.cpu.emit.instructions import Instructions
 from dynabackend_codegen.cpu.emit.math import EXP_OF_GAP
@@ -14,8 +14,8 @@ from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.schedule.summation import Summation
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dots import BIASED_I8_DOT
-from dynabackend_codegen.ir.dtypes import I32, I64
-from dynabackend_codegen.ir.expr import Apply, Const, Expr, Position, Reduce
+from dynabackend_codegen.ir.dtypes import I32
+from dynabackend_codegen.ir.expr import Const, Reduce, position
 from dynabackend_codegen.ir.state import combiner
 
 State = tuple[Value, ...]
@@ -30,12 +30,14 @@ class Term(NamedTuple):
 class Tools(NamedTuple):
     builder: Builder
     instructions: Instructions
+    integers: Integers
     host: Host
 
 
 def accumulator_for(node: Reduce, lanes: int, summation: Summation, tools: Tools) -> Accumulator:
-    if node.reducer in (reducers.ARGMAX, reducers.ARGMIN):
-        return _Position(node, lanes, tools)
+    rising = reducers.OF_RISING_POSITIONS.get(node.reducer)
+    if rising and len(node.over) == 1 and node.args[1] is position(node.over[0].index):
+        node = Reduce(rising, node.over, node.args, node.fixed_order, node.pick)
     if node.reducer.is_running_max:
         return _RunningMax(node, lanes, tools)
     if node.reducer.rescaled_by:
@@ -60,9 +62,8 @@ class Accumulator:
     def __init__(self, node: Reduce, lanes: int, tools: Tools) -> None:
         self.node = node
         self.lanes = lanes
-        self.dot = next(
-            (x for x in dot_instructions(tools.host).values() if x.row is node.reducer), None
-        )
+        dots = dot_instructions(tools.host).values()
+        self.dot = next((each for each in dots if each.row is node.reducer), None)
         self.dtype = node.dtype if self.dot else node.args[0].dtype
         self.builder = tools.builder
         self.instructions = tools.instructions
@@ -77,39 +78,30 @@ class Accumulator:
         return self.initial
 
     def update(self, state: State, terms: Sequence[Term]) -> State:
-        total = state[0]
         if len(terms) == 1 or self.node.fixed_order:
-            for term in terms:
-                total = self._only_where(term, self.absorb(total, term.args), total)
-        else:
-            total = self.combine(total, self.total(terms))
-        return (total, *state[1:])
+            return self._in_order(state[0], terms), *state[1:]
+        return self.combine(state[0], self.total(terms)), *state[1:]
 
     def unrolled(self, terms: Sequence[Term]) -> Value:
         """The whole result, from all terms at once, in their order."""
         if type(self) is not Accumulator:
             return self.result(self.flush(self.update(self.start(), terms)), across_lanes=False)
-        total = self.neutral
-        if (
-            not self.dtype.is_float
-            or self.node.reducer not in (reducers.SUM, reducers.DOT)
-            or _is_never_minus_zero(self.node)
-        ):
-            total, terms = self._single(terms[0].args), terms[1:]
-        return functools.reduce(lambda so_far, term: self.absorb(so_far, term.args), terms, total)
+        is_sum = self.dtype.is_float and self.node.reducer in (reducers.SUM, reducers.DOT)
+        if is_sum and not _is_never_minus_zero(self.node):
+            return self._in_order(self.neutral, terms)
+        return self._in_order(self._single(terms[0].args), terms[1:])
 
     def total(self, terms: Sequence[Term]) -> Value:
         """The reduction of the terms alone, with short chains of dependent instructions."""
-        if any(len(term.args) == 2 for term in terms):
-            first = self._only_where(terms[0], self._single(terms[0].args), self.neutral)
-            return functools.reduce(
-                lambda so_far, term: self._only_where(term, self.absorb(so_far, term.args), so_far),
-                terms[1:],
-                first,
-            )
-        return _pairwise(
-            self.combine, [self._only_where(t, t.args[0], self.neutral) for t in terms]
-        )
+        single = lambda term: self._only_where(term, self._single(term.args), self.neutral)
+        if len(terms[0].args) == 2:
+            return self._in_order(single(terms[0]), terms[1:])
+        return _pairwise(self.combine, [*map(single, terms)])
+
+    def _in_order(self, total: Value, terms: Sequence[Term]) -> Value:
+        for term in terms:
+            total = self._only_where(term, self.absorb(total, term.args), total)
+        return total
 
     def combine(self, a: Value, b: Value) -> Value:
         return self.op(combiner(self.node.reducer), a, b)
@@ -157,12 +149,7 @@ class Accumulator:
 def _dot_of_words(builder: Builder, dot: DotInstruction, *operands: Value) -> Value:
     """Add the products of two words to a total. With fewer lanes, they get the same bits."""
     lanes, width = max(x.lanes for x in operands), dot.vector_bits // 32
-    total, a, b = (
-        builder.shuffle(x, x, [n % lanes for n in range(width)])
-        if 1 < x.lanes < width
-        else builder.splat(x, width)
-        for x in operands
-    )
+    total, a, b = (builder.repeated(x, width) for x in operands)
     if dot.row is BIASED_I8_DOT:  # the instruction takes these bytes as unsigned
         a = builder.binary("xor", a, constant(0x80808080, I32))
     a, b = (builder.pure(f"bitcast {x} to {dot.types[1]}", None, width, [x]) for x in (a, b))
@@ -201,13 +188,9 @@ class TableAccumulator(Accumulator):
 def _is_never_minus_zero(node: Reduce) -> bool:
     """A sum starts from +0, which changes nothing but a first term of -0."""
 
-    def is_square(args: tuple[Expr, ...]) -> bool:
-        return len(args) == 2 and args[0] is args[1]
-
-    term = node.args[0]
-    if node.reducer is reducers.DOT or not isinstance(term, Apply):
-        return is_square(node.args)
-    return term.prim in (prims.ABS, prims.EXP) or (term.prim is prims.MUL and is_square(term.args))
+    term = node.reducer.lift(*node.args)[0]
+    is_square = term.applies(prims.MUL) and term.operands[0] is term.operands[1]
+    return is_square or term.applies(prims.ABS, prims.EXP)
 
 
 class _BlockedSum(Accumulator):
@@ -237,48 +220,6 @@ class _BlockedSum(Accumulator):
         # An infinite total leaves NaN in what was lost.
         is_number = self.op(prims.EQ, lost[0], lost[0])
         return (self.op(prims.SELECT, is_number, self.op(prims.ADD, total, lost[0]), total),)
-
-
-class _Position(Accumulator):
-    """State: the best value so far and its position."""
-
-    def __init__(self, node: Reduce, lanes: int, tools: Tools) -> None:
-        super().__init__(node, lanes, tools)
-        place = node.args[1]
-        self._rises = (
-            len(node.over) == 1
-            and isinstance(place, Position)
-            and place.index is node.over[0].index
-        )
-
-    def start(self) -> State:
-        return self.neutral, constant(0 if self._rises else I64.highest, I64, self.lanes)
-
-    def _beats(self, value: Value, best: Value) -> Value:
-        op = self.op
-        ordered = (value, best) if self.node.reducer is reducers.ARGMAX else (best, value)
-        return op(prims.AND, op(prims.NOT, op(prims.LE, *ordered)), op(prims.EQ, best, best))
-
-    def _wins(self, new: State, old: State) -> Value:
-        op = self.op
-        ties = op(
-            prims.AND, op(prims.NOT, self._beats(old[0], new[0])), op(prims.LT, new[1], old[1])
-        )
-        return op(prims.OR, self._beats(new[0], old[0]), ties)
-
-    def _take(self, wins: Value, new: State, old: State) -> State:
-        return tuple(self.op(prims.SELECT, wins, a, b) for a, b in zip(new, old, strict=True))
-
-    def update(self, state: State, terms: Sequence[Term]) -> State:
-        for args, valid in terms:
-            wins = self._beats(args[0], state[0]) if self._rises else self._wins(args, state)
-            state = self._take(
-                wins if valid is None else self.op(prims.AND, wins, valid), args, state
-            )
-        return state
-
-    def merge(self, a: State, b: State) -> State:
-        return self._take(self._wins(b, a), b, a)
 
 
 class _RunningMax(Accumulator):
@@ -311,9 +252,7 @@ class _ExpSum(_RunningMax):
         return self.neutral, block, self.neutral, *totals
 
     def _shrink(self, logits: Sequence[Value], maximum: Value) -> list[Value]:
-        gaps = self.instructions.apply(
-            prims.SUB, self.dtype, [(logit, maximum) for logit in logits]
-        )
+        gaps = self.instructions.apply(prims.SUB, self.dtype, [(x, maximum) for x in logits])
         return self.instructions.apply(EXP_OF_GAP, self.dtype, [(gap,) for gap in gaps])
 
     def update(self, state: State, terms: Sequence[Term]) -> State:

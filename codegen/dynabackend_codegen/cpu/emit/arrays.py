@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import math
 
-from dynabackend_codegen.cpu.emit.axes import Axes, Integers, Point, integer
-from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant
-from dynabackend_codegen.cpu.emit.instructions import Instructions, memory_dtype
+from dynabackend_codegen.cpu.emit.accumulators import Tools
+from dynabackend_codegen.cpu.emit.axes import Axes, Point, integer
+from dynabackend_codegen.cpu.emit.builder import Value, constant
+from dynabackend_codegen.cpu.emit.instructions import memory_dtype
 from dynabackend_codegen.cpu.emit.memory import Pointers
 from dynabackend_codegen.cpu.schedule.loops import Array
 from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, lane_of
@@ -22,15 +23,9 @@ class LocalArray:
     """A per-thread scratch buffer. Its vectorized axis is innermost, whatever the loop order."""
 
     def __init__(
-        self,
-        array: Array,
-        dtype: DType,
-        mapping: LoopMapping,
-        builder: Builder,
-        instructions: Instructions,
-        integers: Integers,
-        axes: Axes,
+        self, array: Array, dtype: DType, mapping: LoopMapping, tools: Tools, axes: Axes
     ) -> None:
+        builder, instructions, integers, _ = tools
         self.dtype = dtype
         self.depth = array.depth
         self._held = F32 if dtype is BF16 else dtype  # decoding float16 would change NaN bits
@@ -49,9 +44,7 @@ class LocalArray:
         if adjacent:
             self._strides[adjacent] = integer(1)
             width = integer(mapping.width)
-            stride = integers.add(
-                integers.size(adjacent.extent), integer(mapping.width * _MOST_VECTORS)
-            )
+            stride = integers.size(adjacent.extent + mapping.width * _MOST_VECTORS)
             stride = integers.mul(integers.divide_up(stride, width), width)
         self._copy_stride = stride
         stride = integers.mul(stride, integer(math.prod(copies for _, copies in array.tiled)))
@@ -99,6 +92,5 @@ class LocalArray:
     def fill(self, value: float) -> None:
         raw = self._instructions.to_memory(constant(value, self._held, self._lanes))
         with self._builder.loop(integer(0), self._length, self._lanes, "fill") as position:
-            self._pointers.write(
-                self._pointers.advance(self.pointer, self._stored, [position]), raw
-            )
+            place = self._pointers.advance(self.pointer, self._stored, [position])
+            self._pointers.write(place, raw)

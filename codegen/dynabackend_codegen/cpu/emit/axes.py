@@ -124,9 +124,7 @@ class Axes:
         return [dict(zip(tiled, point, strict=True)) for point in copies]
 
     def lane(self, variables: Iterable[Var]) -> Var | None:
-        return next(
-            (var for var in variables if var in self.open and self.open[var].lanes > 1), None
-        )
+        return next((v for v in variables if v in self.open and self.open[v].lanes > 1), None)
 
     def position(self, var: Var, point: Point) -> tuple[Value, Value]:
         """Return the start of this iteration and the offset of the copy's first lane from it."""
@@ -147,9 +145,8 @@ class Axes:
         steps = range(skipped, skipped + lanes)
         if count.known is not None:
             return constant_vector([step < count.known for step in steps], BOOL)
-        bounded = self._integers.maximum(
-            self._integers.minimum(count, integer(1 << 20)), integer(0)
-        )
+        math = self._integers
+        bounded = math.maximum(math.minimum(count, integer(1 << 20)), integer(0))
         narrow = self._builder.convert("trunc", bounded, I32)
         return self._builder.compare("icmp slt", constant_vector(steps, I32), narrow)
 
@@ -194,15 +191,15 @@ class Axes:
         unknown = sorted((p for p in parts if p.known is None), key=lambda p: (p.lanes, p.depth))
         return [*unknown, math.total(shifts)]
 
-    def index(self, index: Index, point: Point) -> Value:
-        return functools.reduce(self._integers.add, self.parts(index, point))
+    def index(self, index: Index, point: Point, first_lane: bool = False) -> Value:
+        return functools.reduce(self._integers.add, self.parts(index, point, first_lane))
 
     def short_index(self, index: Index, point: Point) -> Value:
         """Return the value of `index` as int32, whose vectors take half the registers."""
         builder, lane = self._builder, self.lane(index.free)
         if lane is None or not is_static(stride := index.stride(lane)):
             return builder.convert("trunc", self.index(index, point), I32)
-        first = functools.reduce(self._integers.add, self.parts(index, point, first_lane=True))
+        first = self.index(index, point, first_lane=True)
         steps = constant_vector([stride * step for step in range(self.open[lane].lanes)], I32)
         return builder.binary("add", builder.convert("trunc", first, I32), steps)
 
@@ -212,7 +209,7 @@ class Axes:
             return self._builder.compare("icmp slt", self.index(index, point), integer(0))
         # It holds for a run of lanes at one end, which 32-bit lanes can work out.
         math, lanes = self._integers, self.open[lane].lanes
-        first = functools.reduce(math.add, self.parts(index, point, first_lane=True))
+        first = self.index(index, point, first_lane=True)
         rises = index.stride(lane) == 1
         count = math.sub(integer(0), first) if rises else math.add(first, integer(1))
         leading = self.first_lanes(count, lanes)

@@ -44,6 +44,13 @@ class Value(NamedTuple):
         return f"{self.type} {self.ref}"
 
 
+def mangled(dtype: DType | None, lanes: int) -> str:
+    """Return a type as it is written in the name of an intrinsic."""
+    assert dtype is not None
+    element = "i1" if dtype is BOOL else f"{'f' if dtype.is_float else 'i'}{dtype.bits}"
+    return element if lanes == 1 else f"v{lanes}{element}"
+
+
 def constant(value: Number, dtype: DType, lanes: int = 1) -> Value:
     value = dtype.convert(value)
     text = f"0x{struct.pack('>d', value).hex().upper()}" if dtype.is_float else str(value).lower()
@@ -118,6 +125,10 @@ class Builder:
     def effect(self, text: str) -> None:
         self._scopes[-1].lines.append(text)
 
+    def leave(self, result: Value) -> None:
+        """Return from the function, at the end of the body of a `when`."""
+        self._scopes[-1].lines += [f"ret {result}", f"{self._fresh('unreached')}:"]
+
     def forget_loads(self) -> None:
         """Stop reusing this scope's loads, so that they hold no registers until reloaded."""
         scope = self._scopes[-1]
@@ -139,6 +150,23 @@ class Builder:
     def call(self, name: str, dtype: DType | None, lanes: int, *args: Value) -> Value:
         """Emit a call to a function without side effects."""
         return self.pure(self.call_text(name, llvm_type(dtype, lanes), args), dtype, lanes, args)
+
+    def intrinsic(self, name: str, *args: Value) -> Value:
+        """Emit a call to the form of an intrinsic that has the type of its first operand."""
+        dtype, lanes = args[0].dtype, args[0].lanes
+        return self.call(f"{name}.{mangled(dtype, lanes)}", dtype, lanes, *args)
+
+    def outlined(
+        self, name: str, result: str, args: Sequence[Value], body: Callable[..., Value], traits: str
+    ) -> str:
+        """Return the text of a call to a function of this module, which `body` writes just once."""
+        if name not in self.module.declarations:
+            self.module.declarations[name] = ""  # it is defined, so it needs no declaration
+            own = [Value(f"%a{n}", arg.dtype, arg.lanes) for n, arg in enumerate(args)]
+            returned = body(callee := Builder(self.module), *own)
+            head = f"internal {result} @{name}({', '.join(map(str, own))}) {traits}"
+            callee.finish(head, str(returned))
+        return self.call_text(name, result, args)
 
     def binary(self, opcode: str, left: Value, right: Value) -> Value:
         left, right = self.same_lanes(left, right)
@@ -164,10 +192,8 @@ class Builder:
             return value
         if value.known is not None and value.dtype is not None:
             return constant(value.known, value.dtype, lanes)
-        vector = llvm_type(value.dtype, lanes)
-        first = self.pure(
-            f"insertelement {vector} poison, {value}, i32 0", value.dtype, lanes, (value,)
-        )
+        text = f"insertelement {llvm_type(value.dtype, lanes)} poison, {value}, i32 0"
+        first = self.pure(text, value.dtype, lanes, (value,))
         return self.shuffle(first, first, [0] * lanes)
 
     def same_lanes(self, *values: Value) -> Sequence[Value]:
@@ -180,6 +206,24 @@ class Builder:
             return self.lane((low, high)[picks[0] // low.lanes], picks[0] % low.lanes)
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
         return self.pure(f"shufflevector {low}, {high}, {mask}", low.dtype, len(picks), (low, high))
+
+    def repeated(self, value: Value, lanes: int) -> Value:
+        """Fill a wider vector with copies."""
+        if value.lanes in (1, lanes):
+            return self.splat(value, lanes)
+        return self.shuffle(value, value, [lane % value.lanes for lane in range(lanes)])
+
+    def by_register(self, args: Sequence[Value], full: int, call: Callable[..., Value]) -> Value:
+        """Apply `call`, which pads its operands to `full` lanes, to operands of any width."""
+        lanes = args[0].lanes
+        if lanes <= full:
+            result = call(*args)
+            return result if lanes == full else self.shuffle(result, result, range(lanes))
+        low, high = (
+            self.by_register([self.shuffle(a, a, half) for a in args], full, call)
+            for half in (range(lanes // 2), range(lanes // 2, lanes))
+        )
+        return self.shuffle(low, high, range(lanes))
 
     def lane(self, vector: Value, lane: int) -> Value:
         if vector.lanes == 1:

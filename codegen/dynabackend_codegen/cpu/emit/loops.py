@@ -12,12 +12,11 @@ from dynabackend_codegen.cpu.emit.accumulators import (
     Accumulator,
     State,
     TableAccumulator,
-    Tools,
     accumulator_for,
 )
 from dynabackend_codegen.cpu.emit.arrays import LocalArray
-from dynabackend_codegen.cpu.emit.axes import Axis, Integers, Point, integer
-from dynabackend_codegen.cpu.emit.builder import Value, Variable, constant
+from dynabackend_codegen.cpu.emit.axes import Axis, Point, integer
+from dynabackend_codegen.cpu.emit.builder import Value, Variable, constant, mangled
 from dynabackend_codegen.cpu.emit.prefetcher import Prefetcher
 from dynabackend_codegen.cpu.emit.ranges import Ranges, Share
 from dynabackend_codegen.cpu.emit.records import load_records, store_records
@@ -34,7 +33,7 @@ from dynabackend_codegen.ir.kernel import Store, StoreMode
 from dynabackend_codegen.ir.state import identity
 
 
-@dataclass
+@dataclass(eq=False)
 class _Running:
     """A reduction in registers: the variables of its state, for each copy of its result."""
 
@@ -56,33 +55,16 @@ class _Stretch:
 
 
 class Emitter:
-    def __init__(
-        self,
-        schedule: StageSchedule,
-        tools: Tools,
-        integers: Integers,
-        values: Values,
-        prefetcher: Prefetcher,
-    ) -> None:
-        self.prefetcher = prefetcher
-        self.mapping = mapping = schedule.mapping
-        self.tree = tree = schedule.tree
-        self.ranges = Ranges(schedule.stage, tree, integers, values.axes)
-        self.skipping = schedule.stage.skipping
-        self.tools = tools
-        self.builder = tools.builder
-        self.op = tools.instructions.one
-        self.integers = integers
-        self.values = values
-        self.axes = values.axes
+    def __init__(self, schedule: StageSchedule, values: Values) -> None:
+        self.values, self.axes = values, values.axes
+        self.tools = tools = values.tools
+        self.builder, self.integers, self.op = tools.builder, tools.integers, tools.instructions.one
+        self.prefetcher = Prefetcher(schedule.prefetches, values)
+        self.mapping, self.tree = schedule.mapping, schedule.tree
+        self.ranges = Ranges(schedule.stage, self.tree, self.integers, self.axes)
         self.arrays = {
-            task: [
-                LocalArray(
-                    array, dtype, mapping, tools.builder, tools.instructions, integers, self.axes
-                )
-                for dtype in array.dtypes
-            ]
-            for task, array in tree.arrays.items()
+            task: [LocalArray(array, x, self.mapping, tools, self.axes) for x in array.dtypes]
+            for task, array in self.tree.arrays.items()
         }
         self.running: dict[Task, _Running] = {}
         self.scans: dict[Task, list[tuple[Point, Variable]]] = {}
@@ -112,16 +94,14 @@ class Emitter:
             with self.builder.loop(start, stop, length, f"{loop.var.name}.block") as first:
                 last = math.minimum(math.add(first, integer(length)), stop)
                 self._iterate(loop, first, last, share)
-                self._advance(
-                    blocked, lambda running, point, state: running.accumulator.flush(state)
-                )
+                self._advance(blocked, lambda running, _, state: running.accumulator.flush(state))
         else:
             self._iterate(loop, start, stop, share)
         self._close(loop)
 
     def _masked_range(self, loop: Loop) -> tuple[Value, Value]:
         """Return the least range of a loop that holds the live terms of all of a tile."""
-        math, builder, skipping = self.integers, self.builder, self.skipping
+        math, builder, skipping = self.integers, self.builder, self.ranges.stage.skipping
         assert skipping is not None
         start, stop = skipping.ends
 
@@ -129,7 +109,7 @@ class Emitter:
             self.values.evaluate([end])
             ends = (self.values.at(end, point) for point in self.axes.points(end.free))
             vector = functools.reduce(functools.partial(self.op, prim), ends)
-            name = f"llvm.vector.reduce.s{prim}.v{vector.lanes}i64"
+            name = f"llvm.vector.reduce.s{prim}.{mangled(I64, vector.lanes)}"
             return vector if vector.lanes == 1 else builder.call(name, I64, 1, vector)
 
         unit, extent = integer(loop.skips), math.size(loop.var.extent)
@@ -201,9 +181,8 @@ class Emitter:
             yield
             return
         tile, math = self.axes.open[lane], self.integers
-        with self.builder.loop(
-            integer(0), integer(tile.copies * tile.lanes), tile.lanes, "vector"
-        ) as offset:
+        length = integer(tile.copies * tile.lanes)
+        with self.builder.loop(integer(0), length, tile.lanes, "vector") as offset:
             single = Axis(math.add(tile.start, offset), 1, tile.lanes, tile.stop, offset)
             with self.values.inside(lane, single):
                 yield
@@ -217,9 +196,8 @@ class Emitter:
             lanes = self.mapping.width if lane_of(task.loops, self.mapping.lanes) else 1
             if isinstance(node, Scan):
                 neutral = constant(identity(node.reducer, node.dtype).value, node.dtype, lanes)
-                self.scans[task] = [
-                    (p, self.builder.variable(neutral)) for p in self.axes.points(node.free)
-                ]
+                points = self.axes.points(node.free)
+                self.scans[task] = [(point, self.builder.variable(neutral)) for point in points]
                 continue
             if task.is_streamed:
                 for array, value in zip(self.arrays[task], node.initial, strict=True):
@@ -228,10 +206,9 @@ class Emitter:
             accumulator = accumulator_for(node, lanes, self.tree.sums[task], self.tools)
             states: list[tuple[Point, list[Variable]]] = []
             first = sharing.setdefault(node.picking(0), _Running(accumulator, states))
-            self.running[task] = _Running(
-                accumulator, first.states, is_shared=first.states is not states
-            )
-            for point in self.axes.points(node.free) if first.states is states else ():
+            is_shared = first.states is not states
+            self.running[task] = _Running(accumulator, first.states, is_shared)
+            for point in () if is_shared else self.axes.points(node.free):
                 variables = [self.builder.variable(value) for value in accumulator.start()]
                 if accumulator.follows_maximum:  # siblings then share their exponentials too
                     copy = tuple(n for var, n in point.items() if var in node.args[0].free)
@@ -253,9 +230,8 @@ class Emitter:
             is_complete = array.depth <= self.depth <= task.result_depth
             if is_complete and any(task in inner.body for inner in loops_in([loop])):
                 assert isinstance(task.subject, Expr)
-                self.values.kept[task.subject] = functools.partial(
-                    self._read, task, self.builder.depth
-                )
+                read = functools.partial(self._read, task, self.builder.depth)
+                self.values.kept[task.subject] = read
 
     def _read(self, task: Task, floor: int, point: Point) -> Value:
         node, held = task.subject, tuple(array.read(point, floor) for array in self.arrays[task])
@@ -278,9 +254,7 @@ class Emitter:
     ) -> None:
         """All read their states before any writes, since some share a variable."""
         reductions = [running for running in reductions if not running.is_shared]
-        distinct = dict.fromkeys(
-            v for r in reductions for _, variables in r.states for v in variables
-        )
+        distinct = dict.fromkeys(x for each in reductions for _, own in each.states for x in own)
         old = {variable: variable.get() for variable in distinct}
         for running in reductions:
             for point, variables in running.states:
@@ -306,18 +280,14 @@ class Emitter:
             elif task.is_streamed:
                 self._stream(task)
         running = [self.running[task] for task in tasks if task in self.running]
-        for each in running:
-            accumulator = each.accumulator
-            if accumulator.node.reducer.may_change and not each.is_shared:
-                assert isinstance(accumulator, TableAccumulator)
-                for copy, variables in each.states:
-                    accumulator.update_seldom(variables, values.terms(accumulator.node, copy))
-        self._advance(
-            [each for each in running if not each.accumulator.node.reducer.may_change],
-            lambda r, point, state: r.accumulator.update(
-                state, values.terms(r.accumulator.node, point)
-            ),
-        )
+        terms = lambda each, point: values.terms(each.accumulator.node, point)
+        seldom = [each for each in running if each.accumulator.node.reducer.may_change]
+        for each in (each for each in seldom if not each.is_shared):
+            assert isinstance(each.accumulator, TableAccumulator)
+            for copy, variables in each.states:
+                each.accumulator.update_seldom(variables, terms(each, copy))
+        update = lambda each, point, state: each.accumulator.update(state, terms(each, point))
+        self._advance([each for each in running if each not in seldom], update)
         stores = [task.subject for task in tasks if isinstance(task.subject, Store)]
         for store in stores:  # every load comes before every store
             for point in self.axes.points(store.over):
@@ -362,9 +332,8 @@ class Emitter:
         (array,) = arrays
         accumulator = Accumulator(node, 1, self.tools)
         for point in self.axes.points(node.free):
-            addition = self._converted(
-                accumulator.total(self.values.terms(node, point)), array.dtype
-            )
+            total = accumulator.total(self.values.terms(node, point))
+            addition = self._converted(total, array.dtype)
             array.write(point, accumulator.combine(array.read(point, self.builder.depth), addition))
 
     def _store(self, store: Store) -> None:
@@ -375,18 +344,17 @@ class Emitter:
         write = memory.store_interleaved if between else memory.store_transposed
         for point in self.axes.points(set(store.over) - {across}):
             if across:
-                write(store.buffer, store.index, store.over, point, across, value)
+                write(store, point, across, value)
                 continue
             new = value(point)
             if store.mode.combiner:
                 old = memory.load(store.buffer, store.index, point, None, self.builder.depth)
                 new = self._combined(store.mode.combiner, old, new)
-            memory.store(store.buffer, store.index, store.over, point, new)
+            memory.store(store, point, new)
 
     def _combined(self, prim: prims.Prim, old: Value, new: Value) -> Value:
         assert old.dtype is not None
         wide = F32 if old.dtype.is_half else old.dtype
         prim = prim if wide.is_float or wide.is_int else prims.OR
-        return self._converted(
-            self.op(prim, self._converted(old, wide), self._converted(new, wide)), old.dtype
-        )
+        combined = self.op(prim, self._converted(old, wide), self._converted(new, wide))
+        return self._converted(combined, old.dtype)

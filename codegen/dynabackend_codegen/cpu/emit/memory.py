@@ -6,14 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 
 from dynabackend_codegen.cost.access import FEWEST_TRANSPOSED, contiguous_variable, is_near
 from dynabackend_codegen.cpu.emit.accumulators import Tools
-from dynabackend_codegen.cpu.emit.axes import Axes, Integers, Point, integer
-from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant, llvm_type
+from dynabackend_codegen.cpu.emit.axes import Axes, Point, integer
+from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant, llvm_type, mangled
 from dynabackend_codegen.cpu.emit.instructions import memory_dtype
 from dynabackend_codegen.ir.dots import in_elements
 from dynabackend_codegen.ir.dtypes import BOOL, I32, DType
 from dynabackend_codegen.ir.expr import Buffer
 from dynabackend_codegen.ir.index import Index, Var
+from dynabackend_codegen.ir.kernel import Store
 from dynabackend_codegen.ir.sizes import is_static
+
+Copies = Callable[[Point], Value]  # gives a value at each copy of the open loops
 
 _LONGEST_LOAD = 64  # in elements: a window of four vectors of 16 lanes
 
@@ -36,10 +39,6 @@ some:
 }}"""
 
 
-def _mangled(dtype: DType, lanes: int) -> str:
-    return f"v{lanes}{'f' if dtype.is_float else 'i'}{dtype.bits}"
-
-
 class Pointers:
     """Emits address arithmetic, and loads and stores that convert nothing."""
 
@@ -51,9 +50,8 @@ class Pointers:
         for step in steps:
             if step.known != 0:
                 text = f"getelementptr {llvm_type(dtype)}, {pointer}, {step}"
-                pointer = self._builder.pure(
-                    text, None, max(pointer.lanes, step.lanes), (pointer, step)
-                )
+                lanes = max(pointer.lanes, step.lanes)
+                pointer = self._builder.pure(text, None, lanes, (pointer, step))
         return pointer
 
     def locate(self, base: Value, dtype: DType, parts: Sequence[Value]) -> Value:
@@ -83,13 +81,12 @@ class Pointers:
         name = self._intrinsic("load", "gather", pointer, dtype, lanes)
         if pointer.lanes == 1 and dtype.itemsize < 4 and not self._masks_narrow:
             own = Value("%p", None), Value("%mask", BOOL, lanes), Value("%zeros", dtype, lanes)
-            masked, name = builder.call_text(name, kind, own), f"load.{_mangled(dtype, lanes)}"
+            masked, name = builder.call_text(name, kind, own), f"load.{mangled(dtype, lanes)}"
             builder.module.declarations[name] = _WHOLE_IF_POSSIBLE.format(
                 name=name, kind=kind, bits=own[1].type, lanes=lanes, masked=masked
             )
-        return builder.pure(
-            self._access(name, kind, args, pointer, dtype), dtype, lanes, args, floor
-        )
+        call = self._access(name, kind, args, pointer, dtype)
+        return builder.pure(call, dtype, lanes, args, floor)
 
     def write(self, pointer: Value, value: Value, mask: Value | None = None) -> None:
         builder, dtype = self._builder, value.dtype
@@ -138,24 +135,18 @@ class Pointers:
     @staticmethod
     def _intrinsic(plain: str, scattered: str, pointer: Value, dtype: DType, lanes: int) -> str:
         if pointer.lanes == 1:
-            return f"llvm.masked.{plain}.{_mangled(dtype, lanes)}.p0"
-        return f"llvm.masked.{scattered}.{_mangled(dtype, lanes)}.v{lanes}p0"
+            return f"llvm.masked.{plain}.{mangled(dtype, lanes)}.p0"
+        return f"llvm.masked.{scattered}.{mangled(dtype, lanes)}.v{lanes}p0"
 
 
 class Memory:
     """Emits the accesses to a kernel's buffers at the current point of its loops."""
 
-    def __init__(
-        self,
-        tools: Tools,
-        integers: Integers,
-        axes: Axes,
-        buffers: Mapping[Buffer, Value],
-    ) -> None:
+    def __init__(self, tools: Tools, axes: Axes, buffers: Mapping[Buffer, Value]) -> None:
         self._builder = builder = tools.builder
         self._instructions = tools.instructions
         self._masks_stores = tools.host.has_masked_memory
-        self._integers = integers
+        self._integers = tools.integers
         self._axes = axes
         self._buffers = buffers
         self._pointers = Pointers(builder, tools.host.has_masked_memory)
@@ -179,7 +170,7 @@ class Memory:
             elif mask is None:
                 raw = self._read_strided(pointer, stored, picks, floor)
             else:
-                spread = self._spread(builder.splat(mask or constant(True, BOOL), lanes), picks)
+                spread = self._spread(builder.splat(mask, lanes), picks)
                 window = self._pointers.read(pointer, stored, spread.lanes, spread, floor)
                 raw = builder.shuffle(window, window, picks)
         return self._instructions.from_memory(raw._replace(dtype=stored), buffer.dtype)
@@ -194,24 +185,20 @@ class Memory:
         tail = builder.shuffle(tail, tail, [n % lanes for n in range(length)])
         return builder.shuffle(head, tail, [n if n < length else length + n - last for n in picks])
 
-    def store(
-        self, buffer: Buffer, index: Index, loops: Sequence[Var], point: Point, value: Value
-    ) -> None:
+    def store(self, store: Store, point: Point, value: Value) -> None:
         axes, builder = self._axes, self._builder
-        raw, lane = self._instructions.to_memory(value), axes.lane(loops)
-        mask = axes.validity(loops, point)
+        raw, lane = self._instructions.to_memory(value), axes.lane(store.over)
+        mask = axes.validity(store.over, point)
         if lane is None:
-            self._pointers.write(self._address(buffer, index, point), raw, mask)
+            self._pointers.write(self._address(store.buffer, store.index, point), raw, mask)
             return
         raw = builder.splat(raw, axes.open[lane].lanes)
-        pointer, picks = self._window(buffer, index, point, lane)
-        if picks is not None:
+        pointer, picks = self._window(store.buffer, store.index, point, lane)
+        if picks is None:
+            self._write_along(lane, pointer, raw, mask)
+        else:
             mask = self._spread(builder.splat(mask or constant(True, BOOL), raw.lanes), picks)
-            raw = self._spread(raw, picks)
-        elif mask is not None and not self._masks_stores and not is_static(lane.extent):
-            self._write_whole_if_possible(pointer, raw, builder.splat(mask, raw.lanes))
-            return
-        self._pointers.write(pointer, raw, mask)
+            self._pointers.write(pointer, self._spread(raw, picks), mask)
 
     def interleavable(self, index: Index) -> Var | None:
         """Find an unrolled variable whose copies fill the gaps between near lanes exactly."""
@@ -221,18 +208,10 @@ class Memory:
         axis = self._axes.open[var]
         return var if axis.stop is None and 1 < axis.copies == index.stride(lane) else None
 
-    def store_interleaved(
-        self,
-        buffer: Buffer,
-        index: Index,
-        loops: Sequence[Var],
-        point: Point,
-        var: Var,
-        value: Callable[[Point], Value],
-    ) -> None:
+    def store_interleaved(self, store: Store, point: Point, var: Var, value: Copies) -> None:
         """Merge the copies of `var` into whole vectors, which need no mask to be stored."""
-        axes, builder = self._axes, self._builder
-        lane = axes.lane(index.free)
+        axes, builder, buffer = self._axes, self._builder, store.buffer
+        lane = axes.lane(store.index.free)
         assert lane is not None
         lanes, copies = axes.open[lane].lanes, axes.open[var].copies
         parts = [self._instructions.to_memory(value({**point, var: n})) for n in range(copies)]
@@ -240,12 +219,10 @@ class Memory:
         while len(parts) > 2:
             pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
             parts = [builder.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
-        places = range(lanes * copies)
-        raw = builder.shuffle(
-            parts[0], parts[1], [n % copies * lanes + n // copies for n in places]
-        )
-        pointer = self._address(buffer, index, {**point, var: 0})
-        mask = axes.validity([other for other in loops if other is not var], point)
+        places = [n % copies * lanes + n // copies for n in range(lanes * copies)]
+        raw = builder.shuffle(parts[0], parts[1], places)
+        pointer = self._address(buffer, store.index, {**point, var: 0})
+        mask = axes.validity(set(store.over) - {var}, point)
         if mask is None:
             self._pointers.write(pointer, raw)
             return
@@ -255,14 +232,14 @@ class Memory:
             part = self._pointers.advance(pointer, memory_dtype(buffer.dtype), [integer(first)])
             vector = builder.shuffle(raw, raw, own)
             valid = builder.shuffle(mask, mask, [n // copies for n in own])
-            if self._masks_stores or is_static(lane.extent):
-                self._pointers.write(part, vector, valid)
-            else:
-                self._write_whole_if_possible(part, vector, valid)
+            self._write_along(lane, part, vector, valid)
 
-    def _write_whole_if_possible(self, pointer: Value, raw: Value, mask: Value) -> None:
+    def _write_along(self, lane: Var, pointer: Value, raw: Value, mask: Value | None) -> None:
         """Use a plain store if every lane is on; before AVX-512 a masked one is very slow."""
+        if mask is None or self._masks_stores or is_static(lane.extent):
+            return self._pointers.write(pointer, raw, mask)
         builder, true = self._builder, constant(True, BOOL)
+        mask = builder.splat(mask, raw.lanes)
         is_partial = builder.any_lane(builder.binary("xor", mask, true))
         with builder.when(builder.binary("xor", is_partial, true)):
             self._pointers.write(pointer, raw)
@@ -318,43 +295,26 @@ class Memory:
             words = [builder.splat(builder.convert("sext", m, I32), len(pointers)) for m in masks]
             words += [constant(0, I32, len(pointers))] * (side - len(masks))
             wanted = [builder.compare("icmp slt", x, constant(0, I32)) for x in self._rows(words)]
-        rows = [
-            self._pointers.read(at, stored, side, on)
-            for at, on in zip(pointers, wanted, strict=True)
-        ]
+        read = self._pointers.read
+        rows = [read(at, stored, side, on) for at, on in zip(pointers, wanted, strict=True)]
         while len(rows) > side:  # each vector takes rows `side` apart, side by side
-            pairs = [
-                (first + n, first + side + n)
-                for first in range(0, len(rows), 2 * side)
-                for n in range(side)
-            ]
-            rows = [builder.shuffle(rows[a], rows[b], range(2 * rows[a].lanes)) for a, b in pairs]
+            pairs = [(rows[n], rows[n + side]) for n in range(len(rows)) if not n & side]
+            rows = [builder.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
         vectors = self._transpose(rows)[: self._axes.open[var].copies]
-        return [
-            self._instructions.from_memory(v._replace(dtype=stored), buffer.dtype) for v in vectors
-        ]
+        decode = self._instructions.from_memory
+        return [decode(vector._replace(dtype=stored), buffer.dtype) for vector in vectors]
 
-    def store_transposed(
-        self,
-        buffer: Buffer,
-        index: Index,
-        loops: Sequence[Var],
-        point: Point,
-        var: Var,
-        value: Callable[[Point], Value],
-    ) -> None:
+    def store_transposed(self, store: Store, point: Point, var: Var, value: Copies) -> None:
         axes, builder = self._axes, self._builder
-        pointers, side, columns = self._block(buffer, index, point, var)
+        pointers, side, columns = self._block(store.buffer, store.index, point, var)
         last = axes.open[var].copies - 1
-        values = [
-            self._instructions.to_memory(value({**point, var: min(n, last)})) for n in range(side)
-        ]
-        rows = self._rows([builder.splat(raw, len(pointers)) for raw in values])
-        valid = axes.validity([other for other in loops if other is not var], point)
+        values = (value({**point, var: min(n, last)}) for n in range(side))
+        raws = [*map(self._instructions.to_memory, values)]
+        rows = self._rows([builder.splat(raw, len(pointers)) for raw in raws])
+        valid = axes.validity(set(store.over) - {var}, point)
         for lane, (pointer, row) in enumerate(zip(pointers, rows, strict=True)):
-            self._pointers.write(
-                pointer, row, axes.both(columns, valid and builder.lane(valid, lane))
-            )
+            mask = axes.both(columns, valid and builder.lane(valid, lane))
+            self._pointers.write(pointer, row, mask)
 
     def _rows(self, columns: list[Value]) -> list[Value]:
         """Return, for each lane, a vector of what that lane holds in each of `columns`."""
@@ -374,16 +334,11 @@ class Memory:
         buffer, index = in_elements(buffer, index)
         corner = self._address(buffer, index, {**point, var: 0, lane: 0})
         count, stride = axes.remaining(lane), math.size(index.stride(lane))
-        pointers = []
+        pointers, stored = [], memory_dtype(buffer.dtype)
         for step in range(point.get(lane, 0) * lanes, (point.get(lane, 0) + 1) * lanes):
-            row = (
-                integer(step)
-                if count is None
-                else math.minimum(integer(step), math.sub(count, integer(1)))
-            )
-            pointers.append(
-                self._pointers.advance(corner, memory_dtype(buffer.dtype), [math.mul(row, stride)])
-            )
+            row = integer(step)
+            row = row if count is None else math.minimum(row, math.sub(count, integer(1)))
+            pointers.append(self._pointers.advance(corner, stored, [math.mul(row, stride)]))
         length = math.minimum(axes.remaining(var) or integer(copies), integer(copies))
         return pointers, side, None if length.known == side else axes.first_lanes(length, side)
 
@@ -396,9 +351,7 @@ class Memory:
             high = [lanes + n if n & gap else n + gap for n in range(lanes)]
             for first in (n for n in range(len(rows)) if not n & gap):
                 a, b = rows[first], rows[first + gap]
-                rows[first], rows[first + gap] = (
-                    self._builder.shuffle(a, b, low),
-                    self._builder.shuffle(a, b, high),
-                )
+                rows[first] = self._builder.shuffle(a, b, low)
+                rows[first + gap] = self._builder.shuffle(a, b, high)
             gap //= 2
         return rows

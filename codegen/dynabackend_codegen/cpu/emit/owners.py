@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from dynabackend_codegen.cpu.emit.axes import Axis, integer
 from dynabackend_codegen.cpu.emit.builder import Value
-from dynabackend_codegen.cpu.emit.gathers import RowPrefetcher
 from dynabackend_codegen.cpu.emit.loops import Emitter
 from dynabackend_codegen.cpu.emit.memory import Pointers
 from dynabackend_codegen.cpu.emit.ranges import Share
@@ -22,15 +21,11 @@ _BLOCK = 2048  # so many steps are listed at a time, with no branch that could b
 class OwnerEmitter(Emitter):
     """Its share is a range of the values of the stage's `owned` index."""
 
-    prefetcher: RowPrefetcher
-
     def _iterate(self, loop: Loop, start: Value, stop: Value, share: Share) -> None:
         stage, builder, math = self.ranges.stage, self.builder, self.integers
         assert stage.owned is not None
         key, one = stage.owned.value, integer(1)
-        (path,) = (
-            path for task, path in self.tree.paths.items() if task.subject in stage.nest.stores
-        )
+        (path,) = (path for x, path in self.tree.paths.items() if x.subject in stage.nest.stores)
         if loop is not [each for each in path if each.var in key.free][-1]:
             return super()._iterate(loop, start, stop, share)
         pointers, steps = Pointers(builder), builder.stack_bytes(_BLOCK * I64.itemsize)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from dynabackend_codegen.cpu.emit.axes import Axes, Integers, integer
+from dynabackend_codegen.cpu.emit.axes import Axis, integer
 from dynabackend_codegen.cpu.emit.builder import Builder, Value, Variable, constant
 from dynabackend_codegen.cpu.emit.memory import Pointers
-from dynabackend_codegen.cpu.schedule.lookahead import LINE_BYTES, Prefetch
+from dynabackend_codegen.cpu.emit.values import Values
+from dynabackend_codegen.cpu.schedule.lookahead import LINE_BYTES, PickedRow, Prefetch
 from dynabackend_codegen.cpu.schedule.loops import Loop
 from dynabackend_codegen.ir.dots import in_elements
 from dynabackend_codegen.ir.dtypes import I32, U8
-from dynabackend_codegen.ir.expr import Buffer
 from dynabackend_codegen.ir.index import Var, linear
 
 _FRACTION_BITS = 16  # of a position in rows
@@ -31,28 +31,38 @@ def _prefetch(builder: Builder, pointer: Value) -> None:
 
 
 class Prefetcher:
-    def __init__(
-        self,
-        prefetches: Sequence[Prefetch],
-        builder: Builder,
-        integers: Integers,
-        axes: Axes,
-        buffers: Mapping[Buffer, Value],
-    ) -> None:
-        self._prefetches = prefetches
-        self._builder, self._math, self._axes = builder, integers, axes
-        self._buffers = buffers
-        self._pointers = Pointers(builder)
+    def __init__(self, prefetches: Sequence[Prefetch | PickedRow], values: Values) -> None:
+        self._prefetches, self._values = prefetches, values
+        self._builder, self._math = values.tools.builder, values.tools.integers
+        self._axes, self._buffers = values.axes, values.given
+        self._pointers = Pointers(self._builder)
         self._cursors: dict[Prefetch, tuple[Value, Variable]] = {}  # a block, and a place in it
+        self.later: Value | None = None  # a step that comes soon, in a loop that leaves some out
 
     def step(self, loop: Loop, is_whole: bool) -> None:
         """Emit the prefetching that belongs at the top of an iteration of `loop`."""
         for prefetch in self._prefetches:
-            if loop is prefetch.loops[0]:
+            if isinstance(prefetch, PickedRow):
+                if loop is prefetch.loops[0]:
+                    self._fetch_row(prefetch, loop)
+            elif loop is prefetch.loops[0]:
                 start = self._next_block(prefetch)
                 self._cursors[prefetch] = start, self._builder.variable(integer(0))
             elif loop is prefetch.loops[-1] and is_whole:
                 self._fetch(prefetch)
+
+    def _fetch_row(self, row: PickedRow, loop: Loop) -> None:
+        """Fetch the row that an index will soon pick, which no hardware can foresee."""
+        math, axes = self._math, self._axes
+        end, now = self._steps(loop), axes.open[loop.var]
+        start = self.later or math.add(now.start, integer(row.ahead))
+        later = Axis(math.minimum(start, math.sub(end, integer(1))), now.copies, stop=end)
+        buffer, index = in_elements(row.buffer, row.index)
+        with self._values.inside(loop.var, later):
+            self._values.evaluate(index.values)
+            for point in axes.points(index.free):
+                offset = axes.index(index * buffer.dtype.itemsize, point)
+                prefetch_run(self._builder, self._buffers[buffer], offset, row.length)
 
     def _next_block(self, prefetch: Prefetch) -> Value:
         math, outer = self._math, prefetch.loops[0]
@@ -74,14 +84,8 @@ class Prefetcher:
     def _fetch(self, prefetch: Prefetch) -> None:
         builder, math, block = self._builder, self._math, prefetch.block
         itemsize = prefetch.buffer.dtype.itemsize
-        counts = (
-            math.maximum(
-                math.divide(self._steps(loop), integer(loop.advance)),
-                integer(1),
-            )
-            for loop in prefetch.loops[1:]
-        )
-        steps = functools.reduce(math.mul, counts)
+        counts = (math.divide(self._steps(x), integer(x.advance)) for x in prefetch.loops[1:])
+        steps = functools.reduce(math.mul, (math.maximum(n, integer(1)) for n in counts))
         start, cursor = self._cursors[prefetch]
         place, stride = cursor.get(), math.size(block.stride * itemsize)
         length = math.size(block.length * itemsize)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from dynabackend_codegen.cost.access import is_near
 from dynabackend_codegen.cpu.emit.axes import Axis, integer
@@ -39,8 +40,9 @@ def store_records(values: Values, stores: Sequence[Store]) -> list[Store]:
         for block in [range(min(run), max(run) + 1)] if is_dense else _blocks(values, run):
             with _along(values, run, block) as (var, index):
                 value = lambda at: values.at(run[block[at[var]]].value, at)
+                whole = replace(first, index=index, over=(*first.over, var))
                 for point in axes.points(first.over):
-                    write(first.buffer, index, (*first.over, var), point, var, value)
+                    write(whole, point, var, value)
             for field in block:
                 left.pop(run[field], None)
     return [*left]

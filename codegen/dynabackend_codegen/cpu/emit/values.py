@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from dynabackend_codegen.cpu.emit.accumulators import Term, Tools, accumulator_for
-from dynabackend_codegen.cpu.emit.axes import Axes, Axis, Integers, Point, integer
+from dynabackend_codegen.cpu.emit.axes import Axes, Axis, Point, integer
 from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant
 from dynabackend_codegen.cpu.emit.math import EXP_OF_NONPOSITIVE
 from dynabackend_codegen.cpu.emit.memory import Memory, Pointers
@@ -20,7 +21,6 @@ from dynabackend_codegen.ir.expr import (
     TRUE,
     Apply,
     Argument,
-    Buffer,
     Call,
     Check,
     Const,
@@ -59,19 +59,11 @@ class Status:
 
 
 class Values:
-    def __init__(
-        self,
-        tools: Tools,
-        integers: Integers,
-        buffers: Mapping[Buffer, Value],
-        arguments: Mapping[Argument, Value],
-        status: Status,
-    ) -> None:
-        self._tools = tools
-        self._buffers, self._arguments = buffers, arguments
-        self.status = status
-        self.axes = Axes(tools.builder, integers, self.at)
-        self.memory = Memory(tools, integers, self.axes, buffers)
+    def __init__(self, tools: Tools, given: Mapping[Any, Value], status: Status) -> None:
+        """`given` holds the pointer of each buffer, and the value of each argument."""
+        self.tools, self.given, self.status = tools, given, status
+        self.axes = Axes(tools.builder, tools.integers, self.at)
+        self.memory = Memory(tools, self.axes, given)
         # For each node, the tiled variables that it depends on and its value at their copies.
         self._known: dict[Expr, tuple[list[Var], dict[tuple[int, ...], Value]]] = {}
         self.kept: dict[Expr, Callable[[Point], Value]] = {}  # readers of finished arrays
@@ -118,16 +110,12 @@ class Values:
     def terms(self, node: Reduce, point: Point) -> list[Term]:
         """Return the terms that this iteration adds to one copy of a reduction."""
         steps = sorted(self.axes.points(node.over), key=lambda s: [s.get(v, 0) for v in node.over])
-        points = [{**point, **step} for step in steps]
-        return [
-            Term(
-                tuple(self.at(arg, full) for arg in node.args), self.axes.validity(node.over, full)
-            )
-            for full in points
-        ]
+        points, validity = [{**point, **step} for step in steps], self.axes.validity
+        args = lambda full: tuple(self.at(arg, full) for arg in node.args)
+        return [Term(args(full), validity(node.over, full)) for full in points]
 
     def _compute(self, node: Apply | Check | Reduce, points: list[dict[Var, int]]) -> list[Value]:
-        tools = self._tools
+        tools = self.tools
         if isinstance(node, Apply):
             index = _short_index(node.args[0]) if node.prim is prims.CAST else None
             if index is not None and node.dtype.is_float:
@@ -148,23 +136,23 @@ class Values:
         return [self.at(node.value, point) for point in points]
 
     def _call(self, node: Call) -> Value:
-        builder, dtype = self._tools.builder, node.addresses[0].dtype
+        builder, dtype = self.tools.builder, node.addresses[0].dtype
         rows = [
-            Pointers(builder).advance(self._buffers[x.buffer], dtype, self.axes.parts(x.index, {}))
+            Pointers(builder).advance(self.given[x.buffer], dtype, self.axes.parts(x.index, {}))
             for x in node.addresses
         ]
-        routine = getattr(Routines(builder.module, self._tools.host, dtype), node.routine)
+        routine = getattr(Routines(self.tools.host, dtype), node.routine)
         return routine(builder, *rows, *(self.at(arg, {}) for arg in node.args))
 
     def _leaf(self, node: Expr, point: Point) -> Value:
         match node:
             case Const() if node.is_denormal:  # LLVM would fold what it can see
                 value = constant(node.value, node.dtype)
-                return self._tools.builder.fetched(value, [value])._replace(known=None)
+                return self.tools.builder.fetched(value, [value])._replace(known=None)
             case Const():
                 return constant(node.value, node.dtype)
             case Argument():
-                return self._arguments[node]
+                return self.given[node]
             case Position(index):
                 return self.axes.index(index, point)
             case IsNegative(index):

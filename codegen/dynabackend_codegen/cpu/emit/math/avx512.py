@@ -17,7 +17,6 @@ from dynabackend_codegen.cpu.emit.builder import (
 from dynabackend_codegen.cpu.emit.math import coefficients as fitted
 from dynabackend_codegen.cpu.emit.math import ranges
 from dynabackend_codegen.cpu.emit.math.portable import EXP2_REACH
-from dynabackend_codegen.cpu.emit.math.registers import by_register
 from dynabackend_codegen.cpu.emit.math.steps import (
     FRACTION_BITS,
     at_least,
@@ -44,11 +43,14 @@ class Intrinsic(Prim):
     def emit(self, builder: Builder, dtype: DType, args: Sequence[Value]) -> Value:
         name = f"llvm.x86.avx512.{self.name}.{'ps' if dtype is F32 else 'pd'}.512"
         full = 512 // dtype.bits
-        call = lambda *registers: builder.call(name, dtype, full, *self.arguments(*registers))
-        return by_register(builder, args, full, call, _padded)
+        padded = lambda own: self.arguments(*(_padded(builder, x, full) for x in own))
+        call = lambda *own: builder.call(name, dtype, full, *padded(own))
+        return builder.by_register(args, full, call)
 
 
 def _padded(builder: Builder, value: Value, lanes: int) -> Value:
+    if value.lanes == lanes:
+        return value
     if value.lanes == 1:
         text = f"insertelement {llvm_type(value.dtype, lanes)} undef, {value}, i32 0"
         return builder.pure(text, value.dtype, lanes, (value,))

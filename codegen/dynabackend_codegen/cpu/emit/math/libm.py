@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from dynabackend_codegen.cpu import sleef
 from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant, llvm_type
-from dynabackend_codegen.cpu.emit.math.registers import by_register
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.ir.dtypes import F32, F64, I64
 from dynabackend_codegen.ir.prims import Prim
@@ -16,29 +15,17 @@ def call_sleef(builder: Builder, prim: Prim, args: Sequence[Value], host: Host) 
     """Call the same function for any number of lanes, so that the bits do not depend on it."""
     dtype = F32 if args[0].dtype is F32 else F64
     name, full = sleef.symbol(prim, dtype, host), host.vector_bits // dtype.bits
-    call = lambda *registers: builder.call(name, dtype, full, *registers)
-    return by_register(builder, args, full, call, _repeated)
-
-
-def _repeated(builder: Builder, value: Value, lanes: int) -> Value:
-    """Pad with copies, since SLEEF looks at every lane to choose its method."""
-    if value.lanes == 1:
-        return builder.splat(value, lanes)
-    return builder.shuffle(value, value, [lane % value.lanes for lane in range(lanes)])
+    # The padding is copies, since SLEEF looks at every lane to choose its method.
+    call = lambda *own: builder.call(name, dtype, full, *(builder.repeated(x, full) for x in own))
+    return builder.by_register(args, full, call)
 
 
 def call_per_lane(builder: Builder, prim: Prim, args: Sequence[Value]) -> Value:
     """Call a function of this module that loops over the lanes, which keeps callers small."""
     dtype, lanes = args[0].dtype, args[0].lanes
-    name = f"{prim.name}.{lanes}x{dtype}"
-    if name not in builder.module.declarations:
-        builder.module.declarations[name] = ""  # it is defined, so it needs no declaration
-        params = [Value(f"%arg{n}", dtype, lanes) for n in range(len(args))]
-        callee = Builder(builder.module)
-        result = _call(callee, prim, params) if lanes == 1 else _loop(callee, prim, params)
-        signature = f"internal {result.type} @{name}({', '.join(map(str, params))}) memory(none)"
-        callee.finish(signature, str(result))
-    return builder.call(name, dtype, lanes, *args)
+    body = lambda callee, *own: (_call if lanes == 1 else _loop)(callee, prim, own)
+    call = builder.outlined(f"{prim}.{lanes}x{dtype}", args[0].type, args, body, "memory(none)")
+    return builder.pure(call, dtype, lanes, args)
 
 
 def _loop(builder: Builder, prim: Prim, args: Sequence[Value]) -> Value:

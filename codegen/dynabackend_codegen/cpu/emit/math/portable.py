@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from dynabackend_codegen.cpu.emit.math import coefficients as fitted
 from dynabackend_codegen.cpu.emit.math import ranges
@@ -292,17 +291,18 @@ def atanh(x: Expr) -> Expr:
     return with_sign_of(x, where(size <= 1, log1p(ratio) * 0.5, math.nan))
 
 
-def inverse_hyperbolic(prim: Prim, x: Expr) -> Expr:
-    """SLEEF squares a float64 operand, so a huge one takes the logarithm of `2x` instead."""
-    result = unless_rare(from_sleef(prim, x), abs(x) > 2.0**500, _HUGE[prim], x)
-    # It also loses the sign of the least denormal.
-    return with_sign_of(x, result) if prim is prims.ASINH else result
+def _log_of_twice(x: Expr) -> Expr:
+    """SLEEF squares the float64 operand of `asinh` and `acosh`, so a huge one takes this way."""
+    return log(x) + math.log(2)
 
 
-_HUGE: dict[Prim, Callable[[Expr], Expr]] = {
-    prims.ASINH: lambda x: log(abs(x)) + math.log(2),
-    prims.ACOSH: lambda x: log(x) + math.log(2),
-}
+def asinh(x: Expr) -> Expr:
+    result = unless_rare(from_sleef(prims.ASINH, x), abs(x) > 2.0**500, _log_of_twice, abs(x))
+    return with_sign_of(x, result)  # SLEEF loses the sign of the least denormal
+
+
+def acosh(x: Expr) -> Expr:
+    return unless_rare(from_sleef(prims.ACOSH, x), abs(x) > 2.0**500, _log_of_twice, x)
 
 
 def hypot(x: Expr, y: Expr) -> Expr:
