@@ -363,7 +363,7 @@ for _rank in (1, 2, 3):
             f"adaptive_max_pool{_rank}d{_label}",
             lambda t, rank=_rank, count=_count: [t.image(rank), [count] * rank],
         )
-gradients("_adaptive_avg_pool2d _adaptive_avg_pool2d:uneven")
+gradients("_adaptive_avg_pool2d _adaptive_avg_pool2d:uneven adaptive_max_pool2d")
 case("max_pool2d:bytes", lambda t: [t.photo, [3, 3], [2, 2]])
 
 

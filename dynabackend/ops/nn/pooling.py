@@ -1,15 +1,28 @@
-"""Pooling over the last two dims, forward and backward."""
+"""Pooling over the last two dims, forward and backward.
+
+A large window is reduced down its columns first, and then along the row that is left. That takes
+fewer terms, and the larger pass reads whole rows of adjacent elements.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
-from dynabackend.ops.build import Formula, define, elementwise, widen
+from dynabackend.ops.build import Formula, converted, define, elementwise, widen
 from dynabackend.ops.movement.joining import zeros
 from dynabackend.ops.movement.scatters import scattered
-from dynabackend.ops.nn.windows import Adaptive, Axis, Reach, Sliding, reduce_window
+from dynabackend.ops.nn.windows import (
+    Adaptive,
+    Axis,
+    Reach,
+    Sliding,
+    is_unrolled,
+    reduce_window,
+    unchanged,
+)
 from dynabackend.ops.operands import clamped, guarded, image_order, image_strides, require_shape
 from dynabackend.ops.promotion import Kind, require, same_dtype
 from dynabackend.ops.registry import aten, lowers
@@ -17,7 +30,7 @@ from dynabackend.shapes.env import SizeEnv, ceil_divide, floor_divide
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.dtypes import I32, I64, DType
 from dynabackend_codegen.ir.expr import TRUE, Expr, const, position, where
-from dynabackend_codegen.ir.index import Index, flatten, unflatten
+from dynabackend_codegen.ir.index import Index, as_index, flatten, unflatten
 from dynabackend_codegen.ir.sizes import Size, exact_quotient, normal
 
 _FAR_APART = 8  # vector lanes do not run along a dim with a stride this long
@@ -56,7 +69,9 @@ def _sliding_axes(
             last -= 1
         if env.less(last, 0):
             raise Unsupported("the window is larger than the input")
-        axes.append(Sliding(size, normal(last + 1), kernel, step, pad, gap, counts_padding))
+        axes.append(
+            Sliding(size, normal(last + 1), kernel, step, pad, gap, counts_padding, ceil_mode)
+        )
     return axes
 
 
@@ -73,7 +88,14 @@ def _members(axes: Sequence[Axis], at: Sequence[Index]) -> list[Reach]:
     return [axis.members(window) for axis, window in zip(axes, at[-2:], strict=True)]
 
 
-def _candidates(x: Tensor, axes: Sequence[Sliding], at: Sequence[Index]) -> list[Reach]:
+def _passes(axes: Sequence[Axis]) -> list[Sequence[Axis]]:
+    (down, across), reaches = axes, _members(axes, [as_index(0)] * 2)
+    if is_unrolled(reaches) or any(reach.count == 1 for reach in reaches):
+        return [axes]
+    return [(down, unchanged(across.size)), (unchanged(down.windows), across)]
+
+
+def _candidates(x: Tensor, axes: Sequence[Axis], at: Sequence[Index]) -> list[Reach]:
     """Return the members of a window for a maximum, to which a repeated member is harmless.
 
     Padding reads the edge instead of being masked, except along a dim that may be vectorised.
@@ -84,7 +106,7 @@ def _candidates(x: Tensor, axes: Sequence[Sliding], at: Sequence[Index]) -> list
 
     return [
         repeating(reach, axis.size)
-        if axis.dilation == 1 and x.env.estimate(stride) >= _FAR_APART
+        if isinstance(axis, Sliding) and axis.dilation == 1 and x.env.estimate(stride) >= _FAR_APART
         else reach
         for reach, axis, stride in zip(_members(axes, at), axes, x.strides[-2:], strict=True)
     ]
@@ -105,29 +127,38 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
     require(Kind.NUMERIC if x.device.type == "cpu" else Kind.FLOAT, x.dtype)
-    axes = _sliding_axes(x, kernel_size, stride, padding, dilation, ceil_mode)
+    return _maxima(x, _sliding_axes(x, kernel_size, stride, padding, dilation, ceil_mode))
+
+
+def _maxima(x: Tensor, axes: Sequence[Axis]) -> tuple[Tensor, Tensor]:
     plane, width = x.shape[-2:], _place_dtype(x)
 
-    def largest(at: list[Index]) -> Expr:
-        def term(member: list[Index], mask: Expr) -> Expr:
-            return widen(x.at([*at[:-2], *member], mask))
+    def pooled(x: Tensor, keys: Tensor | None, axes: Sequence[Axis]) -> tuple[Tensor, Tensor]:
+        def largest(at: list[Index]) -> Expr:
+            term = lambda member, mask: widen(x.at([*at[:-2], *member], mask))
+            return reduce_window(reducers.MAX, _candidates(x, axes, at), term).to(x.element)
 
-        return reduce_window(reducers.MAX, _candidates(x, axes, at), term).to(x.element)
+        values = _pooled(x, axes, largest)
 
-    values = _pooled(x, axes, largest)
+        def best_key(at: list[Index]) -> Expr:
+            # The last NaN wins, and else the first maximum: the largest of `place` and `~place`.
+            def key(member: list[Index], mask: Expr) -> Expr:
+                value = widen(x.at([*at[:-2], *member], mask))
+                place = position(flatten(member, plane)).to(width)
+                first, last = [keys.at([*at[:-2], *member], mask)] * 2 if keys else (~place, place)
+                found = where(value.eq(widen(values.at(at))), first, width.lowest)
+                return where(value.ne(value), last, found)
 
-    def place_of_largest(at: list[Index]) -> Expr:
-        # The last NaN wins, and else the first maximum: the largest of `place` and `~place`.
-        def rank(member: list[Index], mask: Expr) -> Expr:
-            value = widen(x.at([*at[:-2], *member], mask))
-            place = position(flatten(member, plane)).to(width)
-            key = where(value.eq(widen(values.at(at))), ~place, width.lowest)
-            return where(value.ne(value), place, key)
+            return reduce_window(reducers.MAX, _candidates(x, axes, at), key)
 
-        best = reduce_window(reducers.MAX, _candidates(x, axes, at), rank)
-        return where(best < 0, ~best, best).to(I64)
+        return values, _pooled(x, axes, best_key)
 
-    return values, _pooled(x, axes, place_of_largest)
+    first, *others = _passes(axes)
+    values, keys = pooled(x, None, first)
+    for each in others:
+        values, keys = pooled(values, keys, each)
+    place = lambda at: where(keys.at(at) < 0, ~keys.at(at), keys.at(at)).to(I64)
+    return values, _pooled(x, axes, place)
 
 
 @lowers(aten.max_pool2d_with_indices_backward)
@@ -141,8 +172,16 @@ def max_pool_backward(
     ceil_mode: bool,
     indices: Tensor,
 ) -> Tensor:
-    require(Kind.FLOAT, same_dtype(grad, x))
     axes = _sliding_axes(x, kernel_size, stride, padding, dilation, ceil_mode)
+    # Where few windows overlap, each element asks them, which fuses and needs no zeros first.
+    asks = all(axis.dilation == 1 and axis.kernel <= 2 * axis.stride for axis in axes)
+    return _at_maxima(grad, x, indices, axes, asks)
+
+
+def _at_maxima(
+    grad: Tensor, x: Tensor, indices: Tensor, axes: Sequence[Axis], asks: bool
+) -> Tensor:
+    require(Kind.FLOAT, same_dtype(grad, x))
     shape = _pooled_shape(x, axes)
     require_shape(grad, shape)
     require_shape(indices, shape)
@@ -161,8 +200,7 @@ def max_pool_backward(
         reaches = [axis.windows_around(i) for axis, i in zip(axes, at[-2:], strict=True)]
         return reduce_window(reducers.SUM, reaches, term).to(x.element)
 
-    # Where few windows overlap, each element asks them, which fuses and needs no zeros first.
-    if all(axis.dilation == 1 and axis.kernel <= 2 * axis.stride for axis in axes):
+    if asks:
         return define(x.env, x.device, x.shape, collected, strides)
 
     def update(at: list[Index]) -> tuple[list[Index], Expr]:
@@ -190,33 +228,33 @@ def _divisors(x: Tensor, axes: Sequence[Axis], override: Size | None) -> Tensor:
 
 
 def _averaged(x: Tensor, axes: Sequence[Axis], override: Size | None = None) -> Tensor:
-    divisors = _divisors(x, axes, override)
+    def summed(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+        def total(at: list[Index]) -> Expr:
+            term = lambda member, mask: widen(x.at([*at[:-2], *member], mask))
+            return reduce_window(reducers.SUM, _members(axes, at), term)
 
-    def formula(at: list[Index]) -> Expr:
-        def term(member: list[Index], mask: Expr) -> Expr:
-            return widen(x.at([*at[:-2], *member], mask))
+        return _pooled(x, axes, total)
 
-        return (reduce_window(reducers.SUM, _members(axes, at), term) / divisors.at(at[-2:])).to(
-            x.element
-        )
-
-    return _pooled(x, axes, formula)
+    divisors, sums = _divisors(x, axes, override), reduce(summed, _passes(axes), x)
+    return _pooled(x, axes, lambda at: (sums.at(at) / divisors.at(at[-2:])).to(x.element))
 
 
 def _spread(grad: Tensor, x: Tensor, axes: Sequence[Axis], override: Size | None = None) -> Tensor:
     """Build an average pool's gradient, in which each element sums its windows' shares."""
     same_dtype(grad, x)
     require_shape(grad, _pooled_shape(x, axes))
-    shares = elementwise(lambda g, n: widen(g) / n, grad, _divisors(x, axes, override))
 
-    def formula(at: list[Index]) -> Expr:
-        reaches = [axis.windows_around(i) for axis, i in zip(axes, at[-2:], strict=True)]
-        total = reduce_window(
-            reducers.SUM, reaches, lambda window, mask: shares.at([*at[:-2], *window], mask)
-        )
-        return total.to(x.element)
+    def spread(shares: Tensor, axes: Sequence[Axis]) -> Tensor:
+        def total(at: list[Index]) -> Expr:
+            reaches = [axis.windows_around(i) for axis, i in zip(axes, at[-2:], strict=True)]
+            term = lambda window, mask: shares.at([*at[:-2], *window], mask)
+            return reduce_window(reducers.SUM, reaches, term)
 
-    return define(x.env, x.device, x.shape, formula, image_strides(x, x.shape))
+        shape = [*x.shape[:-2], *(axis.size for axis in axes)]
+        return define(x.env, x.device, shape, total, image_strides(x, shape))
+
+    shares: Tensor = elementwise(lambda g, n: widen(g) / n, grad, _divisors(x, axes, override))
+    return converted(reduce(spread, reversed(_passes(axes)), shares), x.dtype)
 
 
 @lowers(aten.avg_pool2d)
@@ -251,8 +289,9 @@ def avg_pool_backward(
 def _adaptive_axis(env: SizeEnv, size: Size, windows: Size) -> Axis:
     if not env.at_most(1, windows):
         raise Unsupported("the result is empty")
-    kernel = exact_quotient(size, windows)
-    return Adaptive(size, windows) if kernel is None else Sliding(size, windows, kernel, kernel)
+    if (kernel := exact_quotient(size, windows)) is None:
+        return Adaptive(size, windows, env.at_most(windows, size))
+    return Sliding(size, windows, kernel, kernel)
 
 
 def _adaptive_axes(x: Tensor, output_size: Sequence[Size]) -> list[Axis]:
@@ -269,3 +308,14 @@ def adaptive_avg_pool(x: Tensor, output_size: Sequence[Size]) -> Tensor:
 @lowers(aten._adaptive_avg_pool2d_backward)
 def adaptive_avg_pool_backward(grad: Tensor, x: Tensor) -> Tensor:
     return _spread(grad, x, _adaptive_axes(x, grad.shape[-2:]))
+
+
+@lowers(aten.adaptive_max_pool2d)
+def adaptive_max_pool(x: Tensor, output_size: Sequence[Size]) -> tuple[Tensor, Tensor]:
+    require(Kind.FLOAT, x.dtype)
+    return _maxima(x, _adaptive_axes(x, output_size))
+
+
+@lowers(aten.adaptive_max_pool2d_backward)
+def adaptive_max_pool_backward(grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
+    return _at_maxima(grad, x, indices, _adaptive_axes(x, grad.shape[-2:]), asks=False)

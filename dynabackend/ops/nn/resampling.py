@@ -8,14 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
-from dynabackend.ops.build import define, widen
+from dynabackend.ops.build import converted, define, widen
+from dynabackend.ops.movement.views import replaced
 from dynabackend.ops.nn.windows import Sliding, reduce_window
 from dynabackend.ops.operands import image_strides, require_shape
 from dynabackend.ops.promotion import Kind, require
@@ -167,16 +168,19 @@ def linear(x: Tensor, output_size: Sequence[Size], align_corners: bool, *scales:
     axes = _axes(x, x.shape, output_size, scales)
     if all(axis.is_unchanged for axis in axes):
         raise Unsupported("no size changes")
-    taps = [_linear_taps(axis, dtype, align_corners) for axis in axes]
 
-    def blend(done: list[Index], at: list[Index]) -> Expr:
-        if len(done) == x.ndim:
-            return widen(x.at(done))
-        (a, weight), *others = taps[len(done) - 2](at[len(done)])
-        add = lambda total, tap: apply(prims.FMA, blend([*done, tap[0]], at), tap[1], total)
-        return reduce(add, others, blend([*done, a], at) * weight)
+    def blended(source: Tensor, dim: int, taps: Taps) -> Tensor:
+        def formula(at: list[Index]) -> Expr:
+            (a, u), (b, v) = ((widen(source.at(replaced(at, dim, i))), w) for i, w in taps(at[dim]))
+            return apply(prims.FMA, b, v, a * u)
 
-    return _resized(x, output_size, lambda at: blend(at[:2], at).to(x.element))
+        return _resized(x, replaced(source.shape, dim, output_size[dim - 2])[2:], formula)
+
+    # One dim at a time, as eager nests them. Only the pass along the rows then has to gather.
+    result = x
+    for dim in reversed(range(2, x.ndim)):
+        result = blended(result, dim, _linear_taps(axes[dim - 2], dtype, align_corners))
+    return converted(result, x.dtype)
 
 
 def _by_sizes(op: Any, x: torch.Tensor, output_size: Any, *options: Any) -> torch.Tensor:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
-from typing import Protocol
 
 from dynabackend.ops.build import indices_of, variables
 from dynabackend.ops.operands import between
@@ -30,16 +29,6 @@ class Reach:
     element: Callable[[Index], tuple[Index, Expr]]
 
 
-class Axis(Protocol):
-    """Describes how the windows along one dim cover the input."""
-
-    @property
-    def windows(self) -> Size: ...
-    def members(self, window: Index) -> Reach: ...
-    def windows_around(self, member: Index) -> Reach: ...
-    def divisor(self, window: Index) -> Expr: ...
-
-
 @dataclass(frozen=True)
 class Sliding:
     size: Size
@@ -49,11 +38,15 @@ class Sliding:
     padding: Size = 0
     dilation: Size = 1
     counts_padding: bool = True
+    ceil_mode: bool = False  # the last window may run past the padding
 
     def members(self, window: Index) -> Reach:
         def element(step: Index) -> tuple[Index, Expr]:
             member = window * self.stride - self.padding + step * self.dilation
-            return member, between(member, 0, self.size)
+            # Bounds cannot show that the last window fits, since its place is a quotient.
+            fits = less(step * self.dilation, (self.kernel - 1) * self.dilation + 1 - self.padding)
+            is_inside = fits is TRUE and not self.ceil_mode
+            return member, less(-1, member) if is_inside else between(member, 0, self.size)
 
         return Reach(self.kernel, element)
 
@@ -80,8 +73,8 @@ class Sliding:
         margin = self.padding if self.counts_padding else 0
         start = window * self.stride - self.padding
         low, high = as_index(-margin), as_index(self.size + margin)
-        end = start + self.kernel
-        if less(start, low) is FALSE and less(high, end) is FALSE:
+        end, fits = start + self.kernel, margin == self.padding and not self.ceil_mode
+        if less(start, low) is FALSE and (less(high, end) is FALSE or fits):
             return position(self.kernel)
         first = apply(prims.MAX, position(start), position(low))
         return apply(prims.MIN, position(end), position(high)) - first
@@ -93,25 +86,38 @@ class Adaptive:
 
     size: Size
     windows: Size
+    shrinks: bool  # there are no more windows than elements, which each lie in two at most
 
     @staticmethod
     def _span(part: Index, parts: Size, size: Size) -> tuple[Index, Index]:
         return part * size // parts, (part * size + size + parts - 1) // parts
 
-    def _overlapping(self, part: Index, parts: Size, size: Size) -> Reach:
+    def _overlapping(self, part: Index, parts: Size, size: Size, most: Size = None) -> Reach:
         start, end = self._span(part, parts, size)
-        longest = normal(ceil_divide(size, parts) + 1)
+        longest = most or normal(ceil_divide(size, parts) + 1)
         return Reach(longest, lambda step: (start + step, less(start + step, end)))
 
     def members(self, window: Index) -> Reach:
         return self._overlapping(window, self.windows, self.size)
 
     def windows_around(self, member: Index) -> Reach:
-        return self._overlapping(member, self.size, self.windows)
+        return self._overlapping(member, self.size, self.windows, 2 if self.shrinks else None)
 
     def divisor(self, window: Index) -> Expr:
         start, end = self._span(window, self.windows, self.size)
         return position(end - start)
+
+
+Axis = Sliding | Adaptive
+
+
+def unchanged(size: Size) -> Sliding:
+    return Sliding(size, size, 1, 1)
+
+
+def is_unrolled(reaches: Sequence[Reach]) -> bool:
+    counts = [reach.count for reach in reaches]
+    return all(map(is_static, counts)) and 0 < math.prod(counts) <= LARGEST_UNROLLED_WINDOW
 
 
 def reduce_window(
@@ -126,7 +132,7 @@ def reduce_window(
         return where(mask, value, identity(reducer, value.dtype))
 
     counts = [reach.count for reach in reaches]
-    if all(map(is_static, counts)) and 0 < math.prod(counts) <= LARGEST_UNROLLED_WINDOW:
+    if is_unrolled(reaches):
         terms = (masked([as_index(n) for n in steps]) for steps in product(*map(range, counts)))
         if reducer is reducers.SUM:
             return reduce(operator.add, terms) + 0  # eager starts from 0, and so never gives -0

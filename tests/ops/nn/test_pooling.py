@@ -36,6 +36,7 @@ def test_the_last_nan_wins_and_else_the_first_maximum(kernel):
     x = torch.randint(2, (3, 6, 7)).float()
     x[0], x[1, 2, 2], x[1, 3, 1] = -math.inf, math.nan, math.nan
     assert_like_eager(aten.max_pool2d_with_indices.default, x, [kernel], [1], [1])
+    assert_like_eager(aten.adaptive_max_pool2d.default, x, [kernel - 1, 2])
 
 
 @pytest.mark.parametrize("ceil_mode", [False, True])
@@ -52,6 +53,19 @@ def test_adaptive_windows(size):
     x = torch.randn(2, 6, 8)
     pooled = assert_like_eager(aten._adaptive_avg_pool2d.default, x, size)
     assert_like_eager(aten._adaptive_avg_pool2d_backward.default, torch.randn_like(pooled), x)
+    indices = aten.adaptive_max_pool2d(x, size)[1]
+    assert_like_eager(aten.adaptive_max_pool2d.default, x, size)
+    assert_like_eager(aten.adaptive_max_pool2d_backward.default, pooled, x, indices)
+
+
+def test_large_windows_for_every_size():
+    def fn(x):
+        sliding = F.max_pool2d(x, 5, 2, 2, return_indices=True), F.avg_pool2d(x, 5, 3, 1)
+        return sliding, F.adaptive_avg_pool2d(x, (3, 5)), F.adaptive_max_pool2d(x, (4, 2))
+
+    compiled = check(fn, torch.randn(2, 3, 11, 37, requires_grad=True), dynamic=True)
+    for height, width in (9, 20), (6, 3):  # the last has more windows than elements
+        compare(compiled, fn, torch.randn(2, 3, height, width, requires_grad=True))
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
