@@ -64,3 +64,10 @@ def test_a_sum_over_pdist_trains_in_linear_memory(dynamic):
     x = torch.randn(900, 3, dtype=torch.float64, requires_grad=True)
     compiled = check(lambda x: (-torch.pdist(x)).exp().sum(), x, dynamic=dynamic, memory_budget=0)
     assert max(t.estimated_numel for k in compiled.launches for t in k.tensors) < 10_000
+
+
+def test_near_points_in_half_precision_are_told_apart():
+    x = torch.randn(40, 24).bfloat16()
+    y = torch.cat([x, x + 0.125])
+    ours = compile_strict(lambda x, y: torch.cdist(x, y))(x, y)
+    assert torch.allclose(ours.double(), torch.cdist(x.double(), y.double()), 2**-8, 2**-7)
