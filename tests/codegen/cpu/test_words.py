@@ -148,7 +148,14 @@ def test_convolutions_and_frozen_weights(freeze):
     layers = nn.Conv2d(3, 64, 5), nn.ReLU(), nn.Conv2d(64, 64, 3, padding=1), nn.Flatten(2)
     model = nn.Sequential(*layers, nn.Linear(90, 128)).bfloat16().requires_grad_(False)
     compiled = check(model, halves(2, 3, 13, 14), rtol=0.02, atol=0.01, freeze=freeze)
-    assert len(word_dots(compiled)) == 2
+    assert len(word_dots(compiled)) == 3
+
+
+def test_a_weights_gradient_fills_its_last_words_at_any_size():
+    fn = lambda x, grad: torch.nn.grad.conv2d_weight(x, (24, 16, 3, 3), grad, padding=1)
+    compiled = checked(fn, halves(3, 16, 7, 9), halves(3, 24, 7, 9), dynamic=True)
+    assert_accurate(compiled, fn, halves(4, 16, 6, 10), halves(4, 24, 6, 10), ulps=0.5)
+    assert word_dots(compiled)
 
 
 @pytest.mark.parametrize(

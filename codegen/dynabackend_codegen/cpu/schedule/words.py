@@ -124,14 +124,17 @@ class _Grouping:
     var: Var
     word: Var
     count: int
+    end: Index | None = None  # if it is given, the last word is filled up with zeros from there
     is_adjacent: bool = True  # or else they lie in equal stretches of its range, one in each
 
     @staticmethod
-    def of(var: Var, count: int) -> _Grouping:
-        if var.limit:  # its last word is filled up with zeros
-            limit = (var.limit + (count - 1)) // count
-            return _Grouping(var, Var(block_count(var.extent, count), f"{var}w", limit), count)
-        words = exact_quotient(var.extent, count) or block_count(var.extent - count + 1, count)
+    def of(var: Var, count: int, fills: bool) -> _Grouping:
+        words = exact_quotient(var.extent, count)
+        if var.limit or (fills and not words):
+            limit = var.limit and (var.limit + (count - 1)) // count
+            word = Var(block_count(var.extent, count), f"{var}w", limit)
+            return _Grouping(var, word, count, var.limit or as_index(var.extent))
+        words = words or block_count(var.extent - count + 1, count)
         return _Grouping(var, Var(words, f"{var}w"), count)
 
     def at(self, value: Expr, place: Index, mask: Expr = TRUE) -> Expr:
@@ -146,15 +149,14 @@ class _Grouping:
     def terms(self, value: Expr) -> list[Expr]:
         step, gap = (self.count, 1) if self.is_adjacent else (1, self.word.extent)
         places = [self.word.index * step + n * gap for n in range(self.count)]
-        limit = self.var.limit
-        masks = [less(x, limit) if limit and x is not places[0] else TRUE for x in places]
+        masks = [less(x, self.end) if self.end and x is not places[0] else TRUE for x in places]
         return [where(on, self.at(value, x, on), 0) for x, on in zip(places, masks, strict=True)]
 
     @property
     def rest(self) -> list[tuple[Index, Expr]]:
         """The steps that may be left after the last word, each with whether it is."""
         left = normal(self.var.extent - self.word.extent * self.count)
-        count = 0 if self.var.limit else left if is_static(left) else self.count - 1
+        count = 0 if self.end else left if is_static(left) else self.count - 1
         places = (as_index(self.word.extent * self.count + n) for n in range(count))
         return [(place, less(place, self.var.extent)) for place in places]
 
@@ -181,7 +183,9 @@ class _Regrouper:
         self.shared: dict[Var, _Grouping] = {}
         for node in filter(self._is_narrow, filter(dots.is_dot, stage.nest.nodes)):
             if node.dtype is F32 and self._can_share(node, node.over[0]):
-                self.shared[node.over[0]] = self.groupings(node.over[0], terms_in_a_word(BF16))
+                self.shared[node.over[0]] = self.groupings(
+                    node.over[0], terms_in_a_word(BF16), False
+                )
 
     def _is_narrow(self, node: Reduce) -> bool:
         return (
@@ -232,8 +236,9 @@ class _Regrouper:
         if any(_nested(node, var) or (skipping and var is skipping.var) for var in node.over):
             return None
         long = (var for var in node.over if not is_static(var.extent) or var.extent >= count)
-        found = [self.groupings(var, count) for var in long]
-        found = [each for each in found if len(node.over) == 1 or not each.rest]
+        # Among several loops, the steps that one of them leaves would need loops of their own.
+        found = [self.groupings(var, count, len(node.over) > 1) for var in long]
+        found = [each for each in found if not each.end] or found
         found += [replace(each, is_adjacent=False) for each in found if not each.var.limit]
         found.sort(key=lambda each: sum(self._cost(self._word(x, each)) for x in node.args))
         # For a few rows, it does not pay to interleave the terms of the other factor.
