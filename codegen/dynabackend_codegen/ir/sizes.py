@@ -41,22 +41,22 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 class BlockCount(sympy.Function):
-    """The number of blocks of a constant size that cover a size."""
+    """The number of blocks of a positive size that cover a size."""
 
     is_integer = is_nonnegative = True
 
     @classmethod
-    def eval(cls, size: sympy.Expr, block: sympy.Integer) -> sympy.Integer | None:
-        return (size + block - 1) // block if size.is_Integer else None
+    def eval(cls, size: sympy.Expr, block: sympy.Expr) -> sympy.Integer | None:
+        return (size + block - 1) // block if size.is_Integer and block.is_Integer else None
 
     def _sympystr(self, _: Any) -> str:
         """Print as Python, as every other size does."""
         size, block = self.args
-        return f"(({size + block - 1}) // {block})"
+        return f"(({size + block - 1}) // {block if block.is_Atom else f'({block})'})"
 
 
-def block_count(size: Size, block: int) -> Size:
-    return -(-size // block) if type(size) is int else BlockCount(size, block)
+def block_count(size: Size, block: Size) -> Size:
+    return -(-size // block) if type(size) is type(block) is int else BlockCount(size, block)
 
 
 def atoms(size: Size) -> list[sympy.Expr]:

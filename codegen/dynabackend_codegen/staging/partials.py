@@ -76,7 +76,7 @@ def _state_of(node: Reduce) -> list[Reduce]:
     return [node.picking(node.flat.result_count + n) for n in range(len(node.initial))]
 
 
-def in_blocks(var: Var, block: int) -> tuple[Var, Var]:
+def in_blocks(var: Var, block: Size) -> tuple[Var, Var]:
     """Return a variable that counts the blocks of `var`, and one that runs within a block."""
     is_even = is_static(var.extent) and not var.extent % block
     limit: Size = var.limit or (None if is_even else var.extent)

@@ -137,3 +137,12 @@ def test_random_blocks_tiles_and_layouts(seed):
     draw = random.Random(seed)
     program, operands = random_product(draw)
     assert harness.check(program, [operands], decisions=seed, dynamic=seed % 4 == 3).kernels
+
+
+def test_blocks_of_a_symbolic_extent_are_even_at_any_size():
+    fn = lambda x, w: x.T @ w
+    compiled = compile_strict(fn, dynamic=True)
+    for rows, columns in (400, 270), (259, 301), (513, 257):
+        assert_accurate(compiled, fn, randn(300, rows), randn(300, columns))
+    blocked = [var for var in stages_of(compiled)[0].nest.stores[0].over if var.limit]
+    assert blocked and not any(isinstance(var.extent, int) for var in blocked)

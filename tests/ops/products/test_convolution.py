@@ -19,6 +19,7 @@ CASES = [
     (20, 9, (1, 1), {"stride": 2}),
     (6, 10, (3, 2), {"stride": (1, 3), "padding": (2, 0), "dilation": (2, 1), "groups": 2}),
     (18, 18, (3, 3), {"padding": 1, "groups": 18}),
+    (80, 80, (3, 3), {"padding": 1, "groups": 20}),
     (1, 5, (4, 4), {"stride": 4}),
 ]
 

@@ -215,8 +215,10 @@ class _Mapper:
     def _is_gathered(self, node: Load) -> bool:
         """Return whether no step takes several adjacent elements, which it could transpose."""
         along = contiguous_variable(node.index)
+        is_narrow = along and self.sizes.extent(along) < SHORT_EXTENT  # as a group of channels is
         return any(along in store.colliding for store in self.nest.stores) or any(
-            along in total.over[:-1] and self.sizes.points(total.free - node.free) <= _FEW_REUSES
+            (along in total.over[:-1] or (is_narrow and total.over[1:]))
+            and self.sizes.points(total.free - node.free) <= _FEW_REUSES
             for total in self.reductions
             if is_dot(total) and node.free.issuperset(total.over)
         )

@@ -23,7 +23,7 @@ from dynabackend_codegen.ir.dots import WORD_DOTS, is_dot
 from dynabackend_codegen.ir.expr import Apply, Check, Expr, Load, Reduce, load
 from dynabackend_codegen.ir.index import Index, Var, unflatten
 from dynabackend_codegen.ir.kernel import Nest, Store
-from dynabackend_codegen.ir.sizes import is_nonnegative, is_static, product
+from dynabackend_codegen.ir.sizes import Size, block_count, is_nonnegative, is_static, product
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 from dynabackend_codegen.staging.partials import in_blocks
 from dynabackend_codegen.staging.scratch import Scratch
@@ -35,6 +35,7 @@ _ROWS_FOR_A_PANEL = 384  # beside so many rows, packing a panel again costs litt
 _SHARED_CACHE_BYTES = 4 << 20
 _FAR_BYTES = 1024  # terms this far apart fall into few sets of a cache, and onto many pages
 _TILE_ROWS = 6
+_NARROWEST_GROUP = 3  # so many channels of a grouped convolution repay packing its weights
 _RUN = 16
 _WIDE_PANEL = 64  # beside so many columns, converting a row again costs next to nothing
 _PANELS_FOR_A_COPY = 8
@@ -91,7 +92,9 @@ def block_product(nest: Nest, setting: Setting) -> Stage | None:
         return None
     own = [sizes.points(total.free - factor.free) for factor in total.args]
     is_depthwise = min(own) == 1 and any(_slides(factor, total) for factor in total.args)
-    if min(own) < SHORT_EXTENT and not (is_depthwise and max(own) >= SHORT_EXTENT):
+    is_grouped = total.over[1:] and total.free & total.args[0].free & total.args[1].free
+    fewest = _NARROWEST_GROUP if is_grouped else SHORT_EXTENT
+    if min(own) < fewest and not (is_depthwise and max(own) >= SHORT_EXTENT):
         return None
     lane = choose_product_lane(nest, setting)
     if lane not in total.free or lane is None or not _Product.of(nest, lane).rows:
@@ -208,6 +211,7 @@ class _Blocker:
         itemsize = found.total.dtype.itemsize
         self.room = setting.host.l2_bytes // 2 // itemsize  # in elements, as other sizes here are
         self.width = setting.machine.panel_bytes // itemsize
+        self.tiles = {found.rows[-1]: _TILE_ROWS, found.lane: self.width}
         self.run_length = self._run_length()
         self.packs_rows = packs_rows(found.row, found.total, found.lane, setting)
         self.packs_rows &= not self.run_length
@@ -304,7 +308,7 @@ class _Blocker:
         for var, preferred in blocks.items():
             if block := choices.take(f"block.{var}", preferred, functools.partial(_legal, var)):
                 before = stage.blocks
-                stage, inner[var] = split_loop(stage, var, block)
+                stage, inner[var] = split_loop(stage, var, self._evened(var, block))
                 (outer[var],) = stage.blocks - before
         parallel = [*found.batch, *(outer[var] for var in outer if var is not term)]
         if not outer and not (self.packs_rows and most_columns):
@@ -323,6 +327,15 @@ class _Blocker:
                 nest = nest.rewritten(Rewriter({terms: runs.index * self.run_length + run.index}))
             stage = replace(stage, run=run)
         return replace(stage, nest=nest, product_lane=inner[found.lane], defers_epilogue=defers)
+
+    def _evened(self, var: Var, block: int) -> Size:
+        """Return a block of at most this size, of which any extent makes equal shares for cores."""
+        extent, tile = var.extent, self.tiles.get(var, 1)
+        is_plain = is_nonnegative(extent - 1) and not (var.limit or block % tile)
+        if is_static(extent) or var in self.found.total.over or not is_plain:
+            return block
+        count = math.gcd(block_count(self.sizes.extent(var), block), self.setting.host.cores)
+        return tile * block_count(extent, tile * count * block_count(extent, count * block))
 
     def _epilogue_cost(self) -> float:
         """A long epilogue is slow while a tile's sums hold the registers, so it gets a loop."""
@@ -363,8 +376,7 @@ class _Blocker:
             if not math.prod(counts.values()) * self._batch_size % cores:
                 break
             counts[row if self.rows / counts[row] > self.columns / counts[column] else column] += 1
-        tiles = {found.rows[-1]: _TILE_ROWS, found.lane: self.width}
-        blocks = {v: _round_up(-(-extent(v) // n), tiles.get(v, 1)) for v, n in counts.items()}
+        blocks = {v: _round_up(-(-extent(v) // n), self.tiles.get(v, 1)) for v, n in counts.items()}
         return {var: block if block < extent(var) else 0 for var, block in blocks.items()}
 
 

@@ -10,7 +10,7 @@ from dynabackend_codegen.ir.dots import is_dot
 from dynabackend_codegen.ir.expr import Expr, Load, Reduce, Scan
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Nest
-from dynabackend_codegen.ir.sizes import is_static
+from dynabackend_codegen.ir.sizes import Size, is_static
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 from dynabackend_codegen.staging.partials import in_blocks, merged_from_parts
 
@@ -86,7 +86,7 @@ def splittable(stage: Stage) -> list[Var]:
     return [var for var in nest.variables if var not in taken]
 
 
-def split_loop(stage: Stage, var: Var, block: int) -> tuple[Stage, Var]:
+def split_loop(stage: Stage, var: Var, block: Size) -> tuple[Stage, Var]:
     """Return the stage with `var` in blocks, and the variable that runs within a block."""
     outer, inner = in_blocks(var, block)
     is_reduced = False
