@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -34,10 +35,7 @@ def is_static(size: Size) -> bool:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result = 1
-    for size in sizes:
-        result *= size
-    return normal(result)
+    return normal(math.prod(sizes))
 
 
 class BlockCount(sympy.Function):

@@ -23,11 +23,9 @@ def merged_from_parts(
 
     `partial` takes the reduction that gives one value of the state, and returns it for one part.
     """
-    reducer = node.reducer
+    reducer, before = node.reducer, node.reducer.state_before
     if reducer.merges_its_results:
-        earlier = (
-            Reduce(x, node.over, node.args[:1], node.fixed_order) for x in reducer.state_before
-        )
+        earlier = (Reduce(x, node.over, node.args[:1], node.fixed_order) for x in before)
         state, merger = [*earlier, node], reducer.merged_by or reducer
     else:
         state, merger = _state_of(node), merging(reducer, tuple(arg.dtype for arg in node.args))

@@ -21,7 +21,7 @@ from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, Stage
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dots import WORD_DOTS, is_dot
 from dynabackend_codegen.ir.expr import Apply, Check, Expr, Load, Reduce, load
-from dynabackend_codegen.ir.index import Index, Var, unflatten
+from dynabackend_codegen.ir.index import Var, unflatten
 from dynabackend_codegen.ir.kernel import Nest, Store
 from dynabackend_codegen.ir.sizes import Size, block_count, is_nonnegative, is_static, product
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
@@ -54,7 +54,7 @@ class _Product:
 
     @staticmethod
     def of(nest: Nest, lane: Var) -> _Product:
-        (total,) = (node for node in nest.nodes if isinstance(node, Reduce))
+        (total,) = nest.reductions
         panel, row = sorted(total.args, key=lambda x: (lane not in x.free, len(x.free)))
         return _Product(nest, total, lane, panel, row)
 
@@ -79,7 +79,7 @@ class _Product:
 
 def block_product(nest: Nest, setting: Setting) -> Stage | None:
     """Return the stage of a nest that is one product with an epilogue, or else None."""
-    sizes, reductions = setting.sizes, [node for node in nest.nodes if isinstance(node, Reduce)]
+    sizes, reductions = setting.sizes, nest.reductions
     total = reductions[0] if len(reductions) == 1 else None
     if (
         total is None
@@ -181,10 +181,7 @@ def _with_flat_rows(found: _Product, setting: Setting) -> _Product:
         return found
 
     def cost(nest: Nest) -> float:
-        indices: list[Index] = [node.index for node in nest.nodes if isinstance(node, Load)]
-        return sum(
-            access_cost(index, lane) for index in [*indices, *(s.index for s in nest.stores)]
-        )
+        return sum(access_cost(index, lane) for _, index in nest.accesses)
 
     for joined in (rows[first:] for first in range(len(rows) - 1)):
         extents = [var.extent for var in joined]
@@ -248,13 +245,8 @@ class _Blocker:
         return max(self.sizes.points(self.found.batch), 1)
 
     def run(self) -> Stage:
-        found, rows, columns, terms, room = (
-            self.found,
-            self.rows,
-            self.columns,
-            self.terms,
-            self.room,
-        )
+        found, room = self.found, self.room
+        rows, columns, terms = self.rows, self.columns, self.terms
         is_converted = not (isinstance(found.row, Load) or self.run_length)
         is_depthwise = found.lane in found.row.free
         fits = terms * columns <= room

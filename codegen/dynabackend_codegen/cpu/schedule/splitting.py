@@ -7,7 +7,7 @@ from dataclasses import replace
 from dynabackend_codegen.cpu.schedule.setting import Setting
 from dynabackend_codegen.cpu.schedule.stage import MANY_TASKS, Stage
 from dynabackend_codegen.ir.dots import is_dot
-from dynabackend_codegen.ir.expr import Expr, Load, Reduce, Scan
+from dynabackend_codegen.ir.expr import Expr, Load, Reduce
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Nest
 from dynabackend_codegen.ir.sizes import Size, is_static
@@ -24,7 +24,7 @@ def with_column_tasks(stage: Stage, setting: Setting) -> Stage:
     if stage.outer_axis is None or sizes.points(nest.parallel) >= MANY_TASKS:
         return stage
     results = [set(store.over) for store in nest.stores]
-    results += [set(node.free) for node in nest.nodes if isinstance(node, Reduce)]
+    results += [set(node.free) for node in nest.reductions]
     for var in splittable(stage):
         is_column = var not in nest.parallel and all(var in loops for loops in results)
         if is_column and sizes.extent(var) >= 2 * COLUMN_BLOCK:
@@ -71,16 +71,10 @@ def with_splits(stage: Stage, setting: Setting) -> Stage:
 def splittable(stage: Stage) -> list[Var]:
     """Return the variables whose steps may be regrouped."""
     nest = stage.nest
-    if (
-        stage.skipping
-        or stage.product_lane
-        or any(s.colliding for s in nest.stores)
-        or any(isinstance(n, Scan) for n in nest.nodes)
-    ):
+    if stage.skipping or stage.product_lane or nest.is_ordered:
         return []
-    reductions = (node for node in nest.nodes if isinstance(node, Reduce))
     # A reduction along the outer axis has its loops placed already.
-    placed = (node for node in reductions if node.fixed_order or stage.outer_axis in node.over)
+    placed = (x for x in nest.reductions if x.fixed_order or stage.outer_axis in x.over)
     fixed = {var for node in placed for var in node.over}
     taken = {*fixed, *nest.ragged, *stage.blocks, stage.outer_axis, stage.part}
     return [var for var in nest.variables if var not in taken]
@@ -103,7 +97,5 @@ def split_loop(stage: Stage, var: Var, block: Size) -> tuple[Stage, Var]:
     nest = stage.nest.rewritten(Rewriter({var: outer.index * block + inner.index}, nested))
     parallel = tuple(axis for axis in nest.parallel if axis is not inner)
     outer_axis = stage.outer_axis or (outer if is_reduced else None)
-    blocks = stage.blocks | {outer}
-    return replace(
-        stage, nest=Nest(nest.stores, parallel), outer_axis=outer_axis, blocks=blocks
-    ), inner
+    nest = Nest(nest.stores, parallel)
+    return replace(stage, nest=nest, outer_axis=outer_axis, blocks=stage.blocks | {outer}), inner

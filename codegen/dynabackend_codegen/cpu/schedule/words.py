@@ -44,7 +44,7 @@ from dynabackend_codegen.ir.expr import (
 from dynabackend_codegen.ir.index import Index, Var, as_index, in_order
 from dynabackend_codegen.ir.reducers import DOT, MAX, MIN
 from dynabackend_codegen.ir.sizes import block_count, exact_quotient, is_static, normal
-from dynabackend_codegen.ir.state import combiner, identity
+from dynabackend_codegen.ir.state import combiner, folded, identity
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 from dynabackend_codegen.staging.names import label
 from dynabackend_codegen.staging.softmax import unwidened
@@ -56,7 +56,7 @@ _GATHERING = 8  # how much dearer a word is to make from terms that no vector fi
 
 def in_words(stage: Stage, setting: Setting) -> Stage:
     """Return the stage with each narrow product as one of words, or else as a plain one."""
-    if not any(isinstance(x, Reduce) and x.reducer is NARROW_DOT for x in stage.nest.nodes):
+    if not any(x.reducer is NARROW_DOT for x in stage.nest.reductions):
         return stage
     regrouper = _Regrouper(stage, setting)
     nest, skipping = stage.nest.rewritten(Rewriter(after=regrouper.regrouped)), stage.skipping
@@ -73,7 +73,7 @@ def checked_form(stage: Stage, setting: Setting) -> tuple[Stage, Expr] | None:
     Attention takes this way, since eager's keeps the subnormal numbers that the instructions drop.
     """
     nest, points = stage.nest, setting.sizes.points
-    totals = [node for node in nest.nodes if isinstance(node, Reduce)]
+    totals = nest.reductions
     if not (setting.machine.products(BF16).dots and totals[1:]) or stage.outer_axis or nest.ragged:
         return None
 
@@ -139,9 +139,9 @@ class _Grouping:
 
     def at(self, value: Expr, place: Index, mask: Expr = TRUE) -> Expr:
         def masked(node: Expr) -> Expr:
-            return (
-                load(node.buffer, node.index, node.mask & mask) if isinstance(node, Load) else node
-            )
+            if isinstance(node, Load):
+                return load(node.buffer, node.index, node.mask & mask)
+            return node
 
         same = {x: x for x in postorder([value]) if self.var not in x.free}
         return Rewriter({self.var: place}, masked, replaced=same).expr(value)
@@ -200,7 +200,7 @@ class _Regrouper:
 
     def _can_share(self, node: Reduce, var: Var) -> bool:
         nest, nested = self.stage.nest, _nested(node, var)
-        readers = [x for x in nest.nodes if isinstance(x, Reduce) and var in x.over]
+        readers = [x for x in nest.reductions if var in x.over]
         batch = node.args[0].free & node.args[1].free
         inside = postorder(x for x in node.args if not nested.isdisjoint(postorder([x])))
         loads = (x for x in inside if isinstance(x, Load) and not x.free <= batch)
@@ -225,8 +225,7 @@ class _Regrouper:
         if not (shared and _nested(node, shared.var)):
             return node
         terms = zip(*map(shared.terms, node.args), strict=True)
-        combine = functools.partial(apply, combiner(node.reducer))
-        term = functools.reduce(combine, (node.flat.lift(*args)[0] for args in terms))
+        term = folded(node.reducer, (node.flat.lift(*args)[0] for args in terms))
         total = Reduce(node.reducer.merged_by or node.reducer, (shared.word,), (term,), False)
         return shared.completed(total, node)
 
@@ -248,9 +247,8 @@ class _Regrouper:
             isinstance(x, Load) and contiguous_variable(x.index) in node.over
             for x in postorder([large])
         )
-        is_idle = (
-            is_across and node.dtype.is_float and points(node.free - large.free) <= SHORT_EXTENT
-        )
+        has_few_rows = points(node.free - large.free) <= SHORT_EXTENT
+        is_idle = is_across and node.dtype.is_float and has_few_rows
         numbers = lambda: [*range(len(found)), None]
         number = self.setting.choices.take(f"words.{label(node)}", numbers()[-is_idle], numbers)
         return None if number is None else found[number]
