@@ -34,7 +34,7 @@ from dynabackend_codegen.ir.expr import (
 )
 from dynabackend_codegen.ir.index import Index, Quotient, Var
 from dynabackend_codegen.ir.kernel import Kernel, Nest, Repeat, nested
-from dynabackend_codegen.ir.sizes import Size, estimate
+from dynabackend_codegen.ir.sizes import estimate
 from dynabackend_codegen.ir.traversal import postorder
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -60,27 +60,10 @@ def interpret(
 
     Raises AssertionError if a store, or a load that is not masked off, is out of bounds.
     """
-    memory = dict(zip(kernel.buffers, arrays, strict=True))
-    known_sizes = dict(zip(kernel.sizes, sizes, strict=True))
-    scalars = dict(zip(kernel.arguments, arguments, strict=True))
-    faults: list[Fault] = []
-    size = lambda count: estimate(count, known_sizes)
-    for buffer, held in kernel.recurrence.state.items() if kernel.recurrence else ():
-        memory[buffer] = np.zeros(size(held.rows) * size(held.length), STORAGE_TYPES[buffer.dtype])
-
-    def run(body: Sequence[Nest | Repeat[Nest]]) -> None:
-        for item in body:
-            if not isinstance(item, Repeat):
-                _NestRun(item, memory, known_sizes, scalars, faults).run()
-                continue
-            rounds = range(item.loop.rounds(size))
-            for number in reversed(rounds) if item.loop.is_reversed else rounds:
-                known_sizes[item.loop.counter] = number
-                run(item.body)
-
+    run = _Run(kernel, arrays, sizes, arguments)
     with np.errstate(all="ignore"):
-        run(nested(zip(kernel.nests, kernel.loops, strict=True)))
-    return kernel.faults.index(faults[0]) + 1 if faults else 0
+        run.steps(nested(zip(kernel.nests, kernel.loops, strict=True)))
+    return kernel.faults.index(run.faults[0]) + 1 if run.faults else 0
 
 
 def from_storage(stored: Array, dtype: DType) -> Array:
@@ -94,26 +77,34 @@ def to_storage(values: Array, dtype: DType) -> Array:
     return (values.view(np.uint32) >> 16).astype(np.uint16) if dtype is BF16 else values
 
 
-class _NestRun:
+class _Run:
     def __init__(
-        self,
-        nest: Nest,
-        memory: dict[Buffer, Array],
-        sizes: dict[Size, int],
-        scalars: dict[Argument, float],
-        faults: list[Fault],
+        self, kernel: Kernel, arrays: Sequence[Array], sizes: Sequence[int], floats: Sequence[float]
     ) -> None:
-        self._nest = nest
-        self._memory = memory
-        self._sizes = sizes
-        self._scalars = scalars
-        self._faults = faults
+        self._memory = dict(zip(kernel.buffers, arrays, strict=True))
+        self._sizes = dict(zip(kernel.sizes, sizes, strict=True))
+        self._scalars = dict(zip(kernel.arguments, floats, strict=True))
+        self._size = lambda size: estimate(size, self._sizes)
+        self.faults: list[Fault] = []
+        for buffer, held in kernel.recurrence.state.items() if kernel.recurrence else ():
+            length = self._size(held.rows * held.length)
+            self._memory[buffer] = np.zeros(length, STORAGE_TYPES[buffer.dtype])
+
+    def steps(self, body: Sequence[Nest | Repeat[Nest]]) -> None:
+        for item in body:
+            if not isinstance(item, Repeat):
+                self._nest(item)
+                continue
+            rounds = range(item.loop.rounds(self._size))
+            for number in reversed(rounds) if item.loop.is_reversed else rounds:
+                self._sizes[item.loop.counter] = number
+                self.steps(item.body)
+
+    def _nest(self, nest: Nest) -> None:
         self._axis = {var: axis for axis, var in enumerate(nest.variables)}
         self._point = (1,) * max(len(self._axis), 1)
         self._values: dict[Expr, Array] = {}
-
-    def run(self) -> None:
-        stores = [store for store in self._nest.stores if not self._is_empty(store.over)]
+        stores = [store for store in nest.stores if not self._is_empty(store.over)]
         for node in postorder((x for store in stores for x in store.operands), self._skips):
             self._values[node] = self._evaluate(node)
         for store in stores:
@@ -123,8 +114,8 @@ class _NestRun:
             values = self._flat(self._values[store.value], store.over)[runs]
             self._require_in_bounds(store.buffer, offsets)
             if store.mode.combiner:
-                totals = _widened(from_storage(array, dtype))
-                _RUNNING[store.mode.combiner].at(totals, offsets, values)
+                totals = reducers.wide(from_storage(array, dtype))
+                _function(store.mode.combiner).at(totals, offsets, values)
                 values = totals[offsets]
             array[offsets] = to_storage(values, dtype)
 
@@ -140,9 +131,6 @@ class _NestRun:
         (value,) = _applied(lambda: (result,), [], [])
         self._values[node] = self._scalar(0 if finds_position else value.item(), node.dtype)
         return True
-
-    def _size(self, size: Size) -> int:
-        return size if type(size) is int else int(size.subs(self._sizes))
 
     def _is_empty(self, variables: Sequence[Var]) -> bool:
         return any(self._size(var.extent) <= 0 for var in variables)
@@ -205,7 +193,7 @@ class _NestRun:
                 return apply_primitive(prim, [values[arg] for arg in args], dtype)
             case Check(value, ok, fault):
                 if not (values[ok] | ~self._within_limits(ok.free)).all():
-                    self._faults.append(fault)
+                    self.faults.append(fault)
                 return values[value]
             case Reduce(_, over, args):
                 terms = np.broadcast_arrays(*(self._spread(values[arg], over) for arg in args))
@@ -218,7 +206,7 @@ class _NestRun:
                     return np.take_along_axis(row, at[..., None], -1)[..., 0]
                 return _convert(_reduce(node, terms, axes), node.dtype)
             case Scan(_, along, arg):
-                running = _widened(self._spread(values[arg], [along]))
+                running = reducers.wide(self._spread(values[arg], [along]))
                 return _convert(_scan(node, running, self._axis[along]), node.dtype)
         raise TypeError(f"not a kernel expression: {type(node).__name__}")
 
@@ -229,10 +217,6 @@ class _NestRun:
         loaded = np.zeros(offsets.shape, STORAGE_TYPES[buffer.dtype])
         loaded[wanted] = self._memory[buffer][offsets[wanted]]
         return from_storage(loaded, buffer.dtype)
-
-
-def _widened(values: Array) -> Array:
-    return values.astype(np.float64 if values.dtype.kind == "f" else values.dtype)
 
 
 def _convert(values: Array, dtype: DType) -> Array:
@@ -247,17 +231,9 @@ def _convert(values: Array, dtype: DType) -> Array:
     return values.astype(STORAGE_TYPES[dtype])
 
 
-_RUNNING: dict[prims.Prim, np.ufunc] = {
-    prims.ADD: np.add,
-    prims.MUL: np.multiply,
-    prims.MAX: np.maximum,
-    prims.MIN: np.minimum,
-}
-
-
 def _scan(node: Scan, terms: Array, axis: int) -> Array:
     if node.reducer.prim:
-        return _RUNNING[node.reducer.prim].accumulate(terms, axis)
+        return _function(node.reducer.prim).accumulate(terms, axis)
     whole = Reduce(node.reducer, (node.along,), (node.arg,), False)
     prefixes = (terms.take(range(n + 1), axis) for n in range(terms.shape[axis]))
     return np.concatenate([_reduce(whole, [prefix], (axis,)) for prefix in prefixes], axis)
@@ -317,9 +293,12 @@ def apply_primitive(prim: prims.Prim, args: list[Array], dtype: DType) -> Array:
     if prim is prims.FMA and dtype is F64:
         return np.vectorize(_exact_fma, [np.float64])(*args)
     if prim is prims.FMA or (prim.is_math and prim is not prims.NEXTAFTER):
-        args = [_widened(arg) for arg in args]
-    function = _FUNCTIONS.get(prim) or getattr(np, prim.name)
-    return _convert(function(*args), dtype)
+        args = [reducers.wide(arg) for arg in args]
+    return _convert(_function(prim)(*args), dtype)
+
+
+def _function(prim: prims.Prim) -> Any:
+    return _FUNCTIONS.get(prim) or getattr(np, prim.name)
 
 
 def _exact_fma(a: float, b: float, c: float) -> float:

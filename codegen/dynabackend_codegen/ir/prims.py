@@ -7,6 +7,7 @@ lowering keeps divisors and shift counts in range.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +15,7 @@ class Prim:
     name: str
     arity: int
     cost: float = 1.0  # in vector additions, roughly
+    symbol: str = ""  # it is printed between its operands, if it has one
     compares: bool = False  # the result is bool
     is_math: bool = False  # a C99 function of this name, on floats, within a stated ULP bound
 
@@ -24,7 +26,7 @@ class Prim:
 PRIMS: dict[str, Prim] = {}
 
 
-def _define(name: str, arity: int, cost: float = 1.0, **traits: bool) -> Prim:
+def _define(name: str, arity: int, cost: float = 1.0, **traits: Any) -> Prim:
     PRIMS[name] = Prim(name, arity, cost, **traits)
     return PRIMS[name]
 
@@ -34,16 +36,16 @@ def _math(name: str, cost: float, arity: int = 1) -> Prim:
 
 
 # Integers and floats. MIN and MAX pass NaN on, and take bools too.
-ADD = _define("add", 2)
-SUB = _define("sub", 2)
-MUL = _define("mul", 2)
+ADD = _define("add", 2, symbol="+")
+SUB = _define("sub", 2, symbol="-")
+MUL = _define("mul", 2, symbol="*")
 NEG = _define("neg", 1)
 ABS = _define("abs", 1)
 MIN = _define("min", 2, 2)
 MAX = _define("max", 2, 2)
 
 # Floats, correctly rounded.
-DIV = _define("div", 2, 6)
+DIV = _define("div", 2, 6, symbol="/")
 SQRT = _define("sqrt", 1, 8)
 FMA = _define("fma", 3)
 FLOOR = _define("floor", 1)
@@ -58,16 +60,16 @@ SHL = _define("shl", 2)
 SHR = _define("shr", 2)  # arithmetic for signed types
 
 # Integers and bools.
-AND = _define("and", 2)
-OR = _define("or", 2)
-XOR = _define("xor", 2)
+AND = _define("and", 2, symbol="&")
+OR = _define("or", 2, symbol="|")
+XOR = _define("xor", 2, symbol="^")
 NOT = _define("not", 1)
 
 # Any type. Of these only NE is true for NaN.
-LT = _define("lt", 2, compares=True)
-LE = _define("le", 2, compares=True)
-EQ = _define("eq", 2, compares=True)
-NE = _define("ne", 2, compares=True)
+LT = _define("lt", 2, symbol="<", compares=True)
+LE = _define("le", 2, symbol="<=", compares=True)
+EQ = _define("eq", 2, symbol="==", compares=True)
+NE = _define("ne", 2, symbol="!=", compares=True)
 
 # These three take half types too.
 SELECT = _define("select", 3)  # (condition, if true, if false)

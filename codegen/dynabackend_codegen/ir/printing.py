@@ -21,21 +21,8 @@ from dynabackend_codegen.ir.expr import (
     Scan,
 )
 from dynabackend_codegen.ir.index import Var
-from dynabackend_codegen.ir.kernel import Kernel, Loop, Nest, Repeat, nested
+from dynabackend_codegen.ir.kernel import Kernel, Loop, Nest, Repeat, Store, nested
 
-_INFIX = {
-    prims.ADD: "+",
-    prims.SUB: "-",
-    prims.MUL: "*",
-    prims.DIV: "/",
-    prims.AND: "&",
-    prims.OR: "|",
-    prims.XOR: "^",
-    prims.LT: "<",
-    prims.LE: "<=",
-    prims.EQ: "==",
-    prims.NE: "!=",
-}
 _LONGEST_INLINE = 60
 
 
@@ -63,21 +50,19 @@ def fingerprint(kernel: Kernel) -> str:
     buffers = [(buffer.name, buffer.dtype) for buffer in kernel.buffers]
     sizes = [(s, s.is_positive, s.is_nonnegative, kernel.hints.get(s)) for s in kernel.sizes]
     nests = [(nest.parallel, [node.dtype for node in nest.nodes]) for nest in kernel.nests]
-    faults = [
-        kernel.faults.index(node.fault)
-        for nest in kernel.nests
-        for node in nest.nodes
-        if isinstance(node, Check)
-    ]
+    nodes = [node for nest in kernel.nests for node in nest.nodes]
+    faults = [kernel.faults.index(node.fault) for node in nodes if isinstance(node, Check)]
+    # Schedules go by the range of an index that is read from memory, which formulas do not show.
+    atoms = (atom for nest in kernel.nests for _, at in nest.accesses for atom, _ in at.terms)
+    ranges = [atom.bounds() for atom in atoms if atom.values]
     held = kernel.recurrence and (kernel.recurrence.state, kernel.recurrence.outputs)
-    head = f"{buffers} {sizes} {len(kernel.arguments)} {nests} {faults} {held}"
+    head = f"{buffers} {sizes} {len(kernel.arguments)} {nests} {faults} {ranges} {held}"
     return f"{head}\n{format_kernel(kernel)}"
 
 
 def _nest_lines(nest: Nest) -> list[str]:
-    uses = Counter(
-        x for group in (nest.nodes, nest.stores) for node in group for x in node.operands
-    )
+    users: list[Expr | Store] = [*nest.nodes, *nest.stores]
+    uses = Counter(operand for user in users for operand in user.operands)
     texts: dict[Expr, str] = {}
     lines: list[str] = []
     for node in nest.nodes:
@@ -104,7 +89,7 @@ def _ranges(variables: tuple[Var, ...], text: Callable[[Expr], str]) -> str:
 
 
 def _bare(node: Expr, text: str) -> str:
-    is_infix = isinstance(node, Apply) and node.prim in _INFIX
+    is_infix = isinstance(node, Apply) and node.prim.symbol
     return text[1:-1] if is_infix and text.startswith("(") else text
 
 
@@ -124,16 +109,15 @@ def _format(node: Expr, text: Callable[[Expr], str]) -> str:
         case Load(buffer, index, mask):
             condition = "" if mask is TRUE else f" if {text(mask)}"
             return f"{buffer.name}[{index.format(text)}{condition}]"
-        case Apply(prim, args) if prim in _INFIX:
-            return f"({text(args[0])} {_INFIX[prim]} {text(args[1])})"
+        case Apply(prim, args) if prim.symbol:
+            return f"({text(args[0])} {prim.symbol} {text(args[1])})"
         case Apply(prim, args, dtype):
             return f"{dtype if prim is prims.CAST else prim}({listed(args)})"
         case Check(value, ok):
             return f"check({listed((value, ok))})"
         case Arranged(reducer, over, args, at=at, length=length):
-            return (
-                f"{reducer}[{_ranges(over, text)}]({listed(args)})[{at.format(text)} of {length}]"
-            )
+            row = f"{reducer}[{_ranges(over, text)}]({listed(args)})"
+            return f"{row}[{at.format(text)} of {length}]"
         case Reduce(reducer, over, args, fixed_order, pick):
             name = f"{'fixed-order ' * fixed_order}{reducer}{f'.{pick}' * node.shares_state}"
             return f"{name}[{_ranges(over, text)}]({listed(args)})"

@@ -27,13 +27,13 @@ from dynabackend_codegen.ir.expr import (
     Expr,
     IsNegative,
     Reduce,
-    Scan,
     apply,
     loops_of,
+    over_all,
     position,
     where,
 )
-from dynabackend_codegen.ir.index import Index, Var, in_order
+from dynabackend_codegen.ir.index import Index, Var
 from dynabackend_codegen.ir.kernel import Nest
 from dynabackend_codegen.ir.sizes import product
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
@@ -58,15 +58,12 @@ class MaskBounds:
 
 def find_mask_bounds(nest: Nest, variables: Sequence[Var], sizes: Estimator) -> MaskBounds | None:
     """Return bounds for one of `variables` that depend only on the nest's parallel axes."""
-    if nest.updated_in_place or nest.ragged or any(isinstance(x, Scan) for x in nest.nodes):
+    if nest.updated_in_place or nest.ragged or nest.scans:
         return None
     for var in variables:
-        reductions = [node for node in nest.nodes if isinstance(node, Reduce) and var in node.over]
-        if (
-            sizes.extent(var) < SHORTEST_LOOP
-            or not reductions
-            or any(var in s.over for s in nest.stores)
-        ):
+        reductions = [node for node in nest.reductions if var in node.over]
+        is_stored = any(var in store.over for store in nest.stores)
+        if sizes.extent(var) < SHORTEST_LOOP or is_stored or not reductions:
             continue
         maxima = [reducers.running_max_of(x) for x in reductions if x.reducer.rescaled_by]
         reductions = list(dict.fromkeys([*reductions, *maxima]))
@@ -81,8 +78,8 @@ def _masks(nest: Nest, var: Var) -> dict[Expr, bool]:
     """Return the conditions that select a fill, each with the value for which they do."""
     found = {}
     for node in nest.nodes:
-        if isinstance(node, Apply) and node.prim is prims.SELECT and node.dtype.is_float:
-            mask, *sides = node.args
+        if node.applies(prims.SELECT) and node.dtype.is_float:
+            mask, *sides = node.operands
             if var in mask.free and mask.free <= {var, *nest.parallel}:
                 sizes = [abs(side.value) if isinstance(side, Const) else 1 for side in sides]
                 fills = [size for size in sizes if not 0 < size < _HUGE]
@@ -95,22 +92,20 @@ def _bounds(
     var: Var, mask: Expr, is_masked: bool, reductions: list[Reduce], sizes: Estimator
 ) -> MaskBounds | None:
     inside = postorder(arg for node in reductions for arg in node.args)
-    if not set(reductions).isdisjoint(postorder([mask])) or any(
-        isinstance(n, Check) and var in n.free for n in inside
-    ):
+    has_checks = any(isinstance(node, Check) and var in node.free for node in inside)
+    if has_checks or not set(reductions).isdisjoint(postorder([mask])):
         return None
     allowance = sizes.work(n for n in (*inside, *reductions) if var in loops_of(n)) / NEGLIGIBLE
     vanishing: list[Expr] = []
 
     def absorbed(node: Expr) -> Expr:
         """An additive mask leaves just its fill, if the rest of the sum is small beside that."""
-        is_sum = isinstance(node, Apply) and node.prim is prims.ADD and node.dtype.is_float
+        is_sum = node.applies(prims.ADD) and node.dtype.is_float
         for fill, rest in itertools.permutations(node.operands) if is_sum else ():
             if isinstance(fill, Const) and abs(fill.value) >= _HUGE and var in rest.free:
                 size = min(abs(fill.value), node.dtype.largest_finite)
-                vanishing.append(
-                    _magnitude(rest) < size * 2.0 ** (-56 if node.dtype is F64 else -27)
-                )
+                negligible = size * 2.0 ** (-56 if node.dtype is F64 else -27)
+                vanishing.append(_magnitude(rest) < negligible)
                 return fill
         return node
 
@@ -127,18 +122,13 @@ def _bounds(
             parts = postorder([test], set(reductions).__contains__)
             allowance -= sizes.work(parts)
             if set(reductions).isdisjoint(postorder([test])):
-                premises.append(
-                    Reduce(reducers.MIN, tuple(in_order(test.free)), (test,), False)
-                    if test.free
-                    else test
-                )
+                premises.append(over_all(reducers.MIN, test))
             elif test.free <= node.free and not any(_binds(x, node.free) for x in parts):
                 conditions[node] = conditions.get(node, TRUE) & test
             else:
                 return None
-    start, stop, clear_stop = _closed_form(var, mask, not is_masked) or _by_search(
-        var, ~mask if is_masked else mask
-    )
+    is_live = ~mask if is_masked else mask
+    start, stop, clear_stop = _closed_form(var, is_live) or _by_search(var, is_live)
     if sizes.work(postorder([start, stop])) > allowance:
         return None
     premise = functools.reduce(operator.and_, premises, TRUE)
@@ -170,15 +160,15 @@ def _neutrality(node: Reduce, args: list[Expr]) -> list[Expr] | None:
 
 
 def _is_zero(value: Expr) -> list[Expr]:
-    if isinstance(value, Apply) and value.prim is prims.MUL:
-        for zero, other in (value.args, value.args[::-1]):
+    if value.applies(prims.MUL):
+        for zero, other in itertools.permutations(value.operands):
             if isinstance(zero, Const) and zero.value == 0:
                 return [_is_finite(other)]
             if _has_product(other) and not _has_product(zero):
                 is_scale = isinstance(zero, Const) and math.isfinite(zero.value)
                 return _is_zero(other) if is_scale else [zero.eq(0), _is_finite(other)]
-    if isinstance(value, Apply) and value.prim is prims.CAST and _has_product(value):
-        return _is_zero(value.args[0])
+    if value.applies(prims.CAST) and _has_product(value):
+        return _is_zero(value.operands[0])
     return [value.eq(0)]
 
 
@@ -215,20 +205,19 @@ def _magnitude(value: Expr) -> Expr:
             return _magnitude(a)
         case Apply(prims.TANH, (a,)) if _has_product(a):
             return _magnitude(a) * 0 + 1
-    over = tuple(in_order(value.free))
-    return Reduce(reducers.MAX, over, (abs(value),), False) if over else abs(value)
+    return over_all(reducers.MAX, abs(value))
 
 
-def _closed_form(var: Var, mask: Expr, wanted: bool) -> tuple[Expr, Expr, Expr] | None:
+def _closed_form(var: Var, is_live: Expr) -> tuple[Expr, Expr, Expr] | None:
     """Solve a conjunction of conditions on positions for `var`."""
     start, stop = position(0), position(var.extent)
-    pending = [(mask, wanted)]
+    pending = [(is_live, True)]
     while pending:
         node, holds = pending.pop()
-        if isinstance(node, Apply) and node.prim is prims.NOT:
-            pending.append((node.args[0], not holds))
-        elif isinstance(node, Apply) and node.prim is (prims.AND if holds else prims.OR):
-            pending += [(arg, holds) for arg in node.args]
+        if node.applies(prims.NOT):
+            pending.append((node.operands[0], not holds))
+        elif node.applies(prims.AND if holds else prims.OR):
+            pending += [(arg, holds) for arg in node.operands]
         elif isinstance(node, IsNegative) and node.index.stride(var) in (1, -1):
             index: Index = node.index if holds else -1 - node.index
             if index.stride(var) == 1:
