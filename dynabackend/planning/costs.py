@@ -8,16 +8,17 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from dynabackend.graph.graph import Node, tensors_in
-from dynabackend.graph.values import Assembled, Computed, Tensor
+from dynabackend.graph.values import Assembled, Computed, Read, Tensor
 from dynabackend.ops.registry import LIBRARY_OPS, Context
 from dynabackend.shapes.env import SizeEnv
 from dynabackend.shapes.types import KERNEL_DTYPES
+from dynabackend_codegen.cost.access import GATHER_COST
 from dynabackend_codegen.cost.estimate import CALL, Work, multiplying
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.cost.work import operation_cost
 from dynabackend_codegen.ir.dtypes import F32
-from dynabackend_codegen.ir.expr import Apply, Reduce, loops_of
-from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.expr import Apply, Expr, Reduce, loops_of
+from dynabackend_codegen.ir.index import Var, dot, undividing
 from dynabackend_codegen.ir.sizes import is_static
 
 # Loops of at most this many steps are unrolled into registers, so they need no cache or thread.
@@ -57,11 +58,19 @@ def has_long_reduction(tensor: Computed) -> bool:
 
 def own_work(tensor: Computed, machine: Machine) -> float:
     """Return the work of one element of a tensor, given the elements that its formula reads."""
-    return sum(
-        operation_cost(node, machine) * points(tensor.env, loops_of(node).difference(tensor.over))
-        for node in tensor.nodes
-        if isinstance(node, Apply | Reduce)
-    ) / group_size(tensor)
+    lanes = [var for var, step in zip(tensor.over, tensor.strides, strict=True) if step == 1]
+
+    def cost(node: Expr) -> float:
+        if isinstance(node, Read) and any(x.stride(var) is None for x in node.at for var in lanes):
+            place = dot(node.at, node.tensor.strides)
+            is_gathered = not undividing(place) and any(place.stride(var) is None for var in lanes)
+            return (
+                GATHER_COST * is_gathered if machine.panel_bytes else 0
+            )  # a GPU's lanes load apart
+        return operation_cost(node, machine) if isinstance(node, Apply | Reduce) else 0
+
+    costly = ((cost(node), loops_of(node).difference(tensor.over)) for node in tensor.nodes)
+    return sum(n * points(tensor.env, loops) for n, loops in costly if n) / group_size(tensor)
 
 
 def group_size(tensor: Computed) -> int:
