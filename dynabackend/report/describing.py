@@ -11,34 +11,22 @@ import torch
 
 from dynabackend.graph.graph import Node, Route, leaves, tensors_in
 from dynabackend.graph.source_lines import source_lines
+from dynabackend.graph.traced import by_name
 from dynabackend.graph.values import Opaque, Tensor
 from dynabackend.options import Options
 from dynabackend.pipeline import Compilation
 from dynabackend.planning.capturing import plan_capture
 from dynabackend.planning.decision import Choice, Decision
-from dynabackend.planning.plan import Launch, Plan
-from dynabackend.report import advice, traffic
-from dynabackend.report.findings import (
-    ATEN,
-    TILED_KERNEL,
-    Buffer,
-    Cause,
-    DecisionReport,
-    Fallback,
-    GraphReport,
-    Input,
-    Kernel,
-    LibraryCall,
-    Step,
-)
+from dynabackend.planning.plan import Launch
+from dynabackend.report import advice, findings, traffic
+from dynabackend.report.findings import Call, Cause, GraphReport, Input, Kernel, Step
 from dynabackend.report.labels import label_of
 from dynabackend.report.matrices import Matrices
-from dynabackend.report.prediction import predicted_seconds
 from dynabackend.shapes.env import Scalar
 from dynabackend.targets.selection import targets_for
 from dynabackend.targets.target import CompiledKernel, Target
 from dynabackend.torch_api.ops import schema_of
-from dynabackend_codegen.ir.printing import fingerprint, format_kernel
+from dynabackend_codegen.ir.printing import format_kernel
 
 _MOST_OPS_IN_A_NAME = 3
 _TARGET_OF_LANGUAGE = {"llvm": "cpu", "triton": "cuda:90"}
@@ -55,15 +43,6 @@ class Origin:
     state: set[str]  # those of the user's names that are parameters or buffers
     crossing: Cause | None = None  # why its results leave it, unless they are the program's own
     result_count: int | None = None  # a forward graph's later outputs are saved for backward
-
-
-def shown_steps(plan: Plan) -> list[Launch | Node]:
-    """Return the steps of a plan that its report has, in the same order."""
-    return [
-        step
-        for step in plan.steps
-        if isinstance(step, Launch) or (isinstance(step, Node) and step.route is not Route.PYTHON)
-    ]
 
 
 def describe(
@@ -91,23 +70,22 @@ def describe(
             writers[value] = inputs[-1]
     state = {value for value, item in writers.items() if isinstance(item, Input) and item.is_state}
 
-    reads: dict[Step, list[Step | Input]] = {}
-    for item in shown_steps(plan):
-        step: Step
+    steps: list[Step] = []
+    routed: dict[object, float | None] = {each.subject: each.seconds for each in plan.decisions}
+    for item, runs in plan.runs.items():
         if isinstance(item, Launch):
-            step = _kernel(item, compilation, origin.options, reasons, names)
-            operands, written = item.tensors, item.written
+            steps.append(_kernel(item, compilation, origin.options, reasons, names))
         else:
-            step = _call(item)
-            operands, written = tensors_in((item.args, item.kwargs)), tensors_in(item.result)
-        reads[step] = list(dict.fromkeys(writers[t.base] for t in operands if t.base in writers))
-        writers |= dict.fromkeys(written, step)
+            steps.append(_call(item))
+        seconds = routed.get(item) or traffic.predicted_seconds(item, compilation)
+        steps[-1].predicted = runs * seconds
+        sources = (writers[x] for x in traffic.operands_of(item) if x in writers)
+        steps[-1].reads = list(dict.fromkeys(sources))
+        writers |= dict.fromkeys(traffic.results_of(item), steps[-1])
 
-    scratch = sum(step.scratch_bytes for step in reads if isinstance(step, Kernel))
-    items, predicted = (
-        dict(zip(reads, shown_steps(plan), strict=True)),
-        predicted_seconds(compilation),
-    )
+    scratch = sum(step.scratch_bytes for step in steps if isinstance(step, Kernel))
+    tiled = (each.subject for each in plan.decisions if each.choice is Choice.GEMM)
+    notable = sorted(filter(_is_notable, plan.decisions), key=lambda each: each.subject.serial)
     crossing = origin.crossing if role != "backward" else None
     return GraphReport(
         origin.function,
@@ -116,27 +94,14 @@ def describe(
         symbols={str(symbol): graph.env.hints[symbol] for symbol in compilation.inputs.sources},
         none_arguments=origin.none_arguments if role != "backward" else [],
         none_operands=[text for node in graph.nodes if (text := _none_operands(node))],
-        steps=list(reads),
-        reads=reads,
-        labels={step: label_of(item) for step, item in items.items()},
-        predicted={step: predicted.get(item, 0.0) for step, item in items.items()},
+        steps=steps,
         matrices=matrices.stored_by(compilation, results, state, crossing),
-        tiled_products=[
-            LibraryCall(node.op_name, TILED_KERNEL, _operands(node), source_lines([node]))
-            for node in (each.subject for each in plan.decisions if each.choice is Choice.GEMM)
-            if isinstance(node, Node)
-        ],
-        decisions=[
-            *map(
-                _decision,
-                sorted(filter(_is_notable, plan.decisions), key=lambda d: d.subject.serial),
-            )
-        ],
+        tiled_products=[_call(x, findings.TILED_KERNEL) for x in tiled if isinstance(x, Node)],
+        decisions=[*map(_decision, notable)],
         trials=compilation.trials,
         bytes_moved=traffic.moved_by_plan(plan),
         eager_bytes_moved=traffic.moved_by_eager(graph),
         temporary_bytes=traffic.temporary_bytes(plan, results) + scratch,
-        seconds=dict(compilation.seconds),
         cuda_graph=_cuda_graph(plan_capture(plan, role, origin.options)),
     )
 
@@ -154,23 +119,23 @@ def _kernel(
     reasons: Mapping[Tensor, str],
     names: dict[Any, str],
 ) -> Kernel:
-    kernel, buffers = launch.kernel, []
+    kernel, compiled, buffers = launch.kernel, compilation.kernels[launch], []
     for buffer, tensor in zip(kernel.buffers, launch.tensors, strict=True):
         reason = reasons.get(tensor, "a later kernel reads it") if buffer in kernel.written else ""
-        buffers.append(Buffer(buffer.name, str(tensor.type), reason, advice.for_boundary(reason)))
+        buffers.append(findings.Buffer(buffer.name, str(tensor.type), reason))
     words = [op.strip("_") for op in launch.ops[:_MOST_OPS_IN_A_NAME]] or ["copy"]
-    key = (fingerprint(kernel), tuple(launch.ops), tuple(buffers))
-    env, compiled = compilation.plan.graph.env, compilation.kernels[launch]
+    key = (launch.fingerprint, tuple(launch.ops), tuple(buffers))
     return Kernel(
         names.setdefault(key, f"{'_'.join(words)}_{len(names)}"),
         launch.ops,
         format_kernel(kernel),
         tuple(buffers),
         {str(ours): str(size) for ours, size in zip(kernel.sizes, launch.sizes, strict=True)},
-        source_lines(launch.nodes),
-        traffic.moved_by_kernel(launch, env),
-        compiled.scratch_bytes([env.estimate(size) for size in launch.sizes]),
+        traffic.moved_by_kernel(launch),
+        compiled.scratch_bytes([*traffic.sizes_of(launch).values()]),
         functools.partial(_generate, launch, compiled, compilation.targets[launch], options),
+        label=label_of(launch),
+        lines=source_lines(launch.nodes),
     )
 
 
@@ -185,29 +150,23 @@ def _generate(
     return other.compile(launch).source
 
 
-def _call(node: Node) -> LibraryCall | Fallback:
-    operands, lines = _operands(node), source_lines([node])
-    if node.route is Route.LIBRARY:
-        return LibraryCall(node.op_name, ATEN, operands, lines)
-    name = replace(node, op=advice.called_op(node)).op_name
-    return Fallback(name, node.reason, advice.for_fallback(node), operands, lines)
+def _call(node: Node, route: str = findings.ATEN) -> Call:
+    shared: dict[str, Any] = {"label": label_of(node), "lines": source_lines([node])}
+    if node.route is Route.LIBRARY or route == findings.TILED_KERNEL:
+        return Call(node.op_name, _operands(node), route, **shared)
+    name, way_out = replace(node, op=advice.called_op(node)).op_name, advice.for_fallback(node)
+    return findings.Fallback(name, _operands(node), route, node.reason, way_out, **shared)
 
 
-def _decision(decision: Decision) -> DecisionReport:
-    subject = decision.subject
+def _decision(decision: Decision) -> findings.DecisionReport:
+    subject, choice = decision.subject, str(decision.choice)
     if isinstance(subject, Node):
         node, name = subject, f"{subject.op_name} of {_operands(subject)}"
     else:
         node, name = subject.origin, f"{subject.type} from {subject.origin.op_name}"
-    rejected = {str(choice): why for choice, why in decision.rejected.items()}
-    return DecisionReport(
-        name,
-        str(decision.choice),
-        decision.seconds,
-        decision.reason,
-        rejected,
-        source_lines([node]),
-    )
+    rejected = {str(other): why for other, why in decision.rejected.items()}
+    lines = source_lines([node])
+    return findings.DecisionReport(name, choice, decision.seconds, decision.reason, rejected, lines)
 
 
 def _is_notable(decision: Decision) -> bool:
@@ -234,12 +193,8 @@ def _none_operands(node: Node) -> str:
     """Name the optional operands that a lowered op was given as None, as in "clamp(min)"."""
     if node.route is not Route.LOWERED or not hasattr(node.op, "overloadpacket"):
         return ""
-    parameters = schema_of(node.op).arguments
-    given = {p.name: value for p, value in zip(parameters, node.args, strict=False)} | node.kwargs
-    absent = [
-        parameter.name
-        for parameter in parameters
-        if ("Tensor" in str(parameter.type) or "number" in str(parameter.type))
-        and any(v is None for v in leaves(given.get(parameter.name, parameter.default_value)))
-    ]
+    given = by_name(node.op, node.args, node.kwargs)
+    kinds = {each.name: str(each.type) for each in schema_of(node.op).arguments}
+    operands = (name for name, kind in kinds.items() if "Tensor" in kind or "number" in kind)
+    absent = [name for name in operands if any(x is None for x in leaves(given[name]))]
     return f"{node.op.overloadpacket.__name__}({', '.join(absent)})" if absent else ""

@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,8 @@ from dynabackend.pipeline import Compilation
 from dynabackend.report import dynamo, isolation, meta_tensors
 from dynabackend.report.advice import Advice
 from dynabackend.report.breaks import collecting_breaks
-from dynabackend.report.describing import describe, shown_steps
-from dynabackend.report.findings import Fallback, Findings, GraphReport, Kernel, Label, LibraryCall
+from dynabackend.report.describing import describe
+from dynabackend.report.findings import Fallback, Findings, GraphReport, Label
 from dynabackend.report.matrices import Matrices
 from dynabackend.report.ranking import Cost, folded, ranked
 from dynabackend.report.render.page import format_page
@@ -42,19 +42,6 @@ class Report(Findings):
     def ranking(self) -> list[Cost]:
         """Return the steps, slowest first, with those that repeat in each layer folded."""
         return ranked(folded(self))
-
-    @property
-    def kernels(self) -> list[Kernel]:
-        """Return one `Kernel` for each launch, in the order in which they run."""
-        return [kernel for graph in self.graphs for kernel in graph.kernels]
-
-    @property
-    def library_calls(self) -> list[LibraryCall]:
-        return [call for graph in self.graphs for call in graph.library_calls]
-
-    @property
-    def fallbacks(self) -> list[Fallback]:
-        return [fallback for graph in self.graphs for fallback in graph.fallbacks]
 
     @property
     def trials(self) -> list[Trial]:
@@ -178,17 +165,15 @@ class Recorder:
                 origin.result_count = dynamo.forward_result_count()
             graph = describe(compilation, origin, self._kernel_names, self.matrices)
             if self.stopwatch:
-                steps = zip(shown_steps(compilation.plan), graph.steps, strict=True)
-                self.stopwatch.instrument(compilation, dict(steps))
+                self.stopwatch.instrument(compilation, graph.steps)
             # A graph whose input sizes depend on data is compiled only at its first call.
             graphs[:] = [other for other in graphs if other is not failed]
             key = id(compilation.replaces or compilation.inputs)
             if compilation.replaces:  # tuning has changed it
-                place = next(n for n, x in enumerate(graphs) if x.steps is shown[key].steps)
-                graphs[place] = shown[key] = replace(graph, seconds=shown[key].seconds | seconds)
+                seconds, graphs[graphs.index(shown[key])] = shown[key].seconds | seconds, graph
             else:
-                shown[key] = replace(graph, seconds=seconds)
-                graphs.append(shown[key])
+                graphs.append(graph)
+            graph.seconds, shown[key] = dict(seconds), graph
 
         try:
             compiled = backend(module, examples, options=options, observer=observe)
@@ -203,5 +188,6 @@ class Recorder:
 
 
 def _not_compiled(function: str, reason: str, advice: Advice) -> GraphReport:
-    whole = Fallback("the whole graph", reason, advice, "", [])
-    return GraphReport(function, "not compiled", steps=[whole], labels={whole: Label(whole.op)})
+    name = "the whole graph"
+    whole = Fallback(name, "", reason=reason, advice=advice, label=Label(name), lines=[])
+    return GraphReport(function, "not compiled", steps=[whole])

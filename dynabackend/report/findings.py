@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from dynabackend.graph.source_lines import SourceLine
 from dynabackend.report.advice import Advice
 from dynabackend.tuning.trials import Trial
 
 ATEN, TILED_KERNEL = "ATen", "tiled kernel"
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -25,47 +27,6 @@ class Buffer:
     name: str  # as in the kernel's formula
     type: str
     reason: str  # why the kernel stores it; empty if it only reads it
-    advice: Advice | None
-
-
-@dataclass(frozen=True, eq=False)
-class Kernel:
-    """Describes one launch. Launches of the same code on the same types have the same name."""
-
-    name: str
-    ops: list[str]
-    formula: str
-    buffers: tuple[Buffer, ...]
-    sizes: dict[str, str]  # the formula's sizes in terms of the graph's
-    lines: list[SourceLine]
-    bytes_moved: int
-    scratch_bytes: int  # the memory that it takes for itself while it runs
-    # Generates code for "triton", "llvm", or None: whichever the report's target runs.
-    generate: Callable[[str | None], str] = field(repr=False)
-
-    @property
-    def source(self) -> str:
-        return self.generate(None)
-
-
-@dataclass(frozen=True, eq=False)
-class LibraryCall:
-    op: str
-    route: str  # ATEN or TILED_KERNEL
-    operands: str
-    lines: list[SourceLine]
-
-
-@dataclass(frozen=True, eq=False)
-class Fallback:
-    op: str
-    reason: str
-    advice: Advice
-    operands: str
-    lines: list[SourceLine]
-
-
-Step = Kernel | LibraryCall | Fallback
 
 
 class Layer(NamedTuple):
@@ -79,6 +40,58 @@ class Label(NamedTuple):
     module: str = ""
     layer: Layer | None = None  # the outermost numbered module around it
     line: SourceLine | None = None
+
+
+@dataclass(eq=False, kw_only=True)
+class Step:
+    """Describes a launch or a call."""
+
+    kind: ClassVar[str]
+    label: Label
+    lines: list[SourceLine]
+    reads: list[Step | Input] = field(default_factory=list, repr=False)  # whose memory it reads
+    predicted: float = 0.0  # seconds, by the cost model
+    measured: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self.predicted if self.measured is None else self.measured
+
+
+@dataclass(eq=False)
+class Kernel(Step):
+    """Launches of the same code on the same types have the same name."""
+
+    kind = "kernel"
+    name: str
+    ops: list[str]
+    formula: str
+    buffers: tuple[Buffer, ...]
+    sizes: dict[str, str]  # the formula's sizes in terms of the graph's
+    bytes_moved: int
+    scratch_bytes: int  # the memory that it takes for itself while it runs
+    # Generates code for "triton", "llvm", or None: whichever the report's target runs.
+    generate: Callable[[str | None], str] = field(repr=False)
+
+    @property
+    def source(self) -> str:
+        return self.generate(None)
+
+
+@dataclass(eq=False)
+class Call(Step):
+    """Describes a library call, or a fallback, which also has a reason and advice."""
+
+    kind = "library call"
+    op: str
+    operands: str
+    route: str = ATEN  # or TILED_KERNEL
+    reason: str = ""
+    advice: Advice | None = None
+
+
+class Fallback(Call):
+    kind = "fallback"
 
 
 class Cause(NamedTuple):
@@ -132,7 +145,7 @@ class GraphBreak:
     hint: str = ""  # Dynamo's own
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class GraphReport:
     """Describes one compilation of one graph, with byte counts for the call that caused it."""
 
@@ -143,13 +156,8 @@ class GraphReport:
     none_arguments: list[str] = field(default_factory=list)
     none_operands: list[str] = field(default_factory=list)  # one entry for each op that had some
     steps: list[Step] = field(default_factory=list)
-    # The steps and inputs whose memory each step reads.
-    reads: dict[Step, list[Step | Input]] = field(default_factory=dict)
-    labels: dict[Step, Label] = field(default_factory=dict)
-    predicted: dict[Step, float] = field(default_factory=dict)  # seconds, by the cost model
-    measured: dict[Step, float] | None = None
     matrices: list[StoredMatrix] = field(default_factory=list)
-    tiled_products: list[LibraryCall] = field(default_factory=list)
+    tiled_products: list[Call] = field(default_factory=list)
     decisions: list[DecisionReport] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
     bytes_moved: int = 0
@@ -160,23 +168,11 @@ class GraphReport:
 
     @property
     def predicted_seconds(self) -> float:
-        return sum(self.predicted.values())
-
-    def seconds_of(self, step: Step) -> float:
-        """Return a step's measured time if the report is timed, and else its predicted one."""
-        return (self.predicted if self.measured is None else self.measured).get(step, 0.0)
+        return sum(step.predicted for step in self.steps)
 
     @property
     def kernels(self) -> list[Kernel]:
         return [step for step in self.steps if isinstance(step, Kernel)]
-
-    @property
-    def library_calls(self) -> list[LibraryCall]:
-        return [s for s in self.steps if isinstance(s, LibraryCall)] + self.tiled_products
-
-    @property
-    def fallbacks(self) -> list[Fallback]:
-        return [step for step in self.steps if isinstance(step, Fallback)]
 
 
 class Timing(NamedTuple):
@@ -191,10 +187,28 @@ class Findings:
     timing: Timing | None = None
 
     @property
+    def steps(self) -> list[Step]:
+        return [step for graph in self.graphs for step in graph.steps]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """Return one `Kernel` for each launch, in the order in which they run."""
+        return [step for step in self.steps if isinstance(step, Kernel)]
+
+    @property
+    def library_calls(self) -> list[Call]:
+        steps = (step for graph in self.graphs for step in (*graph.steps, *graph.tiled_products))
+        return [step for step in steps if type(step) is Call]
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        return [step for step in self.steps if isinstance(step, Fallback)]
+
+    @property
     def seconds(self) -> float:
         """Return the time of a call: the measured one if there is one, or else the predicted."""
-        in_steps = sum(graph.seconds_of(step) for graph in self.graphs for step in graph.steps)
-        return in_steps + (self.timing.outside_seconds if self.timing else 0.0)
+        outside = self.timing.outside_seconds if self.timing else 0.0
+        return sum(step.seconds for step in self.steps) + outside
 
     @property
     def matrices(self) -> list[StoredMatrix]:
@@ -203,19 +217,17 @@ class Findings:
         return sorted(found, key=lambda matrix: (not matrix.is_avoidable, -matrix.bytes))
 
 
-def kind_of(step: Step) -> object:
-    """Return a value that is equal for steps that do the same to the same types."""
-    if isinstance(step, Kernel):
-        return step.name
-    return step.op, step.operands, step.reason if isinstance(step, Fallback) else step.route
-
-
-def grouped(steps: Iterable[Step]) -> list[list[Step]]:
-    """Group equal steps together, in the order of their first appearance."""
-    groups: dict[object, list[Step]] = {}
-    for step in steps:
-        groups.setdefault(kind_of(step), []).append(step)
+def grouped(items: Iterable[Item], key: Callable[[Item], object]) -> list[list[Item]]:
+    """Put items with equal keys together, in the order of their first appearance."""
+    groups: dict[object, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return list(groups.values())
+
+
+def kind_of(step: Any) -> object:
+    """Return a value that is equal for steps that do the same to the same types."""
+    return step.name if isinstance(step, Kernel) else (step.op, step.operands, step.reason)
 
 
 def place_of(line: SourceLine) -> str:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import re
 
-from dynabackend.graph.graph import Node, made_by, tensors_in
+from dynabackend.graph.graph import Node, made_by
 from dynabackend.graph.source_lines import source_lines
 from dynabackend.graph.values import Computed, Tensor
 from dynabackend.ops.registry import LIBRARY_OPS
 from dynabackend.planning.costs import nbytes, points
 from dynabackend.planning.plan import Launch
 from dynabackend.report.findings import Label, Layer
+from dynabackend.report.traffic import nodes_of, results_of, sizes_of
 from dynabackend.torch_api import core
 from dynabackend_codegen.ir.expr import Expr, Reduce, loops_of
 from dynabackend_codegen.ir.sizes import estimate
@@ -23,8 +24,7 @@ _VARIANT = re.compile(r"^_?(native_)?|_(legit\w*|flash|efficient|cudnn|for_cpu)"
 
 def label_of(step: Launch | Node) -> Label:
     """Return the label of a step. A kernel takes the module and the line of its heaviest op."""
-    nodes = step.nodes if isinstance(step, Launch) else [step]
-    results = step.written if isinstance(step, Launch) else tensors_in(step.result)
+    nodes, results = nodes_of(step), results_of(step)
     largest = max(results, key=nbytes, default=None)
     shape = str(largest.type) if largest else ""
     if not nodes:
@@ -79,8 +79,7 @@ def _is_operand(tensors: list[Tensor], node: Node) -> bool:
 
 def _largest_loop(launch: Launch) -> int:
     """Return how often a kernel evaluates its innermost expression."""
-    kernel, env = launch.kernel, launch.tensors[0].env
-    sizes = dict(zip(kernel.sizes, map(env.estimate, launch.sizes), strict=True))
+    kernel, sizes = launch.kernel, sizes_of(launch)
     loops = [loops_of(node) for nest in kernel.nests for node in nest.nodes]
     return max((math.prod(estimate(var.extent, sizes) for var in x) for x in loops), default=0)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from dynabackend.report import advice
 from dynabackend.report.advice import Advice
 from dynabackend.report.findings import Cause, StoredMatrix, place_of
 from dynabackend.report.labels import short_name
-from dynabackend.report.traffic import is_view
+from dynabackend.report.traffic import is_view, nodes_of, operands_of, results_of
 
 LARGE_BYTES = 2 << 20
 
@@ -90,41 +91,39 @@ class Matrices:
             self._crossing[kind].causes.append(_RETURNED)
 
 
+@dataclass
 class _Search:
-    def __init__(
-        self,
-        compilation: Compilation,
-        results: Collection[Tensor],
-        state: Collection[Tensor],
-        pairwise_inputs: Collection[Tensor],
-        crossing: Cause | None,
-        inherited: list[Cause],
-    ) -> None:
-        """`inherited` holds the causes of the saved matrices that a backward graph starts from."""
-        self.compilation, self.plan = compilation, compilation.plan
-        self.state, self.crossing, self.inherited = state, crossing, inherited
+    compilation: Compilation
+    results: Collection[Tensor]
+    state: Collection[Tensor]
+    pairwise_inputs: Collection[Tensor]
+    crossing: Cause | None
+    inherited: list[Cause]  # the causes of the saved matrices that a backward graph starts from
+
+    def __post_init__(self) -> None:
+        self.plan = self.compilation.plan
         graph, owner = self.plan.graph, self._owner
-        self.results = set(map(owner, results))
+        self.results = set(map(owner, self.results))
         self.saved = set(map(owner, graph.returned)) - self.results
         self.decisions = {each.subject: each for each in self.plan.decisions}
         self.reasons = self.plan.reasons
         self.writers: dict[Tensor, Launch | Node] = {}
         self.readers: dict[Tensor, list[Launch | Node]] = defaultdict(list)
         inputs = set(tensors_in(graph.inputs))
-        for step in self.plan.steps:
-            if isinstance(step, Launch | Node) and not _is_free(step):
-                for tensor in map(owner, _operands(step)):
+        for step in self.plan.runs:
+            if not (step.is_frozen if isinstance(step, Launch) else is_view(step)):  # it allocates
+                for tensor in map(owner, operands_of(step)):
                     if tensor in self.writers or tensor in inputs:
                         self.readers[tensor].append(step)
-                for tensor in map(owner, _results(step)):
+                for tensor in map(owner, results_of(step)):
                     if tensor not in inputs and tensor.origin:
                         self.writers.setdefault(tensor, step)
         # For each node, the size of the largest tensor behind it that is not pairwise itself.
         self.behind: dict[Node, int] = {}
-        small = {tensor: tensor.estimated_numel // GROWTH**2 for tensor in pairwise_inputs}
+        small = {tensor: tensor.estimated_numel // GROWTH**2 for tensor in self.pairwise_inputs}
         for node in graph.nodes:
-            operands = (tensor.base for tensor in tensors_in((node.args, node.kwargs)))
-            self.behind[node] = max((small.get(x, x.estimated_numel) for x in operands), default=0)
+            sizes = (small.get(x, x.estimated_numel) for x in operands_of(node))
+            self.behind[node] = max(sizes, default=0)
             for tensor in tensors_in(node.result):
                 if tensor.origin is node and self.is_pairwise(tensor):
                     small[tensor] = self.behind[node]
@@ -142,14 +141,13 @@ class _Search:
         for tensor in filter(_is_large_matrix, reversed(self.writers)):
             is_result = tensor in self.results and not self.crossing
             if not is_result or (self.is_pairwise(tensor) and self.compilation.role != "backward"):
-                causes = [*self._obstacles(tensor)] or self._choices(tensor)
+                causes = self._obstacles(tensor) or self._choices(tensor)
                 self.causes[tensor] = list(dict.fromkeys(causes))
         return list(reversed(self.causes.items()))
 
-    def _obstacles(self, tensor: Tensor) -> Iterator[Cause]:
-        """Yield what leaves the plan no choice. Each has to go before the matrix does."""
-        writer = self.writers[tensor]
-        found = _in_aten([writer])
+    def _obstacles(self, tensor: Tensor) -> list[Cause]:
+        """Return what leaves the plan no choice. Each has to go before the matrix does."""
+        found = _in_aten([self.writers[tensor]])
         in_place = (each for each, place in self.plan.destinations.items() if place is tensor)
         for each in (tensor, *in_place):
             if isinstance(each, Assembled):
@@ -158,18 +156,18 @@ class _Search:
         found += _in_aten(self.readers[tensor])
         if tensor in self.results:
             found.append(self.crossing or _RETURNED)
-        yield from found
         if found and not self.is_pairwise(tensor):
-            yield from self._beside_products(tensor)
+            found += self._beside_products(tensor)
+        return found
 
     def _choices(self, tensor: Tensor) -> list[Cause]:
         """Return why the plan stores a matrix that nothing forces into memory."""
         writer, readers = self.writers[tensor], self.readers[tensor]
-        sources = set(_operands(writer)).difference(_results(writer))
+        sources = set(operands_of(writer)).difference(results_of(writer))
         can_freeze = isinstance(writer, Launch) and self.compilation.role == "inference"
         if can_freeze and sources and sources.issubset(self.state) and not self.is_pairwise(tensor):
             return [_FROM_PARAMETERS]
-        later = [self._owner(x) for step in readers for x in _results(step)]
+        later = [self._owner(x) for step in readers for x in results_of(step)]
         later = [x for x in later if x in self.causes and nbytes(x) * GROWTH > nbytes(tensor)]
         if later and self.is_pairwise(tensor):
             return [cause for each in later for cause in self.causes[each]]
@@ -212,10 +210,7 @@ class _Search:
 
 def _in_aten(steps: Iterable[Launch | Node]) -> list[Cause]:
     return [
-        Cause(
-            f"{_named(step)} runs in ATen, as {step.reason}",
-            advice.for_matrix_in_aten(step),
-        )
+        Cause(f"{_named(step)} runs in ATen, as {step.reason}", advice.for_matrix_in_aten(step))
         for step in steps
         if isinstance(step, Node) and step.route is Route.FALLBACK
     ]
@@ -227,27 +222,7 @@ def _named(node: Node) -> str:
 
 
 def _products(steps: Iterable[Launch | Node]) -> list[Node]:
-    nodes = (
-        node for step in steps for node in (step.nodes if isinstance(step, Launch) else [step])
-    )
-    return [node for node in nodes if node.op in LIBRARY_OPS]
-
-
-def _is_free(step: Launch | Node) -> bool:
-    """Return whether a step allocates nothing in a call."""
-    if isinstance(step, Launch):
-        return step.is_frozen
-    return step.route is Route.PYTHON or is_view(step)
-
-
-def _operands(step: Launch | Node) -> list[Tensor]:
-    if isinstance(step, Launch):
-        return step.tensors
-    return [tensor.base for tensor in tensors_in((step.args, step.kwargs))]
-
-
-def _results(step: Launch | Node) -> list[Tensor]:
-    return step.written if isinstance(step, Launch) else tensors_in(step.result)
+    return [node for step in steps for node in nodes_of(step) if node.op in LIBRARY_OPS]
 
 
 def _kind(tensor: Tensor) -> _Kind:

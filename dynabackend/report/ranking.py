@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dynabackend.graph.source_lines import SourceLine
-from dynabackend.report.findings import Findings, GraphReport, Kernel, Step, kind_of
+from dynabackend.report.findings import Findings, GraphReport, Kernel, Step, grouped, kind_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,22 +28,20 @@ class Cost:
 
 def folded(findings: Findings) -> list[Cost]:
     """Return the folded steps of every graph, in the order in which each first runs."""
-    total = findings.seconds or 1.0
-    costs = []
+    total, costs = findings.seconds or 1.0, []
     for graph in findings.graphs:
-        groups: dict[object, list[Step]] = {}
-        for step in graph.steps:
-            label = graph.labels[step]
-            main = label.ops.partition(",")[0]
-            kind = (main, label.shape) if isinstance(step, Kernel) else kind_of(step)
-            groups.setdefault((kind, pattern(label.module), label.line), []).append(step)
-        for steps in groups.values():
-            first, seconds = graph.labels[steps[0]], sum(map(graph.seconds_of, steps))
-            module = merged_path(graph.labels[step].module for step in steps)
-            ops = statistics.mode(graph.labels[step].ops for step in steps)
-            where = (ops, module, first.shape, first.line)
-            costs.append(Cost(graph, steps, *where, seconds, seconds / total))
+        for steps in grouped(graph.steps, _place_in_a_layer):
+            first, seconds = steps[0].label, sum(step.seconds for step in steps)
+            module = merged_path(step.label.module for step in steps)
+            where = statistics.mode(step.label.ops for step in steps), module, first.shape
+            costs.append(Cost(graph, steps, *where, first.line, seconds, seconds / total))
     return costs
+
+
+def _place_in_a_layer(step: Step) -> object:
+    ops, shape, module, _, line = step.label
+    kind = (ops.partition(",")[0], shape) if isinstance(step, Kernel) else kind_of(step)
+    return kind, pattern(module), line
 
 
 def ranked(costs: Iterable[Cost]) -> list[Cost]:

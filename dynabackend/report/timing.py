@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,6 @@ import torch
 
 from dynabackend.graph.graph import Node, reachable, tensors_in
 from dynabackend.pipeline import Compilation
-from dynabackend.planning.plan import Launch
 from dynabackend.report.findings import Findings, Step, Timing
 from dynabackend.targets.target import WrappedKernel
 from dynabackend.torch_api.core import tree_leaves
@@ -29,10 +28,10 @@ class Stopwatch:
         self._runs = Counter[Step]()
         self._in_steps = 0.0
 
-    def instrument(self, compilation: Compilation, steps: Mapping[Launch | Node, Step]) -> None:
-        """Have each of `steps` timed in the program that is about to be written."""
+    def instrument(self, compilation: Compilation, steps: Iterable[Step]) -> None:
+        """Have the steps of a compilation timed in the program that is about to be written."""
         timed: dict[Any, Node] = {}
-        for item, step in steps.items():
+        for item, step in zip(compilation.plan.runs, steps, strict=True):
             if isinstance(item, Node):
                 devices = {tensor.device for tensor in tensors_in((item.args, item.result))}
                 op = self._timed(item.op, step, devices)
@@ -82,11 +81,9 @@ class Stopwatch:
     def finish(self, timing: Timing) -> None:
         """Give each step its median time, multiplied by the number of its runs in a call."""
         self._findings.timing = timing
-        graphs, calls = self._findings.graphs, timing.calls or 1
-        medians = {step: statistics.median(samples) for step, samples in self._samples.items()}
-        for number, graph in enumerate(graphs):
-            measured = {s: medians.get(s, 0.0) * self._runs[s] / calls for s in graph.steps}
-            graphs[number] = replace(graph, measured=measured)
+        for step in self._findings.steps:
+            median = statistics.median(self._samples[step] or [0.0])
+            step.measured = median * self._runs[step] / (timing.calls or 1)
 
 
 def _now(gpus: Iterable[torch.device]) -> float:

@@ -1,23 +1,47 @@
-"""Counts bytes moved and allocated, as if each step read and wrote each tensor once."""
+"""Counts the bytes that steps move and allocate, and predicts their times.
+
+Each step is taken to read and write each of its tensors once.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
+from typing import Any
 
 from dynabackend.graph.graph import Graph, Node, Route, may_alias, tensors_in
 from dynabackend.graph.values import Computed, Tensor
-from dynabackend.planning.costs import nbytes, points
+from dynabackend.pipeline import Compilation
+from dynabackend.planning.costs import call_work, nbytes, points
 from dynabackend.planning.plan import Launch, Plan
-from dynabackend.shapes.env import SizeEnv
 from dynabackend.torch_api.ops import is_mutating
+from dynabackend_codegen.cost.estimate import LAUNCH, arithmetic, reading, seconds
+from dynabackend_codegen.cost.work import Estimator
 from dynabackend_codegen.ir.expr import Buffer, Load
 from dynabackend_codegen.ir.sizes import estimate
 
 
-def moved_by_kernel(launch: Launch, env: SizeEnv) -> int:
-    kernel = launch.kernel
-    sizes = dict(zip(kernel.sizes, map(env.estimate, launch.sizes), strict=True))
+def nodes_of(step: Launch | Node) -> list[Node]:
+    return step.nodes if isinstance(step, Launch) else [step]
+
+
+def operands_of(step: Launch | Node) -> list[Tensor]:
+    given = step.tensors if isinstance(step, Launch) else tensors_in((step.args, step.kwargs))
+    return [tensor.base for tensor in given]
+
+
+def results_of(step: Launch | Node) -> list[Tensor]:
+    return step.written if isinstance(step, Launch) else tensors_in(step.result)
+
+
+def sizes_of(launch: Launch) -> dict[Any, int]:
+    """Return the estimate for each of a kernel's sizes."""
+    estimates = map(launch.tensors[0].env.estimate, launch.sizes)
+    return dict(zip(launch.kernel.sizes, estimates, strict=True))
+
+
+def moved_by_kernel(launch: Launch) -> int:
+    kernel, sizes = launch.kernel, sizes_of(launch)
     tensors = dict(zip(kernel.buffers, launch.tensors, strict=True))
     loaded, stored = Counter[Buffer](), Counter[Buffer]()
     size = lambda extent: estimate(extent, sizes)
@@ -51,12 +75,9 @@ def moved_by_op(node: Node) -> int:
 
 
 def moved_by_plan(plan: Plan) -> int:
-    graph = plan.graph
-    copies = [update.value for update in graph.mutations if update.value not in plan.destinations]
-    moved = lambda x: moved_by_op(x) if isinstance(x, Node) else moved_by_kernel(x, graph.env)
-    return sum(moved(step) * runs for step, runs in plan.runs.items()) + 2 * sum(
-        map(nbytes, copies)
-    )
+    copies = (each.value for each in plan.graph.mutations if each.value not in plan.destinations)
+    moved = lambda x: moved_by_op(x) if isinstance(x, Node) else moved_by_kernel(x)
+    return 2 * sum(map(nbytes, copies)) + sum(moved(x) * runs for x, runs in plan.runs.items())
 
 
 def moved_by_eager(graph: Graph) -> int:
@@ -81,3 +102,16 @@ def _declares_alias(node: Node) -> bool:
 
 def is_view(node: Node) -> bool:
     return _declares_alias(node) and not is_mutating(node.op)
+
+
+def predicted_seconds(step: Launch | Node, compilation: Compilation) -> float:
+    """Return the estimate of one run. A call on a device with no target gets none."""
+    if isinstance(step, Launch):
+        own = compilation.targets[step].machine
+        nodes = (node for nest in step.kernel.nests for node in nest.nodes)
+        work = arithmetic(nodes, Estimator(sizes_of(step)), own)
+        parts = work, reading(moved_by_kernel(step))  # the two run side by side
+        return 0.0 if step.is_frozen else max(seconds(LAUNCH + part, own) for part in parts)
+    devices = (tensor.device for tensor in tensors_in((step.result, step.args)))
+    machine = next(map(compilation.machine_for, devices), None)
+    return seconds(call_work(step) + reading(moved_by_op(step)), machine) if machine else 0.0

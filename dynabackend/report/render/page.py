@@ -7,8 +7,8 @@ import hashlib
 from collections.abc import Mapping
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from dynabackend.report.findings import Findings, GraphReport, Kernel
-from dynabackend.report.ranking import Cost, folded, ranked
+from dynabackend.report.findings import Findings, GraphReport, Kernel, grouped
+from dynabackend.report.ranking import Cost, folded
 from dynabackend.report.render import picture, text
 
 _LANGUAGES = {"triton": "Triton", "llvm": "LLVM IR"}
@@ -111,61 +111,52 @@ def format_page(findings: Findings) -> str:
 
 def _add_overview(panel: Element, findings: Findings, shown: Mapping[Cost, str]) -> None:
     _add(panel, "h2", text.time_heading(findings))
-    table, costs = SubElement(panel, "table"), ranked(shown)
-
-    def add_row(seconds: float, what: str) -> Element:
+    table = SubElement(panel, "table")
+    for share, time, what in text.time_rows(findings, shown):
         row = SubElement(table, "tr")
-        _add(row, "td", text.format_share(seconds / (findings.seconds or 1)))
-        _add(row, "td", text.format_seconds(seconds))
-        _add(row, "td", what)
-        return row
-
-    for cost in costs[: text.MOST_RANKED]:
-        row = add_row(cost.seconds, "")
-        _add(row[-1], "b", cost.module)
-        _add(row[-1], "div", text.cost_title(cost, has_module=False))
-        row.attrib.update({"data-panel": shown[cost], "tabindex": "0"})
-        _add(row[-1], "code", str(cost.line or ""))
-    for what, seconds in text.remainders(findings, costs[text.MOST_RANKED :]).items():
-        add_row(seconds, what)
-    for group in text.matrix_groups(findings.matrices):
-        _add(panel, "h2", text.matrix_title(group))
-        _add(panel, "pre", "\n".join(text.matrix_origins(group)))
-        _add_table(panel, text.matrix_details(group))
-    for item in findings.graph_breaks:
-        _add(panel, "h2", text.break_title(item))
-        _add_table(panel, text.break_details(item))
+        for content in (share, time, "" if isinstance(what, Cost) else what):
+            _add(row, "td", content)
+        if isinstance(what, Cost):
+            row.attrib.update({"data-panel": shown[what], "tabindex": "0"})
+            _add(row[-1], "b", what.module)
+            _add(row[-1], "div", text.cost_title(what, has_module=False))
+            _add(row[-1], "code", str(what.line or ""))
+    matrices = grouped(findings.matrices, lambda matrix: matrix.reason)
+    for note in (*map(text.matrix_note, matrices), *map(text.break_note, findings.graph_breaks)):
+        _add(panel, "h2", note.title)
+        if note.lines:
+            _add(panel, "pre", "\n".join(note.lines))
+        _add_table(panel, note.rows)
 
 
 def _add_graph(
     pictures: Element, panels: Element, number: int, graph: GraphReport, shown: Mapping[Cost, str]
 ) -> None:
-    identifier, heading = f"graph{number}", text.heading(number, graph)
+    identifier, (heading, facts, _) = f"graph{number}", text.graph_note(number, graph)
     _add(SubElement(pictures, "h2"), "button", heading).set("data-panel", identifier)
     pictures.append(picture.draw(graph, shown, identifier))
     panel = _panel(panels, identifier, heading)
-    _add_table(panel, text.facts(graph))
+    _add_table(panel, facts)
     _add_folded(panel, "All inputs", "\n".join(f"{i.name}: {i.type}" for i in graph.inputs))
-    if graph.decisions:
-        _add_folded(panel, "Decisions", "\n".join(text.decision_lines(graph.decisions)))
-    if graph.trials:
-        _add_folded(panel, "Trials", "\n".join(text.trial_lines(graph.trials)))
+    for name, lines in text.listings(graph).items():
+        _add_folded(panel, name.capitalize(), "\n".join(lines))
     for cost, identifiers in shown.items():
         _add_step(_panel(panels, identifiers.split()[0], text.cost_title(cost)), cost)
 
 
 def _add_step(panel: Element, cost: Cost) -> None:
-    graph, seconds = cost.graph, text.format_seconds
-    predicted = seconds(sum(graph.predicted.get(step, 0.0) for step in cost.steps))
-    times = {} if graph.measured is None else {"measured": seconds(cost.seconds)}
-    times |= {"predicted": predicted, "share": text.format_share(cost.share)}
-    first = cost.steps[0]
-    _add_table(panel, times | ({} if isinstance(first, Kernel) else text.details(first)))
+    first, seconds = cost.steps[0], text.format_seconds
+    times = {
+        "measured": None if first.measured is None else seconds(cost.seconds),
+        "predicted": seconds(sum(step.predicted for step in cost.steps)),
+        "share": text.format_share(cost.share),
+    }
+    _add_table(panel, {**times, **({} if isinstance(first, Kernel) else text.details(first))})
     if lines := text.lines_of(cost.steps):
         _add(panel, "h3", "Source lines")
         _add(panel, "pre", "\n".join(lines))
     if len(cost.steps) > 1:
-        each = (f"{seconds(graph.seconds_of(s)):>9}  {graph.labels[s].module}" for s in cost.steps)
+        each = (f"{seconds(step.seconds):>9}  {step.label.module}" for step in cost.steps)
         _add_folded(panel, f"Each of the {len(cost.steps)}", "\n".join(each))
 
 
@@ -186,11 +177,12 @@ def _panel(parent: Element, identifier: str, heading: str) -> Element:
     return panel
 
 
-def _add_table(parent: Element, rows: dict[str, str]) -> None:
+def _add_table(parent: Element, rows: Mapping[str, str | None]) -> None:
     table = SubElement(parent, "dl")
     for label, value in rows.items():
-        _add(table, "dt", label)
-        _add(table, "dd", value)
+        if value:
+            _add(table, "dt", label)
+            _add(table, "dd", value)
 
 
 def _add_folded(parent: Element, label: str, content: str) -> None:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element, SubElement
 
-from dynabackend.report.findings import Fallback, GraphReport, Input, Kernel, Layer, Step, place_of
+from dynabackend.report.findings import GraphReport, Input, Layer, Step, place_of
 from dynabackend.report.ranking import Cost, merged_path, pattern, ranked
 from dynabackend.report.render import text
 
@@ -34,7 +34,7 @@ def draw(graph: GraphReport, panels: Mapping[Cost, str], overview: str) -> Eleme
     for common, costs in _sections(graph, list(panels)):
         depth = common.path.count(".") + 1 if common else 0
         if common:
-            layers = {graph.labels[step].layer for cost in costs for step in cost.steps}
+            layers = {step.label.layer for cost in costs for step in cost.steps}
             _frame(frames, y, costs, [layer for layer in layers if layer])
             y += _HEADING
         for cost in costs:
@@ -42,11 +42,7 @@ def draw(graph: GraphReport, panels: Mapping[Cost, str], overview: str) -> Eleme
             _step(boxes, cost, panels[cost], tops[cost], depth, cost.share / largest)
         y += _GAP if common else 0
     row_of: dict[Step | Input, Row] = {step: cost for cost in panels for step in cost.steps}
-    pairs = (
-        (row_of.get(source, source), row_of[step])
-        for step, sources in graph.reads.items()
-        for source in sources
-    )
+    pairs = ((row_of.get(x, x), row_of[step]) for step in graph.steps for x in step.reads)
     for start, end in dict.fromkeys(pairs):
         if isinstance(start, Cost | Input) and start in tops and start is not end:
             edge = SubElement(edges, "path", d=_edge(*sorted((tops[start], tops[end]))))
@@ -61,12 +57,12 @@ def _sections(graph: GraphReport, costs: Sequence[Cost]) -> list[tuple[Layer | N
 
     A plan may run a layer's small steps long before the rest, so the heaviest sets its place.
     """
-    layers = {label.layer for label in graph.labels.values() if label.layer}
+    layers = {step.label.layer for step in graph.steps if step.label.layer}
     common = {layer: Layer(pattern(layer.path), layer.kind) for layer in layers}
     counts = Counter(common.values())
     sections: dict[Layer | Cost, list[Cost]] = {}
     for cost in costs:
-        layer = graph.labels[cost.steps[0]].layer
+        layer = cost.steps[0].label.layer
         key = common[layer] if layer and counts[common[layer]] > 1 else cost
         sections.setdefault(key, []).append(cost)
     order = {cost: place for place, cost in enumerate(costs)}
@@ -85,9 +81,7 @@ def _frame(parent: Element, top: int, costs: Sequence[Cost], layers: Sequence[La
 
 def _step(parent: Element, cost: Cost, panel: str, top: int, depth: int, bar: float) -> None:
     """`depth` is the number of parts of the module's path that a frame has shown already."""
-    step = cost.steps[0]
-    kind = {Kernel: "kernel", Fallback: "fallback"}.get(type(step), "library")
-    box = _box(parent, kind, panel, top, text.cost_title(cost))
+    box = _box(parent, cost.steps[0].kind.split()[0], panel, top, text.cost_title(cost))
     size = {"width": f"{bar * _BAR:.1f}", "height": str(_BOX_HEIGHT - 6)}
     SubElement(box, "rect", {"class": "bar", **size}, x=f"{_BOX_WIDTH - 3 - bar * _BAR:.1f}", y="3")
     where = ".".join(cost.module.split(".")[depth:]) or (place_of(cost.line) if cost.line else "")
