@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,9 +44,7 @@ def sub(rewrite: Rewrite, a: Any, b: Any, alpha: Any = 1) -> Complex:
     return add(rewrite, a, b, -alpha)
 
 
-@splits(aten.rsub)
-def rsub(rewrite: Rewrite, a: Any, b: Any, alpha: Any = 1) -> Complex:
-    return sub(rewrite, b, a, alpha)
+splits(aten.rsub)(lambda rewrite, a, b, alpha=1: sub(rewrite, b, a, alpha))
 
 
 @splits(aten.mul)
@@ -61,20 +59,14 @@ def div(rewrite: Rewrite, a: Any, b: Any) -> Complex:
     return rewrite.formula(operators.DIV, x, y, axis=x.axis if y.axis is Axis.REAL else None)
 
 
-def _plus(rewrite: Rewrite, a: Any, b: Complex) -> Complex:
-    """Add part to part. Unlike `add`, this multiplies by no alpha."""
-    pairs = zip(rewrite.operand(a).parts, b.parts, strict=True)
-    return Complex.of(rewrite.call(aten.add.Tensor, *pair) for pair in pairs)
+def _plus_scaled(combine: Any, rewrite: Rewrite, x: Any, a: Any, b: Any, value: Any = 1) -> Complex:
+    """Unlike `add`, this adds part to part, and multiplies by no alpha."""
+    term = combine(rewrite, mul(rewrite, value, a), b)
+    return rewrite.each(aten.add.Tensor, rewrite.operand(x), term)
 
 
-@splits(aten.addcmul)
-def addcmul(rewrite: Rewrite, x: Any, a: Any, b: Any, value: Any = 1) -> Complex:
-    return _plus(rewrite, x, mul(rewrite, mul(rewrite, value, a), b))
-
-
-@splits(aten.addcdiv)
-def addcdiv(rewrite: Rewrite, x: Any, a: Any, b: Any, value: Any = 1) -> Complex:
-    return _plus(rewrite, x, div(rewrite, mul(rewrite, value, a), b))
+splits(aten.addcmul)(partial(_plus_scaled, mul))
+splits(aten.addcdiv)(partial(_plus_scaled, div))
 
 
 @splits(aten.mean)
@@ -89,12 +81,8 @@ def reciprocal(rewrite: Rewrite, z: Complex) -> Complex:
     return div(rewrite, 1, z)
 
 
-def _unary(op: Any, rewrite: Rewrite, z: Complex) -> Complex:
-    return rewrite.formula(op, z)
-
-
 for _name, _op in operators.UNARY.items():
-    RULES[getattr(aten, _name).default] = functools.partial(_unary, _op)
+    RULES[getattr(aten, _name).default] = lambda rewrite, z, op=_op: rewrite.formula(op, z)
 sqrt, log = RULES[aten.sqrt.default], RULES[aten.log.default]
 
 
@@ -105,23 +93,17 @@ def exp(rewrite: Rewrite, z: Complex) -> Complex:
     return rewrite.formula(operators.UNARY["exp"], z)
 
 
-def _each(rewrite: Rewrite, op: Any, z: Complex, *args: Any) -> Complex:
-    return Complex.of((rewrite.call(op, part, *args) for part in z.parts), z.axis)
-
-
 @splits(aten.exp2)
 def exp2(rewrite: Rewrite, z: Complex) -> Complex:
-    return exp(rewrite, _each(rewrite, aten.mul.Tensor, z, math.log(2)))
+    return exp(rewrite, rewrite.each(aten.mul.Tensor, z, math.log(2), axis=z.axis))
 
 
-@splits(aten.log2)
-def log2(rewrite: Rewrite, z: Complex) -> Complex:
-    return _each(rewrite, aten.div.Tensor, log(rewrite, z), math.log(2))
+def _logarithm(base: int, rewrite: Rewrite, z: Complex) -> Complex:
+    return rewrite.each(aten.div.Tensor, log(rewrite, z), math.log(base))
 
 
-@splits(aten.log10)
-def log10(rewrite: Rewrite, z: Complex) -> Complex:
-    return _each(rewrite, aten.div.Tensor, log(rewrite, z), math.log(10))
+splits(aten.log2)(partial(_logarithm, 2))
+splits(aten.log10)(partial(_logarithm, 10))
 
 
 @splits(aten.rsqrt)
@@ -161,40 +143,30 @@ def polar(rewrite: Rewrite, size: fx.Node, angle: fx.Node) -> Complex:
     return Complex.of(rewrite.call(aten.mul.Tensor, size, part) for part in circular)
 
 
-@splits(aten.abs)
-def abs_(rewrite: Rewrite, z: Complex) -> fx.Node:
-    return rewrite.call(aten.hypot.default, z.real, z.imag)
-
-
-@splits(aten.angle)
-def angle(rewrite: Rewrite, z: Complex) -> fx.Node:
-    return rewrite.call(aten.atan2.default, z.imag, z.real)
-
-
-def _holds_for_either(op: Any, rewrite: Rewrite, z: Complex) -> fx.Node:
-    return rewrite.call(aten.logical_or.default, *_each(rewrite, op, z).parts)
-
-
-for _op in (aten.isnan.default, aten.isinf.default):
-    RULES[_op] = functools.partial(_holds_for_either, _op)
+def _holds_for_either(test: Any, rewrite: Rewrite, *operands: Complex) -> fx.Node:
+    return rewrite.call(aten.logical_or.default, *rewrite.each(test, *operands).parts)
 
 
 @splits(aten.ne.Tensor, aten.ne.Scalar)
-def ne(rewrite: Rewrite, a: Any, b: Any) -> fx.Node:
-    dtype = torch.result_type(*map(_stand_in, (a, b)))
-    pairs = zip(*(rewrite.operand(x, dtype).parts for x in (a, b)), strict=True)
-    return rewrite.call(aten.logical_or.default, *(rewrite.call(aten.ne.Tensor, *p) for p in pairs))
+def ne(rewrite: Rewrite, *operands: Any) -> fx.Node:
+    dtype = torch.result_type(*map(_stand_in, operands))
+    converted = (rewrite.operand(x, dtype) for x in operands)
+    return _holds_for_either(aten.ne.Tensor, rewrite, *converted)
+
+
+abs_ = splits(aten.abs)(lambda rewrite, z: rewrite.call(aten.hypot.default, z.real, z.imag))
+splits(aten.angle)(lambda rewrite, z: rewrite.call(aten.atan2.default, z.imag, z.real))
+splits(aten.isnan)(partial(_holds_for_either, aten.isnan.default))
+splits(aten.isinf)(partial(_holds_for_either, aten.isinf.default))
 
 
 def _stand_in(operand: Any) -> Any:
     """Return a value that promotes as an operand does."""
-    if isinstance(operand, Complex):
-        like = operand.example
-        return torch.empty([1] * like.ndim, dtype=like.dtype.to_complex(), device="meta")
-    if is_tensor(operand):
-        like = operand.meta["val"]
-        return torch.empty([1] * like.ndim, dtype=like.dtype, device="meta")
-    return operand if isinstance(operand, complex) else 0.0
+    if not (isinstance(operand, Complex) or is_tensor(operand)):
+        return operand if isinstance(operand, complex) else 0.0
+    like = operand.example if isinstance(operand, Complex) else operand.meta["val"]
+    dtype = like.dtype.to_complex() if isinstance(operand, Complex) else like.dtype
+    return torch.empty([1] * like.ndim, dtype=dtype, device="meta")
 
 
 @splits(aten.eq.Tensor, aten.eq.Scalar)
@@ -216,7 +188,7 @@ def prod(
         raise Unsupported("it drops the imaginary parts")
     z = rewrite.operand(z)
     dims = list(range(z.example.ndim)) if dim is None else wrap_dims(dim, z.example.ndim)
-    return Complex.of(rewrite.call(operators.PROD, *z.parts, dims, keepdim, n) for n in range(2))
+    return rewrite.both(operators.PROD, *z.parts, dims, keepdim)
 
 
 def _product(op: Any, rewrite: Rewrite, a: Any, b: Any) -> Complex:
@@ -247,9 +219,9 @@ def _product_plus(
 
 
 for _op in (aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default):
-    RULES[_op] = functools.partial(_product, _op)
+    RULES[_op] = partial(_product, _op)
 for _whole, _op in ((aten.addmm, aten.mm), (aten.baddbmm, aten.bmm), (aten.addmv, aten.mv)):
-    RULES[_whole.default] = functools.partial(_product_plus, _op.default)
+    RULES[_whole.default] = partial(_product_plus, _op.default)
 
 
 @splits(aten.vdot)

@@ -12,16 +12,7 @@ from torch import fx
 from dynabackend.errors import Unsupported
 from dynabackend.graph.traced import likely
 from dynabackend.ops.complex import operators
-from dynabackend.ops.complex.parts import (
-    RULES,
-    Axis,
-    Complex,
-    Rewrite,
-    is_tensor,
-    number_axis,
-    number_parts,
-    splits,
-)
+from dynabackend.ops.complex.parts import RULES, Axis, Complex, Rewrite, is_tensor, splits
 from dynabackend.ops.registry import aten, overloads
 from dynabackend.torch_api.ops import schema_of
 
@@ -58,8 +49,9 @@ def alike(op: Any, rewrite: Rewrite, *args: Any, **kwargs: Any) -> Any:
             operand = rewrite.operand(value, whole.dtype)
             axes.add(operand.axis)
             return operand.parts
-        axes.add(number_axis(value))
-        return number_parts(value)
+        number = Complex.of_number(value)
+        axes.add(number.axis)
+        return number.parts
 
     names = [argument.name for argument in schema_of(op).arguments]
     positional = list(map(parts, names, args))
@@ -70,13 +62,10 @@ def alike(op: Any, rewrite: Rewrite, *args: Any, **kwargs: Any) -> Any:
         rewrite.call(op, *(x[n] for x in positional), **{k: x[n] for k, x in named.items()})
         for n in range(2)
     )
-    axis = axes.pop() if len(axes) == 1 else None
+    found = Complex(real, imag, axes.pop() if len(axes) == 1 else None)
     if whole is result:
-        return Complex(real, imag, axis)
-    return [
-        Complex.of((rewrite.call(operator.getitem, part, n) for part in (real, imag)), axis)
-        for n in range(len(result))
-    ]
+        return found
+    return [rewrite.each(operator.getitem, found, n, axis=found.axis) for n in range(len(result))]
 
 
 _packets = (getattr(aten, name) for name in _ALIKE.split())
@@ -87,7 +76,7 @@ for _op in overloads(*_packets, aten.where.self, aten.scatter.src, aten.scatter.
 @splits(aten.view.default, aten._unsafe_view)
 def view(rewrite: Rewrite, z: Complex, size: Any) -> Complex:
     """The parts need not have the strides of the whole, so they may have to be copied."""
-    return Complex.of((rewrite.call(aten.reshape.default, part, size) for part in z.parts), z.axis)
+    return rewrite.each(aten.reshape.default, z, size, axis=z.axis)
 
 
 def _real_factory(op: Any, rewrite: Rewrite, *args: Any, **kwargs: Any) -> Complex | fx.Node:
@@ -154,12 +143,10 @@ def neg(rewrite: Rewrite, z: Complex) -> Complex:
     for dim in sorted(range(given.ndim), key=lambda dim: likely(given.stride(dim))):
         if likely(given.stride(dim)) == step and likely(given.shape[dim]) > 1:
             dims, step = [dim, *dims], step * likely(given.shape[dim])
-    return Complex.of((rewrite.call(operators.NEG, *z.parts, dims, n) for n in range(2)), z.axis)
+    return rewrite.both(operators.NEG, *z.parts, dims, axis=z.axis)
 
 
 @splits(aten._neg_view)
 def negated(rewrite: Rewrite, x: Complex | fx.Node) -> Complex | fx.Node:
     """The imaginary part of a conjugate is such a view."""
-    if isinstance(x, Complex):
-        return neg(rewrite, x)
-    return rewrite.call(aten.neg.default, x)
+    return neg(rewrite, x) if isinstance(x, Complex) else rewrite.call(aten.neg.default, x)

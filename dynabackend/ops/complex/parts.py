@@ -5,13 +5,14 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 
 from dynabackend.graph.traced import likely  # noqa: F401
-from dynabackend.ops.registry import Function, aten, overloads
+from dynabackend.ops.registry import aten, enters
 from dynabackend.shapes.types import KERNEL_DTYPES
 
 
@@ -34,9 +35,16 @@ class Complex:
     axis: Axis | None = None
 
     @staticmethod
-    def of(parts: Iterable[fx.Node], axis: Axis | None = None) -> Complex:
+    def of(parts: Iterable[Any], axis: Axis | None = None) -> Complex:
         real, imag = parts
         return Complex(real, imag, axis)
+
+    @staticmethod
+    def of_number(value: Any) -> Complex:
+        """Its parts are still numbers, or a node that gives one."""
+        real, imag = (value.real, value.imag) if isinstance(value, complex) else (value, 0.0)
+        axis = Axis.REAL if imag == 0 else Axis.IMAGINARY if real == 0 else None
+        return Complex.of((real, imag), axis)
 
     @property
     def parts(self) -> tuple[fx.Node, fx.Node]:
@@ -65,42 +73,33 @@ class Rewrite:
             real = self.converted(value, dtype)
             return Complex(real, self.call(aten.zeros_like.default, real), Axis.REAL)
         rounded = KERNEL_DTYPES[dtype].convert  # as in eager, one that is too large is infinite
-        parts = (x if isinstance(x, fx.Node) else rounded(x) for x in number_parts(value))
-        options = {"dtype": dtype, "device": self.result.device}
+        number, options = Complex.of_number(value), {"dtype": dtype, "device": self.result.device}
+        parts = (x if isinstance(x, fx.Node) else rounded(x) for x in number.parts)
         tensors = (self.call(aten.scalar_tensor.default, part, **options) for part in parts)
-        return Complex.of(tensors, number_axis(value))
+        return Complex.of(tensors, number.axis)
 
     def converted(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         is_ready = node.meta["val"].dtype == dtype
         return node if is_ready else self.call(aten._to_copy.default, node, dtype=dtype)
 
+    def each(self, op: Any, *args: Any, axis: Axis | None = None) -> Complex:
+        """Apply a real op to the real parts of the complex arguments, and then to the others."""
+        own = lambda n: (x.parts[n] if isinstance(x, Complex) else x for x in args)
+        return Complex(self.call(op, *own(0)), self.call(op, *own(1)), axis)
+
+    def both(self, op: Any, *args: Any, axis: Axis | None = None) -> Complex:
+        """Ask one of the ops of `operators` for each part of its result."""
+        return Complex(self.call(op, *args, 0), self.call(op, *args, 1), axis)
+
     def formula(self, op: Any, *operands: Complex, axis: Axis | None = None) -> Complex:
-        """Apply one of the elementwise ops of `operators`."""
-        parts = [part for operand in operands for part in operand.parts]
-        return Complex(self.call(op, parts, 0), self.call(op, parts, 1), axis)
+        return self.both(op, [part for operand in operands for part in operand.parts], axis=axis)
 
 
 def is_tensor(value: Any) -> bool:
     return isinstance(value, fx.Node) and isinstance(value.meta.get("val"), torch.Tensor)
 
 
-def number_parts(value: Any) -> tuple[Any, Any]:
-    return (value.real, value.imag) if isinstance(value, complex) else (value, 0.0)
-
-
-def number_axis(value: Any) -> Axis | None:
-    real, imag = number_parts(value)
-    return Axis.REAL if imag == 0 else Axis.IMAGINARY if real == 0 else None
-
-
 # A rule takes a `Rewrite` and the op's arguments, with a `Complex` for each complex tensor. It
 # returns a `Complex`, a list of them, or a node for a real result, or else raises `Unsupported`.
 RULES: dict[Any, Callable[..., Any]] = {}
-
-
-def splits(*ops: Any) -> Callable[[Function], Function]:
-    def register(rule: Function) -> Function:
-        RULES.update(dict.fromkeys(overloads(*ops), rule))
-        return rule
-
-    return register
+splits = partial(enters, RULES)

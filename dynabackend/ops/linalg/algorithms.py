@@ -112,7 +112,7 @@ def through_factors(factors: Matrix, b: Vector) -> Vector:
     return substituted(factors, substituted(factors, b, upper=False, is_unit=True), upper=True)
 
 
-def lu_solved(factors: Matrix, order: Matrix, b: Vector, is_transposed: bool) -> Vector:
+def lu_solved(factors: Matrix, order: Matrix, is_transposed: bool, b: Vector) -> Vector:
     """Solve a system, or its transpose, by its factors and their `permutation`."""
     if not is_transposed:
         return through_factors(factors, _permuted(order, b))

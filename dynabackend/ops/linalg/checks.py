@@ -54,10 +54,8 @@ for _op, _name in {
 @decomposes(aten.cholesky_inverse)
 def cholesky_inverse(factor: torch.Tensor, upper: bool = False) -> Any:
     size, device = factor.shape[-1], factor.device
-    if not guard_or_false(size <= LARGEST_SIDE) or factor.dtype not in (
-        torch.float32,
-        torch.float64,
-    ):
+    is_small = guard_or_false(size <= LARGEST_SIDE)
+    if not is_small or factor.dtype not in (torch.float32, torch.float64):
         return NotImplemented
     steps = torch.arange(size, dtype=torch.int32, device=device)
     if size > 0:

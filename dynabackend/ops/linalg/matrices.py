@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -14,9 +14,16 @@ from dynabackend.graph.tables import Entries
 from dynabackend.graph.values import Computed, Tensor
 from dynabackend.ops.build import broadcast_at, define, tabulate, widen, zeros
 from dynabackend.ops.linalg import algorithms
-from dynabackend.ops.linalg.algorithms import Matrix, Vector, diagonal, first_of, transposed
+from dynabackend.ops.linalg.algorithms import (
+    Matrix,
+    Vector,
+    diagonal,
+    first_of,
+    lu_solved,
+    transposed,
+)
 from dynabackend.ops.movement import views
-from dynabackend.ops.operands import require_shape
+from dynabackend.ops.operands import require_dims, require_dtype, require_shape
 from dynabackend.ops.promotion import Kind, require, same_dtype
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import broadcast_shapes, is_contiguous, strides_in_order, wrap_dim
@@ -36,8 +43,8 @@ At = list[Index]
 
 
 def _sides(a: Tensor, is_square: bool = True) -> tuple[int, int]:
-    if a.ndim < 2 or a.dtype not in (torch.float32, torch.float64):
-        raise Unsupported("it takes matrices of float32 or float64")
+    require_dims(a, 2)
+    require_dtype(a, torch.float32, torch.float64)
     if not all(a.env.at_most(n, LARGEST_SIDE) for n in a.shape[-2:]):
         raise Unsupported(f"only matrices of up to {LARGEST_SIDE} x {LARGEST_SIDE} get kernels")
     if is_square:
@@ -115,9 +122,8 @@ def cholesky(a: Tensor, *, upper: bool = False, check_errors: bool = False) -> t
     _require_no_check(check_errors)
     turned: Callable[[Matrix], Matrix] = transposed if upper else list
     factor = _matrices(a, _sides(a), lambda at: turned(algorithms.cholesky(turned(_matrix(a, at)))))
-    return factor, _numbers(
-        a, lambda at: first_of([~(x > 0) for x in diagonal(_matrix(factor, at))])
-    )
+    info = lambda at: first_of([~(x > 0) for x in diagonal(_matrix(factor, at))])
+    return factor, _numbers(a, info)
 
 
 @lowers(aten.linalg_solve_triangular)
@@ -225,14 +231,10 @@ def slogdet(a: Tensor) -> tuple[Tensor, ...]:
 
     def logarithm(at: At) -> Expr:
         terms = [apply(prims.LOG, abs(x)) for x in diagonal(found.factors(at))]
-        return functools.reduce(operator.add, terms or [const(0, a.element)])
+        return reduce(operator.add, terms or [const(0, a.element)])
 
     sign = found.determinant(lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
     return sign, _numbers(a, logarithm), *found.results()
-
-
-def _lu_solver(factors: Matrix, order: Matrix, is_transposed: bool) -> Callable[[Vector], Vector]:
-    return lambda column: algorithms.lu_solved(factors, order, column, is_transposed)
 
 
 @lowers(aten._linalg_solve_ex)
@@ -242,7 +244,8 @@ def solve(
     _require_no_check(check_errors)
     found = _Factorisation.by(aten._linalg_solve_ex, a)
     is_vector = b.ndim == 1 or (b.ndim == a.ndim - 1 and all(map(a.env.equal, a.shape, b.shape)))
-    solver = lambda at: _lu_solver(found.factors(at), found.order(at), found.is_transposed == left)
+    flips = found.is_transposed == left
+    solver = lambda at: partial(lu_solved, found.factors(at), found.order(at), flips)
     return _solutions(a, b, solver, left, left, is_vector), *found.results(), found.info()
 
 
@@ -250,11 +253,10 @@ def _order(factors: Tensor, pivots: Tensor, at: At) -> Matrix:
     """Return the permutation of pivots that a caller gives, which count from 1."""
     rows, columns = _sides(factors, is_square=False)
     require_shape(pivots, (*factors.shape[:-2], min(rows, columns)))
-    if pivots.dtype != torch.int32:
-        raise Unsupported("it takes pivots of int32")
+    require_dtype(pivots, torch.int32)
     given = [broadcast_at(pivots, [*at, as_index(k)]) - 1 for k in range(min(rows, columns))]
     if given and not pivots.base.table:  # which at this point only our own pivots have
-        is_valid = functools.reduce(operator.and_, ((x >= 0) & (x < rows) for x in given), TRUE)
+        is_valid = reduce(operator.and_, ((x >= 0) & (x < rows) for x in given), TRUE)
         given[0] = check(given[0], is_valid, _BAD_PIVOT)
     return algorithms.permutation(given, rows)
 
@@ -263,9 +265,8 @@ def _order(factors: Tensor, pivots: Tensor, at: At) -> Matrix:
 def lu_solve(
     factors: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjoint: bool = False
 ) -> Tensor:
-    solver = lambda at: _lu_solver(
-        _matrix(factors, at), _order(factors, pivots, at), adjoint == left
-    )
+    flips = adjoint == left
+    solver = lambda at: partial(lu_solved, _matrix(factors, at), _order(factors, pivots, at), flips)
     return _solutions(factors, b, solver, left, left)
 
 
@@ -277,9 +278,8 @@ def lu_unpack(
     inner, zero, one = min(rows, columns), const(0, factors.element), const(1, factors.element)
 
     def exchanges(at: At) -> Matrix:
-        return [
-            [where(x, one, zero) for x in row] for row in transposed(_order(factors, pivots, at))
-        ]
+        rows = transposed(_order(factors, pivots, at))
+        return [[where(x, one, zero) for x in row] for row in rows]
 
     def lower(at: At) -> Matrix:
         numbered = enumerate(_matrix(factors, at))

@@ -45,6 +45,12 @@ def recurrent_layers(name: str, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     start, weights, has_biases, layers, dropout, is_training, is_both_ways, is_batch_first = args
     start, ways = [start] if isinstance(start, Tensor) else start, 1 + is_both_ways
     x, each = x.transpose(0, 1) if is_batch_first else x, len(weights) // (layers * ways)
+
+    def step(*args: Tensor) -> list[Tensor]:
+        old, (gates,), linear, projection = split(args, len(start), 1, 1 + has_biases)
+        new = _CELLS[name](old, gates, F.linear(old[0], *linear), projection)
+        return [*new, new[0]]
+
     last = []
     for layer in range(layers):
         if layer and dropout and is_training:
@@ -52,29 +58,11 @@ def recurrent_layers(name: str, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
         outputs = []
         for way, number in enumerate(range(layer * ways, (layer + 1) * ways)):
             own, state = weights[number * each :][:each], [h[number] for h in start]
-            *state, output = _layer(_CELLS[name], x, state, own, has_biases, reverse=way == 1)
+            (from_input, from_state), biases, projection = split(own, 2, 2 * has_biases)
+            gates = F.linear(x, from_input, *biases[:1])
+            captured = [from_state, *biases[1:], *projection]
+            *state, output = scanned(step, state, [gates], captured, x.shape[0], reverse=way == 1)
             last.append(state)
             outputs.append(output)
         x = torch.cat(outputs, -1) if is_both_ways else outputs[0]
     return x.transpose(0, 1) if is_batch_first else x, *map(torch.stack, zip(*last, strict=True))
-
-
-def _layer(
-    cell: Cell,
-    x: Tensor,
-    state: list[Tensor],
-    weights: Sequence[Tensor],
-    has_biases: bool,
-    reverse: bool,
-) -> tuple[Tensor, ...]:
-    (from_input, from_state), biases, projection = split(weights, 2, 2 * has_biases)
-
-    def step(*args: Tensor) -> list[Tensor]:
-        old, (gates,), linear, projection = split(args, len(state), 1, 1 + has_biases)
-        new = cell(old, gates, F.linear(old[0], *linear), projection)
-        return [*new, new[0]]
-
-    gates = F.linear(x, from_input, *biases[:1])
-    return scanned(
-        step, state, [gates], [from_state, *biases[1:], *projection], x.shape[0], reverse
-    )

@@ -2,35 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
+from dynabackend.graph.graph import reachable
 from dynabackend.graph.traced import ancestors
-from dynabackend.ops.recurrence.bodies import (
-    inputs_of,
-    outputs_of,
-    part_of,
-    slices_like,
-    split,
-    trace_body,
-)
-
-Item = TypeVar("Item")
+from dynabackend.ops.recurrence import bodies
+from dynabackend.ops.recurrence.bodies import inputs_of, outputs_of, part_of, slices_like, split
 
 aten, prims = torch.ops.aten, torch.ops.prims
 # The key in a body's `meta` for the function that it was traced from, if that has gradients of its
 # own: it calls a custom `autograd.Function`, or turns gradients off.
 ORIGINAL = "original"
-
-
-def _closed(start: set[Item], following: Callable[[set[Item]], Iterable[Item]]) -> set[Item]:
-    found = set(start)
-    while new := set(following(found)) - found:
-        found |= new
-    return found
 
 
 def active_nodes(body: fx.GraphModule, count: int, needs: Sequence[bool]) -> set[fx.Node]:
@@ -39,26 +26,20 @@ def active_nodes(body: fx.GraphModule, count: int, needs: Sequence[bool]) -> set
     if ORIGINAL in body.meta:
         return set(filter(_has_derivatives, body.graph.nodes))
 
-    def following(found: set[fx.Node]) -> Iterable[fx.Node]:
-        reached = set(found)
-        for node in filter(_has_derivatives, body.graph.nodes):
-            if node.target is not aten.detach.default and not reached.isdisjoint(
-                node.all_input_nodes
-            ):
-                reached.add(node)
-        pairs = zip(inputs[:count], outputs, strict=False)
-        return reached.union(old for old, new in pairs if new in reached)
+    carries = [*zip(inputs[:count], outputs, strict=False)]
 
-    return _closed({x for x, is_needed in zip(inputs, needs, strict=True) if is_needed}, following)
+    def following(node: fx.Node) -> list[fx.Node]:
+        users = (user for user in node.users if user.target is not aten.detach.default)
+        return [*filter(_has_derivatives, users), *(old for old, new in carries if new is node)]
+
+    return set(reachable(itertools.compress(inputs, needs), following))
 
 
 def _has_derivatives(node: fx.Node) -> bool:
     x = node.meta.get("val")
-    return (
-        x.is_floating_point() or x.is_complex()
-        if isinstance(x, torch.Tensor)
-        else isinstance(x, list | tuple)
-    )
+    if isinstance(x, torch.Tensor):
+        return x.is_floating_point() or x.is_complex()
+    return isinstance(x, list | tuple)
 
 
 class Backward(NamedTuple):
@@ -87,19 +68,15 @@ def backward_of(
     carries, sequences, captured = split(values, *counts)
     active = active_nodes(body, count, needs)
 
-    def sources_of(results: set[int]) -> list[int]:
-        reached = ancestors(outputs[n] for n in results) & active
-        return [
-            n
-            for n, node in enumerate(inputs)
-            if node in (active if ORIGINAL in body.meta else reached)
-        ]
+    def sources_of(*results: int) -> list[int]:
+        reached = active if ORIGINAL in body.meta else ancestors(outputs[n] for n in results)
+        return [n for n, node in enumerate(inputs) if node in reached and node in active]
 
     # A result that no gradient reaches is left out, since a zero times its slope might be NaN.
-    given = {n for n, gradient in enumerate(gradients) if gradient is not None}
-    seeded = sorted(_closed(given, lambda found: (n for n in sources_of(found) if n < count)))
+    given = (n for n, gradient in enumerate(gradients) if gradient is not None)
+    seeded = sorted(reachable(given, lambda result: (n for n in sources_of(result) if n < count)))
     flowing, stacked = [n for n in seeded if n < count], [n for n in seeded if n >= count]
-    wanted = [n for n in sources_of({*seeded}) if n >= count and needs[n]]
+    wanted = [n for n in sources_of(*seeded) if n >= count and needs[n]]
     sliced = [n for n in wanted if n < sum(counts)]
     summed = wanted[len(sliced) :]
     sources = [*flowing, *summed, *sliced]
@@ -121,23 +98,19 @@ def backward_of(
         earlier, shares, slices = split(found, len(flowing), len(summed))
         return [*earlier, *map(torch.add, totals, shares), *slices]
 
-    def zeros(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        return torch.zeros(x.shape, dtype=dtype, device=x.device)
-
+    zeros = lambda x, dtype: torch.zeros(x.shape, dtype=dtype, device=x.device)
     start = [
         zeros(carries[n], carries[n].dtype) if (x := gradients[n]) is None else x for n in flowing
     ]
     start += [zeros(values[n], torch.promote_types(values[n].dtype, torch.float32)) for n in summed]
     seeds: list[Any] = [gradients[n] for n in stacked]
     examples = [*slices_like([*start, *carries], 0), *slices_like([*sequences, *seeds]), *captured]
-    traced = _without_autograds_stops(trace_body(step, examples))
+    traced = _without_autograds_stops(bodies.trace_body(step, examples))
 
     own, states, others = split(inputs_of(traced), len(start), count)
     used = ancestors(outputs_of(traced))
-    feeding = lambda found: (
-        n for n in range(count) if inputs[n] in ancestors(outputs[m] for m in found)
-    )
-    replayed = sorted(_closed({n for n, node in enumerate(states) if node in used}, feeding))
+    feeding = lambda m: map(inputs.index, ancestors([outputs[m]]).intersection(inputs[:count]))
+    replayed = sorted(reachable((n for n, node in enumerate(states) if node in used), feeding))
     kept = [*own, *(states[n] for n in replayed), *others]
     return Backward(part_of(traced, kept, outputs_of(traced)), start, seeds, replayed, sources)
 

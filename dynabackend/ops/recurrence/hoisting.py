@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from dynabackend.graph.graph import may_alias
+from dynabackend.graph.graph import may_alias, reachable
 from dynabackend.graph.traced import ancestors
 from dynabackend.ops.recurrence.bodies import inputs_of, outputs_of, part_of, split
 from dynabackend.ops.registry import aten
@@ -19,29 +19,22 @@ _PRODUCTS = {aten.mm.default: 1, aten.addmm.default: 2, aten.bmm.default: 1, ate
 _TINY_MATRIX = 64
 
 
-class Hoisted(NamedTuple):
-    body: fx.GraphModule
-    sequences: list[torch.Tensor]
-    captured: list[Any]
-
-
 def hoist(
     body: fx.GraphModule,
     sequences: Sequence[torch.Tensor],
     captured: Sequence[Any],
     takes_products: bool = True,
-) -> Hoisted:
+) -> tuple[fx.GraphModule, list[torch.Tensor], list[Any]]:
     """Compute constants once, and products of the slices for all steps in one larger product.
 
-    Other work on the slices stays, since it is cheaper to do in place than to store.
+    Other work on the slices stays, since it is cheaper to do in place than to store. It returns
+    the new body, and the sequences and captured values that this takes.
     """
     inputs, outputs = inputs_of(body), outputs_of(body)
     count = len(inputs) - len(sequences) - len(captured)
     carries, slices, constants = split(inputs, count, len(sequences))
-    waiting, varying = set(carries), {*carries, *slices}
-    for node in body.graph.nodes:
-        for group in (waiting, varying):
-            group.update([] if group.isdisjoint(node.all_input_nodes) else [node])
+    waiting = set(reachable(carries, lambda node: node.users))
+    varying = waiting.union(reachable(slices, lambda node: node.users))
     nodes = [node for node in body.graph.nodes if node.op == "call_function"]
     transposed = {
         factor
@@ -65,14 +58,11 @@ def hoist(
     if products:
         each = part_of(body, [*slices, *constants], products)
         stacked = torch.vmap(lambda *given: each(*given, *captured))(*sequences)
-    streamed = {
-        n: x for n, x in zip([*slices, *products], [*sequences, *stacked], strict=True) if n in used
-    }
-    held = {
-        n: x for n, x in zip([*constants, *fixed], [*captured, *values], strict=True) if n in used
-    }
+    streamed = dict(zip([*slices, *products], [*sequences, *stacked], strict=True))
+    held = dict(zip([*constants, *fixed], [*captured, *values], strict=True))
+    streamed, held = ({n: x for n, x in given.items() if n in used} for given in (streamed, held))
     rest = part_of(body, [*carries, *streamed, *held], outputs)
-    return Hoisted(rest, [*streamed.values()], [*held.values()])
+    return rest, [*streamed.values()], [*held.values()]
 
 
 def _value(node: Any) -> Any:

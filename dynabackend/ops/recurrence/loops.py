@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 
 from dynabackend.errors import LeftToEager
-from dynabackend.graph.traced import nodes_in, tensors_of
+from dynabackend.graph.traced import likely, nodes_in, tensors_of
 from dynabackend.ops.linalg.checks import checks_in, scan_with_checks
 from dynabackend.ops.recurrence.bodies import outputs_of, slices_like, split, trace_body
 from dynabackend.ops.recurrence.derivatives import ORIGINAL
@@ -23,7 +23,6 @@ from dynabackend.torch_api import core
 from dynabackend.torch_api.core import tree_leaves
 from dynabackend.torch_api.loops import while_loop_op
 from dynabackend.torch_api.ops import HigherOrderOperator, OpOverload, has_effects, is_mutating
-from dynabackend.torch_api.symbols import hint_of
 from dynabackend.torch_api.wrappers import without_autocast
 
 Body = Callable[..., Sequence[torch.Tensor]]
@@ -94,16 +93,10 @@ class _GradientWatch(TorchFunctionMode):
 def _largest_bytes(body: fx.GraphModule) -> float:
     """Return the size of the largest value that a step makes, if vmap can take all steps."""
     calls = [node for node in body.graph.nodes if node.op == "call_function"]
-    values = [x for node in calls for x in tensors_of(node)]
-    if not all(
-        isinstance(node.target, OpOverload) or node.target is operator.getitem for node in calls
-    ):
+    if not all(isinstance(x.target, OpOverload) or x.target is operator.getitem for x in calls):
         return math.inf
-    return max((_likely(x.numel()) * x.itemsize for x in values), default=0)
-
-
-def _likely(size: Any) -> int:
-    return size if isinstance(size, int) else hint_of(size) or 0
+    values = (x for node in calls for x in tensors_of(node))
+    return max((likely(x.numel()) * x.itemsize for x in values), default=0)
 
 
 def _is_pure(body: fx.GraphModule) -> bool:
@@ -115,11 +108,20 @@ def _is_pure(body: fx.GraphModule) -> bool:
 def torch_scan(
     function: Any, carries: Tensors, sequences: Tensors, captured: Sequence[Any], **_: Any
 ) -> tuple[Any, ...]:
-    return _with_nones(function, carries, sequences, captured)
+    """The function may return None for some of its outputs."""
+    is_none: list[bool] = []
+
+    def step(*args: Any) -> list[torch.Tensor]:
+        results = tree_leaves(function(*args))
+        is_none[:] = [x is None for x in results]
+        return [x for x in results if x is not None]
+
+    results = iter(scanned(step, carries, sequences, captured, sequences[0].shape[0]))
+    return tuple(None if absent else next(results) for absent in is_none)
 
 
 def torch_map_impl(function: Any, sequences: Tensors, captured: Sequence[Any]) -> tuple[Any, ...]:
-    return _with_nones(function, [], sequences, captured)
+    return torch_scan(function, [], sequences, captured)
 
 
 def torch_while_loop(test: Any, function: Any, carries: Any, captured: Any, **options: Any) -> Any:
@@ -132,28 +134,11 @@ def torch_while_loop(test: Any, function: Any, carries: Any, captured: Any, **op
         return while_loop_op(test, function, carries, captured, **options)
     if not all(isinstance(x, torch.Tensor) for x in carries):
         raise LeftToEager("a while_loop that needs gradients carries a Python number")
-    detached = lambda values: tuple(
-        x.detach() if isinstance(x, torch.Tensor) else x for x in values
-    )
+    detached = lambda xs: tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in xs)
     start: Any = (torch.zeros((), dtype=torch.int64, device=carries[0].device), *detached(carries))
     counting = lambda trips, *args: (trips + 1, *function(*args))
     trips, *_ = while_loop_op(lambda _, *args: test(*args), counting, start, detached(captured))
     return scanned(function, carries, [], captured, trips)
-
-
-def _with_nones(
-    function: Any, carries: Tensors, sequences: Tensors, captured: Sequence[Any]
-) -> tuple[Any, ...]:
-    """Scan with a function that may return None for some of its outputs."""
-    is_none: list[bool] = []
-
-    def step(*args: Any) -> list[torch.Tensor]:
-        results = tree_leaves(function(*args))
-        is_none[:] = [x is None for x in results]
-        return [x for x in results if x is not None]
-
-    results = iter(scanned(step, carries, sequences, captured, sequences[0].shape[0]))
-    return tuple(None if absent else next(results) for absent in is_none)
 
 
 def torch_associative_scan(
@@ -190,7 +175,7 @@ def _prefixes(combine: Body, sequences: Tensors, captured: Sequence[Any]) -> tup
 def in_chunks(combine: Body, sequences: Tensors, captured: Sequence[Any]) -> tuple[Any, ...]:
     """Scan chunks side by side, then their totals, and put each chunk after those before it."""
     count, length = len(sequences), sequences[0].shape[0]
-    size = 1 << math.isqrt(_likely(length) - 1).bit_length()
+    size = 1 << math.isqrt(likely(length) - 1).bit_length()
     if isinstance(length, int):
         size = next((n for n in range(size, size // 4, -1) if length % n == 0), size)
     chunks = (length + size - 1) // size

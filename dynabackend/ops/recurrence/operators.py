@@ -73,24 +73,13 @@ def _differentiated_scan(
 scan = LoopOperator("dynabackend_scan", python_loop, _fake_scan, _differentiated_scan)
 
 
-def _two_scans(
-    first: Any,
-    first_carries: Tensors,
-    first_sequences: Tensors,
-    first_captured: Any,
-    body: Any,
-    carries: Tensors,
-    sequences: Tensors,
-    captured: Any,
-    length: int,
-    reverse: bool,
-) -> Any:
+def _two_scans(*args: Any) -> Any:
     """Run `body` against the direction of `first`, with that one's carries as its first slices."""
-    count = len(first_carries)
-    inputs = inputs_of(first)
-    noting = part_of(first, inputs, [*outputs_of(first), *inputs[:count]])
-    states = scan(noting, first_carries, first_sequences, first_captured, length, not reverse)
-    return scan(body, carries, [*states[count:], *sequences], captured, length, reverse)
+    first, states, inputs, constants, body, carries, sequences, captured, length, reverse = args
+    count, given = len(states), inputs_of(first)
+    noting = part_of(first, given, [*outputs_of(first), *given[:count]])
+    noted = scan(noting, states, inputs, constants, length, not reverse)[count:]
+    return scan(body, carries, [*noted, *sequences], captured, length, reverse)
 
 
 def _in_chunks(*args: Any) -> Any:
@@ -99,30 +88,21 @@ def _in_chunks(*args: Any) -> Any:
     count, length = len(states), int(length)
     size = math.isqrt(length) + 1
     spans = [range(n, min(n + size, length)) for n in range(0, max(length, 1), size)]
+    within = lambda span, tensors: [x[span.start : span.stop] for x in tensors]
 
-    def run(
-        step: Any, start: Any, given: Tensors, rest: Any, span: range, is_reversed: bool
-    ) -> Any:
-        return python_loop(
-            step, start, [x[span.start : span.stop] for x in given], rest, len(span), is_reversed
-        )
+    def replay(step: Any, states: Any, span: range) -> Any:
+        return python_loop(step, states, within(span, inputs), constants, len(span), not reverse)
 
-    starts = []
+    starts, pieces = [], []
     for span in spans if reverse else spans[::-1]:
         starts.append((span, states))
-        states = run(first, states, inputs, constants, span, not reverse)
+        states = replay(first, states, span)
     noting = lambda *given: [*first(*given), *given[:count]]
-    pieces = []
     for span, states in reversed(starts):
-        recent = (
-            run(noting, states, inputs, constants, span, not reverse)[count:]
-            if span
-            else [x[None][:0] for x in states]
-        )
-        given = [*recent, *(x[span.start : span.stop] for x in sequences)]
-        carries, outputs = split(
-            python_loop(body, carries, given, captured, len(span), reverse), len(carries)
-        )
+        recent = replay(noting, states, span)[count:] if span else [x[None][:0] for x in states]
+        given = [*recent, *within(span, sequences)]
+        results = python_loop(body, carries, given, captured, len(span), reverse)
+        carries, outputs = split(results, len(carries))
         pieces.append(outputs)
     return *carries, *map(torch.cat, zip(*(pieces[::-1] if reverse else pieces), strict=True))
 
@@ -183,16 +163,14 @@ def _run_backwards(
     body: fx.GraphModule, back: Backward, values: list[list[Any]], length: Any, reverse: bool
 ) -> Any:
     carries, sequences, captured = values
-    step, streamed, held = hoist(
-        back.step, [*sequences, *back.seeds], captured, takes_products=False
-    )
+    step, *operands = hoist(back.step, [*sequences, *back.seeds], captured, takes_products=False)
     if not back.replayed:
-        return scan(step, back.carries, streamed, held, length, not reverse)
+        return scan(step, back.carries, *operands, length, not reverse)
     inputs, outputs = inputs_of(body), outputs_of(body)
     kept = [*(inputs[n] for n in back.replayed), *inputs[len(carries) :]]
     first = part_of(body, kept, [outputs[n] for n in back.replayed])
     given = [carries[n] for n in back.replayed], sequences, captured
-    return rescan(first, *given, step, back.carries, streamed, held, length, not reverse)
+    return rescan(first, *given, step, back.carries, *operands, length, not reverse)
 
 
 def _through_every_step(
@@ -204,10 +182,8 @@ def _through_every_step(
     flat = [x for group in values for x in group]
     carries, sequences, captured = values
     results = python_loop(function, carries, sequences, captured, length, reverse)
-    pairs = zip(results, gradients, strict=True)
-    roots, slopes = zip(
-        *((x, g) for x, g in pairs if g is not None and x.requires_grad), strict=True
-    )
+    ends = [(x, g) for x, g in zip(results, gradients, strict=True) if g is not None]
+    roots, slopes = zip(*((x, g) for x, g in ends if x.requires_grad), strict=True)
     sources = [*filter(is_wanted, flat)]
     found = iter(torch.autograd.grad(roots, sources, slopes, create_graph=True, allow_unused=True))
     return [next(found) if is_wanted(x) else None for x in flat]
