@@ -233,3 +233,10 @@ def test_a_slow_decay_gathers_no_more_error_than_in_eager():
     compiled = compile_strict(functools.partial(fn, scanned))
     ours, eagers = ((x / exact - 1).abs().mean() for x in (compiled(rates), fn(looped, rates)))
     assert recurrences_in(compiled) and ours < 2 * eagers
+
+
+def test_recurrent_layers_refuse_hidden_states_that_are_left_over():
+    weights = [each.detach() for each in nn.GRU(3, 4).parameters()]
+    fn = lambda x, h: torch.gru(x, h, weights, True, 1, 0.0, False, False, False)
+    with pytest.raises(RuntimeError, match="hidden state"):
+        compile_strict(fn)(randn(5, 2, 3), randn(2, 2, 4))

@@ -44,6 +44,8 @@ def recurrent_layers(name: str, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
         return getattr(torch, name)(x, *args)
     start, weights, has_biases, layers, dropout, is_training, is_both_ways, is_batch_first = args
     start, ways = [start] if isinstance(start, Tensor) else start, 1 + is_both_ways
+    if any(len(h) != layers * ways for h in start):
+        raise RuntimeError(f"{name} takes a hidden state for each layer and direction")
     x, each = x.transpose(0, 1) if is_batch_first else x, len(weights) // (layers * ways)
 
     def step(*args: Tensor) -> list[Tensor]:

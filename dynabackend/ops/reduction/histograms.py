@@ -17,9 +17,9 @@ from dynabackend.ops.promotion import Kind, Number, require
 from dynabackend.ops.reduction.reductions import amax, amin
 from dynabackend.ops.registry import Context, aten, lowers
 from dynabackend.shapes.env import ceil_divide, floor_divide
-from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import F32, F64, I64, DType
-from dynabackend_codegen.ir.expr import Expr, Fault, check, const, less, where
+from dynabackend_codegen.ir.expr import Expr, Fault, apply, check, const, less, where
 from dynabackend_codegen.ir.index import Index
 from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.sizes import Size
@@ -62,7 +62,7 @@ def histc(x: Tensor, bins: Size = 100, min: Number = 0, max: Number = 0) -> Tens
     env, element = x.env, x.element
     if element not in (F32, F64) or env.less(bins, 1) or env.less(x.type.numel, 1):
         raise Unsupported("it takes some bins, and some values in float32 or float64")
-    if not all(isinstance(end, int | float) and math.isfinite(end) for end in (min, max)):
+    if not all(isinstance(n, int | float) and abs(n) <= element.largest_finite for n in (min, max)):
         raise Unsupported("its range is not a finite constant")
     if min == max:
         low, high = _range_of(x)
@@ -72,7 +72,8 @@ def histc(x: Tensor, bins: Size = 100, min: Number = 0, max: Number = 0) -> Tens
         raise Unsupported("its range is empty")
 
     def vote(value: Expr) -> tuple[Expr, Expr]:
-        is_inside = (value >= low) & (value <= high)
+        # Eager counts nothing in a range whose width overflows.
+        is_inside = (value >= low) & (value <= high) & (high - low < math.inf)
         place = where(is_inside, (value - low) * scalar(bins, element) / (high - low), 0).to(I64)
         last = scalar(bins - 1, I64)
         return where(place > last, last, place), is_inside.to(I64)
@@ -87,7 +88,10 @@ def _range_of(x: Tensor) -> tuple[Expr, Expr]:
         def formula(low: Expr, high: Expr) -> Expr:
             is_finite = (low > -math.inf) & (high < math.inf)
             value = check(low if step < 0 else high, is_finite, _NO_RANGE)
-            return where(low.eq(high), value + step, value)
+            # Adding 1 does not change a large value, so that moves to the next float instead.
+            neighbour = apply(prims.NEXTAFTER, value, step * x.element.largest_finite)
+            moved = apply(prims.MIN if step < 0 else prims.MAX, value + step, neighbour)
+            return where(low.eq(high), moved, value)
 
         return elementwise(formula, *extrema).at([])
 

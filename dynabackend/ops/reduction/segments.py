@@ -6,7 +6,7 @@ from typing import Any
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
-from dynabackend.ops.build import define, elementwise, widen
+from dynabackend.ops.build import converted, define, elementwise, widen
 from dynabackend.ops.movement import scatters
 from dynabackend.ops.movement.gathers import out_of_range
 from dynabackend.ops.movement.scatters import Updates, updated
@@ -72,7 +72,8 @@ def _reduced(context: Context, x: Tensor, updates: Updates, reduce: str, keeps: 
     if reduce == "mean":
         start = define(x.env, x.device, x.shape, lambda at: const(keeps, I64))
         counts = applied(start, _writing(updates, const(1, I64)), StoreMode.ADD)
-        counts = elementwise(lambda n: where(n.eq(0), 1, n).to(x.element), counts)
+        # Eager counts in the tensor's dtype, so a narrow count may wrap around to 0.
+        counts = elementwise(lambda n: where(widen(n).eq(0), 1, n), converted(counts, x.dtype))
         result = div(result, counts, rounding_mode=None if x.element.is_float else "floor")
     return updated(x, updates.writing(result.at), StoreMode.LAST_WINS) if are_few else result
 

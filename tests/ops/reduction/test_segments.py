@@ -35,6 +35,14 @@ def test_every_dtype(kind, length):
         assert_like_eager(op, x, 0, rows, source, kind, include_self=own)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8])
+def test_a_mean_whose_count_wraps_around(dtype):
+    x, source = torch.ones(2, dtype=dtype), torch.randint(9, [456], dtype=dtype)
+    args = x, 0, (torch.arange(456) >= 256).long(), source, "mean"
+    for op in (aten.scatter_reduce.two, aten.index_reduce.default):
+        assert assert_like_eager(op, *args, include_self=False) is not None
+
+
 @pytest.mark.parametrize("kind", ["amax", "amin"])
 def test_nans_and_infinities(kind):
     x, source = edge_pairs(torch.float32)
@@ -78,7 +86,16 @@ def test_histc(dtype):
     for args in [(x, 7, -1, 2), (x, 5), (x.view(6, -1).T, 3, 0.1, 0.7), (x[:1], 4), (x[0], 2)]:
         assert assert_like_eager(op, *args) is not None
     assert assert_like_eager(op, special, 3, 0, 1) is not None
+    assert assert_like_eager(op, x, 3, -3e38, 3e38) is not None
     assert assert_like_eager(op, x, 3, 2, 1) is None
+    assert assert_like_eager(op, x.float(), 3, -1e39, 1) is None
+
+
+@pytest.mark.parametrize("value", [2.0**24, -1e10, 1e20, torch.finfo().max])
+def test_histc_of_equal_values_that_adding_one_does_not_change(value):
+    for dtype in (torch.float32, torch.float64):
+        x = torch.full([3], value, dtype=dtype)
+        assert assert_like_eager(aten.histc.default, x, 7).sum() == 3
 
 
 def test_histc_refuses_a_range_that_is_not_finite():
