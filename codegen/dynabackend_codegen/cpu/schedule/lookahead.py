@@ -127,10 +127,12 @@ def _blocks(tree: LoopTree, setting: Setting, stores: bool) -> list[Prefetch]:
     busiest = max(work, key=work.__getitem__)
     if _reads_far_apart(busiest[-1]):
         return []
-    is_one_pass = all(isinstance(task.subject, Store) for task in tree.paths) and len(work) == 1
+    # A product's tiles read several runs at once, which the hardware follows less well.
+    totals = [task.subject for task in tree.paths if not isinstance(task.subject, Store)]
+    is_plain = all(isinstance(x, Reduce) and x.args[0].free == x.args[-1].free for x in totals)
     streamed = [task for task in tree.paths if task.is_streamed]
     blocks = [x for x in busiest[:-1] if any(task.binds(x.var) for task in streamed)]
-    chooser = _Chooser(busiest, blocks, sizes, host, is_one_pass)
+    chooser = _Chooser(busiest, blocks, sizes, host, is_plain and len(work) == 1, bool(totals))
     found: dict[tuple[Buffer, Index], Prefetch] = {}
     for task, path in tree.paths.items():
         for access in _accesses(task, stores):
@@ -184,7 +186,8 @@ class _Chooser:
     term_blocks: list[Loop]  # those of them that count the blocks of a sum's terms
     sizes: Estimator
     host: Host
-    is_one_pass: bool  # the stage only stores, in one loop
+    is_one_pass: bool  # the stage only stores or reduces, in one loop
+    reduces: bool
 
     @property
     def has_tiles(self) -> bool:
@@ -203,10 +206,10 @@ class _Chooser:
         is_shared = any(loop.var not in index.free for loop in path[depth:])
         if path == self.busiest and block.rows != 1 and not is_shared:
             return None
-        # Beside one long run from the shared cache, prefetches only take the hardware's turns.
+        # Beside one run that is only read, or long and cached, they take the hardware's turns.
         is_long = size(block.length) * itemsize > _LONGEST_RUN and total <= _SHARED_CACHE_BYTES
         is_run = normal((index.stride(path[depth].var) or 0) * path[depth].step) == block.length
-        if self.is_one_pass and is_long and is_run:
+        if self.is_one_pass and is_run and (is_long or self.reduces):
             return None
         is_reread = any(loop.var not in index.free for loop in path[:depth])
         if is_reread and total <= self.host.l2_bytes / 2:
