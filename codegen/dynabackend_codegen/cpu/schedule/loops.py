@@ -256,7 +256,8 @@ class _TreeBuilder:
         lanes = mapping.width if lane_of(task.loops, mapping.lanes) else 1
         tile = [loop.copies for loop in path[: task.result_depth] if loop.var in node.free]
         tile += [var.extent for var in mapping.unrolled if var in node.free]
-        return summation_for(node, lanes, path[task.result_depth].step, math.prod(tile))
+        step, terms = path[task.result_depth].step, self.sizes.points(node.over)
+        return summation_for(node, lanes, step, math.prod(tile), terms)
 
     def _rolled_lane(self, loop: Loop, arrays: dict[Task, Array]) -> Var | None:
         """A tile's vectors are packed in a loop, or the transposes would be most of the code."""

@@ -35,8 +35,11 @@ class Summation:
         return ", ".join(note for note, applies in notes.items() if applies)
 
 
-def summation_for(node: Reduce, lanes: int, step: int, copies: int) -> Summation:
-    """A loop takes `step` terms at a time, for a tile of `copies` results of `lanes` lanes."""
+def summation_for(node: Reduce, lanes: int, step: int, copies: int, likely: int) -> Summation:
+    """A loop takes `step` terms at a time, for a tile of `copies` results of `lanes` lanes.
+
+    `likely` estimates the number of terms.
+    """
     extents = [var.extent for var in node.over]
     count = prod(extents) if all(map(is_static, extents)) else None
     steps = None if count is None else count // (1 if node.fixed_order else step)
@@ -57,5 +60,7 @@ def summation_for(node: Reduce, lanes: int, step: int, copies: int) -> Summation
         block = _MATRIX_BLOCK if is_plain or node.fixed_order else 2 * SUM_BLOCK
     if steps is not None and steps <= block:
         return Summation()
+    if block == _MATRIX_BLOCK and not node.fixed_order:  # no library compensates at any length
+        return Summation(block, likely > 32 * block)
     # Siblings share the shortest of their blocks, which must not change a fixed order.
     return in_blocks(SUM_BLOCK if node.fixed_order else block)
