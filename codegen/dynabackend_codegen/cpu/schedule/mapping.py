@@ -196,7 +196,7 @@ class _Mapper:
         filled = points(rows) / self._steps(rows, rows) / self.width
         # Fewer rows would do too little for each value that is broadcast, and perhaps converted.
         fewest = SHORT_EXTENT * max(total.dtype.itemsize // itemsize, 1)
-        can_block = len(rows) == 1 and points(rows) > fewest
+        can_block = len(rows) == 1 and (points(rows) > fewest or points(rows) == 2 * self.width)
         return rows if can_block and filled > speed else frozenset([term])
 
     def _steps(self, loops: Iterable[Var], lanes: frozenset[Var]) -> int:
