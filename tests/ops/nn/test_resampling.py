@@ -72,3 +72,10 @@ def test_tracing_leaves_torchs_kernels_as_they_were():
     before = tables()
     check(lambda x: F.interpolate(x, scale_factor=2), image(1))
     assert tables() == before
+
+
+def test_only_the_smaller_pass_of_an_enlargement_gathers():
+    fn = lambda x: F.interpolate(x, scale_factor=2, mode="bilinear")
+    (compilation,) = check(fn, torch.randn(2, 32, 28, 28)).compilations
+    last = compilation.plan.launches[-1].kernel.nests[0]
+    assert all(index.stride(last.stores[0].over[-1]) in (0, 1) for _, index in last.accesses)
