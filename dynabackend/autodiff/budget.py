@@ -52,9 +52,8 @@ def cut_within_budget(
     for node, choice in choices.items():
         saving = NEVER if choice.saving == NEVER else nbytes(node)
         can_repeat = choice.recomputing != NEVER or _can_repeat(node)
-        lean[node] = Choice(
-            saving, 0 if can_repeat else NEVER, (*node.all_input_nodes,) * can_repeat
-        )
+        operands = tuple(node.all_input_nodes)
+        lean[node] = Choice(saving, 0, operands) if can_repeat else Choice(saving, NEVER)
     least, _ = cheapest_cut(joint.needed, lean)
     room = budget * (sum(map(nbytes, fastest)) - sum(map(nbytes, least)))
 
@@ -76,10 +75,5 @@ def _can_repeat(node: fx.Node) -> bool:
         return False
     is_pinned = "SAVE" in getattr(node.meta.get("recompute"), "name", "")
     has_data_size = torch.Tag.dynamic_output_shape in op.tags
-    return not (
-        is_pinned
-        or has_data_size
-        or op is aten.copy_.default
-        or is_random(node)
-        or has_effect(node)
-    )
+    is_noticed = op is aten.copy_.default or is_random(node) or has_effect(node)
+    return not (is_pinned or has_data_size or is_noticed)

@@ -10,7 +10,7 @@ from torch import fx
 
 from dynabackend.autodiff.joint import is_view
 from dynabackend.autodiff.traced import hold_if_true, symbolic_bytes
-from dynabackend.graph.graph import Graph, Node, Route, tensors_in
+from dynabackend.graph.graph import Graph, Node, Route, reachable, sources_of, tensors_in
 from dynabackend.graph.values import Assembled, Computed, Tensor, View
 from dynabackend.ops.registry import LIBRARY_OPS, Context, Form
 from dynabackend.options import LIVE_MATRICES
@@ -104,30 +104,27 @@ class Facts:
         """Return a product, and the formulas of it that grow as it does."""
         numel = self._results[product][0].type.numel
         far = dict.fromkeys(numel.free_symbols, _FAR)
-        found, pending = {product}, [product]
-        while pending:
-            for user in pending.pop().users.keys() - found:
-                results = self._results[user]
-                is_formula = self.forms[user] in (Form.VIEW, Form.ELEMENTWISE, Form.REDUCTION)
-                if not (is_formula and results) or user.target in LIBRARY_OPS:
-                    continue
-                if estimate(results[0].type.numel, far) * GROWTH > estimate(numel, far):
-                    found.add(user)
-                    pending.append(user)
-        return found
+
+        def grows_alike(user: fx.Node) -> bool:
+            results = self._results[user]
+            is_formula = self.forms[user] in (Form.VIEW, Form.ELEMENTWISE, Form.REDUCTION)
+            if not (is_formula and results) or user.target in LIBRARY_OPS:
+                return False
+            return estimate(results[0].type.numel, far) * GROWTH > estimate(numel, far)
+
+        return set(reachable([product], lambda node: filter(grows_alike, node.users)))
 
     def _is_pairwise(self, tensor: Tensor) -> bool:
         """Planning never sees a result that no kernel reads, which is as large as its sources."""
         is_unread = isinstance(tensor, Computed) and tensor not in self._live
-        sources = [read.tensor for read in tensor.reads] if is_unread else []  # type: ignore[attr-defined]
+        sources = sources_of(tensor) if is_unread else []
         return any(each in self._analysis.pairwise for each in (tensor, *sources))
 
     def operands_in_memory(self, call: fx.Node) -> list[fx.Node]:
         """Return the operands that a call needs stored. A convolution pads a copy of its own."""
         results = self._results[call]
         own = self._own.get(results[0].base.origin, ()) if results else ()
-        products = [x for x in own if isinstance(x, Computed) and x in self._analysis.gemms]
-        read = {each.tensor for x in products for each in x.reads}
+        read = {each.tensor for x in own if x in self._analysis.gemms for each in x.reads}
         if not any(isinstance(x, Assembled) and x in own for x in read):
             # A product with gathered weights reads them where they are.
             is_read = lambda node: all(x.base in self._in_memory for x in self._results[node])
@@ -138,11 +135,9 @@ class Facts:
         """Return whether planning gives channels last to a result that tracing did not."""
         results, moved = self._results[node], self._analysis.former_types
         is_image = len(results) == 1 and results[0].ndim == 4 and results[0] in moved
-        return (
-            is_image
-            and results[0].strides[1] == 1
-            and moved[results[0]].strides == contiguous_strides(results[0].shape)
-        )
+        if not (is_image and results[0].strides[1] == 1):
+            return False
+        return moved[results[0]].strides == contiguous_strides(results[0].shape)
 
     def machine(self, node: fx.Node) -> Machine | None:
         results = self._results[node]
@@ -152,11 +147,8 @@ class Facts:
         """Estimate the time of a node's own arithmetic."""
         results, machine = self._results[node], self.machine(node)
         origin = results[0].base.origin if results else None
-        if (
-            not (origin and machine)
-            or node.target is operator.getitem
-            or self.forms[node] is Form.VIEW
-        ):
+        is_free = node.target is operator.getitem or self.forms[node] is Form.VIEW
+        if is_free or not (origin and machine):
             return 0
         if origin.route is not Route.LOWERED:
             return seconds(call_work(origin), machine)
@@ -175,5 +167,4 @@ class Facts:
             return Form.STORED
         if not self._analysis.gemms.isdisjoint(own):
             return Form.PRODUCT
-        formulas = [x for x in own if isinstance(x, Computed)]
-        return Form.REDUCTION if any(x.reductions for x in formulas) else Form.ELEMENTWISE
+        return Form.REDUCTION if any(x.reductions for x in own) else Form.ELEMENTWISE

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -86,18 +87,15 @@ class Graph:
                 continue  # an input of a round
             if isinstance(tensor, Produced):
                 loop, operands = tensor.loop, tuple(tensor.loop.operands)
-                call = replace(
-                    node, op=loop, args=operands, kwargs={}, binds=[], serial=loop.serial
-                )
-                call.route, call.result = Route.LOOP, loop.outputs
+                call = replace(node, op=loop, args=operands, kwargs={}, binds=[])
+                call.serial, call.route, call.result = loop.serial, Route.LOOP, loop.outputs
                 for output in loop.outputs:
                     output.origin = call
                 loops.append(call)
                 fresh += operands
                 continue
             tensor.origin = node
-            if isinstance(tensor, Computed | Assembled):
-                fresh += [read.tensor for read in tensor.reads]
+            fresh += sources_of(tensor)
             if update := tensor.update:  # a patch may read what the formula has folded away
                 parts = postorder(x for write in update.writes for x in write.operands)
                 fresh += [update.under.base, *(x.tensor for x in parts if isinstance(x, Read))]
@@ -118,10 +116,10 @@ _UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_s
 
 def may_alias(op: Any) -> bool:
     """Return whether a result of `op` can share memory with an argument."""
-    schema = schema_of(op) if isinstance(op, OpOverload) else None
-    return (
-        not schema or schema.name in _UNDECLARED_VIEWS or any(r.alias_info for r in schema.returns)
-    )
+    if not isinstance(op, OpOverload):
+        return True
+    schema = schema_of(op)
+    return schema.name in _UNDECLARED_VIEWS or any(result.alias_info for result in schema.returns)
 
 
 def reachable(roots: Iterable[Item], following: Callable[[Item], Iterable[Item]]) -> list[Item]:
@@ -137,7 +135,16 @@ def reachable(roots: Iterable[Item], following: Callable[[Item], Iterable[Item]]
 
 def sources_of(tensor: Tensor) -> list[Tensor]:
     """Return the tensors that a formula or a sequence of writes reads."""
-    return [x.tensor for x in tensor.reads] if isinstance(tensor, Computed | Assembled) else []
+    return [read.tensor for read in tensor.reads]
+
+
+def readers_of(tensors: Iterable[Tensor]) -> defaultdict[Tensor, list[Tensor]]:
+    """Return those of `tensors` that read each tensor, once for each of their reads."""
+    readers = defaultdict(list)
+    for tensor in tensors:
+        for read in tensor.reads:
+            readers[read.tensor].append(tensor)
+    return readers
 
 
 def made_by(node: Node, ends: Any = None) -> list[Computed | Assembled]:

@@ -68,10 +68,8 @@ class Recurrence:
     def loop(self, count: Size, most: int | None = None, reverse: bool = False) -> Iterator[Size]:
         """Have the rounds that are added meanwhile repeat, and yield the loop's counter."""
         counter = sympy.Dummy("time", integer=True, nonnegative=True)
-        outer, self._loops = (
-            self._loops,
-            (*self._loops, Loop(counter, normal(count), most, reverse)),
-        )
+        outer = self._loops
+        self._loops += (Loop(counter, normal(count), most, reverse),)
         yield counter
         self._loops = outer
 
@@ -124,7 +122,7 @@ class Round:
         kind = self.owner.type_of(tensor.shape[len(leading) :], tensor.dtype)
         at = [*map(as_index, leading)]
         if self._is_pulled(tensor.base, tensor):
-            return self._defined(kind, tensor, at, pulled_like=tensor)
+            return self._defined(kind, tensor, at, pulls=True)
         self.take(tensor.base)
         window = self._window(tensor, at)
         return window if window.strides == kind.strides else self._defined(kind, window, [])
@@ -139,15 +137,11 @@ class Round:
         return View(self.operands[tensor.base], kind, normal(tensor.offset + shift), over, indices)
 
     def _defined(
-        self,
-        kind: TensorType,
-        source: Tensor,
-        leading: list[Index],
-        pulled_like: Tensor | None = None,
+        self, kind: TensorType, source: Tensor, leading: list[Index], pulls: bool = False
     ) -> Computed:
         over = [Var(size) for size in kind.shape]
         body = source.at([*leading, *(var.index for var in over)])
-        body = self._pulled(body, pulled_like, [0]) if pulled_like else body
+        body = self._pulled(body, source, [0]) if pulls else body
         copy = Computed(source.env, kind, over, body)
         self.graph.adopt(self.node, copy)
         return copy
@@ -172,8 +166,7 @@ class Round:
             if node.mask is TRUE and size[0] < _MOST_PULLED_NODES and self._is_pulled(source, like):
                 assert isinstance(source, Computed)
                 size[0] += len(source.nodes)
-                variables = dict(zip(source.over, node.at, strict=True))
-                return self._pulled(Rewriter(variables).expr(source.body), like, size)
+                return self._pulled(source.formula_at(node.at), like, size)
             is_inner = source in self.operands.values()
             return node if is_inner else self.take(source).at(node.at, node.mask)
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dynabackend.graph.values import Assembled, Computed, Tensor
+from dynabackend.graph.values import Assembled, Tensor
 from dynabackend_codegen.ir.expr import Argument, Reduce
 
 
 def unknowns_in(tensor: Tensor) -> list[str]:
     """Return the names of the run-time sizes and scalars that the tensor's definition uses."""
-    assert isinstance(tensor, Computed | Assembled)
     sizes = [*tensor.shape]
     indices = [index for node in tensor.nodes for index in node.indices]
     sizes += [v.extent for node in tensor.nodes if isinstance(node, Reduce) for v in node.over]

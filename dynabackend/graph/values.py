@@ -24,7 +24,7 @@ from dynabackend.shapes.env import SizeEnv
 from dynabackend.shapes.types import KERNEL_DTYPES, Shape, TensorType
 from dynabackend_codegen.ir.dtypes import DType
 from dynabackend_codegen.ir.expr import FALSE, TRUE, Arranged, Expr, Position, Reduce, const, less
-from dynabackend_codegen.ir.index import Index, Var, as_index
+from dynabackend_codegen.ir.index import Index, Var, as_index, dot
 from dynabackend_codegen.ir.interning import next_serial
 from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.sizes import Size
@@ -36,7 +36,13 @@ class Opaque:
 
 
 class Tensor:
+    # What defines it, which is nothing for a tensor that is in memory already.
+    nodes: Sequence[Expr] = ()
+    reads: Sequence[Read] = ()
+    reductions: Sequence[Reduce] = ()
     table: Table | None = None  # if its formula gives several elements together
+    # It is used after an in-place op, which may have changed what it was made from.
+    is_sealed = False
 
     def __init__(self, env: SizeEnv, type: TensorType) -> None:
         self.env = env
@@ -94,6 +100,11 @@ class Tensor:
     def estimated_numel(self) -> int:
         return self.env.estimate(self.type.numel)
 
+    @property
+    def periods(self) -> tuple[int, ...]:
+        """How many elements along each dim are computed together."""
+        return self.table.periods if self.table else (1,) * self.ndim
+
     def at(self, indices: Sequence[Index | Size], mask: Expr = TRUE) -> Expr:
         """The element at `indices`, which must be in bounds wherever `mask` holds."""
         if mask is FALSE or 0 in self.shape:
@@ -114,7 +125,7 @@ class Tensor:
 
     def become(self, other: Stored | Computed | Assembled) -> None:
         """Take the kind and the definition of `other`. Formulas refer to tensors by identity."""
-        kept = {"serial": self.serial, "_origin": self._origin, "update": self.update}
+        kept = {name: getattr(self, name) for name in ("serial", "_origin", "update", "is_sealed")}
         self.__class__, self.__dict__ = type(other), other.__dict__ | kept
 
     def __repr__(self) -> str:
@@ -227,6 +238,11 @@ class Computed(Tensor):
         self.ranks = {var for node in arranged for var in node.free - node.rows}
         self.is_frozen = bool(self.reads) and all(read.tensor.is_frozen for read in self.reads)
 
+    def formula_at(self, indices: Sequence[Index], value: Expr | None = None) -> Expr:
+        """Return its formula, or another `value` over its variables, at some indices."""
+        new = Rewriter(dict(zip(self.over, indices, strict=True)))
+        return new.expr(self.body if value is None else value)
+
     def tabulate(self, table: Table) -> None:
         self.define(table.formula([var.index for var in self.over]))
         self.table = table if len(table.entries) > 1 else None
@@ -285,5 +301,6 @@ def original(x: Tensor) -> Tensor:
 
 
 def _is_copy(x: Computed, read: Read) -> bool:
-    source = read.tensor
-    return source.type == x.type and read is source.at([var.index for var in x.over])
+    source, at = read.tensor, [var.index for var in x.over]
+    is_whole = source.shape == x.shape and read is source.at(at)
+    return is_whole and not x.is_sealed and dot(at, source.strides) is dot(at, x.strides)

@@ -6,15 +6,17 @@ offset. Our lowerings give a dense result instead, which is as good wherever nob
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import fx
 
-from dynabackend.graph.graph import may_alias
+from dynabackend.graph.graph import may_alias, reachable
 from dynabackend.graph.values import Assembled, Computed, Tensor
 from dynabackend.shapes.layout import is_dense
+from dynabackend.torch_api.ops import OpOverload, is_mutating
 
 aten = torch.ops.aten
 
@@ -26,21 +28,27 @@ def packet(op: Any) -> Any:
     return getattr(op, "overloadpacket", None)
 
 
+def is_view(node: fx.Node) -> bool:
+    """Return whether a node only gives another way to its first operand's memory."""
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    op = node.target
+    return isinstance(op, OpOverload) and may_alias(op) and not is_mutating(op)
+
+
+def with_first_operands(nodes: Iterable[Any], inherits: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    """Return `nodes`, and the first operand of each such node that `inherits` from it."""
+    return set(reachable(nodes, lambda node: node.all_input_nodes[:1] if inherits(node) else ()))
+
+
 class Exposure:
     def __init__(self, graph: fx.Graph) -> None:
-        self._graph = graph
-        self._strides_seen = self._laid_out_like(graph.output_node().all_input_nodes)
-        self._storage_seen = self._laid_out_like(
-            node.args[0] for node in graph.nodes if packet(node.target) in ADDRESS_STORAGE
-        )
+        def keeps_layout(node: fx.Node) -> bool:
+            return may_alias(node.target) or packet(node.target) in _CLONE_STORAGE
 
-    def _laid_out_like(self, nodes: Iterable[Any]) -> set[fx.Node]:
-        """Return `nodes` together with all the nodes from which they inherit their layout."""
-        found = set(nodes)
-        for node in reversed(self._graph.nodes):
-            if node in found and (may_alias(node.target) or packet(node.target) in _CLONE_STORAGE):
-                found.update(node.all_input_nodes[:1])
-        return found
+        addressed = (node.args[0] for node in graph.nodes if packet(node.target) in ADDRESS_STORAGE)
+        self._strides_seen = with_first_operands(graph.output_node().all_input_nodes, keeps_layout)
+        self._storage_seen = with_first_operands(addressed, keeps_layout)
 
     def needs_cloned_storage(self, node: fx.Node, args: tuple[Any, ...]) -> bool:
         """Return whether an op must clone its operand's whole storage, as eager does.

@@ -27,6 +27,7 @@ from dynabackend.graph.graph import (
     may_alias,
     tensors_in,
 )
+from dynabackend.graph.traced import ancestors
 from dynabackend.graph.values import Assembled, Computed, Opaque, Stored, Tensor
 from dynabackend.importing import scalars
 from dynabackend.importing.exposure import Exposure, packet
@@ -109,7 +110,8 @@ class _Importer:
         self.is_functional = not self.in_place and not any(
             _is_barrier(node.target) and not self._updates_input(node) for node in nodes
         )
-        self.escaping = self._aliased_by_outputs()
+        outputs = module.graph.output_node().all_input_nodes
+        self.escaping = ancestors(outputs, lambda node: may_alias(node.target))
         self.exposure = Exposure(module.graph)
 
     def run(self) -> Graph:
@@ -119,9 +121,8 @@ class _Importer:
                 self.values[fx_node] = graph.inputs[len(graph.input_names)]
                 graph.input_names.append(fx_node.name)
             elif fx_node.op == "get_attr":
-                self.values[fx_node] = self._constant(
-                    operator.attrgetter(fx_node.target)(self.module)
-                )
+                value = operator.attrgetter(fx_node.target)(self.module)
+                self.values[fx_node] = self._constant(value)
             elif fx_node.op == "call_function":
                 self.values[fx_node] = self._call(fx_node)
             elif fx_node.op == "output":
@@ -150,17 +151,13 @@ class _Importer:
         self.graph.constants[held] = value
         return held
 
-    def _aliased_by_outputs(self) -> set[fx.Node]:
-        found = set(self.module.graph.output_node().all_input_nodes)
-        for node in reversed(self.module.graph.nodes):
-            if node in found and may_alias(node.target):
-                found.update(node.all_input_nodes)
-        return found
-
     def _call(self, fx_node: fx.Node) -> Any:
         args, kwargs = self._arguments((fx_node.args, fx_node.kwargs))
         if fx_node.target is operator.getitem and isinstance(args[0], list | tuple | dict):
             return args[0][args[1]]
+        for tensor in tensors_in((args, kwargs)) if self.epoch else ():
+            if (origin := tensor.base.origin) and origin.epoch < self.epoch:
+                tensor.base.is_sealed = True
         op = fx_node.target
         if op is aten.lift_fresh_copy.default and _is_number(self.graph.constants.get(args[0])):
             literal = self.graph.constants[args[0]]  # kernels gain from knowing its value
@@ -194,14 +191,10 @@ class _Importer:
         node.op = self.in_place.get(fx_node, node.op)
         if _is_barrier(node.op):
             node.epoch = self.epoch = self.epoch + 1
-        route = Route.LIBRARY if node.op in LIBRARY_OPS else Route.FALLBACK
-        if (
-            packet(node.op) in _BOOKKEEPING
-            or node.op is operator.getitem
-            or is_complex_view(fx_node)
-        ):
-            route = Route.PYTHON
-        return self._add(node, route, result)
+        is_python = packet(node.op) in _BOOKKEEPING or node.op is operator.getitem
+        if is_python or is_complex_view(fx_node):
+            return self._add(node, Route.PYTHON, result)
+        return self._add(node, Route.LIBRARY if node.op in LIBRARY_OPS else Route.FALLBACK, result)
 
     def _add(self, node: Node, route: Route, result: Any) -> Any:
         node.route, node.result = route, result
@@ -219,14 +212,17 @@ class _Importer:
     def _read_size(self, node: Node, size: Tensor) -> Any:
         """Add the steps that compute a size of the node's result, and read it back."""
         self._add(replace(node, name=f"{node.name}_size"), Route.LOWERED, size)
-        reading = Node(node.name, aten._local_scalar_dense.default, (size,), {}, epoch=self.epoch)
-        return self._item(reading, is_nonnegative=True)
+        return self._read(node, size, is_nonnegative=True)
+
+    def _read(self, user: Node, number: Tensor, is_nonnegative: bool = False) -> Any:
+        item = Node(user.name, aten._local_scalar_dense.default, (number,), {}, epoch=self.epoch)
+        return self._item(item, is_nonnegative)
 
     def _lower(self, node: Node, fx_node: fx.Node) -> Any:
-        if node.name in self.declined and not self._updates_input(fx_node):
-            raise Unsupported(self.declined[node.name])
         if self._updates_input(fx_node):
             return self._update(node)
+        if node.name in self.declined:
+            raise Unsupported(self.declined[node.name])
         if node.op in SCANS:
             return self._scan(node, fx_node)
         lowering = LOWERINGS.get(node.op)
@@ -299,8 +295,7 @@ class _Importer:
         def by_value(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor) or leaf.device == device:
                 return leaf
-            item = Node(node.name, aten._local_scalar_dense.default, (leaf,), {}, epoch=self.epoch)
-            value = self._item(item)
+            value = self._read(node, leaf)
             return define(self.env, device, (), lambda _: scalar(value, leaf.element))
 
         return map_leaves(by_value, arguments)
@@ -325,15 +320,10 @@ class _Importer:
             raise Unsupported("elements of the destination share memory")
         is_ready = (value.shape, value.dtype) == (target.shape, target.dtype)
         if not (is_ready and isinstance(value, Computed | Assembled)):
-            source = value
-            broadcast_shapes(self.env, target.shape, source.shape)
-            value = define(
-                self.env,
-                target.device,
-                target.shape,
-                lambda at: broadcast_at(source, at).to(target.element),
-                format_strides(self.env, target.type, None),
-            )
+            broadcast_shapes(self.env, target.shape, value.shape)
+            element = lambda at: broadcast_at(node.args[1], at).to(target.element)
+            strides = format_strides(self.env, target.type, None)
+            value = define(self.env, target.device, target.shape, element, strides)
         self.updates[target] = self._add(node, Route.LOWERED, value)
         return target
 

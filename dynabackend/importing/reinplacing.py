@@ -47,19 +47,12 @@ def find_in_place_calls(graph: fx.Graph, keeps_outputs: bool) -> dict[fx.Node, I
         for key, (tensor, place) in written.items():
             roots = {_root(other) for name, (other, _) in written.items() if name != key}
             root = _root(tensor)
-            results = [
-                user
-                for user in node.users
-                if user.target is operator.getitem and user.args[1] == place
-            ]
+            items = (user for user in node.users if user.target is operator.getitem)
+            results = [user for user in items if user.args[1] == place]
             is_input = root.op == "placeholder" or root in in_inputs
             escapes = any(user.op == "output" for result in results for user in _readers(result))
-            if (
-                root is tensor
-                and root not in roots
-                and _is_dead_after(root, node, order)
-                and not (is_input and keeps_outputs and escapes)
-            ):
+            is_free = root is tensor and root not in roots and _is_dead_after(root, node, order)
+            if is_free and not (is_input and keeps_outputs and escapes):
                 in_inputs.update(results if is_input else ())
             else:
                 copied.append(key)

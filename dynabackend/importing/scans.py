@@ -40,9 +40,8 @@ class ScanLowering:
         *groups, length, reverse = node.args
         operands = [x for group in groups if not isinstance(group, Opaque) for x in leaves(group)]
         tensors = tensors_in(operands)
-        if any(isinstance(x, Opaque) for x in operands) or any(
-            x.dtype not in KERNEL_DTYPES for x in tensors
-        ):
+        has_objects = any(isinstance(x, Opaque) for x in operands)
+        if has_objects or any(x.dtype not in KERNEL_DTYPES for x in tensors):
             raise Unsupported("no kernels are generated for one of its operands")
         if len(devices := {x.device for x in tensors}) != 1:
             raise Unsupported("its operands are on different devices")
@@ -52,13 +51,11 @@ class ScanLowering:
             length = self._context.read_size(length)
         loop = Recurrence(self._context.env, device, self._is_functional)
         if node.op is operators.scan:
-            return run_scan(
-                loop, self._scan(loop, self._context.is_training, *groups, length, reverse), wanted
-            )
+            scan = self._scan(loop, self._context.is_training, *groups, length, reverse)
+            return run_scan(loop, scan, wanted)
         first = self._scan(loop, True, *groups[:4], length, not reverse)
-        return run_rescan(
-            loop, first, self._scan(loop, False, *groups[4:], length, reverse), wanted
-        )
+        second = self._scan(loop, False, *groups[4:], length, reverse)
+        return run_rescan(loop, first, second, wanted)
 
     def _scan(self, loop: Recurrence, is_replayed: bool, *args: Any) -> Scan:
         body, carries, sequences, captured, length, reverse = args

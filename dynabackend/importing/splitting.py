@@ -6,7 +6,9 @@ is, is read through `view_as_real`. One that must be in memory is stacked, and v
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import operator
 from typing import Any
 
@@ -15,13 +17,12 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from dynabackend.errors import Unsupported
-from dynabackend.graph.graph import may_alias
 from dynabackend.graph.traced import likely, tensors_of
-from dynabackend.importing.exposure import ADDRESS_STORAGE, packet
+from dynabackend.importing.exposure import ADDRESS_STORAGE, is_view, packet, with_first_operands
 from dynabackend.ops.complex.parts import RULES, Complex, Rewrite
 from dynabackend.ops.registry import aten
 from dynabackend.torch_api.core import FakeTensor, enable_python_dispatcher
-from dynabackend.torch_api.ops import OpOverload, is_mutating
+from dynabackend.torch_api.ops import is_mutating
 
 _SPLIT_DTYPES = (torch.complex64, torch.complex128)
 # These describe a node's own result. The rest of its metadata passes to the nodes that replace it.
@@ -40,18 +41,11 @@ def split_complex(module: fx.GraphModule) -> None:
 
 def is_complex_view(node: fx.Node) -> bool:
     """Return whether a node only views complex memory, or views real memory as complex."""
-    return _is_view(node) and any(x.is_complex() for x in _tensors_around(node))
+    return is_view(node) and any(x.is_complex() for x in _tensors_around(node))
 
 
 def _tensors_around(node: fx.Node) -> list[torch.Tensor]:
     return [x for each in (node, *node.all_input_nodes) for x in tensors_of(each)]
-
-
-def _is_view(node: fx.Node) -> bool:
-    if node.target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
-    op = node.target
-    return isinstance(op, OpOverload) and may_alias(op) and not is_mutating(op)
 
 
 def _can_be_split(x: torch.Tensor) -> bool:
@@ -88,13 +82,10 @@ class _Splitter:
 
     def _exposed(self) -> set[fx.Node]:
         """Return the nodes whose memory matters beside their values, so that views stay views."""
-        found: set[fx.Node] = set()
-        for node in reversed(self.nodes):
-            if node.op == "output" or is_mutating(node.target):
-                found.update(node.all_input_nodes[: None if node.op == "output" else 1])
-            elif packet(node.target) in ADDRESS_STORAGE or (node in found and _is_view(node)):
-                found.update(node.all_input_nodes[:1])
-        return found
+        writes_or_addresses = lambda op: is_mutating(op) or packet(op) in ADDRESS_STORAGE
+        firsts = (x.all_input_nodes[:1] for x in self.nodes if writes_or_addresses(x.target))
+        outputs = self.graph.output_node().all_input_nodes
+        return with_first_operands(itertools.chain(outputs, *firsts), is_view)
 
     def run(self) -> None:
         for node in self.nodes:
@@ -102,7 +93,7 @@ class _Splitter:
                 self._visit(node)
         # Whatever still uses a node that was split needs it in memory. A view needs its base there.
         for node in reversed(self.split):
-            if node.users and not _is_view(node):
+            if node.users and not is_view(node):
                 with self.graph.inserting_before(node):
                     self._replace(node, self._joined(node))
             elif not node.users:
@@ -123,10 +114,8 @@ class _Splitter:
             if node.target is aten.view_as_real.default and source not in self.split:
                 self._replace(node, self._real_view(source))
                 return
-            try:
+            with contextlib.suppress(Unsupported, GuardOnDataDependentSymNode):
                 self._apply_rule(node)
-            except (Unsupported, GuardOnDataDependentSymNode):
-                return
 
     def _has_rule(self, node: fx.Node) -> bool:
         if node.op != "call_function" or node.target not in RULES:
@@ -135,7 +124,7 @@ class _Splitter:
         is_concerned = node.target is aten._neg_view.default or any(x.is_complex() for x in tensors)
         if not (is_concerned and results and all(map(_can_be_split, tensors))):
             return False
-        if not _is_view(node):
+        if not is_view(node):
             return all(map(_is_dense, results)) and not node.meta.get("unbacked_bindings")
         # A real view is replaced by a dense copy, which could not pass for an expanded tensor.
         is_expanded = 0 in map(likely, results[0].stride())
@@ -152,12 +141,12 @@ class _Splitter:
             if node.target is aten.view_as_real.default:
                 self.stacks[result] = self.split[node.all_input_nodes[0]]
             self._replace(node, result)
-        elif _is_view(node):
+        elif is_view(node):
             self.split[node] = result
         else:
             # The partitioner must not take a copy for its source, which may be overwritten.
             parts = (
-                x if self.added.get(x) is node and not _is_view(x) else call(aten.clone.default, x)
+                x if self.added.get(x) is node and not is_view(x) else call(aten.clone.default, x)
                 for x in result.parts
             )
             self.split[node] = Complex.of(parts, result.axis)

@@ -21,7 +21,7 @@ class Budget:
 
     def allows(self, tensor: Tensor) -> bool:
         """Return whether the tensor fits at this call's sizes, beside what has been spent."""
-        env, size = self._env, _bytes(tensor)
+        env, size = self._env, tensor.type.nbytes
         # What may grow counts twice, or else each of many layers would soon need a new variant.
         needed = env.hint(normal(size + self._spent * (1 if is_static(self._spent) else 2)))
         fits = needed is not None and needed <= self._count and not env.is_general
@@ -33,7 +33,7 @@ class Budget:
 
     def spend(self, tensor: Tensor) -> None:
         if tensor not in self._granted:
-            self._spent = normal(self._spent + _bytes(tensor))
+            self._spent = normal(self._spent + tensor.type.nbytes)
             self._granted.add(tensor)
 
     def guard(self, temporaries: Iterable[Tensor], matrices: Iterable[Tensor]) -> None:
@@ -43,12 +43,12 @@ class Budget:
         them does may have been stored only because it was small, whichever decision stored it.
         """
         env = self._env
-        for size in dict.fromkeys([self._spent, *map(_bytes, self.allowed)]):
+        for size in dict.fromkeys([self._spent, *(tensor.type.nbytes for tensor in self.allowed)]):
             env.at_most(size, self._count, False)
         growths = {_growth(tensor) for tensor in matrices}
         largest: dict[Size, Size] = {}
         for tensor in temporaries:
-            growth, size = _growth(tensor), _bytes(tensor)
+            growth, size = _growth(tensor), tensor.type.nbytes
             if growth in growths and tensor not in self.allowed and env.hint(size):
                 largest[growth] = max(largest.get(growth, 0), size, key=env.estimate)
         share = max(self._count // LIVE_MATRICES, _NEGLIGIBLE_BYTES)
@@ -56,10 +56,6 @@ class Budget:
             now = env.hint(size) or 0
             # Planning has seen it beyond its share and found no way round, so it asks again later.
             env.assume((share if now <= share or env.is_general else 2 * now) - size, ">=")
-
-
-def _bytes(tensor: Tensor) -> Size:
-    return normal(tensor.type.numel * tensor.dtype.itemsize)
 
 
 def _growth(tensor: Tensor) -> Size:

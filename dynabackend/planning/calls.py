@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Sequence
 
-from dynabackend.graph.graph import Node, tensors_in
+from dynabackend.graph.graph import Node, readers_of, tensors_in
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write
 from dynabackend.ops.registry import ATEN_WORK, Context, aten
 from dynabackend.planning.costs import has_long_reduction, nbytes
@@ -35,13 +35,10 @@ def choose_calls(
 ) -> list[Decision]:
     """Decide each op whose ATen kernel has a price. `stored` must be in memory in any case."""
     own: dict[Node, list[Computed | Assembled]] = {}
-    readers: dict[Tensor, set[Node]] = {}
-    for tensor in tensors:
-        if isinstance(tensor, Computed | Assembled):
-            if tensor.origin.op in ATEN_WORK and context.machine(tensor.device).prices_aten:
-                own.setdefault(tensor.origin, []).append(tensor)
-            for read in tensor.reads:
-                readers.setdefault(read.tensor, set()).add(tensor.origin)
+    readers = readers_of(tensors)
+    for tensor in (x for x in tensors if isinstance(x, Computed | Assembled)):
+        if tensor.origin.op in ATEN_WORK and context.machine(tensor.device).prices_aten:
+            own.setdefault(tensor.origin, []).append(tensor)
 
     decisions: list[Decision] = []
     in_memory, called = set(stored), set[Node]()
@@ -56,7 +53,7 @@ def choose_calls(
         for x in {*operands, *results} - in_memory:
             if isinstance(x, Computed) and x.origin not in called and not has_long_reduction(x):
                 # Beside other readers, only the write is spared, and perhaps not even that.
-                is_shared = x in operands and readers.get(x, {node}) != {node}
+                is_shared = x in operands and any(each.origin is not node for each in readers[x])
                 theirs += reading(nbytes(x)) * (1 if is_shared else 2) + LAUNCH
         options: dict[Choice, float | str] = {
             Choice.KERNEL: seconds(ours, machine),

@@ -47,10 +47,6 @@ def decide(
     ruled_out = [cost for cost in rejected.values() if isinstance(cost, str)]
     is_quickest = costs[choice] == min(costs.values())
     reason = "it is estimated to be the quickest" if is_quickest else "it was asked for"
-    return Decision(
-        subject,
-        choice,
-        costs[choice],
-        reason if costs.keys() - {choice} else next(iter(ruled_out), reason),
-        rejected,
-    )
+    if len(costs) == 1 and ruled_out:
+        reason = ruled_out[0]
+    return Decision(subject, choice, costs[choice], reason, rejected)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from dynabackend.graph.graph import Node
+from dynabackend.graph.graph import Node, readers_of
 from dynabackend.graph.values import Assembled, Computed, Read, Stored, Tensor, Write
 from dynabackend.ops.build import define, indices_of
 from dynabackend.ops.movement.determinism import must_not_race
@@ -207,11 +207,11 @@ class _Grouper:
 
     def _epilogue(self, tensor: Tensor) -> tuple[Computed, Read] | None:
         """Return the only reader of a tensor and its read, if it has the tensor's layout."""
-        reads = ((x, read) for x in self._tensors for read in getattr(x, "reads", ()))
-        uses = [(x, read) for x, read in reads if read.tensor is tensor]
-        if len(uses) != 1 or tensor in self._stored:
+        readers = readers_of(self._tensors)[tensor]
+        if len(readers) != 1 or tensor in self._stored:
             return None
-        ((reader, read),) = uses
+        (reader,) = readers
+        read = next(read for read in reader.reads if read.tensor is tensor)
         if not isinstance(reader, Computed) or reader.reductions or reader.update:
             return None
         is_alike = dot(read.at, tensor.strides) is dot(indices_of(reader.over), reader.strides)

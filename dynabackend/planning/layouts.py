@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from dynabackend.graph.graph import readers_of
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write
 from dynabackend.ops.registry import Context
 from dynabackend.planning.contraction import Contraction
@@ -43,8 +44,8 @@ def move_channels(
 
 def set_type(tensor: Tensor, kind: TensorType) -> None:
     """Give a tensor other strides, and have its writes walk along the new innermost dim."""
-    tensor.type, dim = kind, _innermost(tensor, kind)
-    if isinstance(tensor, Assembled) and dim is not None:
+    tensor.type = kind
+    if isinstance(tensor, Assembled) and (dim := _innermost(tensor)) is not None:
         tensor.writes = tuple(_with_innermost(write, dim) for write in tensor.writes)
 
 
@@ -55,10 +56,9 @@ def _with_innermost(write: Write, dim: int) -> Write:
     return replace(write, over=(*(other for other in write.over if other is not var), var))
 
 
-def _innermost(tensor: Tensor, kind: TensorType | None = None) -> int | None:
-    kind = kind or tensor.type
-    order = memory_order(tensor.env, kind)
-    return next((dim for dim in reversed(order) if kind.shape[dim] != 1), None)
+def _innermost(tensor: Tensor) -> int | None:
+    order = memory_order(tensor.env, tensor.type)
+    return next((dim for dim in reversed(order) if tensor.shape[dim] != 1), None)
 
 
 def _variable_of(index: Index) -> Var | None:
@@ -79,8 +79,8 @@ def _links(tensor: Tensor) -> list[tuple[Tensor, dict[int, int]]]:
     def walked(read: Read) -> dict[int, int]:
         return {own[var]: dim for dim, var in enumerate(map(_variable_of, read.at)) if var in own}
 
-    reads: list[Read] = getattr(tensor, "reads", [])
-    large = (r for r in reads if r.tensor.estimated_numel * SHORT_EXTENT >= tensor.estimated_numel)
+    least = tensor.estimated_numel / SHORT_EXTENT
+    large = (read for read in tensor.reads if read.tensor.estimated_numel >= least)
     return [(read.tensor, walked(read)) for read in large]
 
 
@@ -120,23 +120,20 @@ class _Chooser:
         return [(tensor, dim) for tensor, dim in self.innermost.items() if tensor in movable]
 
     def _choose(self, tensor: Tensor, dim: int | None) -> None:
-        is_long = dim is not None and tensor.env.estimate(tensor.shape[dim]) >= SHORT_EXTENT
-        if dim is not None and is_long and tensor in self.free:
+        length = 0 if dim is None else tensor.env.estimate(tensor.shape[dim])
+        if dim is not None and length >= SHORT_EXTENT and tensor in self.free:
             self.innermost.setdefault(tensor, dim)
 
     def _follow_fixed_readers(self) -> None:
         """A tensor that only becomes a stored one takes its layout, so the two share a kernel."""
-        readers: dict[Tensor, set[Tensor]] = {}
-        for tensor in self.tensors:
-            for read in getattr(tensor, "reads", ()):
-                readers.setdefault(read.tensor, set()).add(tensor)
+        readers = readers_of(self.tensors)
         for tensor in reversed(self.tensors):
             if tensor in self.free or not isinstance(tensor, Computed | Assembled):
                 continue
             dim = self.innermost.get(tensor, _innermost(tensor))
             for source, dims in self.links.get(tensor, ()):
-                is_step = source.ndim == tensor.ndim and not getattr(tensor, "reductions", ())
-                is_step &= readers[source] == {tensor} and not self._sums_windows(source)
+                is_step = source.ndim == tensor.ndim and not tensor.reductions
+                is_step &= {*readers[source]} == {tensor} and not self._sums_windows(source)
                 if is_step and source in self.free and dim in dims:
                     self.free.remove(source)
                     self.innermost[source] = dims[dim]

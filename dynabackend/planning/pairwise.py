@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from dynabackend.graph.graph import sources_of
 from dynabackend.graph.values import Computed, Read, Tensor
 from dynabackend_codegen.ir import prims
 from dynabackend_codegen.ir.dtypes import BOOL
-from dynabackend_codegen.ir.expr import Apply
 from dynabackend_codegen.ir.index import Var, linear
 from dynabackend_codegen.ir.sizes import Size, is_static, normal, product
 
@@ -47,7 +47,7 @@ class Pairwise:
         if tensor.reductions and any(map(env.proves_nonnegative, slacks)):
             return  # it has shrunk back to the size of a source, and counts as one
         self._sources[tensor] = sources
-        operands = [read.tensor for read in tensor.reads]
+        operands = sources_of(tensor)
         # Pairs that are flattened or gathered span every source, so there only sizes can tell.
         is_of_pairs = not self._found.isdisjoint(operands) and self._is_far_larger(tensor)
         if is_of_pairs:
@@ -77,9 +77,9 @@ class Pairwise:
         return tensor.estimated_numel > GROWTH * largest
 
     def _is_masked(self, tensor: Computed) -> bool:
-        sources = [read.tensor for read in tensor.reads]
+        sources = sources_of(tensor)
         has_mask = any(x in self._found and x.element is BOOL for x in sources)
-        selects = any(isinstance(x, Apply) and x.prim is prims.SELECT for x in tensor.nodes)
+        selects = any(x.applies(prims.SELECT) for x in tensor.nodes)
         return (has_mask and selects) or not self.masked.isdisjoint(sources)
 
     def _sources_of(self, tensor: Computed) -> _Sources:

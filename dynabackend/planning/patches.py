@@ -27,11 +27,8 @@ def make_patches(graph: Graph, tensors: Sequence[Tensor], context: Context) -> l
         return []
     for number, mutation in enumerate(graph.mutations):
         value, returned = original(mutation.value), graph.returned
-        if (
-            value in under
-            and value not in returned
-            and all(m.value is not value for m in graph.mutations)
-        ):
+        is_taken = value in returned or any(each.value is value for each in graph.mutations)
+        if value in under and not is_taken:
             graph.mutations[number] = Mutation(mutation.target, value)
     roots, lengths = dict[Tensor, Tensor](), dict[Tensor, int]()
     for tensor, source in under.items():
@@ -44,15 +41,12 @@ def make_patches(graph: Graph, tensors: Sequence[Tensor], context: Context) -> l
         root, writes = roots[tensor], tensor.update.writes
         if isinstance(tensor, Computed):
             machine, share = context.machine(tensor.device), 1 / lengths[root]
-            changed = (
-                sum(points(tensor.env, write.over) for write in writes) * tensor.dtype.itemsize
-            )
+            changed = sum(points(tensor.env, x.over) for x in writes) * tensor.dtype.itemsize
             copies = root in mutated or lengths[root] > _LONGEST_CHAIN_OF_FORMULAS
             whole = round_trip(nbytes(tensor))
             patch = round_trip(changed) * SMALL_SHARE + whole * ((root not in mutated) * share)
             inline = whole * copies
-            is_derived = isinstance(source, Computed | Assembled) and bool(source.reads)
-            if tensor in graph.returned and not (copies or is_derived):
+            if tensor in graph.returned and not (copies or source.reads):
                 # Either way it is a plain copy, which a formula slows by testing every place.
                 inline, patch = whole + Work(tensor.estimated_numel * _TESTING), patch + LAUNCH
             options = {

@@ -17,7 +17,7 @@ from dynabackend.planning.nests import buffer_of, nests_of, regions_by_place
 from dynabackend.planning.ordering import in_running_order
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.ir import kernel as ir
-from dynabackend_codegen.ir.expr import Buffer, Expr, Load, load
+from dynabackend_codegen.ir.expr import Buffer, Expr, Load, load, looped
 from dynabackend_codegen.ir.index import dot
 from dynabackend_codegen.ir.kernel import Held, Nest, Store, StoreMode
 from dynabackend_codegen.ir.traversal import Rewriter
@@ -76,10 +76,8 @@ def _nests(now: Round, context: Context, state: dict[Buffer, Held]) -> Iterator[
         if destinations.get(update.value) is not update.target and 0 not in update.value.shape:
             source = destinations.get(update.value, update.value)
             tensors[buffer_of(update.target)] = update.target
-            nests = _in_place(nests, source, update.target) or [
-                *nests,
-                _copy(source, update.target),
-            ]
+            in_place = _in_place(nests, source, update.target)
+            nests = in_place or [*nests, _copy(source, update.target)]
     places = {buffer_of(x): place for x, place in now.places.items()}
     places |= {buffer_of(own): Place(outer, outer.type) for outer, own in now.operands.items()}  # type: ignore[arg-type]
     state |= {b: Held(tensor.type.numel) for b, tensor in tensors.items() if b not in places}
@@ -103,16 +101,13 @@ def _in_place(nests: list[Nest], new: Tensor, old: Tensor) -> list[Nest] | None:
     *earlier, last = nests
     source, target = buffer_of(new), buffer_of(old)
     stores = [store for store in last.stores if store.buffer == source]
-    loads = last.loads
     updates = [store for store in last.stores if store.buffer in last.updated_in_place]
+    if len(stores) != 1 or stores[0].mode is not StoreMode.ONCE:
+        return None
     if (
-        len(stores) != 1
-        or stores[0].mode is not StoreMode.ONCE
-        or any(source == buffer for nest in earlier for buffer, _ in nest.accesses)
-        or any(
-            x.buffer == source or (x.buffer == target and x.index is not stores[0].index)
-            for x in loads
-        )
+        any(source == buffer for nest in earlier for buffer, _ in nest.accesses)
+        or any(x.buffer == source for x in last.loads)
+        or any(x.buffer == target and x.index is not stores[0].index for x in last.loads)
         or any(set(store.over) != set(stores[0].over) for store in updates)
     ):
         return None
@@ -121,8 +116,7 @@ def _in_place(nests: list[Nest], new: Tensor, old: Tensor) -> list[Nest] | None:
 
 
 def _copy(source: Tensor, target: Tensor) -> Nest:
-    write = whole_write(
-        target.type, target.env, lambda at: load(buffer_of(source), dot(at, source.strides))
-    )
-    over = tuple(var for var in write.over if var.extent != 1)
+    element = lambda at: load(buffer_of(source), dot(at, source.strides))
+    write = whole_write(target.type, target.env, element)
+    over = looped(write.over)
     return Nest((Store(buffer_of(target), dot(write.at, target.strides), write.value, over),), over)

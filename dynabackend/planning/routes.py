@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
-from dynabackend.graph.graph import Node, tensors_in
+from dynabackend.graph.graph import Node, reachable, readers_of, tensors_in
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor
 from dynabackend.ops.registry import LIBRARY_OPS, Context
 from dynabackend.planning.budget import Budget
@@ -53,11 +54,9 @@ class Router:
         """`stored` holds the tensors that must be in memory whatever is decided."""
         self._pairwise, self._budget, self._context = pairwise, budget, context
         self._stored = stored
-        self._readers: dict[Tensor, dict[Tensor, None]] = {tensor: {} for tensor in tensors}
+        self._readers = readers_of(tensors)
         self.contractions: dict[Node, list[Contraction]] = {}
         for tensor in tensors:
-            for read in getattr(tensor, "reads", ()):
-                self._readers[read.tensor][tensor] = None
             found = Contraction.of(tensor)
             if found and tensor.origin.op in LIBRARY_OPS and 0 not in found.sizes:
                 self.contractions.setdefault(tensor.origin, []).append(found)
@@ -75,11 +74,7 @@ class Router:
             for choice, work in self._work(node, is_reduced[0]).items()
         }
         # What the other routes would store, and fusion would not.
-        spared: list[Tensor] = [
-            each.tensor
-            for each, is_spared in zip(contractions, is_reduced, strict=True)
-            if is_spared
-        ]
+        spared: list[Tensor] = [x.tensor for x in itertools.compress(contractions, is_reduced)]
         spared += [read.tensor for read in contractions[0].operands if self._is_streamed(read)]
         if (
             len(contractions) == 1
@@ -102,17 +97,14 @@ class Router:
         width = min(own[0].sizes[1::2], key=self._context.env.estimate)
         if not (is_static(width) and width <= _WIDEST_LAYER):
             return False
-        pending, seen = [tensor], set[Tensor]()
-        while pending:
-            for reader in self._readers[pending.pop()].keys() - seen:
-                seen.add(reader)
-                if found := Contraction.of(reader):
-                    stays_wide = reader.estimated_numel * 2 >= tensor.estimated_numel
-                    if found.sizes[2] == width and stays_wide:
-                        return True
-                elif reader.estimated_numel == tensor.estimated_numel:
-                    pending.append(reader)
-        return False
+
+        def is_elementwise(x: Tensor) -> bool:
+            return x.estimated_numel == tensor.estimated_numel and not Contraction.of(x)
+
+        wide = reachable([tensor], lambda x: filter(is_elementwise, self._readers[x]))
+        products = filter(None, (Contraction.of(y) for x in wide for y in self._readers[x]))
+        stays_wide = lambda x: x.tensor.estimated_numel * 2 >= tensor.estimated_numel
+        return any(each.sizes[2] == width and stays_wide(each) for each in products)
 
     def _is_streamed(self, read: Read) -> bool:
         return read.tensor in self._pairwise and read.tensor not in self._stored
@@ -128,7 +120,7 @@ class Router:
             tensor = pending.pop()
             if tensor in self._stored:
                 return False
-            for reader in self._readers[tensor].keys() - seen:
+            for reader in {*self._readers[tensor]} - seen:
                 seen.add(reader)
                 if not isinstance(reader, Computed):
                     # The gradient of `topk` scatters a few elements, which can be recomputed.
@@ -150,10 +142,8 @@ class Router:
         """Return the work of each route, or the rule that bars it."""
         contractions, size = self.contractions[node], self._context.env.estimate
         first, kind = contractions[0], LIBRARY_OPS[node.op]
-        machine, dtype = (
-            self._context.machine(first.tensor.device),
-            tensors_in(node.args)[0].element,
-        )
+        machine = self._context.machine(first.tensor.device)
+        dtype = tensors_in(node.args)[0].element
         products = sum(math.prod(map(size, each.sizes)) for each in contractions)
         ours = total(own_product(each, dtype, machine) for each in contractions)
         theirs = multiplying(products, dtype, kind) + CALL
@@ -233,7 +223,7 @@ class Router:
                 own = (x for x in each.nodes if isinstance(x, Apply) and x.free == each.body.free)
                 work += sum(operation_cost(x, machine) for x in own) + 0.5
                 pending += {read.tensor for read in each.reads}
-        stored = sum(each.estimated_numel * each.dtype.itemsize for each in sources)
+        stored = sum(map(nbytes, sources))
         return formulas if not pending and stored < 0.75 * nbytes(tensor) else []
 
 

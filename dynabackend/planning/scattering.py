@@ -7,16 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
 
-from dynabackend.graph.graph import Node
+from dynabackend.graph.graph import Node, readers_of
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write
-from dynabackend.ops.build import define, indices_of
+from dynabackend.ops.build import indices_of
 from dynabackend.ops.operands import without_checks
 from dynabackend.ops.products.gathered import Inliner
 from dynabackend.ops.registry import Context
 from dynabackend.planning.costs import nbytes, points
-from dynabackend.planning.packing import placed_before
+from dynabackend.planning.packing import stored_before
+from dynabackend_codegen.ir.expr import looped
 from dynabackend_codegen.ir.kernel import StoreMode
-from dynabackend_codegen.ir.traversal import Rewriter, postorder
+from dynabackend_codegen.ir.traversal import postorder
 
 
 def join_scatters(
@@ -27,14 +28,10 @@ def join_scatters(
     context: Context,
 ) -> list[Tensor]:
     """Give each scatter that alone uses some columns of a product its own, and return those."""
-    readers: dict[Tensor, list[Tensor]] = {}
-    for tensor in tensors:
-        for read in getattr(tensor, "reads", ()):
-            readers.setdefault(read.tensor, []).append(tensor)
-    joined: list[Tensor] = []
+    readers, joined = readers_of(tensors), list[Tensor]()
     for product in products:
         chain: list[Tensor] = [product]
-        while len(users := readers.get(chain[-1], [])) == 1 and _is_epilogue(users[0], product):
+        while len(users := readers[chain[-1]]) == 1 and _is_epilogue(users[0], product):
             chain += users
         scatters = [x for x in users if isinstance(x, Assembled) and _adds_rows(x, chain[-1])]
         if len({*scatters}) < len(users) or any(x in stored for x in chain):
@@ -67,7 +64,7 @@ def _adds_rows(scatter: Assembled, source: Tensor) -> bool:
     if [write.mode for write in scatter.writes] != [StoreMode.ONCE, StoreMode.ADD]:
         return False
     write = scatter.writes[1]
-    loops = [var for var in write.over if var.extent != 1]
+    loops = looped(write.over)
     reads = [x for x in postorder([write.value]) if isinstance(x, Read) and x.tensor is source]
     picked = {var for index in write.at for value in index.values for var in value.free}
     is_by_rows = len(loops) == 2 and picked == {loops[0]} and write.value.dtype.is_float
@@ -76,12 +73,11 @@ def _adds_rows(scatter: Assembled, source: Tensor) -> bool:
 
 def _join(scatter: Assembled, chain: Sequence[Tensor]) -> Tensor:
     start, write = scatter.writes
-    loops = [var for var in write.over if var.extent != 1]
+    loops = looped(write.over)
     inliner = Inliner(scatter.origin.epoch)
     value = inliner.all(without_checks(write.value), chain.__contains__)
-    formula = lambda at: Rewriter(dict(zip(loops, at, strict=True))).expr(value)
-    own = define(scatter.env, scatter.device, [var.extent for var in loops], formula)
-    placed_before(scatter, own).origin = chain[0].origin
+    own = stored_before(scatter, value, loops)
+    own.origin = chain[0].origin
     update = Write(write.over, write.at, own.at(indices_of(loops)), write.mode)
     scatter.become(Assembled(scatter.env, scatter.type, [start, update]))
     return own

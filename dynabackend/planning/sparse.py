@@ -15,17 +15,17 @@ from dataclasses import dataclass
 import torch
 
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Update, Write
-from dynabackend.ops.build import define, indices_of, whole_write
+from dynabackend.ops.build import indices_of, whole_write
 from dynabackend.ops.reduction.ranking import Selected
 from dynabackend.ops.registry import Context
 from dynabackend.planning.costs import points
 from dynabackend.planning.decision import Choice, Decision, decide
-from dynabackend.planning.packing import placed_before
+from dynabackend.planning.packing import placed_before, stored_before
 from dynabackend_codegen.cost.estimate import Work, seconds
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.arrangements import PLACED
 from dynabackend_codegen.ir.expr import TRUE, Apply, Const, Expr, Reduce, const, position, where
-from dynabackend_codegen.ir.index import Index, Var, in_order
+from dynabackend_codegen.ir.index import Var, in_order
 from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.sizes import product
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
@@ -78,13 +78,13 @@ def _sums_of(
         if not isinstance(node, Read) or node.tensor not in bodies or node.mask is not TRUE:
             return node
         assert isinstance(node.tensor, Computed)
-        return Rewriter(dict(zip(node.tensor.over, node.at, strict=True))).expr(bodies[node.tensor])
+        return node.tensor.formula_at(node.at, bodies[node.tensor])
 
     sums = []
     for tensor in tensors:
-        if not any(read.tensor in bodies for read in getattr(tensor, "reads", ())):
+        if not any(read.tensor in bodies for read in tensor.reads):
             continue
-        if not isinstance(tensor, Computed):
+        if not isinstance(tensor, Computed) or tensor.origin.epoch != selected.origin.epoch:
             return None
         body = Rewriter(after=inlined).expr(tensor.body)
         read, *others = (x for x in postorder([body]) if isinstance(x, Read) and x.tensor in bodies)
@@ -130,7 +130,9 @@ def _visit_entries(total: _Sum, selected: Selected) -> None:
     place, value = selected.entry(read.at, rank.index)
     empty = Rewriter(replaced={read: const(0, read.dtype)}).expr(total.term)
     spoils = empty.ne(empty).to(dtype)
-    spoilt = _count(tensor, total.over, spoils)
+    count = _summed(total.over, spoils)
+    kept = in_order(count.free)
+    spoilt = stored_before(tensor, count, kept).at(indices_of(kept))
     entry = Rewriter({along: place}, replaced={read: value}).expr(total.term)
     entry_spoils = Rewriter({along: place}).expr(spoils)
     over = tuple(rank if var is along else var for var in total.over)
@@ -146,14 +148,8 @@ def _visit_entries(total: _Sum, selected: Selected) -> None:
     loops = (*over, rank, *(var for var in tensor.over if var is not along))
 
     def scattered(first: Expr, term: Expr) -> Assembled:
-        def formula(indices: list[Index]) -> Expr:
-            return Rewriter(dict(zip(tensor.over, indices, strict=True))).expr(first)
-
-        writes = (
-            whole_write(tensor.type, tensor.env, formula),
-            Write(loops, at, term, StoreMode.ADD),
-        )
-        return Assembled(tensor.env, tensor.type, writes)
+        start = whole_write(tensor.type, tensor.env, lambda at: tensor.formula_at(at, first))
+        return Assembled(tensor.env, tensor.type, [start, Write(loops, at, term, StoreMode.ADD)])
 
     # The counts are kept where the sums will be, and are overwritten in place.
     counts = placed_before(tensor, scattered(spoilt, -entry_spoils))
@@ -166,15 +162,3 @@ def _summed(over: Sequence[Var], term: Expr) -> Expr:
     loops = tuple(var for var in over if var in term.free)
     repeats = position(product(var.extent for var in over if var not in loops)).to(term.dtype)
     return (Reduce(reducers.SUM, loops, (term,), False) if loops else term) * repeats
-
-
-def _count(user: Computed, over: Sequence[Var], flags: Expr) -> Expr:
-    """Return the sum of `flags`, as a tensor of just the variables that it depends on."""
-    total = _summed(over, flags)
-    kept = in_order(total.free)
-
-    def formula(at: list[Index]) -> Expr:
-        return Rewriter(dict(zip(kept, at, strict=True))).expr(total)
-
-    counts = define(user.env, user.device, [var.extent for var in kept], formula)
-    return placed_before(user, counts).at(indices_of(kept))

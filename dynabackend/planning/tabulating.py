@@ -12,13 +12,13 @@ import operator
 from collections.abc import Iterator, Sequence
 
 from dynabackend.graph.values import Computed, Read, Tensor
-from dynabackend.ops.build import define, indices_of
+from dynabackend.ops.build import indices_of
 from dynabackend.ops.products.gathered import Inliner, gathers, is_copy, key_of, picks_in
 from dynabackend.ops.registry import LIBRARY_OPS, Context
 from dynabackend.planning.contraction import Contraction
 from dynabackend.planning.costs import points
 from dynabackend.planning.decision import Choice, Decision, decide
-from dynabackend.planning.packing import placed_before
+from dynabackend.planning.packing import stored_before
 from dynabackend_codegen.cost.estimate import LAUNCH, Work, multiplying, reading, seconds
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.expr import Expr, IsNegative, Reduce
@@ -110,10 +110,7 @@ def _part(user: Computed, total: Reduce, side: int, places: dict[Var, Index]) ->
         terms = (step.expr(total.args[0] * total.args[1]) for step in steps)
         return functools.reduce(operator.add, terms)
 
-    def stored(value: Expr, over: list[Var]) -> Expr:
-        formula = lambda at: Rewriter(dict(zip(over, at, strict=True))).expr(value)
-        own = define(user.env, user.device, [var.extent for var in over], formula)
-        return placed_before(user, own).at(indices_of(over))
+    stored = lambda value, over: stored_before(user, value, over).at(indices_of(over))
 
     factors = list(total.args)
     if sum(isinstance(x, Read) for x in postorder(factors[:1])) > 1:

@@ -11,8 +11,9 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeGuard
 
-from dynabackend.graph.graph import Graph
+from dynabackend.graph.graph import Graph, sources_of
 from dynabackend.graph.tables import Entries, Table
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor
 from dynabackend.ops.registry import Context
@@ -25,7 +26,7 @@ from dynabackend_codegen.ir.expr import Expr, Reduce
 from dynabackend_codegen.ir.index import Index, Var, as_index
 from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.sizes import Size, exact_quotient, is_static
-from dynabackend_codegen.ir.state import combiner, identity
+from dynabackend_codegen.ir.state import combiner, folded, identity
 from dynabackend_codegen.ir.traversal import Rewriter
 
 _LONGEST_PERIOD = 64
@@ -39,16 +40,16 @@ Periods = dict[Var, int]
 
 def unroll_small_matrices(graph: Graph, analysis: Analysis, context: Context) -> None:
     """Redefine tensors as tables of the same values."""
-    if any(x.table or _is_tiny_product(x) for x in analysis.tensors):
+    if any(x.table or _tiny_product(x) for x in analysis.tensors):
         _Unroller(graph, analysis, context).run()
 
 
-def _is_tiny_product(tensor: Tensor) -> bool:
+def _tiny_product(tensor: Tensor) -> Contraction | None:
     found = Contraction.of(tensor)
     if found is None or found.is_convolution:
-        return False
-    groups = found.own(0), found.own(1), found.total.over
-    return all(map(is_short, groups)) and tensor.env.estimate(found.sizes[0]) >= _FEWEST_PRODUCTS
+        return None
+    is_tiny = all(map(is_short, (found.own(0), found.own(1), found.total.over)))
+    return found if is_tiny and tensor.env.estimate(found.sizes[0]) >= _FEWEST_PRODUCTS else None
 
 
 class _Unroller:
@@ -57,22 +58,15 @@ class _Unroller:
         # A patch of an input is made in place, and a tiled product keeps its own kernel.
         fixed: set[Tensor] = {x.value for x in graph.mutations if isinstance(x.value, Assembled)}
         fixed |= analysis.gemms | analysis.unpacked
-        self._tensors = [
-            x
-            for x in analysis.tensors
-            if isinstance(x, Computed | Assembled) and type(x) in (Computed, Assembled)
-            if x not in fixed and 0 not in x.shape and all(map(_is_plain, x.nodes))
-        ]
+        plain = (x for x in analysis.tensors if type(x) in (Computed, Assembled) and x not in fixed)
+        self._tensors = [x for x in plain if 0 not in x.shape and all(map(_is_plain, x.nodes))]
         self._unrolled: set[Tensor] = {x for x in self._tensors if x.table}
         self._following = set(self._unrolled)  # these, and what is made of them batch by batch
         self._has_changed = True
 
     def run(self) -> None:
-        for tensor in self._tensors:
-            if isinstance(tensor, Computed) and _is_tiny_product(tensor):
-                found = Contraction.of(tensor)
-                assert found is not None
-                self._unroll(tensor, _whole([*found.own(0), *found.own(1), *found.total.over]))
+        for found in filter(None, map(_tiny_product, self._tensors)):
+            self._unroll(found.tensor, _whole([*found.own(0), *found.own(1), *found.total.over]))
         while self._has_changed:
             self._has_changed = False
             for tensor in self._tensors:
@@ -86,13 +80,9 @@ class _Unroller:
                     for read in (x for x in tensor.reads if is_short(loops - x.free)):
                         demands.setdefault(read.tensor, []).append(read)
 
-    def _follow_sources(self, tensor: Computed | Assembled) -> None:
+    def _follow_sources(self, tensor: Tensor) -> None:
         """Write out the loops that would otherwise compute a group for each of its elements."""
-        if self._following.isdisjoint(read.tensor for read in tensor.reads):
-            return
-        if isinstance(tensor, Assembled):
-            self._join(tensor)
-        if isinstance(tensor, Assembled):
+        if self._following.isdisjoint(sources_of(tensor)) or not self._is_formula(tensor):
             return
         loops, periods, follows = _loops(tensor), Periods(), False
         for read in (x for x in tensor.reads if x.tensor in self._following):
@@ -110,11 +100,9 @@ class _Unroller:
             else:
                 self._following.discard(tensor)
 
-    def _follow_readers(self, tensor: Computed | Assembled, reads: Sequence[Read]) -> None:
+    def _follow_readers(self, tensor: Tensor, reads: Sequence[Read]) -> None:
         """Make groups of the elements that tables read side by side."""
-        if isinstance(tensor, Assembled):
-            self._join(tensor)
-        if isinstance(tensor, Assembled):
+        if not self._is_formula(tensor):
             return
         terms = [var for node in tensor.reductions for var in node.over]
         if all(is_short([var]) for var in terms):
@@ -122,6 +110,11 @@ class _Unroller:
             for dim, var in enumerate(tensor.over):
                 periods[var] = _period({read.at[dim] for read in reads}, var.extent)
             self._unroll(tensor, periods)
+
+    def _is_formula(self, tensor: Tensor) -> TypeGuard[Computed]:
+        if isinstance(tensor, Assembled):
+            self._join(tensor)
+        return isinstance(tensor, Computed)
 
     def _join(self, tensor: Assembled) -> None:
         """Make a table of writes that each cover some places of every group, as `stack`'s do."""
@@ -157,8 +150,7 @@ class _Unroller:
 
     def _unroll(self, tensor: Computed, wanted: Mapping[Var, int]) -> bool:
         """Write out so many steps at a time of each variable, and return whether that could be."""
-        ones = (1,) * tensor.ndim
-        old = tensor.table or Table(ones, {(0,) * tensor.ndim: tensor.body})
+        old = tensor.table or Table(tensor.periods, {(0,) * tensor.ndim: tensor.body})
         pairs = zip(tensor.over, old.periods, strict=True)
         periods = tuple(math.lcm(period, wanted.get(var, 1)) for var, period in pairs)
         terms = {v: n for x in tensor.reductions for v in x.over if (n := wanted.get(v, 1)) > 1}
@@ -172,8 +164,8 @@ class _Unroller:
         ):
             return False
         if copies > 1:
-            write_out = functools.partial(self._written_out, tensor, terms, _fewer_steps(terms))
-            sums = Rewriter(after=write_out)
+            outer = {var: Var(exact_quotient(var.extent, n)) for var, n in terms.items()}
+            sums = Rewriter(after=functools.partial(self._written_out, tensor, terms, outer))
 
             @functools.cache
             def shifted(start: tuple[int, ...]) -> Rewriter:
@@ -215,17 +207,12 @@ class _Unroller:
             a, *b = map(new.expr, node.args)
             term = a * b[0] if b else a
             parts[-1] = ir.fma(a, b[0], parts[-1]) if fuses else ir.apply(combine, parts[-1], term)
-        total = functools.reduce(functools.partial(ir.apply, combine), parts)
-        rest = tuple(x for var in node.over if (x := outer.get(var, var)).extent != 1)
-        return (
-            Reduce(node.reducer.merged_by or node.reducer, rest, (total,), False) if rest else total
-        )
+        total, rest = folded(node.reducer, parts), ir.looped(outer.get(x, x) for x in node.over)
+        return Reduce(node.reducer.merged_by or node.reducer, rest, (total,)) if rest else total
 
 
 def _is_plain(node: Expr) -> bool:
-    return isinstance(node, _PLAIN) or (
-        type(node) is Reduce and not any(x.limit for x in node.over)
-    )
+    return not any(x.limit for x in node.over) if type(node) is Reduce else isinstance(node, _PLAIN)
 
 
 def _may_write_out(tensor: Tensor, node: Reduce, periods: Periods) -> bool:
@@ -237,14 +224,9 @@ def _may_write_out(tensor: Tensor, node: Reduce, periods: Periods) -> bool:
     return bool(node.reducer.prim) and (keeps_order or not is_fixed)
 
 
-def _fewer_steps(periods: Periods) -> dict[Var, Var]:
-    return {var: Var(exact_quotient(var.extent, n)) for var, n in periods.items()}
-
-
 def _loops(tensor: Computed) -> set[Var]:
     """Return the variables that a tensor's formulas still range over."""
-    periods = tensor.table.periods if tensor.table else (1,) * tensor.ndim
-    kept = {var for var, period in zip(tensor.over, periods, strict=True) if var.extent != period}
+    kept = {var for var, n in zip(tensor.over, tensor.periods, strict=True) if var.extent != n}
     return kept.union(*(node.over for node in tensor.reductions))
 
 

@@ -39,6 +39,10 @@ class TensorType:
     def numel(self) -> Size:
         return product(self.shape)
 
+    @property
+    def nbytes(self) -> Size:
+        return product((self.numel, self.dtype.itemsize))
+
     def __str__(self) -> str:
         name = KERNEL_DTYPES.get(self.dtype) or str(self.dtype).removeprefix("torch.")
         return f"{name}[{', '.join(map(str, self.shape))}]"

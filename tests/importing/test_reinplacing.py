@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import randn
 
-from tests.support import assert_same, check, compile_strict
+from tests.support import assert_same, check, compile_strict, own_kernels
 
 addresses = []
 
@@ -81,3 +81,22 @@ def test_a_result_without_the_promised_memory_is_an_error():
     on_meta.register_fake(torch.empty_like)
     with pytest.raises(RuntimeError, match="on meta, but tracing promised"):
         compile_strict(lambda x: on_meta(x) + 1)(randn(100))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda old: (old @ old.t()).relu(),
+        lambda old: old.index_add(0, torch.arange(2), old[:2]),
+        lambda old: old.slice_scatter(old[5:7], 0, 2, 4),
+        lambda old: old.new_zeros(4, 64, 64).select_scatter(old, 0, 1),
+    ],
+)
+def test_a_copy_keeps_the_values_from_before_a_mutating_op(use, monkeypatch):
+    def fn(table, row):
+        old = table.clone()
+        add_row(table, row)
+        return use(old)
+
+    own_kernels(monkeypatch)
+    check(fn, randn(64, 64), randn(64), fallbacks=2, rtol=1e-4, atol=1e-4)

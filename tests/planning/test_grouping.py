@@ -241,3 +241,14 @@ def test_a_programs_own_multiplications_are_rounded_before_they_are_added(always
     x[:, 1], w[..., 1] = -x[:, 0], w[..., 0]  # unrounded, one term would not cancel the other
     compiled = check(SPELLINGS["sum"], x, w, i, rtol=0, atol=0)
     assert grouped(compiled) == [1]
+
+
+def test_terms_that_the_program_rounds_stay_rounded(always):
+    def fn(x, w, i):
+        outer = torch.bmm(x[:, :, None], x[:, None]).half().float()
+        terms = (x[:, None] * w[i]).bfloat16().float()
+        return terms.sum(2), outer.new_zeros(5, 23, 23).index_add(0, i, outer)
+
+    x, w, i = operands()
+    x[0] *= 1000  # its outer product overflows in float16
+    check(fn, x, w, i, **CLOSE)

@@ -47,7 +47,11 @@ def _writes_of(source: Tensor, window: View) -> tuple[Write, ...]:
     """`x[:b, :, p] = y` arrives as an update of `x[:b]`, which is then laid over `x`."""
     source = original(source)
     update, at = source.base.update, indices_of(variables(window.shape))
-    if update and update.under.element is source.element is window.element:
+    if (
+        update
+        and not source.base.is_sealed
+        and update.under.element is source.element is window.element
+    ):
         inner = source.locate(at) if isinstance(source, View) else at
         covers = source.type.numel == source.base.type.numel
         if covers and update.under.at(inner) is window.at(at):

@@ -11,7 +11,9 @@ from typing import Any, cast
 
 from dynabackend.graph.graph import Node, reachable
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor
+from dynabackend.ops.registry import LIBRARY_OPS
 from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.dtypes import DType
 from dynabackend_codegen.ir.expr import TRUE, Apply, Check, Const, Expr, Reduce, position
 from dynabackend_codegen.ir.index import Index, Indirect, Var, flatten, in_order, undividing
 from dynabackend_codegen.ir.kernel import StoreMode
@@ -61,7 +63,7 @@ class Inliner:
             return node
         assert isinstance(node, Read)
         self.nodes.update({source.origin: None} if source.origin else {})
-        return Rewriter(dict(zip(source.over, node.at, strict=True))).expr(source.body)
+        return source.formula_at(node.at)
 
     def all(self, value: Expr, wanted: Callable[[Computed], bool]) -> Expr:
         """Inline the wanted tensors behind a value, but not those behind its indices."""
@@ -74,22 +76,29 @@ class Inliner:
             value = Rewriter(replaced=changes).expr(value)
         return value
 
-    def peeled(self, value: Expr) -> Expr:
-        """Return the operation behind any copies and roundings of a float."""
+    def peeled(self, value: Expr, result: DType) -> Expr:
+        """Return the operation behind any copies of a float, and roundings that a product may omit.
+
+        Those are a matrix product's own, and any to the type of its `result`.
+        """
+
+        def is_plain(x: Computed) -> bool:
+            narrows = _is_cast(x.body) and x.element.bits <= x.body.operands[0].dtype.bits
+            is_library = x.origin is not None and x.origin.op in LIBRARY_OPS
+            may_omit = not narrows or is_library or x.element is result
+            return may_omit and (not x.reductions or x.reductions == [x.body])
+
         while True:
-            inner = self.once(value, lambda x: not x.reductions or x.reductions == [x.body])
-            is_cast = isinstance(value, Apply) and value.prim is prims.CAST
-            if is_cast and value.operands[0].dtype.is_float:
-                inner = value.operands[0]
+            inner = value.operands[0] if _is_cast(value) else self.once(value, is_plain)
             if inner is value:
                 return value
             value = inner
 
-    def products(self, value: Expr, depth: int = 3) -> list[Reduce] | None:
+    def products(self, value: Expr, result: DType, depth: int = 3) -> list[Reduce] | None:
         """Return the sums of products that a value is the total of, if it is one."""
-        match self.peeled(value):
+        match self.peeled(value, result):
             case Apply(prims.ADD, (a, b)) if depth:
-                left, right = self.products(a, depth - 1), self.products(b, depth - 1)
+                left, right = (self.products(x, result, depth - 1) for x in (a, b))
                 return left and right and left + right
             case Apply(prims.MUL, factors, value.dtype):
                 return [Reduce(reducers.DOT, (), factors, False)]
@@ -97,6 +106,11 @@ class Inliner:
                 own = Rewriter({var: Var(var.extent).index for var in over})
                 return [Reduce(reducers.DOT, own.bound(over), tuple(map(own.expr, factors)), False)]
         return None
+
+
+def _is_cast(value: Expr) -> bool:
+    """Return whether a value converts one float to another."""
+    return value.applies(prims.CAST) and value.operands[0].dtype.is_float and value.dtype.is_float
 
 
 def is_copy(x: Computed) -> bool:
@@ -123,9 +137,8 @@ def gathered_weights(tensor: Computed, gathered: Container[Tensor]) -> Gathered 
     if not (isinstance(total, Reduce) and total.dtype.is_float):
         return None
     factors = total.args if total.reducer is reducers.DOT else ()
-    if total.reducer is reducers.SUM and (terms := inliner.products(total.args[0], 0)):
-        # Terms that the program rounds to a half type take that long, however they are loaded.
-        factors = () if terms[0].over or tensor.reads[0].dtype.is_half else terms[0].args
+    if total.reducer is reducers.SUM and (terms := inliner.products(total.args[0], total.dtype, 0)):
+        factors = () if terms[0].over else terms[0].args
     for row, weight in (factors, factors[::-1]) if factors else ():
         weight = inliner.all(weight, lambda x: x in gathered or is_copy(x))
         whole = Reduce(reducers.DOT, total.over, (inliner.all(row, is_copy), weight), False)
@@ -154,7 +167,7 @@ def scattered_products(tensor: Tensor, epoch: int) -> Gathered | None:
     match inliner.once(value, is_copy):
         case Apply(prims.SELECT, (condition, term, Const(value=0))):
             value, is_live = term, condition
-    if not (value.dtype.is_float and (terms := inliner.products(value))):
+    if not (value.dtype.is_float and (terms := inliner.products(value, tensor.element))):
         return None
     direct = lambda x: Reduce(
         x.reducer, x.over, tuple(inliner.all(y, is_copy) for y in x.args), False

@@ -98,7 +98,7 @@ class Region:
         """For each dim its variables, if the read visits every element or group just once."""
         dims, same, table = [], self.env.representative, read.tensor.table
         is_group = table is not None and table.first(read.at) is not None
-        periods = table.periods if table and is_group else (1,) * len(read.at)
+        periods = read.tensor.periods if is_group else (1,) * len(read.at)
         for index, size, period in zip(read.at, read.tensor.shape, periods, strict=True):
             loops = (index // period).digits()
             if loops is None or same(product([period, *(v.extent for v in loops)])) != same(size):
