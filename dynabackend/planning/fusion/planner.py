@@ -281,7 +281,7 @@ class _Planner:
             raise Refusal("it is computed once from frozen parameters")
         if tensor not in self.frozen and region.place.epoch != tensor.origin.epoch:
             raise Refusal("an in-place op stands between it and its use")
-        if (tensor, region) in self.from_memory:
+        if (tensor, region) in self.from_memory or tensor in self.analysis.loaded:
             raise Refusal("a matrix product reads it from memory")
         for patch in filter(None, (self.patch_of.get(read.tensor) for read in tensor.reads)):
             is_small = tensor.estimated_numel * SMALL_SHARE <= patch.estimated_numel
