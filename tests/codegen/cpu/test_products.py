@@ -146,3 +146,11 @@ def test_blocks_of_a_symbolic_extent_are_even_at_any_size():
         assert_accurate(compiled, fn, randn(300, rows), randn(300, columns))
     blocked = [var for var in stages_of(compiled)[0].nest.stores[0].over if var.limit]
     assert blocked and not any(isinstance(var.extent, int) for var in blocked)
+
+
+def test_rows_that_are_packed_by_vectors_may_have_a_mask_along_their_terms():
+    fn = lambda x, w: F.pad(x.float(), (3, 5), value=2.0) @ w
+    compiled = compile_strict(fn)
+    x, w = randn(2001, 32).half(), randn(40, 64)
+    torch.testing.assert_close(compiled(x, w), fn(x, w), rtol=1e-4, atol=1e-4)
+    assert [bool(stage.product_lane) for stage in stages_of(compiled)] == [True]

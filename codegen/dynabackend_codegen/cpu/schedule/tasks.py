@@ -211,8 +211,8 @@ class _TaskFinder:
             return None
         if node in self.factors:
             return True
-        if self.stage.run in free and all(user.packs_along is self.stage.run for user in users):
-            return None  # its array would be read by elements, and these users take vectors
+        if any(user.packs_along in free - self.mapping.lanes for user in users):
+            return None  # its array would be read by elements, and such a user takes vectors
         cost = self.costs[node]
         own = {self.stage.part, *(self.stage.blocks if self.stage.product_lane else ())}
         for user in users:
