@@ -61,7 +61,6 @@ class Advice(enum.StrEnum):
     MOVE_LINE = "move that line out of the compiled function, or write it with tensor ops"
 
 
-# In each table, the first pattern that occurs applies.
 _BY_OP = {
     r"^cond$": Advice.WHERE,
     r"^while_loop": Advice.FIXED_TRIPS,
@@ -81,15 +80,17 @@ _BY_REASON = {
     r"(different|between) devices|another device|generated for \w+ tensors": Advice.MOVE_OUTSIDE,
     "deterministic algorithms": Advice.UNORDERED,
 }
-_FOR_BOUNDARIES = {"saved for backward": Advice.NO_GRAD, "in-place op": Advice.OUT_OF_PLACE}
-_FOR_BREAKS = {
+FOR_BOUNDARIES = {"saved for backward": Advice.NO_GRAD, "in-place op": Advice.OUT_OF_PLACE}
+FOR_BREAKS = {
     "Data-dependent branching": Advice.BRANCH_ON_TENSORS,
     r"Tensor\.item\(\)|Dynamic shape operator|Data dependent operator": Advice.FULLGRAPH,
     "(?i)recompile.?limit": Advice.RAISE_LIMIT,
+    "": Advice.MOVE_LINE,
 }
-_FOR_PIECES = {
+FOR_PIECES = {
     "^(cat|stack)$": Advice.REDUCE_PIECES,
     "scatter$|^(index_put|index_fill|copy)$": Advice.SET_BY_MASK,
+    "": Advice.IN_CHUNKS,
 }
 
 
@@ -97,14 +98,14 @@ def for_fallback(node: Node) -> Advice:
     op = called_op(node)
     if op is not node.op and (ops.is_mutating(op) or ops.has_effects(op)):
         own = Advice.OUT_OF_PLACE if ops.is_mutating(op) else Advice.NO_EFFECT
-        return _look_up(_BY_OP, str(op)) or own
+        return look_up(_BY_OP, str(op)) or own
     if is_draw(op, node.args if op is node.op else (), node.kwargs):
         is_mask = re.search(r"\.(bernoulli\.p|native_dropout)", str(op))
         return Advice.EVAL if is_mask else Advice.EAGERS_NUMBERS
     is_torchs = getattr(op, "namespace", "") == "aten"
     return (
-        _look_up(_BY_REASON, node.reason)
-        or _look_up(_BY_OP, node.op_name)
+        look_up(_BY_REASON, node.reason)
+        or look_up(_BY_OP, node.op_name)
         or (Advice.FIXED_SHAPE if node.binds and is_torchs else None)
         or (Advice.DECOMPOSE if isinstance(op, ops.OpOverload) else Advice.LIBRARY)
     )
@@ -123,17 +124,6 @@ def for_matrix_in_aten(node: Node) -> Advice:
     return advice if advice is Advice.FIXED_SHAPE or is_custom else Advice.IN_CHUNKS
 
 
-def for_assembled_matrix(op: str) -> Advice:
-    return _look_up(_FOR_PIECES, op) or Advice.IN_CHUNKS
-
-
-def for_boundary(reason: str) -> Advice | None:
-    return _look_up(_FOR_BOUNDARIES, reason)
-
-
-def for_break(title: str) -> Advice:
-    return _look_up(_FOR_BREAKS, title) or Advice.MOVE_LINE
-
-
-def _look_up(table: Mapping[str, Advice], text: str) -> Advice | None:
+def look_up(table: Mapping[str, Advice], text: str) -> Any:
+    """Return the advice of the first pattern that occurs in the text, or None."""
     return next((advice for pattern, advice in table.items() if re.search(pattern, text)), None)

@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 from dynabackend.graph.source_lines import SourceLine
-from dynabackend.report.advice import for_break
+from dynabackend.report.advice import FOR_BREAKS, look_up
 from dynabackend.report.dynamo import last_line, name_of
 from dynabackend.report.findings import GraphBreak
 from dynabackend.torch_api.dynamo import InstructionTranslatorBase, convert_frame
@@ -28,9 +28,8 @@ def collecting_breaks(breaks: list[GraphBreak]) -> Iterator[None]:
         message = str(getattr(error, "msg", error)).strip() or type(error).__name__
         title, line = message.partition("\n")[0], _line_of(error, code)
         hint = re.search(r"Hint: (.+)", message)
-        item = found.setdefault(
-            (title, line), GraphBreak(title, for_break(title), line, hint=hint[1] if hint else "")
-        )
+        new = GraphBreak(title, look_up(FOR_BREAKS, title), line, hint=hint[1] if hint else "")
+        item = found.setdefault((title, line), new)
         if skipped and skipped not in item.uncompiled:
             found[title, line] = replace(item, uncompiled=(*item.uncompiled, skipped))
 

@@ -19,7 +19,6 @@ from dynabackend.report.describing import Origin
 from dynabackend.report.findings import Cause, place_of
 from dynabackend.report.labels import as_written
 from dynabackend.torch_api import core
-from dynabackend.torch_api.aot import traced_metadata
 from dynabackend.torch_api.dynamo import WRAPPERS_FILE, convert_frame, current_frame, eval_frame
 
 # Dynamo makes up a function for what follows each graph break.
@@ -121,9 +120,3 @@ def _argument_name(source: str, positional: list[str]) -> str:
         for position, name in enumerate(positional):
             text = re.sub(rf"^args\[{position}\]", name, text)
     return text
-
-
-def forward_result_count() -> int | None:
-    """Return how many outputs of the current forward graph are results, not saved tensors."""
-    metadata = traced_metadata()
-    return metadata.num_forward if metadata else None

@@ -29,6 +29,7 @@ from dynabackend.report.ranking import Cost, folded, ranked
 from dynabackend.report.render.page import format_page
 from dynabackend.report.render.text import format_report
 from dynabackend.report.timing import Stopwatch
+from dynabackend.torch_api.aot import traced_metadata
 from dynabackend.torch_api.core import tree_leaves
 from dynabackend.tuning.trials import Trial
 
@@ -162,7 +163,7 @@ class Recorder:
                 waited = time.perf_counter() - since - sum(seconds.values())
                 seconds, since = {"AOTAutograd": waited, **seconds}, None
             if compilation.role == "forward" and origin.result_count is None:
-                origin.result_count = dynamo.forward_result_count()
+                origin.result_count = getattr(traced_metadata(), "num_forward", None)
             graph = describe(compilation, origin, self._kernel_names, self.matrices)
             if self.stopwatch:
                 self.stopwatch.instrument(compilation, graph.steps)

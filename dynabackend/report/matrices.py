@@ -152,7 +152,8 @@ class _Search:
         for each in (tensor, *in_place):
             if isinstance(each, Assembled):
                 reason = f"{_named(each.origin)} writes it piece by piece"
-                found.append(Cause(reason, advice.for_assembled_matrix(short_name(each.origin))))
+                way_out = advice.look_up(advice.FOR_PIECES, short_name(each.origin))
+                found.append(Cause(reason, way_out))
         found += _in_aten(self.readers[tensor])
         if tensor in self.results:
             found.append(self.crossing or _RETURNED)

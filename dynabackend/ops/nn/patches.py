@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,15 +34,8 @@ Patch = Callable[[list[Index], list[Index], list[Index], Expr], Expr]
 def _axes(env: SizeEnv, sizes: Sequence[Size], *settings: Sequence[Size]) -> list[Sliding]:
     if any(len(pair) != 2 for pair in (sizes, *settings)):
         raise Unsupported("it takes two spatial dims")
-    axes = []
-    for size, *own in zip(sizes, *settings, strict=True):
-        kernel, dilation, padding, stride = map(env.constant, own)
-        room = normal(size + 2 * padding - dilation * (kernel - 1) - 1)
-        if min(kernel, dilation, padding + 1, stride) < 1 or env.less(room, 0):
-            raise Unsupported("no window fits")
-        windows = normal(floor_divide(room, stride) + 1)
-        axes.append(Sliding(size, windows, kernel, stride, padding, dilation))
-    return axes
+    kernel, dilation, padding, stride = settings
+    return [*map(partial(Sliding.along, env), sizes, kernel, stride, padding, dilation)]
 
 
 def _reshaped(x: Tensor, shape: Sequence[Size]) -> View:

@@ -7,30 +7,32 @@ fewer terms, and the larger pass reads whole rows of adjacent elements.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
 
 from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
-from dynabackend.ops.build import Formula, converted, define, elementwise, widen
-from dynabackend.ops.movement.joining import zeros
-from dynabackend.ops.movement.scatters import scattered
-from dynabackend.ops.nn.windows import (
-    Adaptive,
-    Axis,
-    Reach,
-    Sliding,
-    is_unrolled,
-    reduce_window,
-    unchanged,
+from dynabackend.ops.build import Formula, converted, define, elementwise, widen, zeros
+from dynabackend.ops.movement.scatters import Updates, updated
+from dynabackend.ops.nn import windows
+from dynabackend.ops.nn.windows import Adaptive, Axis, Reach, Sliding, over_window, reduce_window
+from dynabackend.ops.operands import (
+    clamped,
+    guarded,
+    image_order,
+    image_strides,
+    require_indexable,
+    require_rank,
+    require_shape,
 )
-from dynabackend.ops.operands import clamped, guarded, image_order, image_strides, require_shape
 from dynabackend.ops.promotion import Kind, require, same_dtype
 from dynabackend.ops.registry import aten, lowers
-from dynabackend.shapes.env import SizeEnv, ceil_divide, floor_divide
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.dtypes import I32, I64, DType
 from dynabackend_codegen.ir.expr import TRUE, Expr, const, position, where
 from dynabackend_codegen.ir.index import Index, as_index, flatten, unflatten
+from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.sizes import Size, exact_quotient, normal
 
 _FAR_APART = 8  # vector lanes do not run along a dim with a stride this long
@@ -43,36 +45,39 @@ def _pair(values: Sequence[Size]) -> Sequence[Size]:
 
 
 def _require_image(x: Tensor) -> None:
-    if x.ndim not in (3, 4) or not all(x.env.at_most(1, size) for size in x.shape[-3:]):
-        raise Unsupported("it takes an image or a batch of images")
+    require_rank(x, 3, 4)
+    require_indexable(x, *x.shape[-3:])
 
 
 def _sliding_axes(
     x: Tensor,
     kernel_size: Sequence[Size],
-    stride: Sequence[Size],
-    padding: Sequence[Size],
-    dilation: Sequence[Size],
-    ceil_mode: bool,
-    counts_padding: bool = True,
+    stride: Sequence[Size] = (),
+    padding: Sequence[Size] = (0,),
+    dilation: Sequence[Size] = (1,),
+    ceil_mode: bool = False,
 ) -> list[Sliding]:
+    """Return the windows that the arguments of a maximum pool describe."""
     _require_image(x)
-    env, axes = x.env, []
     settings = map(_pair, (kernel_size, stride or kernel_size, padding, dilation))
-    for size, *setting in zip(x.shape[-2:], *settings, strict=True):
-        kernel, step, pad, gap = map(env.constant, setting)
-        if min(kernel, step, gap) < 1 or not 0 <= pad <= kernel // 2:
-            raise Unsupported("the window is invalid")
-        room = normal(size + 2 * pad - gap * (kernel - 1) - 1)
-        last = (ceil_divide if ceil_mode else floor_divide)(room, step)
-        if ceil_mode and env.at_most(size + pad, last * step):
-            last -= 1
-        if env.less(last, 0):
-            raise Unsupported("the window is larger than the input")
-        axes.append(
-            Sliding(size, normal(last + 1), kernel, step, pad, gap, counts_padding, ceil_mode)
-        )
+    axes = [*map(partial(Sliding.along, x.env, ceil_mode=ceil_mode), x.shape[-2:], *settings)]
+    if any(axis.padding > axis.kernel // 2 for axis in axes):
+        raise Unsupported("the padding is wider than half a window")
     return axes
+
+
+def _averaging(
+    x: Tensor,
+    kernel_size: Sequence[Size],
+    stride: Sequence[Size] = (),
+    padding: Sequence[Size] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: Size | None = None,
+) -> tuple[Sequence[Axis], Size | None]:
+    """Return the windows that the arguments of an average pool describe, and any fixed divisor."""
+    axes = _sliding_axes(x, kernel_size, stride, padding, [1], ceil_mode)
+    return [replace(axis, counts_padding=count_include_pad) for axis in axes], divisor_override
 
 
 def _pooled_shape(x: Tensor, axes: Sequence[Axis]) -> list[Size]:
@@ -88,10 +93,15 @@ def _members(axes: Sequence[Axis], at: Sequence[Index]) -> list[Reach]:
     return [axis.members(window) for axis, window in zip(axes, at[-2:], strict=True)]
 
 
+def _windows_around(axes: Sequence[Axis], at: Sequence[Index]) -> list[Reach]:
+    return [axis.windows_around(member) for axis, member in zip(axes, at[-2:], strict=True)]
+
+
 def _passes(axes: Sequence[Axis]) -> list[Sequence[Axis]]:
     (down, across), reaches = axes, _members(axes, [as_index(0)] * 2)
-    if is_unrolled(reaches) or any(reach.count == 1 for reach in reaches):
+    if windows.is_unrolled(reaches) or any(reach.count == 1 for reach in reaches):
         return [axes]
+    unchanged = lambda size: Sliding(size, size, 1, 1)
     return [(down, unchanged(across.size)), (unchanged(down.windows), across)]
 
 
@@ -118,27 +128,17 @@ def _place_dtype(x: Tensor) -> DType:
 
 
 @lowers(aten.max_pool2d_with_indices)
-def max_pool(
-    x: Tensor,
-    kernel_size: Sequence[Size],
-    stride: Sequence[Size] = (),
-    padding: Sequence[Size] = (0,),
-    dilation: Sequence[Size] = (1,),
-    ceil_mode: bool = False,
-) -> tuple[Tensor, Tensor]:
+def max_pool(x: Tensor, *window: Any) -> tuple[Tensor, Tensor]:
     require(Kind.NUMERIC if x.device.type == "cpu" else Kind.FLOAT, x.dtype)
-    return _maxima(x, _sliding_axes(x, kernel_size, stride, padding, dilation, ceil_mode))
+    return _maxima(x, _sliding_axes(x, *window))
 
 
 def _maxima(x: Tensor, axes: Sequence[Axis]) -> tuple[Tensor, Tensor]:
     plane, width = x.shape[-2:], _place_dtype(x)
 
     def pooled(x: Tensor, keys: Tensor | None, axes: Sequence[Axis]) -> tuple[Tensor, Tensor]:
-        def largest(at: list[Index]) -> Expr:
-            term = lambda member, mask: widen(x.at([*at[:-2], *member], mask))
-            return reduce_window(reducers.MAX, _candidates(x, axes, at), term).to(x.element)
-
-        values = _pooled(x, axes, largest)
+        largest = lambda at: over_window(reducers.MAX, x, at, _candidates(x, axes, at))
+        values = _pooled(x, axes, lambda at: largest(at).to(x.element))
 
         def best_key(at: list[Index]) -> Expr:
             # The last NaN wins, and else the first maximum: the largest of `place` and `~place`.
@@ -162,17 +162,9 @@ def _maxima(x: Tensor, axes: Sequence[Axis]) -> tuple[Tensor, Tensor]:
 
 
 @lowers(aten.max_pool2d_with_indices_backward)
-def max_pool_backward(
-    grad: Tensor,
-    x: Tensor,
-    kernel_size: Sequence[Size],
-    stride: Sequence[Size],
-    padding: Sequence[Size],
-    dilation: Sequence[Size],
-    ceil_mode: bool,
-    indices: Tensor,
-) -> Tensor:
-    axes = _sliding_axes(x, kernel_size, stride, padding, dilation, ceil_mode)
+def max_pool_backward(grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    *window, indices = rest
+    axes = _sliding_axes(x, *window)
     # Where few windows overlap, each element asks them, which fuses and needs no zeros first.
     asks = all(axis.dilation == 1 and axis.kernel <= 2 * axis.stride for axis in axes)
     return _at_maxima(grad, x, indices, axes, asks)
@@ -197,20 +189,17 @@ def _at_maxima(
             is_chosen = chosen.eq(position(flatten(at[-2:], plane)).to(width))
             return where(is_chosen, widen(grad.at(near)), 0)
 
-        reaches = [axis.windows_around(i) for axis, i in zip(axes, at[-2:], strict=True)]
-        return reduce_window(reducers.SUM, reaches, term).to(x.element)
+        return reduce_window(reducers.SUM, _windows_around(axes, at), term).to(x.element)
 
     if asks:
         return define(x.env, x.device, x.shape, collected, strides)
 
     def update(at: list[Index]) -> tuple[list[Index], Expr]:
-        place, exists = guarded(indices.at(at).to(I64), normal(plane[0] * plane[1]))
+        place, exists = guarded(indices.at(at), normal(plane[0] * plane[1]))
         return [*at[:-2], *unflatten(place, plane)], where(exists, grad.at(at), 0)
 
-    order = image_order(x)
-    return scattered(
-        zeros(x, x.shape), shape, update, accumulate=True, strides=strides, order=order
-    )
+    updates = Updates(shape, update, image_order(x))
+    return updated(zeros(x, x.shape), updates, StoreMode.ADD, strides)
 
 
 def _divisors(x: Tensor, axes: Sequence[Axis], override: Size | None) -> Tensor:
@@ -229,11 +218,7 @@ def _divisors(x: Tensor, axes: Sequence[Axis], override: Size | None) -> Tensor:
 
 def _averaged(x: Tensor, axes: Sequence[Axis], override: Size | None = None) -> Tensor:
     def summed(x: Tensor, axes: Sequence[Axis]) -> Tensor:
-        def total(at: list[Index]) -> Expr:
-            term = lambda member, mask: widen(x.at([*at[:-2], *member], mask))
-            return reduce_window(reducers.SUM, _members(axes, at), term)
-
-        return _pooled(x, axes, total)
+        return _pooled(x, axes, lambda at: over_window(reducers.SUM, x, at, _members(axes, at)))
 
     divisors, sums = _divisors(x, axes, override), reduce(summed, _passes(axes), x)
     return _pooled(x, axes, lambda at: (sums.at(at) / divisors.at(at[-2:])).to(x.element))
@@ -245,11 +230,7 @@ def _spread(grad: Tensor, x: Tensor, axes: Sequence[Axis], override: Size | None
     require_shape(grad, _pooled_shape(x, axes))
 
     def spread(shares: Tensor, axes: Sequence[Axis]) -> Tensor:
-        def total(at: list[Index]) -> Expr:
-            reaches = [axis.windows_around(i) for axis, i in zip(axes, at[-2:], strict=True)]
-            term = lambda window, mask: shares.at([*at[:-2], *window], mask)
-            return reduce_window(reducers.SUM, reaches, term)
-
+        total = lambda at: over_window(reducers.SUM, shares, at, _windows_around(axes, at))
         shape = [*x.shape[:-2], *(axis.size for axis in axes)]
         return define(x.env, x.device, shape, total, image_strides(x, shape))
 
@@ -257,47 +238,19 @@ def _spread(grad: Tensor, x: Tensor, axes: Sequence[Axis], override: Size | None
     return converted(reduce(spread, reversed(_passes(axes)), shares), x.dtype)
 
 
-@lowers(aten.avg_pool2d)
-def avg_pool(
-    x: Tensor,
-    kernel_size: Sequence[Size],
-    stride: Sequence[Size] = (),
-    padding: Sequence[Size] = (0,),
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: Size | None = None,
-) -> Tensor:
-    axes = _sliding_axes(x, kernel_size, stride, padding, [1], ceil_mode, count_include_pad)
-    return _averaged(x, axes, divisor_override)
-
-
-@lowers(aten.avg_pool2d_backward)
-def avg_pool_backward(
-    grad: Tensor,
-    x: Tensor,
-    kernel_size: Sequence[Size],
-    stride: Sequence[Size],
-    padding: Sequence[Size],
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor_override: Size | None,
-) -> Tensor:
-    axes = _sliding_axes(x, kernel_size, stride, padding, [1], ceil_mode, count_include_pad)
-    return _spread(grad, x, axes, divisor_override)
-
-
-def _adaptive_axis(env: SizeEnv, size: Size, windows: Size) -> Axis:
-    if not env.at_most(1, windows):
-        raise Unsupported("the result is empty")
-    if (kernel := exact_quotient(size, windows)) is None:
-        return Adaptive(size, windows, env.at_most(windows, size))
-    return Sliding(size, windows, kernel, kernel)
+lowers(aten.avg_pool2d)(lambda x, *window: _averaged(x, *_averaging(x, *window)))
+lowers(aten.avg_pool2d_backward)(lambda grad, x, *window: _spread(grad, x, *_averaging(x, *window)))
 
 
 def _adaptive_axes(x: Tensor, output_size: Sequence[Size]) -> list[Axis]:
+    def axis(size: Size, count: Size) -> Axis:
+        if (kernel := exact_quotient(size, count)) is None:
+            return Adaptive(size, count, x.env.at_most(count, size))
+        return Sliding(size, count, kernel, kernel)
+
     _require_image(x)
-    pairs = zip(x.shape[-2:], _pair(output_size), strict=True)
-    return [_adaptive_axis(x.env, size, windows) for size, windows in pairs]
+    require_indexable(x, *output_size)
+    return [*map(axis, x.shape[-2:], _pair(output_size))]
 
 
 @lowers(aten._adaptive_avg_pool2d)

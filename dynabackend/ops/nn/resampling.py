@@ -17,8 +17,8 @@ from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import converted, define, widen
 from dynabackend.ops.movement.views import replaced
-from dynabackend.ops.nn.windows import Sliding, reduce_window
-from dynabackend.ops.operands import image_strides, require_shape
+from dynabackend.ops.nn.windows import Sliding, over_window
+from dynabackend.ops.operands import image_strides, require_indexable, require_shape
 from dynabackend.ops.promotion import Kind, require
 from dynabackend.ops.registry import TRACING_KERNELS, aten, keep_whole, lowers
 from dynabackend.shapes.types import Shape
@@ -78,8 +78,7 @@ def _axes(x: Tensor, source: Shape, target: Sequence[Size], scales: Sequence[Any
     env, rank = x.env, len(target)
     if x.ndim != rank + 2 or len(source) != x.ndim:
         raise Unsupported("the sizes do not fit the input's rank")
-    if not all(env.at_most(1, n) for n in (*source, *target)):
-        raise Unsupported("the input or the result is empty")
+    require_indexable(x, *source, *target)
     if not all(env.at_most(n, _LONGEST_AXIS) for n in (*source[2:], *target)):
         raise Unsupported("a dim is too long for float32 positions")
     if not all(scale is None or isinstance(scale, int | float) for scale in scales):
@@ -128,8 +127,7 @@ def nearest_backward(
 
     def formula(at: list[Index]) -> Expr:
         reaches = [window.members(i) for window, i in zip(windows, at[2:], strict=True)]
-        term = lambda member, mask: widen(grad.at([*at[:2], *member], mask))
-        return reduce_window(reducers.SUM, reaches, term).to(grad.element)
+        return over_window(reducers.SUM, grad, at, reaches).to(grad.element)
 
     return _resized(grad, input_size[2:], formula)
 

@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
+from typing import Self
 
-from dynabackend.ops.build import indices_of, variables
+from dynabackend.errors import Unsupported
+from dynabackend.graph.values import Tensor
+from dynabackend.ops.build import indices_of, variables, widen
 from dynabackend.ops.operands import between
-from dynabackend.shapes.env import ceil_divide
+from dynabackend.shapes.env import SizeEnv, ceil_divide, floor_divide
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.expr import FALSE, TRUE, Expr, Reduce, apply, less, position, where
 from dynabackend_codegen.ir.index import Index, as_index
@@ -39,6 +42,20 @@ class Sliding:
     dilation: Size = 1
     counts_padding: bool = True
     ceil_mode: bool = False  # the last window may run past the padding
+
+    @classmethod
+    def along(cls, env: SizeEnv, size: Size, *window: Size, ceil_mode: bool = False) -> Self:
+        """Fit in the windows of a kernel, a stride, a padding and a dilation."""
+        kernel, stride, padding, dilation = map(env.constant, window)
+        if min(kernel, stride, padding + 1, dilation) < 1:
+            raise Unsupported("the window is invalid")
+        room = normal(size + 2 * padding - dilation * (kernel - 1) - 1)
+        last = (ceil_divide if ceil_mode else floor_divide)(room, stride)
+        if ceil_mode and env.at_most(size + padding, last * stride):
+            last -= 1
+        if env.less(last if ceil_mode else room, 0):
+            raise Unsupported("the window is larger than the input")
+        return cls(size, normal(last + 1), kernel, stride, padding, dilation, True, ceil_mode)
 
     def members(self, window: Index) -> Reach:
         def element(step: Index) -> tuple[Index, Expr]:
@@ -111,10 +128,6 @@ class Adaptive:
 Axis = Sliding | Adaptive
 
 
-def unchanged(size: Size) -> Sliding:
-    return Sliding(size, size, 1, 1)
-
-
 def is_unrolled(reaches: Sequence[Reach]) -> bool:
     counts = [reach.count for reach in reaches]
     return all(map(is_static, counts)) and 0 < math.prod(counts) <= LARGEST_UNROLLED_WINDOW
@@ -140,3 +153,9 @@ def reduce_window(
     over = variables(counts)
     loops = tuple(var for var in over if var.extent != 1)
     return Reduce(reducer, loops, (masked(indices_of(over)),), False)
+
+
+def over_window(reducer: Reducer, x: Tensor, at: list[Index], reaches: Sequence[Reach]) -> Expr:
+    """Reduce a window in the last dims of `x`, at the first of the indices `at` in the others."""
+    outer = at[: -len(reaches)]
+    return reduce_window(reducer, reaches, lambda inner, mask: widen(x.at([*outer, *inner], mask)))

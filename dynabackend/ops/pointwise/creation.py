@@ -29,8 +29,8 @@ from dynabackend_codegen.ir.sizes import Size, normal
 UNINITIALISED = object()
 
 
-def _device(device: torch.device | str | None, default: torch.device) -> torch.device:
-    device = default if device is None else torch.device(device)
+def _device(name: torch.device | str) -> torch.device:
+    device = torch.device(name)
     if device.type in ("cpu", "meta"):
         return torch.device(device.type)
     if device.type != "cuda":
@@ -38,21 +38,13 @@ def _device(device: torch.device | str | None, default: torch.device) -> torch.d
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def _type_like(
-    env: SizeEnv,
-    like: TensorType,
-    *,
-    dtype: torch.dtype | None = None,
-    layout: torch.layout | None = None,
-    device: torch.device | None = None,
-    pin_memory: bool | None = None,
-    memory_format: torch.memory_format | None = None,
-) -> TensorType:
+def _type_like(env: SizeEnv, like: TensorType, **options: Any) -> TensorType:
     """Return the type `like` with a factory function's options applied."""
-    if layout not in (None, torch.strided) or pin_memory:
+    if options.get("layout") not in (None, torch.strided) or options.get("pin_memory"):
         raise Unsupported("only plain strided memory is allocated")
-    strides = format_strides(env, like, memory_format)
-    return TensorType(like.shape, strides, dtype or like.dtype, _device(device, like.device))
+    strides = format_strides(env, like, options.get("memory_format"))
+    device = _device(options.get("device") or like.device)
+    return TensorType(like.shape, strides, options.get("dtype") or like.dtype, device)
 
 
 def _new_type(
@@ -93,24 +85,21 @@ def new_full(x: Tensor, size: Sequence[Size], fill_value: Any, **options: Any) -
     return _filled(x.env, _new_type(x.env, size, x.dtype, **options), fill_value)
 
 
-def _constant_factories(value: Any, sized: Any, like: Any, new: Any) -> None:
-    @lowers(sized, context=True)
-    def of_size(context: Context, size: Sequence[Size], **options: Any) -> Tensor:
-        return _filled(context.env, _new_type(context.env, size, **options), value)
+def _of_size(value: Any, context: Context, size: Sequence[Size], **options: Any) -> Tensor:
+    return _filled(context.env, _new_type(context.env, size, **options), value)
 
-    lowers(like)(lambda x, **options: full_like(x, value, **options))
-    lowers(new)(lambda x, size, **options: new_full(x, size, value, **options))
+
+def _constant_factories(value: Any, sized: Any, like: Any, new: Any) -> None:
+    lowers(sized, context=True)(partial(_of_size, value))
+    lowers(like)(partial(full_like, fill_value=value))
+    lowers(new)(partial(new_full, fill_value=value))
 
 
 _constant_factories(0, aten.zeros.default, aten.zeros_like, aten.new_zeros)
 _constant_factories(1, aten.ones.default, aten.ones_like, aten.new_ones)
 _constant_factories(UNINITIALISED, aten.empty.memory_format, aten.empty_like, aten.new_empty)
+lowers(aten.scalar_tensor, context=True)(lambda context, x, **kw: _of_size(x, context, (), **kw))
 lowers(aten.zero)(partial(full_like, fill_value=0))
-
-
-@lowers(aten.scalar_tensor, context=True)
-def scalar_tensor(context: Context, value: Number, **options: Any) -> Tensor:
-    return _filled(context.env, _new_type(context.env, (), **options), value)
 
 
 def _empty_with(env: SizeEnv, type: TensorType, strides: Sequence[Size]) -> Tensor:
@@ -152,7 +141,7 @@ def copy(x: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
 
 
 @lowers(aten._to_copy, aten.clone, aten.lift_fresh_copy)
-def to_copy(x: Tensor, *, non_blocking: bool = False, **options: Any) -> Tensor:
+def to_copy(x: Tensor, **options: Any) -> Tensor:
     type = _type_like(x.env, x.type, **options)
     if type.device != x.device:
         raise Unsupported("it copies between devices")

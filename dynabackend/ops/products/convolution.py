@@ -10,7 +10,6 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,6 +27,7 @@ from dynabackend.ops.build import (
     with_strides,
 )
 from dynabackend.ops.movement import views
+from dynabackend.ops.nn.windows import Sliding
 from dynabackend.ops.operands import padded_at, require_shape
 from dynabackend.ops.promotion import Kind, require, same_dtype
 from dynabackend.ops.registry import aten, library, lowers
@@ -80,20 +80,12 @@ class Padded(Computed):
         return [*writes, Write(tuple(over[dim] for dim in order), tuple(at), image)]
 
 
-@dataclass(frozen=True)
-class _Slide:
-    """How a window takes `positions` places along a dim of an image that has `size` pixels."""
-
-    size: Size
-    positions: Size
-    window: int
-    stride: int
-    padding: int
-    dilation: int
+class _Slide(Sliding):
+    """The places that a window takes along a dim of an image, which are its positions."""
 
     @property
     def reach(self) -> int:
-        return (self.window - 1) * self.dilation
+        return (self.kernel - 1) * self.dilation
 
     def pixel(self, position: Index, tap: Index) -> Index:
         """Return the place of a tap in the padded image."""
@@ -101,15 +93,15 @@ class _Slide:
 
     def taps_at(self, phase: int) -> range:
         """Return the taps that fall on the pixels `phase`, `phase + stride` and so on."""
-        meeting = range(self.window)
+        meeting = range(self.kernel)
         first = (t for t in meeting if not (phase + self.padding - t * self.dilation) % self.stride)
         step = self.stride // math.gcd(self.stride, self.dilation)
-        return range(next(first, self.window), self.window, step)
+        return range(next(first, self.kernel), self.kernel, step)
 
     @property
     def missing_positions(self) -> tuple[int, int]:
         """How many places before the first and after the last a pixel may ask for."""
-        after = normal(floor_divide(self.size - 1 + self.padding, self.stride) - self.positions + 1)
+        after = normal(floor_divide(self.size - 1 + self.padding, self.stride) - self.windows + 1)
         if not is_static(after):
             after = (self.reach - self.padding + max(self.stride, self.dilation) - 1) // self.stride
         return max((self.reach - self.padding) // self.stride, 0), max(after, 0)
@@ -151,16 +143,14 @@ class _Convolution:
     def _slide(
         self, transposed: bool, size: Size, window: int, stride: int, pad: int, gap: int, more: int
     ) -> _Slide:
-        if min(stride, gap) < 1 or pad < 0 or not 0 <= more * transposed < max(stride, gap):
+        if not transposed:
+            return _Slide.along(self.env, size, window, stride, pad, gap)
+        if min(stride, gap) < 1 or pad < 0 or not 0 <= more < max(stride, gap):
             raise Unsupported("a setting is out of range")
-        shrinkage = (window - 1) * gap + 1 - 2 * pad
-        room = normal(
-            (size - 1) * stride + shrinkage + more - 1 if transposed else size - shrinkage
-        )
-        if self.env.less(room, 0):
+        last = normal((size - 1) * stride + (window - 1) * gap - 2 * pad + more)
+        if self.env.less(last, 0):
             raise Unsupported("the window does not fit")
-        sizes = (room + 1, size) if transposed else (size, floor_divide(room, stride) + 1)
-        return _Slide(normal(sizes[0]), normal(sizes[1]), window, stride, pad, gap)
+        return _Slide(normal(last + 1), size, window, stride, pad, gap)
 
     def _memory_order(self, x: Tensor) -> list[int]:
         # Eager runs a 1-D convolution as a 2-D one, of a contiguous input and the weight as it is.
@@ -201,12 +191,12 @@ class _Convolution:
             tap = [at[1], *indices_of(terms[1:])]
             return _dot(over, self._under_window(image, [at[0], *at[2:]], tap), self.weight.at(tap))
 
-        positions = (slide.positions for slide in self.slides)
+        positions = (slide.windows for slide in self.slides)
         return self._define((image.shape[0], self.filters, *positions), total)
 
     def window_sums(self, image: Tensor, responses: Tensor) -> Tensor:
         """Return the gradient of the weight, given a padded image."""
-        over = variables([image.shape[0], *(slide.positions for slide in self.slides)])
+        over = variables([image.shape[0], *(slide.windows for slide in self.slides)])
         place, shifts = indices_of(over), self._shifts(responses)
 
         def total(at: list[Index]) -> Expr:
@@ -280,9 +270,8 @@ class _Convolution:
 
 def _dot(over: Sequence[Var], a: Expr, b: Expr) -> Expr:
     loops = tuple(var for var in over if var.extent != 1)
-    return (
-        Reduce(reducers.DOT, loops, (widen(a), widen(b)), False) if loops else widen(a) * widen(b)
-    )
+    a, b = widen(a), widen(b)
+    return Reduce(reducers.DOT, loops, (a, b), False) if loops else a * b
 
 
 @lowers(aten.convolution)
@@ -303,7 +292,7 @@ def convolution_backward(
     *settings, (wants_input, wants_weight, wants_bias) = rest
     it, is_transposed = _Convolution(x, weight, *settings), settings[3]
     same_dtype(x, grad)
-    sides = (slide.size if is_transposed else slide.positions for slide in it.slides)
+    sides = (slide.size if is_transposed else slide.windows for slide in it.slides)
     channels = it.features * it.groups if is_transposed else it.filters
     require_shape(grad, [x.shape[0], channels, *sides])
     for_input = for_weight = for_bias = None

@@ -48,7 +48,8 @@ class _Runner:
         for place, old in zip(noted, carries, strict=False):
             now.write(place, old)
         for place, old, new in zip(self.state, carries, results, strict=False):
-            if new.dtype != old.dtype or not _has_shape(new, old.shape):
+            is_alike = (new.dtype, new.ndim) == (old.dtype, old.ndim)
+            if not (is_alike and all(map(new.env.equal, new.shape, old.shape))):
                 raise Unsupported("a carry changes its shape or its dtype")
             now.write(place, new)
         for number, value in enumerate(results):
@@ -63,10 +64,6 @@ class _Runner:
                 self._outputs[number] = self._loop.output(place.type.shape, place.type.dtype)
                 end.write(self._outputs[number], end.read(place))
         return [self._outputs[n].holder if n in self._outputs else None for n in range(self._count)]
-
-
-def _has_shape(x: Tensor, shape: Sequence[Size]) -> bool:
-    return x.ndim == len(shape) and all(map(x.env.equal, x.shape, shape))
 
 
 def _copy(loop: Recurrence, sources: Sequence[Place], targets: Sequence[Place]) -> None:

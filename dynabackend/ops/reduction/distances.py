@@ -14,7 +14,7 @@ from dynabackend.errors import Unsupported
 from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import converted, define, elementwise, reduction, widen
 from dynabackend.ops.movement import views
-from dynabackend.ops.operands import guarded, require_shape
+from dynabackend.ops.operands import guarded, reject_empty, require_dims, require_shape
 from dynabackend.ops.products.contractions import product
 from dynabackend.ops.promotion import Kind, pointwise, require, same_dtype
 from dynabackend.ops.reduction.reductions import norm_order, p_norm, sum_of_squares, vector_norm
@@ -37,8 +37,8 @@ library(aten._euclidean_dist)
 def _differences(x1: Tensor, x2: Tensor) -> Tensor:
     """Build the tensor that holds `x1[..., i, k] - x2[..., j, k]` at `[..., i, j, k]`."""
     require(Kind.FLOAT, same_dtype(x1, x2))
-    if min(x1.ndim, x2.ndim) < 2:
-        raise Unsupported("it takes matrices of points")
+    require_dims(x1, 2)
+    require_dims(x2, 2)
     x1.env.unify(x1.shape[-1], x2.shape[-1])
     rows, columns = views.unsqueeze(x1, -2), views.unsqueeze(x2, -3)
     strides = contiguous_strides(broadcast_shapes(x1.env, rows.shape, columns.shape))
@@ -89,8 +89,7 @@ def cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: Any, distances: Tens
     """Build the gradient from one factor for each pair and one for each feature of a pair."""
     differences, order = _differences(x1, x2), _order(x1, p)
     same_dtype(grad, x1, distances)
-    if grad.env.is_empty(grad.type.numel):
-        raise Unsupported("there are no pairs")
+    reject_empty(grad, grad.type.numel)
 
     def power(base: Expr) -> Expr:
         return base if order == 2 else apply(prims.POW, base, order - 1)
