@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from sympy import Symbol, sympify
 
-from dynabackend_codegen.cost.access import is_near
+from dynabackend_codegen.cost.access import GATHER_COST, access_cost, is_near
 from dynabackend_codegen.cost.work import Estimator, operation_cost
 from dynabackend_codegen.cpu.host import Host
 from dynabackend_codegen.cpu.schedule.loops import Loop, LoopTree
@@ -34,6 +34,7 @@ _MOST_STEPS_FOR_A_LINE = 16
 _ROUNDS_AHEAD = 2
 _LINES_AHEAD = 24
 _LONGEST_RUN = 1024  # bytes; the hardware catches up with a longer one
+_ENDLESS_RUN = 16 << 10  # beside so many bytes, the time to catch up counts for nothing
 _SHARED_CACHE_BYTES = 8 << 20
 _LINES_AT_ONCE = 8  # this many misses do not fill a core's buffers
 
@@ -125,14 +126,15 @@ def _blocks(tree: LoopTree, setting: Setting, stores: bool) -> list[Prefetch]:
     if not work:
         return []
     busiest = max(work, key=work.__getitem__)
-    if _reads_far_apart(busiest[-1]):
+    is_map = not any(isinstance(task.subject, Reduce | Scan) for task in tree.paths)
+    if _reads_far_apart(busiest[-1], GATHER_COST if is_map else 0):
         return []
     # A product's tiles read several runs at once, which the hardware follows less well.
     totals = [task.subject for task in tree.paths if not isinstance(task.subject, Store)]
     is_plain = all(isinstance(x, Reduce) and x.args[0].free == x.args[-1].free for x in totals)
     streamed = [task for task in tree.paths if task.is_streamed]
     blocks = [x for x in busiest[:-1] if any(task.binds(x.var) for task in streamed)]
-    chooser = _Chooser(busiest, blocks, sizes, host, is_plain and len(work) == 1, bool(totals))
+    chooser = _Chooser(busiest, blocks, sizes, host, is_plain and len(work) == 1, not is_map)
     found: dict[tuple[Buffer, Index], Prefetch] = {}
     for task, path in tree.paths.items():
         for access in _accesses(task, stores):
@@ -173,11 +175,11 @@ def _is_regular(index: Index, outside: tuple[Loop, ...]) -> bool:
     )
 
 
-def _reads_far_apart(loop: Loop) -> bool:
+def _reads_far_apart(loop: Loop, least_cost: float) -> bool:
     """Its own misses then take all the line buffers that prefetches would need."""
     nodes = (node for task in loop.body if isinstance(task, Task) for node in task.nodes)
-    strides = (node.index.stride(loop.var) for node in nodes if isinstance(node, Load))
-    return loop.lanes > 1 and not all(map(is_near, strides))
+    far = (x.index for x in nodes if isinstance(x, Load) and not is_near(x.index.stride(loop.var)))
+    return loop.lanes > 1 and any(access_cost(x, loop.var) >= least_cost for x in far)
 
 
 @dataclass(frozen=True)
@@ -201,6 +203,8 @@ class _Chooser:
         depth = self._depth(index, path)
         if depth is None or not _is_regular(index, path[:depth]):
             return None
+        if not self.reduces and path == self.busiest:
+            index, depth = self._whole_run(index, path, depth)
         if (block := self._block(index, path[: depth + 1])) is None:
             return None
         is_shared = any(loop.var not in index.free for loop in path[depth:])
@@ -209,6 +213,7 @@ class _Chooser:
         # Beside one run that is only read, or long and cached, they take the hardware's turns.
         is_long = size(block.length) * itemsize > _LONGEST_RUN and total <= _SHARED_CACHE_BYTES
         is_run = normal((index.stride(path[depth].var) or 0) * path[depth].step) == block.length
+        is_run |= is_long and size(block.length) * itemsize > _ENDLESS_RUN
         if self.is_one_pass and is_run and (is_long or self.reduces):
             return None
         is_reread = any(loop.var not in index.free for loop in path[:depth])
@@ -234,6 +239,18 @@ class _Chooser:
         if lines * rows > _MOST_LINES_IN_A_STEP:
             return None
         return Prefetch(access.buffer, index, block, loops, lines, rows)
+
+    def _whole_run(self, index: Index, path: tuple[Loop, ...], depth: int) -> tuple[Index, int]:
+        """Find a loop whose steps each take one run, in whatever order: a transposed plane, say."""
+        for outer in range(depth, -1, -1):
+            falling = (
+                x.var for x in path[outer + 1 :] if self.sizes.size(index.stride(x.var) or 0) < 0
+            )
+            rising = index.substitute({var: var.extent - 1 - var.index for var in falling})
+            block = self._block(rising, path[: outer + 1])
+            if block and block.rows == 1 and path[outer].var in index.free:
+                return (rising, outer) if _is_regular(index, path[:outer]) else (index, depth)
+        return index, depth
 
     def _steps(self, loops: tuple[Loop, ...]) -> int:
         return math.prod(-(-self.sizes.size(loop.extent) // loop.advance) for loop in loops[1:])

@@ -31,6 +31,7 @@ _LONG_CHAIN = 8  # the cost of an operation whose steps wait for each other, as 
 _MOST_TAPS = 7
 _MOST_WINDOW = 9
 _ROUNDS = 4
+_PLACES_AT_ONCE = 8
 _LONGEST_PEELED = 600  # in nodes; a second copy of more would take LLVM too long
 
 
@@ -404,8 +405,13 @@ class _TreeBuilder:
         if any(task.loops[-1] is not var for task in tasks):
             return mapping.tiles.get(var, 1)
         subjects = [task.subject for task in tasks]
-        if var in self.blocks or any(isinstance(s, Store) and s.colliding for s in subjects):
-            return 1
+        scatters = [s for s in subjects if isinstance(s, Store) and s.colliding]
+        if var in self.blocks or scatters:
+            # A load may wait for the addresses of all earlier stores, so several are found first.
+            is_plain = len(scatters) == len(tasks) == 1 and not (mapping.lanes or self.stage.owned)
+            is_picked = is_plain and any(var in x.free for x in scatters[0].index.values)
+            is_long = self.sizes.extent(var) >= 4 * _PLACES_AT_ONCE and not var.limit
+            return _PLACES_AT_ONCE if is_picked and is_long else 1
         tiled = {v: v.extent for v in mapping.unrolled} | {loop.var: loop.copies for loop in path}
 
         def copies_of(node: Expr) -> int:

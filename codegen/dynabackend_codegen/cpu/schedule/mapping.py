@@ -46,6 +46,7 @@ _ONE_VECTOR_COST = 0.3  # a tile that is one vector wide has a load for each mul
 _MASKED_STORE_COST = 12  # before AVX-512, with which it is a third of that
 _STREAMED_ROWS = 4
 _FEWEST_LANES = 4
+_SHORT_ROW = 128
 _LONG_SCAN = 1024
 _FEW_REUSES = 32  # a factor that serves so few results is not packed
 _LONG_TERMS = 128  # beside so many, adding across the lanes costs little
@@ -119,6 +120,7 @@ class _Mapper:
             self.width = min(self.width, max(1 << (lane.extent - 1).bit_length(), _FEWEST_LANES))
         unrolled = () if lane else take("unrolled", self._choose_unrolled(lanes), lambda: [()])
         parallel = [var for var in self.nest.parallel if var not in unrolled]
+        parallel = self._without_short_rows(parallel)
         tiling = self._tile_reductions(parallel, lanes, unrolled)
         if not lane and all(node.free.issuperset(parallel) for node in self.reductions):
             # An operand is packed, or at least cached, once for all the tasks that reuse it.
@@ -139,6 +141,14 @@ class _Mapper:
         }
         tiles = {var: tile for var, tile in (preferred | tiles).items() if tile > 1}
         return LoopMapping(order, lanes, self.width, unrolled, tiles)
+
+    def _without_short_rows(self, parallel: list[Var]) -> list[Var]:
+        """Finding a thread's share of a short loop takes longer than running it."""
+        for _ in range(2 * (not self.reductions and len(parallel) == len(self.nest.variables))):
+            rows, points = parallel[:-1], self.sizes.points
+            if points(rows) >= self.machine.ample_tasks and points(parallel[-1:]) <= _SHORT_ROW:
+                parallel = rows
+        return parallel
 
     def choose_lanes(self) -> frozenset[Var]:
         barred = self.stepwise - self._long_scans()
