@@ -98,6 +98,12 @@ def _border_pad(result: Tensor, *_: Any) -> float:
     return result.estimated_numel * 5
 
 
+@_prices(aten.reflection_pad2d_backward, aten.reflection_pad3d_backward)
+@_prices(aten.replication_pad3d_backward)
+def _border_pad_backward(result: Tensor, grad: Tensor, *_: Any) -> float | None:
+    return grad.estimated_numel * _rate(result, 5, 0) if _is_channels_last(result) else None
+
+
 @_prices(aten.native_group_norm)
 def _group_norm(result: Tensor, x: Tensor, *_: Any) -> float | None:
     return x.estimated_numel * 8 if _is_channels_last(x) else None
@@ -113,6 +119,15 @@ def _scatter_add(result: Tensor, x: Tensor, dim: int, index: Tensor, *_: Any) ->
     # A small update must stay a lowering, since only that can be made in place.
     is_large = index.estimated_numel * 2 > x.estimated_numel
     return x.estimated_numel * _COPYING + index.estimated_numel * 65 if is_large else None
+
+
+@_prices(aten.put)
+def _put(
+    result: Tensor, x: Tensor, index: Tensor, _: Any, accumulate: bool = False
+) -> float | None:
+    # Its threads race for a place that is named twice, where we keep to one thread.
+    is_large = index.estimated_numel * 8 > x.estimated_numel and not accumulate
+    return x.estimated_numel * _COPYING + index.estimated_numel * 60 if is_large else None
 
 
 @_prices(aten.gather.default)

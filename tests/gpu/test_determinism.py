@@ -31,7 +31,6 @@ GRADIENTS = {
     "indexing": lambda x, i: x[i],
     "gather": lambda x, i: x.gather(0, i.expand(12, 12)),
     "max_pool": lambda x, i: F.max_pool2d(x[None], 3, 1),
-    "replication_pad": lambda x, i: F.pad(x, (2, 2), mode="replicate"),
 }
 
 

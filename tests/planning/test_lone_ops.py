@@ -36,13 +36,16 @@ def test_a_concatenation_of_formulas_or_short_runs_stays_one_formula():
         ("reflect", (2, 2, 4, 4), torch.bfloat16, True),
         ("replicate", (1, 9, 2, 3), torch.float64, True),
         ("replicate", (1, 0, 2, 2, 1, 1), torch.float32, False),
+        ("replicate", (-3, 2, 4, -6), torch.float32, False),
+        ("reflect", (4, -2, -1, 3), torch.float32, True),
     ],
 )
-def test_the_gradient_of_a_border_adds_only_the_border(mode, pad, dtype, dynamic):
+def test_a_border_and_its_gradient_neither_gather_rows_nor_scatter(mode, pad, dtype, dynamic):
     x = randn(2, 3, 5, 7, dtype=dtype, requires_grad=True)
     compiled = check(lambda x: F.pad(x, pad, mode), x, dynamic=dynamic, rtol=0.02, atol=0.02)
-    added = [store for store in stores_of(compiled) if store.mode.combiner]
-    assert len(added) == sum(map(bool, pad))
+    assert not any(store.colliding for store in stores_of(compiled))
+    for nest in (nest for launch in compiled.launches for nest in launch.kernel.nests):
+        assert all(x.index.stride(nest.stores[0].over[-1]) is not None for x in nest.loads)
 
 
 @both_shapes

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from dynabackend.errors import Unsupported
-from dynabackend.graph.values import Assembled, Tensor, Write
-from dynabackend.ops.build import converted, define, variables, whole_write, widen, with_strides
+from dynabackend.graph.values import Tensor
+from dynabackend.ops.build import broadcast_at, define, elementwise, reduction, widen, with_strides
 from dynabackend.ops.movement import views
 from dynabackend.ops.movement.joining import joined
 from dynabackend.ops.operands import (
+    between,
     image_order,
     image_strides,
     like_strides,
@@ -24,11 +26,10 @@ from dynabackend.ops.promotion import Kind, parameter, require
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.env import floor_divide
 from dynabackend.shapes.layout import contiguous_strides, format_strides, wrap_dim, wrap_dims
-from dynabackend.shapes.types import TORCH_DTYPES, Shape
-from dynabackend_codegen.ir import prims
-from dynabackend_codegen.ir.expr import Expr, apply, const, position
+from dynabackend.shapes.types import Shape
+from dynabackend_codegen.ir import prims, reducers
+from dynabackend_codegen.ir.expr import TRUE, Expr, apply, less, position, where
 from dynabackend_codegen.ir.index import Index
-from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.sizes import Size, normal
 
 Margins = list[tuple[Size, Size]]
@@ -63,87 +64,86 @@ def constant_pad(x: Tensor, pad: Sequence[Size], value: Any = 0) -> Tensor:
     return define(env, x.device, shape, formula, strides)
 
 
-def _reflected(place: Expr, last: Expr) -> Expr:
-    return last - abs(last - abs(place))
-
-
-def _replicated(place: Expr, last: Expr) -> Expr:
-    return apply(prims.MIN, apply(prims.MAX, place, 0), last)
-
-
-Border = Callable[[Expr, Expr], Expr]
-
-
-def _bordered(
-    border: Border, rank: int, x: Tensor, pad: Sequence[Size]
-) -> tuple[Shape, Callable[[list[Index]], list[Index]]]:
-    """Return the padded shape, and the map from its indices to those of `x`."""
-    env = x.env
+def _bordered(reflects: bool, rank: int, x: Tensor, pad: Sequence[Size]) -> tuple[Margins, Shape]:
     require(Kind.NUMERIC, x.dtype)
     if len(pad) != 2 * rank or x.ndim - rank not in (1, 2):
         raise Unsupported("the padding does not fit the input's rank")
     margins, shape = _margins(x, pad)
     require_indexable(x, *x.shape[-rank - 1 :], *shape[-rank:])
     for size, both in zip(x.shape[-rank:], margins[-rank:], strict=True):
-        if border is _reflected and not all(env.less(n, size) for n in both):
+        if reflects and not all(x.env.less(n, size) for n in both):
             raise Unsupported("the padding is as wide as the input")
-
-    def locate(at: list[Index]) -> list[Index]:
-        return [
-            index - before
-            if (index - before).within(size) or (before, after) == (0, 0)
-            else border(position(index - before), position(size - 1)).as_index(size)
-            for index, size, (before, after) in zip(at, x.shape, margins, strict=True)
-        ]
-
-    return shape, locate
+    return margins, shape
 
 
 def _border_strides(x: Tensor, shape: Shape) -> Shape:
     return image_strides(x, shape) if x.device.type == "cpu" else contiguous_strides(shape)
 
 
-def border_pad(border: Border, rank: int, x: Tensor, pad: Sequence[Size]) -> Tensor:
-    shape, locate = _bordered(border, rank, x, pad)
-    strides = _border_strides(x, shape)
-    return define(x.env, x.device, shape, lambda at: x.at(locate(at)), strides)
+def border_pad(reflects: bool, rank: int, x: Tensor, pad: Sequence[Size]) -> Tensor:
+    margins, shape = _bordered(reflects, rank, x, pad)
+
+    def source(index: Index, size: Size, margin: tuple[Size, Size]) -> Index:
+        if (index := index - margin[0]).within(size) or margin == (0, 0):
+            return index
+        place, last = position(index), position(size - 1)
+        clamped = apply(prims.MIN, apply(prims.MAX, place, 0), last)
+        return (last - abs(last - abs(place)) if reflects else clamped).as_index(size)
+
+    def formula(at: list[Index]) -> Expr:
+        *outer, inner = map(source, at, x.shape, margins)
+        if x.device.type != "cpu" or x.strides[-1] != 1 or not inner.values:
+            return x.at([*outer, inner])
+        # Three runs of adjacent elements are read far quicker than one gather.
+        place, last = at[-1] - margins[-1][0], x.shape[-1] - 1
+        is_early, is_late = less(place, 0), less(last, place)
+        early = x.at([*outer, place * -1], is_early) if reflects else x.at([*outer, 0])
+        late = x.at([*outer, 2 * last - place], is_late) if reflects else x.at([*outer, last])
+        middle = x.at([*outer, place], between(place, 0, last + 1))
+        return where(is_early, early, where(is_late, late, middle))
+
+    return define(x.env, x.device, shape, formula, _border_strides(x, shape))
 
 
 def border_pad_backward(
-    border: Border, rank: int, grad: Tensor, x: Tensor, pad: Sequence[Size]
+    reflects: bool, rank: int, grad: Tensor, x: Tensor, pad: Sequence[Size]
 ) -> Tensor:
-    shape, locate = _bordered(border, rank, x, pad)
+    margins, shape = _bordered(reflects, rank, x, pad)
     require_shape(grad, shape)
-    env, order, (margins, _) = x.env, image_order(x), _margins(x, pad)
-    strides, wide = _border_strides(x, x.shape), widen(const(0, x.element)).dtype
-    layout = replace(x.type, strides=strides, dtype=TORCH_DTYPES[wide])
-
-    def added(spans: Sequence[tuple[Size, Size]]) -> Write:
-        over = variables([length for _, length in spans])
-        at = [var.index + start for var, (start, _) in zip(over, spans, strict=True)]
-        loops = tuple(over[dim] for dim in order)
-        return Write(loops, tuple(locate(at)), widen(grad.at(at)), StoreMode.ADD)
-
-    spans = [(0, size) for size in shape]
-    if any(env.less(n, 0) for n in pad):
-        writes = [whole_write(layout, env, lambda at: const(0, wide)), added(spans)]
-    else:  # the middle is copied, and only the borders are added to it
-        inner = [(before, size) for (before, _), size in zip(margins, x.shape, strict=True)]
-        middle = lambda at: widen(grad.at([i + n for i, (n, _) in zip(at, inner, strict=True)]))
-        writes = [whole_write(layout, env, middle)]
-        for dim, (before, after) in enumerate(margins):
-            sides = (0, before), (before + x.shape[dim], after)
-            writes += [
-                added([*spans[:dim], side, *inner[dim + 1 :]]) for side in sides if side[1] != 0
-            ]
-    return converted(Assembled(env, layout, writes), x.dtype)
+    for dim in reversed(range(x.ndim - rank, x.ndim)):
+        if margins[dim] != (0, 0):
+            grad = _folded(reflects, grad, dim, margins[dim][0], x)
+    return elementwise(lambda v: v.to(x.element), grad, strides=_border_strides(x, x.shape))
 
 
-for _name, _border in (("reflection", _reflected), ("replication", _replicated)):
-    for _rank in (1, 2, 3):
-        _op = f"{_name}_pad{_rank}d"
-        lowers(getattr(aten, _op))(partial(border_pad, _border, _rank))
-        lowers(getattr(aten, f"{_op}_backward"))(partial(border_pad_backward, _border, _rank))
+def _folded(reflects: bool, grad: Tensor, dim: int, before: Size, x: Tensor) -> Tensor:
+    """Add the two borders along `dim` to the elements of `x` that they were copied from."""
+    env, last, shape = x.env, x.shape[dim] - 1, views.replaced(grad.shape, dim, x.shape[dim])
+
+    def border(start: Size, end: Size) -> Tensor:
+        part = views.slice_(grad, dim, env.maximum(start, 0), env.maximum(end, 0))
+        return reduction(reducers.SUM, [dim], part, keepdim=True)
+
+    sums = [] if reflects else [border(0, before), border(before + last + 1, grad.shape[dim])]
+
+    def formula(at: list[Index]) -> Expr:
+        def term(place: Index, counts: Expr = TRUE) -> Expr:
+            counts &= between(place + before, 0, grad.shape[dim])
+            return where(counts, widen(grad.at(views.replaced(at, dim, place + before), counts)), 0)
+
+        i = at[dim]
+        if reflects:
+            return term(i) + term(i * -1, less(0, i)) + term(2 * last - i, less(i, last))
+        early, late = (broadcast_at(each, at) for each in sums)
+        return term(i) + where(less(i, 1), early, 0) + where(less(last - 1, i), late, 0)
+
+    return define(env, x.device, shape, formula, _border_strides(x, tuple(shape)))
+
+
+for _name, _rank in itertools.product(("reflection", "replication"), (1, 2, 3)):
+    for _suffix, _lowering in (("", border_pad), ("_backward", border_pad_backward)):
+        _op = getattr(aten, f"{_name}_pad{_rank}d{_suffix}")
+        lowers(_op)(partial(_lowering, _name == "reflection", _rank))  # type: ignore[arg-type]
 
 
 @lowers(aten.flip)
