@@ -283,13 +283,14 @@ def glu_backward(grad: Tensor, x: Tensor, dim: int) -> Tensor:
     values, gates = _halves(x, dim)
     broadcast_shapes(x.env, grad.shape, values.shape)
     dim = wrap_dim(dim, x.ndim)
-    half = values.shape[dim]
 
     def formula(at: list[Index]) -> Expr:
-        within = views.replaced(at, dim, at[dim] % half)
+        within = views.replaced(at, dim)
         g, value, gate = (widen(broadcast_at(part, within)) for part in (grad, values, gates))
         gate = sigmoid(gate)
-        slope = where(less(at[dim], half), gate, (1 - gate) * gate * value)
-        return (g * slope).to(x.element)
+        return (g * where(less(at[dim], 1), gate, (1 - gate) * gate * value)).to(x.element)
 
-    return define(x.env, x.device, x.shape, formula)
+    halves = define(x.env, x.device, views.replaced(x.shape, dim, 2, values.shape[dim]), formula)
+    result = views.reshape(halves, x.shape)
+    result.is_autograd_view = False
+    return result
