@@ -10,7 +10,6 @@ from torch import fx
 
 from dynabackend.caching.programs import Compiler
 from dynabackend.calling.eager import EagerGraph
-from dynabackend.driver import drive
 from dynabackend.errors import FallbackWarning, LeftToEager, TracingFailed
 from dynabackend.options import parse_options
 from dynabackend.runtime import recycling
@@ -35,7 +34,7 @@ def backend(
     if is_compiling_ahead():
         return SavedFunction.compile(compiler, module, examples)
     try:
-        return drive(compiler, module, examples)
+        return compiler.compile_captured(module, examples)
     except LeftToEager as reason:
         if compiler.options.strict and isinstance(reason, TracingFailed):
             raise

@@ -3,24 +3,71 @@
 from __future__ import annotations
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import fx
 
-from dynabackend.caching.programs import Compiler
-from dynabackend.caching.traces import capture
 from dynabackend.calling.eager import run_eagerly
-from dynabackend.calling.wrapping import replacement, runs_eagerly_now
+from dynabackend.calling.wrapping import Captured, wrapped
+from dynabackend.options import Options
+from dynabackend.runtime.aten_graph import AtenGraph
+from dynabackend.runtime.executable import Executable, Request
+from dynabackend.runtime.variants import Variants
+from dynabackend.torch_api import core
+from dynabackend.torch_api.dynamo import guard_dual_level
+from dynabackend.torch_api.wrappers import has_trial_run
+
+if TYPE_CHECKING:
+    from dynabackend.pipeline import Observer
 
 
-def drive(
-    compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any]
-) -> Callable[..., Any]:
-    """Return the function that replaces Dynamo's graph. Each stage first looks in the cache."""
-    if runs_eagerly_now():
-        return functools.partial(run_eagerly, module)
-    record = capture(compiler, module, examples)
-    runs = record.start(is_lazy=not compiler.observer)
-    compile_again = functools.partial(drive, compiler)  # for higher derivatives
-    return replacement(record.compiled(runs), module, examples, compile_again)
+@dataclass(frozen=True)
+class Driver(ABC):
+    """`Pipeline` does the work of `trace` and `build`, and `Compiler` puts the cache before it."""
+
+    options: Options
+    observer: Observer | None = None  # it is shown each compilation
+
+    @abstractmethod
+    def trace(self, module: fx.GraphModule, examples: Sequence[Any]) -> Captured:
+        """Trace Dynamo's graph to functional ATen graphs. A training graph is partitioned."""
+
+    @abstractmethod
+    def build(self, graph: AtenGraph, request: Request) -> Executable | None:
+        """Compile the graph for one class of sizes. With None, ATen is to run those calls."""
+
+    def variants(self, graph: AtenGraph) -> Variants:
+        return Variants(graph, functools.partial(self.build, graph), self.options)
+
+    def compile(
+        self, module: fx.GraphModule, examples: Sequence[Any], eager: fx.GraphModule | None = None
+    ) -> Callable[..., Any]:
+        """Compile a graph for real tensors. `eager` stands in for it where it must run as it is."""
+        captured = self.trace(module, examples)
+        runs = {
+            role: self.variants(graph).first(is_lazy=role == "backward" and not self.observer)
+            for role, graph in captured.graphs.items()
+        }
+        return wrapped(captured, runs, lambda: eager or module, examples, self)
+
+    def compile_captured(self, module: fx.GraphModule, examples: Sequence[Any]) -> Any:
+        """Return the function that replaces Dynamo's graph, and takes any call that it would."""
+        guard_dual_level()
+        if core.dual_level() >= 0:  # kernels would drop the tangents of forward mode
+            return functools.partial(run_eagerly, module)
+        function = self.compile(module, examples)
+        has_inputs = any(isinstance(example, torch.Tensor) for example in examples)
+        # Dynamo guards on the types of inputs, and AOTAutograd itself answers DDP's trial run.
+        if (has_inputs and not any(map(core.is_fake, examples))) or has_trial_run():
+            return function
+
+        # Fake tensors have no memory. A graph that was compiled with them may still get real ones.
+        def call(*args: Any) -> Any:
+            is_faking = core.active_fake_mode() is not None or any(map(core.is_fake, args))
+            return run_eagerly(module, *args) if is_faking else function(*args)
+
+        return call

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
@@ -29,6 +29,11 @@ class Options:
     @property
     def autotune(self) -> bool:
         return self.mode.startswith("max-autotune")
+
+    @property
+    def changed(self) -> dict[str, Any]:
+        """The options that do not have their defaults."""
+        return {name: x for name, x in asdict(self).items() if x != getattr(Options, name)}
 
     @property
     def for_bodies(self) -> Options:

@@ -14,10 +14,9 @@ import torch
 from torch import fx
 
 from dynabackend.autodiff.partition import partition
-from dynabackend.calling.eager import run_eagerly
-from dynabackend.calling.unused import WithoutTangents
-from dynabackend.calling.wrapping import Compiled, replacement, runs_eagerly_now
-from dynabackend.capture.tracing import Captured, trace
+from dynabackend.calling.wrapping import Captured
+from dynabackend.capture.tracing import trace
+from dynabackend.driver import Driver
 from dynabackend.errors import CompileError
 from dynabackend.graph.graph import Graph, tensors_in
 from dynabackend.graph.verify import verify
@@ -26,7 +25,6 @@ from dynabackend.importing.signature import Inputs, Signature
 from dynabackend.importing.splitting import split_complex
 from dynabackend.ops.movement.determinism import depends_on_order
 from dynabackend.ops.registry import Context
-from dynabackend.options import Options
 from dynabackend.planning.analysis import Analysis, analyse
 from dynabackend.planning.capturing import plan_capture
 from dynabackend.planning.failures import Failures
@@ -37,17 +35,16 @@ from dynabackend.runtime.aten_graph import CHECKED_ROLES, AtenGraph, TracedGraph
 from dynabackend.runtime.bodies import compile_bodies
 from dynabackend.runtime.compiling import with_stack_room
 from dynabackend.runtime.executable import Executable, Request, Run
-from dynabackend.runtime.fallback import warn_of_declined, warn_of_graph
+from dynabackend.runtime.fallback import warn_of_aten
 from dynabackend.runtime.frozen import with_frozen_values
 from dynabackend.runtime.program import Program
 from dynabackend.runtime.seeds import seed_inputs
-from dynabackend.runtime.variants import Variants
 from dynabackend.runtime.verify import Verifier
 from dynabackend.shapes.env import SizeEnv
 from dynabackend.targets.building import compile_kernels
 from dynabackend.targets.selection import targets_for
 from dynabackend.targets.target import CompiledKernel, Target, Targets
-from dynabackend.torch_api.wrappers import without_autocast
+from dynabackend.torch_api.cuda import allows_tf32
 from dynabackend_codegen.choices import Policy, by_cost
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.ir.sizes import is_static
@@ -77,33 +74,15 @@ Observer = Callable[[Compilation], None]
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class Pipeline(Driver):
     """The compiler with its settings. Tests supply targets and a policy of their own."""
 
-    options: Options
-    observer: Observer | None = None  # it is shown each compilation
     targets: Targets | None = None
     policy: Policy = by_cost  # it makes the plan's decisions
     compile_body: Callable[[TracedGraph], Run] | None = None  # a cache stands in for `_body`
 
-    def compile_captured(self, module: fx.GraphModule, examples: Sequence[Any]) -> Any:
-        """Return the function that replaces Dynamo's graph. No cache of graphs takes part."""
-        if runs_eagerly_now():
-            return functools.partial(run_eagerly, module)
-        captured = self.trace(module, examples)
-        graphs = captured.graphs
-        with without_autocast():
-            runs = {role: self.variants(graph).first() for role, graph in graphs.items()}
-
-        def backward_without(absent: int) -> Run:
-            return self.variants(WithoutTangents(graphs["backward"], absent)).first(is_lazy=True)
-
-        compiled = Compiled(captured.wrap(runs), captured.calling, graphs, backward_without)
-        return replacement(compiled, module, examples, self.compile_captured)
-
     @with_stack_room
     def trace(self, module: fx.GraphModule, examples: Sequence[Any]) -> Captured:
-        """Trace Dynamo's graph to functional ATen graphs. A training graph is partitioned."""
         partitioner = functools.partial(partition, analyse=self._analyse_joint)
         return trace(module, examples, partitioner, self.options.freeze)
 
@@ -125,21 +104,14 @@ class Pipeline:
 
     def compile_aten_graph(self, module: fx.GraphModule, examples: Sequence[Any]) -> Run:
         """Return a boxed function for an ATen graph whose inputs have the types of `examples`."""
-        return self.variants(self.inference_graph(module, examples)).first()
-
-    def inference_graph(self, module: fx.GraphModule, examples: Sequence[Any]) -> TracedGraph:
         split_complex(module)
-        return TracedGraph("inference", (), module, examples)
+        return self.variants(TracedGraph("inference", (), module, examples)).first()
 
     def _body(self, graph: TracedGraph) -> Run:
         return replace(self, options=self.options.for_bodies).variants(graph).first(is_lazy=True)
 
-    def variants(self, graph: AtenGraph) -> Variants:
-        return Variants(graph, functools.partial(self.build, graph), self.options)
-
     @with_stack_room
     def build(self, graph: AtenGraph, request: Request) -> Executable | None:
-        """Compile the graph for one class of sizes. With None, ATen is to run those calls."""
         try:
             done = self.compile_variant(graph, request)
             return self.finish(done, graph, request)
@@ -147,7 +119,7 @@ class Pipeline:
             if self.options.strict:
                 raise
             cause = f"compiling a graph failed with {type(error).__name__}: {error}"
-            warn_of_graph(graph.module, cause)
+            warn_of_aten(graph.module, cause)
             return None
 
     def compile_variant(self, graph: AtenGraph, request: Request) -> Compilation:
@@ -162,12 +134,11 @@ class Pipeline:
         options, role = self.options, graph.role
         compile_bodies(done.plan.graph, self.compile_body or self._body)
         verifier = Verifier(done.plan, role, options) if options.verify else None
-        sources = done.inputs.sources
-        program = Program(done.plan, done.kernels, sources, role in CHECKED_ROLES, verifier)
+        plan = done.plan if verifier else with_frozen_values(done.plan, done.kernels)
+        settings, is_checked = _settings_of(done.targets), role in CHECKED_ROLES
+        program = Program(plan, done.kernels, done.inputs.sources, settings, is_checked, verifier)
         return replace(
-            (program if verifier else with_frozen_values(program)).executable(),
-            has_races=_has_races(done.targets),
-            tf32=_tf32_of(done.targets),
+            program.executable(),
             seeds=seed_inputs(graph.module),
             capture=plan_capture(done.plan, role, options),
             request=request,
@@ -224,7 +195,7 @@ class Pipeline:
                     decline([node.name for node in launch.nodes], error)
 
         if declined:
-            warn_of_declined(graph, declined)
+            warn_of_aten(module, "; ".join(dict.fromkeys(declined.values())), declined)
         log.info("compiled a %s graph into %d kernels: %s", role, len(kernels), seconds)
         machine_for = context.machine_for
         return Compilation(role, inputs, plan, chosen, kernels, machine_for, seconds, declined)
@@ -246,15 +217,16 @@ def _inputs(graph: AtenGraph, request: Request) -> Inputs:
     return inputs
 
 
-def _has_races(targets: Mapping[Launch, Target]) -> bool:
-    racing = [launch for launch, target in targets.items() if target.machine.writes_race]
-    stores = (store for launch in racing for nest in launch.kernel.nests for store in nest.stores)
-    return any(map(depends_on_order, stores))
-
-
-def _tf32_of(targets: Mapping[Launch, Target]) -> bool | None:
-    settings = (target.tf32_in(launch) for launch, target in targets.items())
-    return next((setting for setting in settings if setting is not None), None)
+def _settings_of(targets: Mapping[Launch, Target]) -> dict[Callable[[], bool], bool]:
+    """Return the settings of torch that some kernels are valid for, each by its getter."""
+    settings: dict[Callable[[], bool], bool] = {}
+    for launch, target in targets.items():
+        stores = (store for nest in launch.kernel.nests for store in nest.stores)
+        if target.machine.writes_race and any(map(depends_on_order, stores)):
+            settings[torch.are_deterministic_algorithms_enabled] = False
+        if (tf32 := target.tf32_in(launch)) is not None:
+            settings[allows_tf32] = tf32
+    return settings
 
 
 @contextmanager

@@ -11,7 +11,8 @@ import base64
 import enum
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
@@ -21,6 +22,7 @@ from torch import fx
 from dynabackend.caching.names import NotStorable, find, name_of
 from dynabackend.caching.traced_types import Hints, TypeReader, TypeWriter
 from dynabackend.importing.signature import is_plain
+from dynabackend.runtime.aten_graph import AtenGraph
 from dynabackend.targets.memory import span
 from dynabackend.torch_api.core import is_fake, without_dispatch_modes
 from dynabackend.torch_api.saving import LazyGraphModule
@@ -134,10 +136,8 @@ class GraphReader:
         self._document = json.loads(text)
         self._types = TypeReader(self._document, hints)
         self._find = functools.cache(find)
-
-    @property
-    def devices(self) -> list[torch.device]:
-        return self._types.devices
+        self.devices = [*map(torch.device, self._document.get("devices", ()))]
+        self.attribute_names = [*self._document["graph"]["attributes"]]
 
     @property
     def examples(self) -> list[Any]:
@@ -193,3 +193,49 @@ def _tensor(
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
         flat = torch.frombuffer(bytearray(base64.b64decode(text)), dtype=dtype)
         return flat.to(device, copy=True).as_strided(shape, strides)
+
+
+@dataclass(frozen=True)
+class StoredGraph(AtenGraph):
+    """An ATen graph as text, which is read only as far as it is needed."""
+
+    role: str
+    frozen: Collection[int]
+    has_symbols: bool
+    text: str
+    hints: Hints
+    traced: AtenGraph | None = None  # what the text was written from, in this process
+
+    @staticmethod
+    def of(graph: AtenGraph) -> StoredGraph:
+        if isinstance(graph, StoredGraph):
+            return graph
+        try:
+            written = GraphWriter(graph.module, graph.examples)
+        except Exception as error:
+            raise NotStorable(str(error)) from error
+        text, hints = written.text, written.hints
+        return StoredGraph(graph.role, [*graph.frozen], written.has_symbols, text, hints, graph)
+
+    def with_hints(self, hints: Mapping[str, int]) -> StoredGraph:
+        """Give symbols other values than they had in tracing."""
+        return replace(self, hints={name: hints.get(name, n) for name, n in self.hints.items()})
+
+    @functools.cached_property
+    def reader(self) -> GraphReader:
+        return GraphReader(self.text, [*self.hints.values()])
+
+    @property
+    def module(self) -> fx.GraphModule:  # type: ignore[override]
+        return (self.traced or self.reader).module
+
+    @property
+    def examples(self) -> Sequence[Any]:  # type: ignore[override]
+        return (self.traced or self.reader).examples
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The constants and the subgraphs of `module`, by name."""
+        if self.traced is None:
+            return self.reader.attributes
+        return {name: attrgetter(name)(self.module) for name in self.reader.attribute_names}

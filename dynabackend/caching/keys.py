@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -15,7 +15,7 @@ from torch import fx
 import dynabackend
 import dynabackend_codegen
 from dynabackend.caching import torch_state
-from dynabackend.caching.graph_format import GraphWriter
+from dynabackend.caching.graph_format import GraphWriter, StoredGraph
 from dynabackend.caching.names import NotStorable
 from dynabackend.calling.wrapping import is_module_state
 from dynabackend.graph.traced import nodes_in
@@ -23,7 +23,7 @@ from dynabackend.importing.signature import is_plain
 from dynabackend.options import Options
 from dynabackend.targets.selection import targets_for
 from dynabackend.torch_api import core, modules, registrations, settings
-from dynabackend.torch_api.ops import HigherOrderOperator, OpOverload, OpOverloadPacket, schema_of
+from dynabackend.torch_api.ops import HigherOrderOperator, overloads_of, schema_of
 from dynabackend.torch_api.saving import TRITON_CALLS
 from dynabackend.torch_api.shape_effects import KnownSizes
 from dynabackend.torch_api.wrappers import has_trial_run
@@ -50,19 +50,17 @@ SOFTWARE = digest(
 )
 
 
-def code_key(devices: Iterable[torch.device], options: Options) -> str:
-    """Return a key for the software and the hardware that programs on `devices` are made for."""
-    targets = filter(None, map(targets_for(options), devices))
+def code_key(graph: StoredGraph, options: Options) -> str | None:
+    """Return a key for the software and hardware of a graph's kernels, if they can be stored."""
+    targets = filter(None, map(targets_for(options), graph.reader.devices))
     identities = [target.identity for target in targets]
-    if None in identities:
-        raise NotStorable("the target's kernels cannot be stored")
-    return digest(SOFTWARE, identities)
+    return None if None in identities else digest(SOFTWARE, identities)
 
 
-def program_key(graph: str, devices: Iterable[torch.device], options: Options, *facts: Any) -> str:
-    """Return the key of a program for the ATen graph with the digest `graph`."""
+def program_key(graph: StoredGraph, options: Options, *facts: Any) -> str | None:
     _refuse_changed_ops()
-    return digest(graph, facts, options, code_key(devices, options), settings.kernel_settings())
+    code, whole = code_key(graph, options), (graph.text, graph.role, graph.frozen)
+    return code and digest(code, whole, facts, options, settings.kernel_settings())
 
 
 def trace_key(
@@ -82,7 +80,7 @@ def trace_key(
     for target, name in written.named.items():
         _refuse_unknown_code(target, name)
     placeholders = module.graph.find_nodes(op="placeholder")
-    storages: dict[int, int] = {}
+    storages: dict[Any, int] = {}
     inputs = [_input(node, x, storages) for node, x in zip(placeholders, examples, strict=True)]
     tensors = [x for x in examples if isinstance(x, torch.Tensor)]
     # What a training graph saves for its backward pass depends on sizes and on the machine.
@@ -135,17 +133,17 @@ def _custom_calls(module: fx.GraphModule, names: str) -> Iterator[Any]:
     """
     casts = core.is_any_autocast_enabled() or settings.casts_in_backward() or _CASTING.search(names)
     idle_rules = ("FuncTorch",) if casts else ("FuncTorch", "Autocast")
+    may_train = torch.is_grad_enabled() or "set_grad_enabled" in names
     for node in nodes_in(module):
         target: Any = node.target
-        if not isinstance(target, OpOverload | OpOverloadPacket) or registrations.is_torchs(target):
+        if not (ops := overloads_of(target)) or registrations.is_torchs(target):
             continue
-        ops = [target] if isinstance(target, OpOverload) else [getattr(target, x) for x in target]
         seen = [each.meta.get("example_value") for each in (node, *node.all_input_nodes)]
         values = core.tree_leaves(seen)
         needs_gradients = any(getattr(x, "requires_grad", False) for x in values)
         if (
             "example_value" not in node.meta
-            or (needs_gradients and _may_enable_gradients(module))
+            or (needs_gradients and may_train)
             or _TRANSFORMING.search(names)
             # The op itself is run on constants, and its result then stands in the trace.
             or any(getattr(x, "constant", None) is not None for x in values[:1])
@@ -157,30 +155,20 @@ def _custom_calls(module: fx.GraphModule, names: str) -> Iterator[Any]:
         yield facts, [*map(_traced, values)]
 
 
-def _may_enable_gradients(module: fx.GraphModule) -> bool:
-    return torch.is_grad_enabled() or any(
-        x.target is core.set_grad_enabled for x in nodes_in(module)
-    )
-
-
-def _input(placeholder: fx.Node, example: Any, storages: dict[int, int]) -> Any:
+def _input(placeholder: fx.Node, example: Any, storages: dict[Any, int]) -> Any:
     traced = placeholder.meta.get("example_value")
     if isinstance(example, torch.SymInt) and isinstance(traced, torch.SymInt):
         return str(traced)
     is_real = isinstance(example, torch.Tensor) and is_plain(example) and not core.is_fake(example)
     if not (is_real and isinstance(traced, torch.Tensor)):
-        raise NotStorable(
-            f"the input {placeholder.name} is not a plain tensor that Dynamo has seen"
-        )
-    storage = storages.setdefault(core.storage_handle(example.untyped_storage()), len(storages))
-    flags = (example.requires_grad, example.is_leaf, example.is_inference())
-    is_view, gradient = core.base_of(example) is not None, _gradient_dtype(example)
+        raise NotStorable(f"{placeholder.name} is not a plain tensor that Dynamo has seen")
+    storage = storages.setdefault(core.storage_of(example), len(storages))
+    is_view = core.base_of(example) is not None
+    flags = (example.requires_grad, example.is_leaf, example.is_inference(), is_view)
+    has_gradient = example.requires_grad and example.is_leaf
+    gradient = getattr(example, "grad_dtype", None) if has_gradient else None
     state = (type(example), is_module_state(placeholder, example))
-    return _traced(traced), storage, flags, is_view, gradient, state
-
-
-def _gradient_dtype(tensor: torch.Tensor) -> torch.dtype | None:
-    return getattr(tensor, "grad_dtype", None) if tensor.requires_grad and tensor.is_leaf else None
+    return _traced(traced), storage, flags, gradient, state
 
 
 def _traced(value: Any) -> str:

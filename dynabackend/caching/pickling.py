@@ -1,4 +1,7 @@
-"""Pickles a program with whatever it has bound, for a process that runs this very source."""
+"""Pickles a program with whatever it has bound, for a process that runs this very source.
+
+That includes kernel IR, which a GPU kernel keeps in order to serve other sizes.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +13,16 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from dynabackend.caching import kernel_ir
-from dynabackend.caching.names import find, name_of
+from dynabackend.caching.names import NotStorable, find, name_of
 from dynabackend.torch_api import core
 from dynabackend.torch_api.ops import OperatorBase, OpOverloadPacket
 from dynabackend.torch_api.wrappers import TorchPickler
+from dynabackend_codegen.choices import Choices
+from dynabackend_codegen.ir import reducers
+from dynabackend_codegen.ir.index import Var
+from dynabackend_codegen.ir.interning import Interned
+from dynabackend_codegen.ir.prims import PRIMS, Prim
+from dynabackend_codegen.ir.state import Reducer
 
 # Some of torch's built-in functions cannot be imported by the names that they give themselves.
 _ALIASES = {id(x): f"{core.__name__}:{name}" for name, x in vars(core).items() if callable(x)}
@@ -32,7 +40,9 @@ def pickled(value: Any, attributes: Mapping[str, Any]) -> bytes:
         body, nodes = dumps(value), {}
         while pending:  # one at a time, since expressions are deeper than pickle can recurse
             if (node := pending.pop()).serial not in nodes:
-                nodes[node.serial] = dumps(kernel_ir.node_recipe(node))
+                fields = ("extent", "name", "limit") if type(node) is Var else node.__match_args__
+                nodes[node.serial] = dumps((type(node), [getattr(node, x) for x in fields]))
+    # A node refers only to those with lower serials. Indices are sorted by them, so order matters.
     return pickle.dumps((sorted(nodes.items()), body))
 
 
@@ -54,7 +64,7 @@ class _Pickler(TorchPickler):
         self._nodes = nodes
 
     def persistent_id(self, value: Any) -> str | int | None:
-        if not kernel_ir.is_node(value):
+        if not (type(value) is Var or type(type(value)) is Interned):
             return self._names.get(id(value))
         self._nodes.append(value)
         return value.serial
@@ -66,8 +76,26 @@ class _Pickler(TorchPickler):
             return find, (name_of(value),)
         if isinstance(value, types.BuiltinFunctionType) and id(value) in _ALIASES:
             return find, (_ALIASES[id(value)],)
-        found = kernel_ir.recipe(value) or _without_cached_properties(value)
-        return found or super().reducer_override(value)
+        if isinstance(value, Prim):
+            return _prim, (value.name,)
+        if isinstance(value, Choices):
+            return Choices, (value.policy, value.prefix, value.made)
+        if isinstance(value, Reducer):
+            return _reducer_recipe(value)
+        return _without_cached_properties(value) or super().reducer_override(value)
+
+
+def _prim(name: str) -> Prim:
+    return PRIMS[name]
+
+
+def _reducer_recipe(reducer: Reducer) -> Any:
+    for name, row in vars(reducers).items():
+        if row is reducer:
+            return find, (f"{reducers.__name__}:{name}",)
+    if reducer.origin is None or reducer.origin[0](*reducer.origin[1]) is not reducer:
+        raise NotStorable(f"the reducer {reducer} is made at run time")
+    return reducer.origin
 
 
 def _without_cached_properties(value: Any) -> Any:

@@ -90,10 +90,6 @@ class TypeReader:
         self._values: dict[int, Any] = {}
         self._symbols: dict[int, sympy.Symbol] = {}
 
-    @property
-    def devices(self) -> list[torch.device]:
-        return [*map(torch.device, self._tables["devices"])]
-
     def value(self, number: int) -> Any:
         if number not in self._values:
             with (
@@ -108,7 +104,7 @@ class TypeReader:
 
     @functools.cached_property
     def _mode(self) -> FakeTensorMode:
-        return FakeTensorMode(shape_env=ShapeEnv())
+        return FakeTensorMode(shape_env=ShapeEnv(duck_shape=False))
 
     @property
     def _env(self) -> Any:

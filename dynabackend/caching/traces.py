@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import logging
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import fx
 
 from dynabackend.caching import keys, store, torch_state
-from dynabackend.caching.graph_format import GraphWriter
+from dynabackend.caching.graph_format import GraphWriter, StoredGraph
 from dynabackend.caching.names import NotStorable
-from dynabackend.caching.programs import Compiler, Programs
-from dynabackend.caching.records import Record, Stored
-from dynabackend.caching.torch_state import Digests
-from dynabackend.capture.flex import spell_out_flex_attention
-from dynabackend.runtime.compiling import compiling
+from dynabackend.calling.wrapping import Captured
+from dynabackend.options import Options
 from dynabackend.torch_api import shape_effects
-from dynabackend.torch_api.shape_effects import Effects, FloatRestart, KnownSizes
+from dynabackend.torch_api.shape_effects import FloatRestart, KnownSizes
 
 log = logging.getLogger(__name__)
 
@@ -26,78 +24,52 @@ log = logging.getLogger(__name__)
 # state of torch's modules.
 _SLOTS = 8
 
-# An entry is a trace with its guards, or the floats that tracing made Dynamo start again for.
-_Entry = tuple[Effects, Stored] | set[str]
 
-
-def capture(compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any]) -> Record:
-    """Return the ATen graphs of Dynamo's graph, from the cache or else by tracing it."""
-    with compiling():
-        sizes = KnownSizes()
-        key, state = _key(compiler, module, examples, sizes)
-        slot = None
-        for number in range(_SLOTS if key else 0):
-            slot = f"{key}-{number}"
-            try:
-                if (data := store.load(slot)) is None:
-                    break
-                traced_in, entry = pickle.loads(data)
-                if not torch_state.agree(traced_in, state):
-                    continue
-                if found := _restore(entry, compiler, sizes):
-                    spell_out_flex_attention(module)
-                    return found
-            except FloatRestart:
-                raise
-            except Exception:
-                log.info("a cached trace could not be loaded", exc_info=True)
-                break
-        try:
-            record = _trace(compiler, module, examples)
-        except FloatRestart:
-            if slot:
-                store.save(slot, pickle.dumps((state, shape_effects.specialised_floats())))
-            raise
-        if slot:
-            _save(slot, record, sizes, state)
-        return record
-
-
-def _key(
-    compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any], sizes: KnownSizes
-) -> tuple[str | None, Digests]:
+def cached_trace(
+    trace: Callable[[], Captured], module: fx.GraphModule, examples: Sequence[Any], options: Options
+) -> Captured:
+    """Return what `trace` makes of Dynamo's graph, and do to Dynamo's sizes what it does."""
+    sizes = KnownSizes()
     try:
-        if compiler.uses_cache:
-            state, written = torch_state.current(), GraphWriter(module)
-            return keys.trace_key(module, written, examples, compiler.options, sizes), state
+        written, state = GraphWriter(module), torch_state.current()
+        key = keys.trace_key(module, written, examples, options, sizes)
     except Exception as error:
         log.info("a trace is not cached: %s", error)
-    return None, {}
-
-
-def _restore(entry: _Entry, compiler: Compiler, sizes: KnownSizes) -> Record | None:
-    """Do what tracing did, or return None if its guards do not hold for this call."""
-    if isinstance(entry, set):
-        shape_effects.restart_with_constants(entry)
-    effects, stored = entry
-    if not sizes.repeat(effects):
-        return None
-    log.info("found a trace in the cache")
-    return Record.of(stored, compiler, sizes.hints)
-
-
-def _save(slot: str, record: Record, sizes: KnownSizes, state: Digests) -> None:
+        return trace()
+    for slot in (f"{key}-{number}" for number in range(_SLOTS)):
+        try:
+            if (data := store.load(slot)) is None:
+                break
+            traced_in, effects, found = pickle.loads(data)
+            if torch_state.agree(traced_in, state) and sizes.repeat(effects):
+                log.info("found a trace in the cache")
+                graphs = {role: x.with_hints(sizes.hints) for role, x in found.graphs.items()}
+                return replace(found, graphs=graphs)
+        except FloatRestart:
+            raise
+        except Exception:
+            log.info("a cached trace could not be loaded", exc_info=True)
+            break
     try:
-        effects = sizes.effects()
-        if effects is None or (record.calling and record.calling.overlaps):
+        captured = trace()
+    except FloatRestart:  # its only effect is that some floats become constants
+        store.save(slot, pickle.dumps((state, shape_effects.specialised_floats(), None)))
+        raise
+    try:
+        if (effects := sizes.effects()) is None or (captured.calling and captured.calling.overlaps):
             raise NotStorable("tracing relied on more than the values of sizes")
         state = torch_state.current() | state  # with the modules that tracing has imported
-        store.save(slot, pickle.dumps((state, (effects, record.stored()))))
+        store.save(slot, pickle.dumps((state, effects, as_data(captured))))
     except Exception as error:
         log.info("a trace is not cached: %s", error)
+    return captured
 
 
-def _trace(compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any]) -> Record:
-    captured = compiler.pipeline.trace(module, examples)
-    programs = {role: Programs.of(compiler, graph) for role, graph in captured.graphs.items()}
-    return Record(captured.calling, programs, captured.wrappers, captured.wrap)
+def as_data(captured: Captured) -> Captured:
+    """Return a trace that refers to nothing in this process, or raise `NotStorable`."""
+    if captured.calling is None:
+        raise NotStorable("its inputs are not a flat list")
+    if isinstance(captured.wrappers, Exception):
+        raise NotStorable(str(captured.wrappers))
+    graphs = {role: replace(StoredGraph.of(x), traced=None) for role, x in captured.graphs.items()}
+    return replace(captured, graphs=graphs, wrap=None)

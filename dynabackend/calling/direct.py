@@ -15,7 +15,6 @@ import torch
 from dynabackend.calling.failures import repair
 from dynabackend.importing.signature import is_plain
 from dynabackend.runtime.draws import tape
-from dynabackend.runtime.executable import Run
 from dynabackend.torch_api.core import increment_versions, is_any_autocast_enabled
 from dynabackend.torch_api.wrappers import (
     VARYING_DIMS,
@@ -59,34 +58,34 @@ def needs_no_wrapper(metadata: ViewAndMutationMeta, examples: Sequence[Any]) -> 
     )
 
 
-def call_directly(
-    run: Run,
-    direct: DirectCall,
-    eager: Callable[..., Any] | None = None,
+def write_call(
+    run: Callable[..., Any],
+    direct: DirectCall | None,
+    eager: Callable[..., Any] | None,
     unless: tuple[str, Callable[..., Any]] | None = None,
 ) -> Callable[..., Any]:
-    """Return a function of the arguments `a0, a1, ...` that passes them to `run` in a list.
+    """Return a function that passes its arguments to `run`, in a list if the call is `direct`.
 
-    With `eager`, it does what `repairing` adds. `unless` holds the source of a condition on the
-    arguments, and a function that takes the calls for which it is true.
+    With `eager`, it calls `repair` on any error. `unless` holds the source of a condition on the
+    arguments `a0, a1, ...`, and a function that takes the calls for which it is true.
     """
     scope: dict[str, Any] = {"math": math, "torch": torch, "__name__": __name__}
     scope |= {"run": run, "increment_versions": increment_versions, "eager": eager}
     scope |= {"tape": tape, "repair": repair}
-    args = "".join(f"a{n}, " for n in range(direct.input_count))
-    lines = [f"def call({args}):"]
+    args = "".join(f"a{n}, " for n in range(direct.input_count)) if direct else "*args"
+    lines, call = [f"def call({args}):"], f"run([{args}])" if direct else "run(*args)"
     if unless:
         condition, scope["otherwise"] = unless
         lines.append(f"if {condition}: return otherwise({args})")
-    if mutated := direct.versioned:
-        lines.append(f"increment_versions(({''.join(f'a{n}, ' for n in mutated)}))")
+    if direct and direct.versioned:
+        lines.append(f"increment_versions(({''.join(f'a{n}, ' for n in direct.versioned)}))")
     if eager:
-        lines += ["earlier, tape.log = tape.log, []", f"try: outputs = run([{args}])"]
+        lines += ["earlier, tape.log = tape.log, []", f"try: outputs = {call}"]
         lines.append(f"except Exception as error: repair(eager, error, {args}); raise")
         lines.append("finally: tape.log = earlier")
     else:
-        lines.append(f"outputs = run([{args}])")
-    for n, dims in enumerate(direct.varying_dims):
+        lines.append(f"outputs = {call}")
+    for n, dims in enumerate(direct.varying_dims if direct else ()):
         if dims:
             lines.append(f"outputs[{n}].{VARYING_DIMS} = {set(dims)}")
     exec(compile("\n    ".join([*lines, "return outputs"]), "<dynabackend call>", "exec"), scope)

@@ -11,22 +11,9 @@ import torch
 from torch import fx
 from torch.autograd.function import once_differentiable
 
-from dynabackend.calling.loops import is_loop, take_over_loops
-from dynabackend.torch_api.core import (
-    are_transforms_active,
-    enter_autocast,
-    exit_autocast,
-    is_fake,
-    is_traceable_wrapper_subclass,
-    restoring_modes,
-    set_grad_enabled,
-)
-from dynabackend.torch_api.ops import (
-    HigherOrderOperator,
-    autograd_function_apply,
-    has_effects,
-    tag_activation_checkpoint,
-)
+from dynabackend.calling.operators import is_loop, take_over_operators
+from dynabackend.graph.traced import calls_in
+from dynabackend.torch_api import core, ops
 
 # A frame of `once_differentiable`, which leaves no other mark in a graph.
 _ONCE = re.compile(r'autograd.function\.py", line \d+, in wrapper')
@@ -52,19 +39,13 @@ class EagerGraph:
         return run_eagerly(self.module, *args)
 
 
-def calls_in(module: fx.GraphModule) -> list[fx.Node]:
-    """Return the calls of a graph and of its subgraphs."""
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    return [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
-
-
 def can_skip_effects(module: fx.GraphModule, args: Sequence[Any]) -> bool:
     """Return whether `repeat_eagerly` can leave out the side effects of a graph that has some."""
     calls = calls_in(module)
-    effects = [node for node in calls if has_effects(node.target)]
+    effects = [node for node in calls if ops.has_effects(node.target)]
     # The ops of a subclass may communicate, which Dynamo's graph does not show.
     communicates = any("c10d" in str(node.target) for node in calls)
-    communicates |= any(map(is_traceable_wrapper_subclass, args))
+    communicates |= any(map(core.is_traceable_wrapper_subclass, args))
     return bool(effects) and not (communicates or any(node.users for node in effects))
 
 
@@ -72,7 +53,7 @@ class _Eager(fx.Interpreter):
     def __init__(
         self, module: fx.GraphModule, is_repeated: bool = False, keeps_grad_mode: bool = False
     ) -> None:
-        take_over_loops(module)
+        take_over_operators(module)
         super().__init__(module)
         self._is_repeated = is_repeated
         self._keeps_grad_mode = keeps_grad_mode
@@ -81,31 +62,28 @@ class _Eager(fx.Interpreter):
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            with restoring_modes():
+            with core.restoring_modes():
                 return super().run(*args, **kwargs)
         except BaseException:
             for autocast in reversed(self._autocasts):
-                exit_autocast(autocast)
+                core.exit_autocast(autocast)
             raise
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if inlined := _body_of(target, args):
             return _Eager(inlined[0], self._is_repeated).run(*inlined[1])
-        if target is autograd_function_apply and self._is_repeated:
+        if target is ops.autograd_function_apply and self._is_repeated:
             return _apply_differentiably(*args, **kwargs)
         if self._is_repeated and is_loop(target):
-            again = lambda x: (
-                _Eager(x, is_repeated=True).run if isinstance(x, fx.GraphModule) else x
-            )
-            args = tuple(map(again, args))
-        if self._is_repeated and has_effects(target):
+            args = tuple(_Eager(x, True).run if isinstance(x, fx.GraphModule) else x for x in args)
+        if self._is_repeated and ops.has_effects(target):
             return None
-        if self._keeps_grad_mode and target is set_grad_enabled:
+        if self._keeps_grad_mode and target is core.set_grad_enabled:
             return None
         result = super().call_function(target, args, kwargs)
-        if target is enter_autocast:
+        if target is core.enter_autocast:
             self._autocasts.append(result)
-        elif target is exit_autocast and args[0] in self._autocasts:
+        elif target is core.exit_autocast and args[0] in self._autocasts:
             self._autocasts.remove(args[0])
         return result
 
@@ -115,10 +93,10 @@ def _body_of(target: Any, args: Sequence[Any]) -> tuple[fx.GraphModule, Sequence
 
     Called as they stand, these ops draw fresh random numbers in the backward pass.
     """
-    name = target.name() if isinstance(target, HigherOrderOperator) else None
-    if name == "cond" and not (is_fake(args[0]) or are_transforms_active()):
+    name = target.name() if isinstance(target, ops.HigherOrderOperator) else None
+    if name == "cond" and not (core.is_fake(args[0]) or core.are_transforms_active()):
         return args[1 if args[0] else 2], args[3]
-    return (args[0], args[1:]) if target is tag_activation_checkpoint else None
+    return (args[0], args[1:]) if target is ops.tag_activation_checkpoint else None
 
 
 def _apply_differentiably(

@@ -16,22 +16,6 @@ from dynabackend.runtime.effects import FAILED, note_updates
 from dynabackend.torch_api.core import is_traceable_wrapper_subclass
 
 
-def repairing(compiled: Callable[..., Any], eager: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `compiled` so that it calls `repair` on any error."""
-
-    def call(*args: Any) -> Any:
-        earlier, tape.log = tape.log, []
-        try:
-            return compiled(*args)
-        except Exception as error:
-            repair(eager, error, *args)
-            raise
-        finally:
-            tape.log = earlier
-
-    return call
-
-
 def repair(eager: Callable[..., Any], error: Exception, *args: Any) -> None:
     """Make the updates that the call has noted, or else repeat it if any may be missing."""
     results: dict[Any, deque[Any]] = defaultdict(deque)

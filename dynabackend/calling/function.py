@@ -15,9 +15,10 @@ from torch import Tensor
 
 from dynabackend.calling.gradients import Gradients
 from dynabackend.calling.held import Held
-from dynabackend.calling.replay import Call, Refusal, Replay
+from dynabackend.calling.replay import Call, Replay
 from dynabackend.calling.summary import JointSummary
 from dynabackend.calling.unused import Unused
+from dynabackend.runtime.draws import CannotRepeat
 from dynabackend.runtime.executable import Run
 from dynabackend.torch_api import core, wrappers
 from dynabackend.torch_api.dynamo import hidden_from_dynamo
@@ -74,11 +75,12 @@ def complete(
             )
         try:
             return replay.gradients(ctx, call, tangents, _wanted(ctx, call), not is_vmapped)
-        except Refusal as refusal:
+        except CannotRepeat as refusal:
             reason = str(refusal)
         if is_vmapped:
             raise RuntimeError(f"dynabackend cannot batch the gradients of this graph: {reason}.")
-        return _Final.apply(reason, lambda: run_compiled(ctx, tangents), *tangents, *_sources(call))
+        sources = (arg.history if isinstance(arg, Held) else arg for arg in call.args)
+        return _Final.apply(reason, lambda: run_compiled(ctx, tangents), *tangents, *sources)
 
     function.forward, function.backward = staticmethod(forward), staticmethod(backward)
 
@@ -88,10 +90,6 @@ def _wanted(ctx: Any, call: Call) -> list[int]:
     positions = [n for n, arg in enumerate(call.args) if isinstance(arg, Held | Tensor)]
     edges = zip(positions, ctx.next_functions, strict=True)
     return [n for n, (node, _) in edges if node is not None and core.backward_reaches(node)]
-
-
-def _sources(call: Call) -> list[Any]:
-    return [arg.history if isinstance(arg, Held) else arg for arg in call.args]
 
 
 class _Final(torch.autograd.Function):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -66,14 +66,6 @@ class Held:
 def rejoined(values: Tensor, history: Tensor) -> Tensor:
     """Return a tensor with the values of one tensor and the autograd history of another."""
     return _Rejoin.apply(values.detach(), history)
-
-
-def with_strides(x: Tensor, strides: Sequence[int]) -> Tensor:
-    """Return a copy of `x` with the given strides, which may leave gaps or be 0."""
-    copy = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
-    distinct = tuple(slice(None if step else 1) for step in strides)
-    copy[distinct] = x[distinct]
-    return copy
 
 
 def _without_memory(alias: Tensor) -> Tensor:

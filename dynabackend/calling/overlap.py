@@ -14,6 +14,7 @@ import sympy
 import torch
 
 from dynabackend.calling.failures import plain_parts
+from dynabackend.graph.traced import span_of
 from dynabackend.importing.signature import expression
 from dynabackend.torch_api.core import FakeTensor, is_fake, is_traceable_wrapper_subclass
 from dynabackend.torch_api.symbols import PythonPrinter
@@ -48,9 +49,9 @@ def guard_overlaps(
     `mutated` holds the positions of the arguments that the graph may write to, and `allowed`
     the overlaps that tracing saw.
     """
-    owners = (
-        [n for n, x in enumerate(examples) if is_traceable_wrapper_subclass(x)] if mutated else []
-    )
+    if not mutated:
+        return compiled
+    owners = [n for n, x in enumerate(examples) if is_traceable_wrapper_subclass(x)]
     if owners:  # the tensors that subclasses wrap count as further arguments
         count, parts = len(examples), [(n, x) for n in owners for x in _wrapped(examples[n])]
         mutated = {*mutated, *(count + m for m, (n, _) in enumerate(parts) if n in mutated)}
@@ -92,9 +93,8 @@ def quick_overlap_test(
     names = {x: sympy.Symbol(f"a{n}") for n, x in integers if isinstance(x, sympy.Symbol)}
     extents = {}
     for n in positions:
-        dims = zip(traced[n].shape, traced[n].stride(), strict=True)
-        last = sum((expression(size) - 1) * expression(step) for size, step in dims)
-        extent = sympy.expand((last + 1) * traced[n].itemsize)
+        layout = ([*map(expression, each)] for each in (traced[n].shape, traced[n].stride()))
+        extent = sympy.expand(span_of(*layout) * traced[n].itemsize)
         if not extent.free_symbols <= names.keys():
             return None
         extents[n] = PythonPrinter().doprint(extent.xreplace(names))
@@ -122,8 +122,7 @@ def _extent(tensor: torch.Tensor) -> int:
     """Return the number of bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():  # as every empty tensor is
         return tensor.nbytes
-    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.itemsize
+    return span_of(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def _overlaps(

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from dynabackend.runtime.draws import CannotRedraw, is_draw, reuse, take_custom
+from dynabackend.runtime.draws import CannotRepeat, Custom, is_draw, reuse, take_custom
 from dynabackend.torch_api.core import TorchDispatchMode, is_traceable_wrapper_subclass, tree_leaves
 from dynabackend.torch_api.ops import OpOverload
 
@@ -30,11 +30,14 @@ class ReusingDraws(TorchDispatchMode):
     def __init__(self, draws: Sequence[Any]) -> None:
         super().__init__()
         self._draws = deque(draws)
+        self._customs = {x.op for x in draws if isinstance(x, Custom)}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if types and any(map(is_traceable_wrapper_subclass, tree_leaves(args))):
             return NotImplemented  # the program has worked on its parts
+        if op in self._customs and not (self._draws and getattr(self._draws[0], "op", None) is op):
+            raise CannotRepeat(f"{op} draws random numbers, and tracing has dropped or moved it")
         if (result := take_custom(self._draws, op)) is not None:
             return result
         if not is_draw(op, args, kwargs):
@@ -48,8 +51,8 @@ class ReusingDraws(TorchDispatchMode):
         return op(*args, **kwargs)
 
     def draw(self, op: Any, args: Any, kwargs: Any) -> Any:
-        raise CannotRedraw(f"the random numbers of {op} were not kept")
+        raise CannotRepeat(f"the random numbers of {op} were not kept")
 
     def require_all_used(self) -> None:
         if self._draws:
-            raise CannotRedraw("it draws random numbers inside an op that cannot be given them")
+            raise CannotRepeat("it draws random numbers inside an op that cannot be given them")

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from dynabackend.graph.graph import leaves, map_leaves, may_alias
 from dynabackend.importing.signature import is_plain
@@ -43,7 +42,7 @@ class Recovery(core.TorchDispatchMode):
         """`changed` holds the inputs that may have changed. Each has a storage of its own."""
         super().__init__()
         self._names: dict[Hashable, int] = {}
-        self._contents: dict[StorageWeakRef, _Contents] = {}
+        self._contents: dict[Hashable, _Contents] = {}  # by storage
         self._saved: dict[int, Tensor] = {}
         self._originals: dict[int, int] = {}  # of copies
         self._changed = changed
@@ -110,20 +109,20 @@ class Recovery(core.TorchDispatchMode):
 
     def _fill(self, tensor: Tensor, key: Hashable, is_stale: bool, name: int | None = None) -> None:
         name = self._names.setdefault(key, len(self._names)) if name is None else name
-        self._contents[_storage(tensor)] = _Contents(name, _layout(tensor), is_stale)
+        self._contents[core.storage_of(tensor)] = _Contents(name, _layout(tensor), is_stale)
         self._restore(tensor)
 
     def _restore(self, tensor: Tensor) -> None:
-        found = self._contents[_storage(tensor)]
+        found = self._contents[core.storage_of(tensor)]
         saved = self._saved.get(found.name) if found.is_stale else None
         if saved is not None and (saved.shape, saved.dtype) == (tensor.shape, tensor.dtype):
             tensor.data.copy_(saved)
-            self._contents[_storage(tensor)] = found._replace(is_stale=False)
+            self._contents[core.storage_of(tensor)] = found._replace(is_stale=False)
 
     def _found(self, tensor: Tensor) -> _Contents:
-        if _storage(tensor) not in self._contents:
+        if core.storage_of(tensor) not in self._contents:
             self._fill(tensor, object(), is_stale=False)
-        return self._contents[_storage(tensor)]
+        return self._contents[core.storage_of(tensor)]
 
     def _described(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -142,10 +141,6 @@ def can_follow(forward: fx.GraphModule, inputs: Sequence[Any]) -> bool:
         and all(is_plain(x) for x in inputs if isinstance(x, Tensor))
         and all(isinstance(op, OpOverload) or not hasattr(op, "namespace") for op in targets)
     )
-
-
-def _storage(tensor: Tensor) -> StorageWeakRef:
-    return StorageWeakRef(tensor.untyped_storage())
 
 
 def _layout(tensor: Tensor) -> Layout:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,30 +14,22 @@ from torch import Tensor, fx
 from torch.nn.attention import sdpa_kernel
 
 from dynabackend.autodiff.traced import estimated_numel
-from dynabackend.calling.eager import (
-    calls_in,
-    can_skip_effects,
-    is_differentiable_once,
-    repeat_eagerly,
-)
+from dynabackend.calling import recovery
+from dynabackend.calling.eager import can_skip_effects, is_differentiable_once, repeat_eagerly
 from dynabackend.calling.gradients import CompiledGradients, Compiler, Gradients
-from dynabackend.calling.held import Held, rejoined, with_strides
+from dynabackend.calling.held import Held, rejoined
 from dynabackend.calling.randomness import ReusingDraws, has_draws
 from dynabackend.calling.summary import JointSummary
+from dynabackend.graph.traced import calls_in
 from dynabackend.importing.signature import is_plain
 from dynabackend.runtime.aten_graph import AtenGraph
-from dynabackend.runtime.draws import (
-    CannotRedraw,
-    Custom,
-    State,
-    giving_draws,
-    keeping_draws,
-    without_idle,
-)
+from dynabackend.runtime.draws import CannotRepeat, Custom, State, with_tape, without_idle
+from dynabackend.runtime.effects import is_custom
+from dynabackend.targets.memory import with_strides
 from dynabackend.torch_api import core, wrappers
+from dynabackend.torch_api.linalg import TRACED_ONLY_ONCE
 from dynabackend.torch_api.ops import autograd_function_apply
-from dynabackend.torch_api.registrations import is_torchs, namespace_of
-from dynabackend.torch_api.wrappers import OutputType, ViewAndMutationMeta
+from dynabackend.torch_api.wrappers import OutputType
 
 # Most calls are never repeated, so the copies that they make are limited to a share of the bytes
 # that the forward pass touches. The first call shows whether the program takes second derivatives.
@@ -44,10 +37,6 @@ _COPIED_SHARE = 64
 _LEAST_COPIED = 64 << 10
 _MOST_COPIED = 16 << 20
 _COPIED_IN_THE_FIRST_CALL = 64 << 20
-
-
-class Refusal(Exception):
-    """Says why a call cannot be repeated."""
 
 
 class Call(NamedTuple):
@@ -78,16 +67,14 @@ class Replay:
         self.module, self.graph = module, graph
         self.compiled_forward = function.forward
         self.metadata = metadata = function.metadata
-        is_repeatable = not joint.has_effects or can_skip_effects(module, examples)
-        self.obstacle = functools.cache(
-            functools.partial(_obstacle, module, len(examples), metadata, is_repeatable)
-        )
+        self.is_repeatable = not joint.has_effects or can_skip_effects(module, examples)
+        self.input_count = len(examples)
         inputs = metadata.input_info
         self.mutated = {n for n, info in enumerate(inputs) if info.mutates_data}
-        targets = {node.target for node in calls_in(module)}
-        self.may_draw = bool(joint.random_devices) or any(
-            namespace_of(x) and not is_torchs(x) for x in targets
-        )
+        has_customs = any(is_custom(node.target) for node in calls_in(module))
+        self.may_draw = has_customs or bool(joint.random_devices)
+        # A custom op may have a generator of its own. Only on a CPU do two calls agree otherwise.
+        self.is_in_doubt = has_customs and joint.device_types == {"cpu"} and not joint.has_effects
         positions = range(len(inputs) if len(joint.is_read) == len(inputs) else 0)
         self.immaterial = {n for n in positions if not joint.is_read[n]}
         saved = {n for n in positions if joint.is_saved[n]}
@@ -109,7 +96,9 @@ class Replay:
         share = joint.forward_bytes // _COPIED_SHARE
         self.usual_allowance = min(max(share, _LEAST_COPIED), _MOST_COPIED)
         self.allowance: float = _COPIED_IN_THE_FIRST_CALL
-        if joint.has_effects and is_repeatable:  # it cannot be run again to see what has changed
+        if (
+            joint.has_effects and self.is_repeatable
+        ):  # it cannot be run again to see what has changed
             self.allowance = math.inf
         devices = {"cpu", *joint.device_types}
         self.autocast = [
@@ -139,7 +128,7 @@ class Replay:
         ctx.call = Call(held, versions, borrowed, draws)
         if not self.may_draw:
             return self.compiled_forward(ctx, *args)
-        results = keeping_draws(draws, self.compiled_forward, ctx, *args)
+        results = with_tape(self.compiled_forward, ctx, *args, kept=draws)
         if hooks:
             draws[:] = [Held(x, True, False, hooks) if isinstance(x, Tensor) else x for x in draws]
         return results
@@ -147,38 +136,48 @@ class Replay:
     def gradients(
         self, ctx: Any, call: Call, tangents: Gradients, wanted: Sequence[int], compiles: bool
     ) -> Gradients:
-        """Return each input's gradient, or None if it is not `wanted`. It may raise `Refusal`.
+        """Return each input's gradient, or None if it is not `wanted`. It may raise `CannotRepeat`.
 
         There is a tangent or None for each output of the compiled function.
         """
-        if obstacle := self.obstacle():
-            raise Refusal(obstacle)
+        if self._obstacle:
+            raise CannotRepeat(self._obstacle)
         self.allowance = math.inf  # beside a replay, no copy is dear
-        kept = [
-            x for n, x in enumerate(call.args) if isinstance(x, Held) and n not in call.borrowed
-        ]
+        kept = (x for n, x in enumerate(call.args) if n not in call.borrowed)
         versions = [core.version_of(call.args[n]) for n in self.parameters]
-        if versions != call.versions or not all(x.is_intact for x in kept):
-            raise Refusal("an input was modified in place after the call")
+        if versions != call.versions or not all(x.is_intact for x in kept if isinstance(x, Held)):
+            raise CannotRepeat("an input was modified in place after the call")
         with core.outside_vmap(), torch.enable_grad():
-            inputs, draws = (
-                [*map(_restored, call.args)],
-                [*map(_restored, without_idle(call.draws))],
-            )
+            inputs = [*map(_restored, call.args)]
+            draws = [*map(_restored, without_idle(call.draws))]
             saved = wrappers.saved_by(ctx) if call.borrowed else []
-        try:
-            # A write through `.data` leaves no trace, so the values themselves are compared.
-            if call.borrowed and not self._saves(saved, call, inputs, draws):
-                found = self._recover(call, inputs, draws, saved, tangents, wanted)
-            else:
-                compiles &= self._is_traceable and not any(
-                    isinstance(x, State | Custom) for x in draws
-                )
-                differentiate = self.compiled if compiles else self._differentiate
-                found = differentiate([*inputs, *draws], tangents, wanted)
-        except CannotRedraw as error:
-            raise Refusal(str(error)) from None
+        again = functools.partial(self._saved_again, call, inputs, draws)
+        if self.is_in_doubt and not all(map(_is_same, again(), again())):
+            raise CannotRepeat("a custom op gives other results each time, and moves no generator")
+        self.is_in_doubt = False
+        # A write through `.data` leaves no trace, so the values themselves are compared.
+        if call.borrowed and not all(map(_is_same, saved, again())):
+            found = self._recover(call, inputs, draws, saved, tangents, wanted)
+        else:
+            compiles &= not any(isinstance(x, State | Custom) for x in draws)
+            differentiate = (
+                self.compiled if compiles and self._is_traceable else self._differentiate
+            )
+            found = differentiate([*inputs, *draws], tangents, wanted)
         return tuple(map(dict(zip(wanted, found, strict=True)).get, range(len(inputs))))
+
+    @functools.cached_property
+    def _obstacle(self) -> str | None:
+        has_function = any(node.target is autograd_function_apply for node in calls_in(self.module))
+        if has_function and not any(node.stack_trace for node in self.module.graph.nodes):
+            return "a saved function does not record whether a custom backward is differentiable"
+        if not self.is_repeatable:
+            return "it communicates or has other side effects, which must not happen twice"
+        if len(self.metadata.input_info) != self.input_count:
+            return "it mutates an input that shares memory with another"
+        if any(info.mutates_metadata for info in self.metadata.input_info):
+            return "it changes the shape or strides of an input in place"
+        return None
 
     @functools.cached_property
     def _is_traceable(self) -> bool:
@@ -187,10 +186,7 @@ class Replay:
         return not (
             is_differentiable_once(self.module)  # it would drop the error
             or any(has_draws(calls_in(body)) for body in bodies)  # it cannot tell which will run
-            # It adds a formula for singular matrices, whose derivative is NaN at the identity.
-            or any(
-                x.target is torch.ops.aten._linalg_det.default for x in calls_in(self.graph.module)
-            )
+            or any(node.target in TRACED_ONLY_ONCE for node in calls_in(self.graph.module))
         )
 
     @functools.cached_property
@@ -205,12 +201,13 @@ class Replay:
                 args[n] = with_strides(args[n], held.strides)
         return [_private(x) if n in self.mutated else x for n, x in enumerate(args)]
 
-    def _saves(self, saved: list[Any], call: Call, inputs: list[Any], draws: list[Tensor]) -> bool:
-        """Return whether the compiled graph saves the same for `inputs` as it did in the call."""
-        again = wrappers.BareContext()
+    def _saved_again(self, call: Call, inputs: list[Any], draws: list[Tensor]) -> list[Any]:
+        """Return what the compiled graph saves for `inputs`, with the draws of the call."""
+        ctx = wrappers.BareContext()
         with core.outside_vmap(), torch.no_grad():
-            giving_draws(draws, self.compiled_forward, again, *self._as_called(call, inputs))
-            return all(map(_is_same, saved, wrappers.saved_by(again)))
+            args = self._as_called(call, inputs)
+            with_tape(self.compiled_forward, ctx, *args, given=deque(draws))
+        return wrappers.saved_by(ctx)
 
     def _recover(
         self,
@@ -222,10 +219,8 @@ class Replay:
         wanted: Sequence[int],
     ) -> Gradients:
         """Differentiate eagerly, with saved values in place of what changed inputs give."""
-        from dynabackend.calling import recovery  # few programs ever need it
-
         if not recovery.can_follow(self.graph.module, inputs):
-            raise Refusal(recovery.REASON)
+            raise CannotRepeat(recovery.REASON)
         create_graph = torch.is_grad_enabled()
         try:
             with core.outside_vmap(), torch.enable_grad():
@@ -244,7 +239,7 @@ class Replay:
                     outputs = self._outputs([*args, *draws])
             return _backward(outputs, tangents, [args[n] for n in wanted], create_graph)
         except Exception as error:  # the new values may also be ones that an op refuses
-            raise Refusal(recovery.REASON) from error
+            raise CannotRepeat(recovery.REASON) from error
 
     def _differentiate(
         self, inputs: Sequence[Any], tangents: Gradients, wanted: Sequence[int]
@@ -312,18 +307,3 @@ def _restored(arg: Any) -> Any:
         return arg.restore()
     # With a node of its own, an input takes no gradient from other inputs that were made from it.
     return arg.view_as(arg) if isinstance(arg, Tensor) and arg.requires_grad else arg
-
-
-def _obstacle(
-    module: fx.GraphModule, input_count: int, metadata: ViewAndMutationMeta, is_repeatable: bool
-) -> str | None:
-    is_custom = any(node.target is autograd_function_apply for node in calls_in(module))
-    if is_custom and not any(node.stack_trace for node in module.graph.nodes):
-        return "a saved function does not record whether a custom backward is differentiable"
-    if not is_repeatable:
-        return "it communicates or has other side effects, which must not happen twice"
-    if len(metadata.input_info) != input_count:
-        return "it mutates an input that shares memory with another"
-    if any(info.mutates_metadata for info in metadata.input_info):
-        return "it changes the shape or strides of an input in place"
-    return None

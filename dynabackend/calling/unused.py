@@ -10,22 +10,18 @@ import copy
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from dynabackend.calling.gradients import Gradients
 from dynabackend.calling.summary import JointSummary
-from dynabackend.graph.graph import may_alias
+from dynabackend.graph.traced import graphs_in, is_view
 from dynabackend.runtime.aten_graph import AtenGraph
 from dynabackend.torch_api import core, wrappers
 from dynabackend.torch_api.ops import autograd_function_apply
-
-if TYPE_CHECKING:
-    from dynabackend.importing.signature import Signature
 
 _CUSTOM_BACKWARD = "dynabackend_backward"
 
@@ -59,16 +55,15 @@ class Unused:
         """Replace absent tangents by zeros, and return those that were absent."""
         absent = 0
         for slot, bits in self._bits.items():
-            if tangents[slot] is None and self._has_subclasses:
-                absent, tangents[slot] = absent | bits, ctx.zeros[slot]()
-            elif tangents[slot] is None:
-                dtype, device = self._types[bits.bit_length() - 1]
-                shape = core.output_metadata(ctx)[slot].shape
-                absent, tangents[slot] = (
-                    absent | bits,
-                    torch.zeros(shape, dtype=dtype, device=device),
-                )
+            if tangents[slot] is None:
+                absent, tangents[slot] = absent | bits, self._zeros(ctx, slot)
         return absent
+
+    def _zeros(self, ctx: Any, slot: int) -> Any:
+        if self._has_subclasses:
+            return ctx.zeros[slot]()
+        dtype, device = self._types[self._bits[slot].bit_length() - 1]
+        return torch.zeros(core.output_metadata(ctx)[slot].shape, dtype=dtype, device=device)
 
     def is_mixed(self, absent: int) -> bool:
         """Return whether any gradient depends on both absent and present tangents."""
@@ -91,25 +86,19 @@ def _zeros_like(x: Any) -> Callable[[], Any]:
     return lambda: x  # such as the offsets of a jagged tensor
 
 
-@dataclass(frozen=True)
-class WithoutTangents:
+class WithoutTangents(AtenGraph):
     """A backward graph in which all that depends only on the `absent` tangents is zero."""
 
-    whole: AtenGraph
-    absent: int
-    role: str = "backward"
-    frozen: Collection[int] = ()
+    def __init__(self, whole: AtenGraph, absent: int) -> None:
+        self.whole, self.absent = whole, absent
+        self.role, self.frozen, self.has_symbols = whole.role, whole.frozen, whole.has_symbols
 
     @property
-    def has_symbols(self) -> bool:
-        return self.whole.has_symbols
-
-    @property
-    def signature(self) -> Signature:
-        return self.whole.signature
+    def examples(self) -> Sequence[Any]:  # type: ignore[override]
+        return self.whole.examples
 
     @functools.cached_property
-    def module(self) -> fx.GraphModule:
+    def module(self) -> fx.GraphModule:  # type: ignore[override]
         graph = copy.deepcopy(self.whole.module.graph)
         zero = _depending_only_on(graph, self.absent)
         pending = [x for node in graph.nodes if node not in zero for x in node.all_input_nodes]
@@ -117,7 +106,7 @@ class WithoutTangents:
             if (node := pending.pop()) not in zero:
                 continue
             zero.remove(node)
-            if node.op == "call_function" and _is_view(node):  # which keeps its strides
+            if node.op == "call_function" and is_view(node):  # which keeps its strides
                 pending += node.all_input_nodes
             elif node.op == "call_function" and _is_inexact(node.meta.get("val")):
                 with graph.inserting_after(node):
@@ -130,7 +119,7 @@ class WithoutTangents:
 def mark_custom_backwards(module: fx.GraphModule) -> None:
     """Number the backward pass of each custom function, in a note that tracing passes on."""
     numbers = itertools.count()
-    for owner in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+    for owner in graphs_in(module):
         for call in owner.graph.find_nodes(op="call_function", target=autograd_function_apply):
             note = {_CUSTOM_BACKWARD: next(numbers)}
             for node in getattr(owner, call.args[1].target).graph.nodes:
@@ -163,12 +152,6 @@ def _depending_only_on(graph: fx.Graph, absent: int) -> set[fx.Node]:
     inputs: Sequence[Any] = graph.find_nodes(op="placeholder")
     behind = tangents_behind([*graph.nodes], [x for x in inputs if x.target.startswith("tangents")])
     return {node for node, bits in behind.items() if bits and not bits & ~absent}
-
-
-def _is_view(node: fx.Node) -> bool:
-    if node.target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
-    return hasattr(node.target, "overloadpacket") and may_alias(node.target)
 
 
 def _is_inexact(value: Any) -> bool:

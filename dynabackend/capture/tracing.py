@@ -5,22 +5,22 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from dynabackend.autodiff.joint import Joint, has_effect, is_random, is_size, is_view
+from dynabackend.autodiff.joint import Joint, has_effect, is_random, is_size
 from dynabackend.autodiff.traced import estimated_numel
 from dynabackend.calling.direct import DirectCall, needs_no_wrapper
-from dynabackend.calling.loops import take_over_loops
+from dynabackend.calling.operators import take_over_operators
 from dynabackend.calling.overlap import quick_overlap_test, traced_overlaps
 from dynabackend.calling.summary import JointSummary
 from dynabackend.calling.unused import mark_custom_backwards, tangents_behind
-from dynabackend.calling.wrapping import Calling, Wrapped, is_module_state
-from dynabackend.capture.flex import spell_out_flex_attention
+from dynabackend.calling.wrapping import Calling, Captured, is_module_state
+from dynabackend.capture.nodes import value_of
 from dynabackend.capture.old_torch import mend_for_old_torch
 from dynabackend.capture.overrides import tracing_kernels
 from dynabackend.capture.repeats.outline import Outline, outline_of
@@ -28,7 +28,7 @@ from dynabackend.capture.repeats.samples import Mismatch
 from dynabackend.capture.rolling.rewriting import with_rolled_loops
 from dynabackend.capture.screening import screen, screen_backward
 from dynabackend.errors import LeftToEager, TracingFailed
-from dynabackend.graph.traced import ancestors, tensors_of
+from dynabackend.graph.traced import ancestors, graphs_in, is_view, tensors_of
 from dynabackend.importing.importer import FIRST_SAVED
 from dynabackend.importing.splitting import split_complex
 from dynabackend.ops.registry import DECOMPOSITIONS, aten
@@ -46,14 +46,6 @@ log = logging.getLogger(__name__)
 Partitioner = Callable[[fx.GraphModule, int], tuple[fx.GraphModule, fx.GraphModule]]
 
 
-@dataclass(frozen=True)
-class Captured:
-    graphs: dict[str, TracedGraph]  # by role
-    calling: Calling | None  # there is none if the inputs are not a flat list
-    wrap: Callable[[Mapping[str, Run]], Wrapped]  # it takes a boxed function for each graph
-    wrappers: bytes | Exception | None  # AOTAutograd's, pickled, unless the call is direct
-
-
 def trace(
     module: fx.GraphModule, examples: Sequence[Any], partitioner: Partitioner, freezes: bool
 ) -> Captured:
@@ -64,9 +56,10 @@ def trace(
     restart_early(module)
     screen(module)
     mend_for_old_torch(module)
-    spell_out_flex_attention(module)
     mark_custom_backwards(module)
-    take_over_loops(module, takes_layers=True)
+    take_over_operators(module, takes_layers=True)
+    for each in graphs_in(module):
+        each.recompile()
     tracer, earlier = _Tracer(partitioner), set(torch.autograd.Function.__subclasses__())
     with wrappers.recording_wrappers() as recorded:
         compiled = tracer.run(with_rolled_loops(module), examples)
@@ -81,14 +74,14 @@ def trace(
         calling = _calling(module, examples, metadata, graphs, tracer.joint if function else None)
         if freezes and inference and len(inference.examples) == len(metadata.input_info):
             graphs["inference"] = replace(inference, frozen=_constants(module, examples, metadata))
-    is_direct = calling and calling.direct
 
-    def wrap(given: Mapping[str, Run]) -> Wrapped:
+    def wrap(given: Mapping[str, Run]) -> wrappers.Wrapped:
         runs.update(given)
-        return Wrapped(given["inference"] if is_direct else compiled, function)
+        # No frame in it is compiled anyway, so its own shield against Dynamo would only take time.
+        return getattr(compiled, "__wrapped__", compiled), function
 
     pickled = recorded[-1] if recorded else ValueError("this version of torch hides its wrappers")
-    return Captured(graphs, calling, wrap, None if is_direct else pickled)
+    return Captured(graphs, calling, None if calling and calling.direct else pickled, wrap)
 
 
 def _calling(
@@ -98,16 +91,18 @@ def _calling(
     graphs: Mapping[str, TracedGraph],
     joint: Joint | None,
 ) -> Calling:
-    mutated = [n for n, info in enumerate(metadata.input_info) if info.mutates_data]
+    updates = (info.mutates_data or info.mutates_metadata for info in metadata.input_info)
+    mutated = [n for n, is_updated in enumerate(updates) if is_updated]
     if mutated and len(metadata.input_info) != len(examples):
         mutated = list(range(len(examples)))  # the positions are those of rearranged arguments
     first = graphs.get("inference") or graphs["forward"]
-    is_direct = not joint and needs_no_wrapper(metadata, examples) and not _gives_subclass(module)
+    results = map(value_of, module.graph.output_node().all_input_nodes)
+    gives_subclass = any(map(core.is_traceable_wrapper_subclass, results))
+    is_direct = not (joint or gives_subclass) and needs_no_wrapper(metadata, examples)
     return Calling(
         mutated=mutated,
         overlaps=traced_overlaps(examples, set(mutated)),
         is_static=not has_free_symbols([x for x in first.examples if isinstance(x, torch.Tensor)]),
-        is_repeatable=not any(map(has_effect, first.module.graph.nodes)),
         direct=DirectCall.of(metadata) if is_direct else None,
         overlap_test=quick_overlap_test(examples, first.examples, mutated) if is_direct else None,
         joint=_summary(joint) if joint else None,
@@ -139,13 +134,6 @@ def _is_gathered(node: fx.Node) -> bool:
     return any(each.target in gathers for each in ancestors([node], moves))
 
 
-def _gives_subclass(module: fx.GraphModule) -> bool:
-    outputs = module.graph.output_node().all_input_nodes
-    return any(
-        core.is_traceable_wrapper_subclass(node.meta.get("example_value")) for node in outputs
-    )
-
-
 def _constants(
     module: fx.GraphModule, examples: Sequence[Any], metadata: aot.ViewAndMutationMeta
 ) -> list[int]:
@@ -174,12 +162,7 @@ class _Tracer:
         )
         kernels = python_kernels(tracing_kernels(examples))
         try:
-            with (
-                lowering,
-                kernels,
-                aot.keeping_random_draws(),
-                keeping_python_arithmetic(),
-            ):
+            with lowering, kernels, aot.keeping_random_draws(), keeping_python_arithmetic():
                 return self._trace_outline(module, examples) or self._trace(module, examples)
         except (LeftToEager, *aot.HANDLED_BY_DYNAMO):
             raise
@@ -203,18 +186,16 @@ class _Tracer:
         if runs_users_code_in_tracing(module) or wrappers.has_trial_run():
             return None
         try:
-            if outline := outline_of(module):
-                self.outline = outline
-                with outline:
-                    return self._trace(outline.module, examples)
+            self.outline = outline_of(module)
+            return self.outline and self._trace(self.outline.module, examples)
         except FloatRestart:
             raise
         except Exception:
             log.info("a graph with repeated calls is traced whole", exc_info=True)
             self.graphs.clear()
+            return None
         finally:
             self.outline = None
-        return None
 
     def _partition(
         self, module: fx.GraphModule, _: Any, *, num_fwd_outputs: int, **hints: Any

@@ -5,54 +5,38 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 from torch import fx
 
-if TYPE_CHECKING:
-    from dynabackend.importing.signature import Signature
+from dynabackend.importing.signature import Signature
 
 # The graphs whose inputs may have other strides than tracing saw. A body is that of a loop.
 CHECKED_ROLES = ("backward", "body")
 
 
-class AtenGraph(Protocol):
-    """One that comes from a cache makes its module and signature only when they are asked for."""
+class AtenGraph:
+    """One that comes from a cache makes its module and examples only when they are asked for."""
 
-    @property
-    def role(self) -> str: ...  # "inference", "forward" or "backward"
+    role: str  # "inference", "forward", "backward" or "body"
+    frozen: Collection[int]  # the positions of the inputs that never change
+    has_symbols: bool
+    module: fx.GraphModule
+    examples: Sequence[Any]
 
-    @property
-    def frozen(self) -> Collection[int]: ...  # the positions of the inputs that never change
-
-    @property
-    def has_symbols(self) -> bool: ...
-
-    @property
-    def module(self) -> fx.GraphModule: ...
-
-    @property
-    def signature(self) -> Signature: ...
+    @functools.cached_property
+    def signature(self) -> Signature:
+        # A saved tensor may come back as a copy, made by a hook or by the forward graph.
+        return Signature(self.examples, trusts_strides=self.role not in CHECKED_ROLES)
 
 
 @dataclass(frozen=True)
-class TracedGraph:
+class TracedGraph(AtenGraph):
     role: str
     frozen: Collection[int]
     module: fx.GraphModule
     examples: Sequence[Any]
 
     @functools.cached_property
-    def signature(self) -> Signature:
-        return signature_of(self.examples, self.role)
-
-    @property
-    def has_symbols(self) -> bool:
+    def has_symbols(self) -> bool:  # type: ignore[override]
         return bool(self.signature.likely_values)
-
-
-def signature_of(examples: Sequence[Any], role: str) -> Signature:
-    from dynabackend.importing.signature import Signature
-
-    # A saved tensor may come back as a copy, made by a hook or by the forward graph.
-    return Signature(examples, trusts_strides=role not in CHECKED_ROLES)

@@ -14,25 +14,10 @@ from dynabackend_codegen.locks import undoing
 _SWITCH_SECONDS = 5e-5
 
 
-class Job:
-    """Starts `work` under the compile lock. The interpreter waits for it before it exits."""
+def in_background(work: Callable[[], None], failures: list[Exception]) -> threading.Thread:
+    """Start `work` under the compile lock. The interpreter waits for it before it exits."""
 
-    def __init__(self, work: Callable[[], None]) -> None:
-        self._error: Exception | None = None
-        run = contextvars.copy_context().run  # torch keeps its settings in context variables
-        self._thread = threading.Thread(
-            target=run, args=(self._run, work), name="dynabackend-compile", daemon=False
-        )
-        self._thread.start()
-
-    def is_running(self) -> bool:
-        return self._thread.is_alive()  # it is not, in a forked child
-
-    def take_error(self) -> Exception | None:
-        error, self._error = self._error, None
-        return error
-
-    def _run(self, work: Callable[[], None]) -> None:
+    def run() -> None:
         with compile_lock:
             usual = sys.getswitchinterval()
             with undoing(lambda: sys.setswitchinterval(usual)):
@@ -40,4 +25,9 @@ class Job:
                 try:
                     work()
                 except Exception as error:
-                    self._error = error
+                    failures.append(error)
+
+    context = contextvars.copy_context()  # torch keeps its settings in context variables
+    thread = threading.Thread(None, context.run, "dynabackend-compile", [run], daemon=False)
+    thread.start()
+    return thread

@@ -5,7 +5,6 @@ Rewinding the generator instead would repeat the numbers of other threads, and c
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,15 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dynabackend.graph.traced import by_name
+from dynabackend.torch_api import ops
 from dynabackend.torch_api.core import tree_map_only
-from dynabackend.torch_api.ops import (
-    OpOverload,
-    is_mutating,
-    run_and_save_rng_state,
-    run_with_rng_state,
-    schema_of,
-)
-from dynabackend.torch_api.registrations import TORCHS_NAMESPACES
+from dynabackend.torch_api.ops import OpOverload, is_mutating, schema_of
 
 aten = torch.ops.aten
 
@@ -36,6 +30,16 @@ class _Tape(threading.local):
 
 
 tape = _Tape()
+
+
+def with_tape(function: Callable[..., Any], *args: Any, **fields: Any) -> Any:
+    """Make a call during which some fields of the tape have other values."""
+    earlier = {name: getattr(tape, name) for name in fields}
+    vars(tape).update(fields)
+    try:
+        return function(*args)
+    finally:
+        vars(tape).update(earlier)
 
 
 @dataclass(frozen=True)
@@ -51,28 +55,36 @@ class State:
 
 @dataclass(frozen=True)
 class Custom:
-    """A call of a custom op on the CPU, which may draw without saying so."""
+    """A call of a custom op, which may draw without saying so."""
 
     op: Any
-    result: Any  # it is kept only if the generator has moved
+    has_drawn: bool
+    result: Any = None  # it is kept only if it has drawn, and a repetition can be given it
 
 
-def is_custom(op: Any) -> bool:
-    return (
-        isinstance(op, OpOverload) and op.namespace not in TORCHS_NAMESPACES and not is_mutating(op)
-    )
+_drawing: set[Any] = set()  # the custom ops that have ever moved a generator
 
 
-def call_custom(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_custom(op: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Make a program's call of a custom op. That of a mutating one is a call of its wrapper."""
     if tape.given and (result := take_custom(tape.given, op)) is not None:
         return result
-    if (kept := tape.kept) is None or any(getattr(x, "is_cuda", False) for x in args):
-        return op(*args, **kwargs)
-    before = torch.get_rng_state()
-    result = keeping_draws(None, functools.partial(op, *args, **kwargs))
-    has_drawn = not torch.equal(before, torch.get_rng_state())
-    kept.append(Custom(op, tree_map_only(Tensor, _copy, result) if has_drawn else None))
+    if (kept := tape.kept) is None:
+        return function(*args, **kwargs)
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        kept.append(Custom(op, op in _drawing))  # a usual call has come before the capture
+        return with_tape(lambda: function(*args, **kwargs), kept=None)
+    state, offsets = torch.get_rng_state(), _offsets_on_gpus()
+    result = with_tape(lambda: function(*args, **kwargs), kept=None)
+    if has_drawn := offsets != _offsets_on_gpus() or not torch.equal(state, torch.get_rng_state()):
+        _drawing.add(op)
+    is_kept = has_drawn and function is op
+    kept.append(Custom(op, has_drawn, tree_map_only(Tensor, _copy, result) if is_kept else None))
     return result
+
+
+def _offsets_on_gpus() -> list[int]:
+    return [generator.get_offset() for generator in torch.cuda.default_generators]
 
 
 def take_custom(given: deque[Any], op: Any) -> Any:
@@ -83,8 +95,11 @@ def take_custom(given: deque[Any], op: Any) -> Any:
 
 
 def without_idle(draws: Sequence[Any]) -> list[Any]:
-    """Leave out the custom ops that have never drawn."""
-    drawing = {x.op for x in draws if isinstance(x, Custom) and x.result is not None}
+    """Leave out the custom ops that have never drawn. It may raise `CannotRepeat`."""
+    calls = [x for x in draws if isinstance(x, Custom) and x.has_drawn]
+    if lost := next((x.op for x in calls if x.result is None), None):
+        raise CannotRepeat(f"the random numbers of {lost} were not kept")
+    drawing = {x.op for x in calls}
     return [x for x in draws if not isinstance(x, Custom) or x.op in drawing]
 
 
@@ -92,9 +107,7 @@ def is_draw(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Return whether a call of an op takes numbers from a generator."""
     if not (isinstance(op, OpOverload) and torch.Tag.nondeterministic_seeded in op.tags):
         return False
-    arguments = schema_of(op).arguments
-    given = {each.name: each.default_value for each in arguments} | kwargs
-    given |= {each.name: value for each, value in zip(arguments, args, strict=False)}
+    given = by_name(op, args, kwargs)
     return not (
         given.get("dropout_p", given.get("dropout")) == 0
         or given.get("train", given.get("training")) is False
@@ -124,7 +137,7 @@ def reuse(given: deque[Any], op: Any, args: Sequence[Any], kwargs: dict[str, Any
     """Do what a random op does, with the next numbers in `given`."""
     drawn = given.popleft()
     if isinstance(drawn, Custom):
-        raise CannotRedraw(f"{drawn.op} draws random numbers, and tracing has moved it")
+        raise CannotRepeat(f"{drawn.op} draws random numbers, and tracing has moved it")
     if isinstance(drawn, State):
         return _redraw(drawn, op, args, kwargs)
     if op is aten.native_dropout.default:
@@ -156,7 +169,7 @@ def draw_in_checkpoint(op: Any, /, *args: Any, **kwargs: Any) -> tuple[Tensor, A
         state = tape.given.popleft()
         return state.value, _redraw(state, op, args, kwargs)
     while True:
-        value, drawn = run_and_save_rng_state(op, *args, **kwargs)
+        value, drawn = ops.run_and_save_rng_state(op, *args, **kwargs)
         state = State(value, (drawn[0] if isinstance(drawn, tuple) else drawn).device)
         may_race = state.device.type == "cpu" and threading.active_count() > 1
         if not (may_race and _takes_generator(op)) or _leads_to(state, drawn, op, args, kwargs):
@@ -170,7 +183,7 @@ def draw_again(value: Tensor, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     device = torch.device(kwargs.get("device") or next(devices, "cpu"))
     if device.type == "cpu" and _takes_generator(op):
         return _redraw(State(value, device), op, args, kwargs)
-    return run_with_rng_state(value, op, *args, **kwargs)
+    return ops.run_with_rng_state(value, op, *args, **kwargs)
 
 
 def _leads_to(state: State, drawn: Any, op: Any, args: Sequence[Any], kwargs: Any) -> bool:
@@ -186,8 +199,7 @@ def _leads_to(state: State, drawn: Any, op: Any, args: Sequence[Any], kwargs: An
 
 
 def _takes_generator(op: Any) -> bool:
-    packet = op.overloadpacket
-    return any("Generator" in str(schema_of(getattr(packet, name))) for name in packet.overloads())
+    return any("Generator" in str(schema_of(each)) for each in ops.overloads_of(op.overloadpacket))
 
 
 def _redraw(state: State, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -200,12 +212,12 @@ def _redraw(state: State, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
         mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p, generator=generator)
         return aten.native_dropout_backward.default(x, mask, 1 / (1 - p)), mask
     if not _takes_generator(op):
-        raise CannotRedraw(f"a checkpoint does not keep the random numbers of {op}")
+        raise CannotRepeat(f"a checkpoint does not keep the random numbers of {op}")
     return op.overloadpacket(*args, **{**kwargs, "generator": generator})
 
 
-class CannotRedraw(RuntimeError):
-    """A repetition would have other random numbers than the call had."""
+class CannotRepeat(RuntimeError):
+    """Says why a repetition of a call would not do what the call did."""
 
 
 def _is_rrelu(op: Any) -> bool:
@@ -214,21 +226,3 @@ def _is_rrelu(op: Any) -> bool:
 
 def _copy(part: Any) -> Any:
     return part.clone() if isinstance(part, Tensor) else part
-
-
-def keeping_draws(kept: list[Any] | None, function: Callable[..., Any], *args: Any) -> Any:
-    """Call `function`, and add to `kept` what its programs draw."""
-    earlier, tape.kept = tape.kept, kept
-    try:
-        return function(*args)
-    finally:
-        tape.kept = earlier
-
-
-def giving_draws(given: Sequence[Any], function: Callable[..., Any], *args: Any) -> Any:
-    """Call `function`, whose programs take the numbers `given` and draw none."""
-    tape.given = deque(given)
-    try:
-        return function(*args)
-    finally:
-        tape.given = None

@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from dynabackend.graph.traced import calls_in
 from dynabackend.runtime import draws
 from dynabackend.runtime.draws import draw, draw_again, draw_in_checkpoint, is_draw, tape
 from dynabackend.torch_api import ops
+from dynabackend.torch_api.registrations import is_torchs, namespace_of
 
 FAILED = object()  # the result of an op that raised
 
@@ -52,7 +54,12 @@ def logging_call(
         return partial(_once, op)
     if "c10d" in getattr(op, "namespace", ""):
         return partial(_copying, op) if is_overwritten() else None
-    return partial(draws.call_custom, op) if draws.is_custom(op) else None
+    inner = args[0] if getattr(op, "__name__", "").startswith("auto_functionalized") else op
+    return partial(draws.call_custom, inner, op) if is_custom(inner) else None
+
+
+def is_custom(op: Any) -> bool:
+    return namespace_of(op) not in (None, "dynabackend") and not is_torchs(op)
 
 
 def _once(op: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -84,8 +91,7 @@ class LoggingInterpreter(fx.Interpreter):
 
 def with_logging(value: Any) -> Any:
     """Return a stand-in for the body of a higher-order op, if that has anything to log."""
-    graphs: Any = value.modules() if isinstance(value, fx.GraphModule) else ()
-    calls = (x for each in graphs for x in each.graph.nodes if x.op == "call_function")
+    calls = calls_in(value) if isinstance(value, fx.GraphModule) else ()
     if any(logging_call(x.target, x.args, dict(x.kwargs), lambda: False) for x in calls):
         return partial(_run_body, value)
     return value

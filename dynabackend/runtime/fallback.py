@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -13,14 +13,12 @@ import torch
 from torch import fx
 
 from dynabackend.errors import FallbackWarning
-from dynabackend.graph.graph import Graph, leaves, tensors_in
+from dynabackend.graph.traced import is_view, likely, tensors_of
 from dynabackend.importing.signature import expression, is_plain
-from dynabackend.planning.costs import nbytes
 from dynabackend.runtime.effects import LoggingInterpreter
 from dynabackend.runtime.executable import Run
 from dynabackend.runtime.seeds import seed_inputs, with_seeds_on_host
-from dynabackend.torch_api.ops import OpOverload
-from dynabackend.torch_api.symbols import hint_of, is_ragged
+from dynabackend.torch_api.symbols import is_ragged
 
 _NOTABLE_BYTES = 16 << 20
 
@@ -46,35 +44,23 @@ def largest_result_bytes(module: fx.GraphModule, args: Sequence[Any]) -> float:
     return max((int(n) if sympy.S(n).is_number else math.inf for n in sizes), default=0)
 
 
-def warn_of_graph(module: fx.GraphModule, cause: str, is_failure: bool = True) -> None:
-    _warn(cause, _traced_results(module), is_failure)
-
-
-def warn_of_declined(graph: Graph, declined: Mapping[str, str]) -> None:
-    """Warn of the nodes that `declined` names, each with the failure that left it to ATen."""
-    results = tensors_in([node.result for node in graph.calls if node.name in declined])
-    temporaries = [(nbytes(tensor), str(tensor.type)) for tensor in results]
-    _warn("; ".join(dict.fromkeys(declined.values())), temporaries, is_failure=True)
-
-
-def _warn(cause: str, temporaries: Iterable[tuple[int, str]], is_failure: bool) -> None:
-    size, kind = max(temporaries, default=(0, ""))
+def warn_of_aten(
+    module: fx.GraphModule, cause: str, names: Collection[str] = (), is_failure: bool = True
+) -> None:
+    """Warn that the nodes with some names, or else all of a graph, are left to ATen."""
     message = f"dynabackend: {cause}. This runs through ATen"
+    types = ((x.dtype, [*map(likely, x.shape)]) for x in _results(module, names) if is_plain(x))
+    temporaries = ((math.prod(shape) * x.itemsize, f"{x} {shape}") for x, shape in types)
+    size, kind = max(temporaries, default=(0, ""))
     if size > _NOTABLE_BYTES:
         message += f", which needs temporaries of up to {size >> 20} MiB ({kind})"
     message += ". The option strict=True raises instead." if is_failure else "."
-    warnings.warn(message, FallbackWarning, stacklevel=3)
+    warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
-def _traced_results(module: fx.GraphModule) -> Iterator[tuple[int, str]]:
-    """Yield the bytes and the type of each result, as far as tracing recorded them."""
-    for value in _results(module):
-        shape = [size if isinstance(size, int) else hint_of(size) or 1 for size in value.shape]
-        yield math.prod(shape) * value.element_size(), f"{value.dtype} {shape}"
-
-
-def _results(module: fx.GraphModule) -> Iterator[torch.Tensor]:
+def _results(module: fx.GraphModule, names: Collection[str] = ()) -> Iterator[torch.Tensor]:
+    """Yield the new tensors of the nodes with some names, or of all, as tracing recorded them."""
     for node in module.graph.nodes:
-        is_view = isinstance(node.target, OpOverload) and node.target.is_view
-        if node.op == "call_function" and not (is_view or node.target is operator.getitem):
-            yield from (x for x in leaves(node.meta.get("val")) if isinstance(x, torch.Tensor))
+        is_call = node.op == "call_function" and node.target is not operator.getitem
+        if is_call and not is_view(node) and (node.name in names or not names):
+            yield from tensors_of(node)

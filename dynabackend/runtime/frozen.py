@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from dynabackend.graph.graph import Node, Route, tensors_in
 from dynabackend.graph.values import Stored
-from dynabackend.planning.plan import Launch
+from dynabackend.planning.plan import Launch, Plan
 from dynabackend.runtime.frozen_values import FrozenStep, FrozenValues
-from dynabackend.runtime.program import Program
+from dynabackend.targets.target import CompiledKernel
 
 
-def with_frozen_values(program: Program) -> Program:
+def with_frozen_values(plan: Plan, kernels: Mapping[Launch, CompiledKernel]) -> Plan:
     """Replace the plan's frozen steps by one call that looks up their cached results."""
-    plan = program.plan
     once = [step for step in plan.steps if isinstance(step, Launch) and step.is_frozen]
     if not once:
-        return program
+        return plan
     steps = [step for step in plan.steps if not (isinstance(step, Launch) and step.is_frozen)]
     used = {tensor for step in steps if isinstance(step, Launch) for tensor in step.tensors}
     used.update(t.base for node in plan.graph.calls for t in tensors_in((node.args, node.kwargs)))
@@ -30,8 +30,8 @@ def with_frozen_values(program: Program) -> Program:
         written = {numbers[tensor]: tensor.type for tensor in launch.written}
         dead = [numbers[t] for t in launch.tensors if last_use[t] is launch and t not in used]
         tensors = [numbers[tensor] for tensor in launch.tensors]
-        return FrozenStep(program.kernels[launch], launch.kernel.faults, tensors, written, dead)
+        return FrozenStep(kernels[launch], launch.kernel.faults, tensors, written, dead)
 
     look_up = FrozenValues([*map(step_of, once)], [numbers[tensor] for tensor in results])
     call = Node("frozen", look_up, tuple(parameters), {}, Route.PYTHON, results)
-    return replace(program, plan=replace(plan, steps=[call, *steps]))
+    return replace(plan, steps=[call, *steps])

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
 
+from dynabackend.errors import note_updated_inputs
 from dynabackend.graph.graph import Node, Route, leaves, tensors_in
 from dynabackend.graph.values import Opaque, Stored, Tensor, View
 from dynabackend.importing.signature import Source as SymbolSource
@@ -17,9 +18,8 @@ from dynabackend.planning.costs import nbytes
 from dynabackend.planning.plan import Allocation, Bracket, Launch, Plan, Step
 from dynabackend.runtime import recycling
 from dynabackend.runtime.effects import logging_call
-from dynabackend.runtime.executable import OTHERWISE, PROFILED, Executable, raise_fault, raise_unmet
+from dynabackend.runtime.executable import ANY_SIZE, OTHERWISE, PROFILED, Executable, raise_fault
 from dynabackend.runtime.source import Source
-from dynabackend.runtime.variants import ANY_SIZE
 from dynabackend.runtime.verify import Verifier
 from dynabackend.shapes.env import Range, Scalar
 from dynabackend.targets import memory
@@ -37,6 +37,8 @@ class Program:
     plan: Plan
     kernels: Mapping[Launch, CompiledKernel]
     sources: Mapping[sympy.Symbol, SymbolSource]
+    # Dynamo guards only forward passes on torch's settings, and `compile_graph` has no Dynamo.
+    settings: Mapping[Callable[[], bool], bool]
     # Saved-tensor hooks may hand a backward graph other strides than tracing saw.
     checks_inputs: bool
     verifier: Verifier | None = None
@@ -53,10 +55,7 @@ class Program:
         guards = source.text
         writer.write()
         with_events = functools.partial(self.executable, profiles=True)
-        fails, restored = self.plan.fails_after_updating, self.plan.restored
-        return Executable(
-            source.text, source.namespace, guards, fails, restored, with_events=with_events
-        )
+        return Executable(source.text, source.namespace, guards, with_events=with_events)
 
 
 class _Writer:
@@ -69,11 +68,8 @@ class _Writer:
         self.last_use = {
             value: n for n, step in enumerate(self.plan.steps) for value in self._operands(step)
         }
-        kept = [*leaves(self.graph.outputs)]
-        kept += [
-            tensor for update in self.graph.mutations for tensor in (update.target, update.value)
-        ]
-        self.kept = set(self._owners(kept))
+        updated = [(update.target, update.value) for update in self.graph.mutations]
+        self.kept = set(self._owners(leaves([self.graph.outputs, updated])))
         # Tensors whose memory is addressed by our idea of their strides.
         self.addressed = {tensor for launch in self.plan.launches for tensor in launch.tensors}
         passed = [self.graph.outputs, [(node.args, node.kwargs) for node in self.graph.calls]]
@@ -87,10 +83,8 @@ class _Writer:
 
     def _owners(self, values: Iterable[Any]) -> list[Tensor | Opaque]:
         """Return the tensors whose memory some values use, and the objects among them."""
-        bases = (
-            v.base if isinstance(v, Tensor) else v for v in values if isinstance(v, Tensor | Opaque)
-        )
-        return [self.plan.destinations.get(v, v) if isinstance(v, Tensor) else v for v in bases]
+        bases = (x.base if isinstance(x, Tensor) else x for x in values)
+        return [self.plan.destinations.get(x, x) for x in bases if isinstance(x, Tensor | Opaque)]  # type: ignore[arg-type]
 
     def _operands(self, step: Step) -> list[Tensor | Opaque]:
         step = step.call if isinstance(step, Bracket) else step
@@ -99,7 +93,25 @@ class _Writer:
         return self._owners(step.tensors if isinstance(step, Launch) else [step.tensor])
 
     def write(self) -> None:
+        """Write the steps, and around them what a failure leaves to do."""
+        source, failing = self.source, []
+        for n in self.plan.restored:
+            source.add(f"input{n}, copy{n} = args[{n}], args[{n}].clone()")
+            failing.append(f"input{n}.detach().copy_(copy{n})")
+        if self.plan.fails_after_updating:
+            failing.append(f"{source.bind(note_updated_inputs)}(error)")
+        if failing:
+            source.add("try:")
+            source.depth += 1
+        self._write_steps()
+        if failing:
+            source.depth -= 1
+            source.add(f"except Exception as error: {'; '.join(failing)}; raise")
+
+    def _write_steps(self) -> None:
         self._take_inputs()
+        if self.program.verifier:
+            self.source.add("overwritten = {}")
         steps, start = self.plan.steps, 0
         while start < len(steps):
             step, stop = steps[start], start + 1
@@ -130,8 +142,8 @@ class _Writer:
             source.add(f"{derived.result.name} = {source.call(derived.function, *derived.args)}")
         # In the order in which they were made, since a later one may divide by an earlier size.
         conditions = [f"({source.formula(guard)})" for guard in env.guards]
+        conditions += [f"{source.call(x)} is {on}" for x, on in self.program.settings.items()]
         if env.ranges:
-            source.namespace[ANY_SIZE] = False
             conditions.append(f"({ANY_SIZE} or {' and '.join(map(self._suits, env.ranges))})")
         if conditions:
             source.add(f"if not ({' and '.join(conditions)}): return {OTHERWISE}(args)")
@@ -191,13 +203,11 @@ class _Writer:
 
     def _call(self, node: Node) -> None:
         source = self.source
-        arguments = [*map(source.value, node.args)]
-        arguments += [f"**{source.value(node.kwargs)}"] if node.kwargs else []
         is_overwritten = lambda: not self._writable.isdisjoint(tensors_in(node.result))
         function = logging_call(node.op, node.args, node.kwargs, is_overwritten) or node.op
         if node.op is torch.ops.aten._local_scalar_dense.default and node.route is Route.PYTHON:
             function = torch.Tensor.item  # it is far quicker to call
-        source.add(f"result = {source.bind(function)}({', '.join(arguments)})")
+        source.add(f"result = {source.call(function, *node.args, **node.kwargs)}")
         unbound = {unknown.name for unknown in node.binds}
         self._unpack(node.result, "result", unbound)
         source.add("del result")
@@ -205,7 +215,8 @@ class _Writer:
         for condition in [c for c in self.unchecked if c.free_symbols <= self.known_symbols]:
             self.unchecked.remove(condition)
             text = source.formula(condition)
-            source.add(f"if not ({text}): {source.call(raise_unmet, text)}")
+            message = f"data-dependent sizes do not fit together: expected {text}"
+            source.add(f"if not ({text}): raise RuntimeError({message!r})")
         for tensor in tensors_in(node.result):
             if isinstance(tensor, Stored):
                 self._conform(tensor, node.op_name)
@@ -242,14 +253,9 @@ class _Writer:
             self.source.add(f"{self.source.name(tensor)} = {call}")
 
     def _free(self, start: int, stop: int) -> None:
-        touched = dict.fromkeys(
-            v for step in self.plan.steps[start:stop] for v in self._operands(step)
-        )
-        dead = [
-            v
-            for v in touched
-            if self.last_use[v] < stop and v in self.defined and v not in self.kept
-        ]
+        touched = (x for step in self.plan.steps[start:stop] for x in self._operands(step))
+        ended = (x for x in dict.fromkeys(touched) if self.last_use[x] < stop)
+        dead = [x for x in ended if x in self.defined and x not in self.kept]
         if dead and not self.program.verifier:  # which may go back to any earlier value
             self.source.add(f"del {', '.join(map(self.source.name, dead))}")
 
@@ -301,9 +307,8 @@ class _Writer:
         lives: dict[Tensor, tuple[int, int]] = {}
         for position, launch in enumerate(launches, start):
             for tensor in [tensor for tensor in launch.written if tensor not in lives]:
-                if self.last_use[tensor] < stop and not (
-                    tensor in self.kept or tensor in self.defined
-                ):
+                is_seen = tensor in self.kept or tensor in self.defined
+                if self.last_use[tensor] < stop and not is_seen:
                     lives[tensor] = (position, self.last_use[tensor])
                 else:
                     self._allocate(tensor)

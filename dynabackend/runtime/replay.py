@@ -138,17 +138,12 @@ class Replay:
         return map_leaves(known, values)
 
 
-def private_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a copy of a tensor with the same strides, even if they leave gaps or overlap."""
-    return memory.span(tensor).clone().as_strided(tensor.shape, tensor.stride())
-
-
 def run_jittered(
     function: Callable[..., list[torch.Tensor]], inputs: Sequence[torch.Tensor], seed: int
 ) -> list[torch.Tensor]:
     """Run `function` with every input and every op's result perturbed by a rounding error."""
     jitter = _Jitter(seed)
-    copies = [jitter.move(private_copy(tensor)) for tensor in inputs]
+    copies = [jitter.move(memory.private_copy(tensor)) for tensor in inputs]
     with jitter:
         return function(*copies)
 

@@ -79,7 +79,7 @@ class Source:
             return self.size(value)
         return repr(value) if value is None or type(value) in (int, bool) else self.bind(value)
 
-    def call(self, function: Any, *args: Any, **kwargs: Any) -> str:
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> str:
         arguments = [*map(self.value, args), *([f"**{self.value(kwargs)}"] if kwargs else [])]
         return f"{self.bind(function)}({', '.join(arguments)})"
 

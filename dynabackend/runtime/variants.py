@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from dynabackend.options import LIVE_MATRICES, Options
+from dynabackend.runtime import fallback
 from dynabackend.runtime.aten_graph import AtenGraph
-from dynabackend.runtime.background import Job
+from dynabackend.runtime.background import in_background
 from dynabackend.runtime.compiling import compiling
 from dynabackend.runtime.executable import Executable, Request, Run
 from dynabackend.torch_api.dynamo import current_stance
 from dynabackend.torch_api.ops import compile_lock
-from dynabackend.torch_api.wrappers import BOXED_FLAG
+from dynabackend.torch_api.wrappers import BOXED_FLAG, without_autocast
 
 # Variants take short extents as constants for this many different values of them.
 SPECIALISED_VARIANTS = 4
 # After this many, a variant takes all sizes, and leaves to ATen an op that needs one as a constant.
 PINNING_VARIANTS = 12
 MOST_VARIANTS = 32
-# A program's global. If it is true, the program also takes the sizes that its plan does not suit.
-ANY_SIZE = "any_size"
 
 Builder = Callable[[Request], Executable | None]  # None leaves the calls to ATen
 _STANCES_WITHOUT_COMPILING = ("eager_on_recompile", "fail_on_recompile")
@@ -44,7 +43,8 @@ class Variants:
         self._never_waits = options.background and graph.has_symbols
         self._count = 0
         self._general: Run | None = None
-        self._job: Job | None = None
+        self._job: threading.Thread | None = None
+        self._failures: list[Exception] = []  # of jobs, which only `strict` lets fail
         self._lenient: tuple[int, Run] | None = None  # a chain, with the number of its links
 
     def first(self, is_lazy: bool = False, built: Sequence[Executable] = ()) -> Run:
@@ -55,9 +55,9 @@ class Variants:
         run = self._next(self._never_waits)
         for executable in reversed(built):
             if executable.request.is_general:
-                self._general = executable.function(self._stopgap(), self._next())
+                self._general = executable.function(self._stopgap())
             else:
-                run, self._count = executable.function(run, self._next()), self._count + 1
+                run, self._count = executable.function(run), self._count + 1
         self.built += built
         if not (is_lazy or built):
             values = self._graph.signature.traced_values if self._graph.has_symbols else []
@@ -93,7 +93,7 @@ class Variants:
         if not self._lenient or self._lenient[0] != len(self.built):
             run: Run = self._refuse
             for executable in sorted(self.built, key=lambda each: math.prod(each.request.values)):
-                run = _for_any_size(executable).function(run, self._refuse)
+                run = executable.function(run, any_size=True)
             self._lenient = len(self.built), run
         return self._lenient[1](args)
 
@@ -112,10 +112,10 @@ class Variants:
         if self._general is None:
             with compile_lock:
                 self._general = self._general or self._compile_general(values)
-        if self._job and self._job.is_running():
+        if self._job and self._job.is_alive():  # it is not, in a forked child
             return self._general(args)
-        if failure := self._job and self._job.take_error():
-            raise failure  # only under `strict`
+        if self._failures:
+            raise self._failures.pop()
         is_limited = self._is_limited(args)
         results = self._general(args)
 
@@ -123,7 +123,7 @@ class Variants:
             compiled[:] = compiled or [self._compile(values, is_limited, never_waits=True)]
 
         if current_stance() not in _STANCES_WITHOUT_COMPILING:
-            self._job = Job(build)
+            self._job = in_background(build, self._failures)
         return results
 
     def _stopgap(self) -> Run:
@@ -136,24 +136,18 @@ class Variants:
         return self._count >= min(PINNING_VARIANTS, MOST_VARIANTS) and self._fits_aten(args)
 
     def _fits_aten(self, args: list[Any]) -> bool:
-        from dynabackend.runtime.fallback import largest_result_bytes
-
-        needed = largest_result_bytes(self._graph.module, args) * LIVE_MATRICES
+        needed = fallback.largest_result_bytes(self._graph.module, args) * LIVE_MATRICES
         return needed <= self._options.memory_budget
 
     @functools.cached_property
     def _through_aten(self) -> Run:
-        from dynabackend.runtime.fallback import through_aten
-
-        return through_aten(self._graph.module)
+        return fallback.through_aten(self._graph.module)
 
     def _compile(self, values: Sequence[int], is_limited: bool, never_waits: bool = False) -> Run:
         self._count += 1
         if is_limited and self._count > MOST_VARIANTS:  # not even `strict` refuses a valid call
-            from dynabackend.runtime.fallback import warn_of_graph
-
             cause = f"a graph's sizes call for more than {MOST_VARIANTS} variants"
-            warn_of_graph(self._graph.module, cause, is_failure=False)
+            fallback.warn_of_aten(self._graph.module, cause, is_failure=False)
             return self._general if never_waits and self._general else self._stopgap()
         request = Request(tuple(values), self._may_specialise(values), pins_sizes=not is_limited)
         return self._function(request, self._next(never_waits))
@@ -171,18 +165,9 @@ class Variants:
         return self._function(request, self._stopgap())
 
     def _function(self, request: Request, otherwise: Run) -> Run:
-        with compiling():
+        with compiling(), without_autocast():
             executable = self._build(request)
             if executable is None:
                 return self._through_aten
             self.built.append(executable)
-            return executable.function(otherwise, self._next())
-
-
-def _for_any_size(executable: Executable) -> Executable:
-    def with_events() -> Executable | None:
-        other = executable.with_events and executable.with_events()
-        return other and _for_any_size(other)
-
-    namespace = executable.namespace | {ANY_SIZE: True}
-    return replace(executable, namespace=namespace, with_events=with_events)
+            return executable.function(otherwise)

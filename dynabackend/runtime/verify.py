@@ -6,7 +6,7 @@ import contextlib
 import functools
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,8 @@ from dynabackend.graph.source_lines import source_lines
 from dynabackend.graph.values import Tensor
 from dynabackend.options import Options
 from dynabackend.planning.plan import Launch, Plan
-from dynabackend.runtime.replay import (
-    PRELUDE,
-    Replay,
-    private_copy,
-    producers_and_results,
-    run_jittered,
-)
+from dynabackend.runtime.replay import PRELUDE, Replay, producers_and_results, run_jittered
+from dynabackend.targets.memory import private_copy
 
 # A difference counts as rounding if, with this margin, some jittered run moves the element as far.
 _MARGIN = 8
@@ -44,17 +39,6 @@ print("On its own, the region agrees with ATen.")
 '''
 
 
-@dataclass(frozen=True)
-class Check:
-    """Compares a kernel's results with ATen's when the program calls it after the launch."""
-
-    compare: Callable[[], None]
-    overwritten: dict[Tensor, torch.Tensor]  # the old elements of inputs updated so far
-
-    def __call__(self) -> None:
-        self.compare()
-
-
 class Verifier:
     def __init__(self, plan: Plan, role: str, options: Options) -> None:
         self._plan = plan
@@ -65,14 +49,10 @@ class Verifier:
             destination: value for value, destination in plan.destinations.items()
         }
 
-    def before(
-        self, launch: Launch, name_of: Callable[[Tensor], str]
-    ) -> Callable[[Mapping[str, Any]], Check]:
-        """Return a function that makes a launch's `Check` from the variables just before it."""
+    def before(self, launch: Launch, name_of: Callable[[Tensor], str]) -> Callable[..., Any]:
+        """Return a function that makes a launch's check from the variables just before it."""
         graph, steps = self._plan.graph, self._plan.steps
-        names = {
-            tensor: name_of(tensor) for tensor in tensors_in([graph.inputs, [*graph.constants]])
-        }
+        names = {x: name_of(x) for x in tensors_in([graph.inputs, [*graph.constants]])}
         for step in steps[: steps.index(launch)]:
             if isinstance(step, Node):
                 names |= {tensor: name_of(tensor) for tensor in tensors_in(step.result)}
@@ -87,9 +67,9 @@ class Verifier:
         names: Mapping[Tensor, str],
         written: Mapping[Tensor, str],
         variables: Mapping[str, Any],
-    ) -> Check:
+    ) -> Callable[[], None]:
         stored = {tensor: variables[name] for tensor, name in names.items() if name in variables}
-        overwritten = variables["check"].overwritten if "check" in variables else {}
+        overwritten = variables["overwritten"]  # the old elements of the inputs updated so far
         for tensor in stored.keys() & launch.written:
             overwritten[tensor] = private_copy(stored[tensor].detach())
         replay, results = Replay(self._producers, stored | overwritten, variables), []
@@ -98,7 +78,7 @@ class Verifier:
             replay.add_result(self._results[tensor])
             window = replay.window(self._results[tensor], variables[written[tensor]].detach())
             results.append((tensor, window))
-        return Check(functools.partial(self._check, launch, replay, results), overwritten)
+        return functools.partial(self._check, launch, replay, results)
 
     def _check(
         self, launch: Launch, replay: Replay, results: list[tuple[Tensor, torch.Tensor]]
@@ -133,18 +113,11 @@ class Verifier:
         return "\n".join(lines)
 
     def _write_script(self, launch: Launch, replay: Replay) -> Path:
-        defaults = asdict(Options(verify=True))
-        options = {k: value for k, value in asdict(self._options).items() if value != defaults[k]}
+        options = replace(self._options, verify=False, strict=True).changed
         script = Path(tempfile.mkdtemp(prefix="dynabackend-verify-"), "reproduce.py")
         torch.save([*map(private_copy, replay.inputs)], script.with_name("inputs.pt"))
-        script.write_text(
-            _SCRIPT.format(
-                prelude=PRELUDE,
-                region=replay.source,
-                dynamic=bool(launch.sizes),
-                options=options | {"strict": True},
-            )
-        )
+        settings = {"dynamic": bool(launch.sizes), "options": options}
+        script.write_text(_SCRIPT.format(prelude=PRELUDE, region=replay.source, **settings))
         return script
 
 

@@ -10,153 +10,139 @@ them, on the same kind of processor, and are otherwise built again from the grap
 
 from __future__ import annotations
 
-import functools
-import json
+import contextlib
+import io
+import zipfile
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
 from typing import Any, NoReturn
 
 import torch
 from torch import fx
 
 from dynabackend.caching.graph_format import GraphReader, GraphWriter
+from dynabackend.caching.keys import code_key
 from dynabackend.caching.names import NotStorable
-from dynabackend.caching.programs import Compiler, Programs
-from dynabackend.caching.records import Parts, Record
-from dynabackend.caching.traces import capture
+from dynabackend.caching.programs import Compiler
+from dynabackend.caching.traces import as_data
 from dynabackend.calling.eager import run_eagerly
-from dynabackend.calling.wrapping import finish
-from dynabackend.capture.flex import spell_out_flex_attention
-from dynabackend.driver import drive
-from dynabackend.options import Options, parse_options
+from dynabackend.calling.wrapping import Captured, wrapped
+from dynabackend.graph.traced import module_of
+from dynabackend.options import parse_options
 from dynabackend.runtime.compiling import compiling
 from dynabackend.runtime.executable import Run
-from dynabackend.saved import archive, v1
+from dynabackend.saved import v1
+from dynabackend.torch_api import saving
 from dynabackend.torch_api.core import dual_level
-from dynabackend.torch_api.saving import (
-    TRITON_CALLS,
-    SerializableCallable,
-    leave_out_unsavable_guards,
-)
 
-_READERS = {1: v1.read}
-VERSION = max(_READERS)
+VERSION = 1
 
 
-@dataclass(eq=False, repr=False)
-class SavedFunction(SerializableCallable):
+class SavedFunction(saving.SerializableCallable):
     """What `aot_compile` gets from the backend: a function that can be written and read again."""
 
-    compiler: Compiler
-    record: Record
-    eager: bytes | None  # Dynamo's graph as text, if it has one
-    runs: dict[str, Run] = field(default_factory=dict)  # by role, if they were read from a file
-    module: fx.GraphModule | None = None
-    function: Callable[..., Any] | None = None
+    def __init__(self, compiler: Compiler, captured: Captured, eager: bytes | None) -> None:
+        """`eager` is Dynamo's graph as text, if it has one."""
+        self._compiler, self._captured, self._eager = compiler, captured, eager
+        self._variants = {role: compiler.variants(x) for role, x in captured.graphs.items()}
+        self._runs: dict[str, Run] = {}
+        self._module: fx.GraphModule | None = None
+        self._function: Callable[..., Any] | None = None
 
-    @staticmethod
-    def compile(
-        compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any]
-    ) -> SavedFunction:
-        try:
+    @classmethod
+    def compile(cls, compiler: Compiler, module: fx.GraphModule, examples: Sequence[Any]) -> Any:
+        eager = None
+        with contextlib.suppress(NotStorable):
             eager = GraphWriter(module).text.encode()
-        except NotStorable:
-            eager = None
-        record = capture(compiler, module, examples)
-        compiled = record.compiled(record.start(is_lazy=False))
-        function = finish(compiled, lambda: module, examples, functools.partial(drive, compiler))
-        leave_out_unsavable_guards()
-        return SavedFunction(compiler, record, eager, module=module, function=function)
+        self = cls(compiler, compiler.trace(module, examples), eager)
+        self._module, self._runs = module, {role: x.first() for role, x in self._variants.items()}
+        self._wrap(examples)
+        saving.leave_out_unsavable_guards()
+        return self
 
     def __call__(self, *args: Any) -> Any:
         if dual_level() >= 0:  # kernels would drop tangents, and no guard of ours is saved
             return run_eagerly(self._eager_module(len(args)), *args)
-        return (self.function or self._finish(args))(*args)
+        return (self._function or self._wrap(args))(*args)
 
-    def _finish(self, args: Sequence[Any]) -> Callable[..., Any]:
-        """Wrap the programs at the first call, whose inputs and modes torch has checked."""
+    def _wrap(self, args: Sequence[Any]) -> Callable[..., Any]:
+        """A loaded function waits for its first call, whose inputs and modes torch has checked."""
         with compiling():
-            if self.function is None:
-                module = functools.partial(self._eager_module, len(args))
-                again = functools.partial(drive, self.compiler)
-                self.function = finish(self.record.compiled(self.runs), module, args, again)
-            return self.function
+            if self._function is None:
+                count = len(args)
+                module = lambda: self._eager_module(count)
+                self._function = wrapped(self._captured, self._runs, module, args, self._compiler)
+            return self._function
 
     def _eager_module(self, input_count: int) -> fx.GraphModule:
-        if self.module is None:
+        """Return Dynamo's graph. Most calls have no use for it, so a stand-in may do."""
+
+        def refuse(*args: Any) -> NoReturn:
+            raise RuntimeError(
+                "dynabackend: a second derivative, a dual tensor or overlapping arguments need the "
+                f"saved function's own operations, and those cannot be loaded: {reason}"
+            )
+
+        reason = "it calls a function that cannot be imported by its name"
+        if self._module is None and self._eager:
             try:
-                if self.eager is None:
-                    raise LookupError("it calls a function that cannot be imported by its name")
-                self.module = GraphReader(self.eager.decode()).module
-                spell_out_flex_attention(self.module)
+                self._module = GraphReader(self._eager.decode()).module
             except LookupError as error:
-                self.module = _refusing(input_count, str(error))
-        return self.module
+                reason = str(error)
+        return module_of(refuse, input_count) if self._module is None else self._module
 
     @classmethod
     def serialize_compile_artifacts(cls, fn: SavedFunction) -> bytes:
-        return archive.pack(VERSION, fn.parts())
+        members = {"version": str(VERSION).encode()} | v1.write(cls._to_contents(fn))
+        with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+            for name, content in members.items():
+                archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+        return file.getvalue()
 
-    def parts(self) -> Parts:
+    def _to_contents(self) -> v1.Contents:
         try:
-            parts = self.record.parts()
-            for role in self.record.programs:
-                if TRITON_CALLS.encode() in parts[f"{role}.json"]:
-                    raise NotStorable("it launches a Triton kernel of yours")
+            captured = as_data(self._captured)
+            if any(saving.TRITON_CALLS in graph.text for graph in captured.graphs.values()):
+                raise NotStorable("it launches a Triton kernel of yours")
         except NotStorable as error:
             raise RuntimeError(f"dynabackend cannot save this function: {error}") from None
-        built = {}
-        for role, programs in self.record.programs.items():
-            dumped = programs.dump() if (key := programs.code_key()) else []
-            parts |= {f"{role}/{n}.pickle": data for n, data in enumerate(dumped)}
-            built[role] = [key, len(dumped)]
-        defaults = asdict(Options())
-        options = {k: x for k, x in asdict(self.compiler.options).items() if x != defaults[k]}
-        index = {"options": options, "torch": str(torch.__version__), "programs": built}
-        parts["function.json"] = json.dumps(index).encode()
-        return parts | ({"eager.json": self.eager} if self.eager else {})
+        options, programs = self._compiler.options, {}
+        for role, graph in self._captured.graphs.items():
+            built = self._variants[role].built if (key := code_key(graph, options)) else []
+            programs[role] = key, [*filter(None, (self._compiler.dump(graph, x) for x in built))]
+        return v1.Contents(options.changed, str(torch.__version__), captured, self._eager, programs)
 
     @classmethod
     def deserialize_compile_artifacts(cls, data: bytes) -> SavedFunction:
-        contents = _contents(data)
-        compiler = Compiler(parse_options(options=contents.options))
-        programs = {role: Programs(compiler, x, x) for role, x in contents.graphs.items()}
-        saved = cls(compiler, Record(contents.calling, programs, contents.wrappers), contents.eager)
+        options, version, captured, eager, programs = _contents(data)
+        if captured.wrappers and version != str(torch.__version__):
+            raise RuntimeError(
+                f"dynabackend: this function was saved with torch {version}, and "
+                f"cannot be loaded with {torch.__version__}. Compile and save it again."
+            )
+        self = cls(compiler := Compiler(parse_options(options=options)), captured, eager)
         with compiling():
-            for role, each in programs.items():
-                key, dumped = contents.programs[role]
-                built = each.load(dumped if key == each.code_key() else [])
-                saved.runs[role] = each.variants.first(is_lazy=True, built=built)
-        return saved
+            for role, graph in captured.graphs.items():
+                key, dumped = programs[role]
+                is_valid = key == code_key(graph, compiler.options)
+                built = [compiler.load(graph, each) for each in dumped if is_valid]
+                self._runs[role] = self._variants[role].first(is_lazy=True, built=built)
+        return self
 
 
-def _contents(data: bytes) -> archive.Contents:
-    version, parts = archive.unpack(data)
-    if version > VERSION:
+def _contents(data: bytes) -> v1.Contents:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            members = {name: archive.read(name) for name in archive.namelist()}
+        # Members have checksums, but their list has none. Its length is in the last record.
+        if len(members) != int.from_bytes(data[-12:-10], "little"):
+            raise ValueError("members are missing")
+        if (version := int(members["version"])) <= VERSION:
+            return v1.read(members)
+    except Exception as error:  # each kind of damage has an exception of its own
         raise RuntimeError(
-            f"dynabackend: the function was saved in format {version}, and this release reads "
-            f"formats up to {VERSION}. Upgrade dynabackend, or save the function again."
-        )
-    with archive.reporting_damage():
-        contents = _READERS[version](parts)
-    if contents.wrappers and contents.torch_version != str(torch.__version__):
-        raise RuntimeError(
-            f"dynabackend: this function was saved with torch {contents.torch_version}, and "
-            f"cannot be loaded with {torch.__version__}. Compile and save it again."
-        )
-    return contents
-
-
-def _refusing(input_count: int, reason: str) -> fx.GraphModule:
-    """Return a stand-in for Dynamo's graph, which most calls have no use for."""
-
-    def refuse(*args: Any) -> NoReturn:
-        raise RuntimeError(
-            "dynabackend: a second derivative, a dual tensor or overlapping arguments need the "
-            f"saved function's own operations, and those cannot be loaded: {reason}"
-        )
-
-    graph = fx.Graph()
-    inputs = tuple(graph.placeholder(f"x{n}") for n in range(input_count))
-    graph.output(graph.call_function(refuse, inputs))
-    return fx.GraphModule(torch.nn.Module(), graph)
+            f"dynabackend: the saved function is truncated or damaged ({error!r}). Save it again."
+        ) from None
+    raise RuntimeError(
+        f"dynabackend: the function was saved in format {version}, and this release reads "
+        f"formats up to {VERSION}. Upgrade dynabackend, or save the function again."
+    )

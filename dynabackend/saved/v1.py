@@ -1,98 +1,93 @@
-"""Reads format 1. Its members and records are fixed for good; only the conversion may change.
+"""Writes and reads format 1. Its members, and the fields that are read here, are fixed for good.
 
     version             the number, as text
     function.json       the options, the version of torch, and what the programs were built for
-    trace.json          how to call the graphs: the records below
+    trace.json          how to call the graphs
     eager.json          Dynamo's graph, for second derivatives and overlapping arguments
     ROLE.json           each ATen graph (`caching/graph_format.py`)
     wrappers.pickle     AOTAutograd's wrappers, unless the call is direct
     ROLE/N.pickle       each program with its kernels
 
 A graph may call our `complex_*` ops, and its nodes may have the note `dynabackend_replicated`.
-Both keep their meaning, as do the names of options and modes.
+Both keep their meaning, as do the names of options and modes. The `overlap_test` is Python source
+over the arguments `a0, a1, ...`, `math` and `torch`.
 """
 
 from __future__ import annotations
 
 import json
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import torch
 
-from dynabackend.caching.programs import StoredGraph
-from dynabackend.caching.records import Parts
+from dynabackend.caching.graph_format import StoredGraph
 from dynabackend.calling.direct import DirectCall
 from dynabackend.calling.summary import JointSummary
-from dynabackend.calling.wrapping import Calling
-from dynabackend.saved.archive import Contents
+from dynabackend.calling.wrapping import Calling, Captured
 
 
-class _Calling(NamedTuple):
-    mutated: list[int]
-    overlaps: list[list[Any]]
-    is_static: bool
-    is_repeatable: bool
-    direct: list[Any] | None  # a `_Direct`
-    overlap_test: str | None  # Python source over the arguments `a0, a1, ...`, `math` and `torch`
-    joint: dict[str, Any] | None  # a `_Joint`
+class Contents(NamedTuple):
+    options: dict[str, Any]
+    torch_version: str
+    captured: Captured
+    eager: bytes | None  # Dynamo's graph as text
+    programs: dict[str, tuple[str | None, list[bytes]]]  # by role: their code key, and each pickled
 
 
-class _Direct(NamedTuple):
-    input_count: int
-    versioned: list[int]
-    varying_dims: list[list[int]]
+def write(contents: Contents) -> dict[str, bytes]:
+    options, version, captured, eager, programs = contents
+    assert captured.calling
+    graphs = {role: [x.frozen, x.has_symbols, x.hints] for role, x in captured.graphs.items()}
+    trace = {"calling": asdict(captured.calling) | {"is_repeatable": False}, "graphs": graphs}
+    built = {role: [key, len(dumped)] for role, (key, dumped) in programs.items()}
+    function = {"options": options, "torch": version, "programs": built}
+    members = {
+        "function.json": json.dumps(function).encode(),
+        "trace.json": json.dumps(trace, default=_plain).encode(),
+        "eager.json": eager,
+        "wrappers.pickle": captured.wrappers,
+    }
+    for role, graph in captured.graphs.items():
+        members[f"{role}.json"] = graph.text.encode()
+        members |= {f"{role}/{n}.pickle": data for n, data in enumerate(programs[role][1])}
+    return {name: data for name, data in members.items() if data}
 
 
-class _Joint(NamedTuple):
-    is_read: list[bool]
-    is_saved: list[bool]
-    device_types: list[str]
-    random_devices: list[str]
-    has_effects: bool
-    forward_bytes: int
-    tangent_types: list[tuple[str, str]]  # the names of a dtype and of a device
-    tangents_behind: list[int]
+def _plain(value: Any) -> Any:
+    return sorted(value) if isinstance(value, set) else str(value).removeprefix("torch.")
 
 
-def read(parts: Parts) -> Contents:
-    function, trace = json.loads(parts["function.json"]), json.loads(parts["trace.json"])
-    calling = _Calling(**trace["calling"])
-    return Contents(
-        options=function["options"],
-        torch_version=function["torch"],
-        calling=_converted(calling),
-        graphs={
-            role: StoredGraph(role, frozen, has_symbols, parts[f"{role}.json"].decode(), hints)
-            for role, (frozen, has_symbols, hints) in trace["graphs"].items()
-        },
-        wrappers=None if calling.direct else parts["wrappers.pickle"],
-        eager=parts.get("eager.json"),
-        programs={
-            role: (key, [parts[f"{role}/{n}.pickle"] for n in range(count)])
-            for role, (key, count) in function["programs"].items()
-        },
+def read(members: dict[str, bytes]) -> Contents:
+    function, trace = json.loads(members["function.json"]), json.loads(members["trace.json"])
+    written = trace["calling"]
+    calling = Calling(
+        mutated=written["mutated"],
+        overlaps=[*map(tuple, written["overlaps"])],
+        is_static=written["is_static"],
+        direct=written["direct"] and DirectCall(*written["direct"]),
+        overlap_test=written["overlap_test"],
+        joint=written["joint"] and _joint(written["joint"]),
     )
+    graphs = {
+        role: StoredGraph(role, frozen, has_symbols, members[f"{role}.json"].decode(), hints)
+        for role, (frozen, has_symbols, hints) in trace["graphs"].items()
+    }
+    captured = Captured(graphs, calling, None if calling.direct else members["wrappers.pickle"])
+    programs = {
+        role: (key, [members[f"{role}/{n}.pickle"] for n in range(count)])
+        for role, (key, count) in function["programs"].items()
+    }
+    eager = members.get("eager.json")
+    return Contents(function["options"], function["torch"], captured, eager, programs)
 
 
-def _converted(calling: _Calling) -> Calling:
-    direct = _Direct(*calling.direct) if calling.direct else None
-    joint = _Joint(**calling.joint) if calling.joint else None
-    return Calling(
-        mutated=calling.mutated,
-        overlaps=[*map(tuple, calling.overlaps)],
-        is_static=calling.is_static,
-        is_repeatable=calling.is_repeatable,
-        direct=direct and DirectCall(direct.input_count, direct.versioned, direct.varying_dims),
-        overlap_test=calling.overlap_test,
-        joint=joint
-        and JointSummary(
-            is_read=joint.is_read,
-            is_saved=joint.is_saved,
-            device_types=set(joint.device_types),
-            random_devices=[*map(torch.device, joint.random_devices)],
-            has_effects=joint.has_effects,
-            forward_bytes=joint.forward_bytes,
-            tangent_types=[(getattr(torch, x), torch.device(at)) for x, at in joint.tangent_types],
-            tangents_behind=joint.tangents_behind,
-        ),
-    )
+def _joint(written: dict[str, Any]) -> JointSummary:
+    converted: dict[str, Any] = {
+        "device_types": set(written["device_types"]),
+        "random_devices": [*map(torch.device, written["random_devices"])],
+        "tangent_types": [
+            (getattr(torch, x), torch.device(y)) for x, y in written["tangent_types"]
+        ],
+    }
+    return JointSummary(**written | converted)

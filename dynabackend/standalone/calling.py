@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from dynabackend.graph.graph import reachable
 from dynabackend.torch_api.core import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 from dynabackend.torch_api.ops import codegen_of, tree_flatten_spec
 
@@ -38,15 +39,21 @@ class Convention:
                 self._structures = _children(positional) + _children(named)
                 self._keywords = named.context
 
-    def flatten(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[list[Any], TreeSpec | None]:
-        """Return the leaves of a call's values, and their structure if there are containers."""
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """Return the structure of a call's values, if there are containers, and then its leaves."""
         if kwargs or len(args) != self._positional_count:
             args = self._bind(args, kwargs)
         if _LEAF_TYPES.issuperset(map(type, args)):
-            return list(args), None
-        return tree_flatten(args)
+            return [None, *args]
+        leaves, structure = tree_flatten(args)
+        return [structure, *leaves]
+
+    def unflatten(self, flat: Sequence[Any]) -> Sequence[Any]:
+        """Return the values from a list that starts with what `flatten` gave."""
+        structure, *leaves = flat
+        if structure is None:
+            return leaves[: len(self._signature.parameters)]
+        return tree_unflatten(leaves[: structure.num_leaves], structure)
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         try:
@@ -57,8 +64,8 @@ class Convention:
         bound.apply_defaults()
         return tuple(bound.arguments.values())
 
-    def leaf_names(self, values: Sequence[Any]) -> list[str]:
-        pairs = zip(self._signature.parameters, values, strict=True)
+    def leaf_names(self, flat: Sequence[Any]) -> list[str]:
+        pairs = zip(self._signature.parameters, self.unflatten(flat), strict=True)
         return [name for name, value in pairs for _ in tree_leaves(value)]
 
     def call(self, module: torch.nn.Module, values: Sequence[Any]) -> Any:
@@ -118,11 +125,7 @@ class _Interpreter(fx.Interpreter):
             raise self._refusal(node, error) from error
 
     def _refusal(self, node: fx.Node, error: Exception) -> Exception:
-        upstream = dict.fromkeys(pending := list(node.all_input_nodes))
-        for source in pending:  # nearest first
-            fresh = [earlier for earlier in source.all_input_nodes if earlier not in upstream]
-            upstream |= dict.fromkeys(fresh)
-            pending += fresh
+        upstream = reachable(node.all_input_nodes, lambda source: source.all_input_nodes)
         arguments = [source for source in upstream if source in self._inputs]
         lines = [f"the graph cannot take this call. At its node {node.name!r}: {error}"]
         for argument in arguments[:_MOST_NAMED_ARGUMENTS]:

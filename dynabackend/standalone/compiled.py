@@ -5,22 +5,21 @@ from __future__ import annotations
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from dynabackend.caching.programs import Compiler
-from dynabackend.errors import CompileError, FallbackWarning, LeftToEager
+from dynabackend.calling.examples import Examples, Place, Variant, is_supported, sizes_of, varied
+from dynabackend.errors import CompileError, FallbackWarning, LeftToEager, TracingFailed
 from dynabackend.options import parse_options
 from dynabackend.pipeline import Observer
 from dynabackend.standalone.calling import Convention
-from dynabackend.standalone.examples import Examples, is_supported, kind_of
-from dynabackend.standalone.guards import Guard, write_guard
 from dynabackend.standalone.state import State, outline, shallow_copy, torch_settings
-from dynabackend.standalone.tracing import trace
+from dynabackend.standalone.tracing import compile_function
 from dynabackend.standalone.watching import Unwatchable
 from dynabackend.torch_api import core
 from dynabackend.torch_api.ops import compile_lock
@@ -30,6 +29,7 @@ log = logging.getLogger(__name__)
 MOST_VARIANTS = 64
 # A module that only fills a cache on its first call can be compiled at a later attempt.
 _MOST_REFUSALS = 3
+_OVERLAP = "a tensor that it mutates may overlap another"
 
 
 def compile_graph(
@@ -42,30 +42,9 @@ def compile_graph(
     return CompiledGraph(gm, options)
 
 
-@dataclass(frozen=True)
-class _Packing:
-    """Recovers a call's arguments from its list of leaves.
-
-    It holds the arguments' leaves, their structure, torch's settings and the module's tensors.
-    """
-
-    count: int  # of the arguments' leaves
-    structure: core.TreeSpec | None
-
-    def values(self, leaves: Sequence[Any]) -> Sequence[Any]:
-        own = leaves[: self.count]
-        return own if self.structure is None else core.tree_unflatten(own, self.structure)
-
-
-@dataclass(frozen=True)
-class _Variant:
-    accepts: Guard
-    run: Callable[..., Any]  # takes the leaves
-    kinds: list[Any]
-    shapes: list[Any]
-
-
 class CompiledGraph:
+    """The leaves of a call are its flat arguments, torch's settings and the modules' tensors."""
+
     def __init__(
         self,
         gm: fx.GraphModule | torch.export.ExportedProgram,
@@ -79,8 +58,7 @@ class CompiledGraph:
                 f"{type(gm).__name__}. For other callables use torch.compile."
             )
         self._module = module
-        self._options = parse_options(options=options)
-        self._compiler = Compiler(self._options, observer).compile_aten_graph
+        self._compiler = Compiler(parse_options(options=options), observer)
         self._warned: set[str] = set()
         self._start()
 
@@ -93,7 +71,7 @@ class CompiledGraph:
             for node in module.graph.nodes
             for word in ("as_strided", "storage_offset")
         )
-        self._cache: list[tuple[State, list[_Variant]]] = []  # the latest in use comes first
+        self._cache: list[tuple[State, list[Variant]]] = []  # the latest in use comes first
         self._refusals: list[tuple[list[Any], str]] = []  # the outline of the modules, and why
         self._forward = module.forward
 
@@ -105,28 +83,20 @@ class CompiledGraph:
         was_enabled = torch.is_grad_enabled()
         core.set_grad_enabled(False)  # a fraction of the cost of `torch.no_grad`
         try:
-            return self._run(args, kwargs)
+            if self._module.forward != self._forward:
+                self._start()
+            own = [*self._convention.flatten(args, kwargs), torch_settings()]
+            if core.are_transforms_active():
+                return self._run_uncompiled("it is called under a torch.func transform", *own)
+            if found := self._find(own):
+                return found[0].run(*found[1])
+            with compile_lock:
+                run = self._prepare(own)
+            return run()
         finally:
             core.set_grad_enabled(was_enabled)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._module.forward != self._forward:
-            self._start()
-        given, structure = self._convention.flatten(args, kwargs)
-        if core.are_transforms_active():
-            packing = _Packing(len(given), structure)
-            return self._run_uncompiled(
-                packing, "it is called under a torch.func transform", *given
-            )
-        own = [*given, structure, torch_settings()]
-        if found := self._find(own):
-            return found[0].run(*found[1])
-        packing = _Packing(len(given), structure)
-        with compile_lock:
-            run = self._prepare(packing, own)
-        return run()
-
-    def _find(self, own: list[Any]) -> tuple[_Variant, list[Any]] | None:
+    def _find(self, own: list[Any]) -> tuple[Variant, list[Any]] | None:
         """Return the variant that can take a call, and `own` followed by the module's tensors."""
         cache = self._cache
         for entry in cache:
@@ -139,7 +109,7 @@ class CompiledGraph:
                         return variant, leaves
         return None
 
-    def _prepare(self, packing: _Packing, own: list[Any]) -> Callable[[], Any]:
+    def _prepare(self, own: list[Any]) -> Callable[[], Any]:
         """Compile a variant if possible, and return the call to make once the lock is released."""
         if found := self._find(own):  # another thread has just compiled it
             return functools.partial(found[0].run, *found[1])
@@ -157,12 +127,12 @@ class CompiledGraph:
             reason = self._refusals[-1][1]
         else:
             try:
-                return self._add_variant(packing, own)
+                return self._add_variant(own)
             except Unwatchable as refusal:
                 self._refusals.append((code, reason := str(refusal)))
-        return functools.partial(self._run_uncompiled, packing, reason, *own)
+        return functools.partial(self._run_uncompiled, reason, *own)
 
-    def _add_variant(self, packing: _Packing, own: list[Any]) -> Callable[[], Any]:
+    def _add_variant(self, own: list[Any]) -> Callable[[], Any]:
         entry = next((entry for entry in self._cache if entry[0].fits()), None)
         state, variants = entry or (State(self._module), [])
         leaves = own + (state.read([]) or [])
@@ -170,67 +140,61 @@ class CompiledGraph:
         if entry is None:
             self._cache = [(state, variants), *self._cache]
         if not all(supported):
-            names = [*self._convention.leaf_names(packing.values(leaves)), "", "", *state.names]
+            names = ["", *self._convention.leaf_names(leaves), "", *state.names]
             reason = f"{names[supported.index(False)]!r} is not a plain tensor or a constant"
-            return functools.partial(self._run_uncompiled, packing, reason, *leaves)
+            return functools.partial(self._run_uncompiled, reason, *leaves)
         try:
-            variants.append(variant := self._compile(packing, state, leaves, variants))
+            variants.append(variant := self._compile(state, leaves, variants))
         except (CompileError, Unwatchable):
             raise
         except Exception as error:
-            return functools.partial(self._run_untraceable, packing, leaves, variants, error)
+            return functools.partial(self._run_untraceable, leaves, variants, error)
         return functools.partial(variant.run, *leaves)
 
-    def _compile(
-        self, packing: _Packing, state: State, leaves: list[Any], variants: list[_Variant]
-    ) -> _Variant:
-        kinds, shapes = [*map(kind_of, leaves)], [*map(_shape, leaves)]
-        alike = [variant for variant in variants if variant.kinds == kinds]
-        varied = {n for n, shape in enumerate(shapes) if any(v.shapes[n] != shape for v in alike)}
-        function = functools.partial(self._interpret, packing, state)
-        uncompiled = functools.partial(self._run_uncompiled, packing)
+    def _compile(self, state: State, leaves: list[Any], variants: list[Variant]) -> Variant:
+        function = functools.partial(state.call, self._convention)
+        eager = functools.partial(self._run_uncompiled, _OVERLAP)
 
-        def attempt(symbolic: set[int]) -> _Variant:
+        def attempt(symbolic: set[Place]) -> Variant:
             with torch.inference_mode(False), torch.no_grad():
-                examples = Examples(leaves, symbolic, self._sees_offsets)
+                examples = self._examples(leaves, symbolic)
                 try:
-                    run = trace(function, examples, self._compiler, uncompiled)
-                except LeftToEager as reason:
-                    run = functools.partial(uncompiled, str(reason))
-            return _Variant(write_guard(leaves, examples), run, kinds, shapes)
-
-        if varied:
-            resized = {n for n in varied if isinstance(leaves[n], torch.Tensor)}
-            try:
-                return attempt({*range(packing.count), *resized})
-            except Exception as error:  # some ops can be traced only with known sizes
-                if isinstance(error, CompileError | Unwatchable):
+                    run = compile_function(function, examples, self._compiler, eager)
+                except TracingFailed:
                     raise
+                except LeftToEager as reason:
+                    run = functools.partial(self._run_uncompiled, str(reason))
+            return examples.variant(run)
+
+        if changed := {n for n, _ in varied(leaves, variants)}:
+            changed.update(range(len(leaves) - len(state.names)))  # and all of the arguments
+            try:
+                return attempt({place for place in sizes_of(leaves) if place[0] in changed})
+            except (CompileError, Unwatchable):
+                raise
+            except Exception as error:  # some ops can be traced only with known sizes
                 log.info("tracing with symbolic sizes failed: %s", error)
         return attempt(set())
 
-    def _interpret(self, packing: _Packing, state: State, leaves: list[Any]) -> Any:
-        return state.call(self._convention, packing.values(leaves), leaves[packing.count + 2 :])
+    def _examples(self, leaves: list[Any], symbolic: set[Place]) -> Examples:
+        mode = core.FakeTensorMode(shape_env=ShapeEnv(duck_shape=False))
+        return Examples(leaves, symbolic, mode, self._sees_offsets)
 
-    def _run_untraceable(
-        self, packing: _Packing, leaves: list[Any], variants: list[_Variant], error: Exception
-    ) -> Any:
+    def _run_untraceable(self, leaves: list[Any], variants: list[Variant], error: Exception) -> Any:
         """Run a call that failed to trace, to learn whether it or the tracer is at fault."""
-        guard = write_guard(leaves, Examples(leaves, (), offsets=False))
-        result = self._convention.interpret(shallow_copy(self._module), packing.values(leaves))
+        examples, values = self._examples(leaves, set()), self._convention.unflatten(leaves)
+        result = self._convention.interpret(shallow_copy(self._module), values)
         cause = error.__cause__ or error
         reason = f"tracing it failed with {type(cause).__name__}: {cause}"
-        if self._options.strict:
+        if self._compiler.options.strict:
             raise CompileError(f"compile_graph: {reason}") from error
         self._warn(reason)
-        run = functools.partial(self._run_uncompiled, packing, reason)
-        variants.append(_Variant(guard, run, [], []))
+        variants.append(examples.variant(functools.partial(self._run_uncompiled, reason)))
         return result
 
-    def _run_uncompiled(self, packing: _Packing, reason: str | None, *leaves: Any) -> Any:
-        result = self._convention.call(self._module, packing.values(leaves))
-        if reason:
-            self._warn(reason)
+    def _run_uncompiled(self, reason: str, *leaves: Any) -> Any:
+        result = self._convention.call(self._module, self._convention.unflatten(leaves))
+        self._warn(reason)  # a call that fails gets no warning
         return result
 
     def _warn(self, reason: str) -> None:
@@ -238,9 +202,3 @@ class CompiledGraph:
             self._warned.add(reason)
             message = f"dynabackend: a graph runs uncompiled, because {reason}"
             warnings.warn(message, FallbackWarning, stacklevel=2)
-
-
-def _shape(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.shape
-    return leaf if type(leaf) is int else None

@@ -43,12 +43,13 @@ class State:
             return False
         return all(isinstance(tensor, torch.Tensor) for tensor in tensors)
 
-    def call(self, convention: Convention, values: Sequence[Any], stand_ins: Sequence[Any]) -> Any:
-        """Run the graph with `stand_ins` for its tensors, and leave the modules as they were."""
+    def call(self, convention: Convention, leaves: Sequence[Any]) -> Any:
+        """Run the graph with the last leaves for its tensors. The modules stay as they were."""
         tensors = self.read([])
         if tensors is None:
             raise Unwatchable("its modules changed while it was traced")
-        swap = _Swap(tensors, stand_ins)
+        values = convention.unflatten(leaves)
+        swap = _Swap(tensors, leaves[len(leaves) - len(tensors) :])
         if self._is_plain:
             return convention.interpret(self._replica(swap.stand_in), values)
         # The user's code may know a module by its identity or hold it, so a copy will not do.

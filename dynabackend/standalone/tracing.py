@@ -1,96 +1,55 @@
-"""Traces a function of a call's leaves into a functional ATen graph, and compiles that."""
+"""Compiles a function of a call's leaves, by the way that Dynamo's graphs take."""
 
 from __future__ import annotations
 
-import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import fx
 
-from dynabackend.calling.direct import DirectCall, call_directly, needs_no_wrapper
-from dynabackend.calling.failures import repairing
-from dynabackend.calling.overlap import guard_overlaps, traced_overlaps
-from dynabackend.capture.overrides import tracing_kernels
-from dynabackend.ops.registry import DECOMPOSITIONS
-from dynabackend.runtime.executable import Run
-from dynabackend.standalone.examples import Examples, is_constant
+from dynabackend.calling.examples import Examples, is_constant
+from dynabackend.driver import Driver
+from dynabackend.graph.traced import module_of
 from dynabackend.standalone.screening import screened
-from dynabackend.torch_api import aot
-from dynabackend.torch_api.core import FakeTensor, tree_flatten, tree_unflatten
-from dynabackend.torch_api.floats import keeping_python_arithmetic
-from dynabackend.torch_api.ops import python_kernels
+from dynabackend.torch_api.core import FakeTensor, tree_flatten, tree_leaves, tree_unflatten
+from dynabackend.torch_api.wrappers import TracingContext, tracing
 
 _COMPUTED = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
 
 
-class _Flat(torch.nn.Module):
-    """Wraps a function as a module that takes and returns only tensors and symbolic numbers."""
-
-    def __init__(self, function: Callable[[list[Any]], Any], examples: Examples) -> None:
-        super().__init__()
-        self.function = function
-        self.examples = examples
-        self.run = self.unscreened
-
-    def forward(self, *inputs: Any) -> list[Any]:
-        return self.run(*inputs)
-
-    def unscreened(self, *inputs: Any) -> list[Any]:
-        leaves = list(self.examples.values)
-        for position, value in zip(self.examples.passed, inputs, strict=True):
-            leaves[position] = value
-        with fx.traceback.preserve_node_meta():
-            self.results, self.structure = tree_flatten(self.function(leaves))
-        for result in self.results:
-            if not (isinstance(result, _COMPUTED) or is_constant(result)):
-                raise NotImplementedError(f"it returns a {type(result).__name__} that may change")
-        return [result for result in self.results if isinstance(result, _COMPUTED)]
-
-    __call__ = forward  # global hooks are meant for the user's modules
-
-
-def trace(
+def compile_function(
     function: Callable[[list[Any]], Any],
     examples: Examples,
-    compiler: Callable[[fx.GraphModule, Sequence[Any]], Run],
+    driver: Driver,
     uncompiled: Callable[..., Any],
 ) -> Callable[..., Any]:
-    """Trace and compile `function`, and return a function that takes all the leaves of a call.
+    """Return a function that takes all the leaves of a call. This may raise `LeftToEager`.
 
-    `uncompiled` takes a reason or None, and the leaves. This may raise `LeftToEager`.
+    `uncompiled` takes the leaves of the calls that fail, or whose arguments overlap.
     """
-    flat, passed = _Flat(function, examples), examples.passed
-    inputs = [examples.values[position] for position in passed]
-    seen: list[Any] = []
+    inputs, passed = examples.inputs, examples.passed
+    constants: dict[int, Any] = {}  # among the results
+    structure: Any = None
 
-    def compile_inference(module: fx.GraphModule, aten_inputs: Sequence[Any]) -> Any:
-        seen[:] = aot.traced_metadata(), compiler(module, aten_inputs)
-        return seen[1]
+    def traced(*inputs: Any) -> list[Any]:
+        nonlocal constants, structure
+        with fx.traceback.preserve_node_meta():
+            results, structure = tree_flatten(function(examples.leaves_with(inputs)))
+        constants = {n: x for n, x in enumerate(results) if not isinstance(x, _COMPUTED)}
+        if others := [x for x in constants.values() if not is_constant(x)]:
+            raise NotImplementedError(f"it returns a {type(others[0]).__name__} that may change")
+        return [x for n, x in enumerate(results) if n not in constants]
 
-    with (
-        aot.tracing(aot.TracingContext(examples.mode)),
-        _without_error_logs(),
-        aot.keeping_random_draws(),
-        keeping_python_arithmetic(),
-        python_kernels(tracing_kernels(inputs)),
-    ):
-        flat.run = screened(flat.unscreened, inputs, examples.mode)
-        compiled = aot.aot_module_simplified(
-            flat,  # type: ignore[arg-type]
-            inputs,
-            fw_compiler=compile_inference,  # type: ignore[arg-type]
-            decompositions=DECOMPOSITIONS,
-            keep_inference_input_mutations=True,
-        )
-        metadata, program = seen
-        if needs_no_wrapper(metadata, inputs):
-            compiled = call_directly(program, DirectCall.of(metadata))
-    structure = flat.structure
-    constants = {n: x for n, x in enumerate(flat.results) if not isinstance(x, _COMPUTED)}
+    def eager(*inputs: Any) -> list[Any]:
+        results = tree_leaves(uncompiled(*examples.leaves_with(inputs)))
+        return [x for n, x in enumerate(results) if n not in constants]
+
+    with tracing(TracingContext(examples.mode)), _without_error_logs():
+        module = module_of(screened(traced, inputs, examples.mode), len(inputs))
+        compiled = driver.compile(module, inputs, eager=module_of(eager, len(inputs)))
     is_one_value = structure.is_leaf() and not constants
 
     def run(*leaves: Any) -> Any:
@@ -102,13 +61,7 @@ def trace(
             results.insert(position, constant)
         return tree_unflatten(results, structure)
 
-    updates = zip(passed, metadata.input_info, strict=True)
-    mutated = {n for n, info in updates if info.mutates_data or info.mutates_metadata}
-    is_static = not examples.shape_env.var_to_range
-    allowed = traced_overlaps(examples.values, mutated)
-    call = repairing(run, functools.partial(uncompiled, None)) if mutated else run
-    if_overlapping = functools.partial(uncompiled, "a tensor that it mutates may overlap another")
-    return guard_overlaps(call, if_overlapping, examples.values, mutated, is_static, allowed)
+    return run
 
 
 @contextmanager

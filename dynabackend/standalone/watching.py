@@ -20,8 +20,8 @@ import numpy as np
 import torch
 from torch import fx, nn
 
+from dynabackend.calling.examples import is_constant
 from dynabackend.runtime.source import Source
-from dynabackend.standalone.examples import is_constant
 from dynabackend.torch_api import core
 
 # Past this many values outside modules' own attributes, a check would cost more than it saves.

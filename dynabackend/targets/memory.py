@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from dynabackend.graph.traced import span_of
 from dynabackend.graph.values import Tensor
 from dynabackend.torch_api.core import empty_on_cpu, is_zero_tensor
 from dynabackend_codegen.ir.sizes import Size, normal
@@ -52,8 +53,21 @@ def view(
 
 def span(tensor: torch.Tensor) -> torch.Tensor:
     """Return a 1-D view of the memory from a tensor's first element to its last."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,))
+    length = span_of(tensor.shape, tensor.stride()) if tensor.numel() else 0
+    return tensor.as_strided((length,), (1,))
+
+
+def private_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a copy of a tensor with the same strides, even if they leave gaps or overlap."""
+    return span(tensor).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """Return a copy of a tensor with the given strides, which may leave gaps or be 0."""
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    copy[distinct] = tensor[distinct]
+    return copy
 
 
 def conform(
@@ -84,10 +98,7 @@ def conform(
     )
     if tensor.numel() == 0 or (is_laid_out and not (tensor.is_neg() or is_zero_tensor(tensor))):
         return tensor
-    copy = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device)
-    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
-    copy[distinct] = tensor[distinct]
-    return copy
+    return with_strides(tensor, strides)
 
 
 def _has_no_memory(tensor: torch.Tensor) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from dynabackend.torch_api import reader, require, required
 
@@ -55,6 +56,11 @@ HOOK_TABLES = PRE_HOOKS, _ = require(torch.nn.Module(), "_forward_pre_hooks", "_
 COMPILED_CALL, LOADER = require(torch.nn.Module, "_compiled_call_impl", "_load_from_state_dict")
 RNN_CACHE_PREFIX, EXPORT_RECORDS = "_flat_weight", ("_in_spec", "_out_spec", "range_constraints")
 GLOBAL_HOOK_TABLES = require(torch.nn.modules.module, *(f"_global{name}" for name in HOOK_TABLES))
+
+
+def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
+    """Return a key that is equal for the tensors of one storage, and keeps no memory alive."""
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 def backward_reaches(node: Any) -> bool:

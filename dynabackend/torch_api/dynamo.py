@@ -58,14 +58,14 @@ def takes_size_guards() -> bool:
 
 
 def new_symbol(env: Any, hint: int | None, is_size: bool) -> Any:
-    """Return a fresh symbol for a size or any integer. Without a `hint`, it depends on data."""
+    """Return a symbol for a size or any integer. Without a `hint`, it depends on data."""
     if hint is None:
         unbacked = env.create_unbacked_symint()
         if is_size:
             assume(unbacked >= 0)
         return expr_of(unbacked)
     create = env.create_symbol if is_size else env.create_unspecified_symbol
-    return create(hint, ConstantSource(f"n{len(env.var_to_range)}"), DimDynamic.DYNAMIC)
+    return create(hint, ConstantSource(f"n{len(env.var_to_range)}"), DimDynamic.DUCK)
 
 
 @required()

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import operator
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import sympy
@@ -14,7 +12,7 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, handle_sym_dispatch
 
 from dynabackend.torch_api import replacing, required
-from dynabackend.torch_api.shape_effects import restart_with_constants, specialised_floats
+from dynabackend.torch_api.shape_effects import keep_only_floats
 from dynabackend.torch_api.symbols import expr_of
 
 with required():
@@ -33,14 +31,17 @@ def floor_divide(a: Any, b: Any) -> Any:
     return handle_sym_dispatch(operator.floordiv, (a, b), {}) if get_proxy_mode() else a // b
 
 
-@contextmanager
-def keeping_python_arithmetic() -> Iterator[None]:
+def keeping_python_arithmetic() -> AbstractContextManager[None]:
     """Leave arithmetic on Python numbers to Python. The caller holds the compile lock.
 
     Tensor ops never raise, round `//` otherwise, and get the formula as sympy has rearranged it.
     """
-    with replacing(graph_compile, tensorify_python_scalars=_tensorify_if_exact):
-        yield
+    return replacing(graph_compile, tensorify_python_scalars=_tensorify_if_exact)
+
+
+def leaving_floats_alone() -> AbstractContextManager[None]:
+    """Skip the pass that makes Dynamo start again for each float that a graph does not use."""
+    return replacing(graph_compile, tensorify_python_scalars=lambda *_: None)
 
 
 @required()
@@ -59,10 +60,7 @@ def _tensorify_if_exact(module: fx.GraphModule, env: Any, fake_mode: Any) -> Non
     for node, user in uses:
         if _is(user, torch.SymInt):
             varying -= expr_of(node.meta["val"]).free_symbols
-    inputs = {s for s, value in env.backed_var_to_val.items() if isinstance(value, sympy.Float)}
-    constants = set(map(str, inputs - varying)) - specialised_floats()
-    if constants and "TENSORIFY_PYTHON_SCALARS" not in os.environ:
-        restart_with_constants(constants)
+    keep_only_floats(varying, env)
 
 
 def _is(node: fx.Node, kind: type) -> bool:

@@ -12,6 +12,9 @@ from dynabackend.torch_api.core import without_dispatch_modes
 with required():
     check_errors = torch.ops.aten._linalg_check_errors.default
 
+# Tracing gives these a gradient that suits singular matrices too, and has NaN for its derivative.
+TRACED_ONLY_ONCE = {torch.ops.aten._linalg_det.default}
+
 STEP_SHIFT = 32
 
 

@@ -53,7 +53,7 @@ def traced_update_count(tensor: torch.Tensor) -> int:
     return _update_count(tensor.elem) if isinstance(tensor, FunctionalTensor) else 0
 
 
-def _overloads(op: Any) -> list[Any]:
+def overloads_of(op: Any) -> list[Any]:
     if isinstance(op, OpOverloadPacket):
         return [getattr(op, name) for name in op.overloads()]
     return [op] if isinstance(op, OperatorBase) else []
@@ -61,12 +61,12 @@ def _overloads(op: Any) -> list[Any]:
 
 def is_custom_update(op: Any) -> bool:
     """Return whether a call in Dynamo's graph is to a mutating op that is not ATen's."""
-    return any(is_mutating(each) and each.namespace != "aten" for each in _overloads(op))
+    return any(is_mutating(each) and each.namespace != "aten" for each in overloads_of(op))
 
 
 def has_effects(op: Any) -> bool:
     """Return whether a call in Dynamo's graph is to an op with side effects, such as printing."""
-    return any(map(effects.has_effects, _overloads(op)))
+    return any(map(effects.has_effects, overloads_of(op)))
 
 
 @required()

@@ -123,13 +123,9 @@ def torchs_ops() -> tuple[list[Any], list[dict[str, Any]]]:
 
 def namespace_of(op: Any) -> str | None:
     """Return the namespace of an op, and None for anything else."""
-    if is_op(op):
+    if issubclass(type(op), OperatorBase):
         return op.namespace
     return str(op).partition(".")[0] if issubclass(type(op), OpOverloadPacket) else None
-
-
-def is_op(value: Any) -> bool:
-    return issubclass(type(value), OperatorBase)
 
 
 def is_torchs(op: Any) -> bool:

@@ -19,12 +19,8 @@ with required():
     from torch._dynamo.symbolic_convert import TensorifyState
 
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
-
-
-@dataclass(frozen=True)
-class Effects:
-    guards: list[Any]
-    facts: list[str]  # what is known of the symbols once the guards are added
+# The guards that tracing has added, and what is then known of the symbols.
+Effects = tuple[list[Any], list[str]]
 
 
 class KnownSizes:
@@ -62,16 +58,22 @@ class KnownSizes:
             guard.free_symbols <= self._values.keys() for guard in guards
         ):
             return None
-        return Effects([*dict.fromkeys(guards)], self._facts(self._values))
+        return [*dict.fromkeys(guards)], self._facts(self._values)
 
     @required()
-    def repeat(self, effects: Effects) -> bool:
-        """Add the guards if they hold for this call, and return whether that had the effects."""
-        if not all(guard.xreplace(self._values) is sympy.true for guard in effects.guards):
+    def repeat(self, effects: Effects | set[str]) -> bool:
+        """Add the guards if they hold for this call, and return whether that had the effects.
+
+        A set holds the floats for which tracing has made Dynamo start again.
+        """
+        if isinstance(effects, set):
+            _restart_with_constants(effects)
+        guards, facts = effects
+        if not all(guard.xreplace(self._values) is sympy.true for guard in guards):
             return False
-        for guard in effects.guards:
+        for guard in guards:
             self._env.evaluate_expr(guard)
-        return self._facts(self._values) == effects.facts
+        return self._facts(self._values) == facts
 
     def _facts(self, symbols: Any) -> list[str]:
         env = self._env
@@ -94,21 +96,24 @@ def restart_early(module: torch.fx.GraphModule) -> None:
     It does for each Python float that the graph does not use in arithmetic. Those that are unused,
     or that an op has already taken as a constant, are known beforehand.
     """
-    env: Any = getattr(from_tracing("fake_mode"), "shape_env", None)
-    values = env.backed_var_to_val if env else {}
-    floats = {s for s, value in values.items() if isinstance(value, sympy.Float)}
-    for node in module.graph.nodes if floats else ():
-        if isinstance(node.meta.get("example_value"), torch.SymFloat):
-            value = node.meta["example_value"]
+    varying: set[sympy.Symbol] = set()
+    for node in module.graph.nodes:
+        if isinstance(value := node.meta.get("example_value"), torch.SymFloat):
             is_arithmetic = any(user.target in _ARITHMETIC for user in node.users)
-            floats -= expr_of(value, simplified=not is_arithmetic).free_symbols
-    names = set(map(str, floats)) - specialised_floats()
+            varying |= expr_of(value, simplified=not is_arithmetic).free_symbols  # type: ignore[arg-type]
+    if env := getattr(from_tracing("fake_mode"), "shape_env", None):
+        keep_only_floats(varying, env)
+
+
+def keep_only_floats(varying: set[sympy.Symbol], env: Any) -> None:
+    """Have Dynamo trace the frame again if it must take any other Python floats as constants."""
+    floats = {s for s, value in env.backed_var_to_val.items() if isinstance(value, sympy.Float)}
+    names = set(map(str, floats - varying)) - specialised_floats()
     if names and "TENSORIFY_PYTHON_SCALARS" not in os.environ:  # which can turn all this off
-        restart_with_constants(names)
+        _restart_with_constants(names)
 
 
-def restart_with_constants(names: set[str]) -> NoReturn:
-    """Have Dynamo trace the frame again, with the named Python floats as constants."""
+def _restart_with_constants(names: set[str]) -> NoReturn:
     for name in names:
         TensorifyState.specialize(name)
     raise FloatRestart

@@ -5,7 +5,7 @@ import inspect
 import io
 import pickle
 import pkgutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from dynabackend.torch_api import replacing, require, required
+from dynabackend.torch_api.ops import compile_lock
 
 with required():
     from torch._functorch import config
@@ -33,6 +34,8 @@ require(config, "force_autograd_cache")
 _mark(_probe := SimpleNamespace(), {0})
 (VARYING_DIMS,) = vars(_probe)
 BOXED_FLAG = "_boxed_call"  # set on a function that takes its arguments as one list
+# The outermost of the wrappers, and the `autograd.Function` of a training graph.
+Wrapped = tuple[Callable[..., Any], Any]
 
 
 @required()
@@ -64,7 +67,7 @@ def compiled_function(earlier: Collection[type]) -> Any:
 
 @contextmanager
 def recording_wrappers() -> Iterator[list[bytes | Exception]]:
-    """Yield a list that gets, for each graph traced, its `Wrappers` pickled or why they cannot be.
+    """Yield a list that gets, for each graph traced, its wrappers pickled or why they cannot be.
 
     They are taken where AOTAutograd would fill its own cache. That cache is of no use here: its key
     takes longer to compute than a small model takes to trace. The caller holds the compile lock.
@@ -126,45 +129,39 @@ def _pickled(given: dict[str, Any]) -> bytes:
     return file.getvalue()
 
 
-class Wrappers:
-    """What AOTAutograd puts around compiled graphs: for mutations, views, subclasses and autograd.
+@required()
+def rewrapped(pickled: bytes, runs: Mapping[str, Any], backward_module: Any) -> Wrapped:
+    """Wrap boxed functions as tracing did: for mutations, views, subclasses and autograd.
 
-    Its pickle suits only the version of torch that made it.
+    The pickle suits only the version of torch that made it. `backward_module` gives that graph.
     """
-
-    def __init__(self, pickled: bytes) -> None:
-        self._fields = SimpleNamespace(**pickle.loads(pickled))
-
-    @required()
-    def around(
-        self, forward: Any, backward: Any = None, backward_module: Any = None
-    ) -> Callable[..., Any]:
-        """Wrap boxed functions as tracing would have. `backward_module` gives that one's graph."""
-        known, trains = self._fields, backward is not None
-        torchs: Any = runtime_wrappers
-        subclasses = {"maybe_subclass_meta": known.subclasses}
-        inner = [
-            torchs.EffectTokensWrapper(),
-            torchs.AOTDispatchSubclassWrapper(
-                fw_only=None,
-                trace_joint=False,
-                num_fw_outs_saved_for_bw=known.saved_count,
-                **subclasses,
-            ),
-            torchs.FunctionalizedRngRuntimeWrapper(return_new_outs=not trains),
-        ]
-        common = {"disable_amp": torch._C._is_any_autocast_enabled()}
-        common["indices_of_inps_to_detach"] = known.detached
-        if not trains:
-            inner.append(torchs.RuntimeWrapper(trace_joint=False, **common))
-        for wrapper in inner:
-            setattr(forward, BOXED_FLAG, True)
-            forward = wrapper.post_compile(forward, known.settings, runtime_metadata=known.metadata)
-        if trains:
-            setattr(forward, BOXED_FLAG, True)
+    known, trains = SimpleNamespace(**pickle.loads(pickled)), "backward" in runs
+    torchs: Any = runtime_wrappers
+    subclasses = {"maybe_subclass_meta": known.subclasses}
+    inner = [
+        torchs.EffectTokensWrapper(),
+        torchs.AOTDispatchSubclassWrapper(
+            fw_only=None,
+            trace_joint=False,
+            num_fw_outs_saved_for_bw=known.saved_count,
+            **subclasses,
+        ),
+        torchs.FunctionalizedRngRuntimeWrapper(return_new_outs=not trains),
+    ]
+    common = {"disable_amp": torch._C._is_any_autocast_enabled()}
+    common["indices_of_inps_to_detach"] = known.detached
+    if not trains:
+        inner.append(torchs.RuntimeWrapper(trace_joint=False, **common))
+    forward, function = runs["forward" if trains else "inference"], None
+    for wrapper in inner:
+        forward = wrapper.post_compile(forward, known.settings, runtime_metadata=known.metadata)
+        setattr(forward, BOXED_FLAG, True)
+    if trains:
+        with compile_lock:
+            earlier = set(torch.autograd.Function.__subclasses__())
             forward = _autograd_function(
                 compiled_fw_func=forward,
-                compiled_bw_func=backward,
+                compiled_bw_func=runs["backward"],
                 num_symints_saved_for_bw=known.saved_sizes,
                 backward_state_indices=[],
                 lazy_backward_info=torchs.CachedAutogradLazyBackwardCompileInfo(backward_module),
@@ -174,10 +171,11 @@ class Wrappers:
                 **subclasses,
                 **common,
             )
-        boxed, _ = torchs.post_compile(
-            known.outermost, forward, known.settings, runtime_metadata=known.metadata
-        )
-        return lambda *args: boxed(list(args))
+            function = compiled_function(earlier)
+    boxed, _ = torchs.post_compile(
+        known.outermost, forward, known.settings, runtime_metadata=known.metadata
+    )
+    return lambda *args: boxed(list(args)), function
 
 
 def _autograd_function(**given: Any) -> Any:

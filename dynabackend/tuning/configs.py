@@ -11,29 +11,18 @@ from typing import Any
 import torch
 
 from dynabackend.planning.plan import Launch
-from dynabackend.runtime.replay import private_copy
 from dynabackend.runtime.verify import gaps_beyond_rounding
-from dynabackend.targets import memory
+from dynabackend.targets.memory import private_copy, span
 from dynabackend.targets.target import CompiledKernel, Target
 from dynabackend.torch_api.core import without_dispatch_modes
 from dynabackend.tuning.clocks import Clock, Work, wins
-from dynabackend.tuning.trials import DEFAULT, Trial
+from dynabackend.tuning.trials import DEFAULT, Rejected, Trial
 from dynabackend_codegen.choices import Config
 
 SHORTEST_TUNED = 10e-6  # the time of a shorter kernel is mostly that of its launch
 _MOST_CONFIGS = 20
 _MOST_SECONDS = 10.0
 _JITTERED_RUNS = 8
-
-
-class Rejected(Exception):
-    """A candidate may not be used, for the reason that the message gives."""
-
-
-def reason_of(error: Exception) -> str:
-    if isinstance(error, Rejected):
-        return str(error)
-    return f"it failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
 def require_same(
@@ -66,13 +55,13 @@ class Bench:
         self._written = [launch.tensors.index(tensor) for tensor in launch.written]
         self._updated = [n for n in self._written if launch.tensors[n] not in fresh]
         for n in {*self._written} - {*self._updated}:  # old memory may hold the right result
-            memory.span(tensors[n]).fill_(math.nan if tensors[n].is_floating_point() else 1)
+            span(tensors[n]).fill_(math.nan if tensors[n].is_floating_point() else 1)
         self._copies = self._copied()
 
     def work(self, name: str, kernel: CompiledKernel) -> Work:
         def restore() -> None:
             for n in self._updated:
-                memory.span(self._copies[n]).copy_(memory.span(self._real[n]))
+                span(self._copies[n]).copy_(span(self._real[n]))
 
         return Work(name, lambda: self._run(kernel, self._copies), restore)
 
@@ -136,7 +125,7 @@ def search(
         kinds[kind_of(change)] += 1
         config = dict([*trial.config.items(), change])
         name = " ".join(map("=".join, config.items()))
-        try:
+        with trial.trying(name):  # it may fail, as when its tiles do not fit the card
             kernel = target.with_config(config, bench.sizes).compile(bench.launch)
             if kernel.scratch_bytes(bench.sizes) > most_scratch:
                 raise Rejected("its scratch memory is beyond the memory budget")
@@ -144,6 +133,4 @@ def search(
                 bench.compare(kernel, default)
                 changes, best = changes_of(config), work
                 trial.winner, trial.config = name, config
-        except Exception as error:  # as when its tiles do not fit the card
-            trial.rejected[name] = reason_of(error)
     return best

@@ -18,7 +18,7 @@ from dynabackend.planning.plan import Launch, Plan
 from dynabackend.runtime.aten_graph import TracedGraph
 from dynabackend.runtime.replay import Replay, producers_and_results
 from dynabackend.targets.memory import size_in_bytes
-from dynabackend.tuning.configs import Rejected
+from dynabackend.tuning.trials import Rejected
 from dynabackend_codegen.ir.sizes import Size, estimate, normal
 
 

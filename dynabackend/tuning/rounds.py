@@ -23,16 +23,9 @@ from dynabackend.targets.target import CompiledKernel, Target, WrappedKernel
 from dynabackend.torch_api.ops import compile_lock
 from dynabackend.tuning import clocks
 from dynabackend.tuning.clocks import Clock, Work, race, wins
-from dynabackend.tuning.configs import (
-    SHORTEST_TUNED,
-    Bench,
-    Rejected,
-    reason_of,
-    require_same,
-    search,
-)
+from dynabackend.tuning.configs import SHORTEST_TUNED, Bench, require_same, search
 from dynabackend.tuning.library import Rival, Rivals, graph_of_call
-from dynabackend.tuning.trials import LIBRARY, OWN_KERNEL, Trial, Trials
+from dynabackend.tuning.trials import LIBRARY, OWN_KERNEL, Rejected, Trial, Trials, reason_of
 from dynabackend_codegen.choices import Supplied
 
 log = logging.getLogger(__name__)
@@ -78,7 +71,7 @@ def clock_on(pipeline: Pipeline, device: torch.device) -> tuple[Target, Clock] |
 def bare(pipeline: Pipeline, done: Compilation, graph: AtenGraph) -> Run:
     """Return a program that is never captured, and that answers other calls with `REFUSED`."""
     executable = replace(pipeline.executable(done, graph, Request()), capture=None)
-    return executable.function(lambda _: REFUSED, lambda _: REFUSED)
+    return executable.function(lambda _: REFUSED)
 
 
 class Round:
@@ -165,14 +158,12 @@ class Round:
         def hold(trial: Trial) -> None:
             bench = Bench(launch, tensors, sizes, scalars, fresh)
             best = search(trial, bench, target, kernel, clock, self._budget, self._deadline)
-            try:
+            with trial.trying(LIBRARY):
                 if isinstance(rival, str):
                     raise Rejected(rival)
                 run = functools.partial(rival.replay.function(), *rival.replay.inputs)
                 if wins(trial, clock, best, Work(LIBRARY, run)):
                     trial.winner = LIBRARY
-            except Exception as error:
-                trial.rejected[LIBRARY] = reason_of(error)
 
         size_class = [max(size - 1, 0).bit_length() for size in sizes]
         barred = rival if isinstance(rival, str) else None
@@ -215,7 +206,7 @@ class Round:
             program = bare(pipeline, done, alone)
             return Work(OWN_KERNEL, lambda: program([*inputs]))
 
-        try:
+        with trial.trying(OWN_KERNEL):
             tuned = Tuned(routes=((len(inputs), str(route)),))
             done = compile_tuned(pipeline, alone, Request(tuned=tuned))
             if done.plan.graph.calls:
@@ -227,8 +218,6 @@ class Round:
             if wins(trial, clock, library, own):
                 require_same(own.run(), library.run(), alone.module, inputs)
                 trial.winner = OWN_KERNEL
-        except Exception as error:
-            trial.rejected[OWN_KERNEL] = reason_of(error)
 
     def _hold(
         self,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -13,6 +14,16 @@ from dynabackend.targets.caching import disk_cache
 from dynabackend.torch_api.settings import kernel_settings
 
 DEFAULT, LIBRARY, OWN_KERNEL = "default", "library", "own kernel"
+
+
+class Rejected(Exception):
+    """A candidate may not be used, for the reason that the message gives."""
+
+
+def reason_of(error: Exception) -> str:
+    if isinstance(error, Rejected):
+        return str(error)
+    return f"it failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
 @dataclass
@@ -25,6 +36,14 @@ class Trial:
     config: dict[str, str] = field(default_factory=dict)  # how the best kernel left the default
     seconds: dict[str, float] = field(default_factory=dict)
     rejected: dict[str, str] = field(default_factory=dict)  # each with the reason
+
+    @contextmanager
+    def trying(self, candidate: str) -> Iterator[None]:
+        """Take any error in the block as the reason why a candidate is rejected."""
+        try:
+            yield
+        except Exception as error:
+            self.rejected[candidate] = reason_of(error)
 
 
 class Trials:

@@ -86,20 +86,21 @@ class _Tuner:
         self._rounds_left = _MOST_ROUNDS
         self._seconds = 0.0
 
-    def function(self, executable: Executable, otherwise: Run, if_settings_differ: Run) -> Run:
+    def function(self, otherwise: Run) -> Run:
         """Return a function that tunes while it runs, and that becomes the tuned program."""
-        usual = replace(executable, tuning=None).function(otherwise, if_settings_differ)
+        executable = self._executable
+        usual = replace(executable, tuning=None).function(otherwise)
 
         def until_tuned(args: list[Any]) -> Any:
             result = REFUSED
             if _may_time() and _timing.acquire(blocking=False):
                 try:
-                    result = self._tune(args) if self._executable.tuning else REFUSED
+                    result = self._tune(args) if executable.tuning else REFUSED
                 finally:
                     _timing.release()
             if executable.tuning:
                 return usual(args) if result is REFUSED else result
-            _become(run, executable.function(otherwise, if_settings_differ))
+            _become(run, executable.function(otherwise))
             return run(args) if result is REFUSED else result
 
         run = define("def run(args):\n    return current(args)\n", {"current": until_tuned})

@@ -32,11 +32,16 @@ def updating(x, y):
     return x[1:], y.sin() + x
 
 
+def printing(x):
+    torch.ops.aten._print("effect")  # it passes a token through the graph
+    return x.sin() * 2
+
+
 PROGRAMS = {
     "inference": (lambda x: (x * torch.tensor(TABLE)).tanh().cumprod(0), lambda: [randn(3, 4)]),
     "training": (lambda x, w: ((x @ w).tanh(), x.sin().t()), lambda: [leaf(3, 4), leaf(4, 5)]),
     "updates and views": (updating, lambda: [randn(3, 4), randn(3, 4)]),
-    "effects": (lambda x: torch.linalg.inv(x + 9 * torch.eye(3)) * 2, lambda: [leaf(3, 3)]),
+    "effects": (printing, lambda: [leaf(3, 3)]),
     "data-dependent sizes": (lambda x: x[x > 0].square().sum(), lambda: [leaf(9)]),
     "subgraphs": (
         lambda x: torch.cond(x.sum() > 0, plain, torch.cos, (x,)) * 2,
@@ -54,12 +59,13 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_restart_only_loads(name, work):
+def test_a_restart_only_loads(name, work, capfd):
     fn, make = PROGRAMS[name]
     compare(work.compile(fn), fn, *make())
     assert work.traces == 1 and work.builds
     compare(work.compile(fn), fn, *make())
     assert work.only_loaded
+    assert capfd.readouterr().out.count("effect") == 4 * (fn is printing)
 
 
 def test_a_restart_keeps_second_derivatives_and_overlap_checks(work):
@@ -211,7 +217,7 @@ def test_compile_graph_loads_its_programs(work):
     for _ in range(2):
         work.restart()
         compare(dynabackend.compile_graph(module, {"strict": True}), plain, randn(4))
-    assert work.only_loaded
+    assert "run_batch" in work.loaded[0].text and not work.builds
 
 
 def test_a_float_that_must_be_a_constant_is_found_without_tracing(work, monkeypatch):

@@ -1,6 +1,8 @@
 """No backward pass sets the global generator, and each has the numbers of its forward pass."""
 
 import threading
+from collections import deque
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -82,9 +84,9 @@ def test_a_graph_that_runs_through_aten_keeps_its_draws():
 
 def test_a_gpus_dropout_keeps_only_its_mask():
     op, x, kept = torch.ops.aten.native_dropout.default, torch.randn(3, 4, device="meta"), []
-    _, mask = draws.keeping_draws(kept, draws.draw, op, False, x, 0.5, True)
+    _, mask = draws.with_tape(draws.draw, op, False, x, 0.5, True, kept=kept)
     assert len(kept) == 1 and kept[0] is mask
-    assert draws.giving_draws(kept, draws.draw, op, False, x, 0.5, True)[1] is mask
+    assert draws.with_tape(draws.draw, op, False, x, 0.5, True, given=deque(kept))[1] is mask
 
 
 @pytest.mark.parametrize("body", [lambda x: F.dropout(x, 0.5), lambda x: x * torch.rand_like(x)])
@@ -122,17 +124,65 @@ def shake(x: torch.Tensor) -> None:
     x.uniform_()
 
 
-@pytest.mark.filterwarnings("ignore::dynabackend.errors.FallbackWarning")
-def test_numbers_that_cannot_be_given_again_refuse_a_second_derivative():
+@torch.library.custom_op("random::stir", mutates_args=["x"])
+def stir(x: torch.Tensor, spread: float) -> None:
+    x.uniform_(1, 1 + spread) if spread else x.fill_(3)
+
+
+OWN_GENERATOR = torch.Generator()
+
+
+@torch.library.custom_op("random::in_private", mutates_args=())
+def in_private(x: torch.Tensor) -> torch.Tensor:
+    return torch.rand(x.shape, generator=OWN_GENERATOR)
+
+
+in_private.register_fake(torch.empty_like)
+
+# Each fills its argument, and comes with the reason for the refusal.
+UNREPEATABLE = {
+    "tagged": (shake, r"random numbers of .*shake"),
+    "untagged": (lambda x: stir(x, 1.0), r"random numbers of .*stir"),
+    "own generator": (lambda x: x.copy_(in_private(x)), "other results each time"),
+    "dropped": (lambda x: x.copy_([unannounced(x, n) for n in (5.0, 1.0)][1]), "dropped or moved"),
+}
+
+
+@pytest.mark.parametrize("name", UNREPEATABLE)
+def test_numbers_that_cannot_be_given_again_refuse_a_second_derivative(name):
+    fill, reason = UNREPEATABLE[name]
+
     def fn(x):
-        shake(noise := torch.empty(9))
+        fill(noise := torch.zeros(9))
         return x * x * noise
 
-    x = torch.ones(9, requires_grad=True)
-    (first,) = grad((y := compile_strict(fn)(x)).sum(), x, create_graph=True)
+    x, compiled = torch.ones(9, requires_grad=True), compile_strict(fn)
+    (first,) = grad((y := compiled(x)).sum(), x, create_graph=True)
     assert_same(first, 2 * y)
-    with pytest.raises(RuntimeError, match=r"random numbers of .*shake"):
+    assert compiled.launches
+    with pytest.raises(RuntimeError, match=reason):
         first.sum().backward()
+
+
+def test_a_mutating_op_that_draws_nothing_has_second_derivatives():
+    def fn(x):
+        stir(gain := torch.zeros_like(x), 0.0)
+        return dropped(x * gain)
+
+    x, compiled = leaf(), compile_strict(fn)
+    assert_same(derivatives(compiled, x), derivatives(fn, x), strides=False)
+    assert compiled.launches
+
+
+def test_a_draw_on_a_gpu_is_kept_too(monkeypatch):
+    # The op's own generator stands in for a GPU's, which counts its draws in an offset.
+    gpu = SimpleNamespace(get_offset=lambda: hash(OWN_GENERATOR.get_state().numpy().tobytes()))
+    fn, x = lambda x: x**3 * in_private(x.detach()), torch.ones(9, requires_grad=True)
+    (compiled := compile_strict(fn))(x)
+    monkeypatch.setattr(torch.cuda, "default_generators", (gpu,))
+    (first,) = grad((y := compiled(x)).sum(), x, create_graph=True)
+    assert_same([first, grad(first.sum(), x)], [3 * y, 6 * y])
+    assert compiled.launches
 
 
 @torch.library.custom_op("random::unannounced", mutates_args=())

@@ -260,12 +260,11 @@ def test_attentions_seeds_are_where_its_backward_pass_looks_for_them(device):
 @pytest.mark.parametrize("mode", ["default", "max-autotune", "max-autotune-no-cudagraphs"])
 def test_modes_ask_for_graphs(mode, monkeypatch):
     captures = []
-    monkeypatch.setattr(executable, "_replayer", lambda run, capture, _: captures.append(capture))
+    monkeypatch.setattr(executable, "_has_graphs", lambda _: True)
+    monkeypatch.setattr(replayer, "Replayer", lambda run, how, _: captures.append(how) or run)
     x, y = torch.empty(2, 9, device="meta")
     compile_strict(lambda x, y: x.sin() + y.add_(1), target="cuda:90", mode=mode)(x, y.clone())
-    assert [each and each.in_place for each in captures] == [
-        (1,) if mode == "max-autotune" else None
-    ]
+    assert [each.in_place for each in captures] == [(1,)] * (mode == "max-autotune")
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from dynabackend.capture.nodes import is_update, tensors_of, value_of
 from dynabackend.graph.graph import leaves
-from dynabackend.graph.traced import tensors_of
 from dynabackend.importing.signature import expression, is_plain
 from dynabackend.torch_api import core, repeats
 from dynabackend.torch_api.ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -20,10 +20,6 @@ from dynabackend.torch_api.symbols import hint_of
 _LITERALS = (type(None), type(...), bool, int, float, complex, str)
 _SETTINGS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
-_UPDATES = {
-    getattr(operator, name)
-    for name in ("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "iand", "ior", "ixor")
-}
 
 
 class Call(NamedTuple):
@@ -32,10 +28,6 @@ class Call(NamedTuple):
     # It updates its first operand, which nothing else uses. If that has memory of its own, then
     # the call is as good as pure.
     consumes: bool
-
-
-def value_of(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
 
 
 def type_of(value: Any) -> Hashable:
@@ -49,22 +41,20 @@ def type_of(value: Any) -> Hashable:
 
 def is_element(node: fx.Node) -> bool:
     """Return whether a node picks one of the results of another."""
-    return node.target is operator.getitem and isinstance(value_of(node.args[0]), list | tuple)  # type: ignore[arg-type]
+    return node.target is operator.getitem and isinstance(value_of(node.args[0]), list | tuple)
 
 
 def shares_memory(node: fx.Node, call: Call) -> bool:
     """Return whether Dynamo saw a result in an operand's memory. A sample may not, as of `set_`."""
-    operands = (x for operand in call.operands[call.consumes :] for x in _results(operand))
-    results = {core.storage_handle(x.untyped_storage()) for x in _results(node)}
-    return any(core.storage_handle(x.untyped_storage()) in results for x in operands)
+    operands = map(core.storage_of, tensors_of(call.operands[call.consumes :]))
+    return not {*map(core.storage_of, tensors_of(node))}.isdisjoint(operands)
 
 
 def may_train(module: fx.GraphModule) -> bool:
     switches = module.graph.find_nodes(op="call_function", target=core.set_grad_enabled)
     if not (torch.is_grad_enabled() or any(switch.args[0] for switch in switches)):
         return False
-    values = leaves([*map(value_of, module.graph.nodes)])
-    return any(getattr(value, "requires_grad", False) for value in values)
+    return any(x.requires_grad for x in tensors_of([*module.graph.nodes]))
 
 
 class Calls:
@@ -79,9 +69,9 @@ class Calls:
         for node in _in_the_callers_modes(module.graph):
             if not _is_torchs(node) or "custom" in node.meta:
                 continue
-            if _updates(node) and not (_results(node) and _is_only_use_of_first_operand(node)):
+            if _updates(node) and not (tensors_of(node) and _is_only_use_of_first_operand(node)):
                 continue
-            if self._is_size(value_of(node)) and not _results(node):
+            if self._is_size(value_of(node)) and not tensors_of(node):
                 self.sizes.add(node)
             elif not is_element(node) and self._type(node) and (call := self._call(node)):
                 self.found[node] = call
@@ -96,7 +86,7 @@ class Calls:
     def _type(self, node: fx.Node) -> Hashable:
         """Return the types of a node's tensors, or None if there is more to know of them."""
         if node not in self._types:
-            tensors = _results(node)
+            tensors = tensors_of(node)
             is_known = tensors and all(
                 type(x) is core.FakeTensor
                 and is_plain(x)
@@ -113,7 +103,7 @@ class Calls:
         facts: list[Hashable] = []
 
         def note(arg: Any) -> None:
-            value = value_of(arg) if isinstance(arg, fx.Node) else None
+            value = value_of(arg)
             if type(arg) in _LITERALS or isinstance(arg, _SETTINGS):
                 facts.append(repr(arg))  # as 1 == 1.0 and 0.0 == -0.0
             elif isinstance(value, torch.Tensor) and self._type(arg):
@@ -130,14 +120,9 @@ class Calls:
         return Call(key, list(operands), consumes=_updates(node))
 
 
-def _results(node: fx.Node) -> list[torch.Tensor]:
-    return tensors_of(node, "example_value")
-
-
 def _is_only_use_of_first_operand(node: fx.Node) -> bool:
-    first = node.args[0] if node.args else None
-    is_tensor = isinstance(first, fx.Node) and isinstance(value_of(first), torch.Tensor)
-    return is_tensor and len(first.users) == 1  # type: ignore[union-attr]
+    first: Any = node.args[0] if node.args else None
+    return isinstance(value_of(first), torch.Tensor) and len(first.users) == 1
 
 
 def _in_the_callers_modes(graph: fx.Graph) -> Iterator[fx.Node]:
@@ -150,7 +135,7 @@ def _in_the_callers_modes(graph: fx.Graph) -> Iterator[fx.Node]:
             depth += 1 if node.target is core.enter_autocast else -1
         elif repeats.starts_a_transform(node.target):
             return
-        elif _results(node) or isinstance(value_of(node), (*_NUMBERS, torch.Size)):
+        elif tensors_of(node) or isinstance(value_of(node), (*_NUMBERS, torch.Size)):
             if not depth:
                 yield node
         elif not (_updates(node) or node.target in repeats.HARMLESS_CALLS or is_element(node)):
@@ -169,7 +154,4 @@ def _is_torchs(node: fx.Node) -> bool:
 
 def _updates(node: fx.Node) -> bool:
     """Return whether a call says that it mutates. Its sample tells of any other that does."""
-    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
-    is_named_so = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
-    is_asked_to = node.kwargs.get("inplace") or node.kwargs.get("out") is not None
-    return bool(is_named_so or is_asked_to or node.target in _UPDATES)
+    return is_update(node) or bool(node.kwargs.get("inplace"))

@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
+import weakref
 from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 
-from dynabackend.capture.repeats.calls import (
-    Calls,
-    is_element,
-    may_train,
-    shares_memory,
-    type_of,
-    value_of,
-)
+from dynabackend.capture.nodes import value_of
+from dynabackend.capture.repeats.calls import Calls, is_element, may_train, shares_memory, type_of
 from dynabackend.capture.repeats.samples import Mismatch, Sample, is_size, trace_samples
+from dynabackend.graph.traced import empty_at
 from dynabackend.importing.signature import expression
 from dynabackend.torch_api import repeats
 from dynabackend.torch_api.wrappers import from_tracing
@@ -31,17 +25,6 @@ RUN_COST, SAMPLE_COST, STRETCH_COST = 10, 1.7, 3
 
 # What says where a node came from, for reports.
 _ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack")
-_ARITHMETIC: dict[str, Any] = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "Pow": operator.pow,
-    "FloorDiv": operator.floordiv,
-    "CleanDiv": operator.floordiv,
-    "Mod": operator.mod,
-    "PythonMod": operator.mod,
-    "Max": torch.sym_max,
-    "Min": torch.sym_min,
-}
 
 
 @dataclass(frozen=True)
@@ -52,7 +35,7 @@ class _Stretch:
 
 
 _numbers = itertools.count()
-_results: dict[int, list[torch.Tensor]] = {}  # of each stretch that is being traced
+_traced = weakref.WeakValueDictionary[int, _Stretch]()  # those of the outlines that are alive
 
 torch.library.define("dynabackend::stretch", "(int number, Tensor[] tensors) -> Tensor[]")
 _STRETCH = torch.ops.dynabackend.stretch.default
@@ -60,10 +43,7 @@ _STRETCH = torch.ops.dynabackend.stretch.default
 
 @torch.library.register_fake("dynabackend::stretch")
 def _fake_results(number: int, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [
-        torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-        for x in _results[number]
-    ]
+    return [empty_at(x.shape, x.stride(), 0, x) for x in map(value_of, _traced[number].outputs)]
 
 
 def outline_of(module: fx.GraphModule) -> Outline | None:
@@ -84,11 +64,8 @@ def _runs(graph: fx.Graph, calls: Calls, sampled: Container[fx.Node]) -> list[li
     """Return the longest runs of `sampled` calls, with the sizes and elements among them."""
     runs: list[dict[fx.Node, None]] = [{}]
     for node in graph.nodes:
-        if (
-            node in sampled
-            or node in calls.sizes
-            or (is_element(node) and node.args[0] in runs[-1])
-        ):
+        is_part = is_element(node) and node.args[0] in runs[-1]
+        if is_part or node in sampled or node in calls.sizes:
             runs[-1][node] = None
         elif runs[-1] and node.op != "placeholder":
             runs.append({})
@@ -96,7 +73,7 @@ def _runs(graph: fx.Graph, calls: Calls, sampled: Container[fx.Node]) -> list[li
 
 
 class Outline:
-    """`module` is traced in place of the graph, inside a `with` block on this object."""
+    """`module` is traced in place of the graph."""
 
     def __init__(
         self, module: fx.GraphModule, calls: Calls, samples: Mapping[Hashable, Sample]
@@ -120,14 +97,6 @@ class Outline:
                 copies[node] = repeats.copy_node(graph, node, copies)
         self.module = repeats.with_graph(module, graph)
 
-    def __enter__(self) -> None:
-        for number, stretch in self._stretches.items():
-            _results[number] = [*map(value_of, stretch.outputs)]
-
-    def __exit__(self, *_: Any) -> None:
-        for number in self._stretches:
-            del _results[number]
-
     def _add_stretch(
         self, graph: fx.Graph, nodes: list[fx.Node], copies: dict[fx.Node, fx.Node]
     ) -> None:
@@ -136,9 +105,8 @@ class Outline:
         for node in reversed(nodes):
             if all(user in inside and user not in repeated for user in node.users):
                 continue
-            maker: Any = (
-                node.args[0] if is_element(node) and node not in self._calls.sizes else node
-            )
+            is_part = is_element(node) and node not in self._calls.sizes
+            maker: Any = node.args[0] if is_part else node
             if maker not in self._samples or self._samples[maker].is_view:
                 repeated.add(node)
             elif isinstance(value_of(node), torch.Tensor):
@@ -153,7 +121,8 @@ class Outline:
         if not inputs:  # AOTAutograd would not follow updates to the results of such an op
             repeated = inside
         elif outputs:
-            self._stretches[number := next(_numbers)] = _Stretch(nodes, inputs, outputs)
+            number = next(_numbers)
+            _traced[number] = self._stretches[number] = _Stretch(nodes, inputs, outputs)
             call = graph.call_function(_STRETCH, (number, [copies[x] for x in inputs]))
             for position, node in enumerate(outputs):
                 copies[node] = graph.call_function(operator.getitem, (call, position))
@@ -201,9 +170,9 @@ class _Sizes:
     """Computes sizes from the integer inputs of a graph, each where it is first needed."""
 
     def __init__(self, graph: fx.Graph) -> None:
-        self._graph = graph
+        tracer = fx.proxy.GraphAppendingTracer(graph)
         inputs = filter(is_size, graph.find_nodes(op="placeholder"))
-        self._nodes: dict[Any, Any] = {expression(node.meta["val"]): node for node in inputs}
+        self._proxies: Any = {expression(x.meta["val"]): fx.Proxy(x, tracer) for x in inputs}
         self._types: dict[int, tuple[Any, Hashable]] = {}
 
     def type_of(self, node: fx.Node) -> Hashable:
@@ -213,17 +182,9 @@ class _Sizes:
         return self._types[id(value)][1]
 
     def node(self, like: fx.Node) -> Any:
-        found = self._compute(expression(like.meta["val"]))
-        if isinstance(found, fx.Node):
-            found.meta.setdefault("val", like.meta["val"])
-        return found
-
-    def _compute(self, expr: Any) -> Any:
-        if isinstance(expr, int | sympy.Integer):
-            return int(expr)
-        if expr not in self._nodes:
-            if (op := _ARITHMETIC.get(type(expr).__name__)) is None:
-                raise Mismatch(f"the inputs do not give {expr}")
-            apply = lambda a, b: self._graph.call_function(op, (a, b))
-            self._nodes[expr] = functools.reduce(apply, map(self._compute, expr.args))
-        return self._nodes[expr]
+        if type(size := expression(like.meta["val"])) is int:
+            return size
+        if size not in self._proxies:
+            self._proxies[size] = repeats.sympy_interp(repeats.Arithmetic, self._proxies, size)
+        self._proxies[size].node.meta.setdefault("val", like.meta["val"])
+        return self._proxies[size].node

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,12 +11,15 @@ import torch
 from torch import fx
 
 from dynabackend.autodiff.joint import has_effect
-from dynabackend.capture.repeats.calls import Call, type_of, value_of
+from dynabackend.capture.nodes import tensors_of, value_of
+from dynabackend.capture.repeats.calls import Call, type_of
 from dynabackend.graph.graph import leaves
+from dynabackend.graph.traced import empty_at
 from dynabackend.importing.signature import expression
 from dynabackend.ops.registry import DECOMPOSITIONS
 from dynabackend.runtime.draws import is_draw
-from dynabackend.torch_api import aot, core, repeats
+from dynabackend.torch_api import aot, core
+from dynabackend.torch_api.floats import leaving_floats_alone
 from dynabackend.torch_api.ops import HigherOrderOperator
 from dynabackend.torch_api.wrappers import OutputType, from_tracing
 
@@ -81,12 +83,10 @@ def _sample_graph(
     """Return the graph, its example inputs, and for each call the positions of its own tensors."""
     graph, examples, places, results = fx.Graph(), list[Any](), [], []
     sizes: dict[Any, fx.Node] = {}
-    end = graph.output(())
 
     def placeholder(example: Any) -> fx.Node:
         examples.append(example)
-        with graph.inserting_before(start):
-            return graph.placeholder(f"x{len(examples)}")
+        return graph.placeholder(f"x{len(examples)}")
 
     def size(value: Any) -> Any:
         if isinstance(value, tuple):
@@ -95,60 +95,42 @@ def _sample_graph(
             sizes[expr] = placeholder(value)
         return sizes.get(expr, expr)
 
-    with graph.inserting_before(end):
-        start = graph.call_function(operator.pos, (0,))  # it marks the end of the placeholders
-        for number, (node, call) in enumerate(chosen):
-            places.append(list(range(len(examples), len(examples) + len(call.operands))))
-            own = {
-                operand: placeholder(_fresh_like(value_of(operand))) for operand in call.operands
-            }
-            if call.consumes:  # an update of an input would be traced otherwise
-                own[call.operands[0]] = graph.call_method("clone", (own[call.operands[0]],))
-            args = fx.map_arg((node.args, node.kwargs), lambda x: own.get(x) or size(value_of(x)))
-            copy = graph.create_node(node.op, node.target, *args)
-            copy.meta["custom"] = {_TAG: number}
-            value = value_of(node)
-            picked = [] if _is_tensor(value) else [n for n, x in enumerate(value) if _is_tensor(x)]
-            results += [graph.call_function(operator.getitem, (copy, n)) for n in picked] or [copy]
-    graph.erase_node(start)
-    end.args = (tuple(results),)
+    for number, (node, call) in enumerate(chosen):
+        places.append(list(range(len(examples), len(examples) + len(call.operands))))
+        own = {operand: placeholder(_fresh_like(value_of(operand))) for operand in call.operands}
+        if call.consumes:  # an update of an input would be traced otherwise
+            own[call.operands[0]] = graph.call_method("clone", (own[call.operands[0]],))
+        args = fx.map_arg((node.args, node.kwargs), lambda x: own.get(x) or size(value_of(x)))
+        copy = graph.create_node(node.op, node.target, *args)
+        copy.meta["custom"] = {_TAG: number}
+        value = value_of(node)
+        picked = [] if _is_tensor(value) else [n for n, x in enumerate(value) if _is_tensor(x)]
+        results += [graph.call_function(operator.getitem, (copy, n)) for n in picked] or [copy]
+    graph.output(tuple(results))
     return fx.GraphModule(torch.nn.Module(), graph), examples, places
 
 
 def _fresh_like(value: torch.Tensor) -> torch.Tensor:
     with from_tracing("fake_mode"), core.enable_python_dispatcher(), torch.no_grad():
-        shape, strides, offset = value.shape, value.stride(), value.storage_offset()
-        if expression(offset) == 0:
-            fresh = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
-        else:
-            length = (
-                offset + 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-            )
-            storage = torch.empty(length, dtype=value.dtype, device=value.device)
-            fresh = storage.as_strided(shape, strides, offset).detach()
+        offset = value.storage_offset() if expression(value.storage_offset()) != 0 else 0
+        fresh = empty_at(value.shape, value.stride(), offset, value)
     return fresh.requires_grad_(value.requires_grad)
 
 
-def _trace(module: fx.GraphModule, examples: list[Any]) -> tuple[fx.GraphModule, Any]:
-    seen: list[Any] = []
+def _trace(module: fx.GraphModule, examples: list[Any]) -> Any:
+    def stop(traced: fx.GraphModule, _: Any) -> NoReturn:
+        raise _Traced(traced, aot.traced_metadata())
 
-    def keep(traced: fx.GraphModule, _: Any) -> NoReturn:
-        seen[:] = traced, aot.traced_metadata()
-        raise _Traced
-
-    with repeats.leaving_floats_alone(), contextlib.suppress(_Traced):
-        aot.aot_module_simplified(
-            module,
-            examples,
-            fw_compiler=keep,  # type: ignore[arg-type]
-            decompositions=DECOMPOSITIONS,
-            keep_inference_input_mutations=True,
-        )
-    return seen[0], seen[1]
+    settings: Any = {"decompositions": DECOMPOSITIONS, "keep_inference_input_mutations": True}
+    try:
+        with leaving_floats_alone():
+            aot.aot_module_simplified(module, examples, stop, **settings)  # type: ignore[arg-type]
+    except _Traced as done:
+        return done.args
 
 
 class _Traced(Exception):
-    """Stops AOTAutograd once it has the graph."""
+    """Stops AOTAutograd once it has the graph and its metadata."""
 
 
 def _stands_for(sample: Sample, call: fx.Node) -> bool:
@@ -157,8 +139,7 @@ def _stands_for(sample: Sample, call: fx.Node) -> bool:
     outputs = [*filter(None, sample.outputs)]
     used = [*outputs, *(operand for node in sample.nodes for operand in node.all_input_nodes)]
     values = [node.meta["val"] for node in outputs]
-    expected = [*filter(_is_tensor, leaves(value_of(call)))]
-    storages = {core.storage_handle(value.untyped_storage()) for value in values}
+    expected, storages = tensors_of(call), {*map(core.storage_of, values)}
     is_fresh = len(storages) == len(values) and not any(
         expression(value.storage_offset()) != 0 or value.requires_grad for value in expected
     )

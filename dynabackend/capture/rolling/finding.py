@@ -12,11 +12,12 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from dynabackend.capture.rolling.slices import Walk, name_of, slice_of, value_of
-from dynabackend.capture.screening import storage_of, written_by
+from dynabackend.capture.nodes import name_of, tensors_of, value_of, written_by
+from dynabackend.capture.rolling.slices import Walk, slice_of
 from dynabackend.graph.graph import leaves
+from dynabackend.graph.traced import likely
 from dynabackend.importing.signature import is_plain
-from dynabackend.torch_api.symbols import hint_of
+from dynabackend.torch_api.core import storage_of
 
 FEWEST_STEPS = 8
 # A loop that only updates its state fuses well as it stands, until its length slows compiling.
@@ -67,11 +68,9 @@ def find_loops(graph: fx.Graph) -> Iterator[Loop]:
         places[key].append(place)
     start, failed = 0, dict[int, int]()  # for each period, where a run that is no loop ends
     while start < len(nodes):
-        later = places[keys[start]] = [place for place in places[keys[start]] if place > start][:]
-        periods = (
-            [place - start for place in later[:_MOST_PERIODS]] if later[FEWEST_STEPS - 2 :] else []
-        )
-        loop = None
+        later = places[keys[start]] = [place for place in places[keys[start]] if place > start]
+        is_frequent, loop = len(later) >= FEWEST_STEPS - 1, None
+        periods = [place - start for place in later[:_MOST_PERIODS] if is_frequent]
         for period in (period for period in periods if failed.get(period, 0) <= start):
             end = start + period
             while keys[end : end + period] == keys[start : start + period]:
@@ -89,12 +88,8 @@ def find_loops(graph: fx.Graph) -> Iterator[Loop]:
 def _key(node: fx.Node, is_write: bool) -> Any:
     """Return what a node has in common with the same node of another step."""
     args = node.args[2:] if is_write else (node.args, node.kwargs)
-    kinds = [(x.shape, x.dtype, x.device) for x in _tensors(node)]
+    kinds = [(x.shape, x.dtype, x.device) for x in tensors_of(node)]
     return node.op, node.target, repr(fx.map_arg(args, lambda _: "node")), repr(kinds)
-
-
-def _tensors(node: fx.Node) -> list[torch.Tensor]:
-    return [x for x in leaves(value_of(node)) if isinstance(x, torch.Tensor)]
 
 
 def _best_loop(steps: list[list[fx.Node]]) -> Loop | None:
@@ -155,26 +150,24 @@ def _wastes_last_step(loop: Loop) -> bool:
 def _is_self_contained(loop: Loop) -> bool:
     """Return whether steps change only their own values, and pass nothing on but tensors."""
     given = [*loop.carries.values(), *loop.captured, *(x.first.source for x in loop.reads.values())]
-    outer = {storage_of(x) for node in given for x in _tensors(node) if is_plain(x)}
+    outer = {storage_of(x) for x in tensors_of(given) if is_plain(x)}
     written = [storage_of(value_of(walk.first.source)) for walk in loop.writes.values()]
-    carried = {storage_of(x) for place in loop.carries for x in _tensors(loop.steps[0][place])}
+    carried = {storage_of(x) for place in loop.carries for x in tensors_of(loop.steps[0][place])}
     kinds = torch.Tensor | torch.SymInt
     for place, node in enumerate(loop.steps[1]):
         values = [*leaves(value_of(node))]
         if place in loop.writes or node.target is operator.setitem:
             values = [value_of(node.args[2])]
-        if any(part in name_of(node) for part in _SEE_MEMORY) or has_free_unbacked_symbols(
-            [x for x in values if isinstance(x, kinds)]
-        ):
-            return False
         changed = [] if place in loop.writes else map(storage_of, written_by(node))
-        if not all(isinstance(x, kinds) for x in values) or not (outer | carried).isdisjoint(
-            changed
+        if (
+            any(part in name_of(node) for part in _SEE_MEMORY)
+            or not all(isinstance(x, kinds) for x in values)
+            or has_free_unbacked_symbols(values)
+            or not (outer | carried).isdisjoint(changed)
         ):
             return False
-    tensors = (x for node in (*given, *loop.steps[0]) for x in _tensors(node))
     return (
-        all(map(is_plain, tensors))
+        all(map(is_plain, tensors_of([given, loop.steps[0]])))
         and all(isinstance(value_of(node), kinds) for node in loop.captured)
         and len({*written} - outer) == len(written)
     )
@@ -184,8 +177,7 @@ def _is_light(loop: Loop) -> bool:
     """Return whether one kernel suits the loop. What it reads from outside has to be stored."""
 
     def largest(nodes: Any) -> int:
-        sizes = ((x.numel(), x.itemsize) for node in nodes for x in _tensors(node))
-        return max(((n if type(n) is int else hint_of(n) or 0) * k for n, k in sizes), default=0)
+        return max((likely(x.numel()) * x.itemsize for x in tensors_of([*nodes])), default=0)
 
     inside = loop.nodes
     has_outputs = any(user not in inside for node in loop.steps[1] for user in node.users)

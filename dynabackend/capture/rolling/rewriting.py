@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from dynabackend.capture.nodes import name_of, value_of
 from dynabackend.capture.rolling.finding import FEWEST_STEPS, Loop, find_loops
-from dynabackend.capture.rolling.slices import Walk, name_of, slice_of, value_of
-from dynabackend.capture.screening import storage_of
+from dynabackend.capture.rolling.slices import Walk, slice_of
 from dynabackend.ops.recurrence.loops import scanned
-from dynabackend.torch_api.core import base_of
+from dynabackend.torch_api.core import base_of, storage_of
+from dynabackend.torch_api.repeats import copy_node, with_graph
 
 _JOINS = (torch.stack, torch.cat)
 
@@ -23,14 +24,10 @@ def with_rolled_loops(module: fx.GraphModule) -> fx.GraphModule:
     """Return the module itself if it has no loop. Eager runs and the cache keep the original."""
     if len(module.graph.nodes) < 2 * FEWEST_STEPS or next(find_loops(module.graph), None) is None:
         return module
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    graph.output_node().meta = dict(module.graph.output_node().meta)
-    for copy, original in zip(graph.nodes, module.graph.nodes, strict=True):
-        copy.__dict__.update({k: v for k, v in vars(original).items() if k.startswith("_dynamo")})
-    rolled = fx.GraphModule(module, graph)
-    rolled.meta = module.meta
-    rolled.__dict__.update({k: v for k, v in vars(module).items() if k not in vars(rolled)})
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in module.graph.nodes:
+        copies[node] = copy_node(graph, node, copies)
+    rolled = with_graph(module, graph)
     for loop in find_loops(graph):
         _Roller(rolled, loop).run()
     rolled.recompile()
@@ -40,23 +37,12 @@ def with_rolled_loops(module: fx.GraphModule) -> fx.GraphModule:
 class _Roller:
     def __init__(self, module: fx.GraphModule, loop: Loop) -> None:
         self._module, self._graph, self._loop = module, module.graph, loop
-        self._inside = loop.nodes
         self._walks = list({repr(walk): walk for walk in loop.reads.values()}.values())
         self._places = {x: (n, p) for n, step in enumerate(loop.steps) for p, x in enumerate(step)}
-        self._users = {
-            user: None
-            for step in loop.steps
-            for x in step
-            for user in x.users
-            if user not in self._inside
-        }
+        users = (user for node in self._places for user in node.users)
+        self._users = dict.fromkeys(user for user in users if user not in self._places)
         # What only the last step hands on is carried along, and anything else is stacked.
-        used = [
-            self._places[x]
-            for user in self._users
-            for x in user.all_input_nodes
-            if x in self._inside
-        ]
+        used = [self._places[x] for user in self._users for x in self._inner_operands(user)]
         early = {place for step, place in used if step < len(loop.steps) - 1}
         self._carried = [*dict.fromkeys([*loop.carries, *(p for _, p in used if p not in early)])]
         self._stacked = [*sorted(early), *loop.writes]
@@ -76,25 +62,25 @@ class _Roller:
             body = self._graph.get_attr(name)
             scan = call(scanned, body, carries, sequences, [*loop.captured], len(loop.steps))
             results = (call(operator.getitem, scan, n) for n in itertools.count())
-            last, stacked = (
-                dict(zip(x, results, strict=False)) for x in (self._carried, self._stacked)
-            )
+            last = dict(zip(self._carried, results, strict=False))
+            stacked = dict(zip(self._stacked, results, strict=False))
             for place, walk in loop.writes.items():
                 self._write(walk, stacked[place])
             single = {}
             for user in self._users:
                 if user.target in _JOINS and self._join(user, stacked):
                     continue
-                for node in (x for x in user.all_input_nodes if x in self._inside):
+                for node in self._inner_operands(user):
                     step, place = self._places[node]
                     if node not in single:
                         is_last = place in last and step == len(loop.steps) - 1
-                        single[node] = (
-                            last[place] if is_last else call(_step_of, stacked[place], step)
-                        )
-                        single[node].meta["example_value"] = value_of(node)
+                        value = last[place] if is_last else call(_step_of, stacked[place], step)
+                        single[node], value.meta["example_value"] = value, value_of(node)
                     user.replace_input_with(node, single[node])
         self._erase()
+
+    def _inner_operands(self, user: fx.Node) -> list[fx.Node]:
+        return [x for x in user.all_input_nodes if x in self._places]
 
     def _call(self, function: Any, *args: Any) -> fx.Node:
         node = self._graph.call_function(function, args)
@@ -112,7 +98,7 @@ class _Roller:
         order = {node: n for n, node in enumerate(self._graph.nodes)}
         end, seen = order[self._loop.steps[-1][-1]], set()
         for user in self._users:
-            used = [x for x in user.all_input_nodes if x in self._inside]
+            used = self._inner_operands(user)
             if order[user] < end or not all(isinstance(value_of(x), Tensor) for x in used):
                 return False
             if user.target in _JOINS and not user.kwargs.keys() - {"dim"}:
@@ -121,9 +107,8 @@ class _Roller:
             else:
                 seen.update(used)
         values = [*map(value_of, seen)]
-        extra = (
-            value_of(self._loop.steps[0][p]) for p in self._carried if p not in self._loop.carries
-        )
+        first = self._loop.steps[0]
+        extra = (value_of(first[p]) for p in self._carried if p not in self._loop.carries)
         return (
             all(x.is_contiguous() and base_of(x) is None for x in values)
             and len({*map(storage_of, values)}) == len(values)
@@ -167,15 +152,13 @@ class _Roller:
         if not user.args or user.kwargs.keys() - {"dim"}:
             return False
         items: Any = [*user.args[0]]  # type: ignore[misc]
-        inside = [n for n, item in enumerate(items) if item in self._inside]
+        inside = [n for n, item in enumerate(items) if item in self._places]
         column = [step[self._places[items[inside[0]]][1]] for step in self._loop.steps]
         run = items[inside[0] : inside[-1] + 1]
         if run not in (column, column[::-1]):
             return False
-        whole, dim = (
-            stacked[self._places[run[0]][1]],
-            (*user.args[1:], user.kwargs.get("dim", 0))[0],
-        )
+        whole = stacked[self._places[run[0]][1]]
+        dim = (*user.args[1:], user.kwargs.get("dim", 0))[0]
         sides = items[: inside[0]], items[inside[-1] + 1 :]
         is_only = not whole.users and sum(x.target in _JOINS for x in run[0].users) == 1
         if is_only and user.target is torch.stack and (items, dim) == (column, 0):
@@ -186,11 +169,10 @@ class _Roller:
         return True
 
     def _erase(self) -> None:
-        operands = {x: None for node in self._inside for x in node.all_input_nodes}
-        for step in reversed(self._loop.steps):
-            for node in reversed(step):
-                self._graph.erase_node(node)
-        for node in (x for x in operands if x not in self._inside and not x.users and slice_of(x)):
+        operands = {x: None for node in self._places for x in node.all_input_nodes}
+        for node in reversed(self._places):
+            self._graph.erase_node(node)
+        for node in (x for x in operands if x not in self._places and not x.users and slice_of(x)):
             source = node.args[0]
             self._graph.erase_node(node)
             if isinstance(source, fx.Node) and not source.users and name_of(source) == "unbind":

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from dynabackend.capture.nodes import name_of, value_of
+
 _ALL = slice(None)
 
 
@@ -33,23 +35,14 @@ class Slice(NamedTuple):
         return sum(x is not None for x in self.entries[:entry])
 
 
-def value_of(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
-
-
-def name_of(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", str(node.target))
-
-
 def slice_of(node: fx.Node) -> Slice | None:
     if node.op not in ("call_function", "call_method") or node.kwargs or not node.args:
         return None
     source, *rest = node.args
     if node.target is operator.getitem and isinstance(value_of(source), tuple | list):
-        whole = source if isinstance(source, fx.Node) and name_of(source) == "unbind" else None
-        if whole is None:
+        if not (isinstance(source, fx.Node) and name_of(source) == "unbind"):
             return None
-        return _along(whole.args[0], (*whole.args[1:], whole.kwargs.get("dim", 0))[0], rest[0])
+        return _along(source.args[0], (*source.args[1:], source.kwargs.get("dim", 0))[0], rest[0])
     if node.target in (operator.getitem, operator.setitem):
         return _indexed(source, rest[0] if isinstance(rest[0], tuple) else (rest[0],))
     return _along(source, *rest) if name_of(node) == "select" and len(rest) == 2 else None

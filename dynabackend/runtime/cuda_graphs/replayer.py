@@ -14,7 +14,7 @@ from dynabackend.errors import FallbackWarning
 from dynabackend.planning.capturing import Capture
 from dynabackend.runtime.cuda_graphs.pool import Pool, current_pool, lock
 from dynabackend.runtime.cuda_graphs.results import Results
-from dynabackend.runtime.draws import keep, tape
+from dynabackend.runtime.draws import keep, tape, with_tape
 from dynabackend.runtime.executable import Run
 from dynabackend.targets.memory import PLAIN_TYPES
 from dynabackend.torch_api.core import saved_tensor_hooks
@@ -67,12 +67,8 @@ class _Kind:
             self.captures += 1
             # A replay runs no Python, so a forward pass's draws must be among its results.
             draws: list[Any] = []
-            earlier = tape.kept, tape.log
-            tape.kept, tape.log = None if first_saved is None else draws, None
-            try:
-                results = run([*given])
-            finally:
-                tape.kept, tape.log = earlier
+            kept = None if first_saved is None else draws
+            results = with_tape(run, [*given], kept=kept, log=None)
             self._count, results = len(results), type(results)([*results, *draws])
             self._results = Results(results, given, self._addresses, first_saved)
             return self._results.blocks_in(results)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dynabackend.torch_api.core import copy_all, reinterpret, storage_handle
+from dynabackend.torch_api.core import copy_all, reinterpret, storage_of
 
 
 class _View(NamedTuple):
@@ -37,10 +37,10 @@ class Results:
         self._views_of_blocks: list[_View] = []
         tensors = {n: x for n, x in enumerate(args) if isinstance(x, torch.Tensor)}
         places = {id(x): n for n, x in tensors.items()}
-        owners: dict[int, list[int]] = {}
+        owners: dict[Any, list[int]] = {}
         for n, x in tensors.items():
-            owners.setdefault(_storage_of(x), []).append(n)
-        blocks: dict[int, int] = {}
+            owners.setdefault(storage_of(x), []).append(n)
+        blocks: dict[Any, int] = {}
         self._firsts: list[int] = []  # for each block, the position of a result in it
         for position, x in enumerate(results):
             if not isinstance(x, torch.Tensor):
@@ -51,13 +51,13 @@ class Results:
             if x.is_conj() or x.is_neg():
                 raise RuntimeError("a result is a lazy conjugate or negation")
             source, offset, views = 0, x.storage_offset(), self._views_of_blocks
-            if sharing := owners.get(_storage_of(x)):
+            if sharing := owners.get(storage_of(x)):
                 source, views = sharing[0], self._views_of_inputs
                 may_part = len(sharing) > 1 and any(n not in steady for n in sharing)
                 if may_part or args[source].dtype != x.dtype:
                     raise RuntimeError("a result is a view of memory that several inputs share")
                 offset -= args[source].storage_offset()
-            elif (source := blocks.setdefault(_storage_of(x), len(blocks))) == len(self._firsts):
+            elif (source := blocks.setdefault(storage_of(x), len(blocks))) == len(self._firsts):
                 self._firsts.append(position)
             views.append(_View(position, source, (*x.shape,), x.stride(), int(offset), x.dtype))
         count = len(results) if first_saved is None else first_saved
@@ -97,7 +97,3 @@ class Results:
             if n >= count:
                 saved.append(view)
         return self._container(results), saved
-
-
-def _storage_of(tensor: torch.Tensor) -> int:
-    return storage_handle(tensor.untyped_storage())
