@@ -52,7 +52,7 @@ class Driver(ABC):
             role: self.variants(graph).first(is_lazy=role == "backward" and not self.observer)
             for role, graph in captured.graphs.items()
         }
-        return wrapped(captured, runs, lambda: eager or module, examples, self)
+        return wrapped(captured, runs, lambda: eager or module, examples, self, adapts=True)
 
     def compile_captured(self, module: fx.GraphModule, examples: Sequence[Any]) -> Any:
         """Return the function that replaces Dynamo's graph, and takes any call that it would."""

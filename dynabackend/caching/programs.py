@@ -105,13 +105,13 @@ class Compiler(Driver):
         return built.with_events() if built and built.with_events else None
 
     def _key(self, graph: AtenGraph, request: Request) -> str | None:
-        whole, absent = _whole(graph)
+        whole, change = _whole(graph)
         if not (isinstance(whole, StoredGraph) and self.uses_cache):
             return None
         # Sizes steer a plan, and so the order of sums. A general variant is promised no order.
         wanted = request._replace(values=()) if request.is_general else request
         try:
-            return keys.program_key(whole, self.options, absent, wanted)
+            return keys.program_key(whole, self.options, change, wanted)
         except Exception as error:  # if the target is at fault, building will say so
             log.info("the %s graph is not cached: %s", graph.role, error)
             return None
@@ -120,9 +120,11 @@ class Compiler(Driver):
         return _whole(graph)[0].attributes | {"<compile_body>": self.compile_body}
 
 
-def _whole(graph: AtenGraph) -> tuple[Any, int]:
-    """Return the graph as it was traced, and a bit for each tangent that it now does without."""
-    return (graph.whole, graph.absent) if isinstance(graph, WithoutTangents) else (graph, 0)
+def _whole(graph: AtenGraph) -> tuple[Any, Any]:
+    """Return the graph as it was traced, and how its tangents differ from those."""
+    if isinstance(graph, WithoutTangents):
+        return graph.whole, graph.layouts or graph.absent
+    return graph, 0
 
 
 def _with_text(graph: TracedGraph) -> AtenGraph:

@@ -1,4 +1,4 @@
-"""Calls an inference graph without AOTAutograd's run-time wrappers, where they have no work.
+"""Calls a graph without AOTAutograd's run-time wrappers, where they have no work.
 
 They cost several microseconds, which is more than a small kernel does. So does each wrapper of
 our own, so their work is written out as one function.
@@ -40,19 +40,22 @@ class DirectCall(NamedTuple):
         )
 
 
-def needs_no_wrapper(metadata: ViewAndMutationMeta, examples: Sequence[Any]) -> bool:
+def needs_no_wrapper(
+    metadata: ViewAndMutationMeta, examples: Sequence[Any], trains: bool = False
+) -> bool:
     """Return whether the graph can be called directly. Dynamo guards all that is read here."""
     tensors = [example for example in examples if isinstance(example, torch.Tensor)]
+    kinds = {OutputType.non_alias, OutputType.unsafe_view_alias if trains else None}
     return (
         all(map(is_plain, tensors))
         and all(isinstance(x, torch.Tensor | torch.SymInt | int) for x in examples)
         # Repeated and overlapping arguments are merged, and subclasses taken apart.
         and len(metadata.input_info) == len(examples)
-        and all(output.output_type is OutputType.non_alias for output in metadata.output_info)
+        and all(output.output_type in kinds for output in metadata.output_info)
         and not (metadata.num_mutated_inp_runtime_indices or metadata.num_intermediate_bases)
         and not (metadata.tokens or metadata.is_rng_op_functionalized)
         and metadata.grad_enabled_mutation is None
-        and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        and trains == (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
         and not is_any_autocast_enabled()
         and not has_trial_run()
     )

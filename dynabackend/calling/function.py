@@ -17,7 +17,9 @@ from dynabackend.calling.gradients import Gradients
 from dynabackend.calling.held import Held
 from dynabackend.calling.replay import Call, Replay
 from dynabackend.calling.summary import JointSummary
-from dynabackend.calling.unused import Unused
+from dynabackend.calling.tangents import InLayouts, direct_backward
+from dynabackend.calling.unused import Unused, WithoutTangents
+from dynabackend.runtime.aten_graph import AtenGraph
 from dynabackend.runtime.draws import CannotRepeat
 from dynabackend.runtime.executable import Run
 from dynabackend.torch_api import core, wrappers
@@ -25,11 +27,17 @@ from dynabackend.torch_api.dynamo import hidden_from_dynamo
 
 
 def complete(
-    function: Any, replay: Replay, joint: JointSummary, backward_without: Callable[[int], Run]
+    function: Any,
+    replay: Replay,
+    joint: JointSummary,
+    graph: AtenGraph,
+    build: Callable[[AtenGraph], Run],
+    adapts: bool,
 ) -> None:
     """Patch `function` so that second-order and vmapped backward passes run `replay`.
 
-    Ordinary ones still run the compiled graph, or `backward_without` its absent tangents.
+    Ordinary ones still run the backward `graph`, or one that `build` makes for absent tangents
+    or, if it `adapts`, for their strides.
     """
     # No kernel overwrites a saved tensor, so `retain_graph=True` need not be refused.
     function.metadata.bw_donated_idxs = []
@@ -37,10 +45,11 @@ def complete(
     is_boxed = getattr(function, "boxed_grads_call", False)
     unused = Unused(function, joint)
     is_watched = unused.count > 0
+    direct = direct_backward(function, (lambda x: build(InLayouts(graph, x))) if adapts else None)
 
     @functools.cache
     def program_for(absent: int) -> Run | None:
-        return backward_without(absent) if unused.is_mixed(absent) else None
+        return build(WithoutTangents(graph, absent)) if unused.is_mixed(absent) else None
 
     if unused.count > 1:
         wrappers.choose_backward(function, lambda ctx: program_for(ctx.absent))
@@ -52,6 +61,8 @@ def complete(
         return results
 
     def run_compiled(ctx: Any, tangents: list[Any]) -> Gradients:
+        if (found := direct(ctx, tangents)) is not None:
+            return found
         absent = ctx.absent = unused.fill(ctx, tangents) if is_watched else 0
         found = compiled_backward(ctx, tangents) if is_boxed else compiled_backward(ctx, *tangents)
         return unused.omit(found, absent) if absent else found

@@ -89,6 +89,8 @@ def _zeros_like(x: Any) -> Callable[[], Any]:
 class WithoutTangents(AtenGraph):
     """A backward graph in which all that depends only on the `absent` tangents is zero."""
 
+    layouts: tuple[Any, ...] = ()  # of the tangents, if they are not as traced
+
     def __init__(self, whole: AtenGraph, absent: int) -> None:
         self.whole, self.absent = whole, absent
         self.role, self.frozen, self.has_symbols = whole.role, whole.frozen, whole.has_symbols

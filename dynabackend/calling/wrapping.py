@@ -9,16 +9,21 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from dynabackend.calling.direct import DirectCall, write_call
+from dynabackend.calling.direct import DirectCall, needs_no_wrapper, write_call
 from dynabackend.calling.eager import run_eagerly
 from dynabackend.calling.function import complete
 from dynabackend.calling.overlap import Overlap, guard_overlaps
 from dynabackend.calling.replay import Replay
 from dynabackend.calling.summary import JointSummary
-from dynabackend.calling.unused import WithoutTangents
 from dynabackend.runtime.executable import Run
 from dynabackend.torch_api import core
-from dynabackend.torch_api.wrappers import Wrapped, rewrapped, without_alias_check
+from dynabackend.torch_api.wrappers import (
+    Wrapped,
+    plain_forward,
+    rewrapped,
+    tangent_tests,
+    without_alias_check,
+)
 
 if TYPE_CHECKING:
     from dynabackend.driver import Driver
@@ -54,10 +59,12 @@ def wrapped(
     module: Callable[[], fx.GraphModule],
     examples: Sequence[Any],
     driver: Driver,
+    adapts: bool = False,
 ) -> Callable[..., Any]:
     """Wrap the boxed function of each role, in the modes that its calls are made in.
 
     To AOTAutograd's wrappers it adds second derivatives, and eager's handling of updated inputs.
+    If it `adapts`, a backward pass may be compiled again for the strides of its tangents.
     """
     calling, graphs = captured.calling, captured.graphs
     if calling and calling.direct:
@@ -72,23 +79,38 @@ def wrapped(
     subclasses = (x for x in examples if isinstance(x, torch.Tensor) and type(x) not in _PLAIN)
     if not all(map(core.is_traceable_wrapper_subclass, subclasses)):
         inner = without_alias_check(inner)
+    direct = calling.direct
     if joint := calling.joint:
+        if _needs_only_apply(function, examples, joint):
+            inner, direct = lambda args: function.apply(*args), DirectCall.of(function.metadata)
+            if joint.device_types == {"cpu"} and tangent_tests(function):
+                function.forward = staticmethod(plain_forward(function))
         forward, backward = graphs["forward"], graphs["backward"]
         replay = Replay(module(), examples, function, forward, joint, driver.compile)
-        without = lambda tangents: driver.variants(WithoutTangents(backward, tangents))
-        complete(function, replay, joint, lambda absent: without(absent).first(is_lazy=True))
+        build = lambda graph: driver.variants(graph).first(is_lazy=True)
+        complete(function, replay, joint, backward, build, adapts)
 
     def eager(*args: Any) -> Any:
         return run_eagerly(module(), *args)
 
     again = eager if calling.mutated else None
-    call = write_call(inner, calling.direct, again) if calling.direct or again else inner
+    call = write_call(inner, direct, again) if direct or again else inner
     guarded = guard_overlaps(
         call, eager, examples, set(calling.mutated), calling.is_static, calling.overlaps
     )
     if guarded is not call and calling.overlap_test:
         return write_call(inner, calling.direct, again, (calling.overlap_test, guarded))
     return guarded
+
+
+def _needs_only_apply(function: Any, examples: Sequence[Any], joint: JointSummary) -> bool:
+    """AOTAutograd's wrapper also detaches inputs that get no gradient, and turns off some hooks."""
+    pairs = zip(function.metadata.input_info, joint.tangents_behind, strict=False)
+    return (
+        needs_no_wrapper(function.metadata, examples, trains=True)
+        and all(behind or not info.requires_grad for info, behind in pairs)
+        and not (function.maybe_subclass_metadata or core.saved_tensor_hooks(True))
+    )
 
 
 def is_module_state(placeholder: fx.Node, example: Any) -> bool:

@@ -50,7 +50,9 @@ class _Block:
         return tuple(map(operator.call, _COUNTERS, self._counted))  # type: ignore[arg-type]
 
     def is_idle(self) -> bool:
-        return self._holders() == self._idle_holders
+        """Return whether nothing refers to it. The first test is the quick one."""
+        idle = self._idle_holders
+        return storage_use_count(self._counted[0]) == idle[0] and self._holders() == idle
 
     def is_intact(self) -> bool:
         """Return whether the last user has not resized the block, shared it or lent it to numpy."""
@@ -72,7 +74,7 @@ def recycled_empty_on_cpu(
     if count * dtype.itemsize < SMALLEST_BYTES:
         return empty_on_cpu(shape, strides, dtype)
     key = (count, dtype, torch.is_inference_mode_enabled())
-    block = _claim(block for block in reversed(list(_pool)) if block.key == key)
+    block = _claim([block for block in reversed(list(_pool)) if block.key == key])
     return _lent(block or _new_block(key), shape, strides)
 
 

@@ -236,6 +236,65 @@ def choose_backward(function: Any, choose: Callable[[Any], Callable[..., Any] | 
     function._backward_impl = staticmethod(run)
 
 
+@required()
+def tangent_tests(function: Any) -> dict[int, Callable[[Any], bool]]:
+    """Return, for each output with a tangent, a test of whether the graph takes one as it is.
+
+    There are none if the graph has other inputs than sizes, saved tensors and plain tangents.
+    """
+
+    def test(traced: Any) -> Callable[[Any], bool]:
+        form, strides = traced.memory_format, tuple(traced.stride or ())
+        if form is None:
+            return lambda x: type(x) is torch.Tensor and x.stride() == strides
+        return lambda x: type(x) is torch.Tensor and x.is_contiguous(memory_format=form)
+
+    metadata = function.metadata
+    counts = ["num_opaque_objects_saved_for_bw", "num_tensors_saved_with_no_vc_check"]
+    counts += ["num_backward_tokens", "num_graphsafe_rng_states", "is_rng_op_functionalized"]
+    if function.maybe_subclass_metadata or any(getattr(metadata, x, 0) for x in counts):
+        return {}
+    pairs = zip(tangent_counts(function), metadata.subclass_tangent_meta, strict=False)
+    return {slot: test(traced.memory_format) for slot, traced in pairs}
+
+
+def plain_forward(function: Any) -> Callable[..., Any]:
+    """Return a short `forward` for such a function, if it has no aliased results and no streams."""
+    metadata, run, sizes = (
+        function.metadata,
+        function.compiled_fw,
+        function.num_symints_saved_for_bw,
+    )
+    count, outputs = metadata.num_outputs, [*enumerate(metadata.output_info)]
+    constant = [
+        n for n, x in outputs if issubclass(x.raw_type, torch.Tensor) and not x.requires_grad
+    ]
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        results = [*run([*args])]
+        end = len(results) - sizes
+        ctx.save_for_backward(*[x.detach() if x._is_view() else x for x in results[count:end]])
+        ctx.symints, ctx._tensors_no_vc_check, ctx.opaque_objects = results[end:], [], []
+        for n in metadata.unsafe_view_out_indices:
+            results[n] = torch.ops.aten._unsafe_view.default(results[n], results[n].shape)
+        ctx.mark_non_differentiable(*map(results.__getitem__, constant))
+        ctx._materialize_non_diff_grads = False
+        return tuple(results[:count])
+
+    return forward
+
+
+def run_backward(ctx: Any, run: Any, tangents: list[Any], slots: Collection[int]) -> Any:
+    """Call the boxed backward graph of such a function, unless it needs streams or hooks."""
+    if getattr(ctx, "_external_objects", None) or ctx._compiled_autograd_backward_state:
+        return None
+    args = [*ctx.symints, *ctx.saved_tensors, *map(tangents.__getitem__, slots)]
+    tangents.clear()
+    ctx.maybe_clear_saved_tensors()
+    with without_autocast():
+        return tuple(run(args))
+
+
 class BareContext:
     """Stands in for the `ctx` of a training graph's function, outside autograd."""
 
