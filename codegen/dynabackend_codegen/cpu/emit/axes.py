@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 
 import sympy
 
@@ -17,11 +18,12 @@ from dynabackend_codegen.ir.sizes import BlockCount, Size, is_nonnegative, is_st
 
 # Which copy of each tiled variable is meant. A variable that is left out has one copy.
 Point = Mapping[Var, int]
+_DEPTH = attrgetter("depth")
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
-def integer(value: int) -> Value:
-    return constant(value, I64)
+def integer(value: int, lanes: int = 1) -> Value:
+    return constant(value, I64, lanes)
 
 
 class Integers:
@@ -42,9 +44,9 @@ class Integers:
         return functools.reduce(self.add if size.is_Add else self.mul, map(self.size, parts))
 
     def _binary(self, opcode: str, fold: Callable[[int, int], int], a: Value, b: Value) -> Value:
-        if a.known is not None and b.known is not None:
-            return constant(fold(int(a.known), int(b.known)), I64, max(a.lanes, b.lanes))
-        return self._builder.binary(opcode, a, b)
+        if a.known is None or b.known is None:
+            return self._builder.binary(opcode, a, b)
+        return integer(fold(int(a.known), int(b.known)), max(a.lanes, b.lanes))
 
     def add(self, a: Value, b: Value) -> Value:
         return b if a.known == 0 else a if b.known == 0 else self._binary("add", int.__add__, a, b)
@@ -59,10 +61,13 @@ class Integers:
 
     def total(self, terms: Iterable[Value]) -> Value:
         """Add `terms` with the constant last, where it can become part of an address."""
-        terms = sorted(terms, key=lambda term: (term.known is not None, term.depth))
-        known = sum(int(term.known) for term in terms if term.known is not None)
-        unknown = [term for term in terms if term.known is None]
-        return functools.reduce(self.add, [*unknown, integer(known)])
+        known, unknown = 0, []
+        for term in terms:
+            if term.known is None:
+                unknown.append(term)
+            else:
+                known += int(term.known)
+        return functools.reduce(self.add, [*sorted(unknown, key=_DEPTH), integer(known)])
 
     def minimum(self, a: Value, b: Value) -> Value:
         if a.known is not None and b.known is not None:
@@ -153,7 +158,7 @@ class Axes:
     def validity(self, variables: Iterable[Var], point: Point) -> Value | None:
         """Return the mask of the copy's lanes that are in bounds, or None if all are."""
         mask = None
-        for var in (var for var in self.open if var in variables):
+        for var in [var for var, axis in self.open.items() if axis.stop and var in variables]:
             axis, count = self.open[var], self.remaining(var)
             skipped = point.get(var, 0) * axis.lanes
             if count is None or (axis.lanes == 1 and skipped == 0):

@@ -41,7 +41,7 @@ class Value(NamedTuple):
         return llvm_type(self.dtype, self.lanes)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.ref}"
+        return f"{llvm_type(self.dtype, self.lanes)} {self.ref}"
 
 
 def mangled(dtype: DType | None, lanes: int) -> str:
@@ -62,6 +62,12 @@ def constant_vector(values: Sequence[Number], dtype: DType) -> Value:
     return Value(f"<{', '.join(str(constant(v, dtype)) for v in values)}>", dtype, len(values))
 
 
+@functools.lru_cache(maxsize=1024)
+def _shuffle_mask(*picks: int) -> str:
+    listed = f"<{', '.join(f'i32 {pick}' for pick in picks)}>"
+    return f"<{len(picks)} x i32> {listed if any(picks) else 'zeroinitializer'}"
+
+
 @dataclass
 class Module:
     """The functions of one kernel, and the declarations that they need."""
@@ -80,6 +86,9 @@ class _Scope:
     floor: int  # nothing inside is hoisted above this depth
     lines: list[str] = field(default_factory=list)
     written: dict[str, Value] = field(default_factory=dict)
+    held: dict[Variable, str] = field(default_factory=dict)  # what each has been set to
+    carried: dict[Variable, str] | None = None  # a loop's phi for each outer one that it reads
+    has_loops: bool = False
 
 
 class Builder:
@@ -93,10 +102,14 @@ class Builder:
     def depth(self) -> int:
         return len(self._scopes) - 1
 
+    @property
+    def has_loops(self) -> bool:
+        return self._scopes[-1].has_loops
+
     def finish(self, signature: str, result: str = "void") -> None:
         """Adds the function to the module."""
         body = [*self._allocations, *self._scopes[0].lines, f"ret {result}"]
-        text = "\n".join(line if line.endswith(":") else f"  {line}" for line in body)
+        text = "\n".join([line if line[-1] == ":" else "  " + line for line in body])
         self.module.functions.append(f"define {signature} nounwind {{\nentry:\n{text}\n}}\n")
 
     def _fresh(self, stem: str) -> str:
@@ -107,7 +120,9 @@ class Builder:
         self, text: str, dtype: DType | None, lanes: int, operands: Sequence[Value], floor: int = 0
     ) -> Value:
         """Emit an instruction that may be shared, and hoisted as far out as depth `floor`."""
-        depth = max(self._scopes[-1].floor, floor, *[operand.depth for operand in operands])
+        depth = max(self._scopes[-1].floor, floor)
+        for operand in operands:
+            depth = operand.depth if operand.depth > depth else depth
         scope = self._scopes[depth]
         value = scope.written.get(text)
         if value is None:
@@ -139,6 +154,12 @@ class Builder:
         """Have `value` in a register of that class at this point, and not computed later."""
         text = f'call {value.type} asm sideeffect "", "={register},0"({value})'
         return self.here(text, value.dtype, value.lanes)
+
+    def opaque(self, value: Value) -> Value:
+        """Keep LLVM from looking at how a vector of floats was made. It costs no instruction."""
+        return (
+            self.intrinsic("llvm.arithmetic.fence", value) if value.dtype in (F32, F64) else value
+        )
 
     def call_text(self, name: str, result: str, args: Sequence[Value]) -> str:
         """Declares an external function or intrinsic, and returns the text of a call to it."""
@@ -197,14 +218,14 @@ class Builder:
         return self.shuffle(first, first, [0] * lanes)
 
     def same_lanes(self, *values: Value) -> Sequence[Value]:
-        lanes = max([value.lanes for value in values])
-        return values if lanes == 1 else [self.splat(value, lanes) for value in values]
+        widths = {value.lanes for value in values}
+        return values if len(widths) == 1 else [self.splat(x, max(widths)) for x in values]
 
     def shuffle(self, low: Value, high: Value, picks: Sequence[int]) -> Value:
         """Select lanes `picks` from the concatenation of two vectors of one type."""
         if len(picks) == 1:
             return self.lane((low, high)[picks[0] // low.lanes], picks[0] % low.lanes)
-        mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+        mask = _shuffle_mask(*picks)
         return self.pure(f"shufflevector {low}, {high}, {mask}", low.dtype, len(picks), (low, high))
 
     def repeated(self, value: Value, lanes: int) -> Value:
@@ -249,11 +270,34 @@ class Builder:
         return pointer
 
     def variable(self, initial: Value) -> Variable:
-        name = self._fresh("%var")
-        self._allocations.append(f"{name} = alloca {initial.type}")
-        variable = Variable(self, name, initial.dtype, initial.lanes)
+        variable = Variable(self, initial.dtype, initial.lanes, self.depth)
         variable.set(initial)
         return variable
+
+    def _held(self, variable: Variable, depth: int) -> str:
+        scope = self._scopes[depth]
+        if variable not in scope.held:
+            if scope.carried is None:
+                return self._held(variable, depth - 1)
+            scope.held[variable] = scope.carried[variable] = self._fresh("%v")
+        return scope.held[variable]
+
+    def _phi(self, name: str, variable: Variable, body: _Scope) -> str:
+        """Join what a variable held before `body`, which has just ended, with what it holds now."""
+        before = f"[{self._held(variable, self.depth)}, %{self._scopes[-1].label}]"
+        kind = llvm_type(variable.dtype, variable.lanes)
+        return f"{name} = phi {kind} {before}, [{body.held[variable]}, %{body.label}]"
+
+    def _join(self, body: _Scope, label: str, may_skip: bool) -> None:
+        """Start the block that follows `body`."""
+        outer = self._scopes[-1]
+        outer.lines.append(f"{label}:")
+        for variable, ref in body.held.items():
+            if variable.depth <= self.depth:
+                if may_skip:
+                    outer.lines.append(self._phi(ref := self._fresh("%v"), variable, body))
+                outer.held[variable] = ref
+        outer.label = label
 
     @contextmanager
     def loop(self, start: Value, stop: Value, step: int, name: str = "i") -> Iterator[Value]:
@@ -264,10 +308,14 @@ class Builder:
             yield start
             return
         outer, label = self._scopes[-1], self._fresh(f"{name}.")
-        body = _Scope(f"{label}.body", outer.floor)
+        body = _Scope(f"{label}.body", outer.floor, carried=(carried := dict[Variable, str]()))
+        for scope in self._scopes:
+            scope.has_loops = True
         self._scopes.append(body)
         yield Value(f"%{label}", I64, 1, self.depth)
         self._scopes.pop()
+        # LLVM's analysis of nested counters takes long and gains nothing, so a freeze hides them.
+        counter = f"%{label}.at" if body.has_loops else f"%{label}"
         guard = [
             f"%{label}.runs = icmp slt {start}, {stop.ref}",
             f"br i1 %{label}.runs, label %{label}.body, label %{label}.done",
@@ -275,14 +323,15 @@ class Builder:
         outer.lines += [
             *([f"br label %{label}.body"] if length > 0 else guard),
             f"{label}.body:",
-            f"%{label} = phi i64 [{start.ref}, %{outer.label}], [%{label}.next, %{body.label}]",
+            f"{counter} = phi i64 [{start.ref}, %{outer.label}], [%{label}.next, %{body.label}]",
+            *(self._phi(name, variable, body) for variable, name in carried.items()),
+            *[f"%{label} = freeze i64 {counter}"] * body.has_loops,
             *body.lines,
             f"%{label}.next = add nsw i64 %{label}, {step}",
             f"%{label}.again = icmp slt i64 %{label}.next, {stop.ref}",
             f"br i1 %{label}.again, label %{label}.body, label %{label}.done",
-            f"{label}.done:",
         ]
-        outer.label = f"{label}.done"
+        self._join(body, f"{label}.done", may_skip=length <= 0)
 
     @contextmanager
     def when(self, condition: Value, rarely: bool = False) -> Iterator[None]:
@@ -300,9 +349,8 @@ class Builder:
             f"{label}.then:",
             *body.lines,
             f"br label %{label}.done",
-            f"{label}.done:",
         ]
-        outer.label = f"{label}.done"
+        self._join(body, f"{label}.done", may_skip=True)
 
     def patched(
         self, usual: Value, condition: Value, rare: Callable[[], Value], name: str
@@ -325,18 +373,18 @@ class Builder:
         return written[key]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Variable:
-    """A mutable value, which LLVM turns into registers."""
+    """A mutable value. The builder joins its assignments with phis."""
 
     builder: Builder
-    name: str
     dtype: DType | None
     lanes: int
+    depth: int  # of the scope in which it exists
 
     def get(self) -> Value:
-        text = f"load {llvm_type(self.dtype, self.lanes)}, ptr {self.name}"
-        return self.builder.here(text, self.dtype, self.lanes)
+        depth = self.builder.depth
+        return Value(self.builder._held(self, depth), self.dtype, self.lanes, depth)
 
     def set(self, value: Value) -> None:
-        self.builder.effect(f"store {self.builder.splat(value, self.lanes)}, ptr {self.name}")
+        self.builder._scopes[-1].held[self] = self.builder.splat(value, self.lanes).ref

@@ -262,7 +262,7 @@ class Memory:
             return self._address(buffer, index, point, first_lane=False), None
         lowest = min(0, stride * (lanes - 1))
         picks = None if stride == 1 else [step * stride - lowest for step in range(lanes)]
-        return self._address(buffer, index + lowest, point), picks
+        return self._address(buffer, index + lowest if lowest else index, point), picks
 
     def _spread(self, vector: Value, picks: Sequence[int]) -> Value:
         """Return a wider vector with these lanes at `picks` and zeros between them."""
@@ -350,7 +350,8 @@ class Memory:
             low = [lanes + n - gap if n & gap else n for n in range(lanes)]
             high = [lanes + n if n & gap else n + gap for n in range(lanes)]
             for first in (n for n in range(len(rows)) if not n & gap):
-                a, b = rows[first], rows[first + gap]
+                # LLVM would spend long on merging the rounds, and gain nothing.
+                a, b = map(self._builder.opaque, (rows[first], rows[first + gap]))
                 rows[first] = self._builder.shuffle(a, b, low)
                 rows[first + gap] = self._builder.shuffle(a, b, high)
             gap //= 2

@@ -85,7 +85,9 @@ class _KernelEmitter:
                 entry.run_stage("tasks", int(is_shared), 1)
             self._steps(entry, _in_loops(stages[count:]), self.threaded)
         status = builder.convert("trunc", entry.get(_STATUS, I64), I32)
-        builder.finish("i32 @kernel(ptr %words, i64 %threads)", str(status))
+        # Without loops it is just a few calls, on which LLVM need spend no effort.
+        traits = "" if builder.has_loops else " noinline optnone"
+        builder.finish(f"i32 @kernel(ptr %words, i64 %threads){traits}", str(status))
         return "".join(f"; {line}\n" for line in str(self.schedule).splitlines()) + str(self.module)
 
     def _steps(self, function: _Function, steps: Steps, threaded: bool) -> None:
@@ -286,7 +288,7 @@ class _Function:
             offsets.append(math.add(offsets[-1], padded))
         total = offsets.pop()
         if total.known is not None and total.known <= _MOST_STACK_BYTES:
-            base = builder.stack_bytes(int(total.known))
+            base = builder.stack_bytes(int(total.known)) if lengths else _SHARED
             yield [self._pointers.advance(base, U8, [offset]) for offset in offsets]
             return
         block = builder.here(builder.call_text("malloc", "ptr", [math.add(total, alignment)]), None)
@@ -331,17 +333,19 @@ class _Function:
             yield Share(*(math.divide(math.mul(total, end), count) for end in ends))
 
     def run_stage(self, name: str, work: Size, least: int) -> None:
-        builder, threads, zero, one = self.builder, Value("%threads", I64), integer(0), integer(1)
-        alone = f"call void @{name}({zero}, {one}, {self._block})"
-        if type(work) is int and work < least:
-            self.set(_PARTS, one)
-            builder.effect(alone)
-            return
-        is_large = builder.compare("icmp sge", self.integers.size(work), integer(least))
-        parts = builder.select(is_large, threads, one)
-        self.set(_PARTS, parts)
-        with builder.when(builder.compare("icmp sgt", parts, one)):
-            arguments = (zero, parts, one, Value(f"@{name}", None), self._block)
-            builder.effect(builder.call_text(PARALLEL_FOR, "i32", arguments))
-        with builder.when(builder.compare("icmp sle", parts, one)):
-            builder.effect(alone)
+        """Run a stage on all threads if it has `least` work, and else on this one."""
+        builder, zero, one = self.builder, integer(0), integer(1)
+
+        def run(is_shared: bool) -> None:
+            self.set(_PARTS, parts := Value("%threads", I64) if is_shared else one)
+            if is_shared:
+                arguments = (zero, parts, one, Value(f"@{name}", None), self._block)
+                builder.effect(builder.call_text(PARALLEL_FOR, "i32", arguments))
+            else:
+                builder.effect(f"call void @{name}({zero}, {one}, {self._block})")
+
+        if is_static(work):
+            return run(work >= least)
+        for test, is_shared in (("icmp sge", True), ("icmp slt", False)):
+            with builder.when(builder.compare(test, self.integers.size(work), integer(least))):
+                run(is_shared)

@@ -85,13 +85,13 @@ class Values:
         if node not in self._known:
             self._known[node] = self.axes.tiled(node.free), {}
         tiled, found = self._known[node]
-        found[tuple(point[var] for var in tiled)] = value
+        found[tuple(map(point.__getitem__, tiled))] = value
 
     def at(self, node: Expr, point: Point) -> Value:
         """Return the value of `node` in one copy. Loading on first use saves registers."""
         if node in self._known:
             tiled, found = self._known[node]
-            value = found.get(tuple(point[var] for var in tiled))
+            value = found.get(tuple(map(point.__getitem__, tiled)))
             if value is not None:
                 return value
         value = self.kept[node](point) if node in self.kept else self._leaf(node, point)
