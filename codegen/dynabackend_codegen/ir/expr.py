@@ -37,10 +37,12 @@ class Expr(metaclass=Interned):
     def _describe(self, dtype: DType, operands: tuple[Expr, ...], *indices: Index) -> None:
         self.dtype: DType = dtype
         self.indices: tuple[Index, ...] = indices
-        self.operands: tuple[Expr, ...] = operands + tuple(v for i in indices for v in i.values)
-        self.free: frozenset[Var] = frozenset().union(
-            *(operand.free for operand in operands), *(index.free for index in indices)
-        )
+        free: frozenset[Var] = frozenset()
+        for part in operands + indices:
+            free = part.free if free <= part.free else free | part.free
+        for index in indices:
+            operands += index.values
+        self.operands, self.free = operands, free
 
     def rebuild(self, new: Rewriter) -> Expr:
         return self
@@ -177,7 +179,7 @@ class Apply(Expr):
         self._describe(self.dtype, self.args)
 
     def rebuild(self, new: Rewriter) -> Expr:
-        args = tuple(new.expr(arg) for arg in self.args)
+        args = tuple(map(new.expr, self.args))
         if self.prim is prims.CAST:
             return cast(args[0], self.dtype)
         if self.prim is prims.BITCAST:
@@ -361,11 +363,10 @@ def check(value: Expr, ok: Expr, fault: Fault) -> Expr:
 
 
 def _unify(operands: tuple[Operand, ...]) -> tuple[Expr, ...]:
-    dtype = next(x.dtype for x in operands if isinstance(x, Expr))
-    args = tuple(x if isinstance(x, Expr) else const(x, dtype) for x in operands)
-    if any(arg.dtype is not dtype for arg in args):
-        raise TypeError(f"operands have different types: {[arg.dtype for arg in args]}")
-    return args
+    dtypes = [x.dtype for x in operands if isinstance(x, Expr)]
+    if dtypes.count(dtypes[0]) < len(dtypes):
+        raise TypeError(f"operands have different types: {dtypes}")
+    return tuple([x if isinstance(x, Expr) else const(x, dtypes[0]) for x in operands])
 
 
 def apply(prim: Prim, *operands: Operand) -> Expr:
@@ -380,7 +381,8 @@ def apply(prim: Prim, *operands: Operand) -> Expr:
             return args[1]
         if args[1] is neutral or args[0] is decisive:
             return args[0]
-    if prim in _EXACT_FOLDS and all(isinstance(x, Const) and not x.is_denormal for x in args):
+    is_known = type(args[0]) is Const and prim in _EXACT_FOLDS
+    if is_known and all(isinstance(x, Const) and not x.is_denormal for x in args):
         value = _EXACT_FOLDS[prim](*(a.value for a in args))  # type: ignore[attr-defined]
         return const(value, BOOL if prim.compares else dtype)
     return Apply(prim, args, BOOL if prim.compares else dtype)

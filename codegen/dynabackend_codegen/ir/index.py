@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 from dynabackend_codegen.ir.interning import Interned, next_serial
 from dynabackend_codegen.ir.sizes import Size, exact_quotient, is_nonnegative, normal
@@ -117,12 +117,16 @@ class Index(metaclass=Interned):
     offset: Size
 
     def _derive(self) -> None:
-        self.free: frozenset[Var] = frozenset().union(*(atom.free for atom, _ in self.terms))
-        self.values: tuple[Expr, ...] = tuple(v for atom, _ in self.terms for v in atom.values)
-        # How many atoms it has when it is written out in full.
-        self.length: int = sum(
-            1 + atom.dividend.length if isinstance(atom, Quotient) else 1 for atom, _ in self.terms
-        )
+        self.free: frozenset[Var] = frozenset()
+        self.values: tuple[Expr, ...] = ()
+        self.length = len(self.terms)  # how many atoms it has when it is written out in full
+        (atom, step), *others = self.terms or ((None, 0),)
+        is_plain = type(atom) is Var and step == 1 and self.offset == 0 and not others
+        self.variable = cast(Var, atom) if is_plain else None  # if it is nothing but that
+        for atom, _ in self.terms:
+            self.free = self.free.union(atom.free)
+            self.values += atom.values
+            self.length += atom.dividend.length if type(atom) is Quotient else 0
 
     def __add__(self, other: Index | Size) -> Index:
         other = as_index(other)
@@ -191,6 +195,8 @@ class Index(metaclass=Interned):
 
     def within(self, size: Size) -> bool:
         """Return whether the value provably lies in `range(size)`."""
+        if self.variable and self.variable.extent == size:
+            return True
         bounds = self.bounds()
         return bool(bounds and is_nonnegative(bounds[0]) and is_nonnegative(size - 1 - bounds[1]))
 
@@ -211,6 +217,8 @@ class Index(metaclass=Interned):
 
     def digits(self) -> list[Var] | None:
         """Return the variables, outermost first, if the index counts from 0 in steps of 1."""
+        if self.variable:
+            return [self.variable]
         remaining = {coefficient: atom for atom, coefficient in self.terms}
         if self.offset != 0 or len(remaining) != len(self.terms):
             return None
@@ -233,6 +241,8 @@ class Index(metaclass=Interned):
         """Replace variables, indirect values and sizes, and simplify the result."""
         if size is None and not self.values and self.free.isdisjoint(variables):
             return self
+        if size is None and (plain := self.variable) and not plain.values:
+            return variables.get(plain, self)
         size = size or _unchanged
         terms: list[tuple[Atom, Size]] = []
         offset = size(self.offset)
@@ -275,7 +285,7 @@ def linear(terms: Iterable[tuple[Atom, Size]], offset: Size = 0) -> Index:
 
 
 def as_index(value: Index | Size) -> Index:
-    return value if isinstance(value, Index) else Index((), normal(value))
+    return value if type(value) is Index else Index((), normal(value))
 
 
 def dot(indices: Sequence[Index], strides: Sequence[Size]) -> Index:

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from typing import Any, cast, dataclass_transform
 
-from dynabackend_codegen.locks import fork_safe_lock
-
 _serials = itertools.count()
-_nodes: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
-_lock = fork_safe_lock()
+
+
+class _Entry(weakref.ref[Any]):
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+# A `WeakValueDictionary` does the same, but takes a fifth of all planning to do so.
+_nodes: dict[tuple[Any, ...], _Entry] = {}
+
+
+def _forget(entry: _Entry, nodes: Any = _nodes, remove: Any = _remove_dead_weakref) -> None:
+    remove(nodes, entry.key)  # atomically, unless another thread has made the node again
 
 
 def next_serial() -> int:
@@ -26,17 +36,18 @@ class Interned(type):
         if len(fields) < len(cls.__match_args__):
             fields += tuple(getattr(cls, name) for name in cls.__match_args__[len(fields) :])
         key = (cls, *fields)
-        node = _nodes.get(key)
-        if node is None:
-            with _lock:
-                node = _nodes.get(key)
-                if node is None:
-                    node = cast(Any, object).__new__(cls)
-                    node.__dict__.update(zip(cls.__match_args__, fields, strict=True))
-                    node.serial = next(_serials)
-                    node._derive()
-                    _nodes[key] = node
-        return node
+        entry = _nodes.get(key)
+        if entry is not None and (node := entry()) is not None:
+            return node
+        node = cast(Any, object).__new__(cls)
+        node.__dict__.update(zip(cls.__match_args__, fields, strict=True))
+        node.serial = next(_serials)
+        node._derive()
+        entry = _Entry(node, _forget)
+        entry.key = key
+        while (first := _nodes.setdefault(key, entry)()) is None:
+            _remove_dead_weakref(_nodes, key)
+        return first  # another thread may have been quicker
 
     def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
         super().__init__(name, bases, namespace)

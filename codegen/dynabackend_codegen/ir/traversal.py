@@ -20,19 +20,19 @@ def postorder(
     """
     order: list[Expr] = []
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[Expr | None] = [*reversed([*roots])]
+    parents: list[Expr] = []  # each is finished when the None below its operands comes up
     while stack:
-        node, is_finished = stack.pop()
-        if is_finished:
-            order.append(node)
+        if (node := stack.pop()) is None:
+            order.append(parents.pop())
         elif node not in seen:
             seen.add(node)
             if stop is None or not stop(node):
-                stack.append((node, True))
+                parents.append(node)
                 if definitions and node in definitions:
-                    stack.append((definitions[node], False))
+                    stack += None, definitions[node]
                 else:
-                    stack += [(operand, False) for operand in reversed(node.operands)]
+                    stack += None, *node.operands[::-1]
     return order
 
 
@@ -77,9 +77,8 @@ class Rewriter:
         return index.substitute(self._variables, self.expr, self._size)
 
     def bound(self, variables: tuple[Var, ...]) -> tuple[Var, ...]:
-        indices = (self.index(v.index) if v.values else self._variables.get(v) for v in variables)
-        loops = (
-            [var] if i is None else i.digits() or []
-            for var, i in zip(variables, indices, strict=True)
-        )
-        return tuple(var for digits in loops for var in digits)
+        loops: list[Var] = []
+        for var in variables:
+            index = self.index(var.index) if var.values else self._variables.get(var)
+            loops += (var,) if index is None else index.digits() or ()
+        return tuple(loops)
