@@ -14,10 +14,13 @@ from dynabackend.runtime.collector import paused_collection
 from dynabackend.torch_api.core import without_dispatch_modes
 from dynabackend.torch_api.dynamo import import_backend_wrapper
 from dynabackend.torch_api.ops import compile_lock
-from dynabackend_codegen.locks import undone_in_children
+from dynabackend_codegen.locks import undoing, undone_in_children
 
 _ENOUGH_FOR_THREADS = 1 << 17
 _ROOM_IN_WORDS = 1 << 16
+_MANY_OBJECTS = 50_000
+_FROZEN_BY_PYTHON = 2_000  # at most; more were frozen by the program, and must stay so
+_SWITCH_SECONDS = 5e-5
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,9 +29,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def compiling() -> Iterator[None]:
     """Hold the compile lock, and change nothing that another thread or a forked child can see."""
     with compile_lock, undone_in_children(_free_cached_properties), ExitStack() as stack:
-        # Compiling makes many objects that live on, and each full collection visits all of torch's.
         if _is_alone():
-            stack.enter_context(paused_collection())
+            stack.enter_context(_sparing_the_collector())
+            stack.enter_context(quick_switches())
         # Constants keep their values, so that the same code suits calls in either mode.
         if _flushes_denormals():
             with without_dispatch_modes():  # torch's threads take the mode in which they start
@@ -55,13 +58,33 @@ def with_stack_room(function: Function) -> Function:
 
 def import_ahead() -> None:
     """Make the imports that Dynamo is about to, and spare the collector their many objects."""
-    if _is_alone() and gc.isenabled() and not gc.get_freeze_count():
+    if _is_alone() and gc.isenabled():
         gc.collect(1)
-        with paused_collection():
+        with _sparing_the_collector(fewest=0):
             import_backend_wrapper()
-            # They live on. This makes them old, without the visits that would otherwise do so.
+
+
+@contextmanager
+def _sparing_the_collector(fewest: int = _MANY_OBJECTS) -> Iterator[None]:
+    """Pause collections. If the block has made `fewest` objects, count them as old afterwards.
+
+    Most of them live on, so they would be visited twice and then bring on a full collection.
+    """
+    is_ours = gc.isenabled()
+    with paused_collection():
+        yield
+        if is_ours and gc.get_count()[0] >= fewest and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
             gc.freeze()
             gc.unfreeze()
+
+
+@contextmanager
+def quick_switches() -> Iterator[None]:
+    """Have a thread that comes back from native code get the GIL at once, and not after 5 ms."""
+    usual = sys.getswitchinterval()
+    with undoing(lambda: sys.setswitchinterval(usual)):
+        sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
+        yield
 
 
 def _is_alone() -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from dynabackend.errors import CompileError
 from dynabackend.planning.plan import Launch
+from dynabackend.runtime.compiling import with_stack_room
 from dynabackend.targets.surveys import save_timings
 from dynabackend.targets.target import CompiledKernel, Target
 
@@ -43,20 +44,22 @@ def compile_kernels(
 def _side_by_side(targets: Mapping[Launch, Target]) -> dict[Launch, Future[CompiledKernel]]:
     """Compile on other threads, so that this one hears Ctrl-C while LLVM works.
 
-    LLVM works without the GIL, so one more thread than cores keeps them all busy.
+    LLVM works without the GIL, so one more thread than cores keeps them all busy. Kernels with
+    many reductions take longest, and so go first.
     """
     pool = ThreadPoolExecutor(min(torch.get_num_threads() + 1, _MOST_THREADS))
     jobs: dict[Launch, Future[CompiledKernel]] = {}
     try:
-        for launch, target in targets.items():
-            # Torch keeps its settings in context variables.
+        queue = sorted(targets, key=lambda x: -sum(len(nest.reductions) for nest in x.kernel.nests))
+        for launch in queue[-1:] + queue[:-1]:
+            run = contextvars.copy_context().run  # torch keeps its settings in context variables
             try:
-                jobs[launch] = pool.submit(contextvars.copy_context().run, target.compile, launch)
+                jobs[launch] = pool.submit(run, with_stack_room(targets[launch].compile), launch)
             except RuntimeError:  # the main thread has ended, so the caller compiles the rest
                 break
             if len(jobs) == 1:
                 wait(jobs.values())  # the first one loads the code generator
-        wait(jobs.values())
+        pool.shutdown()
         return jobs
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

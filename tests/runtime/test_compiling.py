@@ -89,6 +89,21 @@ def test_a_lone_thread_compiles_without_the_collector(monkeypatch):
     assert gc.isenabled()
 
 
+@pytest.mark.parametrize(("count", "frozen"), [(100, 0), (60_000, 0), (60_000, 100_000)])
+def test_many_new_objects_are_made_old_unless_the_program_froze_some(monkeypatch, count, frozen):
+    calls = []
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()])
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: frozen)
+    monkeypatch.setattr(gc, "freeze", lambda: calls.append("freeze"))
+    monkeypatch.setattr(gc, "unfreeze", lambda: calls.append("unfreeze"))
+    usual = process_state()
+    with compiling():
+        made = [[] for _ in range(count)]
+        assert sys.getswitchinterval() < 1e-3
+    assert calls == ["freeze", "unfreeze"] * (len(made) > 100 and not frozen)
+    assert process_state() == usual
+
+
 def test_code_that_was_made_while_denormals_were_flushed_serves_both_modes():
     def fn(x):
         folded = torch.full((8,), 1e-20) * 1e-20 * 1e30

@@ -28,6 +28,8 @@ COMPILER = (
     llvm.llvm_version_info,
 )
 _lock = fork_safe_lock()
+# Threads take turns at the work in Python, so that each gets on to LLVM as early as it can.
+_writing = fork_safe_lock()
 # A fork waits for the short calls that llvmlite makes under its lock, which leave LLVM in flux.
 wait_at_forks(ffi.lib._lock._lock)
 _per_thread = threading.local()
@@ -106,7 +108,9 @@ def cached_function(
     full_key = repr((COMPILER, host, name, key))
     code = cache.get(full_key)
     if code is None:
-        code = compile_object(make_ir(), host)
+        with _writing:
+            text = make_ir()
+        code = compile_object(text, host)
         cache.put(full_key, code)
     return link(code, name)
 
@@ -119,7 +123,7 @@ def _optimized(ir_text: str, host: Host) -> Iterator[llvm.ModuleRef]:
         module.triple = machine.triple
         module.data_layout = str(machine.target_data)
         module.verify()  # the code generator would abort the process instead of raising
-        # The builder has hoisted and shared already, so only helpers and variables need a pass.
+        # The builder has hoisted and shared already, so only helpers and small arrays need a pass.
         passes = llvm.create_new_module_pass_manager()
         passes.add_always_inliner_pass()
         passes.add_sroa_pass()
