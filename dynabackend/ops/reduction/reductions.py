@@ -28,9 +28,10 @@ from dynabackend.ops.movement import views
 from dynabackend.ops.operands import require_indexable
 from dynabackend.ops.pointwise.transcendental import logaddexp
 from dynabackend.ops.promotion import Kind, float_dtype, require
-from dynabackend.ops.registry import aten, lowers
+from dynabackend.ops.registry import TRACING_KERNELS, aten, lowers
 from dynabackend.shapes.env import is_size
 from dynabackend.shapes.layout import contiguous_strides, wrap_dims
+from dynabackend.torch_api.ops import python_kernels
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import BOOL, F32, F64, I32, I64, DType
 from dynabackend_codegen.ir.expr import Scan, apply, const, where
@@ -237,6 +238,26 @@ def _scan(reducer: Reducer, x: Tensor, dim: int, *, dtype: DTypeOption = None) -
 
 lowers(aten.cumsum)(partial(_scan, reducers.SUM))
 lowers(aten.cumprod)(partial(_scan, reducers.PROD))
+
+
+def _cumprod_backward(grad: Any, x: Any, dim: int, products: Any) -> Any:
+    """Follow eager's formula in two scans. Torch traces it with three, and stores their masks."""
+    if torch.is_grad_enabled() or x.is_complex() or x.numel() <= 1:  # masks would cut derivatives
+        with python_kernels({_CUMPROD_BACKWARD: None}):
+            return aten.cumprod_backward.default.decompose(grad, x, dim, products)
+    length = x.shape[dim]
+    steps = torch.arange(length, device=x.device).view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
+    first = torch.where(x == 0, steps, length).amin(dim, keepdim=True)
+    second = torch.where((x == 0) & (steps > first), steps, length).amin(dim, keepdim=True)
+    before = torch.where(steps < first, grad * products, 0).flip(dim).cumsum(dim).flip(dim) / x
+    after = grad * torch.where(steps > first, x, 1).cumprod(dim)
+    total = torch.where((steps >= first) & (steps < second), after, 0).sum(dim, keepdim=True)
+    total = total * torch.where(first > 0, products.gather(dim, (first - 1).clamp_min(0)), 1)
+    return torch.where(steps < first, before, torch.where(steps == first, total, 0))
+
+
+_CUMPROD_BACKWARD = aten.cumprod_backward.default, "CompositeImplicitAutograd"
+TRACING_KERNELS[_CUMPROD_BACKWARD] = _cumprod_backward
 
 _LOG_SUM_EXP = Reducer(
     "log_sum_exp",

@@ -117,3 +117,16 @@ def test_logcumsumexp(dim):
     check(lambda x: x.logcumsumexp(dim), x.clone().requires_grad_(), rtol=1e-4, atol=1e-5)
     x[:2, :2], x[4, 5], x[5, 9], x[7, 60] = -math.inf, math.inf, math.inf, math.nan
     check(lambda x: x.logcumsumexp(dim), x)
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+def test_the_gradient_of_a_running_product_around_zeros(dim):
+    x = torch.rand(6, 7) + 0.5
+    x[0, 0] = x[1, 3] = x[1, 5] = x[2, 6] = x[4, 3] = 0
+    x[3, 2], x[1, 6] = math.nan, math.inf
+    check(lambda x: x.cumprod(dim), x.requires_grad_(), dynamic=dim < 0)
+
+
+def test_the_second_derivative_of_a_running_product_at_a_zero():
+    fn = torch.func.jacrev(torch.func.grad(lambda x: x.cumprod(0).sum()))
+    compare(compile_strict(fn), fn, torch.tensor([2.0, 0.0, 3.0, 5.0]))
