@@ -353,7 +353,7 @@ def pieces(x, y):
 
 
 def without_diagonal(x, y):
-    d, places = gaps(x, y), torch.arange(N)
+    d, places = gaps(x, y), torch.arange(N).flip(0)
     d[places, places] = 9
     return d.amin(1)
 

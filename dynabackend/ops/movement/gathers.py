@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import torch
 
 from dynabackend.errors import Unsupported
-from dynabackend.graph.values import Tensor
-from dynabackend.ops.build import Formula, broadcast_at, converted, define
+from dynabackend.graph.values import Computed, Read, Tensor
+from dynabackend.ops.build import Formula, broadcast_at, converted, define, indices_of, variables
 from dynabackend.ops.movement import views
 from dynabackend.ops.operands import guarded, require_dtype, require_indexable, require_rank
 from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import broadcast_shapes, elementwise_strides, wrap_dim
 from dynabackend.shapes.types import Shape
-from dynabackend_codegen.ir.expr import TRUE, Expr, Fault, check
-from dynabackend_codegen.ir.index import Index, as_index, unflatten
+from dynabackend_codegen.ir.expr import TRUE, Expr, Fault, check, position
+from dynabackend_codegen.ir.index import Index, Var, as_index, unflatten
 from dynabackend_codegen.ir.sizes import Size
+from dynabackend_codegen.ir.traversal import Rewriter
 
 POSITIONS = torch.int64, torch.int32
 
@@ -157,7 +158,11 @@ class Selection:
         self._start = first if last - first < len(self._indices) else 0
         self._rest = [dim for dim in range(x.ndim) if dim not in self._indices]
         shape = self._around([x.shape[dim] for dim in self._rest], self._block)
-        self.places = Places(shape, self._locate)
+        self.places, over = Places(shape, self._locate), variables(self._block)
+        found = {dim: _counter(index, over, x.shape[dim]) for dim, index in self._indices.items()}
+        # The dims that an `arange` runs through, each with its own dim of the block.
+        self._counted = {dim: over.index(var) for dim, var in found.items() if var}
+        self.is_invertible = len({*self._counted.values()}) == len(over) > 0
 
     def _around(self, rest: Sequence[Size], block: Sequence[Size]) -> Shape:
         return (*rest[: self._start], *block, *rest[self._start :])
@@ -166,11 +171,17 @@ class Selection:
         end = self._start + len(self._block)
         located = dict(zip(self._rest, at[: self._start] + at[end:], strict=True))
         are_valid: Expr = TRUE
-        for dim, index in self._indices.items():
-            value = broadcast_at(index, at[self._start : end])
+        located |= {dim: at[self._start + own] for dim, own in self._counted.items()}
+        for dim in sorted(self._indices.keys() - located):
+            value = broadcast_at(self._indices[dim], at[self._start : end])
             located[dim], is_valid = guarded(value, self._x.shape[dim], wraps=True)
             are_valid &= is_valid
         return [located[dim] for dim in range(self._x.ndim)], are_valid
+
+    def inverse(self, at: list[Index]) -> list[Index]:
+        """Return the only element of the result that may come from `x[at]`, if `is_invertible`."""
+        block = {own: at[dim] for dim, own in self._counted.items()}
+        return [*self._around([at[dim] for dim in self._rest], [*map(block.get, sorted(block))])]
 
     def strides(self) -> Shape:
         """Return the result's strides, which eager derives from both `x` and the indices."""
@@ -181,6 +192,15 @@ class Selection:
             spread = views.expand(converted(index, torch.int64), self._block)
             operands.append(views.reshape(spread, self._around(ones, self._block)).type)
         return elementwise_strides(x.env, shape, operands)
+
+
+def _counter(index: Tensor, over: list[Var], size: Size) -> Var | None:
+    """Return the variable that an index equals, if it runs through all of `range(size)`."""
+    value, same = broadcast_at(index, indices_of(over)), index.env.representative
+    if isinstance(value, Read) and isinstance(source := value.tensor, Computed):
+        value = Rewriter(dict(zip(source.over, value.at, strict=True))).expr(source.body)
+    found = (var for var in over if value is position(var.index) and same(var.extent) == same(size))
+    return next(found, None)
 
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)

@@ -39,7 +39,7 @@ from dynabackend.ops.registry import aten, lowers
 from dynabackend.shapes.layout import contiguous_strides, wrap_dim
 from dynabackend.shapes.types import TORCH_DTYPES, Shape
 from dynabackend_codegen.ir.dtypes import BOOL, F32, I64, DType
-from dynabackend_codegen.ir.expr import Expr, Fault, check, position, where
+from dynabackend_codegen.ir.expr import TRUE, Expr, Fault, check, position, where
 from dynabackend_codegen.ir.index import Index, as_index
 from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.sizes import Size
@@ -150,14 +150,16 @@ def scatter(x: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None 
     has_one_in_each_row = x.ndim > 0 and list(updates.shape) == views.replaced(x.shape, dim, 1)
     if not (isinstance(x, Computed) and has_one_in_each_row):
         return updated(x, updates, _mode(reduce is not None))
+    only = lambda at: views.replaced(at, dim, as_index(0))
+    return define(x.env, x.device, x.shape, partial(_after_one, x, updates, only, bool(reduce)))
 
-    def formula(at: list[Index]) -> Expr:
-        """One update in each row makes a formula, which fusion need not store."""
-        place, new = updates.each(views.replaced(at, dim, as_index(0)))
-        old, is_chosen = x.at(at), position(place[dim]).eq(position(at[dim]))
-        return where(is_chosen, _added(old, new) if reduce else new, old)
 
-    return define(x.env, x.device, x.shape, formula)
+def _after_one(x: Tensor, updates: Updates, only: Any, adds: bool, at: list[Index]) -> Expr:
+    """Return an element that `only` one update can reach. Fusion need not store such a formula."""
+    (place, new), old, is_chosen = updates.each(only(at)), x.at(at), TRUE
+    for written, own in zip(place, at, strict=True):
+        is_chosen &= TRUE if written is own else position(written).eq(position(own))
+    return where(is_chosen, _added(old, new) if adds else new, old)
 
 
 lowers(aten.scatter_add)(partial(scatter, reduce="add"))
@@ -226,8 +228,14 @@ def index_put(
         if len(indices) + given[0][1].ndim - 1 > x.ndim:
             raise Unsupported("there are too many indices")
         return _masked_put(x, *given[0], values, accumulate)
-    places = gathers.Selection(x, indices).places
-    return _put("index_put", x, places, views.expand(values, places.shape), accumulate)
+    selection = gathers.Selection(x, indices)
+    places, values = selection.places, views.expand(values, selection.places.shape)
+    if isinstance(x.base, Computed) and selection.is_invertible and not x.base.update:
+        same_dtype(x, values)
+        updates = Updates.of(places, values, out_of_range(IndexError, "index_put"))
+        formula = partial(_after_one, x, updates, selection.inverse, accumulate)
+        return define(x.env, x.device, x.shape, formula, like_strides(x))
+    return _put("index_put", x, places, values, accumulate)
 
 
 def _masked_put(x: Tensor, dim: int, mask: Tensor, values: Tensor, accumulate: bool) -> Tensor:

@@ -127,3 +127,21 @@ def test_rows_that_scatter_apart_are_shared_among_threads():
     stores = [launch.kernel.nests[-1].stores[0] for launch in compiled.launches]
     apart = sorted([*map(store.is_partitioned_by, store.over)] for store in stores)
     assert apart == [[False, True], [True, False]]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_writes_along_an_arange_are_formulas(dynamic):
+    def fn(x, index, new):
+        rows, changed = torch.arange(len(x)), [x * 2, x + 1, x.permute(1, 0, 2) - 1]
+        changed[0][rows, index] = new
+        changed[1][rows, :, rows] += 3
+        changed[2].index_put_((index, rows), new[0], accumulate=True)
+        return changed, x[rows, index]
+
+    x, index, new = leaf(7, 19, 9), torch.randint(-19, 19, (7,)), leaf(7, 9)
+    compiled = check(fn, x, index, new, dynamic=dynamic)
+    nests = (nest for x in compiled.compilations[0].plan.launches for nest in x.kernel.nests)
+    assert not any(store.index.values or store.colliding for nest in nests for store in nest.stores)
+    index[3] = 19
+    with pytest.raises(IndexError):
+        compiled(x, index, new)
