@@ -35,11 +35,13 @@ def partition(
     partitioners.force_save_bw_mutation_src(module)
     expose_normalisation(module.graph)
     joint, facts = Joint(module, num_fwd_outputs), Facts(module, analyse)
+    untouched = joint.saved_by_eager  # the rewrites change what the backward pass reads
     if prepare_wide_losses(joint, facts):
         joint, facts = Joint(module, num_fwd_outputs), Facts(module, analyse)
     rewrites = (expose_selections, shorten_softmax_gradients, expose_row_statistics)
     if sum(rewrite(joint, facts) for rewrite in rewrites):
         joint, facts = Joint(module, num_fwd_outputs), Facts(module, analyse)
+    joint.saved_by_eager = untouched
     saving = choose_saved(joint, facts, memory_budget_of(module))
     numbers = [node for node in saving.saved if isinstance(node.meta.get("val"), _NUMBERS)]
     tensors = [node for node in saving.saved if isinstance(node.meta.get("val"), torch.Tensor)]
