@@ -32,7 +32,7 @@ _UNARY = (aten.neg, aten.sum, aten.clone, aten._to_copy, *_ZEROS)
 _SUMMANDS = {
     **dict.fromkeys((aten.add, aten.sub), (0, 1)),
     **dict.fromkeys((aten.scatter, aten.scatter_add), (0, 3)),
-    aten.masked_fill: (0, 2),
+    **dict.fromkeys((aten.masked_fill, aten.index_put), (0, 2)),
     aten.where: (1, 2),
 }
 _SINKS = (aten.mm.default, aten.bmm.default, aten.sum.default, aten.sum.dim_IntList)
@@ -40,7 +40,7 @@ _SINKS = (aten.mm.default, aten.bmm.default, aten.sum.default, aten.sum.dim_IntL
 
 def prepare_wide_losses(joint: Joint, facts: Facts) -> bool:
     """Form gradients early, or else have both passes compute the matrix. Say if either is done."""
-    has_changed = False
+    early, late, results = set[fx.Node](), set[fx.Node](), set[fx.Node]()
     for rows in (chunks.rows for chunks in facts.chunks):
         matrices = facts.nodes_of(rows.matrices & rows.costly)
         matrices |= {x for node in matrices for x in node.users if x.target is operator.getitem}
@@ -53,25 +53,38 @@ def prepare_wide_losses(joint: Joint, facts: Facts) -> bool:
         machine, room = facts.machine(sinks[0]), nbytes(rows.factor)
         room = room if machine and machine.matrix_units else min(room, facts.memory_budget)
         fits = sum(map(estimated_bytes, sinks)) < room
-        if fits and not rows.is_repeated and _form_early(joint, matrices, sinks):
-            has_changed = True
-            continue
-        for node in matrices & joint.forward:
-            if node.target in PRODUCTS and facts.forms[node] is not Form.REDUCTION:
-                # Planning takes a product that is up to twice a factor's size for one to save.
-                largest = max(map(estimated_bytes, node.all_input_nodes))
-                node.meta[REPLICATED] = estimated_bytes(node) > 2 * largest
-                has_changed = True
-    return has_changed
+        (early if fits else late).update(matrices)
+        results.update(sinks * fits)
+    seeds = _seeds(joint, early, results) if not any(map(must_recompute, early)) else ()
+    if not any(_form_early(joint, early, results, seed) for seed in seeds):
+        late |= early
+    for node in late & joint.forward:
+        if node.target in PRODUCTS and facts.forms[node] is not Form.REDUCTION:
+            # Planning takes a product that is up to twice a factor's size for one to save.
+            largest = max(map(estimated_bytes, node.all_input_nodes))
+            node.meta[REPLICATED] = estimated_bytes(node) > 2 * largest
+    return bool(early or late)
 
 
-def _form_early(joint: Joint, matrices: set[fx.Node], sinks: list[fx.Node]) -> bool:
+def _seeds(joint: Joint, matrices: set[fx.Node], sinks: set[fx.Node]) -> list[fx.Node]:
+    """Return the numbers that may serve as the tangent, the best first.
+
+    After a step such as `loss.exp()`, or one that adds tangents, that is the loss's own gradient.
+    """
+    behind, found = ancestors(sinks), list[fx.Node]()
+    for node in (x for x in (*joint.tangents, *joint.backward) if x in behind):
+        if [x.ndim for x in tensors_of(node)] == [0]:
+            sources = ancestors([node])
+            is_mixed = len(sources.intersection(joint.tangents)) > 1 or sources & matrices
+            found = [node] * bool(is_mixed or node in joint.tangents) + found
+    return found
+
+
+def _form_early(
+    joint: Joint, matrices: set[fx.Node], sinks: set[fx.Node], tangent: fx.Node
+) -> bool:
     """Move the `sinks`, in which the matrices end, to the forward pass if that is sound."""
-    behind = ancestors(sinks)
-    tangents = [node for node in joint.tangents if node in behind]
-    if len(tangents) != 1 or tangents[0].meta["val"].ndim or any(map(must_recompute, matrices)):
-        return False
-    (tangent,) = tangents
+    behind = ancestors(sinks, lambda node: node is not tangent)
     moved = [x for x in joint.backward if x in behind and x is not tangent]
     linear = {tangent: None}
     for node in moved:
@@ -81,11 +94,12 @@ def _form_early(joint: Joint, matrices: set[fx.Node], sinks: list[fx.Node]) -> b
     dtypes = {x.dtype for node in linear for x in tensors_of(node)}
     escaping = (x for x in linear if x not in sinks and not behind.issuperset(x.users))
     if not (
-        dtypes <= {torch.bfloat16, torch.float32, torch.float64}
+        behind.isdisjoint({*joint.tangents} - {tangent})
+        and dtypes <= {torch.bfloat16, torch.float32, torch.float64}
         and all(node.target in _SINKS and node in linear for node in sinks)
         and all(_is_linear(node, linear) for node in linear if node is not tangent)
-        and all(node in linear or _is_pure(node) for node in moved)
-        and matrices.isdisjoint(ancestors(_tensors(escaping), lambda x: x in linear))
+        and not any(is_random(node) or has_effect(node) for node in moved)
+        and matrices.isdisjoint(ancestors(filter(tensors_of, escaping), lambda x: x in linear))
     ):
         return False
 
@@ -96,9 +110,8 @@ def _form_early(joint: Joint, matrices: set[fx.Node], sinks: list[fx.Node]) -> b
     graph, largest = tangent.graph, max(estimated_numel(x) for n in matrices for x in tensors_of(n))
     with graph.inserting_before(moved[0]):
         one = _ones_like(tangent, moved[0])
-    late = {
-        tangent: tangent
-    }  # the same ops on the real tangent, with no matrix of the forward pass
+    # The same ops on the real tangent, with no matrix of the forward pass:
+    late = {tangent: tangent}
     for node in (x for x in moved if x in linear):
         others = [user for user in node.users if user not in behind]
         with graph.inserting_before(node.next):
@@ -113,14 +126,6 @@ def _form_early(joint: Joint, matrices: set[fx.Node], sinks: list[fx.Node]) -> b
     for node in (one, *moved):
         node.meta["partitioner_tag"] = "is_forward"
     return True
-
-
-def _tensors(nodes: Any) -> list[fx.Node]:
-    return [node for node in nodes if tensors_of(node)]
-
-
-def _is_pure(node: fx.Node) -> bool:
-    return not (is_random(node) or has_effect(node))
 
 
 def _is_linear(node: fx.Node, linear: Collection[fx.Node]) -> bool:

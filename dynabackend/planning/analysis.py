@@ -5,7 +5,7 @@ Fusion and the partitioner both start from this, so they agree on what is stored
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dynabackend.graph.graph import Graph, Node, Route, reachable, sources_of, tensors_in
@@ -38,7 +38,7 @@ class Analysis:
     budget: Budget
     tensors: list[Tensor] = field(default_factory=list)  # in the order of their definitions
     required: dict[Tensor, str] = field(default_factory=dict)  # each with why it must be stored
-    loaded: Container[Tensor] = ()  # those of them that no kernel both stores and uses
+    loaded: set[Tensor] = field(default_factory=set)  # no kernel both stores and uses these
     pairwise: Pairwise = field(default_factory=Pairwise)
     gemms: set[Tensor] = field(default_factory=set)  # products that get a tiled kernel
     scattered: set[Tensor] = field(default_factory=set)  # those of them that end in a scatter
@@ -69,6 +69,7 @@ def analyse(graph: Graph, context: Context, makes_loops: bool = False) -> Analys
             found.chunks.append(chunks)
             if makes_loops and build_loop(graph, found.tensors, chunks):
                 found.decisions.append(chunks.decision)
+                found.loaded |= chunks.rows.shared
                 _survey(graph, found)
     if tables := tabulate_products(found.tensors, context):
         found.decisions += tables

@@ -19,7 +19,7 @@ from dynabackend.ops.registry import Context
 from dynabackend.planning.fusion.planner import Layout
 from dynabackend.planning.fusion.region import Region
 from dynabackend.planning.in_place import Destinations, can_fail
-from dynabackend.planning.plan import Launch, Plan
+from dynabackend.planning.plan import Bracket, Launch, Plan
 from dynabackend.shapes.types import TensorType
 from dynabackend_codegen.ir import reducers
 from dynabackend_codegen.ir.dtypes import I64
@@ -43,7 +43,7 @@ class Failures:
         self._checks, self._origins, graph.checks_all = {}, {}, self.updates_wait
         for node in graph.nodes:
             for tensor in made_by(node):
-                if checks := [each for each in tensor.nodes if isinstance(each, Check)]:
+                if checks := _checks_of(tensor):
                     self._checks[tensor] = checks
                     self._origins.setdefault(node, []).append(tensor)
                     if node.name in self.apart:
@@ -64,25 +64,20 @@ class Failures:
 
     def _unchecked(self, plan: Plan, layout: Layout) -> Iterable[Node]:
         """Yield the nodes whose checks would run for only some of their elements."""
-        whole = {tensor for region in layout.regions for tensor in region.stores}
-        for region in layout.regions:
-            for read in region.definitions if region.can_fail else ():
-                if (
-                    isinstance(read, Read)
-                    and read.tensor in self._checks
-                    and self._covers(region, read)
-                ):
-                    whole.add(read.tensor)
+        loops = [step for step in plan.steps if isinstance(step, Bracket)]
+        regions = [*layout.regions, *(region for loop in loops for region in loop.regions)]
+        copies = {x: copy for loop in loops for x, copy in loop.call.op.copies.items()}
+        checked = {copies.get(x, x): checks for x, checks in self._checks.items()}
+        whole = {tensor for region in regions for tensor in region.stores}
+        for region in (region for region in regions if region.can_fail):
+            reads = (x for x in region.definitions if isinstance(x, Read) and x.tensor in checked)
+            whole.update(read.tensor for read in reads if _covers(region, read))
         # A kernel may still have lost a check, with a value that a constant made needless.
-        kept = {
-            (n, f) for launch in plan.launches for f in launch.kernel.faults for n in launch.nodes
-        }
+        kept = {(n.name, f) for x in plan.launches for f in x.kernel.faults for n in x.nodes}
         for node, tensors in self._origins.items():
-            for tensor in tensors if node.route is Route.LOWERED else ():
-                nodes = getattr(tensor, "nodes", ())  # it has none if a loop now makes it
-                own = {each.fault for each in nodes if isinstance(each, Check)}
-                own = {fault for fault in own if (node, fault) in kept}  # planning may drop some
-                lost = [each for each in self._checks[tensor] if each.fault not in own]
+            for tensor in (copies.get(x, x) for x in tensors if node.route is Route.LOWERED):
+                own = {x.fault for x in _checks_of(tensor) if (node.name, x.fault) in kept}
+                lost = [each for each in checked[tensor] if each.fault not in own]
                 if tensor not in whole or any(map(_depends_on_data, lost)):
                     yield node
 
@@ -98,24 +93,6 @@ class Failures:
                 yield from (
                     x for x in step.nodes if x in self._origins and x.serial < effect.serial
                 )
-
-    def _covers(self, region: Region, read: Read) -> bool:
-        """Return whether a read visits every position along the dims that the checks depend on."""
-        tensor = read.tensor
-        assert isinstance(tensor, Computed)
-        checked = {var for each in self._checks[tensor] for var in each.ok.free}
-        at = [index.substitute(region.renames) for index in read.at]
-        taken: set[Var] = set()
-        for var, index, size in zip(tensor.over, at, tensor.shape, strict=True):
-            if var in checked:
-                loops = linear(index.terms).digits()
-                if loops is None or not taken.isdisjoint(loops):
-                    return False
-                end = product(loop.extent for loop in loops) + index.offset
-                if not (_at_most(tensor, index.offset, 0) and _at_most(tensor, size, end)):
-                    return False
-                taken.update(loops)
-        return read.mask is TRUE or len(taken) < 2 or taken.isdisjoint(region.live(read.mask.free))
 
     def _updates_in_order(self, plan: Plan, found: Destinations) -> bool:
         """Return whether each step that can fail leaves the inputs as eager would, or repairably.
@@ -141,6 +118,29 @@ class Failures:
                 if not is_due or (plan.fails_after_updating and written != targets):
                     return False
         return True
+
+
+def _checks_of(tensor: Tensor) -> list[Check]:
+    return [node for node in getattr(tensor, "nodes", ()) if isinstance(node, Check)]
+
+
+def _covers(region: Region, read: Read) -> bool:
+    """Return whether a read visits every position along the dims that the checks depend on."""
+    tensor = read.tensor
+    assert isinstance(tensor, Computed)
+    checked = {var for each in _checks_of(tensor) for var in each.ok.free}
+    at = [index.substitute(region.renames) for index in read.at]
+    taken: set[Var] = set()
+    for var, index, size in zip(tensor.over, at, tensor.shape, strict=True):
+        if var in checked:
+            loops = linear(index.terms).digits()
+            if loops is None or not taken.isdisjoint(loops):
+                return False
+            end = product(loop.extent for loop in loops) + index.offset
+            if not (_at_most(tensor, index.offset, 0) and _at_most(tensor, size, end)):
+                return False
+            taken.update(loops)
+    return read.mask is TRUE or len(taken) < 2 or taken.isdisjoint(region.live(read.mask.free))
 
 
 def _depends_on_data(test: Check) -> bool:

@@ -62,7 +62,7 @@ def find_destinations(
     for old, new in itertools.combinations(spare, 2):
         is_read = any(old in region.loads for region in finder.writers.get(new, ()))
         if is_read and old.type == new.type and new not in finder.destinations:
-            finder.try_overwriting(old, new)
+            finder.try_overwriting(old, new, is_spare=True)
     for mutation in graph.mutations:
         if mutation.value not in finder.destinations and mutation.value not in finder.tenant:
             finder.try_overwriting(
@@ -107,7 +107,7 @@ class _Finder:
             checking = [region for alone in graph.checks for region in self.writers[alone]]
         self.fallible += [region.place for region in checking]
 
-    def try_overwriting(self, old: Tensor, new: Tensor) -> None:
+    def try_overwriting(self, old: Tensor, new: Tensor, is_spare: bool = False) -> None:
         """Store `new` in the memory of `old`, if all that reads `old` can come first."""
         destination = self.destinations.get(old, old)
         first, *later = self.writers[new]
@@ -140,7 +140,7 @@ class _Finder:
                 time = self.times[destination]
                 others += [place for place in waits if place.serial < time or not is_repeatable]
         if (
-            not first.can_fail  # eager would raise before it changed anything
+            (is_spare or not first.can_fail)  # eager would raise before it changed anything
             and _reads_only_what_it_writes(first, old, new)
             and not any(old in region.loads for region in later)
             and self.updated_loops.get(first, loops) == loops

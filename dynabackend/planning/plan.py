@@ -11,7 +11,7 @@ from dynabackend.graph.graph import Graph, Node, Route
 from dynabackend.graph.values import Stored, Tensor
 from dynabackend.ops.registry import Context, aten
 from dynabackend.planning.analysis import analyse
-from dynabackend.planning.chunks.loop import ChunkLoop
+from dynabackend.planning.chunks.loop import WRITING, ChunkLoop
 from dynabackend.planning.decision import Choice, Decision
 from dynabackend.planning.freezing import FROZEN_EPOCH
 from dynabackend.planning.fusion.planner import Layout, form_regions
@@ -69,6 +69,7 @@ class Bracket:
 
     call: Node
     opens: bool
+    regions: tuple[Region, ...] = ()  # those of the body
 
 
 Step = Launch | Allocation | Bracket | Node
@@ -116,9 +117,8 @@ def make_plan(graph: Graph, layout: Layout, found: Destinations, context: Contex
     joiner = Joiner(regions, destinations, context)
     for places in in_running_order([*layout.calls.values(), *regions], joiner.companions):
         if (call := places[0].call) and isinstance(call.op, ChunkLoop):
-            body = _plan_of_body(call.op, context)
-            steps += [*map(Allocation, call.result), Bracket(call, True), *body.steps]
-            steps.append(Bracket(call, False))
+            body = _plan_of_loop(call, context)
+            steps += body.steps
             destinations, decisions = destinations | body.destinations, decisions + body.decisions
         elif call:
             steps += _loop_steps(context, call) if call.route is Route.LOOP else [call]
@@ -131,33 +131,36 @@ def make_plan(graph: Graph, layout: Layout, found: Destinations, context: Contex
     return Plan(graph, steps, destinations, decisions, fails, restored)
 
 
-def _plan_of_body(loop: ChunkLoop, context: Context) -> Plan:
+def _plan_of_loop(call: Node, context: Context) -> Plan:
     """Plan one trip, whose steps find their windows first, and write their results into those."""
+    loop: ChunkLoop = call.op
     graph, ranges = loop.body, context.env.ranges
     results, updates = graph.outputs, graph.mutations
     graph.outputs = [*results, *loop.stored]
     analysis = analyse(graph, replace(context, is_training=False))
     analysis.required |= dict.fromkeys(loop.stored, "a loop stores some of its rows at a time")
+    analysis.loaded = {*loop.stored}
     layout = form_regions(graph, analysis, context)
     graph.outputs, context.env.ranges = results, ranges
     graph.mutations = [each for each in updates if not isinstance(each.value, Stored)]
-    found = find_destinations(graph, layout, context, loop.stored)
+    found = find_destinations(graph, layout, context, loop.matrices)
     found.memory.update(
         loop.written | {x.value: x.target for x in updates if x not in graph.mutations}
     )
     plan = make_plan(graph, layout, found, context)
-    steps: list[Step] = [
+    steps: list[Step] = [*map(Allocation, call.result), Bracket(call, True, (*layout.regions,))]
+    steps += [
         Node("window", aten.detach.default, (outer,), {}, Route.PYTHON, inner)
         for inner, outer in loop.windows.items()
     ]
     for step in plan.steps:
         if isinstance(step, Node) and step.result in found.memory:
             kwargs = {**step.kwargs, "out": found.memory[step.result]}
-            step = replace(step, op=step.op.overloadpacket.out, kwargs=kwargs)
+            step = replace(step, op=WRITING[step.op], kwargs=kwargs)
         steps.append(step)
     copies = ((x.target, x.value) for x in updates if x.value not in found.memory)
     steps += [Node("total", aten.copy_.default, pair, {}, Route.PYTHON) for pair in copies]
-    return replace(plan, steps=steps)
+    return replace(plan, steps=[*steps, Bracket(call, False)])
 
 
 def _fails_after(steps: list[Step], inputs: set[Tensor], graph: Graph) -> bool:

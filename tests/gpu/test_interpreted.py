@@ -60,7 +60,7 @@ def test_recurrences_and_their_gradients_agree_with_the_loop(pytestconfig):
 @pytest.mark.parametrize(
     ("name", "chosen"),
     [
-        ("chunks", "half_types and 3 or any_tangent"),
+        ("chunks", "half_types and 3 or any_tangent or two_sweeps"),
         ("small_matrices", "chain or kalman or records"),
     ],
 )

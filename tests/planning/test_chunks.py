@@ -87,6 +87,21 @@ def symmetric(hidden, weight, bias, target):
     return F.cross_entropy(logits, same) + F.cross_entropy(logits.T, same)
 
 
+def mirrored(hidden, weight, bias, target):
+    left, right, same = hidden.flatten(0, 1), weight[: BATCH * LENGTH], torch.arange(BATCH * LENGTH)
+    return sum(F.cross_entropy(bias[0] * x @ y.T, same) for x, y in ((left, right), (right, left)))
+
+
+def indexed(hidden, weight, bias, target):
+    logits = F.linear(hidden.flatten(0, 1), weight) * bias[0] + bias
+    return -logits.log_softmax(1)[torch.arange(BATCH * LENGTH), target.flatten() - 5].mean()
+
+
+def with_its_parts(hidden, weight, bias, target):
+    loss = plain(hidden, weight, bias, target)
+    return loss + hidden.square().mean(), loss
+
+
 class Clipped(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, gradient: gradient.clamp(-1e-3, 1e-3))
@@ -119,13 +134,15 @@ def products(compilations):
     ("loss", "role", "count", "route"),
     [
         (plain, "forward", 3, Choice.GEMM),
-        (plain, "forward", 3, Choice.LIBRARY),
-        (smoothed_with_z_loss, "forward", 3, Choice.LIBRARY),
-        (shifted, "forward", 3, Choice.LIBRARY),
-        (gathered, "forward", 3, Choice.LIBRARY),
         (sigmoid, "forward", 3, Choice.GEMM),
-        (distilled, "forward", 4, Choice.LIBRARY),
-        *((x, "backward", 3, Choice.LIBRARY) for x in (per_token, perplexity, symmetric, clipped)),
+        *(
+            (loss, "forward", 3, Choice.LIBRARY)
+            for loss in (plain, smoothed_with_z_loss, shifted, gathered, indexed)
+        ),
+        *((loss, "forward", 3, Choice.LIBRARY) for loss in (perplexity, with_its_parts)),
+        *((loss, "forward", 4, Choice.LIBRARY) for loss in (distilled, symmetric)),
+        (mirrored, "forward", 6, Choice.LIBRARY),
+        *((loss, "backward", 3, Choice.LIBRARY) for loss in (per_token, clipped)),
     ],
 )
 def test_one_pass_runs_in_chunks_and_stores_no_matrix(loss, role, count, route, monkeypatch):
@@ -180,6 +197,38 @@ def test_half_types_are_as_accurate_as_eager_under_a_loss_scale(dtype, batch, ro
     assert loops(compiled) == [role]
 
 
+def test_float16_overflows_where_eager_does():
+    """Which of the logits' gradients overflow depends on the scale, so none is formed early."""
+    compiled, args = compile_strict(plain, **budget(torch.float16)), inputs(torch.float16)
+    scale = 65520 * (args[3] != 3).sum() / 0.995
+    ours, eagers = (torch.autograd.grad(fn(*args) * scale, args[0])[0] for fn in (compiled, plain))
+    assert eagers.isposinf().any() and eagers.isneginf().any() and eagers[1:].isfinite().any()
+    assert_same(*(torch.where(x.isfinite(), 0, x) for x in (ours, eagers)))
+
+
+def test_the_two_sweeps_of_a_symmetric_loss_see_the_same_logits():
+    """Each column has one winner, whose loss and gradient vanish only if its bits agree."""
+
+    def fn(x, y):
+        logits, same = F.normalize(x) @ F.normalize(y).T * 1e4, torch.arange(len(x))
+        return F.cross_entropy(logits, same) + F.cross_entropy(logits.T, same)
+
+    x = randn(150, 16, requires_grad=True)
+    compiled = compile_strict(fn, **budget(torch.float32))
+    loss = compiled(x, x + randn(150, 16) / 100)
+    assert loss == 0 and not torch.autograd.grad(loss, x)[0].any()
+    assert loops(compiled) == ["forward"]
+
+
+def test_an_input_that_eager_saves_for_the_product_is_not_copied():
+    fn = lambda hidden, *others: plain(hidden, *others) + (hidden + 1).square().sum()
+    compiled, args, saved = compile_strict(fn, **budget()), inputs(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        compiled(*args)
+    alike = [x for x in saved if x.numel() == args[0].numel()]
+    assert len({x.data_ptr() for x in alike} - {args[0].data_ptr()}) == 1  # its gradient
+
+
 def test_one_plan_serves_other_numbers_of_chunks():
     compiled = compile_strict(plain, dynamic=True, **budget())
     for length in (50, 64, 43):
@@ -187,10 +236,14 @@ def test_one_plan_serves_other_numbers_of_chunks():
     assert loops(compiled) == ["forward"]
 
 
-def test_a_bad_target_raises():
+@pytest.mark.parametrize(
+    ("loss", "error"), [(plain, IndexError), (gathered, RuntimeError), (indexed, IndexError)]
+)
+def test_a_bad_target_raises(loss, error):
     *floats, target = inputs()
-    with pytest.raises(IndexError):
-        compile_strict(plain, **budget())(*floats, target + CLASSES // 2)
+    target[-1, -1] = CLASSES + 5
+    with pytest.raises(error, match="out of"):
+        compile_strict(loss, **budget())(*floats, target)
 
 
 def test_batched_attention_runs_in_chunks_in_both_passes():

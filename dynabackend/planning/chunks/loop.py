@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
@@ -12,22 +14,33 @@ import torch
 
 from dynabackend.graph.graph import Graph, Mutation, Node, Route, tensors_in
 from dynabackend.graph.values import Assembled, Computed, Read, Stored, Tensor, View
-from dynabackend.ops.build import converted, define, variables, whole_write, widen, with_strides
+from dynabackend.ops.build import (
+    converted,
+    define,
+    indices_of,
+    variables,
+    whole_write,
+    widen,
+    with_strides,
+)
 from dynabackend.ops.products.contractions import plus_scaled
 from dynabackend.ops.registry import aten
 from dynabackend.planning.chunks.choosing import Chunks
-from dynabackend.planning.chunks.rows import PRODUCTS, Dims, ancestors, product_of
+from dynabackend.planning.chunks.rows import PRODUCTS, Dims, ancestors, is_counting, product_of
 from dynabackend.planning.costs import has_long_reduction
 from dynabackend.shapes.layout import memory_order, strides_in_order
 from dynabackend.shapes.types import TORCH_DTYPES, TensorType
 from dynabackend.torch_api.symbols import Max, Min
+from dynabackend_codegen.ir.dtypes import I32, I64
 from dynabackend_codegen.ir.expr import Expr, Reduce, apply, position, where
 from dynabackend_codegen.ir.index import Index, Var, dot, flatten, unflatten
+from dynabackend_codegen.ir.reducers import MAX
 from dynabackend_codegen.ir.sizes import Size, is_static, normal, product
 from dynabackend_codegen.ir.state import combiner
 from dynabackend_codegen.ir.traversal import Rewriter
 
 _ADDING = {aten.mm.default: aten.addmm.default, aten.bmm.default: aten.baddbmm.default}
+WRITING = {op: op.overloadpacket.out for op in PRODUCTS} | {aten.addmm.dtype: aten.addmm.dtype_out}
 _MOST_ROUNDINGS = 8  # a total that is kept in bfloat16 for so many chunks is within 4 ULP
 
 
@@ -42,7 +55,9 @@ class ChunkLoop:
     sizes: dict[sympy.Symbol, Size] = field(default_factory=dict)  # they follow from `start`
     windows: dict[Stored, Tensor] = field(default_factory=dict)  # what each input of the body shows
     written: dict[Tensor, Stored] = field(default_factory=dict)  # the window of each result
-    stored: list[Tensor] = field(default_factory=list)  # matrices, each of which may take another's
+    copies: dict[Tensor, Tensor] = field(default_factory=dict)  # of each member
+    matrices: list[Tensor] = field(default_factory=list)  # each may take another's memory
+    stored: list[Tensor] = field(default_factory=list)  # those of them that must be in memory
     __name__ = "chunks"
 
     @property
@@ -65,22 +80,20 @@ def build_loop(graph: Graph, tensors: Sequence[Tensor], chunks: Chunks) -> bool:
     """Make a loop's call the origin of all that it computes, and return whether it could be."""
     try:
         builder = _Builder(chunks)
-        serials = _serials(graph, tensors, chunks, [*builder.outputs.values()])
+        serials = _serials(graph, tensors, chunks, builder.outputs)
     except _Unsuited:
         return False
     loop, rows = builder.loop, chunks.rows
     call = replace(rows.factor.origin, op=loop, route=Route.LOOP, kwargs={}, replicated=False)
-    call.args, call.result, call.binds = tuple(rows.operands), [*builder.outputs.values()], []
+    call.args, call.result, call.binds = tuple(rows.operands), builder.outputs, []
     for item, serial in serials.items():
         (item or call).serial = serial  # type: ignore[assignment]
     for tensor in rows.matrices if rows.is_repeated else ():
         tensor.origin.replicated |= tensor.origin.op in PRODUCTS
-    for tensor, output in builder.outputs.items():
-        if output is tensor:
-            tensor.become(Stored(tensor.env, tensor.type))
-        else:
-            at = output.at([var.index for var in tensor.over])
-            tensor.define(Rewriter(replaced={tensor.reductions[0]: at}).expr(tensor.body))
+    for tensor, value in builder.finished.items():
+        tensor.define(Rewriter(replaced={tensor.reductions[0]: value}).expr(tensor.body))
+    for output in builder.outputs:
+        output.become(Stored(output.env, output.type))
         output.origin, output.update = call, None
     graph.nodes.append(call)
     return True
@@ -124,12 +137,16 @@ class _Builder:
         self.loop = ChunkLoop(self._body, env.data_symbol(is_size=True), rows.units, chunks.step)
         self._is_later = self._symbol(Min(self.loop.start, 1), 1)
         self._counts: dict[Size, Size] = {}
-        self._copies: dict[Tensor, Tensor] = {}
+        self._copies: dict[Tensor, Tensor] = {}  # of each member and operand
         self._nodes: dict[Node, Node] = {}
-        self.outputs: dict[Computed, Tensor] = {}  # each result and total, with its memory
-        # Row statistics take a pass of their own, so that the next can overwrite what it reads.
+        self._products: dict[tuple[int, Size], Tensor] = {}  # by their cut and size
+        self.outputs: list[Tensor] = []
+        self.finished: dict[Computed, Expr] = {}  # what takes the place of a total's reduction
+        # A product that several passes read is stored, lest each of them compute it.
         small = (x for x in ancestors(rows.factors, rows.members) if x not in rows.matrices)
         self._has_passes = any(isinstance(x, Computed) and has_long_reduction(x) for x in small)
+        if not (rows.is_repeated or any(x.origin.replicated for x in rows.matrices)):
+            self._has_passes |= any(x.estimated_numel == 1 for x in rows.totals)
         for tensor in sorted([*rows.members, *rows.totals], key=lambda each: each.serial):
             if tensor in rows.totals:
                 self._add_total(tensor)
@@ -175,7 +192,7 @@ class _Builder:
             at.insert(dim, index)
         return at
 
-    def _inward(self, node: Expr) -> Expr:
+    def _inward(self, node: Expr, picks: bool = False) -> Expr:
         """Turn a read of the outer graph into one of a chunk, or of a window on an operand."""
         if not isinstance(node, Read):
             return node
@@ -184,11 +201,17 @@ class _Builder:
             extents = [source.shape[dim] for dim in dims]
             row = flatten([at[dim] for dim in dims], extents) - self._cut(extents)[0]
             at = [row if dim == dims[0] else x for dim, x in enumerate(at) if dim not in dims[1:]]
+        elif is_counting(source):
+            return where(
+                node.mask, Rewriter(dict(zip(source.over, at, strict=True))).expr(source.body), 0
+            )
         elif source not in self._copies:
             if source not in self._rows.operands:  # a product's formula may leave an operand out
                 raise _Unsuited
             self._copies[source] = self._window(source)
-        return self._copies[source].at(at, node.mask)
+        copy = self._copies[source]
+        is_picked = dims and picks and source in self._rows.matrices
+        return _picked(copy, at, node.mask, dims[0]) if is_picked else copy.at(at, node.mask)
 
     def _window(self, outer: Tensor) -> Stored:
         inner = Stored(self._env, outer.type)
@@ -238,16 +261,17 @@ class _Builder:
         kind = self._type(tensor, dims)
         over = variables(kind.shape)
         placed = dict(zip(tensor.over, self._whole(tensor, dims, over), strict=True))
-        body = Rewriter(placed, self._inward).expr(tensor.body)
-        copy: Tensor = Computed(self._env, kind, over, body)
+        inward = functools.partial(self._inward, picks=tensor not in rows.matrices)
+        copy = Computed(self._env, kind, over, Rewriter(placed, inward).expr(tensor.body))
         is_product = origin.op in PRODUCTS and tensor is origin.result
-        if tensor in rows.factors and self._has_passes and not is_product:
-            at = lambda indices: Rewriter(dict(zip(over, indices, strict=True))).expr(body)
-            copy = Assembled(self._env, kind, [whole_write(kind, self._env, at)])
-        self._copies[tensor] = copy
+        self._copies[tensor] = self.loop.copies[tensor] = copy
         self._adopt(tensor, copy)
-        if tensor in rows.factors or (is_product and tensor in rows.matrices and self._has_passes):
-            self.loop.stored.append(copy)
+        if is_product and tensor in rows.matrices:
+            self._products[dims[0], kind.numel] = copy
+            self.loop.matrices.append(copy)
+            self.loop.stored += [copy] * (self._has_passes or tensor in rows.factors)
+        elif tensor in rows.factors:
+            self._add_factor(tensor, copy, self._products.get((dims[0], kind.numel), copy))
         if is_product:
             dim = dims[0] - tensor.ndim
             *bias, left, right = origin.args
@@ -257,6 +281,21 @@ class _Builder:
             node.op, node.kwargs, node.result = origin.op, origin.kwargs, copy
             node.args = tuple(self._operand(*each) for each in cuts)
 
+    def _add_factor(self, tensor: Computed, copy: Tensor, like: Tensor) -> None:
+        """Store a factor in the layout of a product, so that it can take that one's memory."""
+        rows, kind = self._rows, replace(like.type, dtype=copy.dtype)
+        at = functools.partial(_reshaped, copy, kind.shape)
+        stored: Tensor = define(self._env, kind.device, kind.shape, at, kind.strides)
+        sources = {x.tensor for each in rows.totals if each.estimated_numel > 1 for x in each.reads}
+        if sources & rows.matrices - {*rows.factors}:
+            # Sums of columns come after the rows' passes, and before a kernel that only writes.
+            stored = Assembled(self._env, kind, [whole_write(kind, self._env, at)])
+        self._adopt(tensor, stored)
+        over = variables(copy.shape)
+        self._copies[tensor] = self._view(_reshaped(stored, copy.shape, indices_of(over)), over)
+        self.loop.matrices.append(stored)
+        self.loop.stored.append(stored)
+
     def _add_result(self, tensor: Computed) -> None:
         copy = self._copies[tensor]
         if copy.origin.op not in PRODUCTS:  # others may read it, in its own layout
@@ -264,47 +303,89 @@ class _Builder:
         over = variables(copy.shape)
         view = self._view(tensor.at(self._whole(tensor, self._rows.members[tensor], over)), over)
         self._body.outputs.append(copy)
-        self.loop.written[copy], self.outputs[tensor] = self._window(view), tensor
+        self.loop.written[copy] = self._window(view)
+        self.outputs.append(tensor)
 
     def _add_total(self, tensor: Computed) -> None:
         (total,), rows, origin = tensor.reductions, self._rows.totals[tensor], tensor.origin
         extents = [var.extent for var in rows]
+        within = tuple(var for var in total.over if var not in rows)
+        if self._has_passes and not total.free:  # the kernel for the rows leaves a part for each
+            part = define(
+                self._env, tensor.device, extents, lambda at: _over(total, rows, at, within)
+            )
+            part.origin, part.serial = origin, tensor.serial
+            self._rows.members[part] = tuple(range(len(rows)))
+            self._add_member(part)
+            self._add_result(part)
+            merger, parts = total.reducer.merged_by or total.reducer, part.at(indices_of(rows))
+            self.finished[tensor] = Reduce(merger, tuple(rows), (parts,), False)
+            return
         start, count = self._cut(extents)
         row = Var(count)
-        placed = dict(zip(rows, unflatten(row.index + start, extents), strict=True))
-        over = tuple(row if var is rows[0] else var for var in total.over if var not in rows[1:])
-        terms = tuple(map(Rewriter(placed, self._inward).expr, total.args))
-        reduced = Reduce(total.reducer, tuple(x for x in over if x.extent != 1), terms, False)
+        over = (row if var is rows[0] else var for var in total.over if var not in rows[1:])
+        body = _over(total, rows, unflatten(row.index + start, extents), over)
         kind = replace(tensor.type, dtype=TORCH_DTYPES[total.dtype])
-        part: Tensor = Computed(self._env, kind, tensor.over, reduced)
+        part = Computed(self._env, kind, tensor.over, Rewriter(after=self._inward).expr(body))
         self._adopt(tensor, part)
-        node, result, new = part.origin, origin.result, None
-        units, step = self.loop.units, self.loop.step
-        if origin.op in _ADDING and product_of(tensor):
+        node, result, adding = (
+            part.origin,
+            origin.result,
+            product_of(tensor) and _ADDING.get(origin.op),
+        )
+        output = tensor if tensor.body is total else Stored(self._env, kind)
+        if adding:
             factors = self._operand(origin.args[0], -1), self._operand(origin.args[1], -2)
-            if result.dtype is torch.float16:  # a part might overflow where the whole does not
-                if kind.device.type != "cpu":
-                    node.op, node.args = origin.op.overloadpacket.dtype, (*factors, kind.dtype)
-                    node.result = part
-            elif result is tensor or self._env.at_most(units, _MOST_ROUNDINGS * step):
-                self.outputs[result], old = result, self._window(result)
-                new = plus_scaled(old, part, beta=self._is_later)
-                node.op, node.args = _ADDING[origin.op], (old, *factors)
-                node.kwargs, node.result, new.origin = {"beta": self._is_later}, new, node
+            is_brain = result.dtype is torch.bfloat16  # in float16, a part might overflow alone
+            few = is_brain and self._env.at_most(self.loop.units, _MOST_ROUNDINGS * self.loop.step)
+            if result is tensor or few:
+                output = result
+            elif adding is aten.addmm.default and kind.device.type != "cpu":
+                adding, factors = aten.addmm.dtype, (*factors, kind.dtype)
             else:
-                part = converted(part, result.dtype)
-                node.op, node.args, node.result, part.origin = origin.op, factors, part, node
+                adding = None
+                if is_brain:
+                    part = converted(part, result.dtype)
+                    node.op, node.args, node.result, part.origin = origin.op, factors, part, node
             del self._nodes[origin]
-        if new is None:
-            self.outputs[tensor] = tensor if tensor.body is total else Stored(self._env, kind)
-            old = self._window(self.outputs[tensor])
+        old = self._window(output)
 
-            def combined(at: list[Index]) -> Expr:
-                value = widen(part.at(at))
-                both = apply(combiner(total.reducer), old.at(at), value)
-                return where(position(self._is_later).ne(0), both, value)
+        def combined(at: list[Index]) -> Expr:
+            value = widen(part.at(at))
+            both = apply(combiner(total.reducer), old.at(at), value)
+            return where(position(self._is_later).ne(0), both, value)
 
-            self._adopt(
-                tensor, new := define(self._env, kind.device, kind.shape, combined, kind.strides)
-            )
+        if adding:
+            new = plus_scaled(old, part, beta=self._is_later)
+            node.op, node.args, node.kwargs = adding, (old, *factors), {"beta": self._is_later}
+            node.result, new.origin = new, node
+        else:
+            new = define(self._env, kind.device, kind.shape, combined, kind.strides)
+            self._adopt(tensor, new)
+        if isinstance(output, Stored):
+            self.finished[tensor] = output.at(indices_of(tensor.over))
+        self.outputs.append(output)
         self._body.mutations.append(Mutation(old, new))
+
+
+def _over(total: Reduce, rows: list[Var], at: Sequence[Index], over: Iterable[Var]) -> Reduce:
+    """Return a part of a total: its terms with `at` for the `rows`, reduced `over` others."""
+    terms = map(Rewriter(dict(zip(rows, at, strict=True))).expr, total.args)
+    return Reduce(total.reducer, tuple(x for x in over if x.extent != 1), tuple(terms), False)
+
+
+def _reshaped(x: Tensor, shape: Sequence[Size], at: list[Index]) -> Expr:
+    return x.at(at if shape == x.shape else unflatten(flatten(at, shape), x.shape))
+
+
+def _picked(matrix: Tensor, at: list[Index], mask: Expr, rows: int) -> Expr:
+    """Read a matrix. A row's one element is found by a pass, which may then overwrite the row."""
+    dim = max({*range(matrix.ndim)} - {rows}, key=lambda n: matrix.env.estimate(matrix.shape[n]))
+    others = {var for index in (*at[:dim], *at[dim + 1 :]) for var in index.free}
+    if not (others >= at[dim].free and matrix.element.is_float):
+        return matrix.at(at, mask)
+    column = Var(matrix.shape[dim])
+    width = I32 if matrix.env.at_most(column.extent, I32.highest, False) else I64
+    is_wanted = position(column.index).to(width).eq(position(at[dim]).to(width))
+    element = widen(matrix.at([*at[:dim], column.index, *at[dim + 1 :]], mask))
+    return Reduce(MAX, (column,), (where(is_wanted, element, -math.inf),), False).to(matrix.element)

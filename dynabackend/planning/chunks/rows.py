@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 from dynabackend.graph.graph import reachable, sources_of, tensors_in
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor
 from dynabackend.ops.registry import LIBRARY_OPS, aten
 from dynabackend.planning.contraction import Contraction
 from dynabackend.planning.pairwise import GROWTH
+from dynabackend_codegen.ir.dtypes import I64
 from dynabackend_codegen.ir.index import Index, Var, flatten, unflatten
 from dynabackend_codegen.ir.sizes import Size, exact_quotient, normal, product
 from dynabackend_codegen.ir.traversal import postorder
@@ -56,7 +58,7 @@ class Rows:
     @property
     def operands(self) -> list[Tensor]:
         reads = (read.tensor for x in (*self.members, *self.totals) for read in x.reads)
-        return [x for x in dict.fromkeys(reads) if x not in self.members]
+        return [x for x in dict.fromkeys(reads) if not (x in self.members or is_counting(x))]
 
     @property
     def reducing(self) -> list[Computed]:
@@ -72,6 +74,12 @@ class Rows:
     def factors(self) -> list[Computed]:
         read = {read.tensor for each in self.products for read in each.operands}
         return [x for x in self.members if x in read and x in self.matrices]
+
+    @property
+    def shared(self) -> set[Tensor]:
+        """The factors of the products that are also computed outside the loop."""
+        products = filter(product_of, self.matrices if self.is_repeated else ())
+        return {source for each in products for source in sources_of(each)} - {*self.members}
 
     def scale(self, extents: Iterable[Size]) -> Size | None:
         """Return how many of these rows a unit has. A slice may lack the last few units."""
@@ -213,6 +221,11 @@ class Rows:
         needed = set(ancestors([*self.results, *self.totals], self.members))
         self.members = {x: dims for x, dims in self.members.items() if x in needed}
         self.matrices &= needed
+
+
+def is_counting(tensor: Tensor) -> TypeGuard[Computed]:
+    """Return whether a tensor is like `arange`, whose formula lets kernels fold tests."""
+    return isinstance(tensor, Computed) and tensor.element is I64 and not tensor.reads
 
 
 def product_of(tensor: Tensor) -> Contraction | None:
