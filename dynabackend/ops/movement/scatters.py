@@ -99,12 +99,6 @@ def updated(x: Tensor, updates: Updates, mode: StoreMode, strides: Shape | None 
     return elementwise(lambda v: v.to(x.element), result, strides=strides)
 
 
-def scattered(
-    x: Tensor, shape: Sequence[Size], each: Any, *, accumulate: bool, strides: Shape, order: Any
-) -> Tensor:
-    return updated(x, Updates(shape, each, order), _mode(accumulate), strides)
-
-
 def _accumulator(element: DType, mode: StoreMode) -> DType:
     if not mode.combiner:
         return element
