@@ -283,6 +283,13 @@ class Assembled(Tensor):
         self.reads = [node for node in self.nodes if isinstance(node, Read)]
 
 
+def writes_of(tensor: Tensor) -> Sequence[Write]:
+    """Return the writes that would give a tensor its elements. A formula needs only one."""
+    if isinstance(tensor, Computed):
+        return [Write(tensor.over, tuple(var.index for var in tensor.over), tensor.body)]
+    return tensor.writes if isinstance(tensor, Assembled) else ()
+
+
 def is_same(x: Tensor, y: Tensor) -> bool:
     """Return whether two tensors are the same elements of one base."""
     at = [Var(size).index for size in x.shape]

@@ -6,13 +6,15 @@ A lowering can lose on its own and still win, since it spares storing the tensor
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable
 
 from dynabackend.graph.graph import Node, readers_of, tensors_in
-from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write
-from dynabackend.ops.registry import ATEN_WORK, Context, aten
+from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write, writes_of
+from dynabackend.ops.movement.groups import FromMemory
+from dynabackend.ops.registry import ATEN_WORK, aten
 from dynabackend.planning.costs import has_long_reduction, nbytes
 from dynabackend.planning.decision import Choice, Decision, decide
+from dynabackend.planning.findings import Analysis, call_library
 from dynabackend_codegen.cost.access import access_cost
 from dynabackend_codegen.cost.estimate import CALL, LAUNCH, Work, reading, seconds
 from dynabackend_codegen.cost.work import operation_cost
@@ -30,10 +32,11 @@ _SCATTERED_WRITE = 6  # in instructions, with the read that it must wait for
 _DEPENDENT = 20  # each operation of a scan waits for the one before it, on one core
 
 
-def choose_calls(
-    tensors: Sequence[Tensor], stored: Collection[Tensor], context: Context
-) -> list[Decision]:
-    """Decide each op whose ATen kernel has a price. `stored` must be in memory in any case."""
+def choose_calls(found: Analysis) -> list[Decision]:
+    """Decide each op whose ATen kernel has a price, and that is still as it was lowered."""
+    rewritten = found.tabulated | {x.origin for x in found.tensors if isinstance(x, FromMemory)}
+    tensors = [x for x in found.tensors if x.origin not in rewritten]
+    stored, context = found.required, found.context
     own: dict[Node, list[Computed | Assembled]] = {}
     readers = readers_of(tensors)
     for tensor in (x for x in tensors if isinstance(x, Computed | Assembled)):
@@ -41,7 +44,7 @@ def choose_calls(
             own.setdefault(tensor.origin, []).append(tensor)
 
     decisions: list[Decision] = []
-    in_memory, called = set(stored), set[Node]()
+    in_memory = set(stored)
     for node, made in own.items():
         results, operands = tensors_in(node.result), {x.base for x in tensors_in(node.args)}
         is_empty = not all(x.estimated_numel for x in (*results, *operands))
@@ -51,7 +54,7 @@ def choose_calls(
         machine = context.machine(results[0].device)
         ours, theirs = Work(sum(map(_work, made))) + LAUNCH, Work(work) + CALL
         for x in {*operands, *results} - in_memory:
-            if isinstance(x, Computed) and x.origin not in called and not has_long_reduction(x):
+            if isinstance(x, Computed) and not has_long_reduction(x):
                 # Beside other readers, only the write is spared, and perhaps not even that.
                 is_shared = x in operands and any(each.origin is not node for each in readers[x])
                 theirs += reading(nbytes(x)) * (1 if is_shared else 2) + LAUNCH
@@ -67,20 +70,16 @@ def choose_calls(
             options[Choice.LIBRARY] = "it is too small to be worth a call"
         decisions.append(decide(node, f"call.{node.name}", options, context.policy))
         if decisions[-1].choice is Choice.LIBRARY:
-            called.add(node)
+            call_library(decisions[-1])
             in_memory |= operands
     return decisions
 
 
 def _work(tensor: Computed | Assembled) -> float:
     """Estimate the work of a tensor's own kernel, with its best choice of vector lanes."""
-    if isinstance(tensor, Assembled):
-        writes = tensor.writes
-    else:
-        writes = (Write(tensor.over, tuple(var.index for var in tensor.over), tensor.body),)
     return sum(
         min(_write_work(tensor, write, lane) for lane in (None, *_possible_lanes(write)))
-        for write in writes
+        for write in writes_of(tensor)
     )
 
 

@@ -7,10 +7,10 @@ the matrices' gradient sums over a group's rows.
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from dynabackend.graph.graph import Node, readers_of
+from dynabackend.graph.graph import readers_of
 from dynabackend.graph.values import Assembled, Computed, Read, Stored, Tensor, Write
 from dynabackend.ops.build import define, indices_of
 from dynabackend.ops.movement.determinism import must_not_race
@@ -25,9 +25,10 @@ from dynabackend.ops.products.gathered import (
     scattered_products,
 )
 from dynabackend.ops.products.grouped import library_dot
-from dynabackend.ops.registry import LIBRARY_OPS, Context
+from dynabackend.ops.registry import LIBRARY_OPS
 from dynabackend.planning.costs import SHORT_EXTENT, points
 from dynabackend.planning.decision import Choice, Decision, decide
+from dynabackend.planning.findings import Analysis
 from dynabackend.planning.packing import placed_before
 from dynabackend.planning.routes import PACKING
 from dynabackend.shapes.layout import memory_order
@@ -45,28 +46,15 @@ _UNSHARED_READ, _UNSHARED_UPDATE = 1, 6
 _ROW_OVERHEAD = 400  # and for each row that is sorted and found again
 
 
-def group_products(
-    tensors: Sequence[Tensor],
-    stored: Container[Tensor],
-    absorbed: dict[Tensor, list[Node]],
-    context: Context,
-) -> list[Decision]:
-    """Redefine the products that gain by it. `absorbed` is told which ops each has taken in."""
-    grouper = _Grouper(tensors, stored, absorbed, context)
-    return [*filter(None, map(grouper.visit, tensors))]
+def group_products(analysis: Analysis) -> list[Decision]:
+    """Redefine the products that gain by it."""
+    return [*filter(None, map(_Grouper(analysis).visit, analysis.tensors))]
 
 
 class _Grouper:
-    def __init__(
-        self,
-        tensors: Sequence[Tensor],
-        stored: Container[Tensor],
-        absorbed: dict[Tensor, list[Node]],
-        context: Context,
-    ) -> None:
-        self._tensors, self._stored, self._absorbed = tensors, stored, absorbed
-        self._context, self._env = context, context.env
-        self._gathered = gathers(tensors)
+    def __init__(self, analysis: Analysis) -> None:
+        self._analysis, self._context, self._env = analysis, analysis.context, analysis.context.env
+        self._gathered = gathers(analysis.tensors)
         self._sorted: dict[tuple[Expr, Size, int], Groups] = {}
         self._rows: dict[Size, Var] = {}
 
@@ -155,7 +143,7 @@ class _Grouper:
         parts = FromMemory.of(self._env, tensor.device, shape, write)
         term = parts.at(indices_of([*summed, *tensor.over]))
         tensor.define(Reduce(reducers.SUM, tuple(summed), (term,), False))
-        self._absorbed[parts] = found.nodes
+        self._analysis.absorbed[parts] = found.nodes
         _place_before(tensor, tensor.reads)
 
     def _sum_by_groups(self, tensor: Assembled, found: Gathered) -> None:
@@ -203,12 +191,12 @@ class _Grouper:
             new = Rewriter(dict(zip(tensor.over, at, strict=True)), replaced={read: write.value})
             write = replace(write, at=at, value=new.expr(body))
         tensor.become(FromMemory(self._env, tensor.type, [write]))
-        tensor.update, self._absorbed[tensor] = None, [*nodes, *inliner.nodes]
+        tensor.update, self._analysis.absorbed[tensor] = None, [*nodes, *inliner.nodes]
 
     def _epilogue(self, tensor: Tensor) -> tuple[Computed, Read] | None:
         """Return the only reader of a tensor and its read, if it has the tensor's layout."""
-        readers = readers_of(self._tensors)[tensor]
-        if len(readers) != 1 or tensor in self._stored:
+        readers = readers_of(self._analysis.tensors)[tensor]
+        if len(readers) != 1 or tensor in self._analysis.required:
             return None
         (reader,) = readers
         read = next(read for read in reader.reads if read.tensor is tensor)

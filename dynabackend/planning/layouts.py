@@ -6,14 +6,13 @@ an output or an operand of a call, and they address it by its indices, so its st
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from dynabackend.graph.graph import readers_of
-from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write
-from dynabackend.ops.registry import Context
+from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write, writes_of
 from dynabackend.planning.contraction import Contraction
 from dynabackend.planning.costs import SHORT_EXTENT
+from dynabackend.planning.findings import Analysis
 from dynabackend.shapes.layout import memory_order, strides_in_order
 from dynabackend.shapes.types import TensorType
 from dynabackend_codegen.ir.expr import Scan
@@ -22,27 +21,26 @@ from dynabackend_codegen.ir.index import Index, Var
 _CHANNELS = 1
 
 
-def move_channels(
-    tensors: Sequence[Tensor], stored: Collection[Tensor], context: Context
-) -> dict[Tensor, TensorType]:
-    """Change the strides of the tensors around convolutions, and return their former types."""
+def move_channels(found: Analysis) -> None:
+    """Change the strides of the tensors around convolutions, after undoing any earlier changes."""
+    while found.former_types:
+        _set_type(*found.former_types.popitem())
+    context = found.context
     # `verify` hands what kernels store to ATen, with the strides that its ops expect.
-    found = (Contraction.of(tensor) for tensor in tensors if not context.options.verify)
+    products = (Contraction.of(tensor) for tensor in found.tensors if not context.options.verify)
     convolutions: dict[Tensor, Contraction] = {
         each.tensor: each
-        for each in found
+        for each in products
         if each and each.is_convolution and context.machine(each.tensor.device).panel_bytes
     }
-    former: dict[Tensor, TensorType] = {}
-    for tensor, dim in _Chooser(tensors, stored, convolutions).run() if convolutions else ():
+    for tensor, dim in _Chooser(found, convolutions).run() if convolutions else ():
         order = [*(n for n in memory_order(tensor.env, tensor.type) if n != dim), dim]
         if _innermost(tensor) != dim:
-            former[tensor] = tensor.type
-            set_type(tensor, replace(tensor.type, strides=strides_in_order(tensor.shape, order)))
-    return former
+            found.former_types[tensor] = tensor.type
+            _set_type(tensor, replace(tensor.type, strides=strides_in_order(tensor.shape, order)))
 
 
-def set_type(tensor: Tensor, kind: TensorType) -> None:
+def _set_type(tensor: Tensor, kind: TensorType) -> None:
     """Give a tensor other strides, and have its writes walk along the new innermost dim."""
     tensor.type = kind
     if isinstance(tensor, Assembled) and (dim := _innermost(tensor)) is not None:
@@ -69,11 +67,7 @@ def _variable_of(index: Index) -> Var | None:
 
 def _links(tensor: Tensor) -> list[tuple[Tensor, dict[int, int]]]:
     """Return each source of a tensor, with the dim there that each of its own dims walks."""
-    if isinstance(tensor, Assembled):
-        places = [write.at for write in tensor.writes]
-    else:
-        places = [tuple(var.index for var in tensor.over)] if isinstance(tensor, Computed) else []
-    own = {_variable_of(index): dim for at in places for dim, index in enumerate(at)}
+    own = {_variable_of(at): dim for write in writes_of(tensor) for dim, at in enumerate(write.at)}
     own.pop(None, None)
 
     def walked(read: Read) -> dict[int, int]:
@@ -85,12 +79,8 @@ def _links(tensor: Tensor) -> list[tuple[Tensor, dict[int, int]]]:
 
 
 class _Chooser:
-    def __init__(
-        self,
-        tensors: Sequence[Tensor],
-        stored: Collection[Tensor],
-        convolutions: dict[Tensor, Contraction],
-    ) -> None:
+    def __init__(self, found: Analysis, convolutions: dict[Tensor, Contraction]) -> None:
+        tensors, stored = found.tensors, found.required
         self.tensors, self.convolutions = tensors, convolutions
         self.links = {x: _links(x) for x in tensors if not Contraction.of(x)}
         patched = {y for x in tensors if x.update for y in (x, x.update.under.base)}

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from dynabackend.graph.graph import Graph, Mutation
+from dynabackend.graph.graph import Graph, Mutation, sources_of
 from dynabackend.graph.values import Assembled, Computed, Tensor, Update, View, original
 from dynabackend.ops.build import whole_write
 from dynabackend.ops.movement.joining import Joined
 from dynabackend.ops.registry import Context
 from dynabackend.planning.costs import nbytes, points
 from dynabackend.planning.decision import Choice, Decision, decide
+from dynabackend.planning.findings import Analysis
 from dynabackend_codegen.cost.estimate import LAUNCH, Work, round_trip, seconds
 
 # A formula fuses with its readers. After so many updates in a row, it no longer pays.
@@ -62,15 +63,15 @@ def make_patches(graph: Graph, tensors: Sequence[Tensor], context: Context) -> l
     return decisions
 
 
-def copy_pieces(tensors: Sequence[Tensor], stored: Collection[Tensor], context: Context) -> None:
+def copy_pieces(found: Analysis) -> None:
     """Write a concatenation piece by piece, where it only copies from memory to memory.
 
     Its formula would try every piece for every element.
     """
-    for tensor in tensors:
-        if isinstance(tensor, Joined) and tensor in stored:
-            machine, sources = context.machine(tensor.device), [x.tensor for x in tensor.reads]
-            is_copy = all(x in stored or not isinstance(x, Computed) for x in sources)
+    for tensor in found.tensors:
+        if isinstance(tensor, Joined) and tensor in found.required:
+            machine, sources = found.context.machine(tensor.device), sources_of(tensor)
+            is_copy = all(x in found.required or not isinstance(x, Computed) for x in sources)
             is_large = tensor.estimated_numel > machine.serial_points * len(sources)
             is_dear = machine.joined_tensors  # each write is then a launch
             if is_copy and is_large and tensor.shortest_run >= _LONG_RUN and not is_dear:

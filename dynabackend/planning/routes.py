@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
 
 from dynabackend.graph.graph import Node, reachable, readers_of, tensors_in
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor
-from dynabackend.ops.registry import LIBRARY_OPS, Context
-from dynabackend.planning.budget import Budget
+from dynabackend.ops.registry import LIBRARY_OPS
 from dynabackend.planning.contraction import Contraction
 from dynabackend.planning.costs import SHORT_EXTENT, nbytes, points
 from dynabackend.planning.decision import Choice, Decision, decide
 from dynabackend.planning.dots import own_product
-from dynabackend.planning.pairwise import GROWTH, Pairwise
+from dynabackend.planning.findings import Analysis
+from dynabackend.planning.pairwise import GROWTH
 from dynabackend_codegen.cost.estimate import (
     CALL,
     LAUNCH,
@@ -43,17 +42,9 @@ Options = dict[Choice, float | str]
 
 
 class Router:
-    def __init__(
-        self,
-        tensors: Sequence[Tensor],
-        stored: set[Tensor],
-        pairwise: Pairwise,
-        budget: Budget,
-        context: Context,
-    ) -> None:
-        """`stored` holds the tensors that must be in memory whatever is decided."""
-        self._pairwise, self._budget, self._context = pairwise, budget, context
-        self._stored = stored
+    def __init__(self, analysis: Analysis) -> None:
+        self._pairwise, self._budget = analysis.pairwise, analysis.budget
+        self._context, self._stored, tensors = analysis.context, analysis.required, analysis.tensors
         self._readers = readers_of(tensors)
         self.contractions: dict[Node, list[Contraction]] = {}
         for tensor in tensors:

@@ -5,36 +5,30 @@ That is the end of an edge network, and the gradient of its start.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
-from dynabackend.graph.graph import Node, readers_of
+from dynabackend.graph.graph import readers_of
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Write
 from dynabackend.ops.build import indices_of
 from dynabackend.ops.operands import without_checks
 from dynabackend.ops.products.gathered import Inliner
-from dynabackend.ops.registry import Context
 from dynabackend.planning.costs import nbytes, points
+from dynabackend.planning.findings import Analysis
 from dynabackend.planning.packing import stored_before
 from dynabackend_codegen.ir.expr import looped
 from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.traversal import postorder
 
 
-def join_scatters(
-    products: Iterable[Computed],
-    tensors: Sequence[Tensor],
-    stored: Container[Tensor],
-    absorbed: dict[Tensor, list[Node]],
-    context: Context,
-) -> list[Tensor]:
-    """Give each scatter that alone uses some columns of a product its own, and return those."""
-    readers, joined = readers_of(tensors), list[Tensor]()
+def join_scatters(found: Analysis, products: Iterable[Computed]) -> None:
+    """Give each scatter that alone uses some columns of a product a tiled product of its own."""
+    readers, context = readers_of(found.tensors), found.context
     for product in products:
         chain: list[Tensor] = [product]
         while len(users := readers[chain[-1]]) == 1 and _is_epilogue(users[0], product):
             chain += users
         scatters = [x for x in users if isinstance(x, Assembled) and _adds_rows(x, chain[-1])]
-        if len({*scatters}) < len(users) or any(x in stored for x in chain):
+        if len({*scatters}) < len(users) or any(x in found.required for x in chain):
             continue
         machine, counts = context.machine(product.device), [_updates(x) for x in scatters]
         # Without atomics, each task adds to a copy of the result, and those must be small.
@@ -45,9 +39,11 @@ def join_scatters(
         is_in_step = all(x.origin.epoch == product.origin.epoch for x in (*chain, *scatters))
         name = f"scatter.{product.origin.name}"
         if is_in_step and context.policy(name, pays, lambda: (False, True)):
-            joined += [_join(scatter, chain) for scatter in scatters]
-            absorbed |= {scatter: [x.origin for x in chain] for scatter in scatters}
-    return joined
+            found.scattered |= {_join(scatter, chain) for scatter in scatters}
+            found.absorbed |= {scatter: [x.origin for x in chain] for scatter in scatters}
+    if found.scattered:
+        found.gemms |= found.scattered
+        found.survey()
 
 
 def _is_epilogue(tensor: Tensor, product: Tensor) -> bool:

@@ -9,7 +9,7 @@ a matrix product takes linear time, and a sum is NaN if any of them is not a cho
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,9 +17,9 @@ import torch
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor, Update, Write
 from dynabackend.ops.build import indices_of, whole_write
 from dynabackend.ops.reduction.ranking import Selected
-from dynabackend.ops.registry import Context
 from dynabackend.planning.costs import points
 from dynabackend.planning.decision import Choice, Decision, decide
+from dynabackend.planning.findings import Analysis
 from dynabackend.planning.packing import placed_before, stored_before
 from dynabackend_codegen.cost.estimate import Work, seconds
 from dynabackend_codegen.ir import prims, reducers
@@ -41,13 +41,11 @@ class _Sum:
     read: Read  # of the selection, by plain variables
 
 
-def follow_selections(
-    tensors: Sequence[Tensor], stored: Collection[Tensor], context: Context
-) -> list[Decision]:
+def follow_selections(found: Analysis) -> list[Decision]:
     """Redefine the sums that each selection's gradient ends in, where that is possible and pays."""
-    decisions = []
-    for selected in [tensor for tensor in tensors if isinstance(tensor, Selected)]:
-        machine, sums = context.machine(selected.device), _sums_of(selected, tensors, stored)
+    decisions, context = [], found.context
+    for selected in [tensor for tensor in found.tensors if isinstance(tensor, Selected)]:
+        machine, sums = context.machine(selected.device), _sums_of(selected, found)
         terms = sum(points(x.tensor.env, (*x.tensor.over, *x.over)) for x in sums or ())
         share = selected.values.estimated_numel / max(selected.estimated_numel, 1)
         each = selected.count if selected.is_compared else PLACED.cost
@@ -68,9 +66,7 @@ def follow_selections(
     return decisions
 
 
-def _sums_of(
-    selected: Selected, tensors: Sequence[Tensor], stored: Collection[Tensor]
-) -> list[_Sum] | None:
+def _sums_of(selected: Selected, found: Analysis) -> list[_Sum] | None:
     """Return the sums along the selection's dims that all of its uses end in, if they all do."""
     bodies: dict[Tensor, Expr] = {selected: selected.at(indices_of(selected.over))}
 
@@ -81,7 +77,7 @@ def _sums_of(
         return node.tensor.formula_at(node.at, bodies[node.tensor])
 
     sums = []
-    for tensor in tensors:
+    for tensor in found.tensors:
         if not any(read.tensor in bodies for read in tensor.reads):
             continue
         if not isinstance(tensor, Computed) or tensor.origin.epoch != selected.origin.epoch:
@@ -97,7 +93,7 @@ def _sums_of(
             sums.append(_Sum(tensor, body.over, body.reducer.lift(*body.args)[0], read))
         else:
             return None
-    return sums if bodies.keys().isdisjoint(stored) else None
+    return sums if bodies.keys().isdisjoint(found.required) else None
 
 
 def _has_own_variables(read: Read) -> bool:
