@@ -118,17 +118,9 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 @lowers(aten.slice_scatter)
-def slice_scatter(
-    x: Tensor,
-    source: Tensor,
-    dim: int = 0,
-    start: Size | None = None,
-    end: Size | None = None,
-    step: Size = 1,
-) -> Tensor:
-    window = views.slice_(x, dim, start, end, step)
-    dim = wrap_dim(dim, x.ndim)
-    first, length = views.slice_range(x, dim, start, end, step)
+def slice_scatter(x: Tensor, source: Tensor, dim: int = 0, *bounds: Size | None) -> Tensor:
+    window, dim = views.slice_(x, dim, *bounds), wrap_dim(dim, x.ndim)
+    first, length, step = views.slice_range(x, dim, *bounds)
 
     def locate(at: list[Index]) -> tuple[list[Index], Expr]:
         shifted = at[dim] - first
@@ -143,9 +135,8 @@ def select_scatter(x: Tensor, source: Tensor, dim: int, index: Size) -> Tensor:
     window = views.select(x, dim, index)
     dim = wrap_dim(dim, x.ndim)
     index = views.wrap_position(x, dim, index)
-    return overlaid(
-        x, window, source, lambda at: (views.replaced(at, dim), between(at[dim], index, index + 1))
-    )
+    locate = lambda at: (views.replaced(at, dim), between(at[dim], index, index + 1))
+    return overlaid(x, window, source, locate)
 
 
 @lowers(aten.diagonal_scatter)

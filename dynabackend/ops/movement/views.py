@@ -137,9 +137,9 @@ def narrow(x: Tensor, dim: int, start: Size, length: Size, step: Size = 1) -> Vi
 
 
 def slice_range(
-    x: Tensor, dim: int, start: Size | None, end: Size | None, step: Size
-) -> tuple[Size, Size]:
-    """Return the first position and the length of a Python slice of `x` along `dim`."""
+    x: Tensor, dim: int, start: Size | None = None, end: Size | None = None, step: Size = 1
+) -> tuple[Size, Size, Size]:
+    """Return the first position, the length and the step of a Python slice of `x` along `dim`."""
     env, size = x.env, x.shape[dim]
     if not env.less(0, step):
         raise Unsupported("the step of a slice must be positive")
@@ -154,15 +154,14 @@ def slice_range(
         return least if env.less(bound, least) else bound if env.at_most(bound, size) else size
 
     first = clamp(start or 0, 0)
-    return first, ceil_divide(normal(clamp(END if end is None else end, first) - first), step)
+    stop = clamp(END if end is None else end, first)
+    return first, ceil_divide(normal(stop - first), step), step
 
 
 @lowers(aten.slice.Tensor)
-def slice_(
-    x: Tensor, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
-) -> View:
+def slice_(x: Tensor, dim: int = 0, *bounds: Size | None) -> View:
     dim = _existing_dim(x, dim)
-    return narrow(x, dim, *slice_range(x, dim, start, end, step), step)
+    return narrow(x, dim, *slice_range(x, dim, *bounds))
 
 
 def wrap_position(x: Tensor, dim: int, index: Size) -> Size:
@@ -177,11 +176,7 @@ def wrap_position(x: Tensor, dim: int, index: Size) -> Size:
 @lowers(aten.select.int)
 def select(x: Tensor, dim: int, index: Size) -> View:
     dim = _existing_dim(x, dim)
-    index = wrap_position(x, dim, index)
-    shape, strides = replaced(x.shape, dim), replaced(x.strides, dim)
-    return view_of(
-        x, shape, strides, lambda at: [*at[:dim], index, *at[dim:]], index * x.strides[dim]
-    )
+    return _along(narrow(x, dim, wrap_position(x, dim, index), 1), replaced(range(x.ndim), dim))
 
 
 @lowers(aten.unbind)

@@ -45,25 +45,18 @@ def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
     return pointwise(formula, a, b, takes=Kind.NUMERIC, unrounded=unrounded)
 
 
-lowers(aten.floor_divide)(partial(div, rounding_mode="floor"))
-
-
-@lowers(aten.fmod)
-def fmod(a: Operand, b: Operand) -> Tensor:
-    return pointwise(lambda x, y: _rest(x, y, on_cpu(a, b)), a, b, takes=Kind.NUMERIC)
-
-
-@lowers(aten.remainder)
-def remainder(a: Operand, b: Operand) -> Tensor:
+def _remainder(floors: bool, a: Operand, b: Operand) -> Tensor:
     def formula(x: Expr, y: Expr) -> Expr:
-        rest = _rest(x, y, on_cpu(a, b))
-        return where(_has_wrong_sign(rest, y), rest + y, rest)
+        is_float = x.dtype.is_float
+        rest = apply(prims.FMOD, x, y) if is_float else _integer_division(x, y, on_cpu(a, b))[1]
+        return where(_has_wrong_sign(rest, y), rest + y, rest) if floors else rest
 
     return pointwise(formula, a, b, takes=Kind.NUMERIC)
 
 
-def _rest(x: Expr, y: Expr, raises: bool) -> Expr:
-    return apply(prims.FMOD, x, y) if x.dtype.is_float else _integer_division(x, y, raises)[1]
+lowers(aten.floor_divide)(partial(div, rounding_mode="floor"))
+lowers(aten.remainder)(partial(_remainder, True))
+lowers(aten.fmod)(partial(_remainder, False))
 
 
 def _has_wrong_sign(rest: Expr, divisor: Expr) -> Expr:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from dynabackend.errors import Unsupported
@@ -23,31 +24,20 @@ SINGLE_OPS = {name: getattr(aten, name) for name in SAME_NAME.split()} | {
 }
 
 
-def _apply(context: Context, op: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _for_each(name: str, context: Context, *args: Any, **kwargs: Any) -> list[Tensor]:
+    if name.startswith("addc") and isinstance(args[-1], Tensor) and args[-1].ndim == 1:
+        args = *args[:-1], unbind(args[-1])  # the `scalars` may come packed in a vector
+    lengths = {len(arg) for arg in args if isinstance(arg, list | tuple)}
+    if len(lengths) != 1 or 0 in lengths:
+        raise Unsupported("the lists are empty or differ in length")
+    (count,) = lengths
+    columns = [arg if isinstance(arg, list | tuple) else [arg] * count for arg in args]
     # One function lowers all the overloads of each of these ops.
-    lowering = next(filter(None, map(LOWERINGS.get, overloads(op))), None)
-    if lowering is None:
-        raise Unsupported(f"{op} has no lowering")
-    return lowering.function(*([context] if lowering.takes_context else []), *args, **kwargs)
+    single = next(filter(None, map(LOWERINGS.get, overloads(SINGLE_OPS[name]))))
+    first = [context] if single.takes_context else []
+    return [single.function(*first, *row, **kwargs) for row in zip(*columns, strict=True)]
 
 
-def _is_packed(name: str, arg: Any) -> bool:
-    return name.startswith("addc") and isinstance(arg, Tensor) and arg.ndim == 1
-
-
-def _lower_each(name: str, single: Any) -> None:
-    @lowers(getattr(aten, f"_foreach_{name}"), context=True)
-    def lowering(context: Context, *args: Any, **kwargs: Any) -> list[Tensor]:
-        # The `scalars` of addcmul and addcdiv may come packed in a vector.
-        args = tuple(unbind(x) if _is_packed(name, x) else x for x in args)
-        lengths = {len(arg) for arg in args if isinstance(arg, list | tuple)}
-        if len(lengths) != 1 or 0 in lengths:
-            raise Unsupported("the lists are empty or differ in length")
-        (count,) = lengths
-        columns = [arg if isinstance(arg, list | tuple) else [arg] * count for arg in args]
-        return [_apply(context, single, *row, **kwargs) for row in zip(*columns, strict=True)]
-
-
-for _name, _single in SINGLE_OPS.items():
+for _name in SINGLE_OPS:
     if hasattr(aten, f"_foreach_{_name}"):  # older releases of torch lack a few
-        _lower_each(_name, _single)
+        lowers(getattr(aten, f"_foreach_{_name}"), context=True)(partial(_for_each, _name))

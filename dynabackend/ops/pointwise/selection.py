@@ -38,9 +38,7 @@ lowers_to(aten.fmin, lambda a, b: where((b < a) | isnan(a), b, a))
 
 
 def _may_be_nan(bound: Expr | float) -> bool:
-    if isinstance(bound, Const):
-        return math.isnan(bound.value)
-    return isinstance(bound, Expr)
+    return math.isnan(bound.value) if isinstance(bound, Const) else isinstance(bound, Expr)
 
 
 def at_least(x: Expr, bound: Expr | float) -> Expr:

@@ -65,20 +65,17 @@ def mvlgamma(x: Tensor, p: int) -> Tensor:
     return pointwise(formula, x, to_float=True, strides=contiguous_strides(x.shape))
 
 
-@formula_of(aten.logaddexp, takes=Kind.FLOAT)
-def logaddexp(a: Expr, b: Expr, /) -> Expr:
-    return _above_larger(a, b, apply(prims.LOG1P, apply(prims.EXP, -abs(a - b))))
-
-
-@formula_of(aten.logaddexp2, takes=Kind.FLOAT)
-def logaddexp2(a: Expr, b: Expr, /) -> Expr:
-    excess = apply(prims.LOG1P, apply(prims.EXP2, -abs(a - b)))
-    return _above_larger(a, b, excess * math.log2(math.e))
-
-
-def _above_larger(a: Expr, b: Expr, excess: Expr) -> Expr:
+def _log_of_sum(power: prims.Prim, a: Expr, b: Expr) -> Expr:
+    """Return the logarithm of `power(a) + power(b)`, to the base of that exponential."""
+    excess = apply(prims.LOG1P, apply(power, -abs(a - b)))
+    excess = excess * math.log2(math.e) if power is prims.EXP2 else excess
     # A NaN operand arrives through `excess`, which is NaN for equal infinities too.
     return where(isinf(a) & a.eq(b), a, where(a < b, b, a) + excess)
+
+
+logaddexp = partial(_log_of_sum, prims.EXP)
+lowers_to(aten.logaddexp, logaddexp, takes=Kind.FLOAT)
+lowers_to(aten.logaddexp2, partial(_log_of_sum, prims.EXP2), takes=Kind.FLOAT)
 
 
 @formula_of(aten.logit, to_float=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -84,19 +85,16 @@ def histc(x: Tensor, bins: Size = 100, min: Number = 0, max: Number = 0) -> Tens
 def _range_of(x: Tensor) -> tuple[Expr, Expr]:
     """Return the least and the greatest value, moved apart if they are equal."""
 
-    def end(step: int) -> Expr:
-        def formula(low: Expr, high: Expr) -> Expr:
-            is_finite = (low > -math.inf) & (high < math.inf)
-            value = check(low if step < 0 else high, is_finite, _NO_RANGE)
-            # Adding 1 does not change a large value, so that moves to the next float instead.
-            neighbour = apply(prims.NEXTAFTER, value, step * x.element.largest_finite)
-            moved = apply(prims.MIN if step < 0 else prims.MAX, value + step, neighbour)
-            return where(low.eq(high), moved, value)
-
-        return elementwise(formula, *extrema).at([])
+    def end(step: int, low: Expr, high: Expr) -> Expr:
+        value = check(low if step < 0 else high, (low > -math.inf) & (high < math.inf), _NO_RANGE)
+        # Adding 1 does not change a large value, so that moves to the next float instead.
+        neighbour = apply(prims.NEXTAFTER, value, step * x.element.largest_finite)
+        moved = apply(prims.MIN if step < 0 else prims.MAX, value + step, neighbour)
+        return where(low.eq(high), moved, value)
 
     extrema = amin(x), amax(x)
-    return end(-1), end(1)
+    low, high = (elementwise(partial(end, step), *extrema).at([]) for step in (-1, 1))
+    return low, high
 
 
 _NO_RANGE = Fault(RuntimeError, "torch.histc: the range of the values is not finite")

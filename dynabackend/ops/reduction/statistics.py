@@ -92,10 +92,7 @@ def _spread_and_mean(
     return finish(elementwise(spread, squares)), finish(mean)
 
 
-def _register(alone: Any, with_mean: Any, takes_root: bool) -> None:
-    both = lowers(with_mean)(partial(_spread_and_mean, takes_root))
-    lowers(alone)(lambda *args, **kwargs: both(*args, **kwargs)[0])
-
-
-_register(aten.var.correction, aten.var_mean.correction, takes_root=False)
-_register(aten.std.correction, aten.std_mean.correction, takes_root=True)
+lowers(aten.var_mean.correction)(partial(_spread_and_mean, False))
+lowers(aten.std_mean.correction)(partial(_spread_and_mean, True))
+lowers(aten.var.correction)(lambda *args, **options: _spread_and_mean(False, *args, **options)[0])
+lowers(aten.std.correction)(lambda *args, **options: _spread_and_mean(True, *args, **options)[0])
