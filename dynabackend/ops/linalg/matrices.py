@@ -1,4 +1,7 @@
-"""Lowers factorisations and solves to tables, whose groups are whole matrices."""
+"""Lowers factorisations and solves to tables, whose groups are whole matrices.
+
+None is asked to `check_errors`, since tracing takes that out, in `checks.py`.
+"""
 
 from __future__ import annotations
 
@@ -112,14 +115,8 @@ def _solutions(
     return tabulate(a, shape, periods, entries, _strides(shape, by_columns))
 
 
-def _require_no_check(check_errors: bool) -> None:
-    if check_errors:  # tracing takes this check out, in `checks.py`
-        raise Unsupported("it checks its own result")
-
-
 @lowers(aten.linalg_cholesky_ex)
-def cholesky(a: Tensor, *, upper: bool = False, check_errors: bool = False) -> tuple[Tensor, ...]:
-    _require_no_check(check_errors)
+def cholesky(a: Tensor, *, upper: bool = False) -> tuple[Tensor, ...]:
     turned: Callable[[Matrix], Matrix] = transposed if upper else list
     factor = _matrices(a, _sides(a), lambda at: turned(algorithms.cholesky(turned(_matrix(a, at)))))
     info = lambda at: first_of([~(x > 0) for x in diagonal(_matrix(factor, at))])
@@ -198,8 +195,7 @@ class _Factorisation:
 
 
 @lowers(aten.linalg_lu_factor_ex)
-def lu_factor(a: Tensor, *, pivot: bool = True, check_errors: bool = False) -> tuple[Tensor, ...]:
-    _require_no_check(check_errors)
+def lu_factor(a: Tensor, *, pivot: bool = True) -> tuple[Tensor, ...]:
     if not pivot:
         raise Unsupported("it is asked not to pivot")
     found = _Factorisation(a, is_square=False)
@@ -207,8 +203,7 @@ def lu_factor(a: Tensor, *, pivot: bool = True, check_errors: bool = False) -> t
 
 
 @lowers(aten.linalg_inv_ex)
-def inv(a: Tensor, *, check_errors: bool = False) -> tuple[Tensor, ...]:
-    _require_no_check(check_errors)
+def inv(a: Tensor) -> tuple[Tensor, ...]:
     found = _Factorisation(a)
 
     def formula(at: At) -> Matrix:
@@ -238,10 +233,7 @@ def slogdet(a: Tensor) -> tuple[Tensor, ...]:
 
 
 @lowers(aten._linalg_solve_ex)
-def solve(
-    a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False
-) -> tuple[Tensor, ...]:
-    _require_no_check(check_errors)
+def solve(a: Tensor, b: Tensor, *, left: bool = True) -> tuple[Tensor, ...]:
     found = _Factorisation.by(aten._linalg_solve_ex, a)
     is_vector = b.ndim == 1 or (b.ndim == a.ndim - 1 and all(map(a.env.equal, a.shape, b.shape)))
     flips = found.is_transposed == left
