@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from dynabackend.graph.source_lines import SourceLine
-from dynabackend.report.advice import Advice
+from dynabackend.report.advice import FOR_BOUNDARIES, Advice, look_up
 from dynabackend.tuning.trials import Trial
 
 ATEN, TILED_KERNEL = "ATen", "tiled kernel"
@@ -27,6 +27,10 @@ class Buffer:
     name: str  # as in the kernel's formula
     type: str
     reason: str  # why the kernel stores it; empty if it only reads it
+
+    @property
+    def advice(self) -> Advice | None:
+        return look_up(FOR_BOUNDARIES, self.reason)
 
 
 class Layer(NamedTuple):

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from dynabackend.report.advice import FOR_BOUNDARIES, look_up
 from dynabackend.report.findings import (
     ATEN,
     Call,
@@ -172,8 +171,7 @@ def details(step: Any) -> Mapping[str, str | None]:
     for stored in grouped((b for b in step.buffers if b.reason), lambda buffer: buffer.reason):
         label = "stores " + ", ".join(buffer.name for buffer in stored)
         found[label] = f"{', '.join(buffer.type for buffer in stored)}, because {stored[0].reason}"
-    advice = filter(None, (look_up(FOR_BOUNDARIES, buffer.reason) for buffer in step.buffers))
-    found["to change"] = "; ".join(dict.fromkeys(advice))
+    found["to change"] = "; ".join(dict.fromkeys(b.advice for b in step.buffers if b.advice))
     found["sizes"] = ", ".join(f"{ours} = {theirs}" for ours, theirs in step.sizes.items())
     found["moves"] = format_bytes(step.bytes_moved)
     found["scratch"] = format_bytes(step.scratch_bytes) if step.scratch_bytes else ""
