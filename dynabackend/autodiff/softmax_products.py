@@ -21,6 +21,7 @@ from dynabackend.ops.registry import Form, aten
 _CONVERT = torch.ops.prims.convert_element_type.default
 _CASTS = (aten._to_copy.default, _CONVERT)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
+_RESHAPES += (aten.unsqueeze.default, aten.squeeze.dim, aten.permute.default)
 _FILLS = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 _COPIES = (aten.detach.default, aten.alias.default, aten.clone.default)
 # In float32 the two sums would not cancel as exactly as eager's, in a row with one winner.
@@ -55,8 +56,18 @@ def _origins(node: fx.Node) -> list[fx.Node]:
 
 
 def _has_rows_of(node: fx.Node, other: fx.Node) -> bool:
-    values = (each.meta["val"] for each in (node, other))
-    return len({str((x.numel(), x.shape[-1:], x.device)) for x in values}) == 1
+    """Return whether two nodes have the same rows, whatever dims of size 1 `einsum` has moved."""
+    values = [each.meta["val"] for each in (node, other)]
+    long = [[dim for dim, n in enumerate(x.shape) if str(n) != "1"] for x in values]
+    if node.target is aten.permute.default:
+        moved = [cast(Any, node.args[1])[dim] % values[0].ndim for dim in long[0]]
+        if moved != sorted(moved):
+            return False
+    rows = (
+        (x.numel(), x.shape[max(dims, default=0) :][:1], x.device)
+        for x, dims in zip(values, long, strict=True)
+    )
+    return len(set(map(str, rows))) == 1
 
 
 def _along_rows(first: fx.Node) -> tuple[list[fx.Node], list[fx.Node]]:

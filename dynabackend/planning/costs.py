@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from dynabackend.graph.graph import Node, tensors_in
 from dynabackend.graph.values import Assembled, Computed, Read, Tensor
 from dynabackend.ops.registry import LIBRARY_OPS, Context
+from dynabackend.planning.contraction import Contraction
 from dynabackend.shapes.env import SizeEnv
 from dynabackend.shapes.types import KERNEL_DTYPES
 from dynabackend_codegen.cost.access import GATHER_COST
@@ -58,15 +59,17 @@ def has_long_reduction(tensor: Computed) -> bool:
 
 def own_work(tensor: Computed, machine: Machine) -> float:
     """Return the work of one element of a tensor, given the elements that its formula reads."""
+    if machine.matrix_units and (found := Contraction.of(tensor)):
+        _, rows, terms, columns = map(tensor.env.estimate, found.sizes)
+        if (dtype := found.operands[0].dtype).is_half and min(rows, columns) > SHORT_EXTENT:
+            return terms * machine.products(dtype).ours
     lanes = [var for var, step in zip(tensor.over, tensor.strides, strict=True) if step == 1]
 
     def cost(node: Expr) -> float:
         if isinstance(node, Read) and any(x.stride(var) is None for x in node.at for var in lanes):
             place = dot(node.at, node.tensor.strides)
             is_gathered = not undividing(place) and any(place.stride(var) is None for var in lanes)
-            return (
-                GATHER_COST * is_gathered if machine.panel_bytes else 0
-            )  # a GPU's lanes load apart
+            return GATHER_COST * is_gathered if machine.panel_bytes else 0  # GPUs load lanes apart
         return operation_cost(node, machine) if isinstance(node, Apply | Reduce) else 0
 
     costly = ((cost(node), loops_of(node).difference(tensor.over)) for node in tensor.nodes)

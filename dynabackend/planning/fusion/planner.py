@@ -367,8 +367,11 @@ class _Planner:
                 self.from_memory.add((source.tensor, region))
         region.is_closed |= tensor in analysis.gemms
         machine = self._machine(tensor)
+        # The sum of a softmax keeps its rows, so that the maximum can join its pass.
+        is_online = machine.matrix_units and tensor.origin.op is aten._softmax.default
         if (
             has_long_reduction(tensor)
+            and not is_online
             and region.points > machine.serial_points
             and points(self.env, region.parallel) < machine.fewest_tasks
             and not (region.is_closed or region in self.split_by_target or region.sorts)
