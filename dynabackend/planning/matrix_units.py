@@ -12,15 +12,23 @@ from dynabackend.graph.values import Read
 from dynabackend.planning.contraction import Contraction
 from dynabackend.planning.costs import SHORT_EXTENT
 from dynabackend_codegen.ir import prims, reducers
-from dynabackend_codegen.ir.expr import Apply, Const, Expr, Reduce
+from dynabackend_codegen.ir.dtypes import BF16
+from dynabackend_codegen.ir.expr import Apply, Const, Expr, Reduce, apply
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 
 
 def with_routes_fixed(definitions: Mapping[Expr, Expr]) -> dict[Expr, Expr]:
-    """Return a region's definitions with every other dot product of fixed order as a plain sum."""
+    """Return a region's definitions with every other dot product of fixed order as a plain sum.
+
+    A `tanh` whose own op rounds it to bfloat16 becomes the hardware's. That too is settled before
+    inlining, so that every kernel gets the same bits.
+    """
     found = dict(definitions)
     for read, body in definitions.items():
+        match body:
+            case Apply(prims.CAST, (Apply(prims.TANH, (x,)),)) if body.dtype is BF16:
+                found[read] = apply(prims.ROUGH_TANH, x).to(BF16)
         if not any(map(_is_fixed_dot, postorder([body]))):
             continue
         assert isinstance(read, Read)

@@ -144,6 +144,29 @@ def half_attention_gradients_take_seven_products(device, **options):
 
 
 @program
+def soft_capped_attention_by_einsum_shares_keys(device, **options):
+    def fn(q, k, v):
+        k, v = (x.repeat_interleave(2, 0) for x in (k, v))
+        scores = (torch.einsum("hid,hjd->hij", q, k) / 8).tanh() * 8
+        return torch.einsum("hij,hjd->hid", scores.softmax(-1), v)
+
+    (q, *_), (_, k, v) = (
+        heads(device, 70, count=n, dtype=torch.bfloat16, trains=True) for n in (2, 1)
+    )
+    compiled = streamed(fn, q, k, v, matrix=70 * 70, **options)
+    assert sorted(filter(None, (len(products(x)) for x in stages(compiled)))) == [2, 3, 4]
+    assert sum("rough_tanh(" in kernel.source for kernel in kernels(compiled)) == 3
+
+
+@program
+def only_a_bfloat16_tanh_is_rough(device, **options):
+    x = torch.linspace(-6, 6, 1001, device=device).bfloat16()
+    rough, exact = compile_strict(lambda x: (x.tanh(), x.float().tanh().bfloat16()), **options)(x)
+    assert torch.equal(exact, x.double().tanh().bfloat16())
+    assert (rough.view(torch.int16) - exact.view(torch.int16)).abs().max() <= 1
+
+
+@program
 def decoding_reads_keys_and_values_in_one_stage(device, **options):
     fn = lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v
     for queries, dtype in ((3, torch.bfloat16), (1, torch.bfloat16), (3, torch.float32)):
@@ -264,7 +287,7 @@ def checkpointed_attention_keeps_tensor_cores(device, **options):
 @program
 def nearest_neighbours_store_no_distances(device, **options):
     fn = lambda x, y: (x[:, None] - y[None]).square().sum(-1).topk(16, largest=False)
-    for rows in (40, 130):  # with enough of them, each thread has its own
+    for rows in (20, 70):  # with enough of them, each thread has its own
         x, y = (randn(n, 3, device=device) for n in (rows, 203))
         compiled = streamed(fn, x, y, matrix=rows * 203, **options)
     assert any(stage.warps == 1 and stage.loops(stage.mappings) for stage in stages(compiled))

@@ -43,13 +43,6 @@ class Binary:
         return "tensor memory" if self.tensor_memory_columns > _TENSOR_MEMORY_COLUMNS else None
 
 
-def compile_module(module: Module, arch: GpuArch, values: SizeValues) -> list[Binary]:
-    """Compile the code that a launch with aligned tensors and sizes `values` would use."""
-    if is_interpreting():
-        raise RuntimeError("Triton cannot compile while TRITON_INTERPRET is set")
-    return [_compile(module, function, arch, values) for function in module.functions]
-
-
 def warm_up(module: Module, values: SizeValues) -> None:
     """Fill Triton's cache for the current device, for aligned tensors and sizes `values`."""
     import triton
@@ -65,11 +58,16 @@ def warm_up(module: Module, values: SizeValues) -> None:
             compiled[1, 1, 1]  # loads it, which fails if it needs more than the device has
 
 
-def _compile(module: Module, function: Function, arch: GpuArch, values: SizeValues) -> Binary:
+def compile_function(
+    module: Module, function: Function, arch: GpuArch, values: SizeValues
+) -> Binary:
+    """Compile the code that a launch with aligned tensors and sizes `values` would use."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
+    if is_interpreting():
+        raise RuntimeError("Triton cannot compile while TRITON_INTERPRET is set")
     signature = {pointer_name(b): f"*{_type_code(b.dtype)}" for b in function.buffers}
     aligned = list(signature) + [n for n in function.sizes if values[n] % _ALIGNMENT == 0]
     constants = {name: 1 for name in function.sizes if values[name] == 1} | function.blocks

@@ -52,6 +52,11 @@ class GpuArch:
         return self.backend == "cuda" and int(self.name) >= 80
 
     @property
+    def reads_shared_factors(self) -> bool:
+        """Return whether results in registers can come from half floats in shared memory."""
+        return self.name == "90"
+
+    @property
     def has_tensor_memory(self) -> bool:
         return self.backend == "cuda" and 100 <= int(self.name) < 120
 

@@ -115,6 +115,7 @@ def _flushed(data: Any) -> Any:
 _INSTRUCTIONS = {
     helpers.ROUND_TO_BFLOAT16: lambda x: from_storage(to_storage(x, BF16), BF16),
     helpers.FLUSHING_EXP2: lambda x: _flushed(apply_primitive(prims.EXP2, [x], F32)),
+    helpers.ROUGH_TANH: lambda x: ((np.tanh(x).view(np.int32) + 0x800) & -0x1000).view(np.float32),
     helpers.FLUSHING_RSQRT: lambda x: 1 / np.sqrt(_flushed(x)),
 }
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from dynabackend_codegen.choices import Policy, Space, by_cost
 from dynabackend_codegen.cost.machine import Machine
-from dynabackend_codegen.gpu.ahead_of_time import Binary, compile_module, warm_up
+from dynabackend_codegen.gpu.ahead_of_time import Binary, compile_function, warm_up
 from dynabackend_codegen.gpu.arch import GpuArch
-from dynabackend_codegen.gpu.emit.module import Module, write_example, write_module
+from dynabackend_codegen.gpu.emit.module import Function, Module, write_example, write_module
 from dynabackend_codegen.gpu.launching import (
     Allocate,
     Launcher,
@@ -103,6 +103,10 @@ class GpuKernel:
         return self._usual.schedule
 
     @property
+    def functions(self) -> tuple[Function, ...]:
+        return self._usual.module.functions
+
+    @property
     def launch_count(self) -> int:
         return sum(stages[0].runs(self._likely) for stages in self.schedule.launches)
 
@@ -136,9 +140,11 @@ class GpuKernel:
         """Compiles for the current device now, so that a failure shows before any launch."""
         warm_up(self._usual.module, self.schedule.at_last_chunks(self._likely))
 
-    def compile_ahead_of_time(self) -> list[Binary]:
-        values = self.schedule.at_last_chunks(self._likely)
-        return compile_module(self._usual.module, self._gpu.arch, values)
+    def compile_ahead_of_time(self, only: int | None = None) -> list[Binary]:
+        """Compile the function of each launch, or `only` that of one."""
+        values, module = self.schedule.at_last_chunks(self._likely), self._usual.module
+        chosen = self.functions if only is None else [self.functions[only]]
+        return [compile_function(module, each, self._gpu.arch, values) for each in chosen]
 
     def launch(
         self,

@@ -343,6 +343,7 @@ _FUNCTIONS: dict[prims.Prim, Callable[..., Any]] = {
     prims.ASINH: np.arcsinh,
     prims.ACOSH: np.arccosh,
     prims.ATANH: np.arctanh,
+    prims.ROUGH_TANH: np.tanh,
     prims.ATAN2: np.arctan2,
     prims.POW: np.power,
     prims.ERF: np.vectorize(math.erf, [np.float64]),

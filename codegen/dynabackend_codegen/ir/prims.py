@@ -104,3 +104,4 @@ ATAN2 = _math("atan2", 47, arity=2)
 HYPOT = _math("hypot", 24, arity=2)
 FMOD = _math("fmod", 11, arity=2)
 NEXTAFTER = _math("nextafter", 7, arity=2)
+ROUGH_TANH = _define("rough_tanh", 1, 4)  # its relative error may reach 2 ** -11

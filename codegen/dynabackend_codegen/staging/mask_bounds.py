@@ -203,7 +203,7 @@ def _magnitude(value: Expr) -> Expr:
             return _magnitude(a) * _magnitude(b) + _magnitude(c)
         case Apply(prims.NEG | prims.ABS, (a,)) if _has_product(a):
             return _magnitude(a)
-        case Apply(prims.TANH, (a,)) if _has_product(a):
+        case Apply(prims.TANH | prims.ROUGH_TANH, (a,)) if _has_product(a):
             return _magnitude(a) * 0 + 1
     return over_all(reducers.MAX, abs(value))
 

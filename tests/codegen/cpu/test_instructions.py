@@ -140,7 +140,7 @@ def check_casts(source, host, lanes):
 def test_every_primitive_has_a_test():
     tabled = ORDERED | ARITHMETIC | BITWISE | FLOATING | DIVIDING | SHIFTING
     rest = {prim for prim in prims.PRIMS.values() if not prim.is_math and prim not in tabled}
-    assert rest == {prims.FMA, prims.SELECT, prims.CAST, prims.BITCAST}
+    assert rest == {prims.FMA, prims.SELECT, prims.CAST, prims.BITCAST, prims.ROUGH_TANH}
 
 
 @on_layouts

@@ -108,7 +108,7 @@ def float_primitives(b, dtype):
     x, y = (b.input(var, dtype=dtype, values=SPECIAL) for var in (i, j))
     integral = {"truncdiv", "shl", "shr", "and", "or", "xor", "not"}
     for name, prim in prims.PRIMS.items():
-        if name not in integral | {"select", "cast", "bitcast", "min", "max"}:
+        if name not in integral | {"select", "cast", "bitcast", "min", "max", "rough_tanh"}:
             b.output(ir.apply(prim, *(x, y, x)[: prim.arity]), i, j)
     for prim in (prims.MIN, prims.MAX):
         b.output(ir.apply(prim, x, 0.7), i, j)

@@ -69,6 +69,7 @@ class Instructions:
     def apply(self, prim: Prim, dtype: DType, rows: Rows) -> list[Value]:
         """Emit `prim` for each row of operands, with results of type `dtype`."""
         rows = [self._same_lanes(row) for row in rows]
+        prim = prims.TANH if prim is prims.ROUGH_TANH else prim
         if (
             rows
             and prim.is_math

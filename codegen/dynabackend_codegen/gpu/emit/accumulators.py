@@ -10,12 +10,10 @@ from collections.abc import Callable, Sequence
 from dynabackend_codegen.gpu.emit.values import (
     ATOM,
     Value,
+    applied,
     call,
     constant,
-    convert,
-    number,
     primitive,
-    reinterpret,
     triton_type,
     typed,
 )
@@ -82,14 +80,7 @@ class Accumulator:
         return node.args
 
     def _filled(self, stem: str, axes: tuple[Var, ...], value: float, dtype: DType) -> Value:
-        return self._writer.assign(stem, self._full(axes, value, dtype))
-
-    def _full(self, axes: tuple[Var, ...], value: float, dtype: DType) -> Value:
-        shape, element = self._writer.shape(axes), triton_type(dtype)
-        text = f"tl.full({shape}, {number(value, dtype)}, {element})"
-        if value == 0 and axes:
-            text = f"tl.zeros({shape}, {element})"
-        return Value(text, axes)
+        return self._writer.assign(stem, self._writer.full(axes, value, dtype))
 
     def _term(self, value: Value, dtype: DType, padding: float) -> Value:
         """Return `value` with `padding` in the lanes past the end of the reduction."""
@@ -169,7 +160,7 @@ class Ordered(Accumulator):
         if self._by_lanes:
             with writer.block(f"if {writer.variables[self._node.over[0]]} < {ORDERED_LANES}"):
                 self._include(self._total, self._lane)
-                writer.update(self._lane, self._full(self._axes, self._identity, self._dtype))
+                writer.update(self._lane, writer.full(self._axes, self._identity, self._dtype))
         self._include(
             self._lane, self._term(writer.values[self._node.args[0]], self._dtype, self._identity)
         )
@@ -315,54 +306,30 @@ def evaluate(
             known[node] = constant(node.value, node.dtype)
             continue
         assert isinstance(node, Apply)
-        args, source = aligned(*(known[arg] for arg in node.args)), node.args[-1].dtype
-        if node.prim is prims.CAST:
-            value = convert(args[0], source, node.dtype)
-        elif node.prim is prims.BITCAST:
-            value = reinterpret(typed(args[0], source), node.dtype)
-        else:
-            value = primitive(node.prim, args, source)
-        known[node] = assign("step", value)
+        known[node] = assign("step", applied(node, aligned(*(known[arg] for arg in node.args))))
     return [typed(known[result], result.dtype) for result in results]
 
 
 def start_scan(writer: Writer, node: Scan) -> Value:
     """Emit the initial value of the carry that a scan passes from each block to the next."""
     axes = writer.stage.axes(node.free - {node.along})
-    start = number(identity(node.reducer, node.dtype).value, node.dtype)
-    filled = f"tl.full({writer.shape(axes)}, {start}, {triton_type(node.dtype)})"
-    return writer.assign("carry", Value(filled, axes))
+    start = identity(node.reducer, node.dtype).value
+    return writer.assign("carry", writer.full(axes, start, node.dtype))
 
 
 def scan(writer: Writer, node: Scan, carry: Value | None) -> Value:
     """Emit the scan of one block. Lanes past the end come last, so they need no padding."""
-    reducer, dtype, axes = node.reducer, node.dtype, writer.stage.axes(node.free)
-    running = block = writer.broadcast(typed(writer.values[node.arg], dtype), axes)
-    if not reducer.prim:
-        return _scan_by_table(writer, node, block, carry)
+    axes, helper = (
+        writer.stage.axes(node.free),
+        _combining_helper(writer, node.reducer.flat((node.dtype,))),
+    )
+    running = block = writer.broadcast(typed(writer.values[node.arg], node.dtype), axes)
     if node.along in axes:
-        axis = axes.index(node.along)
-        if reducer is reducers.SUM:
-            running = call("tl.cumsum", block, str(axis))
-        else:
-            running = call("tl.associative_scan", block, str(axis), _COMBINING_HELPERS[reducer])
-        block = _reduce_axis(writer, reducer, block, node.along, dtype)
-    if carry is None:
-        return writer.assign(f"running_{_NAMES[reducer]}", running)
-    combined = lambda value: primitive(combiner(reducer), writer.aligned(carry, value), dtype)
-    result = writer.assign(f"running_{_NAMES[reducer]}", combined(running))
-    writer.update(carry, combined(block))
-    return result
-
-
-def _scan_by_table(writer: Writer, node: Scan, block: Value, carry: Value | None) -> Value:
-    """Emit the scan of one block for a reducer that is no single primitive."""
-    helper, running = _combining_helper(writer, node.reducer.flat((node.dtype,))), block
-    if node.along in block.axes:
-        axis = block.axes.index(node.along)
+        axis, kept = axes.index(node.along), writer.stage.axes(node.free - {node.along})
         running = call("tl.associative_scan", block, str(axis), helper)
-        kept = tuple(var for var in block.axes if var is not node.along)
-        block = Value(f"tl.reduce({block}, {axis}, {helper})", kept)
+        block = Value(
+            f"tl.reduce({block}, {reduced_axis(writer, axes, node.along)}, {helper})", kept
+        )
     if carry is None:
         return writer.assign("running", running)
     result = writer.assign("running", call(helper, *writer.aligned(carry, running)))

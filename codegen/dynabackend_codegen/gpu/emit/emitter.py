@@ -29,7 +29,7 @@ from dynabackend_codegen.gpu.emit.writer import Writer, size
 from dynabackend_codegen.gpu.schedule.products import factors, must_be_product
 from dynabackend_codegen.gpu.schedule.stages import Interior, Stage, has_fixed_order
 from dynabackend_codegen.ir import prims, reducers
-from dynabackend_codegen.ir.dtypes import F32, I32, I64
+from dynabackend_codegen.ir.dtypes import BOOL, F32, I32, I64
 from dynabackend_codegen.ir.expr import (
     TRUE,
     Apply,
@@ -149,19 +149,17 @@ def _kind_of(node: Reduce, stage: Stage) -> type[Accumulator]:
 class _Emitter:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._stage = writer.stage
+        self._stage, self._index_type = writer.stage, I64 if writer.is_wide else I32
         reductions = (node for node in self._stage.nodes if isinstance(node, Reduce))
         self._factors = {x for node in reductions if self._is_product(node) for x in factors(node)}
         self._coarse = rounding.coarse_exponentials(self._stage)
         self._records = Records(writer, self._address)
         self._carries: dict[Expr, Value] = {}
         self._users: dict[Expr, list[Expr | Store]] = defaultdict(list)
-        for node in self._stage.nodes:
-            for operand in node.operands:
-                self._users[operand].append(node)
-        for store in self._stage.nest.stores:
-            for operand in store.operands:
-                self._users[operand].append(store)
+        users: list[Expr | Store] = [*self._stage.nodes, *self._stage.nest.stores]
+        for user in users:
+            for operand in user.operands:
+                self._users[operand].append(user)
 
     def run(self, tasks: Sequence[_Task]) -> None:
         """Completes `tasks` from the current scope."""
@@ -176,11 +174,13 @@ class _Emitter:
                 group = self._make_pass(reductions, ready, pending)
             pending = [task for task in pending if task not in group]
 
+    def _as_indices(self, ends: tuple[Expr, ...]) -> list[Value]:
+        self.run([_Task(_Wanted(ends), ())])
+        return [values.convert(self._writer.values[end], I64, self._index_type) for end in ends]
+
     def find_interior(self, interior: Interior) -> None:
         writer, var, ends = self._writer, interior.var, (interior.start, interior.stop)
-        self.run([_Task(_Wanted(ends), ())])
-        kind, step = I64 if writer.is_wide else I32, writer.stride_of_loop(var)
-        start, stop = (values.convert(writer.values[end], I64, kind) for end in ends)
+        (start, stop), step = self._as_indices(ends), writer.stride_of_loop(var)
         if all(isinstance(end, Const) for end in ends):
             # Triton would write out a loop of one step, which then has shared memory of its own.
             start = infix(start, "+", Value("tl.minimum(tl.program_id(0), 0)"))
@@ -192,23 +192,19 @@ class _Emitter:
     def run_skipping(self, tasks: Sequence[_Task], skipping: Skipping) -> None:
         """Completes `tasks` with one loop shortened, and again in full if that was not enough."""
         writer, var = self._writer, skipping.var
-        self.run([_Task(_Wanted(skipping.ends), ())])
-        kind, step = I64 if writer.is_wide else I32, writer.stride_of_loop(var)
-        start, stop = (values.convert(writer.values[end], I64, kind) for end in skipping.ends)
+        (start, stop), step = self._as_indices(skipping.ends), writer.stride_of_loop(var)
         start = writer.assign(f"{var.name}_first", infix(infix(start, "//", step), "*", step))
         stop = writer.assign(f"{var.name}_end", stop)
         writer.bounds[var] = start, stop
         if skipping.holds is TRUE:
             self.run(tasks)
             return
-        end = call("tl.cast", size(var.extent), values.triton_type(kind))
+        end = call("tl.cast", size(var.extent), values.triton_type(self._index_type))
         is_due = writer.assign("is_due", infix(start, ">=", Value("0")))
         with writer.block(f"while {is_due}"):
             self.run([*tasks, _Task(_Wanted((skipping.holds,)), ())])
             has_skipped = infix(infix(start, ">", Value("0")), "|", infix(stop, "<", end))
-            fails = values.primitive(
-                prims.NOT, [writer.values[skipping.holds]], skipping.holds.dtype
-            )
+            fails = values.primitive(prims.NOT, [writer.values[skipping.holds]], BOOL)
             writer.update(is_due, infix(has_skipped, "&", fails))
             writer.update(start, infix(start, "*", Value("0")))
             writer.update(stop, end)
@@ -296,9 +292,10 @@ class _Emitter:
             with self._writer.loop(var, is_interior=True):
                 for condition, holds in interior.decided.items():
                     axes = self._stage.axes(condition.free)
-                    filled = f"tl.full({self._writer.shape(axes)}, {int(holds)}, tl.int1)"
-                    self._writer.values[condition] = Value(filled, axes)
+                    self._writer.values[condition] = self._writer.full(axes, holds, BOOL)
                 self.run(inside)
+            if self._stage.pipelining:
+                self._writer.renew_rows()
         self._carries = outer_carries
         for each in accumulating:
             each.finish()
@@ -325,6 +322,8 @@ class _Emitter:
         in_memory = (x for x in stores if (x.buffer, x.index) not in self._stage.registers)
         if any(store.buffer in self._stage.nest.updated_in_place for store in in_memory):
             self._writer.line("tl.debug_barrier()  # other threads may still need the old values")
+        if self._stage.pipelining:  # a wide result can then free its registers as it is stored
+            stores.sort(key=lambda store: store.buffer.dtype.itemsize)
         for store in self._records.store(stores):
             self._store(store)
 
@@ -426,20 +425,21 @@ class _Emitter:
             root = writer.assign("root", rounding.hardware_exp(writer, exponent, 0.5))
             return writer.assign("exp", infix(root, "*", root))
         args = self._writer.aligned(*(self._writer.values[arg] for arg in node.args))
-        source = node.args[-1].dtype
+        stem = _RESULT_NAMES.get(node.prim, node.prim.name)
         if node.prim is prims.CAST:
             stem = f"{args[0]}_{node.dtype}" if args[0].text.isidentifier() else f"as_{node.dtype}"
-            return self._named(node, stem, values.convert(args[0], source, node.dtype))
-        if node.prim is prims.BITCAST:
-            value = values.reinterpret(values.typed(args[0], source), node.dtype)
-        elif node.prim is prims.POW and node.args[1] is const(-1.5, F32):
+        if node.prim is prims.POW and node.args[1] is const(-1.5, F32):
             may_be_negative = str(not is_never_positive(-node.args[0]))
-            base = self._writer.assign("base", values.typed(args[0], F32))
-            rsqrt = "flushing_rsqrt" if self._writer.arch.backend == "cuda" else "tl.rsqrt"
+            base = writer.assign("base", values.typed(args[0], F32))
+            rsqrt = "flushing_rsqrt" if writer.arch.backend == "cuda" else "tl.rsqrt"
             value = call("inverse_cube_of_root", base, call(rsqrt, base), may_be_negative)
+        elif node.prim is prims.ROUGH_TANH:
+            is_native = writer.arch.packs_bfloat16 and node.dtype is F32
+            tanh = "rough_tanh" if is_native else "libdevice.tanh"
+            stem, value = "tanh", call(tanh, values.typed(args[0], node.dtype))
         else:
-            value = values.primitive(node.prim, args, source)
-        return self._named(node, _RESULT_NAMES.get(node.prim, node.prim.name), value)
+            value = values.applied(node, args)
+        return self._named(node, stem, value)
 
     def _check(self, node: Check) -> Value:
         writer = self._writer

@@ -56,6 +56,7 @@ def inverse_cube_of_root(a, root, MAY_BE_NEGATIVE: tl.constexpr):
 # PTX for single instructions that Triton has no function for. `emulation.py` has each of them.
 ROUND_TO_BFLOAT16 = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
 FLUSHING_EXP2 = "ex2.approx.ftz.f32 $0, $1;"
+ROUGH_TANH = "tanh.approx.f32 $0, $1;"
 FLUSHING_RSQRT = "rsqrt.approx.ftz.f32 $0, $1;"
 
 _INSTRUCTION = '''
@@ -76,21 +77,14 @@ HELPERS = {
     "floor_divide": _FLOOR_DIVIDE,
     "inverse_cube_of_root": _INVERSE_CUBE_OF_ROOT,
     "round_to_tf32": _ROUND_TO_TF32,
-    "round_to_bfloat16": _INSTRUCTION.format(
-        name="round_to_bfloat16",
-        purpose="Paired with a zero, the rounded value is a float32 already.",
-        ptx=ROUND_TO_BFLOAT16,
-    ),
-    "flushing_exp2": _INSTRUCTION.format(
-        name="flushing_exp2",
-        purpose="It is within 2 ULP, but gives zero for a subnormal result.",
-        ptx=FLUSHING_EXP2,
-    ),
-    "flushing_rsqrt": _INSTRUCTION.format(
-        name="flushing_rsqrt",
-        purpose="It is within 2 ULP, but takes a subnormal number for zero.",
-        ptx=FLUSHING_RSQRT,
-    ),
+} | {
+    name: _INSTRUCTION.format(name=name, ptx=ptx, purpose=purpose)
+    for name, ptx, purpose in (
+        ("round_to_bfloat16", ROUND_TO_BFLOAT16, "Paired with a zero, it is a float32 already."),
+        ("flushing_exp2", FLUSHING_EXP2, "It is within 2 ULP, but a subnormal result is zero."),
+        ("flushing_rsqrt", FLUSHING_RSQRT, "It is within 2 ULP, but takes subnormals for zero."),
+        ("rough_tanh", ROUGH_TANH, "It is within an eighth of a bfloat16's ULP."),
+    )
 }
 
 

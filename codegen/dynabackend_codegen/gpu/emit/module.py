@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 import itertools
+import re
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from dynabackend_codegen.gpu.emit.emitter import emit_body, pointer_name
 from dynabackend_codegen.gpu.emit.helpers import helpers_used_by
@@ -17,14 +18,13 @@ from dynabackend_codegen.gpu.emit.writer import Writer, size
 from dynabackend_codegen.gpu.schedule.extents import SizeValues, evaluate, value_range
 from dynabackend_codegen.gpu.schedule.stages import Chunking, MappingKind, Schedule, Stage
 from dynabackend_codegen.gpu.schedule.tiling import Hardware
-from dynabackend_codegen.ir.expr import Argument, Buffer
-from dynabackend_codegen.ir.index import Index, Quotient
+from dynabackend_codegen.ir.expr import Buffer
 from dynabackend_codegen.ir.kernel import Kernel
 from dynabackend_codegen.ir.printing import format_kernel
 from dynabackend_codegen.ir.sizes import Size, is_static, product
-from dynabackend_codegen.staging.recurrences import Sweep
 
 _LINE_LENGTH = 100
+_NUMBER = "number"  # the parameter that tells a part of a function which program it is
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,14 @@ class Function:
     grid: str
     text: str
     chunking: Chunking | None
+
+
+class _Body(NamedTuple):
+    lines: list[str]
+    callees: Iterable[str]  # the texts of the functions that it calls
+    grid: str
+    blocks: dict[str, int]
+    is_part: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,11 +71,19 @@ def write_module(
     names = [name] if count == 1 else [f"{name}_stage{n + 1}" for n in range(count)]
 
     def function(stages: Sequence[Stage], name: str) -> Function:
-        if schedule.sweep and stages is schedule.launches[0]:
-            return _recurrence(kernel, schedule.sweep, stages, name, gpu, bool(wide))
-        if len(stages) > 1:
-            return _joined(kernel, stages, name, gpu, wide)
-        return _function(kernel, stages[0], name, gpu, stages[0] in wide)
+        is_wide = all(stage in wide for stage in stages)
+        if (sweep := schedule.sweep) and stages is schedule.launches[0]:
+            is_wide, grid = bool(wide), size(product(axis.count for axis in sweep.axes)).text
+            writer = SweepWriter(sweep, stages, _taken_names(kernel, stages), is_wide, gpu)
+            body = _Body([*map(_wrapped, writer.lines())], writer.helpers.values(), grid, {})
+        elif len(stages) > 1:
+            parts = enumerate(stages, 1)
+            body = _joined(
+                [_single(kernel, x, f"{name}_part{n}", gpu, x in wide, True) for n, x in parts]
+            )
+        else:
+            return _single(kernel, stages[0], name, gpu, is_wide)
+        return _function(kernel, stages, name, gpu, is_wide, body)
 
     functions = tuple(map(function, schedule.launches, names))
     code = "\n".join(function.text for function in functions)
@@ -113,58 +129,50 @@ def write_example(kernel: Kernel, schedule: Schedule, values: SizeValues) -> str
 
 
 def _function(
+    kernel: Kernel, stages: Sequence[Stage], name: str, gpu: Hardware, is_wide: bool, body: _Body
+) -> Function:
+    """Define a function that takes the buffers of `stages`, and the scalars that it names."""
+    accessed = dict.fromkeys(buffer for stage in stages for buffer, _ in stage.accesses)
+    buffers = tuple(dict.fromkeys([*(b for b in kernel.buffers if b in accessed), *accessed]))
+    words, chunking = set(re.findall(r"\w+", " ".join(body.lines))), stages[0].chunking
+    sizes = tuple(x for x in _scalars(kernel, stages[0]) if x in words)
+    arguments = tuple(x.name for x in kernel.arguments if x.name in words)
+    parameters = [*[_NUMBER] * body.is_part, *map(pointer_name, buffers), *sizes]
+    parameters += [f"{argument}: tl.float64" for argument in arguments]
+    parameters += [f"{block}: tl.constexpr" for block in body.blocks]
+    casts = [f"{symbol} = tl.cast({symbol}, tl.int64)" for symbol in sizes if is_wide]
+    head = _call(f"def {name}", parameters)
+    text = "\n\n\n".join([*body.callees, f"@triton.jit\n{head}:\n{_indented(casts + body.lines)}"])
+    options = _options(stages, gpu)
+    return Function(
+        name, buffers, sizes, arguments, body.blocks, options, body.grid, text, chunking
+    )
+
+
+def _scalars(kernel: Kernel, stage: Stage) -> list[str]:
+    return [*map(str, (*kernel.sizes, *(stage.chunking.symbols if stage.chunking else ())))]
+
+
+def _taken_names(kernel: Kernel, stages: Sequence[Stage]) -> list[str]:
+    pointers = (pointer_name(buffer) for stage in stages for buffer, _ in stage.accesses)
+    return [_NUMBER, *pointers, *_scalars(kernel, stages[0]), *(x.name for x in kernel.arguments)]
+
+
+def _single(
     kernel: Kernel, stage: Stage, name: str, gpu: Hardware, is_wide: bool, is_part: bool = False
 ) -> Function:
     """Write one stage. As a part of another function, it takes the number of its program first."""
-    accessed = dict.fromkeys(buffer for buffer, _ in stage.accesses)
-    buffers = [buffer for buffer in kernel.buffers if buffer in accessed]
-    buffers += [buffer for buffer in accessed if buffer not in buffers]
-    symbols = {s for term in _sizes(stage) if not is_static(term) for s in term.free_symbols}
-    own = stage.chunking.symbols if stage.chunking else []
-    sizes = [symbol.name for symbol in (*kernel.sizes, *own) if symbol in symbols]
-    arguments = [node.name for node in stage.nodes if isinstance(node, Argument)]
-
-    parameters = [*["number"] * is_part, *map(pointer_name, buffers), *sizes]
-    writer = Writer(stage, [name, *parameters, *arguments], is_wide, gpu)
-    if is_wide:
-        for symbol in sizes:
-            writer.line(f"{symbol} = tl.cast({symbol}, tl.int64)")
-    emit_body(writer, "number" if is_part else "tl.program_id(0)")
-    parameters += [f"{argument}: tl.float64" for argument in arguments]
-    parameters += [f"{block}: tl.constexpr" for block in writer.block_names.values()]
-    body = _indented(map(_wrapped, writer.lines))
-    definition = f"@triton.jit\n{_call(f'def {name}', parameters)}:\n{body}"
-    text = "\n\n\n".join([*writer.helpers.values(), definition])
-
+    writer = Writer(stage, _taken_names(kernel, [stage]), is_wide, gpu)
+    emit_body(writer, _NUMBER if is_part else "tl.program_id(0)")
     blocks = {block: stage.mappings[var].block for var, block in writer.block_names.items()}
-    parts = tuple(buffers), tuple(sizes), tuple(arguments), blocks, _options([stage], gpu)
-    return Function(name, *parts, _grid(stage), text, stage.chunking)
+    body = _Body(
+        [*map(_wrapped, writer.lines)], writer.helpers.values(), _grid(stage), blocks, is_part
+    )
+    return _function(kernel, [stage], name, gpu, is_wide, body)
 
 
-def _recurrence(
-    kernel: Kernel, sweep: Sweep, stages: Sequence[Stage], name: str, gpu: Hardware, is_wide: bool
-) -> Function:
-    buffers = tuple(dict.fromkeys(buffer for stage in stages for buffer, _ in stage.accesses))
-    sizes, arguments = (tuple(x.name for x in group) for group in (kernel.sizes, kernel.arguments))
-    parameters = [*map(pointer_name, buffers), *sizes]
-    writer = SweepWriter(sweep, stages, [name, *parameters, *arguments], is_wide, gpu)
-    lines = [f"{symbol} = tl.cast({symbol}, tl.int64)" for symbol in sizes if is_wide]
-    body = _indented(map(_wrapped, lines + writer.lines()))
-    parameters += [f"{argument}: tl.float64" for argument in arguments]
-    definition = f"@triton.jit\n{_call(f'def {name}', parameters)}:\n{body}"
-    text = "\n\n\n".join([*writer.helpers.values(), definition])
-    grid = size(product(axis.count for axis in sweep.axes)).text
-    return Function(name, buffers, sizes, arguments, {}, _options(stages, gpu), grid, text, None)
-
-
-def _joined(
-    kernel: Kernel, stages: Sequence[Stage], name: str, gpu: Hardware, wide: Collection[Stage]
-) -> Function:
-    """Write a function that gives each of `stages` a range of its programs."""
-    parts = [
-        _function(kernel, stage, f"{name}_part{n}", gpu, stage in wide, is_part=True)
-        for n, stage in enumerate(stages, 1)
-    ]
+def _joined(parts: Sequence[Function]) -> _Body:
+    """Write the body that gives each of `parts` a range of its programs."""
     lines = ["program = tl.program_id(0)"]
     starts = ["0"]
     for number, part in enumerate(parts, 1):
@@ -184,15 +192,8 @@ def _joined(
         args += [*part.sizes, *part.arguments, *map(str, part.blocks.values())]
         return [_call(part.name, args, indent=4 * len(parts).bit_length() + 4)]
 
-    buffers = tuple(dict.fromkeys(buffer for part in parts for buffer in part.buffers))
-    sizes = tuple(dict.fromkeys(symbol for part in parts for symbol in part.sizes))
-    arguments = tuple(dict.fromkeys(argument for part in parts for argument in part.arguments))
-    parameters = [*map(pointer_name, buffers), *sizes, *(f"{x}: tl.float64" for x in arguments)]
-    body = _indented([*lines, *choose(0, len(parts))])
-    definition = f"@triton.jit\n{_call(f'def {name}', parameters)}:\n{body}"
-    text = "\n\n\n".join([*(part.text for part in parts), definition])
     grid = starts[-1] if len(starts) > len(parts) else " + ".join(part.grid for part in parts)
-    return Function(name, buffers, sizes, arguments, {}, _options(stages, gpu), grid, text, None)
+    return _Body([*lines, *choose(0, len(parts))], [part.text for part in parts], grid, {})
 
 
 def _options(stages: Sequence[Stage], gpu: Hardware) -> dict[str, Any]:
@@ -211,24 +212,6 @@ def _options(stages: Sequence[Stage], gpu: Hardware) -> dict[str, Any]:
         # Assertions need debug mode, which also traps integers that wrap.
         options |= {"debug": True, "sanitize_overflow": False}
     return options
-
-
-def _sizes(stage: Stage) -> Iterable[Size]:
-    def of_index(index: Index) -> Iterable[Size]:
-        yield index.offset
-        for atom, coefficient in index.terms:
-            yield coefficient
-            if isinstance(atom, Quotient):
-                yield atom.divisor
-                yield from of_index(atom.dividend)
-
-    for var in stage.mappings:
-        yield from (var.extent, *(of_index(var.limit) if var.limit else ()))
-    for node in stage.nodes:
-        for index in node.indices:
-            yield from of_index(index)
-    for store in stage.nest.stores:
-        yield from of_index(store.index)
 
 
 def _grid(stage: Stage) -> str:

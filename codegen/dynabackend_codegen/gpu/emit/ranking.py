@@ -43,7 +43,8 @@ class Ranking(Accumulator):
         is_private = self._axes[-1:] == self._rows[-1:]
         axes = (self._slot, *self._rows) if is_private else (*self._rows, self._slot)
         shape = ", ".join(writer.block_names.get(var) or str(var.extent) for var in axes)
-        empty = [Value(f"tl.broadcast_to({typed(x, t)}, [{shape}])", axes) for x, t in self._empty]
+        nones = map(typed, self._none, self._types)
+        empty = [Value(f"tl.broadcast_to({none}, [{shape}])", axes) for none in nones]
         # A position tells which slot is the worst, so those of empty slots must differ too.
         slots = Value(f"tl.arange(0, {self._slot.extent})", (self._slot,)).along(axes)
         places_kept = infix(infix(empty[1], "-", Value("1")), "-", slots)
@@ -84,19 +85,13 @@ class Ranking(Accumulator):
             (keys, places), along = self._kept, [self._slot]
             late = Value(str(self._types[1].highest - self._slot.extent))
             is_empty = infix(infix(keys, "==", self._none[0]), "&", infix(places, ">=", late))
-            entries = (
-                keys,
-                writer.assign("best_at", call("tl.where", is_empty, self._none[1], places)),
-            )
+            places = writer.assign("best_at", call("tl.where", is_empty, self._none[1], places))
+            entries = keys, places
         ranks = [self._take_best(entries, along) for _ in range(self._count)]
         state = [(rank[side], self._types[side]) for side in (0, 1) for rank in ranks]
         for node in self.nodes:
             finish = node.flat.picker(node.pick)
             (writer.values[node],) = evaluate(finish, state, writer.aligned, writer.assign)
-
-    @property
-    def _empty(self) -> list[tuple[Value, DType]]:
-        return list(zip(self._none, self._types, strict=True))
 
     def _assigned(self, stem: str, entries: Entries) -> Entries:
         assign = self._writer.assign

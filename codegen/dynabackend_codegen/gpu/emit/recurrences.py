@@ -11,7 +11,6 @@ from dynabackend_codegen.gpu.emit.values import PRODUCT, triton_type
 from dynabackend_codegen.gpu.emit.writer import Writer, size
 from dynabackend_codegen.gpu.schedule.stages import PROGRAM, Stage
 from dynabackend_codegen.gpu.schedule.tiling import Hardware
-from dynabackend_codegen.ir.expr import Load
 from dynabackend_codegen.ir.kernel import Repeat, nested
 from dynabackend_codegen.ir.sizes import Size, is_static, normal
 from dynabackend_codegen.staging.recurrences import Sweep
@@ -32,6 +31,8 @@ class SweepWriter:
         self.helpers: dict[str, str] = {}
         self._sweep, self._stages = sweep, stages
         self._is_wide, self._gpu = is_wide, gpu
+        loaded = {x.buffer for stage in stages for x in stage.nest.loads}
+        self._exchanged = {*sweep.state, *loaded.intersection(sweep.outputs)}
         self._declarations: dict[str, str] = {}
         registers = (each.name for stage in stages for each in stage.registers.values())
         self._names = {*parameters, *map(str, (*sweep.counters, PROGRAM)), *registers}
@@ -85,15 +86,14 @@ class SweepWriter:
             self._declarations[name] = f"{name} = tl.full({shape}, 0, {triton_type(buffer.dtype)})"
         lines = writer.lines + [f"{name} = {value}" for name, value in writer.updates.items()]
         # Other threads may read what this stage wrote, or next overwrite what it read.
-        is_in_memory = any(buffer in self._sweep.state for buffer, _ in stage.accesses)
+        is_in_memory = any(buffer in self._exchanged for buffer, _ in stage.accesses)
         return lines + ["tl.debug_barrier()"] * is_in_memory
 
 
 def _loaded_bytes(stage: Stage) -> int:
-    loads = (x for x in stage.nodes if isinstance(x, Load))
     return sum(
         math.prod(stage.mappings[var].block for var in x.free) * x.buffer.dtype.itemsize
-        for x in loads
+        for x in stage.nest.loads
         if (x.buffer, x.index) not in stage.registers
     )
 

@@ -9,35 +9,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dynabackend_codegen.ir import prims
-from dynabackend_codegen.ir.dtypes import (
-    BF16,
-    BOOL,
-    F16,
-    F32,
-    F64,
-    I8,
-    I16,
-    I32,
-    I64,
-    U8,
-    DType,
-    Number,
-)
+from dynabackend_codegen.ir.dtypes import BOOL, F32, I32, I64, U8, DType, Number
+from dynabackend_codegen.ir.expr import Apply
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.prims import Prim
 
 # As torch and, but for bool, Triton name them.
 TYPE_NAMES = {
-    BOOL: "bool",
-    U8: "uint8",
-    I8: "int8",
-    I16: "int16",
-    I32: "int32",
-    I64: "int64",
-    F16: "float16",
-    BF16: "bfloat16",
-    F32: "float32",
-    F64: "float64",
+    dtype: dtype.label.replace("f", "float").replace("i", "int").replace("u", "uint")
+    for dtype in DType
 }
 
 # Python's precedences, loosest first.
@@ -52,22 +32,8 @@ _PRECEDENCE = {
     "^": XOR,
     "&": AND,
 }
-_OPERATORS = {
-    prims.ADD: "+",
-    prims.SUB: "-",
-    prims.MUL: "*",
-    prims.DIV: "/",
-    prims.TRUNCDIV: "//",  # Triton's integer division truncates
-    prims.SHL: "<<",
-    prims.SHR: ">>",
-    prims.AND: "&",
-    prims.OR: "|",
-    prims.XOR: "^",
-    prims.LT: "<",
-    prims.LE: "<=",
-    prims.EQ: "==",
-    prims.NE: "!=",
-}
+# Triton's integer division truncates.
+_OPERATORS = {prims.TRUNCDIV: "//", prims.SHL: "<<", prims.SHR: ">>"}
 _FUNCTIONS = {
     prims.ABS: "tl.abs",
     prims.MIN: "tl.minimum",
@@ -176,6 +142,16 @@ def convert(value: Value, source: DType, target: DType) -> Value:
     return Value(f"{value.binding(ATOM)}.to({triton_type(target)})", value.axes)
 
 
+def applied(node: Apply, args: Sequence[Value]) -> Value:
+    """Return the value of `node`, given those of its operands."""
+    source = node.args[-1].dtype
+    if node.prim is prims.CAST:
+        return convert(args[0], source, node.dtype)
+    if node.prim is prims.BITCAST:
+        return reinterpret(typed(args[0], source), node.dtype)
+    return primitive(node.prim, args, source)
+
+
 def primitive(prim: Prim, args: Sequence[Value], dtype: DType) -> Value:
     """Apply `prim` to operands of type `dtype` that have the same axes, or none."""
     args = list(args)
@@ -195,10 +171,10 @@ def primitive(prim: Prim, args: Sequence[Value], dtype: DType) -> Value:
     if prim in (prims.NEG, prims.NOT):
         sign = "-" if prim is prims.NEG else "~"
         return replace(args[0], text=sign + args[0].binding(ATOM), precedence=UNARY)
-    if prim in _OPERATORS:
+    if operator := _OPERATORS.get(prim, prim.symbol):
         if prim in (prims.SHL, prims.SHR):
             args[0] = typed(args[0], dtype)
-        return infix(args[0], _OPERATORS[prim], args[1])
+        return infix(args[0], operator, args[1])
     if prim in _FUNCTIONS:
         return call(_FUNCTIONS[prim], *args)
     return call(f"libdevice.{prim.name}", *(a if dtype is F32 else typed(a, dtype) for a in args))

@@ -10,11 +10,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from dynabackend_codegen.gpu.emit.helpers import HELPERS
-from dynabackend_codegen.gpu.emit.values import ATOM, PRODUCT, SUM, UNARY, Value, call, infix
+from dynabackend_codegen.gpu.emit.values import (
+    ATOM,
+    PRODUCT,
+    SUM,
+    UNARY,
+    Value,
+    call,
+    infix,
+    number,
+    triton_type,
+)
 from dynabackend_codegen.gpu.schedule.stages import ORDERED_LANES, MappingKind, Stage
 from dynabackend_codegen.gpu.schedule.tiling import Hardware
+from dynabackend_codegen.ir.dtypes import DType
 from dynabackend_codegen.ir.expr import Expr
-from dynabackend_codegen.ir.index import Atom, Index, Quotient, Var
+from dynabackend_codegen.ir.index import Atom, Index, Quotient, Var, linear
 from dynabackend_codegen.ir.sizes import BlockCount, Size, is_nonnegative, is_static, normal
 
 _RESERVED = {*keyword.kwlist, *HELPERS, "tl", "triton", "libdevice", "range", "float"}
@@ -73,6 +84,12 @@ class Writer:
     def shape(self, axes: Sequence[Var]) -> str:
         return f"[{', '.join(self.block_names[var] for var in axes)}]"
 
+    def full(self, axes: tuple[Var, ...], value: float, dtype: DType) -> Value:
+        shape, element = self.shape(axes), triton_type(dtype)
+        if value == 0 and axes:
+            return Value(f"tl.zeros({shape}, {element})", axes)
+        return Value(f"tl.full({shape}, {number(value, dtype)}, {element})", axes)
+
     def aligned(self, *values: Value) -> list[Value]:
         axes = self.stage.axes(var for value in values for var in value.axes)
         return [value.along(axes) for value in values]
@@ -100,15 +117,15 @@ class Writer:
             program = self.assign("program", program)
         # One grid dimension serves all, since the other two end at 65535.
         for var in reversed(grid):
-            number, block = program, self.stage.mappings[var].block
+            place, block = program, self.stage.mappings[var].block
             if var is not grid[0]:
                 count = self._block_count(var)
-                number, program = infix(program, "%", count), infix(program, "//", count)
+                place, program = infix(program, "%", count), infix(program, "//", count)
             if len(grid) > 1 and block > 1:
-                number = self.assign(f"{var.name}_block", number)
-            start = infix(number, "*", Value(self.block_names[var])) if block > 1 else number
+                place = self.assign(f"{var.name}_block", place)
+            start = infix(place, "*", Value(self.block_names[var])) if block > 1 else place
             self._open(var, start)
-            self._block_numbers[var] = number if block > 1 else self.variables[var]
+            self._block_numbers[var] = place if block > 1 else self.variables[var]
         for var, mapping in self.stage.mappings.items():
             if mapping.kind is MappingKind.WHOLE:
                 self._open(var, None)
@@ -230,7 +247,10 @@ class Writer:
             return infix(size(index.offset), "<", Value("0"))
         if all(_is_negative(step) for _, step in index.terms):
             return infix(self.index(variable * -1), ">=", size(normal(index.offset + 1)))
-        return infix(self.index(variable), "<", size(normal(-index.offset)))
+        falling = linear([term for term in index.terms if _is_negative(term[1])])
+        return self.infix(
+            self.index(variable - falling), "<", self.index(falling * -1 - index.offset)
+        )
 
     def _atom(self, atom: Atom) -> Value:
         if isinstance(atom, Var):
@@ -262,11 +282,22 @@ class Writer:
         value = self.assign(var.name, infix(start, "+", lanes) if start else lanes)
         self.variables[var] = value
         is_even = is_static(var.extent) and not (var.limit or var.extent % block)
-        if not (is_full or is_even) and self.values.keys() >= set(var.values):
+        if is_full or is_even or not self.values.keys() >= set(var.values):
+            return
+        if start and self.stage.pipelining and self.stage.mappings[var].is_looped:
+            # In this form a thread needs no register for each of its lanes.
+            self._mask_lanes(var, infix(lanes, "<", infix(self.end(var), "-", start)))
+        else:
             self._mask_lanes(var)
 
-    def _mask_lanes(self, var: Var) -> None:
-        inside = infix(self.variables[var], "<", self.end(var))
+    def renew_rows(self) -> None:
+        """Have later addresses computed anew. The compiler would keep earlier ones, and spill."""
+        for var in self.stage.axes(self.stage.grid):
+            zero = Value(f"(tl.num_programs(1) - 1) * {self.block_names[var]}", (), PRODUCT)
+            self.variables[var] = self.assign(var.name, infix(self.variables[var], "+", zero))
+
+    def _mask_lanes(self, var: Var, inside: Value | None = None) -> None:
+        inside = inside or infix(self.variables[var], "<", self.end(var))
         self._masks[frozenset([var])] = self.assign(f"{self.variables[var]}_mask", inside)
 
     def keep_within_limit(self, var: Var) -> None:

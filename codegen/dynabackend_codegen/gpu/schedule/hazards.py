@@ -12,13 +12,9 @@ from dynabackend_codegen.ir.traversal import postorder
 
 def may_load_after_store(buffer: Buffer, stages: Sequence[Stage]) -> bool:
     """Return whether an element of `buffer` might be loaded after it has been overwritten."""
-
-    def loads(nodes: Iterable[Expr]) -> list[Load]:
-        return [node for node in nodes if isinstance(node, Load) and node.buffer == buffer]
-
     is_written = False
     for stage in stages:
-        loaded = loads(stage.nest.nodes)
+        loaded = _loads(buffer, stage.nest.nodes)
         if loaded and is_written:
             return True
         stores = [store for store in stage.nest.stores if store.buffer == buffer]
@@ -33,12 +29,23 @@ def may_load_after_store(buffer: Buffer, stages: Sequence[Stage]) -> bool:
             return True
         if not {load.index for load in loaded} <= {store.index for store in stores}:
             return True
-        for node in stage.nest.nodes:
-            if (  # a pass over the elements that a loop may repeat after some have been stored
-                isinstance(node, Reduce)
-                and any(stage.mappings[var].kind is MappingKind.LOOP for var in node.free)
-                and any(var in store.over for var in stage.loops(node.over) for store in stores)
-                and loads(postorder(node.args))
-            ):
-                return True
+        if repeats_pass(stage):
+            return True
     return False
+
+
+def repeats_pass(stage: Stage) -> bool:
+    """Return whether a loop may reduce some elements again after it has overwritten a part."""
+    return any(
+        isinstance(node, Reduce)
+        and any(stage.mappings[var].kind is MappingKind.LOOP for var in node.free)
+        and stage.loops(set(node.over).intersection(store.over))
+        and _loads(store.buffer, postorder(node.args))
+        for store in stage.nest.stores
+        if store.buffer in stage.nest.updated_in_place
+        for node in stage.nest.nodes
+    )
+
+
+def _loads(buffer: Buffer, nodes: Iterable[Expr]) -> list[Load]:
+    return [node for node in nodes if isinstance(node, Load) and node.buffer == buffer]

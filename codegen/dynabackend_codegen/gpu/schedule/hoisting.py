@@ -20,14 +20,15 @@ from dynabackend_codegen.gpu.schedule.tiling import Tiling, adjacent_variable
 from dynabackend_codegen.ir.expr import Buffer, Check, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Nest, Store
-from dynabackend_codegen.ir.reducers import DOT
+from dynabackend_codegen.ir.reducers import DOT, SUM
 from dynabackend_codegen.ir.traversal import postorder
 from dynabackend_codegen.staging.names import labels
+from dynabackend_codegen.staging.softmax import unwidened
 
 _MOST_FEATURES_IN_PLACE = 8
 _READS_WORTH_A_COPY = 128
 _TILES_WORTH_A_COPY = 4
-_CACHES_OF_SCRATCH = 16
+CACHES_OF_SCRATCH = 16
 
 
 def work_of(stores: Sequence[Store], sizes: SizeClass) -> int:
@@ -86,7 +87,7 @@ class Hoister:
     ) -> list[Expr]:
         """Find the values that an earlier stage must compute, or that are costly to repeat."""
         allowance = max(work_of(body.stores, self._sizes) // 4, self._free_repeated_work)
-        names = labels(node for node in body.nodes if isinstance(node, Reduce))
+        names = labels(body.reductions)
 
         def is_repeated(node: Expr) -> bool:
             if not isinstance(node, Reduce) or node in partials:
@@ -102,18 +103,37 @@ class Hoister:
 
         early = _outermost(body, lambda x: _cannot_stay(x, tiling, mappings) or is_repeated(x))
         return (
-            early or self._checks(body, tiling) or self._repeated_factors(tiling, mappings, choices)
+            early
+            or self._checks(body, tiling)
+            or self._summed_results(body, tiling, choices)
+            or self._repeated_factors(tiling, mappings, choices)
         )
 
     def _checks(self, body: Nest, tiling: Tiling) -> list[Expr]:
         """Find the checks of single rows beside a product, which an assertion would serialise."""
-        if not any(product.column for product in tiling.products.values()):
-            return []
         pairs = [set(product.sides) for product in tiling.products.values() if product.column]
         is_per_row = lambda x: (
             not any(sides <= loops_of(y) for y in postorder([x]) for sides in pairs)
         )
-        return _outermost(body, lambda node: isinstance(node, Check) and is_per_row(node))
+        return _outermost(body, lambda x: isinstance(x, Check) and is_per_row(x)) if pairs else []
+
+    def _summed_results(self, body: Nest, tiling: Tiling, choices: Choices) -> list[Expr]:
+        """Find the terms of a sum of products over pairs, as of the heads that share keys.
+
+        Registers cannot hold both the sum and the product's own result.
+        """
+        results = {x for x, product in tiling.products.items() if spread_side(x, product)}
+        found = [
+            unwidened(node.args[0])
+            for node in body.reductions
+            if node.reducer is SUM
+            if any(
+                x.free == loops_of(node) and node.free.issuperset(tiling.products[x].sides)
+                for x in postorder(node.args)
+                if x in results
+            )
+        ]
+        return found if found and choices.flag("save_terms", self._fits(found[0])) else []
 
     def _repeated_factors(
         self, tiling: Tiling, mappings: dict[Var, LoopMapping], choices: Choices
@@ -138,6 +158,10 @@ class Hoister:
         names = labels(dict(found))
         return [x for x, pays in found if choices.flag(f"save_factor.{names[x]}", pays)]
 
+    def _fits(self, value: Expr) -> bool:
+        size = self._sizes.points(value.free) * value.dtype.itemsize
+        return size <= CACHES_OF_SCRATCH * self._machine.cache_bytes
+
     def wide_factor(self, whole: Nest, tiling: Tiling, choices: Choices) -> list[Expr]:
         """Find a pairwise factor that each block of a wide product's columns would compute again.
 
@@ -147,41 +171,24 @@ class Hoister:
             spread = spread_side(node, product) if node.reducer is DOT else None
             if spread and self._sizes.ceiling(spread[2]) > WIDEST_HELD:
                 factor = spread[0]
-                size = self._sizes.points(factor.free) * factor.dtype.itemsize
-                if choices.flag(
-                    "wide_factor", size <= _CACHES_OF_SCRATCH * self._machine.cache_bytes
-                ):
+                if choices.flag("wide_factor", self._fits(factor)):
                     # Where a reduction reads the result, both of its passes would compute that.
-                    sums = (x for x in whole.nodes if isinstance(x, Reduce))
-                    return [node if any(node in postorder(x.args) for x in sums) else factor]
+                    is_reduced = any(node in postorder(x.args) for x in whole.reductions)
+                    return [node if is_reduced else factor]
         return []
 
     def strided_features(
         self, body: Nest, mappings: dict[Var, LoopMapping], choices: Choices
     ) -> list[Expr]:
         """Find the strided loads that are repeated so often that a transposed copy pays."""
-
-        def is_strided(load: Load) -> bool:
+        work, sizes = work_of(body.stores, self._sizes), self._sizes
+        is_large, pays = self._free_repeated_work * _READS_WORTH_A_COPY < work, {}
+        for load in (x for x in body.loads if x.buffer not in self._scratch):
             feature = adjacent_variable(load.index)
-            return (
-                feature is not None
-                and (mappings[feature].kind, mappings[feature].block) == (MappingKind.LOOP, 1)
-                and any(mappings[var].block > 1 for var in load.free)
-                and load.buffer not in self._scratch
-            )
-
-        def pays(load: Load) -> bool:
-            feature = adjacent_variable(load.index)
-            return (
-                feature is not None
-                and self._sizes.ceiling(feature) > _MOST_FEATURES_IN_PLACE
-                and self._sizes.ceiling(feature) <= self._sizes.points(load.free - {feature})
-                and self._sizes.points(load.free) * _READS_WORTH_A_COPY <= work
-                and self._free_repeated_work * _READS_WORTH_A_COPY < work
-            )
-
-        work = work_of(body.stores, self._sizes)
-        loads = [node for node in body.nodes if isinstance(node, Load) and is_strided(node)]
-        return [
-            x for x, name in labels(loads).items() if choices.flag(f"transpose.{name}", pays(x))
-        ]
+            if feature is None or all(mappings[var].block == 1 for var in load.free):
+                continue
+            if (mappings[feature].kind, mappings[feature].block) == (MappingKind.LOOP, 1):
+                count, points = sizes.ceiling(feature), sizes.points(load.free)
+                is_reused = is_large and points * _READS_WORTH_A_COPY <= work
+                pays[load] = is_reused and _MOST_FEATURES_IN_PLACE < count <= points // count
+        return [x for x, name in labels(pays).items() if choices.flag(f"transpose.{name}", pays[x])]

@@ -61,8 +61,7 @@ class MatrixTiles:
         fast = [node for node in products if self._precisions[node] is not Precision.IEEE]
         self.uses_tensor_cores, self.is_crowded = bool(fast), False
         self._is_all_fast = len(fast) == len(products)
-        is_all_half = {*self._precisions.values()} == {Precision.HALF}
-        self._reads_shared_factors = arch.name == "90" and is_all_half
+        self._is_chained = any(spread_side(*each) for each in products.items())
         # The tiles of pairs that a factor loads, such as a mask. They are pipelined too.
         spread = ((x[0], {x[1], p.terms}) for n, p in products.items() if (x := spread_side(n, p)))
         self._biases = {
@@ -75,7 +74,12 @@ class MatrixTiles:
         self._rows = set(first.values())
         axes = (var for product in products.values() for var in (*product.sides, product.terms))
         self.least = dict.fromkeys(axes, SMALLEST_DOT_BLOCK)
-        self.least |= {first[node]: _TENSOR_CORE_ROWS for node in fast if node in first}
+        # A few rows take the smaller instruction, unless other kernels must get the same bits.
+        is_small = all(sizes.ceiling(var) <= SMALLEST_DOT_BLOCK for var in self._rows)
+        is_small &= self._is_chained and not any(node.fixed_order for node in products)
+        self.least |= {first[x]: _TENSOR_CORE_ROWS for x in fast if x in first and not is_small}
+        is_all_half = {*self._precisions.values()} == {Precision.HALF}
+        self._reads_shared_factors = arch.reads_shared_factors and is_all_half and not is_small
 
     def choose(
         self,
@@ -100,10 +104,10 @@ class MatrixTiles:
         # Held factors take much shared memory, but a softmax pays for each step that it rescales.
         if is_held and (self._biases or not (is_online and self._reads_shared_factors)):
             shapes = [s for s in shapes if s.columns < 128]
-        is_chained = any(spread_side(*each) for each in self._products.items())
-        if is_chained and self._is_all_fast:  # further warps would only repeat the same rows
-            shapes = [s for s in shapes if s.rows <= max(map(self._whole, self._rows))]
-        if is_chained and not self._is_all_fast and self._arch.name not in ("90", "100"):
+        if self._is_chained and self._is_all_fast:  # further warps would only repeat the same rows
+            most = max(_TENSOR_CORE_ROWS, *map(self._whole, self._rows))
+            shapes = [s for s in shapes if s.rows <= most]
+        if self._is_chained and not self._is_all_fast and self._arch.name not in ("90", "100"):
             shapes = [s for s in shapes if s.columns < 64]  # the assembler spills the factors
         if not self._arch.has_tensor_cores and max(fixed.values(), default=0) > 64:
             shapes = [Shape(32, 16, 256)]  # with fewer threads, widened half floats spill
@@ -142,9 +146,11 @@ class MatrixTiles:
         """Return the blocks of the variables that products only sum over."""
         sides = {var for product in self._products.values() for var in product.sides}
         blocks: dict[Var, int] = {}
+        is_shared = self._is_chained and self._arch.reads_shared_factors
         for node, (_, _, terms) in self._products.items():
             precision = self._precisions[node]
-            if precision.holds_terms(self._sizes.ceiling(terms)) and not _streams(node, terms):
+            is_held = precision.holds_terms(self._sizes.ceiling(terms), is_shared)
+            if is_held and not _streams(node, terms):
                 blocks[terms] = self._whole(terms)
             elif terms not in sides:
                 blocks.setdefault(terms, precision.value)
@@ -167,7 +173,7 @@ class MatrixTiles:
         if self._reads_shared_factors:
             registers = _REGISTERS_BESIDE_SHARED_FACTORS
             other_tiles -= any(node.reducer.rescaled_by for node in self._products)  # in place
-        elif any(spread_side(*each) for each in self._products.items()):
+        elif self._is_chained:
             other_tiles = max(other_tiles, 1)
         elements += other_tiles * shape.rows * shape.columns
         return elements <= registers * shape.threads

@@ -30,9 +30,12 @@ class Precision(enum.Enum):
     TF32 = 32
     IEEE = 16  # without tensor cores
 
-    def holds_terms(self, count: int) -> bool:
-        """Return whether so many terms are taken at once, so that a factor is loaded only once."""
-        return count <= self.value * (1 if self is Precision.IEEE else 2)
+    def holds_terms(self, count: int, is_shared: bool) -> bool:
+        """Return whether so many terms are taken at once, so that a factor is loaded only once.
+
+        More fit if the factor `is_shared`: it then stays in shared memory, and not in registers.
+        """
+        return count <= {Precision.HALF: 128 << is_shared, Precision.TF32: 64}.get(self, 16)
 
 
 class Product(NamedTuple):

@@ -21,12 +21,13 @@ from dynabackend_codegen.gpu.schedule.extents import (
     power_of_two_below,
     powers_of_two,
 )
+from dynabackend_codegen.gpu.schedule.hazards import repeats_pass
 from dynabackend_codegen.gpu.schedule.hoisting import required
 from dynabackend_codegen.gpu.schedule.products import must_be_product
 from dynabackend_codegen.gpu.schedule.stages import PROGRAM, MappingKind, Register, Stage
 from dynabackend_codegen.gpu.schedule.tiling import Hardware, Tiling, choose_tiling
 from dynabackend_codegen.ir import reducers
-from dynabackend_codegen.ir.expr import TRUE, Buffer, Expr, Load, Reduce, Scan, loops_of
+from dynabackend_codegen.ir.expr import TRUE, Buffer, Expr, Load, Reduce, loops_of
 from dynabackend_codegen.ir.index import Index, Var
 from dynabackend_codegen.ir.kernel import Kernel, Nest, Store, StoreMode
 from dynabackend_codegen.ir.sizes import Size, is_static, product
@@ -98,7 +99,7 @@ def _prepared(nest: Nest, sizes: SizeClass, gpu: Hardware, blocked: set[str]) ->
         return node
 
     nest = nest.rewritten(Rewriter(after=as_sum))
-    return rewrites.prepare(nest, sizes, gpu.tensor_cores, Choices(policy))
+    return rewrites.prepare(nest, sizes, gpu, Choices(policy))
 
 
 def _stage(nest: Nest, sizes: SizeClass, gpu: Hardware, choices: Choices) -> Stage:
@@ -107,8 +108,9 @@ def _stage(nest: Nest, sizes: SizeClass, gpu: Hardware, choices: Choices) -> Sta
     tile = _largest_tile(nest, sizes)
     if tile > _LARGEST_WHOLE_TILE:
         tiling = choose_tiling(nest, (), (), sizes, gpu, choices)
-        if not required(nest, tiling, mappings := tiling.mappings(sizes, (), {})):
-            return tiling.stage(nest.stores, mappings)
+        stage = tiling.stage(nest.stores, mappings := tiling.mappings(sizes, (), {}))
+        if not (required(nest, tiling, mappings) or repeats_pass(stage)):
+            return stage
     warps = min(max(tile // _ELEMENTS_FOR_A_WARP, 1), 8)
     whole = Tiling(blocks, warps, choices.prefix, {}, None, (), False, False)
     return whole.stage(nest.stores, whole.mappings(sizes, (), {}))
@@ -122,9 +124,10 @@ def _largest_tile(nest: Nest, sizes: SizeClass) -> int:
 def require_small_rounds(sweep: Sweep, stages: Sequence[Stage], sizes: SizeClass) -> None:
     """Raise `Unsuited` where a launch for each step is the better plan, or may become it."""
     sizes = SizeClass({**sizes.ceilings, **sweep.widths})
-    for nest in (stage.nest for stage in stages):
-        most = _LARGEST_ROUND
-        if any(isinstance(node, Scan) for node in nest.nodes):  # these may need whole tiles
+    for stage in stages:
+        nest = stage.nest
+        most = _LARGEST_ROUND if stage.loops(stage.mappings) else _LARGEST_WHOLE_TILE
+        if nest.scans:  # these may need whole tiles
             bounded = all(is_static(v.extent) or v.extent in sweep.widths for v in nest.variables)
             most = _LARGEST_WHOLE_TILE * bounded
         if _largest_tile(nest, sizes) > most:
@@ -137,8 +140,8 @@ def _with_constants_held(sweep: Sweep, stages: list[Stage]) -> tuple[list[Stage]
     names, first, later, room = Scratch(), [], [], _MOST_HELD_CONSTANTS
     for stage in stages:
         loads: dict[Expr, Expr] = {}
-        for node in stage.nest.nodes if stage.time else ():
-            if not (isinstance(node, Load) and _is_constant(node, stage, sweep, counters)):
+        for node in stage.nest.loads if stage.time else ():
+            if not _is_constant(node, stage, sweep, counters):
                 continue
             over = stage.axes(node.free)
             if (elements := math.prod(stage.mappings[var].block for var in over)) <= room:

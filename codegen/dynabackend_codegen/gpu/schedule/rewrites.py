@@ -12,7 +12,6 @@ from dynabackend_codegen.choices import Choices
 from dynabackend_codegen.gpu.schedule.extents import SizeClass
 from dynabackend_codegen.gpu.schedule.products import (
     WIDEST_HELD,
-    Precision,
     is_pairwise,
     must_be_product,
     precision_of,
@@ -20,7 +19,7 @@ from dynabackend_codegen.gpu.schedule.products import (
     spread_side,
 )
 from dynabackend_codegen.gpu.schedule.stages import has_fixed_order
-from dynabackend_codegen.gpu.schedule.tiling import adjacent_variable, is_sequential
+from dynabackend_codegen.gpu.schedule.tiling import Hardware, adjacent_variable, is_sequential
 from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import I32, I64
@@ -28,7 +27,7 @@ from dynabackend_codegen.ir.expr import Apply, Check, Const, Expr, Load, Reduce,
 from dynabackend_codegen.ir.index import Var, as_index, unflatten
 from dynabackend_codegen.ir.kernel import Nest, Store
 from dynabackend_codegen.ir.sizes import is_static, product
-from dynabackend_codegen.ir.state import combiner, identity
+from dynabackend_codegen.ir.state import folded, identity
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
 from dynabackend_codegen.staging.names import labels
 from dynabackend_codegen.staging.softmax import Rules, in_one_pass, in_two_passes
@@ -40,9 +39,7 @@ _MOST_UNROLLED_NODES = 600
 _VECTOR_ELEMENTS = 8
 
 
-def prepare(
-    nest: Nest, sizes: SizeClass, tensor_cores: Collection[Precision], choices: Choices
-) -> Nest:
+def prepare(nest: Nest, sizes: SizeClass, gpu: Hardware, choices: Choices) -> Nest:
     nest = _drop_empty_loops(nest, sizes)
     simplify = lambda node: _without_one_hot_sum(_without_division(node), sizes)
     nest = in_one_pass(nest.rewritten(Rewriter(after=simplify)), _softmax_rules(sizes))
@@ -50,7 +47,8 @@ def prepare(
     nest = _unroll_short_variables(nest, sizes, choices)
     # A variable has one block size, and sequential reductions must not impose theirs.
     nest = nest.rewritten(rebinder(lambda node: node.over if is_sequential(node, sizes) else ()))
-    return _merge_ragged_rows(_rebind_looped_terms(nest, sizes, tensor_cores), choices)
+    nest = _rebind_looped_terms(_share_columns(nest, sizes), sizes, gpu)
+    return _merge_ragged_rows(nest, choices)
 
 
 def _softmax_rules(sizes: SizeClass) -> Rules:
@@ -83,19 +81,34 @@ def rebinder(chosen: Callable[[Reduce], Collection[Var]]) -> Rewriter:
     return Rewriter(after=rebind)
 
 
-def _rebind_looped_terms(nest: Nest, sizes: SizeClass, tensor_cores: Collection[Precision]) -> Nest:
+def _held_columns(nest: Nest, sizes: SizeClass) -> list[Var]:
+    """Return the columns of the products that have a pairwise factor."""
+    products = ((node, product_axes(node, sizes)) for node in nest.reductions)
+    spread = filter(None, (spread_side(node, axes) for node, axes in products if axes))
+    return list(dict.fromkeys(column for _, _, column in spread))
+
+
+def _share_columns(nest: Nest, sizes: SizeClass) -> Nest:
+    """Give results of one width the same columns, so that a factor of both is loaded once."""
+    for kept, other in itertools.combinations(_held_columns(nest, sizes), 2):
+        spaces = [*map(loops_of, nest.nodes), *(set(store.over) for store in nest.stores)]
+        is_alike = (kept.extent, kept.limit) == (other.extent, other.limit)
+        if is_alike and not any({kept, other} <= space for space in spaces):
+            nest = nest.rewritten(Rewriter({other: kept.index}))
+    return nest
+
+
+def _rebind_looped_terms(nest: Nest, sizes: SizeClass, gpu: Hardware) -> Nest:
     """Free the features that a product loops over from the columns of a result that is held."""
-    columns = {var for store in nest.stores for var in store.over}
-    for node in nest.nodes:
-        if product := product_axes(node, sizes):
-            spread = spread_side(node, product)  # type: ignore[arg-type]
-            columns.update(spread[2:] if spread else ())
+    held = _held_columns(nest, sizes)
+    columns = {*held, *(var for store in nest.stores for var in store.over)}
+    is_shared = bool(held) and gpu.arch.reads_shared_factors
 
     def looped_features(node: Reduce) -> list[Var]:
         if not product_axes(node, sizes) or node.reducer is not reducers.DOT:
             return []
         (terms,) = node.over
-        is_held = precision_of(node, tensor_cores).holds_terms(sizes.ceiling(terms))
+        is_held = precision_of(node, gpu.tensor_cores).holds_terms(sizes.ceiling(terms), is_shared)
         is_pairs = any(is_pairwise(arg, terms) for arg in node.args)
         return [terms] if terms in columns and not (is_held or is_pairs) else []
 
@@ -180,20 +193,19 @@ def _can_unroll(var: Var, nest: Nest) -> bool:
     if not is_static(var.extent) or var.extent > _LONGEST_UNROLLED or var in nest.ragged:
         return False
     copied = sum(var in node.free for node in nest.nodes) * var.extent
-    binders = [node for node in nest.nodes if isinstance(node, Reduce) and var in node.over]
+    binders = [node for node in nest.reductions if var in node.over]
     return (
         copied + len(nest.nodes) <= _MOST_UNROLLED_NODES
-        and not any(isinstance(node, Scan) and node.along is var for node in nest.nodes)
+        and var not in nest.scanned
         and all(node.reducer.prim and node.over == (var,) for node in binders)
     )
 
 
 def _pays(var: Var, nest: Nest, sizes: SizeClass) -> bool:
     """Return whether `var` is better unrolled than left as an axis of the tiles."""
-    reductions = [node for node in nest.nodes if isinstance(node, Reduce)]
-    if any(var in node.free and product_axes(node, sizes) for node in reductions):
+    if any(var in node.free and product_axes(node, sizes) for node in nest.reductions):
         return False  # each copy of a matrix product would need as many registers
-    if any(var in node.over for node in reductions):
+    if any(var in node.over for node in nest.reductions):
         return True
     # Channels share all of a term but its last factor. Batch entries share nothing.
     return any(
@@ -201,7 +213,7 @@ def _pays(var: Var, nest: Nest, sizes: SizeClass) -> bool:
         and sizes.points(node.over) > _LONGEST_UNROLLED
         and len(node.free) > 1
         and any(part.free == loops_of(node) - {var} for part in postorder(node.args))
-        for node in reductions
+        for node in nest.reductions
     )
 
 
@@ -223,28 +235,20 @@ def _unroll(var: Var, nest: Nest) -> Nest:
 
 def _chain(node: Reduce, terms: Sequence[Sequence[Expr]]) -> Expr:
     """Combine the terms from left to right, with the same roundings as a loop."""
-    total: Expr | None = identity(node.reducer, node.dtype) if has_fixed_order(node) else None
-    for term in terms:
-        if total is not None and node.reducer is reducers.DOT and node.dtype.is_float:
-            total = ir.fma(term[0], term[1], total)
-        else:
-            value = term[0] * term[1] if node.reducer is reducers.DOT else term[0]
-            total = value if total is None else ir.apply(combiner(node.reducer), total, value)
-    assert total is not None
-    return total
+    values = [a * rest[0] if node.reducer is reducers.DOT else a for a, *rest in terms]
+    if has_fixed_order(node):  # `_in_lanes` has made a plain sum of a short dot product
+        values.insert(0, identity(node.reducer, node.dtype))
+    elif node.reducer is reducers.DOT and node.dtype.is_float:
+        return functools.reduce(lambda total, x: ir.fma(x[0], x[1], total), terms[1:], values[0])
+    return folded(node.reducer, values)
 
 
 def _merge_ragged_rows(nest: Nest, choices: Choices) -> Nest:
     """Merge dense rows of odd length into one loop, which keeps vectors whole and aligned."""
-    if not nest.stores or any(isinstance(node, Reduce | Scan) for node in nest.nodes):
+    if len({store.over for store in nest.stores}) != 1 or nest.reductions or nest.scans:
         return nest
     over = nest.stores[0].over
-    if any(store.over != over for store in nest.stores):
-        return nest
-    if not all(is_static(var.extent) for var in over):
-        return nest
-    run = _dense_run(nest.stores[0])
-    if len(run) < 2:
+    if not all(is_static(var.extent) for var in over) or len(run := _dense_run(nest.stores[0])) < 2:
         return nest
 
     def needs_tiles(node: Expr) -> bool:

@@ -11,7 +11,7 @@ from dynabackend_codegen.ir import expr as ir
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import I32
 from dynabackend_codegen.ir.expr import FALSE, TRUE, Apply, Const, Expr, Reduce, Scan, loops_of
-from dynabackend_codegen.ir.index import Var, in_order
+from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Nest, StoreMode
 from dynabackend_codegen.ir.sizes import is_static
 from dynabackend_codegen.ir.state import Reducer
@@ -33,7 +33,8 @@ def find_bounds(stage: Stage, sizes: SizeClass) -> MaskBounds | None:
     tests = {node: test for node, test in tests.items() if test is not TRUE}
     can_repeat = not stage.has_checks and all(s.mode is StoreMode.ONCE for s in nest.stores)
     needed = {node for node in postorder(tests.values()) if isinstance(node, Reduce)}
-    present = {*stage.nodes, *(reducers.running_max_of(x) for x in _online_sums(stage))}
+    maxima = (reducers.running_max_of(x) for x in nest.reductions if x.reducer.rescaled_by)
+    present = {*stage.nodes, *maxima}
     if tests and not (
         can_repeat
         and all(test.free.issubset(held) for test in tests.values())
@@ -43,17 +44,16 @@ def find_bounds(stage: Stage, sizes: SizeClass) -> MaskBounds | None:
     return replace(bounds, conditions=tests)
 
 
-def _online_sums(stage: Stage) -> list[Reduce]:
-    return [x for x in stage.nodes if isinstance(x, Reduce) and x.reducer.rescaled_by]
-
-
 def by_tiles(skipping: Skipping) -> Skipping:
-    """Return the range that covers all rows of a program, and the test of all of them."""
+    """Return the range that covers all rows of a program, and the test of all of them.
+
+    A reduction over variables that are not looped takes the program's own blocks alone.
+    """
     end = ir.position(skipping.var.extent)
-    start = ir.apply(prims.MIN, _over_tile(reducers.MIN, skipping.start), end)
-    stop = ir.apply(prims.MAX, _over_tile(reducers.MAX, skipping.stop), 0)
+    start = ir.apply(prims.MIN, ir.over_all(reducers.MIN, skipping.start), end)
+    stop = ir.apply(prims.MAX, ir.over_all(reducers.MAX, skipping.stop), 0)
     tests = skipping.holds
-    holds = TRUE if tests is TRUE else _over_tile(reducers.MIN, tests.to(I32)).ne(0)
+    holds = TRUE if tests is TRUE else ir.over_all(reducers.MIN, tests.to(I32)).ne(0)
     return replace(skipping, start=start, stop=stop, holds=holds)
 
 
@@ -68,8 +68,8 @@ def can_reorder(stage: Stage, var: Var) -> bool:
 def clear_of_mask(bounds: MaskBounds, start: Expr, stop: Expr) -> Interior:
     """Return the terms that the mask leaves in all rows of a program, given those of each row."""
     end = ir.position(bounds.var.extent)
-    start = ir.apply(prims.MIN, _over_tile(reducers.MAX, start), end)
-    stop = ir.apply(prims.MAX, _over_tile(reducers.MIN, stop), 0)
+    start = ir.apply(prims.MIN, ir.over_all(reducers.MAX, start), end)
+    stop = ir.apply(prims.MAX, ir.over_all(reducers.MIN, stop), 0)
     return Interior(bounds.var, start, stop, {bounds.mask: not bounds.is_masked})
 
 
@@ -79,11 +79,6 @@ def before_last_block(stage: Stage, sizes: SizeClass) -> Interior | None:
     if var is None or (is_static(var.extent) and not var.extent % stage.mappings[var].block):
         return None
     return Interior(var, ir.position(0), ir.position(var.extent), {})
-
-
-def _over_tile(reducer: Reducer, value: Expr) -> Expr:
-    """Reduce over variables that are not looped, and so over the program's own blocks alone."""
-    return Reduce(reducer, tuple(in_order(value.free)), (value,), False) if value.free else value
 
 
 def _decided(node: Expr) -> Expr:

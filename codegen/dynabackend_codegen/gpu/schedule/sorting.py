@@ -18,6 +18,7 @@ from dynabackend_codegen.gpu.schedule.extents import (
     power_of_two_below,
     powers_of_two,
 )
+from dynabackend_codegen.gpu.schedule.hoisting import CACHES_OF_SCRATCH
 from dynabackend_codegen.gpu.schedule.stages import Chunking, LoopMapping, MappingKind, Stage
 from dynabackend_codegen.gpu.schedule.tiling import Hardware, adjacent_variable
 from dynabackend_codegen.ir import prims, reducers
@@ -62,7 +63,11 @@ def plan_sorting(
         return [_tile_stage(nest.rewritten(Rewriter(after=_in_tile)), rows, sizes, gpu, choices)]
 
     def rule(rows: Rows) -> int:
-        room = max(_CACHES_IN_A_CHUNK * gpu.machine.cache_bytes, 8 * rows.reused_bytes)
+        # Rows that are in memory anyway are not worth a dozen launches for each small chunk.
+        keys = max(sizes.points(loops_of(x)) for x in nest.nodes if isinstance(x, Arranged))
+        is_stored = any(sizes.points(index.free) >= keys for _, index in nest.accesses)
+        caches = CACHES_OF_SCRATCH if is_stored else _CACHES_IN_A_CHUNK
+        room = max(caches * gpu.machine.cache_bytes, 8 * rows.reused_bytes)
         step = power_of_two_below(room // rows.held_bytes)
         step = choices.take("chunk_rows", step, lambda: powers_of_two(1, step))
         return step * (step < sizes.ceiling(rows.var))
@@ -92,11 +97,11 @@ def _held_rows(nest: Nest, sizes: SizeClass) -> list[Var] | None:
         and all(1 < sizes.ceiling(var) <= _LONGEST_HELD for var in others)
         and all(sizes.ceiling(var) and not var.limit for var in nest.variables)
         and all(s.mode is StoreMode.ONCE and rows.issubset(s.over) for s in nest.stores)
-        and not any(isinstance(node, Scan) for node in nest.nodes)
+        and not nest.scans
         and all(
             node.reducer.prim and not node.fixed_order and rows.isdisjoint(node.over)
-            for node in nest.nodes
-            if isinstance(node, Reduce) and node not in arranged
+            for node in nest.reductions
+            if node not in arranged
         )
     )
     return [var for var in nest.variables if var in rows] if fits else None

@@ -20,7 +20,7 @@ from dynabackend_codegen.gpu.schedule.grid import (
 )
 from dynabackend_codegen.gpu.schedule.hoisting import count_programs, work_of
 from dynabackend_codegen.gpu.schedule.stages import LoopMapping, has_fixed_order
-from dynabackend_codegen.gpu.schedule.tiling import Hardware, Tiling
+from dynabackend_codegen.gpu.schedule.tiling import BUSY_SHARE, Hardware, Tiling
 from dynabackend_codegen.ir.expr import Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import Nest, Store
@@ -61,11 +61,15 @@ def choose_parts(
     tiles = {v: ceil_div(sizes.ceiling(v), b) for v, b in tiling.blocks.items()}
     programs = math.prod(tiles[var] for var in grid if var not in split)
     resident = PROGRAMS_PER_PROCESSOR // (2 if tiling.products else 1)
+    resident *= 2 if tiling.has_private_rows and tiling.warps <= 2 else 1
     wanted = ceil_div(resident * gpu.arch.processors, programs)
+    if tiling.products and tiling.warps >= 8:  # one program fills a processor, so a wave will do
+        is_full = power_of_two_below(wanted // 2) * programs >= BUSY_SHARE * gpu.arch.processors
+        wanted //= 2 if is_full and wanted > 2 else 1
     parts = {}
     for var, name in sorted(labels(split).items(), key=lambda item: -tiles[item[0]]):
         # With several terms to each part, what is left to finish always shrinks.
-        most = power_of_two_below(min(tiles[var], sizes.ceiling(var) // 8))
+        most = power_of_two_below(min(tiles[var], sizes.ceiling(var) // 4))
         legal = functools.partial(powers_of_two, 1, most)
         count = choices.take(f"parts.{name}", min(power_of_two_below(wanted), most), legal)
         parts[var] = Var(count, f"{var.name}_part")
@@ -77,8 +81,7 @@ def loop_length(
     var: Var, body: Nest, mappings: dict[Var, LoopMapping], sizes: SizeClass
 ) -> tuple[int, int]:
     """Return the steps and the terms of a loop, as far as programs can divide it."""
-    is_scanned = any(isinstance(node, Scan) and node.along is var for node in body.nodes)
-    length = 1 if is_scanned or var.limit else sizes.ceiling(var)
+    length = 1 if var in body.scanned or var.limit else sizes.ceiling(var)
     return ceil_div(length, mappings[var].block), length
 
 
@@ -128,6 +131,5 @@ def long_reductions(
         legal = lambda: (False, True) if can_split(node) else (False,)
         return choices.take(f"split_reduction.{name}", pays, legal)
 
-    reductions = [node for node in body.nodes if isinstance(node, Reduce)]
-    long = [node for node, name in labels(reductions).items() if is_split(node, name)]
+    long = [node for node, name in labels(body.reductions).items() if is_split(node, name)]
     return [node for node in long if set(long).isdisjoint(postorder(node.args))]

@@ -55,7 +55,7 @@ from dynabackend_codegen.gpu.schedule.tiling import (
     adjacent_variable,
     choose_tiling,
 )
-from dynabackend_codegen.ir.expr import Buffer, Expr, Load, Reduce, Scan
+from dynabackend_codegen.ir.expr import Buffer, Expr, Reduce
 from dynabackend_codegen.ir.index import Var, as_index
 from dynabackend_codegen.ir.kernel import Kernel, Nest, Store
 from dynabackend_codegen.ir.traversal import Rewriter, postorder
@@ -91,7 +91,7 @@ def choose(kernel: Kernel, sizes: SizeClass, gpu: Hardware, policy: Policy = by_
         if is_arranging(nest):
             return plan_sorting(nest, sizes, gpu, scratch, scope, plan)
         planner = _Planner(sizes, gpu, scratch, scope)
-        parts = widen_additions(rewrites.prepare(nest, sizes, gpu.tensor_cores, scope), scratch)
+        parts = widen_additions(rewrites.prepare(nest, sizes, gpu, scope), scratch)
         return [stage for part in parts for stage in planner.plan_in_place(part)]
 
     stages: list[Stage] = []
@@ -114,24 +114,19 @@ class _Planner:
 
     def __init__(self, sizes: SizeClass, gpu: Hardware, scratch: Scratch, choices: Choices) -> None:
         self._sizes, self._gpu, self._choices = sizes, gpu, choices
-        self.scratch = scratch
+        self.scratch, self._hoister = scratch, Hoister(sizes, gpu.machine, scratch.lengths)
         self._scanned: set[Var] = set()  # the variables that run within a chunk of a scan
         # Work is counted in terms of reductions and in stored elements.
         serial = gpu.machine.serial_points
         self._one_program_work = serial // 4  # one program does this before another launch starts
         self._side_output_work = serial // 16  # every program may do this for a store of one
 
-    @property
-    def _hoister(self) -> Hoister:
-        return Hoister(self._sizes, self._gpu.machine, self.scratch.lengths)
-
     def plan_in_place(self, nest: Nest) -> list[Stage]:
         """Plan `nest`, first copying any input that it would overwrite before reading it."""
         stages = self._plan(nest)
-        unsafe = {b for b in nest.updated_in_place if may_load_after_store(b, stages)}
-        if not unsafe:
+        if not any(may_load_after_store(buffer, stages) for buffer in nest.updated_in_place):
             return stages
-        loads = [n for n in nest.nodes if isinstance(n, Load) and n.buffer in nest.updated_in_place]
+        loads = [node for node in nest.loads if node.buffer in nest.updated_in_place]
         return self._plan_first(loads, nest)
 
     def _plan(self, nest: Nest, takes_side_outputs: bool = True) -> list[Stage]:
@@ -198,17 +193,17 @@ class _Planner:
         if not (step := choices.take("scan_chunk", step * pays, legal)):
             return None
         totals, scans = in_chunks(nest, along, step, self.scratch)
-        self._scanned.update(node.along for node in scans.nodes if isinstance(node, Scan))
+        self._scanned |= scans.scanned
         return self._plan(totals) + self._plan(scans)
 
     def _with_skipping(self, stage: Stage, choices: Choices) -> list[Stage]:
         """Return the stages that test whether masked blocks can be skipped, and one that does."""
         bounds = find_bounds(stage, self._sizes)
-        work = self._work(stage.nest.stores)
+        work = work_of(stage.nest.stores, self._sizes)
         pays = work > self._gpu.machine.serial_points * _WORTH_SKIPPING
         if not (bounds and choices.flag("skip", pays)):
             # A loop over pairs waits for no memory, so its masks count much sooner.
-            loaded = sum(self._sizes.points(x.free) for x in stage.nodes if isinstance(x, Load))
+            loaded = sum(self._sizes.points(x.free) for x in stage.nest.loads)
             pays |= work > _REUSE_OF_PAIRS * max(loaded, self._gpu.machine.serial_points)
             full = before_last_block(stage, self._sizes)
             if full and can_reorder(stage, full.var) and choices.flag("interior", pays):
@@ -225,7 +220,7 @@ class _Planner:
         for over in dict.fromkeys(store.over for store in stores):
             nest = Nest(tuple(store for store in stores if store.over == over), over)
             scope = self._choices.within(label(nest.stores[0]))
-            tests += self._plan(rewrites.prepare(nest, self._sizes, self._gpu.tensor_cores, scope))
+            tests += self._plan(rewrites.prepare(nest, self._sizes, self._gpu, scope))
         tests = [test if test.pipelining else replace(test, warps=_TEST_WARPS) for test in tests]
         return [*tests, replace(stage, skipping=by_tiles(skipping))]
 
@@ -240,15 +235,13 @@ class _Planner:
         rest = tuple(store for store in whole.stores if store is not first)
         return self._plan(replace(whole, stores=(first,))) + self._plan(replace(whole, stores=rest))
 
-    def _work(self, stores: Sequence[Store]) -> int:
-        return work_of(stores, self._sizes)
-
     def _is_undivided(
         self, stores: Sequence[Store], work: int, name: str, choices: Choices
     ) -> bool:
         """Choose whether one program computes all of `stores`. Up to `work`, that is preferred."""
-        has_scan = any(isinstance(node, Scan) for node in nodes_of(stores))
-        return not has_scan and choices.flag(name, self._work(stores) <= work)
+        return not _nest_of(stores).scans and choices.flag(
+            name, work_of(stores, self._sizes) <= work
+        )
 
     def _plan_partials(
         self,
@@ -300,12 +293,16 @@ class _Planner:
         stored = {var for store in body.stores for var in store.over}
         if inner := [node for node in first if not node.free <= stored]:
             return self._plan_first(inner, whole)  # such as the rows' losses, before their mean
-        split = max(first[0].over, key=lambda var: loop_length(var, body, mappings, self._sizes))
+        lengths = {var: loop_length(var, body, mappings, self._sizes) for var in first[0].over}
+        longest, *others = sorted(lengths, key=lengths.__getitem__, reverse=True)
+        # The longest loop alone may have too few blocks, as in a total over heads and positions.
+        is_plain = not (first[0].free or first[0].reducer.of_entries or tiling.products)
+        split = [longest, *(var for var in others if is_plain and lengths[var][0] > 1)]
         # A product's rows stay the first axis of its tiles, even if one block has them all.
         stays = lambda var: mappings[var].kind is MappingKind.GRID or tiling.products
         grid = [var for var in mappings if var in grid and var in first[0].free and stays(var)]
-        nodes = [node for node in first if split in node.over and node.free.issuperset(grid)]
-        return self._plan_partials(nodes, [], list(whole.stores), grid, [split], whole.parallel)
+        nodes = [node for node in first if {*split} <= {*node.over} and {*grid} <= node.free]
+        return self._plan_partials(nodes, [], list(whole.stores), grid, split, whole.parallel)
 
     def _plan_first(
         self, nodes: Sequence[Expr], nest: Nest, outermost: Collection[Var] = ()

@@ -43,7 +43,7 @@ from dynabackend_codegen.ir.traversal import Rewriter, postorder
 from dynabackend_codegen.staging.names import labels
 from dynabackend_codegen.staging.softmax import in_two_passes
 
-_BUSY_SHARE = 0.9  # of the processors; large tiles gain more than the idle rest loses
+BUSY_SHARE = 0.9  # of the processors; large tiles gain more than the idle rest loses
 _THREADS = 128
 _MOST_THREADS = 512
 _REGISTERS_FOR_TILES = 64  # of a thread's 128 or more; the rest go on addresses and temporaries
@@ -51,6 +51,8 @@ _CACHE_LINE_BYTES = 128
 _VECTOR_BYTES = 16
 _LONGEST_ADJACENT_STRIDE = 8
 _LARGEST_TILE = 1 << 15  # elements; a larger one would not fit in a program's registers
+
+Loops = Collection[Var]
 
 
 @dataclass(frozen=True)
@@ -141,31 +143,21 @@ def is_sequential(node: Reduce, sizes: SizeClass) -> bool:
 
 
 def choose_tiling(
-    nest: Nest,
-    grid: Collection[Var],
-    split: Collection[Var],
-    sizes: SizeClass,
-    gpu: Hardware,
-    choices: Choices,
+    nest: Nest, grid: Loops, split: Loops, sizes: SizeClass, gpu: Hardware, choices: Choices
 ) -> Tiling:
     return _Tiler(nest, grid, split, sizes, gpu).choose(choices)
 
 
 class _Tiler:
     def __init__(
-        self,
-        nest: Nest,
-        grid: Collection[Var],
-        split: Collection[Var],
-        sizes: SizeClass,
-        gpu: Hardware,
+        self, nest: Nest, grid: Loops, split: Loops, sizes: SizeClass, gpu: Hardware
     ) -> None:
         self._nest, self._sizes, self._gpu = nest, sizes, gpu
         self._grid = [var for var in grid if var not in split]
         self._split = list(split)
         self._inner = [v for v in nest.variables if v not in grid and v not in split]
         self._blocks = dict.fromkeys([*self._grid, *self._split, *self._inner], 1)
-        self._reductions = [node for node in nest.nodes if isinstance(node, Reduce)]
+        self._reductions = nest.reductions
         self._sequential = {
             var for node in self._reductions if is_sequential(node, sizes) for var in node.over
         }.difference(grid, split)
@@ -214,8 +206,7 @@ class _Tiler:
             looped = [var for var in (*self._split, *self._inner) if self._tiles(var) > 1]
             deepest = self._matrices.pipelining(blocks, looped)
             pipelining = choices.take("pipelining", deepest, lambda: range(1, deepest + 1))
-        scanned = {node.along for node in self._nest.nodes if isinstance(node, Scan)}
-        single = (self._ordered & self._untiled) - scanned
+        single = (self._ordered & self._untiled) - self._nest.scanned
         by_lanes = {var for var in single if self._sizes.ceiling(var) > ORDERED_LANES}
         traits = self._matrices.is_crowded, self._private is not None
         return Tiling(blocks, warps, choices.prefix, self._products, pipelining, by_lanes, *traits)
@@ -255,7 +246,7 @@ class _Tiler:
 
     def _find_streams(self) -> list[tuple[Index, int]]:
         """Find the accesses that touch new memory at nearly every point, with element sizes."""
-        accesses = [(n.index, n.dtype.itemsize) for n in self._nest.nodes if isinstance(n, Load)]
+        accesses = [(n.index, n.dtype.itemsize) for n in self._nest.loads]
         accesses += [(store.index, store.buffer.dtype.itemsize) for store in self._nest.stores]
         return [a for a in accesses if self._sizes.points(a[0].free) * 8 > self._largest]
 
@@ -278,25 +269,25 @@ class _Tiler:
         if len(terms) != 1 or self._streams or self._products or self._pinned:
             return None
         is_online = all(x.reducer.rescaled_by or x.reducer.is_running_max for x in outer)
-        is_online &= any(x.reducer.rescaled_by for x in outer) and not self._sequential
-        is_online &= terms == {*self._split, *self._inner}
+        is_online &= any(x.reducer.rescaled_by for x in outer)
+        is_online &= terms == {*self._split, *self._inner} - self._sequential
         if not (is_online or all(node.reducer.of_entries for node in outer)):
             return None
         rows = (var for var in self._grid if all(var in node.free for node in outer))
         found = max(rows, key=self._sizes.ceiling, default=None)
-        fewest = 8 * _THREADS if is_online else _THREADS
-        return found if found and self._sizes.ceiling(found) >= fewest else None
+        return found if found and self._sizes.ceiling(found) >= self._gpu.arch.warp_size else None
 
     def _tile_private_rows(self, rows: Var) -> int:
         """Sets blocks whose last axis spans all threads, and returns the number of those."""
         sums = sum(bool(node.reducer.rescaled_by) for node in self._reductions)
         # One warp can tell whether any of its rows has a new best term without a barrier.
-        threads = _THREADS if sums else self._gpu.arch.warp_size
-        self._blocks[rows] = 4 * threads if sums else threads
+        warp, count = self._gpu.arch.warp_size, self._sizes.ceiling(rows)
+        block = max(min(power_of_two_below(count // 2), 4 * _THREADS), warp) if sums else warp
+        self._blocks[rows], threads = block, max(block // 4, warp)
         terms = {var for node in self._reductions for var in node.over}
         for var in self._blocks:
             if var in terms:
-                loads = sum(isinstance(x, Load) and var in x.free for x in self._nest.nodes)
+                loads = sum(var in x.free for x in self._nest.loads)
                 most = min(8 if sums <= 2 else 4, _REGISTERS_FOR_TILES // max(loads, 1))
                 self._grow(var, power_of_two_below(most), _LARGEST_TILE)
             elif not any(var in node.free for node in self._reductions):
@@ -308,7 +299,7 @@ class _Tiler:
 
         def is_enough(blocks: Mapping[Var, int]) -> bool:
             self._blocks |= {var: n for var, n in blocks.items() if var not in self._pinned}
-            return self._programs() >= _BUSY_SHARE * self._gpu.arch.processors
+            return self._programs() >= BUSY_SHARE * self._gpu.arch.processors
 
         pairs = {frozenset(p.sides) for p in self._products.values() if p.column is not None}
         states = {n.picking(0) for n in self._reductions if any(s <= loops_of(n) for s in pairs)}
@@ -366,12 +357,14 @@ class _Tiler:
             for var in fill:  # few programs need more loads in flight each
                 if self._tiles(var) > 8 and (var in self._lanes or var in self._inner):
                     self._grow(var, 2 * limit, 2 * limit)
+        elif self._streams and self._inner and per_thread <= 8:
+            for var in self._split:  # its programs are few too, whatever its blocks are
+                self._grow(var, 2 * limit, 2 * limit)
         return per_thread
 
     def _live_tiles(self) -> int:
         """Estimate how many 32-bit tiles are in registers at once."""
-        held: set[Expr] = {node for node in self._nest.nodes if isinstance(node, Load)}
-        held.update(node.picking(0) for node in self._reductions)
+        held = {*self._nest.loads, *(node.picking(0) for node in self._reductions)}
         large = [n for n in held if self._sizes.points(loops_of(n)) * 8 > self._largest]
         # Elements that are not neighbours need an address each.
         return 1 + sum(ceil_div(node.dtype.itemsize, 4) for node in large) + 2 * self._scattered()
