@@ -1,6 +1,7 @@
 """The GPU benchmarks, as far as they go without a GPU."""
 
 import itertools
+import json
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ pytest.importorskip("triton")
 
 from benchmarks import gpu_counts
 from benchmarks.gpu import instructions, race, resources, workloads
+from benchmarks.gpu.counts import Counts
+from benchmarks.gpu.requirements import PROGRAMS, REQUIREMENTS
 from benchmarks.workloads import WORKLOADS
 from dynabackend.report.traffic import temporary_bytes
 from dynabackend_codegen.gpu.arch import GpuArch
@@ -66,19 +69,52 @@ def test_a_vocabulary_loss_takes_three_products_and_one_chunk():
     assert not any("tl.dot" in kernel.source for kernel in backward.kernels.values())
 
 
-def test_causal_attention_has_the_loop_that_is_written_by_hand():
-    counts = instructions.counts_of(workloads.WORKLOADS["causal_attention"])
-    ((ours,), (theirs,)) = counts.ours, counts.by_hand
-    assert counts.launches <= 3 and not (counts.spilled_bytes or counts.serialised)
-    assert theirs.instructions[0] > 8 and 8 < ours.instructions[0] <= 16 and ours.products == 2
+def missed(name, reads_code):
+    counts = Counts(PROGRAMS[name])
+    own = [x for x in REQUIREMENTS if name in x.names and x.reads_code <= reads_code]
+    assert len(own) > 1 + reads_code and counts.launches
+    return [each.text for each in own if not each.holds(counts)]
 
 
-@pytest.mark.parametrize("name", ["sinkhorn_step", "nearest_neighbours"])
-def test_a_loop_over_pairs_has_no_shuffle(name):
-    counts = instructions.counts_of(workloads.WORKLOADS[name])
-    for ours in counts.ours:
-        assert ours.shuffles == 0 and ours.programs >= 132
-        assert 8 < ours.instructions[-1] <= 1.25 * counts.by_hand[0].instructions[-1]
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("head_40", "additive_mask", "einsum", "cross", "documents", "decode_grouped"),
+        *("softmax_scan", "product_softmax", "smoothed_cross_entropy_step", "three_scans"),
+    ],
+)
+def test_plans_meet_their_requirements(name):
+    assert missed(name, reads_code=False) == []
+
+
+@pytest.mark.parametrize(
+    "name", ["causal_attention", "sinkhorn_step", "nearest_neighbours", "wide_soft_minima"]
+)
+def test_machine_code_meets_its_requirements(name):
+    assert missed(name, reads_code=True) == []
+
+
+def test_the_table_names_what_misses_a_requirement(tmp_path, monkeypatch):
+    monkeypatch.setattr(GpuArch, "processors", 1)  # so that nothing is split
+    instructions.main(["decode_attention", "--output", str(tmp_path / "table")])
+    verdicts = json.loads((tmp_path / "table.json").read_text())["requirements"]
+    assert [(row[2], row[4]) for row in verdicts[:2]] == [("yes", "-"), ("no", "decode_attention")]
+
+
+def test_decoding_and_soft_caps_take_few_instructions():
+    decoding, capped = (Counts(PROGRAMS[x]) for x in ("decode_attention", "softcap_attention"))
+    limit = 1.25 * decoding.by_hand[0].instructions[0]
+    assert 2 < decoding.busiest[0].loops.instructions[0] <= limit
+    assert 8 < capped.busiest[0].loops.instructions[0] <= 20
+
+
+def test_heads_that_share_keys_sum_their_gradients_afterwards():
+    stages = [x.stages[0] for x in Counts(PROGRAMS["grouped_queries"]).launches if x.products]
+    assert [len(stage.loops(stage.mappings)) for stage in stages] == [1, 1, 1]
+
+
+def test_a_sort_of_stored_rows_takes_large_chunks():
+    assert Counts(PROGRAMS["top_p_filter"]).launch_count() <= 16
 
 
 @pytest.mark.parametrize(
