@@ -122,7 +122,7 @@ def test_a_sort_of_stored_rows_takes_large_chunks():
     [
         ("cross_entropy_step", 3, 512),
         ("decode_attention", 2, 256),
-        ("contrastive_loss_step", 24, 128),
+        ("contrastive_loss_step", 29, 128),
         ("long_cumsum", 2, 528),
     ],
 )
