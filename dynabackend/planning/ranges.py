@@ -14,10 +14,10 @@ from dynabackend_codegen.ir.sizes import UNKNOWN_SIZE_ESTIMATE, Size, is_static,
 # A plan suits an extent up to this many times longer or shorter than the one that it was made for.
 _REACH = 3
 # A short loop is scheduled to fill whole tiles and vectors. So it may not grow past these lengths,
-_STEPS = (4, 8, 16, 24, 32)
+_STEPS = (4, 7, 8, 16, 24, 32)
 # and up to this length it may shrink by only a third, which leaves some of its tiles empty.
 _FEW_TILES = 128
-_FLOORS = (16, 24)  # lanes move to another loop past these, so it may not shrink to them either
+_FLOORS = _STEPS[1:]  # lanes or tiles change past these, so it may not shrink to them either
 # No plan is much quicker than another over a part of the work that is this many times smaller.
 _MINOR = 4
 _POINTS_OF_A_CALL = 1 << 16  # a loop this long takes about as long as a call that does nothing

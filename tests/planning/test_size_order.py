@@ -8,6 +8,7 @@ from torch.fx import symbolic_trace
 
 from dynabackend import compile_graph
 from dynabackend.backend import backend
+from dynabackend.planning.ranges import reach_of
 from dynabackend.runtime import variants
 from tests.planning.plans import kernel_ops
 from tests.support import compare, compile_strict
@@ -65,6 +66,16 @@ def test_a_creeping_length_compiles_a_few_times_and_not_while_it_hardly_matters(
     for length in range(2000, 20000, 100):
         compiled(x, keys[:length].clone())
     assert 2 <= len(compiled.compilations) <= 4
+
+
+def test_a_length_that_grows_by_ones_stays_within_the_limit_on_variants():
+    reaches = []
+    for n in range(2, 8000):
+        if not any(least <= n <= most for least, most in reaches):
+            reaches.append(reach_of(n))
+    assert len(reaches) <= variants.PINNING_VARIANTS
+    for first, later in [(5, 8), (8, 5), (9, 8), (33, 32)]:  # only one fills its vectors or tiles
+        assert not reach_of(first)[0] <= later <= reach_of(first)[1]
 
 
 def test_under_a_stance_a_correct_variant_serves_sizes_that_it_does_not_suit():
