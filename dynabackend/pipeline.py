@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -83,8 +82,10 @@ class Pipeline(Driver):
 
     @with_stack_room
     def trace(self, module: fx.GraphModule, examples: Sequence[Any]) -> Captured:
-        partitioner = functools.partial(partition, analyse=self._analyse_joint)
-        return trace(module, examples, partitioner, self.options.freeze)
+        return trace(module, examples, self.partition, self.options.freeze)
+
+    def partition(self, joint: fx.GraphModule, result_count: int) -> Any:
+        return partition(joint, result_count, self._analyse_joint)
 
     def _analyse_joint(self, module: fx.GraphModule) -> tuple[Graph, Analysis, Context]:
         """Plan a joint graph as far as the partitioner needs: routes, and what is pairwise."""

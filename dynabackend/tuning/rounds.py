@@ -25,6 +25,7 @@ from dynabackend.tuning import clocks
 from dynabackend.tuning.clocks import Clock, Work, race, wins
 from dynabackend.tuning.configs import SHORTEST_TUNED, Bench, require_same, search
 from dynabackend.tuning.library import Rival, Rivals, graph_of_call
+from dynabackend.tuning.passes import ROUTE
 from dynabackend.tuning.trials import LIBRARY, OWN_KERNEL, Rejected, Trial, Trials, reason_of
 from dynabackend_codegen.choices import Supplied
 
@@ -43,7 +44,8 @@ def places_in(graph: AtenGraph) -> dict[str, int]:
 def compile_tuned(pipeline: Pipeline, graph: AtenGraph, request: Request) -> Compilation:
     """Plan a graph with the routes and calls of `request.tuned`. Kernels keep their defaults."""
     tuned, names = request.tuned or Tuned(), [*places_in(graph)]
-    if routes := {f"route.{names[place]}": route for place, route in tuned.routes}:
+    routes = {f"route.{x.name}": x.meta[ROUTE] for x in graph.module.graph.nodes if ROUTE in x.meta}
+    if routes := routes | {f"route.{names[place]}": route for place, route in tuned.routes}:
         pipeline = replace(pipeline, policy=Supplied(routes))
     with compile_lock:
         done = pipeline.compile_module(graph, request, {names[n]: _REASON for n in tuned.calls})

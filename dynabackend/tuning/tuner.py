@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import threading
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import fx
 
+from dynabackend.calling.wrapping import Captured
 from dynabackend.graph.graph import Node, Route, leaves
+from dynabackend.graph.traced import likely
 from dynabackend.graph.values import Opaque
 from dynabackend.pipeline import Compilation, Pipeline
 from dynabackend.planning.plan import Plan
@@ -19,17 +24,11 @@ from dynabackend.runtime.draws import is_draw
 from dynabackend.runtime.executable import Executable, Request, Run, Tuned, define
 from dynabackend.torch_api.core import PROFILER_FLAG
 from dynabackend.torch_api.dynamo import current_stance
-from dynabackend.tuning import clocks
+from dynabackend.torch_api.wrappers import without_autocast
+from dynabackend.tuning import clocks, rounds
 from dynabackend.tuning.clocks import Clock, Work, wins
-from dynabackend.tuning.rounds import (
-    REFUSED,
-    Round,
-    bare,
-    clock_on,
-    compile_tuned,
-    places_in,
-    with_configs,
-)
+from dynabackend.tuning.passes import Notes, alternatives, step_of
+from dynabackend.tuning.rounds import REFUSED, Round, clock_on, compile_tuned, with_configs
 from dynabackend.tuning.trials import DEFAULT, Trial, Trials
 
 log = logging.getLogger(__name__)
@@ -42,6 +41,48 @@ _timing = threading.Lock()  # timings need the device to themselves
 @dataclass(frozen=True)
 class TuningPipeline(Pipeline):
     software: str = ""  # it differs between versions of all code that a trial depends on
+    notes: Notes = field(default_factory=dict)  # for the nodes of a joint graph
+
+    def trace(self, module: fx.GraphModule, examples: Sequence[Any]) -> Captured:
+        """Trace a training graph in the way whose step is the quickest, once it is tuned."""
+        usual, options = Pipeline.trace(self, module, examples), self.options
+        devices = {x.device for x in examples if isinstance(x, torch.Tensor)}
+        if options.verify or options.dry_run or not (_may_time() and self._clock(devices)):
+            return usual
+        if not (others := alternatives(usual, examples, options.memory_budget)):
+            return usual
+        unseen = replace(self, options=options.for_bodies, observer=None)
+
+        @functools.cache
+        def traced(name: str) -> Captured:
+            notes = others.get(name, {})
+            return Pipeline.trace(replace(self, notes=notes), module, examples) if notes else usual
+
+        def work(name: str) -> Work:
+            step = step_of(unseen, traced(name), examples)
+            for _ in range(_MOST_ROUNDS):
+                step()
+            return Work(name, step)
+
+        def hold(trial: Trial) -> None:
+            clock, gpus = self._clock(devices), [x for x in devices if x.type == "cuda"]
+            with torch.random.fork_rng(gpus), without_autocast(), trial.trying(DEFAULT):
+                best = work(DEFAULT)
+                for name in others:
+                    with trial.trying(name):
+                        if clock and wins(trial, clock, best, other := work(name)):
+                            trial.winner, best = name, other
+
+        sizes = [[*map(likely, getattr(x, "shape", [x]))] for x in examples]
+        facts = [graph.module.code for graph in usual.graphs.values()], sizes, options
+        trial = Trials(self.software).hold("both passes", _foremost(devices)[0], facts, hold)
+        traced(trial.winner).graphs["forward"].module.meta["trials"] = [trial]
+        return traced(trial.winner)
+
+    def partition(self, joint: fx.GraphModule, result_count: int) -> Any:
+        for node in joint.graph.nodes:
+            node.meta.update(self.notes.get(node.name, {}))
+        return super().partition(joint, result_count)
 
     def finish(self, done: Compilation, graph: AtenGraph, request: Request) -> Executable | None:
         untouched = replace(done, kernels=dict(done.kernels))  # an observer may change `done`
@@ -50,7 +91,9 @@ class TuningPipeline(Pipeline):
         is_wanted = self.options.autotune and not self.options.verify and request.tuned is None
         if not (executable and is_wanted) or is_general:
             return executable
-        if torch.are_deterministic_algorithms_enabled() or not (clock := self._clock(untouched)):
+        results = leaves([node.result for node in untouched.plan.graph.calls])
+        devices = {x.device for x in (*untouched.plan.launches, *results) if hasattr(x, "device")}
+        if torch.are_deterministic_algorithms_enabled() or not (clock := self._clock(devices)):
             return executable
         executable.is_storable = False
         executable.tuning = _Tuner(self, graph, untouched, executable, clock).function
@@ -59,14 +102,14 @@ class TuningPipeline(Pipeline):
     def compile_variant(self, graph: AtenGraph, request: Request) -> Compilation:
         return with_configs(compile_tuned(self, graph, request), request.tuned or Tuned())
 
-    def _clock(self, done: Compilation) -> Clock | None:
-        """Return the clock of the device on which a plan works. A GPU goes before a CPU."""
-        results = leaves([node.result for node in done.plan.graph.calls])
-        devices = {x.device for x in (*done.plan.launches, *results) if hasattr(x, "device")}
-        for device in sorted(devices, key=lambda device: device.type == "cpu"):
-            if found := clock_on(self, device):
-                return found[1]
-        return None
+    def _clock(self, devices: Collection[torch.device]) -> Clock | None:
+        found = filter(None, (clock_on(self, device) for device in _foremost(devices)))
+        return next((clock for _, clock in found), None)
+
+
+def _foremost(devices: Collection[torch.device]) -> list[torch.device]:
+    """Work on a GPU and a CPU is timed on the GPU."""
+    return sorted(devices, key=lambda device: device.type == "cpu")
 
 
 class _Tuner:
@@ -150,7 +193,7 @@ class _Tuner:
 
         A recurrence has no rival by itself, and meets here the loop that compiles only its step.
         """
-        places, calls = places_in(self._graph), self._done.plan.graph.calls
+        places, calls = rounds.places_in(self._graph), self._done.plan.graph.calls
         is_free = self._graph.role == "inference"  # no backward pass repeats its steps
         loops = {places[call.name] for call in calls if call.route is Route.LOOP and is_free}
         if self._tuned == Tuned() and not loops:
@@ -159,7 +202,7 @@ class _Tuner:
         trial = self._trials.held[TUNED] = Trial("the whole graph", device)
 
         def work(name: str, done: Compilation) -> Work:
-            program = bare(self._pipeline, done, self._graph)
+            program = rounds.bare(self._pipeline, done, self._graph)
             return Work(name, lambda: program([*args]))
 
         if self._tuned != Tuned():
@@ -178,7 +221,7 @@ class _Tuner:
             self._done,
             kernels=dict(self._done.kernels),
             seconds=self._default.seconds | {"tuning": self._seconds},
-            trials=[*self._trials.held.values()],
+            trials=[*self._graph.module.meta.get("trials", ()), *self._trials.held.values()],
             replaces=self._default.inputs,
         )
         final = self._pipeline.finish(shown, self._graph, self._request(self._tuned))

@@ -164,16 +164,44 @@ def test_recomputed_values_keep_their_bits():
 
 
 @pytest.mark.parametrize("trains", [False, True])
-def test_a_librarys_attention_meets_our_kernel_unless_a_backward_pass_repeats_it(
-    trains, monkeypatch
-):
+def test_a_librarys_attention_meets_our_kernel(trains, monkeypatch):
     plan_route(monkeypatch, Choice.LIBRARY)
     args = [randn(1, 2, 40, 16, requires_grad=trains) for _ in range(3)]
     attend = lambda *x: F.scaled_dot_product_attention(*x)
-    with clock(own=0.1):
+    with clock():
+        compare(usual := compile_strict(attend, **MODE), attend, *args)
+    assert all(map(calls, usual.compilations))
+    with clock(own=0.1), torch.compiler.config.patch(cache_key_tag="other trials"):
         compare(compiled := compile_strict(attend, **MODE), attend, *args)
-    assert calls(compiled.compilations[0])
-    assert bool(calls(outcome(compiled, "forward" if trains else "inference"))) == trains
+    for role in ("forward", "backward") if trains else ["inference"]:
+        assert not calls(outcome(compiled, role)) and outcome(compiled, role).kernels
+
+
+def test_both_passes_take_the_librarys_attention_and_the_race_leaves_no_trace(monkeypatch):
+    def step(x, count):
+        count.add_(1)
+        return F.scaled_dot_product_attention(x, F.dropout(x), x)
+
+    plan_route(monkeypatch, Choice.FUSE)
+    with clock(**{"library attention": 0.1}):
+        compiled = compile_strict(step, dynamic=True, **MODE)
+        for length in (40, 200):  # each variant follows the winner
+            compare(compiled, step, randn(1, 2, length, 17, requires_grad=True), torch.zeros(()))
+    assert all("attention" in " ".join(calls(done)) for done in compiled.compilations)
+    assert outcome(compiled, "forward").trials[0].winner == "library attention"
+
+
+@pytest.mark.parametrize("budget", [1 << 18, 64 << 20])
+def test_a_sum_that_both_passes_compute_may_be_saved_within_the_budget(budget):
+    def nearest(x, y):
+        return (x[:, None] - y).square().sum(-1).amin(1)
+
+    args = randn(300, 3, requires_grad=True), randn(310, 3)
+    with clock(saved=0.1, library=0.1):
+        compare(compiled := compile_strict(nearest, memory_budget=budget, **MODE), nearest, *args)
+    forward, fits = outcome(compiled, "forward"), budget > 1 << 20
+    assert any(node.replicated for node in forward.plan.graph.nodes) != fits
+    assert ("aten.sum.dim_IntList" in calls(forward)) == fits
 
 
 def test_a_sum_that_one_graph_repeats_may_go_to_aten():
