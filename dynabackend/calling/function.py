@@ -19,8 +19,9 @@ from dynabackend.calling.replay import Call, Replay
 from dynabackend.calling.summary import JointSummary
 from dynabackend.calling.tangents import InLayouts, direct_backward
 from dynabackend.calling.unused import Unused, WithoutTangents
+from dynabackend.graph.traced import calls_in
 from dynabackend.runtime.aten_graph import AtenGraph
-from dynabackend.runtime.draws import CannotRepeat
+from dynabackend.runtime.draws import CannotRepeat, Custom, drawing_ops
 from dynabackend.runtime.executable import Run
 from dynabackend.torch_api import core, wrappers
 from dynabackend.torch_api.dynamo import hidden_from_dynamo
@@ -76,7 +77,8 @@ def complete(
         is_vmapped = core.are_transforms_active()
         for tangent in tangents:  # a generator would take twice as long
             is_vmapped |= tangent is not None and core.is_batched(tangent)
-        if not (torch.is_grad_enabled() or is_vmapped):
+        is_first_order = not (torch.is_grad_enabled() or is_vmapped)
+        if is_first_order and not (drawing_ops and call and (op := _drawn_again(call, graph))):
             del call
             return run_compiled(ctx, tangents)
         if call is None:
@@ -84,16 +86,28 @@ def complete(
                 "Trying to backward through the graph a second time, after its inputs have been "
                 "freed. Specify retain_graph=True in the first backward pass."
             )
+        compiles = not (is_first_order or is_vmapped)
         try:
-            return replay.gradients(ctx, call, tangents, _wanted(ctx, call), not is_vmapped)
+            return replay.gradients(ctx, call, tangents, _wanted(ctx, call), compiles)
         except CannotRepeat as refusal:
             reason = str(refusal)
+        if is_first_order:
+            raise RuntimeError(
+                f"dynabackend: a checkpoint computes {op} again, which draws random numbers. "
+                "Give that op the tag torch.Tag.nondeterministic_seeded."
+            )
         if is_vmapped:
             raise RuntimeError(f"dynabackend cannot batch the gradients of this graph: {reason}.")
         sources = (arg.history if isinstance(arg, Held) else arg for arg in call.args)
         return _Final.apply(reason, lambda: run_compiled(ctx, tangents), *tangents, *sources)
 
     function.forward, function.backward = staticmethod(forward), staticmethod(backward)
+
+
+def _drawn_again(call: Call, backward: AtenGraph) -> Any:
+    """Return a custom op that has drawn in a call, and that its backward graph would call again."""
+    drawn = {x.op for x in call.draws if isinstance(x, Custom) and x.has_drawn}
+    return drawn and next((x.target for x in calls_in(backward.module) if x.target in drawn), None)
 
 
 def _wanted(ctx: Any, call: Call) -> list[int]:

@@ -67,8 +67,9 @@ def wrapped(
     If it `adapts`, a backward pass may be compiled again for the strides of its tangents.
     """
     calling, graphs = captured.calling, captured.graphs
+    function: Any = None
     if calling and calling.direct:
-        inner, function = runs["inference"], None
+        inner = runs["inference"]
     elif captured.wrap:
         inner, function = captured.wrap(runs)
     else:  # compiled autograd takes the backward graph apart, so it gets one of its own

@@ -62,7 +62,7 @@ class Custom:
     result: Any = None  # it is kept only if it has drawn, and a repetition can be given it
 
 
-_drawing: set[Any] = set()  # the custom ops that have ever moved a generator
+drawing_ops: set[Any] = set()  # the custom ops that have ever moved a generator
 
 
 def call_custom(op: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -72,12 +72,12 @@ def call_custom(op: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (kept := tape.kept) is None:
         return function(*args, **kwargs)
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        kept.append(Custom(op, op in _drawing))  # a usual call has come before the capture
+        kept.append(Custom(op, op in drawing_ops))  # a usual call has come before the capture
         return with_tape(lambda: function(*args, **kwargs), kept=None)
     state, offsets = torch.get_rng_state(), _offsets_on_gpus()
     result = with_tape(lambda: function(*args, **kwargs), kept=None)
     if has_drawn := offsets != _offsets_on_gpus() or not torch.equal(state, torch.get_rng_state()):
-        _drawing.add(op)
+        drawing_ops.add(op)
     is_kept = has_drawn and function is op
     kept.append(Custom(op, has_drawn, tree_map_only(Tensor, _copy, result) if is_kept else None))
     return result

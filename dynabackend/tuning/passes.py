@@ -73,7 +73,7 @@ def step_of(pipeline: Pipeline, captured: Captured, examples: Sequence[Any]) -> 
     assert captured.calling
     graphs, mutated = captured.graphs, captured.calling.mutated
     forward, backward = (pipeline.variants(graphs[x]).first() for x in ("forward", "backward"))
-    inputs = [x.detach() if torch.is_tensor(x) else likely(x) for x in examples]
+    inputs: list[Any] = [x.detach() if torch.is_tensor(x) else likely(x) for x in examples]
     first_saved = graphs["forward"].module.graph.output_node().meta[FIRST_SAVED]
     results = graphs["forward"].module.graph.output_node().args[0]
     tangents = [

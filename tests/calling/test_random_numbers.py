@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dynabackend.errors import FallbackWarning
 from dynabackend.runtime import draws
-from tests.support import assert_same, compile_strict
+from tests.support import assert_same, compare, compile_strict
 
 
 def dropped(x):
@@ -200,3 +200,16 @@ def test_a_custom_op_need_not_say_that_it_draws(spread):
     compiled = compile_strict(fn)
     assert_same(derivatives(compiled, x), derivatives(fn, x), strides=False)
     assert len(compiled.compilations) == (2 if spread else 4)  # what it drew is no graph's input
+
+
+def test_nor_in_a_checkpoint():
+    fn, x = checkpointed(lambda x: unannounced(x, 1.0).sin()), leaf()
+    compare(compiled := compile_strict(fn), fn, x)
+    assert compiled.launches
+
+    def refused(x):
+        stir(gain := torch.zeros(4), 1.0)  # this keeps the call from being repeated
+        return fn(x) * gain
+
+    with pytest.raises(RuntimeError, match=r"unannounced.* again.*nondeterministic_seeded"):
+        compile_strict(refused)(x).sum().backward()
