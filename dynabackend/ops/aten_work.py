@@ -47,7 +47,12 @@ def _max_pool(result: Tensor, x: Tensor, kernel_size: Sequence[Size], *_: Any) -
     return result.estimated_numel * _window(x, kernel_size) * _rate(x, 12, 150)
 
 
-@_prices(aten.max_pool2d_with_indices_backward)
+@_prices(aten.adaptive_max_pool2d)
+def _adaptive_max_pool(result: Tensor, x: Tensor, *_: Any) -> float | None:
+    return x.estimated_numel * _rate(x, 12, 0) if _is_channels_last(x) else None
+
+
+@_prices(aten.max_pool2d_with_indices_backward, aten.adaptive_max_pool2d_backward)
 def _max_pool_backward(result: Tensor, grad: Tensor, *_: Any) -> float:
     return result.estimated_numel * _CLEARING + grad.estimated_numel * _rate(result, 45, 60)
 
