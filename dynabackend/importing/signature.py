@@ -68,7 +68,7 @@ class Signature:
         """Record the types of `examples`. Without `trusts_strides`, calls may have any strides."""
         self._sources: dict[sympy.Expr, Source] = {}
         self._traced_values: dict[sympy.Expr, Any] = {}
-        self._types = [self._type_of(example) for example in examples]
+        self.types = [self._type_of(example) for example in examples]
         slots = [slot for item in enumerate(examples) for slot in self._integers(*item)]
         slots.sort(key=lambda slot: (not expression(slot[0]).is_Symbol, slot[1].method is not None))
         for value, source in slots:
@@ -76,10 +76,10 @@ class Signature:
             # An expression whose symbols appear nowhere on their own is itself the unknown.
             if not self._is_known(size) and (trusts_strides or source.method != "stride"):
                 self._add_unknown(size, source, value)
-        for position, kind in enumerate(self._types):
+        for position, kind in enumerate(self.types):
             if isinstance(kind, TensorType) and not all(map(self._is_known, kind.strides)):
                 self._accept_any_strides(position, examples[position])
-        tensors = [kind for kind in self._types if isinstance(kind, TensorType)]
+        tensors = [kind for kind in self.types if isinstance(kind, TensorType)]
         self._dims = {size for kind in tensors for size in kind.shape}
         self._strides = {size for kind in tensors for size in kind.strides}
         self._feature_dims = {
@@ -91,7 +91,7 @@ class Signature:
     def with_layouts(self, orders: Sequence[Sequence[int] | None]) -> Signature:
         """Give the last inputs dense strides in these orders. A dim that is left out has 0."""
         other = copy.copy(self)
-        other._types = types = list(self._types)
+        other.types = types = list(self.types)
         for n, order in enumerate(orders, -len(orders)):
             if order is not None:
                 types[n] = replace(types[n], strides=strides_in_order(types[n].shape, order))
@@ -110,7 +110,7 @@ class Signature:
         strides = tuple(sympy.Dummy(integer=True, nonnegative=True) for _ in example.shape)
         for dim, stride in enumerate(strides):
             self._add_unknown(stride, Source(position, "stride", dim), example.stride(dim))
-        self._types[position] = replace(self._types[position], strides=strides)
+        self.types[position] = replace(self.types[position], strides=strides)
 
     @staticmethod
     def _type_of(example: Any) -> Any:
@@ -125,11 +125,11 @@ class Signature:
 
     def _integers(self, position: int, example: Any) -> list[tuple[torch.SymInt, Source]]:
         found = []
-        if isinstance(self._types[position], TensorType):
+        if isinstance(self.types[position], TensorType):
             for method in ("size", "stride"):
                 values = enumerate(getattr(example, method)())
                 found += [(value, Source(position, method, dim)) for dim, value in values]
-        elif isinstance(self._types[position], sympy.Expr):
+        elif isinstance(self.types[position], sympy.Expr):
             found.append((example, Source(position)))
         return [slot for slot in found if type(expression(slot[0])) is not int]
 
@@ -186,4 +186,4 @@ class Signature:
                 return Opaque() if kind is Opaque else env.scalar(kind)
             return translate(kind) if isinstance(kind, sympy.Expr) else kind
 
-        return Inputs(env, [value_of(kind) for kind in self._types], sources)
+        return Inputs(env, [value_of(kind) for kind in self.types], sources)
