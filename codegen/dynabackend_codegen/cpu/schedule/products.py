@@ -215,6 +215,7 @@ class _Blocker:
         # Rows are read again from the shared cache at full speed only if their terms are adjacent.
         is_adjacent = _term_bytes(found.row, found.total, setting) <= 4 * itemsize
         most = _SHARED_CACHE_BYTES // itemsize if is_adjacent else self.room
+        self.is_across = not is_adjacent
         self.has_few_rows = self._footprint(found.row) <= most
 
     def _run_length(self) -> int:
@@ -303,11 +304,14 @@ class _Blocker:
                 stage, inner[var] = split_loop(stage, var, self._evened(var, block))
                 (outer[var],) = stage.blocks - before
         parallel = [*found.batch, *(outer[var] for var in outer if var is not term)]
-        if not outer and not (self.packs_rows and most_columns):
+        # Rows that lie across memory are packed by vectors, if threads leave each matrix whole.
+        takes_matrices = self._batch_size >= _TASKS_FOR_A_CORE * self.setting.host.cores
+        takes_matrices &= self.rows * self.terms <= self.room // 2 and self.is_across
+        if not outer and not (self.packs_rows and (most_columns or takes_matrices)):
             tiles = self.sizes.points(order[:-1]) // (_TILE_ROWS if rows_lead else self.width)
             has_tasks = tiles >= _TASKS_FOR_A_CORE * self.setting.host.cores
             parallel = order[:-1] if is_deferred and has_tasks else order
-        elif not (most_columns or any(var in outer for var in leading)):
+        elif outer and not (most_columns or any(var in outer for var in leading)):
             parallel += leading
         over = (*parallel, *(inner[var] for var in order if var not in parallel))
         stores = tuple(replace(store, over=over) for store in stage.nest.stores)
