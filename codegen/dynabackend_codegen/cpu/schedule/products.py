@@ -171,11 +171,11 @@ def _slides(factor: Expr, total: Reduce) -> bool:
 
 def _with_flat_rows(found: _Product, setting: Setting) -> _Product:
     """Join the loops over an image's pixels into one, so that a tile can span several lines."""
-    rows, lane = found.rows, found.lane
+    rows, lane, extent = found.rows, found.lane, setting.sizes.extent
     is_worthwhile = setting.sizes.points(found.total.over) >= _FEW_TERMS
     # A tile of one vector needs many rows, and those of a joined loop each hold an address.
-    is_narrow = setting.sizes.extent(lane) * found.total.dtype.bits <= setting.host.vector_bits
-    is_worthwhile &= not (is_narrow and setting.sizes.extent(rows[-1]) > _TILE_ROWS)
+    is_narrow = extent(lane) * found.total.dtype.bits <= setting.host.vector_bits
+    is_worthwhile &= not (is_narrow and extent(rows[-1]) > _TILE_ROWS)
     row = found.row
     if lane in row.free or not isinstance(row, Load) or row.index.stride(rows[-1]) == 1:
         return found
@@ -194,7 +194,10 @@ def _with_flat_rows(found: _Product, setting: Setting) -> _Product:
             for s in found.nest.stores
         )
         nest = Nest(tuple(stores), over)
-        if cost(nest) <= cost(found.nest) and all(s.index.stride(lane) == 1 for s in nest.stores):
+        if cost(nest) <= cost(found.nest):
+            if nest.stores[0].index.stride(lane) != 1:  # it pays only if it fills transposed tiles
+                line, whole = (block_count(extent(x), SHORT_EXTENT) for x in (rows[-1], flat))
+                is_worthwhile &= whole < line * setting.sizes.points(joined[:-1])
             return _Product.of(nest, lane) if setting.choices.flag("flat", is_worthwhile) else found
     return found
 
