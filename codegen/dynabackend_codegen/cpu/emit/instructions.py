@@ -70,11 +70,8 @@ class Instructions:
         """Emit `prim` for each row of operands, with results of type `dtype`."""
         rows = [self._same_lanes(row) for row in rows]
         prim = prims.TANH if prim is prims.ROUGH_TANH else prim
-        if (
-            rows
-            and prim.is_math
-            and (inline := expansion(prim, dtype, self._host, self._compounds))
-        ):
+        inline = prim.is_math and expansion(prim, dtype, self._host, self._compounds)
+        if rows and inline:
             return self._expand(inline, rows)
         results = [self._emit(prim, dtype, row) for row in rows]
         # Types that LLVM does not tell apart, as I8 and U8, may have shared an instruction.
@@ -145,9 +142,7 @@ class Instructions:
     def _inline(self, function: Callable[..., Any], rows: Rows) -> list[Sequence[Value]]:
         """Inline `function`, taking each of its steps in all rows before the next."""
         leaves, nodes, results = _trace(function, tuple(_dtype(value) for value in rows[0]))
-        columns: dict[Expr, Sequence[Value]] = dict(
-            zip(leaves, zip(*rows, strict=True), strict=True)
-        )
+        columns = dict[Expr, Sequence[Value]](zip(leaves, zip(*rows, strict=True), strict=True))
         for step in nodes:
             if isinstance(step, Const):
                 columns[step] = [constant(step.value, step.dtype)] * len(rows)
@@ -190,7 +185,7 @@ class Instructions:
             case prims.NEG:
                 return builder.binary("sub", constant(0, dtype), first)
             case prims.ABS if dtype.is_signed_int:
-                return self._intrinsic("llvm.abs", first, constant(False, BOOL))
+                return builder.intrinsic("llvm.abs", first, constant(False, BOOL))
             case prims.ABS if not dtype.is_float:
                 return first
             case prims.MIN | prims.MAX if dtype.is_float and self._host.is_x86:
@@ -200,7 +195,7 @@ class Instructions:
             case prims.TRUNCDIV if first.lanes > 1 and dtype is not I64 and args[1].known is None:
                 return self._quotient_by_floats(*args)
             case steps.MULTIPLY_ADD | steps.HORNER_STEP if self._host.has_fma:
-                return self._intrinsic("llvm.fma", *args)
+                return builder.intrinsic("llvm.fma", *args)
             case steps.MULTIPLY_ADD:
                 wide = [self._cast(arg, F64) for arg in args]
                 return self._cast(self._emit(steps.HORNER_STEP, F64, wide), dtype)
@@ -223,14 +218,8 @@ class Instructions:
         if opcode is None:
             raise TypeError(f"{prim} does not take {source}")
         if opcode.startswith("llvm."):
-            return self._intrinsic(opcode, *args)
+            return builder.intrinsic(opcode, *args)
         return builder.compare(opcode, *args) if prim.compares else builder.binary(opcode, *args)
-
-    def _intrinsic(self, name: str, *args: Value) -> Value:
-        dtype, lanes = _dtype(args[0]), args[0].lanes
-        element = "i1" if dtype is BOOL else f"{'f' if dtype.is_float else 'i'}{dtype.bits}"
-        suffix = element if lanes == 1 else f"v{lanes}{element}"
-        return self._builder.call(f"{name}.{suffix}", dtype, lanes, *args)
 
     def _extremum(self, prim: Prim, left: Value, right: Value) -> Value:
         """Emit a minimum or maximum that passes NaN on, which x86's does only from the right."""
