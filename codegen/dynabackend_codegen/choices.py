@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value")
 # It takes the name, the default, and a function that lists the legal values.
@@ -76,12 +76,7 @@ class Choices:
         return {name: str(x) for name, x in self.made.items() if name not in self.unsettled}
 
 
-class _HasChoices(Protocol):
-    @property
-    def choices(self) -> Choices: ...
-
-
-Schedule = TypeVar("Schedule", bound=_HasChoices)
+Schedule = TypeVar("Schedule", bound=Any)  # it has `choices`
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from dynabackend.graph.values import Assembled, Tensor
-from dynabackend_codegen.ir.expr import Argument, Reduce
+from dynabackend.graph.values import Tensor, writes_of
+from dynabackend_codegen.ir.expr import Argument
 
 
 def unknowns_in(tensor: Tensor) -> list[str]:
     """Return the names of the run-time sizes and scalars that the tensor's definition uses."""
-    sizes = [*tensor.shape]
+    writes = writes_of(tensor)
+    loops = [var for group in (tensor.reductions, writes) for each in group for var in each.over]
+    sizes = [*tensor.shape, *(var.extent for var in loops)]
     indices = [index for node in tensor.nodes for index in node.indices]
-    sizes += [v.extent for node in tensor.nodes if isinstance(node, Reduce) for v in node.over]
-    for write in tensor.writes if isinstance(tensor, Assembled) else ():
-        indices += write.at
-        sizes += [var.extent for var in write.over]
+    indices += [index for write in writes for index in write.at]
     for quotient in [quotient for index in indices for quotient in index.quotients()]:
         indices.append(quotient.dividend)
         sizes.append(quotient.divisor)

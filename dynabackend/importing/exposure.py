@@ -6,7 +6,6 @@ offset. Our lowerings give a dense result instead, which is as good wherever nob
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,7 +15,6 @@ from torch import fx
 from dynabackend.graph.graph import may_alias, reachable
 from dynabackend.graph.values import Assembled, Computed, Tensor
 from dynabackend.shapes.layout import is_dense
-from dynabackend.torch_api.ops import OpOverload, is_mutating
 
 aten = torch.ops.aten
 
@@ -26,14 +24,6 @@ _CLONE_STORAGE = (aten.copy, aten.slice_scatter, aten.select_scatter, aten.diago
 
 def packet(op: Any) -> Any:
     return getattr(op, "overloadpacket", None)
-
-
-def is_view(node: fx.Node) -> bool:
-    """Return whether a node only gives another way to its first operand's memory."""
-    if node.target is operator.getitem:
-        return is_view(node.all_input_nodes[0])
-    op = node.target
-    return isinstance(op, OpOverload) and may_alias(op) and not is_mutating(op)
 
 
 def with_first_operands(nodes: Iterable[Any], inherits: Callable[[fx.Node], bool]) -> set[fx.Node]:

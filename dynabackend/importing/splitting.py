@@ -17,8 +17,8 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from dynabackend.errors import Unsupported
-from dynabackend.graph.traced import likely, tensors_of
-from dynabackend.importing.exposure import ADDRESS_STORAGE, is_view, packet, with_first_operands
+from dynabackend.graph.traced import is_view, likely, tensors_of
+from dynabackend.importing.exposure import ADDRESS_STORAGE, packet, with_first_operands
 from dynabackend.ops.complex.parts import RULES, Complex, Rewrite
 from dynabackend.ops.registry import aten
 from dynabackend.torch_api.core import FakeTensor, enable_python_dispatcher
@@ -41,7 +41,8 @@ def split_complex(module: fx.GraphModule) -> None:
 
 def is_complex_view(node: fx.Node) -> bool:
     """Return whether a node only views complex memory, or views real memory as complex."""
-    return is_view(node) and any(x.is_complex() for x in _tensors_around(node))
+    has_complex = any(x.is_complex() for x in _tensors_around(node))
+    return has_complex and is_view(node) and not is_mutating(node.target)
 
 
 def _tensors_around(node: fx.Node) -> list[torch.Tensor]:

@@ -24,12 +24,11 @@ class Contraction:
 
     @staticmethod
     def of(tensor: Tensor) -> Contraction | None:
-        body = tensor.body if isinstance(tensor, Computed) else None
-        if not isinstance(body, Reduce) or body.reducer is not reducers.DOT:
-            return None
-        assert isinstance(tensor, Computed)
-        has_operands = all(len(_reads(factor)) == 1 for factor in body.args)
-        return Contraction(tensor, body) if has_operands else None
+        match tensor:
+            case Computed(body=Reduce(reducers.DOT) as total):
+                if all(len(_reads(factor)) == 1 for factor in total.args):
+                    return Contraction(tensor, total)
+        return None
 
     @cached_property
     def operands(self) -> list[Read]:

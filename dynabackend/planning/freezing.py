@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dynabackend.graph.graph import Graph, Route, tensors_in
+from dynabackend.graph.graph import Graph, Route, sources_of, tensors_in
 from dynabackend.graph.unknowns import unknowns_in
 from dynabackend.graph.values import Computed, Tensor
 from dynabackend.planning.analysis import Analysis
@@ -20,17 +20,9 @@ def frozen_values(graph: Graph, analysis: Analysis) -> set[Tensor]:
     handed_out = [graph.outputs, [update.value for update in graph.mutations]]
     handed_out += [(n.args, n.kwargs) for n in graph.calls if n.route is not Route.LIBRARY]
     fresh = {tensor.base for tensor in tensors_in(handed_out)}
-    for tensor in analysis.tensors:
-        if (
-            isinstance(tensor, Computed)
-            and tensor.is_frozen
-            and frozen.issuperset(read.tensor for read in tensor.reads)
-            and not (
-                tensor in fresh
-                or tensor in analysis.pairwise
-                or tensor in analysis.unpacked
-                or unknowns_in(tensor)
-            )
-        ):
+    fresh |= analysis.unpacked
+    for tensor in (x for x in analysis.tensors if isinstance(x, Computed) and x.is_frozen):
+        is_barred = tensor in fresh or tensor in analysis.pairwise or unknowns_in(tensor)
+        if frozen.issuperset(sources_of(tensor)) and not is_barred:
             frozen.add(tensor)
     return frozen

@@ -91,10 +91,9 @@ class SizeEnv:
     def data_symbol(self, is_size: bool) -> Size:
         """Create a symbol for an integer that an op's result determines."""
         sign = {"nonnegative": True} if is_size else {}
-        self.data_dependent.append(
-            sympy.Symbol(f"u{len(self.data_dependent)}", integer=True, **sign)
-        )
-        return self.data_dependent[-1]
+        symbol = sympy.Symbol(f"u{len(self.data_dependent)}", integer=True, **sign)
+        self.data_dependent.append(symbol)
+        return symbol
 
     def scalar(self, kind: type, hint: float | bool | None = None) -> Scalar:
         self._scalar_count += 1

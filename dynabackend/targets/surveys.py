@@ -29,12 +29,6 @@ Probes = dict[str, tuple[Callable[[], object], int]]  # each with its number of 
 _ROUNDS = 8
 _CPU_SIDE, _GPU_SIDE = 256, 2048  # of the matrices that are multiplied
 _FEATURES = 64  # of a head of attention
-_CARD_PROPERTIES = (
-    "multi_processor_count",
-    "L2_cache_size",
-    "memory_clock_rate",
-    "memory_bus_width",
-)
 _ENOUGH_SECONDS = 0.004  # a probe that has taken so long in all is not run again
 _unsaved: dict[str, bytes] = {}
 
@@ -61,19 +55,15 @@ def _survey_of_cpu(host: Host, fast: frozenset[DType], precision: str) -> Survey
 
     # MKL has kernels for each of Intel's processors, and general ones for the rest.
     is_tuned = _call_library("mkl_serv_intel_cpu_true") != 0
-    identity = (
-        host.cpu,
-        host.features,
-        sorted(map(str, fast)),
-        precision,
-        [*dot_instructions(host)],
-    )
+    library = sorted(map(str, fast)), precision
+    identity = host.cpu, host.features, *library, [*dot_instructions(host)]
     return Survey(fast, is_tuned, _cached(identity, measure))
 
 
 def card_of(device: torch.device, allows_tf32: bool) -> Card:
     properties = torch.cuda.get_device_properties(device)
-    processors, cache, kilohertz, bits = (getattr(properties, x, 0) for x in _CARD_PROPERTIES)
+    names = "multi_processor_count", "L2_cache_size", "memory_clock_rate", "memory_bus_width"
+    processors, cache, kilohertz, bits = (getattr(properties, name, 0) for name in names)
     survey = _survey_of_gpu(device, (properties.name, processors, allows_tf32))
     return Card(processors, cache, 2 * kilohertz * 1e3 * bits / 8, survey)  # two moves in a cycle
 

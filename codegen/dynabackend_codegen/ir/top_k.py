@@ -7,6 +7,7 @@ is a vector of integer keys that sort as the values do, best first, and a vector
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -41,10 +42,7 @@ def ranked(k: int, largest: bool, dtype: DType) -> Reducer:
     def step(state: State, x: Expr, place: Expr) -> State:
         new, old = (key_of(x), place), _entries(state)
         wins = [_beats(new, entry) for entry in old]
-        pushed = [
-            new,
-            *(_chosen(win, entry, new) for win, entry in zip(wins, old[:-1], strict=False)),
-        ]
+        pushed = [new, *map(_chosen, wins, old[:-1], itertools.repeat(new))]
         return _state([_chosen(*each) for each in zip(wins, pushed, old, strict=True)])
 
     def may_change(state: State, x: Expr, place: Expr) -> Expr:

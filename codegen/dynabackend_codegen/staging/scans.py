@@ -25,11 +25,8 @@ def scanned_variable(nest: Nest) -> Var | None:
 def can_regroup(nest: Nest) -> bool:
     """Return whether regrouping the terms of its scans would not show, as an overflow might."""
     stored = nest.stores[0].buffer.dtype.itemsize
-    return all(
-        not (x.reducer.rounds and x.dtype.is_float)
-        or (x.reducer is SUM and x.dtype.itemsize > stored)
-        for x in nest.scans
-    )
+    inexact = (x for x in nest.scans if x.reducer.rounds and x.dtype.is_float)
+    return all(x.reducer is SUM and x.dtype.itemsize > stored for x in inexact)
 
 
 def in_chunks(nest: Nest, along: Var, length: int, scratch: Scratch) -> tuple[Nest, Nest]:

@@ -10,15 +10,11 @@ from dynabackend.planning.analysis import Analysis
 from dynabackend.planning.costs import ProducerCost, is_short, nbytes, points
 from dynabackend.planning.fusion.parallel_axes import can_narrow, evaluations, narrowed
 from dynabackend.planning.fusion.region import Region
-from dynabackend.planning.fusion.sorting import crosses_sorted_rows, sorted_rows
+from dynabackend.planning.fusion.sorting import Refusal, crosses_sorted_rows, sorted_rows
 from dynabackend.shapes.layout import memory_order
 from dynabackend_codegen.cost.estimate import LAUNCH, NOTHING, Work, reading, round_trip, seconds
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.ir.index import LONGEST_INDEX, Var
-
-
-class Refusal(Exception):
-    """Why a tensor is not inlined into a region."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +47,7 @@ class Candidate:
         tensor, machine, env = self.tensor, self.machine, self.tensor.env
         self._check_room(region, reads)
         if tensor.ranks:
-            if isinstance(rows := sorted_rows(tensor, region, reads, self.is_streamed), str):
-                raise Refusal(rows)
+            rows = sorted_rows(tensor, region, reads, self.is_streamed)
             once = Work(tensor.estimated_numel * self.producer.work)
             return Inlining(seconds(once + reading(self.producer.bytes_read), machine), rows)
         pairwise = self.analysis.pairwise

@@ -75,22 +75,17 @@ def _merged_axes(
 
     # Row results beside column results: one side's reductions run across the other's axes.
     def outermost(axes: list[Var]) -> int:
-        return min(
-            (shared.index(v) for v in axes if v in shared and v not in common), default=len(shared)
-        )
+        own = (n for n, var in enumerate(shared) if var in axes and var not in common)
+        return next(own, len(shared))
 
     sides = sorted([(axes_a, b, axes_b), (axes_b, a, axes_a)], key=lambda side: outermost(side[0]))
     for axes, crossing, its_axes in sides:
-        stores_are_small = all(
-            points(a.env, write.over) <= points(a.env, its_axes)
-            for write in crossing.stores.values()
-        )
-        folds = [reduction.reducer for reduction in crossing.reductions]
+        largest = max(points(a.env, write.over) for write in crossing.stores.values())
         if (
             outermost(axes) < len(shared)
-            and stores_are_small
+            and largest <= points(a.env, its_axes)
             and is_short(var for var in its_axes if var not in shared)
-            and all(reducer.prim for reducer in folds)
+            and all(reduction.reducer.prim for reduction in crossing.reductions)
         ):
             return axes
     return None

@@ -11,27 +11,31 @@ from dynabackend_codegen.ir.expr import TRUE
 from dynabackend_codegen.ir.index import Var, in_order
 
 
+class Refusal(Exception):
+    """Why a tensor is not inlined into a region."""
+
+
 def sorted_rows(
     tensor: Computed, region: Region, reads: Sequence[Read], is_streamed: bool
-) -> list[Var] | str:
-    """Return the region's parallel axes once it sorts the tensor's rows, or why it cannot."""
+) -> list[Var]:
+    """Return the region's parallel axes once it sorts the tensor's rows, or raise a `Refusal`."""
     env, rows = tensor.env, [var for var in tensor.over if var not in tensor.ranks]
     places = [dict(zip(tensor.over, read.at, strict=True)) for read in reads]
     at, *others = {tuple(place[var] for var in rows) for place in places}
     found = region.live(var for index in at for var in in_order(index.free))
     if region.is_closed and (not is_streamed or any(var.limit for var in region.variables)):
-        return "a scatter, scan or matrix product takes no sort"
+        raise Refusal("a scatter, scan or matrix product takes no sort")
     if others or any(index.values for index in at) or points(env, found) > points(env, rows):
-        return "its use would sort a row more than once"
+        raise Refusal("its use would sort a row more than once")
     for read, place in zip(reads, places, strict=True):
         # A mask may guard a rank that runs off the end of a row, and is then dropped.
         is_inside = all(place[var].within(var.extent) for var in rows)
         is_walked = all(place[var].terms and not place[var].values for var in tensor.ranks)
         if read.mask is not TRUE and not (is_inside and is_walked):
-            return "only some of its rows are read"
+            raise Refusal("only some of its rows are read")
     terms = points(env, {*found, *(var for node in tensor.reductions for var in node.over)})
     if not is_streamed and region.points > SHORT_EXTENT * max(terms, tensor.estimated_numel):
-        return "it is small beside the kernel that uses it"
+        raise Refusal("it is small beside the kernel that uses it")
     return region.parallel if region.is_closed else found
 
 

@@ -32,9 +32,8 @@ def divide_among_threads(kernel: Kernel, setting: Setting, scratch: Scratch) -> 
         is_across &= axis.is_first
         unit = width if is_across or axis.largest == 1 else 1
         wanted = -(-cores // axis.tasks)
-        fitting = (
-            axis.extent if axis.is_partial and wanted == 1 else _STATE_BYTES // axis.held_bytes
-        )
+        is_whole = axis.is_partial and wanted == 1
+        fitting = axis.extent if is_whole else _STATE_BYTES // axis.held_bytes
         most = max(min(-(-axis.extent // wanted), fitting) // unit, 1) * unit
         even = [n for n in range(most, most // 2, -unit) if axis.extent % (n * wanted) == 0]
         block = even[0] if even else most

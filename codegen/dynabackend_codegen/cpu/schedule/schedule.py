@@ -127,13 +127,14 @@ def choose(kernel: Kernel, host: Host, machine: Machine, policy: Policy = by_cos
     for number, (nest, loops) in enumerate(nests):
         scope = setting.within(f"nest{number}") if nests[1:] else setting
         if is_arranging(nest):
-            steps = sorting_stages(nest, scope, scratch)
-            scheduled += [replace(_schedule(x, own), loops=chunks) for x, own, chunks in steps]
-            continue
-        is_alone = number < in_tasks
-        stages = [on_one_thread(nest, scope)] if is_alone else Stager(scope, scratch).stages(nest)
-        for stage, name in labels(stages, lambda stage: stage.name).items():
-            scheduled.append(replace(_schedule(stage, scope.within(name)), loops=loops))
+            steps = [*sorting_stages(nest, scope, scratch)]
+        elif number < in_tasks:
+            steps = [([on_one_thread(nest, scope)], scope, loops)]
+        else:
+            steps = [(Stager(scope, scratch).stages(nest), scope, loops)]
+        for stages, own, around in steps:
+            for stage, name in labels(stages, lambda stage: stage.name).items():
+                scheduled.append(replace(_schedule(stage, own.within(name)), loops=around))
     return Schedule(tuple(scheduled), scratch.lengths, setting.choices, sweep, in_tasks)
 
 

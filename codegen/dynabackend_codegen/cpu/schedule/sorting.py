@@ -19,7 +19,6 @@ from dynabackend_codegen.ir.expr import Buffer, Call, Expr, Load, Scan, load, lo
 from dynabackend_codegen.ir.index import Index, Var, as_index
 from dynabackend_codegen.ir.kernel import Loop, Nest, Store
 from dynabackend_codegen.ir.sizes import Size, is_static, normal
-from dynabackend_codegen.staging.names import labels
 from dynabackend_codegen.staging.scratch import Scratch
 from dynabackend_codegen.staging.sorting import Rows, Sorting, in_steps, row_number
 
@@ -32,8 +31,8 @@ _CORES_WORTH_A_SPLIT_SELECTION = 8  # one core finds a few ranks in about two pa
 
 def sorting_stages(
     nest: Nest, setting: Setting, scratch: Scratch
-) -> Iterator[tuple[Stage, Setting, tuple[Loop, ...]]]:
-    """Yield each stage with the setting to schedule it in, and the loop over chunks around it."""
+) -> Iterator[tuple[list[Stage], Setting, tuple[Loop, ...]]]:
+    """Yield each step's stages, the setting to schedule them in, and the loop over chunks."""
     steps, widths = in_steps(nest, setting.sizes, scratch, lambda rows: _chunk(rows, setting))
     setting = replace(setting, sizes=setting.sizes.including(widths))
     for number, (step, loop) in enumerate(steps):
@@ -42,8 +41,7 @@ def sorting_stages(
             stages = _Sorter(step, scope, scratch).stages()
         else:
             stages = Stager(scope, scratch).stages(step)
-        for stage, name in labels(stages, lambda stage: stage.name).items():
-            yield stage, scope.within(name), (loop,) if loop else ()
+        yield stages, scope, (loop,) if loop else ()
     for buffer, length in scratch.lengths.items():  # all chunks use the memory of a whole one
         scratch.lengths[buffer] = length if is_static(length) else normal(length.xreplace(widths))
 
