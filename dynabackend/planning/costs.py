@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from dynabackend.graph.graph import Node, tensors_in
-from dynabackend.graph.values import Assembled, Computed, Read, Tensor
-from dynabackend.ops.registry import LIBRARY_OPS, Context
+from dynabackend.graph.graph import Node, sources_of, tensors_in
+from dynabackend.graph.values import Computed, Read, Tensor
+from dynabackend.ops.registry import LIBRARY_OPS
 from dynabackend.planning.contraction import Contraction
+from dynabackend.planning.findings import Analysis
 from dynabackend.shapes.env import SizeEnv
 from dynabackend.shapes.types import KERNEL_DTYPES
 from dynabackend_codegen.cost.access import GATHER_COST
@@ -69,7 +70,7 @@ def own_work(tensor: Computed, machine: Machine) -> float:
         if isinstance(node, Read) and any(x.stride(var) is None for x in node.at for var in lanes):
             place = dot(node.at, node.tensor.strides)
             is_gathered = not undividing(place) and any(place.stride(var) is None for var in lanes)
-            return GATHER_COST * is_gathered if machine.panel_bytes else 0  # GPUs load lanes apart
+            return GATHER_COST * is_gathered if machine.panel_bytes else 0  # only a CPU gathers
         return operation_cost(node, machine) if isinstance(node, Apply | Reduce) else 0
 
     costly = ((cost(node), loops_of(node).difference(tensor.over)) for node in tensor.nodes)
@@ -94,19 +95,11 @@ def call_work(node: Node) -> Work:
     return CALL + multiplying(terms, dtype, LIBRARY_OPS[node.op])
 
 
-def producer_costs(
-    tensors: Sequence[Tensor],
-    stored: Container[Tensor],
-    pairwise: Container[Tensor],
-    context: Context,
-) -> dict[Tensor, ProducerCost]:
-    """Return the cost of each computed tensor. `tensors` come in the order of their definitions."""
-    readers = Counter(
-        source
-        for tensor in tensors
-        if isinstance(tensor, Computed | Assembled)
-        for source in {read.tensor for read in tensor.reads}
-    )
+def producer_costs(analysis: Analysis) -> dict[Tensor, ProducerCost]:
+    """Return the cost of each computed tensor."""
+    tensors, pairwise, context = analysis.tensors, analysis.pairwise, analysis.context
+    stored = analysis.gemms.union(analysis.required)
+    readers = Counter(source for tensor in tensors for source in {*sources_of(tensor)})
     found: dict[Tensor, ProducerCost] = {}
     # A source with several readers is computed once, however many paths lead to it. For an element
     # of each tensor, these hold its own work, and how many elements of each such source it takes.

@@ -28,7 +28,7 @@ from dynabackend.shapes.env import floor_divide
 from dynabackend.shapes.layout import memory_order
 from dynabackend_codegen.cost.machine import Machine
 from dynabackend_codegen.ir import prims
-from dynabackend_codegen.ir.expr import TRUE, Apply, Check, Const, Scan
+from dynabackend_codegen.ir.expr import TRUE, Check, Const, Scan, looped
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.sizes import is_static
@@ -94,8 +94,7 @@ class _Planner:
         self.binders = {unknown.name: node for node in graph.nodes for unknown in node.binds}
         self.new_values = {mutation.value for mutation in graph.mutations}
         self.frozen = frozen_values(graph, analysis)
-        stored = analysis.gemms.union(analysis.required)
-        self.producers = costs.producer_costs(self.tensors, stored, analysis.pairwise, context)
+        self.producers = costs.producer_costs(analysis)
 
     def run(self) -> Layout:
         # Calls keep their order: they may draw random numbers, communicate or raise.
@@ -223,15 +222,8 @@ class _Planner:
             or self._is_cheap_mask(tensor)
         )
         is_optional = tensor in self.analysis.pairwise and tensor not in self.analysis.required
-        return (
-            is_large
-            and is_optional
-            and not all(
-                region.has_footprint_of(set(region.live(read.free)))
-                for region, reads in uses.items()
-                for read in reads
-            )
-        )
+        spans = ((region, region.live(read.free)) for region in uses for read in uses[region])
+        return is_large and is_optional and not all(x.has_footprint_of({*v}) for x, v in spans)
 
     def _is_weighting(self, tensor: Computed, uses: Uses) -> bool:
         """Return whether it is a softmax of a fused product of few rows, which one product sums."""
@@ -246,7 +238,7 @@ class _Planner:
         while each not in self.analysis.required and each not in self.analysis.gemms:
             if each.reductions:
                 return has_powers and Contraction.of(each) is not None
-            has_powers |= any(isinstance(x, Apply) and x.prim is prims.EXP for x in each.nodes)
+            has_powers |= any(x.applies(prims.EXP) for x in each.nodes)
             sources = (x.tensor for x in each.reads if isinstance(x.tensor, Computed))
             source = max(sources, key=lambda x: (x.estimated_numel, x.dtype.itemsize), default=None)
             if source is None or source.estimated_numel != tensor.estimated_numel:
@@ -317,10 +309,8 @@ class _Planner:
         return region.is_piece and len(reading) == 1 and tensor not in self.new_values
 
     def _start_region(self, tensor: Computed) -> ScheduleNode:
-        place = ScheduleNode(
-            FROZEN_EPOCH if tensor in self.frozen else tensor.origin.epoch, tensor.serial
-        )
-        periods = tensor.table.periods if tensor.table else (1,) * tensor.ndim
+        epoch = FROZEN_EPOCH if tensor in self.frozen else tensor.origin.epoch
+        place, periods = ScheduleNode(epoch, tensor.serial), tensor.periods
         over = [Var(floor_divide(*pair)) for pair in zip(tensor.shape, periods, strict=True)]
         loops = [over[dim] for dim in memory_order(self.env, tensor.type) if over[dim].extent != 1]
         region = Region(self.env, place, tensor, loops)
@@ -336,7 +326,7 @@ class _Planner:
         place = ScheduleNode(tensor.origin.epoch, tensor.serial)
         for write in tensor.writes:
             nodes = postorder(write.operands)
-            loops = tuple(var for var in write.over if var.extent != 1)
+            loops = looped(write.over)
             region = Region(self.env, place, tensor, loops)
             region.unsplittable = {node.along for node in nodes if isinstance(node, Scan)}
             region.parallel = [var for var in loops if var not in region.unsplittable]
