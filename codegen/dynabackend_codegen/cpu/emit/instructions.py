@@ -192,7 +192,7 @@ class Instructions:
                 return self._extremum(prim, *args)
             case prims.DIV if reciprocal := _exact_reciprocal(args[1]):
                 return builder.binary("fmul", first, reciprocal)
-            case prims.TRUNCDIV if first.lanes > 1 and dtype is not I64 and args[1].known is None:
+            case prims.TRUNCDIV if first.lanes > 1 and args[1].known is None:
                 return self._quotient_by_floats(*args)
             case steps.MULTIPLY_ADD | steps.HORNER_STEP if self._host.has_fma:
                 return builder.intrinsic("llvm.fma", *args)
@@ -235,8 +235,15 @@ class Instructions:
     def _quotient_by_floats(self, dividend: Value, divisor: Value) -> Value:
         """Divide integers as floats wide enough to be exact, for want of a vector instruction."""
         dtype = _dtype(dividend)
-        wide = F64 if dtype is I32 else F32
-        quotient = self._builder.binary("fdiv", *(self._cast(v, wide) for v in (dividend, divisor)))
+        builder, wide, operands = self._builder, F64 if dtype is I32 else F32, (dividend, divisor)
+        if dtype is I64:  # most such values are small
+            sizes = (builder.binary("add", v, constant(1 << 30, I64)) for v in operands)
+            either = builder.binary("or", *sizes)
+            is_large = builder.compare("icmp uge", either, constant(1 << 31, I64))
+            usual = self._quotient_by_floats(*(self._cast(v, I32) for v in operands))
+            rare = lambda: builder.binary("sdiv", *operands)
+            return builder.patched(self._cast(usual, I64), builder.any_lane(is_large), rare, "sdiv")
+        quotient = builder.binary("fdiv", *(self._cast(v, wide) for v in operands))
         return self._cast(quotient, dtype)
 
     def _cast(self, value: Value, dtype: DType) -> Value:
