@@ -109,3 +109,15 @@ def test_a_loop_over_a_pairwise_matrix_still_streams_it():
         return v
 
     assert not recurrences_in(check(fn, randn(1500), randn(8), rtol=1e-4, atol=1e-4))
+
+
+def test_a_state_that_is_read_backwards():
+    def fn(h, xs):
+        tops = []
+        for x in xs:
+            h = h.flip(0) * 0.9 + x
+            tops.append(h.amax(1))
+        return torch.stack(tops)
+
+    h, xs = randn(5, 7, requires_grad=True), randn(20, 5, 7, requires_grad=True)
+    assert recurrences_in(check(fn, h, xs, rtol=1e-4, atol=1e-4))

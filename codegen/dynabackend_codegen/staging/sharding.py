@@ -42,16 +42,16 @@ def with_aligned_variables(nests: Sequence[Nest], state: Iterable[Buffer]) -> li
             for number, nest in enumerate(nests)
             for buffer, index in nest.accesses
             for var, step in (index.terms if buffer in held else ())
-            if isinstance(var, Var)
+            if isinstance(var, Var) and is_nonnegative(step)
         ]
         for _, buffer, var, step in walks:
             cuts[buffer] |= dict.fromkeys((step, normal(step * var.extent)))
         splits: dict[int, dict[Var, Index]] = {}
         for number, buffer, var, step in walks:
             for cut in cuts[buffer] if _may_split(var, nests[number]) else ():
-                inner = exact_quotient(cut, step) if is_nonnegative(step) else None
+                inner = exact_quotient(cut, step)
                 outer = None if inner in (None, 1) else exact_quotient(var.extent, inner)
-                if outer not in (None, 1):
+                if outer not in (None, 0, 1):
                     parts = [Var(outer, f"{var}a").index, Var(inner, f"{var}b").index]
                     splits.setdefault(number, {})[var] = flatten(parts, [outer, inner])
         if not splits:
