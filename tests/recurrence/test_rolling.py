@@ -121,3 +121,15 @@ def test_a_state_that_is_read_backwards():
 
     h, xs = randn(5, 7, requires_grad=True), randn(20, 5, 7, requires_grad=True)
     assert recurrences_in(check(fn, h, xs, rtol=1e-4, atol=1e-4))
+
+
+def test_a_sum_across_tasks_keeps_its_sign_beside_an_infinite_factor():
+    def fn(h, xs, scale):
+        totals = []
+        for x in xs:
+            h = h * 0.9 + x
+            totals.append(h.sum(0) * scale)
+        return torch.stack(totals)
+
+    scale = torch.tensor([1, torch.inf, 0, -torch.inf, 2])
+    assert recurrences_in(check(fn, randn(9001, 5), randn(20, 9001, 5), scale, rtol=0, atol=0.01))

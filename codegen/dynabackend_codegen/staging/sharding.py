@@ -7,12 +7,13 @@ operations may use it, and an output of that kind is added up after the recurren
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dots import DOTS
-from dynabackend_codegen.ir.expr import Buffer, Expr, Load, Reduce, Scan, loops_of
+from dynabackend_codegen.ir.expr import Buffer, Const, Expr, Load, Reduce, Scan, loops_of
 from dynabackend_codegen.ir.index import Index, Var, flatten
 from dynabackend_codegen.ir.kernel import Nest, Store, StoreMode
 from dynabackend_codegen.ir.sizes import Size, exact_quotient, is_nonnegative, normal
@@ -114,7 +115,7 @@ def _mark_partial(nest: Nest, found: Sharding, state: set[Buffer]) -> bool:
         elif shares and not along and _is_rounding(node):
             continue  # which only an output may do
         elif shares or (isinstance(node, Load) and node.buffer in partial):
-            if along or (shares and not _is_linear(node, shares)):
+            if along or (shares and not _is_linear(node)):
                 return False
         else:
             continue
@@ -148,10 +149,12 @@ def unrounded(value: Expr) -> Expr:
     return value.operands[0] if _is_rounding(value) else value
 
 
-def _is_linear(node: Expr, shares: Sequence[Expr]) -> bool:
+def _is_linear(node: Expr) -> bool:
+    """An infinite factor would turn shares of both signs into NaN, where their sum has one sign."""
     if isinstance(node, Reduce):
-        return node.reducer in (reducers.SUM, *DOTS) and len(shares) == 1
-    return node.applies(*ADDITIONS) or (node.applies(prims.MUL, prims.NEG) and len(shares) == 1)
+        return node.reducer is reducers.SUM
+    is_scaled = any(isinstance(x, Const) and math.isfinite(x.value) for x in node.operands)
+    return node.applies(*ADDITIONS, prims.NEG) or (node.applies(prims.MUL) and is_scaled)
 
 
 ADDITIONS = (prims.ADD, prims.SUB)
