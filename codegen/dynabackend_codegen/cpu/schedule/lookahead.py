@@ -95,7 +95,7 @@ def _picked_rows(tree: LoopTree, setting: Setting) -> Iterator[PickedRow]:
         index, itemsize = access.index, access.buffer.dtype.itemsize
         picks = [atom for atom, _ in index.terms if not isinstance(atom, Var) and atom.values]
         moving = [n for n, loop in enumerate(path) if any(loop.var in x.free for x in picks)]
-        if not moving or not (bounds := index.bounds()):
+        if not moving or not (bounds := linear(x for x in index.terms if x[0] in picks).bounds()):
             continue
         loop, inner = path[moving[-1]], {each.var for each in path[moving[-1] + 1 :]}
         row = [(atom, step) for atom, step in index.terms if atom in inner]

@@ -31,7 +31,7 @@ _LONG_CHAIN = 8  # the cost of an operation whose steps wait for each other, as 
 _MOST_TAPS = 7
 _MOST_WINDOW = 9
 _ROUNDS = 4
-_PLACES_AT_ONCE = 8
+_PLACES_AT_ONCE = 4
 _LONGEST_PEELED = 600  # in nodes; a second copy of more would take LLVM too long
 
 
@@ -410,7 +410,7 @@ class _TreeBuilder:
             # A load may wait for the addresses of all earlier stores, so several are found first.
             is_plain = len(scatters) == len(tasks) == 1 and not (mapping.lanes or self.stage.owned)
             is_picked = is_plain and any(var in x.free for x in scatters[0].index.values)
-            is_long = self.sizes.extent(var) >= 4 * _PLACES_AT_ONCE and not var.limit
+            is_long = self.sizes.extent(var) >= 8 * _PLACES_AT_ONCE and not var.limit
             return _PLACES_AT_ONCE if is_picked and is_long else 1
         tiled = {v: v.extent for v in mapping.unrolled} | {loop.var: loop.copies for loop in path}
 
