@@ -326,8 +326,7 @@ class _Mapper:
         free = [var for var in self.nest.variables if var not in (*unrolled, *self.stepwise)]
         lane, run = self.stage.product_lane, self.stage.run
         is_across = lane and self.nest.stores[0].index.stride(lane) != 1
-        is_matrix = len(set(looped[0].over) - {run}) == 1
-        traits = bool(lane), bool(run), bool(is_across and is_matrix)
+        traits = bool(lane), bool(run), bool(is_across)
         tiler = Tiler(free, parallel, lanes, self.width, unrolled, self.sizes, self.host, *traits)
         return tiler.tile(looped)
 
