@@ -16,7 +16,6 @@ _PLAIN = {type(None), bool, int, float, str, torch.dtype, torch.device}
 COLLECTIONS = {list, tuple, set, frozenset, dict}
 _TORCHS_IMPORTS = "torchgen pybind11_builtins sympy numpy typing_extensions optree tqdm triton"
 _KNOWN_PACKAGES = {"torch", *_TORCHS_IMPORTS.split(), *sys.stdlib_module_names}
-_MOCKS = "unittest.mock"
 
 _HELD: dict[type, Callable[[Any], list[Any]]] = {  # by each kind of wrapper
     staticmethod: lambda x: [x.__func__],
@@ -59,10 +58,8 @@ def describe(value: Any, depth: int = 0) -> str:
         return str(value)
     if issubclass(kind, torch.autocast):  # it may decorate a function
         return describe([x for name, x in vars(value).items() if not name.startswith("prev")])
-    if (
-        issubclass(kind, (types.SimpleNamespace, torch.nn.Module, torch.Tensor))
-        or kind.__module__ == _MOCKS
-    ):
+    is_mock = kind.__module__ == "unittest.mock"
+    if is_mock or issubclass(kind, (types.SimpleNamespace, torch.nn.Module, torch.Tensor)):
         raise Foreign(f"a {kind.__name__}")
     return _known(kind.__module__, kind.__name__)
 

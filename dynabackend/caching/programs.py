@@ -16,7 +16,7 @@ from dynabackend.caching.graph_format import StoredGraph
 from dynabackend.caching.names import NotStorable
 from dynabackend.caching.pickling import pickled, unpickled
 from dynabackend.caching.traces import cached_trace
-from dynabackend.calling.unused import WithoutTangents
+from dynabackend.calling.tangents import ForTangents
 from dynabackend.calling.wrapping import Captured
 from dynabackend.driver import Driver
 from dynabackend.runtime.aten_graph import AtenGraph, TracedGraph
@@ -122,9 +122,7 @@ class Compiler(Driver):
 
 def _whole(graph: AtenGraph) -> tuple[Any, Any]:
     """Return the graph as it was traced, and how its tangents differ from those."""
-    if isinstance(graph, WithoutTangents):
-        return graph.whole, graph.layouts or graph.absent
-    return graph, 0
+    return (graph.whole, graph.change) if isinstance(graph, ForTangents) else (graph, None)
 
 
 def _with_text(graph: TracedGraph) -> AtenGraph:

@@ -11,32 +11,29 @@ from dynabackend.targets.caching import disk_cache
 from dynabackend.torch_api.saving import artifact_folder, record_artifact
 from dynabackend_codegen.cache import CHECKSUM_BYTES, checksum, is_private
 
+_PREFIX = "dynabackend-"  # of the keys of artifacts
+
 
 def load(key: str) -> bytes | None:
     cache = disk_cache()
-    packed = cache.get(key)
-    if packed is None and (packed := _shipped(key)) is not None:
+    if (packed := cache.get(key)) is None and (packed := _shipped(key)) is not None:
         cache.put(key, packed)
-    if packed is None:
-        return None
-    _record(key, packed)
-    return zlib.decompress(packed)
+    return packed and zlib.decompress(_recorded(key, packed))
 
 
 def save(key: str, data: bytes) -> None:
-    packed = zlib.compress(data, 1)
-    disk_cache().put(key, packed)
-    _record(key, packed)
+    disk_cache().put(key, _recorded(key, zlib.compress(data, 1)))
 
 
-def _record(key: str, packed: bytes) -> None:
-    record_artifact(_artifact_key(key), checksum(key, packed) + packed)
+def _recorded(key: str, packed: bytes) -> bytes:
+    record_artifact(_PREFIX + key, checksum(key, packed) + packed)
+    return packed
 
 
 def _shipped(key: str) -> bytes | None:
     """Return the entry if `torch.compiler.load_cache_artifacts` has brought it, undamaged."""
     with contextlib.suppress(OSError):
-        for path in artifact_folder(_artifact_key(key)).iterdir():
+        for path in artifact_folder(_PREFIX + key).iterdir():
             with path.open("rb") as file:
                 status, content = os.fstat(file.fileno()), file.read()
             packed = content[CHECKSUM_BYTES:]
@@ -49,7 +46,3 @@ def _shipped(key: str) -> bytes | None:
             elif content[:CHECKSUM_BYTES] == checksum(key, packed):
                 return packed
     return None
-
-
-def _artifact_key(key: str) -> str:
-    return f"dynabackend-{key}"

@@ -20,12 +20,7 @@ _ONCE = re.compile(r'autograd.function\.py", line \d+, in wrapper')
 
 
 def run_eagerly(module: fx.GraphModule, *args: Any) -> Any:
-    return _Eager(module).run(*args)
-
-
-def repeat_eagerly(module: fx.GraphModule, *args: Any) -> Any:
-    """Run a graph whose side effects, such as printing, have already happened."""
-    return _Eager(module, is_repeated=True).run(*args)
+    return Eager(module).run(*args)
 
 
 @dataclass(frozen=True)
@@ -40,7 +35,7 @@ class EagerGraph:
 
 
 def can_skip_effects(module: fx.GraphModule, args: Sequence[Any]) -> bool:
-    """Return whether `repeat_eagerly` can leave out the side effects of a graph that has some."""
+    """Return whether a repeated run can leave out the side effects of a graph that has some."""
     calls = calls_in(module)
     effects = [node for node in calls if ops.has_effects(node.target)]
     # The ops of a subclass may communicate, which Dynamo's graph does not show.
@@ -49,7 +44,9 @@ def can_skip_effects(module: fx.GraphModule, args: Sequence[Any]) -> bool:
     return bool(effects) and not (communicates or any(node.users for node in effects))
 
 
-class _Eager(fx.Interpreter):
+class Eager(fx.Interpreter):
+    """A run that `is_repeated` leaves out side effects, which have already happened."""
+
     def __init__(
         self, module: fx.GraphModule, is_repeated: bool = False, keeps_grad_mode: bool = False
     ) -> None:
@@ -71,11 +68,11 @@ class _Eager(fx.Interpreter):
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if inlined := _body_of(target, args):
-            return _Eager(inlined[0], self._is_repeated).run(*inlined[1])
+            return Eager(inlined[0], self._is_repeated).run(*inlined[1])
         if target is ops.autograd_function_apply and self._is_repeated:
             return _apply_differentiably(*args, **kwargs)
         if self._is_repeated and is_loop(target):
-            args = tuple(_Eager(x, True).run if isinstance(x, fx.GraphModule) else x for x in args)
+            args = tuple(Eager(x, True).run if isinstance(x, fx.GraphModule) else x for x in args)
         if self._is_repeated and ops.has_effects(target):
             return None
         if self._keeps_grad_mode and target is core.set_grad_enabled:
@@ -110,7 +107,7 @@ def _apply_differentiably(
     class Traced(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *args: Any) -> Any:
-            results, saved = _Eager(forward, is_repeated=True, keeps_grad_mode=True).run(*args)
+            results, saved = Eager(forward, is_repeated=True, keeps_grad_mode=True).run(*args)
             listed = results if isinstance(results, tuple | list) else [results]
             ctx.mark_dirty(*(listed[n] for n in marks.get("dirty_idx", ())))
             ctx.mark_non_differentiable(*(listed[n] for n in marks["non_differentiable_idx"]))
@@ -122,7 +119,7 @@ def _apply_differentiably(
         def backward(ctx: Any, *tangents: Any) -> Any:
             pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
             saved = [other if tensor is None else tensor for tensor, other in pairs]
-            return _Eager(backward, keeps_grad_mode=True).run(*tangents, *saved)
+            return Eager(backward, keeps_grad_mode=True).run(*tangents, *saved)
 
     if is_differentiable_once(backward):
         Traced.backward = staticmethod(once_differentiable(Traced.backward))  # type: ignore[assignment]

@@ -12,7 +12,7 @@ import torch
 from dynabackend.calling.randomness import ReusingDraws
 from dynabackend.errors import CompileError, VerificationError, has_updated_inputs
 from dynabackend.runtime.draws import draw, tape
-from dynabackend.runtime.effects import FAILED, note_updates
+from dynabackend.runtime.effects import note_updates
 from dynabackend.torch_api.core import is_traceable_wrapper_subclass
 
 
@@ -30,7 +30,7 @@ def repair(eager: Callable[..., Any], error: Exception, *args: Any) -> None:
         has_updated_inputs(error)
         or isinstance(error, CompileError | VerificationError | torch.OutOfMemoryError)
     ):
-        mode = _Repeating(results) if results else contextlib.nullcontext()
+        mode = ReusingDraws(results.pop(draw, ()), results) if results else contextlib.nullcontext()
         with contextlib.suppress(Exception), mode:  # it is the same error again
             eager(*args)
 
@@ -42,20 +42,3 @@ def plain_parts(values: Sequence[Any]) -> Iterator[torch.Tensor]:
             yield from plain_parts([getattr(x, name) for name in x.__tensor_flatten__()[0]])
         elif isinstance(x, torch.Tensor):
             yield x
-
-
-class _Repeating(ReusingDraws):
-    """Answers each op that the failed call has run with its result. The rest run as usual."""
-
-    def __init__(self, results: dict[Any, deque[Any]]) -> None:
-        super().__init__(results.pop(draw, ()))
-        self._results = results
-
-    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if not self._results.get(op):
-            return op(*args, **kwargs)
-        if (result := self._results[op].popleft()) is FAILED:
-            raise RuntimeError(f"{op} has failed")
-        return result
-
-    draw = run

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from dynabackend.calling.gradients import Gradients
 from dynabackend.calling.held import Held
-from dynabackend.calling.replay import Call, Replay
-from dynabackend.calling.summary import JointSummary
-from dynabackend.calling.tangents import InLayouts, direct_backward
-from dynabackend.calling.unused import Unused, WithoutTangents
+from dynabackend.calling.replay import Call, JointSummary, Replay
+from dynabackend.calling.tangents import ForTangents, direct_backward
+from dynabackend.calling.unused import Unused
 from dynabackend.graph.traced import calls_in
 from dynabackend.runtime.aten_graph import AtenGraph
 from dynabackend.runtime.draws import CannotRepeat, Custom, drawing_ops
 from dynabackend.runtime.executable import Run
+from dynabackend.runtime.variants import Variants
 from dynabackend.torch_api import core, wrappers
 from dynabackend.torch_api.dynamo import hidden_from_dynamo
 
@@ -32,13 +32,13 @@ def complete(
     replay: Replay,
     joint: JointSummary,
     graph: AtenGraph,
-    build: Callable[[AtenGraph], Run],
+    variants: Callable[[AtenGraph], Variants],
     adapts: bool,
 ) -> None:
     """Patch `function` so that second-order and vmapped backward passes run `replay`.
 
-    Ordinary ones still run the backward `graph`, or one that `build` makes for absent tangents
-    or, if it `adapts`, for their strides.
+    Ordinary ones still run the backward `graph`, or one that is made for absent tangents or,
+    if it `adapts`, for their strides.
     """
     # No kernel overwrites a saved tensor, so `retain_graph=True` need not be refused.
     function.metadata.bw_donated_idxs = []
@@ -46,11 +46,12 @@ def complete(
     is_boxed = getattr(function, "boxed_grads_call", False)
     unused = Unused(function, joint)
     is_watched = unused.count > 0
-    direct = direct_backward(function, (lambda x: build(InLayouts(graph, x))) if adapts else None)
+    backward_for = lambda change: variants(ForTangents(graph, change)).first(is_lazy=True)
+    direct = direct_backward(function, backward_for if adapts else None)
 
     @functools.cache
     def program_for(absent: int) -> Run | None:
-        return build(WithoutTangents(graph, absent)) if unused.is_mixed(absent) else None
+        return backward_for(absent) if unused.is_mixed(absent) else None
 
     if unused.count > 1:
         wrappers.choose_backward(function, lambda ctx: program_for(ctx.absent))
@@ -107,7 +108,8 @@ def complete(
 def _drawn_again(call: Call, backward: AtenGraph) -> Any:
     """Return a custom op that has drawn in a call, and that its backward graph would call again."""
     drawn = {x.op for x in call.draws if isinstance(x, Custom) and x.has_drawn}
-    return drawn and next((x.target for x in calls_in(backward.module) if x.target in drawn), None)
+    calls = calls_in(backward.module) if drawn else ()
+    return next((node.target for node in calls if node.target in drawn), None)
 
 
 def _wanted(ctx: Any, call: Call) -> list[int]:

@@ -1,4 +1,4 @@
-"""Gives a repeated call the random numbers of the first one."""
+"""Gives a repeated call the random numbers of the first one, and the results of its effects."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 from torch import fx
 
 from dynabackend.runtime.draws import CannotRepeat, Custom, is_draw, reuse, take_custom
+from dynabackend.runtime.effects import FAILED
 from dynabackend.torch_api.core import TorchDispatchMode, is_traceable_wrapper_subclass, tree_leaves
 from dynabackend.torch_api.ops import OpOverload
 
@@ -23,13 +24,17 @@ def has_draws(calls: Sequence[fx.Node]) -> bool:
 
 
 class ReusingDraws(TorchDispatchMode):
-    """Answers each random op with the next numbers that the compiled call drew."""
+    """Answers each random op with the next numbers that the compiled call drew.
+
+    After a failed call, `results` has those of the other ops that must not run twice, and the
+    repetition may go on to draw for itself.
+    """
 
     supports_higher_order_operators = True
 
-    def __init__(self, draws: Sequence[Any]) -> None:
+    def __init__(self, draws: Sequence[Any], results: dict[Any, deque[Any]] | None = None) -> None:
         super().__init__()
-        self._draws = deque(draws)
+        self._draws, self._results = deque(draws), results
         self._customs = {x.op for x in draws if isinstance(x, Custom)}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -40,18 +45,19 @@ class ReusingDraws(TorchDispatchMode):
             raise CannotRepeat(f"{op} draws random numbers, and tracing has dropped or moved it")
         if (result := take_custom(self._draws, op)) is not None:
             return result
-        if not is_draw(op, args, kwargs):
-            return self.run(op, args, kwargs)
-        if op.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):  # under `inference_mode`
-            with self:
-                return op.decompose(*args, **kwargs)
-        return reuse(self._draws, op, args, kwargs) if self._draws else self.draw(op, args, kwargs)
-
-    def run(self, op: Any, args: Any, kwargs: Any) -> Any:
-        return op(*args, **kwargs)
-
-    def draw(self, op: Any, args: Any, kwargs: Any) -> Any:
-        raise CannotRepeat(f"the random numbers of {op} were not kept")
+        if is_draw(op, args, kwargs):
+            if op.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):  # in `inference_mode`
+                with self:
+                    return op.decompose(*args, **kwargs)
+            if self._draws:
+                return reuse(self._draws, op, args, kwargs)
+            if self._results is None:
+                raise CannotRepeat(f"the random numbers of {op} were not kept")
+        if not (self._results and self._results.get(op)):
+            return op(*args, **kwargs)
+        if (result := self._results[op].popleft()) is FAILED:
+            raise RuntimeError(f"{op} has failed")
+        return result
 
     def require_all_used(self) -> None:
         if self._draws:

@@ -93,9 +93,8 @@ class Recovery(core.TorchDispatchMode):
                     self._fill(tensor, (key, 0) if is_whole else object(), is_stale)
             for tensor in leaves(kwargs.get("out", ())):
                 self._fill(tensor, object(), is_stale or self._is_stale(tensor))
-        elif (
-            op is aten.clone.default and _layout(args[0]) == (source := self._found(args[0])).layout
-        ):
+        elif op is aten.clone.default and _layout(args[0]) == self._found(args[0]).layout:
+            source = self._found(args[0])
             is_same = _layout(result) == source.layout
             self._fill(result, (key, 0), is_stale, source.name if is_same else None)
             self._originals[self._found(result).name] = source.name

@@ -7,6 +7,7 @@ import functools
 import math
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +16,10 @@ from torch.nn.attention import sdpa_kernel
 
 from dynabackend.autodiff.traced import estimated_numel
 from dynabackend.calling import recovery
-from dynabackend.calling.eager import can_skip_effects, is_differentiable_once, repeat_eagerly
+from dynabackend.calling.eager import Eager, can_skip_effects, is_differentiable_once
 from dynabackend.calling.gradients import CompiledGradients, Compiler, Gradients
 from dynabackend.calling.held import Held, rejoined
 from dynabackend.calling.randomness import ReusingDraws, has_draws
-from dynabackend.calling.summary import JointSummary
 from dynabackend.graph.traced import calls_in
 from dynabackend.importing.signature import is_plain
 from dynabackend.runtime.aten_graph import AtenGraph
@@ -37,6 +37,20 @@ _COPIED_SHARE = 64
 _LEAST_COPIED = 64 << 10
 _MOST_COPIED = 16 << 20
 _COPIED_IN_THE_FIRST_CALL = 64 << 20
+
+
+@dataclass(frozen=True)
+class JointSummary:
+    """What calls need to know of a joint graph, as plain data. Saved files hold its fields."""
+
+    is_read: list[bool]  # for each input, whether a gradient depends on its values
+    is_saved: list[bool]  # for each input, whether eager saves it
+    device_types: set[str]  # of the inputs
+    random_devices: list[torch.device]
+    has_effects: bool  # in the forward pass
+    forward_bytes: int
+    tangent_types: list[tuple[torch.dtype, torch.device]]
+    tangents_behind: list[int]  # for each gradient, a bit for each tangent that it depends on
 
 
 class Call(NamedTuple):
@@ -265,7 +279,7 @@ class Replay:
             reusing = ReusingDraws(given[count:])
             if is_random := self._draws or len(given) > count:
                 modes.enter_context(reusing)
-            results = repeat_eagerly(self.module, *args)
+            results = Eager(self.module, is_repeated=True).run(*args)
         if is_random:
             reusing.require_all_used()
         bases = [

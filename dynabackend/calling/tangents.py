@@ -11,21 +11,19 @@ import functools
 import math
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from dynabackend.autodiff.traced import estimated_size
 from dynabackend.calling.gradients import Gradients
-from dynabackend.calling.unused import WithoutTangents
+from dynabackend.calling.unused import zero_absent
+from dynabackend.importing.signature import Signature
 from dynabackend.runtime.aten_graph import AtenGraph
 from dynabackend.runtime.executable import Run
 from dynabackend.torch_api import wrappers
 from dynabackend.torch_api.dynamo import current_stance
-
-if TYPE_CHECKING:
-    from dynabackend.importing.signature import Signature
 
 aten = torch.ops.aten
 # A tangent's dims from the outermost, without those of stride 0, or None for the traced strides.
@@ -48,14 +46,11 @@ def direct_backward(
     programs: dict[tuple[Layout, ...], Run] = {}
 
     def variant(tangents: list[Any]) -> Run | None:
-        odd = {
-            n: _layout(tangents[n]) for n, is_traced in tests.items() if not is_traced(tangents[n])
-        }
+        odd = {n: _layout(tangents[n]) for n, fits in tests.items() if not fits(tangents[n])}
         if backward_in is None or None in odd.values():
             return None
-        if (layouts := tuple(map(odd.get, tests))) not in programs and len(
-            programs
-        ) < _MOST_VARIANTS:
+        layouts = tuple(map(odd.get, tests))
+        if layouts not in programs and len(programs) < _MOST_VARIANTS:
             is_large = sum(tangents[n].numel() for n in odd) >= _FEWEST_ELEMENTS
             if is_large and current_stance() == "default":
                 programs[layouts] = backward_in(layouts)
@@ -88,38 +83,45 @@ def _order(shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
     return tuple(order) if is_dense else None
 
 
-class InLayouts(WithoutTangents):
-    """A backward graph whose last inputs have other strides, which pass through simple ops.
+class ForTangents(AtenGraph):
+    """A backward graph for tangents that are not as traced."""
+
+    def __init__(self, whole: AtenGraph, change: int | tuple[Layout, ...]) -> None:
+        """`change` has a bit for each tangent that is absent, or else the layout of each."""
+        self.whole, self.change = whole, change
+        self.role, self.frozen, self.has_symbols = whole.role, whole.frozen, whole.has_symbols
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        traced = self.whole.signature
+        return traced if isinstance(self.change, int) else traced.with_layouts(self.change)
+
+    @functools.cached_property
+    def module(self) -> fx.GraphModule:  # type: ignore[override]
+        rewrite: Any = zero_absent if isinstance(self.change, int) else _take_layouts
+        rewrite(graph := copy.deepcopy(self.whole.module.graph), self.change)
+        return fx.GraphModule(self.whole.module, graph)
+
+
+def _take_layouts(graph: fx.Graph, layouts: tuple[Layout, ...]) -> None:
+    """Have the last inputs of a graph come with other strides, which pass through simple ops.
 
     Tracing dropped each `contiguous()` that had nothing to do. So all other ops get a copy with
     the traced strides, which fusion makes free.
     """
-
-    def __init__(self, whole: AtenGraph, layouts: tuple[Layout, ...]) -> None:
-        super().__init__(whole, 0)
-        self.layouts: tuple[Layout, ...] = layouts
-
-    @functools.cached_property
-    def signature(self) -> Signature:
-        return self.whole.signature.with_layouts(self.layouts)
-
-    @functools.cached_property
-    def module(self) -> fx.GraphModule:  # type: ignore[override]
-        graph = copy.deepcopy(self.whole.module.graph)
-        inputs = graph.find_nodes(op="placeholder")[-len(self.layouts) :]
-        moved = {x for x, order in zip(inputs, self.layouts, strict=True) if order is not None}
-        for node in [node for node in graph.nodes if node.op == "call_function"]:
-            op, operands = node.target, [x for x in node.all_input_nodes if x in moved]
-            is_free = torch.Tag.pointwise in getattr(op, "tags", ()) or _TAKES_ANY_STRIDES.match(
-                str(op)
-            )
-            if is_free and operands and isinstance(node.meta.get("val"), Tensor):
-                moved.add(node)
-                continue
-            with graph.inserting_before(node):
-                for operand in operands:
-                    node.replace_input_with(operand, _as_traced(operand))
-        return fx.GraphModule(self.whole.module, graph)
+    inputs = graph.find_nodes(op="placeholder")[-len(layouts) :]
+    moved = {x for x, order in zip(inputs, layouts, strict=True) if order is not None}
+    for node in [node for node in graph.nodes if node.op == "call_function"]:
+        op, operands = node.target, [x for x in node.all_input_nodes if x in moved]
+        is_free = torch.Tag.pointwise in getattr(op, "tags", ()) or _TAKES_ANY_STRIDES.match(
+            str(op)
+        )
+        if is_free and operands and isinstance(node.meta.get("val"), Tensor):
+            moved.add(node)
+            continue
+        with graph.inserting_before(node):
+            for operand in operands:
+                node.replace_input_with(operand, _as_traced(operand))
 
 
 def _as_traced(node: fx.Node) -> fx.Node:

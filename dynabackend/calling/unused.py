@@ -6,7 +6,6 @@ their derivative is infinite.
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
 import operator
@@ -17,9 +16,8 @@ import torch
 from torch import Tensor, fx
 
 from dynabackend.calling.gradients import Gradients
-from dynabackend.calling.summary import JointSummary
+from dynabackend.calling.replay import JointSummary
 from dynabackend.graph.traced import graphs_in, is_view
-from dynabackend.runtime.aten_graph import AtenGraph
 from dynabackend.torch_api import core, wrappers
 from dynabackend.torch_api.ops import autograd_function_apply
 
@@ -86,36 +84,23 @@ def _zeros_like(x: Any) -> Callable[[], Any]:
     return lambda: x  # such as the offsets of a jagged tensor
 
 
-class WithoutTangents(AtenGraph):
-    """A backward graph in which all that depends only on the `absent` tangents is zero."""
-
-    layouts: tuple[Any, ...] = ()  # of the tangents, if they are not as traced
-
-    def __init__(self, whole: AtenGraph, absent: int) -> None:
-        self.whole, self.absent = whole, absent
-        self.role, self.frozen, self.has_symbols = whole.role, whole.frozen, whole.has_symbols
-
-    @property
-    def examples(self) -> Sequence[Any]:  # type: ignore[override]
-        return self.whole.examples
-
-    @functools.cached_property
-    def module(self) -> fx.GraphModule:  # type: ignore[override]
-        graph = copy.deepcopy(self.whole.module.graph)
-        zero = _depending_only_on(graph, self.absent)
-        pending = [x for node in graph.nodes if node not in zero for x in node.all_input_nodes]
-        while pending:
-            if (node := pending.pop()) not in zero:
-                continue
-            zero.remove(node)
-            if node.op == "call_function" and is_view(node):  # which keeps its strides
-                pending += node.all_input_nodes
-            elif node.op == "call_function" and _is_inexact(node.meta.get("val")):
-                with graph.inserting_after(node):
-                    zeros = graph.call_function(torch.ops.aten.zeros_like.default, (node,))
-                zeros.meta = dict(node.meta)
-                node.replace_all_uses_with(zeros, functools.partial(operator.is_not, zeros))
-        return fx.GraphModule(self.whole.module, graph)
+def zero_absent(graph: fx.Graph, absent: int) -> None:
+    """Make zero all that depends only on the `absent` tangents of a backward graph."""
+    inputs: Sequence[Any] = graph.find_nodes(op="placeholder")
+    behind = tangents_behind([*graph.nodes], [x for x in inputs if x.target.startswith("tangents")])
+    zero = {node for node, bits in behind.items() if bits and not bits & ~absent}
+    pending = [x for node in graph.nodes if node not in zero for x in node.all_input_nodes]
+    while pending:
+        if (node := pending.pop()) not in zero:
+            continue
+        zero.remove(node)
+        if node.op == "call_function" and is_view(node):  # which keeps its strides
+            pending += node.all_input_nodes
+        elif node.op == "call_function" and _is_inexact(node.meta.get("val")):
+            with graph.inserting_after(node):
+                zeros = graph.call_function(torch.ops.aten.zeros_like.default, (node,))
+            zeros.meta = dict(node.meta)
+            node.replace_all_uses_with(zeros, functools.partial(operator.is_not, zeros))
 
 
 def mark_custom_backwards(module: fx.GraphModule) -> None:
@@ -148,12 +133,6 @@ def tangents_behind(nodes: Sequence[fx.Node], tangents: Sequence[fx.Node]) -> di
                 behind[node] = bits
         if customs == known:
             return behind
-
-
-def _depending_only_on(graph: fx.Graph, absent: int) -> set[fx.Node]:
-    inputs: Sequence[Any] = graph.find_nodes(op="placeholder")
-    behind = tangents_behind([*graph.nodes], [x for x in inputs if x.target.startswith("tangents")])
-    return {node for node, bits in behind.items() if bits and not bits & ~absent}
 
 
 def _is_inexact(value: Any) -> bool:

@@ -13,17 +13,9 @@ from dynabackend.calling.direct import DirectCall, needs_no_wrapper, write_call
 from dynabackend.calling.eager import run_eagerly
 from dynabackend.calling.function import complete
 from dynabackend.calling.overlap import Overlap, guard_overlaps
-from dynabackend.calling.replay import Replay
-from dynabackend.calling.summary import JointSummary
+from dynabackend.calling.replay import JointSummary, Replay
 from dynabackend.runtime.executable import Run
-from dynabackend.torch_api import core
-from dynabackend.torch_api.wrappers import (
-    Wrapped,
-    plain_forward,
-    rewrapped,
-    tangent_tests,
-    without_alias_check,
-)
+from dynabackend.torch_api import core, wrappers
 
 if TYPE_CHECKING:
     from dynabackend.driver import Driver
@@ -50,7 +42,7 @@ class Captured:
     graphs: dict[str, Any]  # an `AtenGraph` for each role
     calling: Calling | None  # there is none if the inputs are not a flat list
     wrappers: Any  # AOTAutograd's, pickled, or the error that kept them from it
-    wrap: Callable[[Mapping[str, Run]], Wrapped] | None = None  # it applies those of a fresh trace
+    wrap: Callable[[Mapping[str, Run]], Any] | None = None  # it applies those of a fresh trace
 
 
 def wrapped(
@@ -74,22 +66,21 @@ def wrapped(
         inner, function = captured.wrap(runs)
     else:  # compiled autograd takes the backward graph apart, so it gets one of its own
         copy = lambda: replace(graphs["backward"]).module
-        inner, function = rewrapped(captured.wrappers, runs, copy)
+        inner, function = wrappers.rewrapped(captured.wrappers, runs, copy)
     if calling is None:
         return inner
     subclasses = (x for x in examples if isinstance(x, torch.Tensor) and type(x) not in _PLAIN)
     if not all(map(core.is_traceable_wrapper_subclass, subclasses)):
-        inner = without_alias_check(inner)
+        inner = wrappers.without_alias_check(inner)
     direct = calling.direct
     if joint := calling.joint:
         if _needs_only_apply(function, examples, joint):
             inner, direct = lambda args: function.apply(*args), DirectCall.of(function.metadata)
-            if joint.device_types == {"cpu"} and tangent_tests(function):
-                function.forward = staticmethod(plain_forward(function))
+            if joint.device_types == {"cpu"} and wrappers.tangent_tests(function):
+                function.forward = staticmethod(wrappers.plain_forward(function))
         forward, backward = graphs["forward"], graphs["backward"]
         replay = Replay(module(), examples, function, forward, joint, driver.compile)
-        build = lambda graph: driver.variants(graph).first(is_lazy=True)
-        complete(function, replay, joint, backward, build, adapts)
+        complete(function, replay, joint, backward, driver.variants, adapts)
 
     def eager(*args: Any) -> Any:
         return run_eagerly(module(), *args)

@@ -39,8 +39,9 @@ def plain_of(nodes: Any) -> list[Tensor]:
     return [x for x in tensors_of(nodes) if is_plain(x) and has_storage(x)]
 
 
-def aten_ops_named(name: str) -> list[Any]:
-    return overloads_of(getattr(torch.ops.aten, name, None))
+def is_pointwise(name: str, or_view: bool = False) -> bool:
+    ops = overloads_of(getattr(torch.ops.aten, name, None))
+    return any(torch.Tag.pointwise in op.tags or (or_view and op.is_view) for op in ops)
 
 
 def is_update(node: fx.Node) -> bool:

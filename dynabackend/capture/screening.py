@@ -6,7 +6,6 @@ Some of it is mended in the graph. For the rest, the graph is left to eager.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,15 +13,8 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from dynabackend.calling.randomness import has_draws
-from dynabackend.capture.nodes import (
-    aten_ops_named,
-    checks_values,
-    name_of,
-    plain_of,
-    result_of,
-    value_of,
-    written_by,
-)
+from dynabackend.capture import nodes
+from dynabackend.capture.nodes import name_of, plain_of, value_of, written_by
 from dynabackend.capture.updates import add_notes
 from dynabackend.errors import LeftToEager
 from dynabackend.graph.graph import leaves
@@ -46,7 +38,7 @@ def screen(module: fx.GraphModule) -> None:
     for graph in (each.graph for each in graphs_in(module)):
         for node in unused_checks(graph):
             with graph.inserting_after(node):
-                graph.call_function(keep_alive, (result_of(node),))
+                graph.call_function(keep_alive, (nodes.result_of(node),))
         for node in graph.find_nodes(op="call_function", target=operator.floordiv):
             if isinstance(value_of(node), torch.SymFloat):
                 node.target = floor_divide  # tracing takes the floor of the rounded quotient
@@ -55,11 +47,15 @@ def screen(module: fx.GraphModule) -> None:
 
 def refuse_hazards(graph: fx.Graph, calls: list[fx.Node]) -> None:
     """Raise `LeftToEager` for what cannot be mended. `calls` includes those of subgraphs."""
-    memory = _Memory(graph, calls) if any("_strided" in name_of(node) for node in calls) else None
+    updated = {storage_of(x) for node in calls for x in written_by(node)}
+    has_strided = any("_strided" in name_of(node) for node in calls)
+    memory = _Memory(graph, calls, updated) if has_strided else None
     for node in calls:
         if reason := _hazard(node) or (memory and memory.hazard(node)):
             raise LeftToEager(reason)
-    _refuse_lost_aliases(graph, calls)
+    for node in [*graph.find_nodes(op="placeholder"), *calls] if updated else ():
+        if reason := _lost_alias(node, updated):
+            raise LeftToEager(reason)
 
 
 def screen_backward(module: fx.GraphModule) -> None:
@@ -89,40 +85,36 @@ def _hazard(node: fx.Node) -> str | None:
     return None
 
 
+def _storages(given: Any) -> set[Any]:
+    return set(map(storage_of, plain_of(given)))
+
+
 def _is_written_through(view: fx.Node) -> bool:
     """Return whether a call writes to a node's result, or to a view that is made from it."""
     return any(
         any(x is y for x in written_by(user) for y in plain_of(view))
-        or (
-            {*map(storage_of, plain_of(user))} & {*map(storage_of, plain_of(view))}
-            and _is_written_through(user)
-        )
+        or (_storages(user) & _storages(view) and _is_written_through(user))
         for user in view.users
         if user.op != "output"
     )
 
 
-def _refuse_lost_aliases(graph: fx.Graph, calls: list[fx.Node]) -> None:
+def _lost_alias(node: fx.Node, updated: set[Any]) -> str | None:
     """Tracing updates a copy of a view, and then writes all of that copy back to the base."""
-    updated = {storage_of(x) for node in calls for x in written_by(node)}
-    for node in [*graph.find_nodes(op="placeholder"), *calls] if updated else ():
-        name, is_input = name_of(node), node.op == "placeholder"
-        if not (is_input or name in _UNDECLARED_VIEWS or name.startswith(_REPEATING_VIEWS)):
-            continue
-        if name in _UNDECLARED_VIEWS and not is_input:
-            if updated.intersection(map(storage_of, plain_of([node, node.args]))):
-                raise LeftToEager(f"tracing does not know that {name} shares updated memory")
-            continue
-        views = [x for x in plain_of(node) if storage_of(x) in updated]
-        if not (views and _is_written_through(node)):
-            continue
-        if any(map(_may_overlap_itself, views)):
-            raise LeftToEager("an update goes through a view whose elements share memory")
-        if name.startswith(_EXPANDING) and not is_input:
-            raise LeftToEager(f"tracing an update through {name} adds a difference, which rounds")
-        whole = plain_of(node.args[:1]) if name == "unfold" else []
-        if any(guard_or_false(views[0].numel() < x.numel()) for x in whole):
-            raise LeftToEager("tracing an update through unfold zeroes what no window covers")
+    name = "" if node.op == "placeholder" else name_of(node)
+    if name in _UNDECLARED_VIEWS and updated & _storages([node, node.args]):
+        return f"tracing does not know that {name} shares updated memory"
+    may_repeat = not name or name.startswith(_REPEATING_VIEWS)
+    views = [x for x in plain_of(node) if storage_of(x) in updated] if may_repeat else []
+    if not (views and _is_written_through(node)):
+        return None
+    if any(map(_may_overlap_itself, views)):
+        return "an update goes through a view whose elements share memory"
+    if name.startswith(_EXPANDING):
+        return f"tracing an update through {name} adds a difference, which rounds"
+    if name == "unfold" and guard_or_false(views[0].numel() < value_of(node.args[0]).numel()):
+        return "tracing an update through unfold zeroes what no window covers"
+    return None
 
 
 def _replace_idle_expansions(graph: fx.Graph) -> None:
@@ -151,7 +143,7 @@ def _may_overlap_itself(x: Tensor) -> bool:
 class _Memory:
     """Judges the calls that can see a tensor's storage beyond its elements."""
 
-    def __init__(self, graph: fx.Graph, calls: list[fx.Node]) -> None:
+    def __init__(self, graph: fx.Graph, calls: list[fx.Node], updated: set[Any]) -> None:
         inputs = plain_of(graph.find_nodes(op="placeholder"))
         self._inputs = set(map(storage_of, inputs))
         self._first = {storage_of(x): x for x in reversed([*inputs, *plain_of(calls)])}
@@ -163,9 +155,7 @@ class _Memory:
             if name_of(node) != "copy_"
             and not guard_or_false(_part(node, x).numel() < self._first[storage_of(x)].numel())
         }
-        updated = {storage_of(x) for node in calls for x in written_by(node)}
-        windows = plain_of([node for node in calls if name_of(node) == "unfold"])
-        self._replaced |= updated.intersection(map(storage_of, windows))
+        self._replaced |= updated & _storages([x for x in calls if name_of(x) == "unfold"])
 
     def hazard(self, node: fx.Node) -> str | None:
         name = name_of(node)
@@ -201,8 +191,7 @@ def _end(x: Tensor) -> Any:
 def _casts_to_out(node: fx.Node) -> bool:
     """Return whether an op gets another dtype than it gives. Only pointwise ops all take that."""
     outs, operands = plain_of(node.kwargs["out"]), plain_of(node.args)
-    is_pointwise = any(torch.Tag.pointwise in op.tags for op in aten_ops_named(name_of(node)))
-    if is_pointwise or not (outs and operands):
+    if nodes.is_pointwise(name_of(node)) or not (outs and operands):
         return False
     args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
     function: Any = node.target
@@ -256,14 +245,11 @@ def _overlap_partly(a: Tensor, b: Tensor) -> bool:
 
 
 def unused_checks(graph: fx.Graph) -> list[fx.Node]:
-    """Return the ops that may raise and whose results are unused. Tracing would drop them."""
-    return [node for node in _unused(graph) if checks_values(node)]
+    """Return the ops that may raise and that tracing would drop.
 
-
-def _unused(graph: fx.Graph) -> Iterator[fx.Node]:
-    """Yield the calls whose elements reach no output, no input and no call without a result."""
-    used: set[fx.Node] = set()
-    read = {storage_of(x) for x in plain_of(graph.find_nodes(op="placeholder"))}
+    Their elements reach no output, no input and no call without a result.
+    """
+    used, read, unused = set[fx.Node](), _storages(graph.find_nodes(op="placeholder")), []
     for node in reversed(graph.nodes):
         written = written_by(node) if node.op.startswith("call") else []
         is_seen = node in used or read.intersection(map(storage_of, written))
@@ -271,6 +257,7 @@ def _unused(graph: fx.Graph) -> Iterator[fx.Node]:
             name = name_of(node)
             if not (name.endswith("_like") or name in ("size", "new_zeros", "new_ones")):
                 used.update(node.all_input_nodes)
-                read.update(map(storage_of, plain_of(node.all_input_nodes)))
-        elif node.op.startswith("call"):
-            yield node
+                read |= _storages(node.all_input_nodes)
+        elif node.op.startswith("call") and nodes.checks_values(node):
+            unused.append(node)
+    return unused

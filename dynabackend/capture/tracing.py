@@ -17,7 +17,7 @@ from dynabackend.autodiff.traced import estimated_numel
 from dynabackend.calling.direct import DirectCall, needs_no_wrapper
 from dynabackend.calling.operators import take_over_operators
 from dynabackend.calling.overlap import quick_overlap_test, traced_overlaps
-from dynabackend.calling.summary import JointSummary
+from dynabackend.calling.replay import JointSummary
 from dynabackend.calling.unused import mark_custom_backwards, tangents_behind
 from dynabackend.calling.wrapping import Calling, Captured, is_module_state
 from dynabackend.capture.nodes import value_of
@@ -72,8 +72,11 @@ def trace(
     # Compiled autograd passes lists, which AOTAutograd flattens behind a wrapper of its own.
     if metadata and not any(isinstance(x, list | tuple | dict) for x in examples):
         calling = _calling(module, examples, metadata, graphs, tracer.joint if function else None)
-        if freezes and inference and len(inference.examples) == len(metadata.input_info):
-            graphs["inference"] = replace(inference, frozen=_constants(module, examples, metadata))
+        input_count = len(metadata.input_info)
+        if freezes and inference and len(inference.examples) == len(examples) == input_count:
+            state = map(is_module_state, module.graph.find_nodes(op="placeholder"), examples)
+            frozen = [n for n, is_one in enumerate(state) if is_one and n not in calling.mutated]
+            graphs["inference"] = replace(inference, frozen=frozen)
 
     def wrap(given: Mapping[str, Run]) -> wrappers.Wrapped:
         runs.update(given)
@@ -132,16 +135,6 @@ def _is_gathered(node: fx.Node) -> bool:
     moves = lambda each: is_view(each) or each.target is aten.clone.default
     gathers = aten.index.Tensor, aten.index_select.default, aten.embedding.default
     return any(each.target in gathers for each in ancestors([node], moves))
-
-
-def _constants(
-    module: fx.GraphModule, examples: Sequence[Any], metadata: aot.ViewAndMutationMeta
-) -> list[int]:
-    """Return the positions of the parameters and buffers that the graph does not update."""
-    state = [*map(is_module_state, module.graph.find_nodes(op="placeholder"), examples)]
-    if len(metadata.input_info) != len(state):
-        return []
-    return [n for n, info in enumerate(metadata.input_info) if state[n] and not info.mutates_data]
 
 
 class _Tracer:

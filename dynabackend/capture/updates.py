@@ -76,8 +76,7 @@ def _is_harmless(node: fx.Node) -> bool:
     """Return whether a call surely raises for no values of its operands."""
     name = name_of(node).removeprefix("_foreach_").strip("_")
     name = name[1:] if name in nodes.ASSIGNMENTS else name
-    is_simple = name in ("truediv", "getitem", "to", "copy", "zero", "fill") or any(
-        op.is_view or torch.Tag.pointwise in op.tags for op in nodes.aten_ops_named(name)
-    )
+    is_simple = name in ("truediv", "getitem", "to", "copy", "zero", "fill")
+    is_simple = is_simple or nodes.is_pointwise(name, or_view=True)
     is_number = isinstance(nodes.value_of(node), torch.SymInt | torch.SymFloat)
     return is_simple and not (is_number or checks_values(node) or is_custom_update(node.target))

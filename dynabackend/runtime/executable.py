@@ -23,21 +23,15 @@ OTHERWISE, PROFILED = "otherwise", "profiled"
 ANY_SIZE = "any_size"  # if it is true, a program also takes the sizes that its plan does not suit
 
 
-class Member(NamedTuple):
-    """Stands for an attribute whose value differs between processes, such as a kernel's address."""
-
-    owner: Any
-    name: str
-
-
-class Tuned(NamedTuple):
+@dataclass(frozen=True)
+class Tuned:
     """Says where tuning has left the defaults. Ops are given by their places in the FX graph."""
 
-    routes: tuple[tuple[int, str], ...] = ()  # of products
-    calls: tuple[int, ...] = ()  # other ops that are left to ATen
-    excesses: tuple[Any, ...] = ()  # the bytes that each such region takes of the memory budget
-    # The position of a launch, its config, and the sizes for which that was chosen.
-    configs: tuple[tuple[int, dict[str, str], tuple[int, ...]], ...] = ()
+    routes: dict[int, str] = field(default_factory=dict)  # of products
+    calls: set[int] = field(default_factory=set)  # other ops that are left to ATen
+    excesses: set[Any] = field(default_factory=set)  # each such region's bytes, of the budget
+    # By the position of a launch: its config, and the sizes for which that was chosen.
+    configs: dict[int, tuple[dict[str, str], tuple[int, ...]]] = field(default_factory=dict)
 
 
 class Request(NamedTuple):
@@ -89,7 +83,7 @@ class Executable:
 
 
 def define(text: str, namespace: dict[str, Any]) -> Run:
-    scope = {name: getattr(*x) if type(x) is Member else x for name, x in namespace.items()}
+    scope = dict(namespace)
     exec(compile(text, "<dynabackend program>", "exec"), scope)
     return scope.pop("run")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -32,7 +32,7 @@ _LARGEST_DELAYED_BYTES = 8 << 20
 _ALIGNMENT = 64
 
 
-@dataclass(frozen=True)
+@dataclass
 class Program:
     plan: Plan
     kernels: Mapping[Launch, CompiledKernel]
@@ -42,28 +42,10 @@ class Program:
     # Saved-tensor hooks may hand a backward graph other strides than tracing saw.
     checks_inputs: bool
     verifier: Verifier | None = None
+    profiles: bool = False  # each kernel is an event of the profiler
 
-    def executable(self, profiles: bool = False) -> Executable:
-        """Write the plan as Python. With `profiles`, each kernel is an event of the profiler."""
-        writer = _Writer(self, profiles)
-        source = writer.source
-        if not profiles:
-            flag = f"{source.bind(torch.autograd.profiler, 'profiler')}.{PROFILER_FLAG}"
-            source.add(f"if {flag}: return {PROFILED}(args)")
-        source.bind(list(self.kernels.values()), "kernels")  # their code must outlive the function
-        writer.guard()
-        guards = source.text
-        writer.write()
-        with_events = functools.partial(self.executable, profiles=True)
-        return Executable(source.text, source.namespace, guards, with_events=with_events)
-
-
-class _Writer:
-    def __init__(self, program: Program, profiles: bool) -> None:
-        self.program = program
-        self.plan = program.plan
-        self.graph = program.plan.graph
-        self.profiles = profiles
+    def __post_init__(self) -> None:
+        self.graph = self.plan.graph
         self.source = Source(self.plan.destinations)
         self.last_use = {
             value: n for n, step in enumerate(self.plan.steps) for value in self._operands(step)
@@ -81,6 +63,18 @@ class _Writer:
         self.unchecked = list(self.graph.env.requirements)
         self.known_symbols = set(self.graph.env.hints)
 
+    def executable(self) -> Executable:
+        source = self.source
+        if not self.profiles:
+            flag = f"{source.bind(torch.autograd.profiler, 'profiler')}.{PROFILER_FLAG}"
+            source.add(f"if {flag}: return {PROFILED}(args)")
+        source.bind(list(self.kernels.values()), "kernels")  # their code must outlive the function
+        self._guard()
+        guards = source.text
+        self._write()
+        with_events = lambda: replace(self, profiles=True).executable()
+        return Executable(source.text, source.namespace, guards, with_events=with_events)
+
     def _owners(self, values: Iterable[Any]) -> list[Tensor | Opaque]:
         """Return the tensors whose memory some values use, and the objects among them."""
         bases = (x.base if isinstance(x, Tensor) else x for x in values)
@@ -92,7 +86,7 @@ class _Writer:
             return self._owners(leaves((step.args, step.kwargs, step.result)))
         return self._owners(step.tensors if isinstance(step, Launch) else [step.tensor])
 
-    def write(self) -> None:
+    def _write(self) -> None:
         """Write the steps, and around them what a failure leaves to do."""
         source, failing = self.source, []
         for n in self.plan.restored:
@@ -110,7 +104,7 @@ class _Writer:
 
     def _write_steps(self) -> None:
         self._take_inputs()
-        if self.program.verifier:
+        if self.verifier:
             self.source.add("overwritten = {}")
         steps, start = self.plan.steps, 0
         while start < len(steps):
@@ -134,15 +128,15 @@ class _Writer:
                 source.add(source.call(torch.ops.aten.copy_.default, update.target, update.value))
         source.add(f"return {source.value(self.graph.outputs, memory.view)}")
 
-    def guard(self) -> None:
+    def _guard(self) -> None:
         source, env = self.source, self.graph.env
-        for symbol, origin in self.program.sources.items():
+        for symbol, origin in self.sources.items():
             source.add(f"{symbol} = {origin.code('args')}")
         for derived in env.derived:
             source.add(f"{derived.result.name} = {source.call(derived.function, *derived.args)}")
         # In the order in which they were made, since a later one may divide by an earlier size.
         conditions = [f"({source.formula(guard)})" for guard in env.guards]
-        conditions += [f"{source.call(x)} is {on}" for x, on in self.program.settings.items()]
+        conditions += [f"{source.call(x)} is {on}" for x, on in self.settings.items()]
         if env.ranges:
             conditions.append(f"({ANY_SIZE} or {' and '.join(map(self._suits, env.ranges))})")
         if conditions:
@@ -174,7 +168,7 @@ class _Writer:
             source.add(f"{', '.join(names)}, = args")
             source.add("args.clear()")
         for value, name in zip(self.graph.inputs, self.graph.input_names, strict=True):
-            if self.program.checks_inputs and isinstance(value, Stored):
+            if self.checks_inputs and isinstance(value, Stored):
                 self._conform(value, f"the saved tensor or gradient {name}")
         for value, held in self.graph.constants.items():
             self.defined.add(value)
@@ -256,7 +250,7 @@ class _Writer:
         touched = (x for step in self.plan.steps[start:stop] for x in self._operands(step))
         ended = (x for x in dict.fromkeys(touched) if self.last_use[x] < stop)
         dead = [x for x in ended if x in self.defined and x not in self.kept]
-        if dead and not self.program.verifier:  # which may go back to any earlier value
+        if dead and not self.verifier:  # which may go back to any earlier value
             self.source.add(f"del {', '.join(map(self.source.name, dead))}")
 
     def _launch(self, launch: Launch) -> None:
@@ -264,14 +258,14 @@ class _Writer:
         for tensor in launch.written:
             self._allocate(tensor)
         tensors, sizes = source.value(tuple(launch.tensors)), source.value(launch.sizes)
-        kernel = source.bind(self.program.kernels[launch], "kernel")
+        kernel = source.bind(self.kernels[launch], "kernel")
         line = f"code = {kernel}.run({tensors}, {sizes}, [{', '.join(launch.scalars)}])"
         if self.profiles:
             inputs = [t for t in launch.tensors if t not in launch.written or isinstance(t, Stored)]
             name = "dynabackend::" + "_".join(launch.ops)
             event = source.call(ProfilerEvent, name, tuple(inputs))
             line = f"with {event}: {line}"
-        verifier = self.program.verifier
+        verifier = self.verifier
         if verifier:
             source.add(f"check = {source.bind(verifier.before(launch, source.name))}(locals())")
         source.add(line)
@@ -284,8 +278,8 @@ class _Writer:
         self.source.add(f"if code: {self.source.bind(raise_fault)}({faults}, code)")
 
     def _is_native(self, step: Step) -> bool:
-        is_launch = isinstance(step, Launch) and not (self.profiles or self.program.verifier)
-        return is_launch and self.program.kernels[step].address is not None  # type: ignore[index]
+        is_launch = isinstance(step, Launch) and not (self.profiles or self.verifier)
+        return is_launch and self.kernels[step].address is not None  # type: ignore[index]
 
     def _end_of_batch(self, start: int) -> int:
         steps, stop, delayed = self.plan.steps, start, 0
@@ -295,7 +289,7 @@ class _Writer:
             for value in self._operands(steps[stop]):
                 if self.last_use[value] == stop and value in self.defined:
                     assert isinstance(value, Tensor)
-                    is_ours = value.origin is not None or self.program.checks_inputs
+                    is_ours = value.origin is not None or self.checks_inputs
                     delayed += nbytes(value) * is_ours
             stop += 1
         return stop
@@ -317,7 +311,7 @@ class _Writer:
         for launch in launches:
             arguments = [pointers.get(t) or f"{source.name(t)}.data_ptr()" for t in launch.tensors]
             arguments += [*map(source.size, launch.sizes), *map("float({})".format, launch.scalars)]
-            kernel: Any = self.program.kernels[launch]
+            kernel: Any = self.kernels[launch]
             words += [source.member(kernel, "address"), str(len(arguments)), *arguments]
         source.add(f"code = {source.member(kernel, 'run_batch')}({', '.join(words)})")
         self._check_faults(launches)

@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from dynabackend.graph.values import Opaque, Tensor, View
-from dynabackend.runtime.executable import Member, Run, define
+from dynabackend.runtime.executable import Run, define
 from dynabackend.shapes.env import Scalar
 from dynabackend.torch_api.core import reinterpret
 from dynabackend.torch_api.symbols import PythonPrinter
@@ -25,7 +25,7 @@ class Source:
         self.namespace: dict[str, Any] = {"math": math, "torch": torch}
         self._names: dict[Any, str] = {}
         self._objects: dict[int, str] = {}
-        self._members: dict[tuple[int, str], Member] = {}
+        self._members: dict[str, str] = {}  # the name of each, by its code
         self._printer = PythonPrinter()
 
     def add(self, line: str) -> None:
@@ -40,9 +40,8 @@ class Source:
         return self._objects[id(value)]
 
     def member(self, owner: Any, name: str) -> str:
-        """Like `bind`, for an attribute that is read anew in each process."""
-        member = self._members.setdefault((id(owner), name), Member(owner, name))
-        return self.bind(member, name)
+        """Like `bind`, for an attribute that is read anew in each process, such as an address."""
+        return self._members.setdefault(f"{self.bind(owner)}.{name}", f"m{len(self._members)}")
 
     def name(self, value: Tensor | Opaque) -> str:
         """Return the name of the local variable that holds a value of the graph."""
@@ -85,7 +84,8 @@ class Source:
 
     @property
     def text(self) -> str:
-        return "def run(args):\n" + "".join(f"    {line}\n" for line in self.lines)
+        members = "".join(f"{name} = {code}\n" for code, name in self._members.items())
+        return members + "def run(args):\n" + "".join(f"    {line}\n" for line in self.lines)
 
     def build(self) -> Run:
         return define(self.text, self.namespace)

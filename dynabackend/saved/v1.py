@@ -23,7 +23,7 @@ import torch
 
 from dynabackend.caching.graph_format import StoredGraph
 from dynabackend.calling.direct import DirectCall
-from dynabackend.calling.summary import JointSummary
+from dynabackend.calling.replay import JointSummary
 from dynabackend.calling.wrapping import Calling, Captured
 
 

@@ -32,11 +32,11 @@ class Convention:
         self._structures: list[TreeSpec] | None = None
         self._keywords: list[str] = []
         if pytree_info:
-            self._structures = _children(pytree_info.in_spec)
+            self._structures = pytree_info.in_spec.children()
             kinds = [structure.type for structure in self._structures]
             if pytree_info.in_spec.type is tuple and kinds == [tuple, dict]:
                 positional, named = self._structures
-                self._structures = _children(positional) + _children(named)
+                self._structures = positional.children() + named.children()
                 self._keywords = named.context
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -106,10 +106,6 @@ class Convention:
                 raise TypeError(f"argument {name!r} must have the structure {expected}")
             inputs += found
         return inputs
-
-
-def _children(structure: Any) -> list[TreeSpec]:
-    return [structure.child(position) for position in range(structure.num_children)]
 
 
 class _Interpreter(fx.Interpreter):

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import operator
-import types
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +11,7 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
 from dynabackend.standalone.calling import Convention
-from dynabackend.standalone.watching import (
-    Unwatchable,
-    Watch,
-    cell_contents,
-    global_hooks,
-    slots_of,
-)
+from dynabackend.standalone.watching import Unwatchable, Watch, global_hooks
 from dynabackend.torch_api import core
 from dynabackend.torch_api.core import is_any_autocast_enabled, tree_map_only
 
@@ -53,7 +44,7 @@ class State:
         if self._is_plain:
             return convention.interpret(self._replica(swap.stand_in), values)
         # The user's code may know a module by its identity or hold it, so a copy will not do.
-        with _undoing(Watch(self._root)), swap:
+        with Watch(self._root).undoing(), swap:
             result = convention.call(self._root, values)
             after = self.read([])
         if after is None or not all(map(operator.is_, after, tensors)):
@@ -112,47 +103,3 @@ class _Swap(TorchFunctionMode):
         result = func(*args, **named)
         # An in-place op returns its operand, so `self.count += 1` leaves the attribute as it is.
         return self._originals.get(id(result), result)
-
-
-@contextmanager
-def _undoing(watch: Watch) -> Iterator[None]:
-    """Undo the block's changes to watched values, so that no fake tensor stays among them."""
-    contents = [(value, _held_by(value)) for value in watch.mutable]
-    variables = [(scope, name, name in scope, scope.get(name)) for scope, name in watch.globals]
-    try:
-        yield
-    finally:
-        for value, before in contents:
-            _restore(value, before)
-        for scope, name, was_set, value in variables:
-            if was_set:
-                scope[name] = value
-            else:
-                scope.pop(name, None)
-
-
-def _held_by(value: Any) -> list[Any]:
-    if isinstance(value, dict):
-        return [part for item in value.items() for part in item]
-    if isinstance(value, list | deque | set):
-        return list(value)
-    if isinstance(value, types.CellType):
-        return [cell_contents(value)]
-    return [getattr(value, slot, None) for slot in slots_of(value)]
-
-
-def _restore(value: Any, before: list[Any]) -> None:
-    now = _held_by(value)
-    if len(now) == len(before) and all(map(operator.is_, now, before)):
-        return
-    if isinstance(value, dict):
-        value.clear()
-        value.update(dict(zip(before[::2], before[1::2], strict=True)))
-    elif isinstance(value, list | deque | set):
-        value.clear()
-        (value.update if isinstance(value, set) else value.extend)(before)
-    elif isinstance(value, types.CellType):
-        value.cell_contents = before[0]
-    else:
-        for slot, held in zip(slots_of(value), before, strict=True):
-            object.__setattr__(value, slot, held)

@@ -14,6 +14,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -53,8 +54,9 @@ class Watch:
         self.names: list[str] = []
         # Whether only torch's own code runs, and each tensor is an attribute of a submodule.
         self.is_plain = True
-        self.mutable: list[Any] = []  # the containers, cells and objects that were walked
-        self.globals: list[tuple[dict[str, Any], str]] = []
+        self._containers: list[tuple[Any, Any]] = []  # each with a copy
+        self._variables: list[tuple[dict[str, Any], str, Any]] = []  # globals, with their values
+        self._slots: list[tuple[Any, str, Any]] = []  # those of cells too
         self._source = Source({})
         self._locals: dict[int, tuple[str, Any]] = {}
         self._pending: deque[tuple[str, Any, str, bool]] = deque()
@@ -70,6 +72,28 @@ class Watch:
         self._source.add("except (LookupError, AttributeError, ValueError): return None")
         self.read: Callable[[list[Any]], list[Any] | None] = self._source.build()
         self._locals.clear()
+
+    @contextmanager
+    def undoing(self) -> Iterator[None]:
+        """Undo the block's changes to watched values, so that no fake tensor stays among them."""
+        try:
+            yield
+        finally:
+            for now, before in self._containers:
+                if _identities(now) != _identities(before):
+                    now.clear()
+                    (now.update if isinstance(now, dict | set) else now.extend)(before)
+            for scope, name, value in self._variables:
+                if value is _ABSENT:
+                    scope.pop(name, None)
+                else:
+                    scope[name] = value
+            for owner, slot, value in self._slots:
+                if _slot(owner, slot) is not value:
+                    object.__setattr__(owner, slot, None if value is _ABSENT else value)
+
+    def _keep(self, items: Any) -> None:
+        self._containers.append((items, dict(items) if isinstance(items, dict) else list(items)))
 
     def _require(self, condition: str) -> None:
         self._source.add(f"    if not ({condition}): return None")
@@ -150,7 +174,7 @@ class Watch:
             self._follow(f"{name}.{part}", getattr(value, part), f"{path}.{part}")
 
     def _items(self, name: str, items: Any, path: str) -> None:
-        self.mutable.append(items)
+        self._keep(items)
         if not items:
             self._require(f"not {name}")
         elif isinstance(items, set | frozenset):
@@ -169,15 +193,18 @@ class Watch:
         self._follow(f"type({name})", type(value), path)
         if hasattr(value, "__dict__"):
             self._follow(f"{name}.__dict__", vars(value), path)
-        self.mutable.append(value)
-        for slot in slots_of(value):
-            code = f"getattr({name}, {slot!r}, {self._source.bind(_ABSENT, 'absent')})"
-            self._follow(code, getattr(value, slot, _ABSENT), f"{path}.{slot}")
+        for slot in _slots_of(value):
+            self._follow_slot(name, value, slot, f"{path}.{slot}")
+
+    def _follow_slot(self, name: str, owner: Any, slot: str, path: str) -> Any:
+        self._slots.append((owner, slot, value := _slot(owner, slot)))
+        self._follow(f"{self._source.bind(_slot)}({name}, {slot!r})", value, path)
+        return value
 
     def _module(self, name: str, module: nn.Module, path: str, is_own: bool) -> None:
         attributes = vars(module)
         self.is_plain &= not type(module).__module__.startswith("torch.ao.")  # they keep records
-        self.mutable.append(attributes)
+        self._keep(attributes)
         self._follow(f"type({name})", type(module), path, is_own)
         self._source.add(f"    {name}_ = {name}.__dict__")
         self._require(f"len({name}_) == {len(attributes)}")
@@ -195,7 +222,7 @@ class Watch:
     def _table(
         self, code: str, table: dict[str, Any], path: str, is_own: bool, is_ordered: bool
     ) -> None:
-        self.mutable.append(table)
+        self._keep(table)
         if not table:
             self._require(f"not {code}")
         elif is_ordered:
@@ -233,10 +260,8 @@ class Watch:
         self._parts(name, function, code.co_name, "__defaults__", "__kwdefaults__", "__dict__")
         reached = []
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self.mutable.append(cell)
-            reached.append(cell_contents(cell))
             holder = self._source.bind(cell, "cell")
-            self._follow(f"{self._source.bind(cell_contents)}({holder})", reached[-1], variable)
+            reached.append(self._follow_slot(holder, cell, "cell_contents", variable))
         instructions = [*_instructions(code)]
         # Following calls from one function of an installed package to the next would cover it all.
         is_installed = "-packages" in code.co_filename
@@ -252,9 +277,8 @@ class Watch:
                 reached += [x for x in found if not any(x is known for known in reached)]
 
     def _global(self, scope: dict[str, Any], variable: str) -> Any:
-        self.globals.append((scope, variable))
         table, absent = self._source.bind(scope, "scope"), self._source.bind(_ABSENT, "absent")
-        value = scope.get(variable, _ABSENT)
+        self._variables.append((scope, variable, value := scope.get(variable, _ABSENT)))
         self._follow(f"{table}.get({variable!r}, {absent})", value, variable)
         return value
 
@@ -263,17 +287,21 @@ def global_hooks() -> list[dict[int, Any]]:
     return [getattr(nn.modules.module, table) for table in core.GLOBAL_HOOK_TABLES]
 
 
-def slots_of(value: Any) -> list[str]:
+def _slots_of(value: Any) -> list[str]:
     members = (member for kind in type(value).__mro__ for member in vars(kind).values())
     slots = [m for m in members if isinstance(m, types.MemberDescriptorType)]
     return [slot.__name__ for slot in slots if not slot.__name__.startswith("__")]
 
 
-def cell_contents(cell: types.CellType) -> Any:
+def _slot(owner: Any, name: str) -> Any:
     try:
-        return cell.cell_contents
-    except ValueError:  # its variable has no value yet
+        return getattr(owner, name)
+    except (AttributeError, ValueError):  # a slot or a cell that has no value yet
         return _ABSENT
+
+
+def _identities(items: Any) -> list[int]:
+    return [*map(id, [*items, *items.values()] if isinstance(items, dict) else items)]
 
 
 def _is_library(value: type | types.ModuleType) -> bool:

@@ -24,11 +24,11 @@ from dynabackend.ops.registry import LIBRARY_OPS, LOWERINGS
 from dynabackend.options import LIVE_MATRICES
 from dynabackend.pipeline import Pipeline
 from dynabackend.planning.decision import Choice
-from dynabackend.runtime.effects import is_custom
 from dynabackend.torch_api.aot import must_recompute
 from dynabackend.torch_api.core import is_fake
 from dynabackend.torch_api.dynamo import takes_size_guards
-from dynabackend.torch_api.ops import HigherOrderOperator, is_mutating
+from dynabackend.torch_api.ops import is_mutating
+from dynabackend.torch_api.registrations import namespace_of
 
 ROUTE = "dynabackend_route"  # a note that gives a node its route, in every variant
 
@@ -40,10 +40,10 @@ def alternatives(captured: Captured, examples: Sequence[Any], budget: int) -> di
     if not (captured.calling and captured.calling.joint):
         return {}
     forward, backward = (captured.graphs[role].module for role in ("forward", "backward"))
-    calls, tensors = calls_in(forward) + calls_in(backward), filter(torch.is_tensor, examples)
+    calls = calls_in(forward) + calls_in(backward)
     if (
         len(captured.graphs["forward"].examples) != len(examples)
-        or not all(is_plain(x) and not is_fake(x) for x in tensors)
+        or not all(isinstance(x, int | torch.SymInt) or _is_real(x) for x in examples)
         or any(is_mutating(node.target) for node in calls_in(backward))
         or any(map(_is_noticeable, calls))
     ):
@@ -62,10 +62,12 @@ def alternatives(captured: Captured, examples: Sequence[Any], budget: int) -> di
     return found
 
 
+def _is_real(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and is_plain(value) and not is_fake(value)
+
+
 def _is_noticeable(node: fx.Node) -> bool:
-    return (
-        has_effect(node) or is_custom(node.target) or isinstance(node.target, HigherOrderOperator)
-    )
+    return has_effect(node) or namespace_of(node.target) not in (None, "aten", "prims")
 
 
 def step_of(pipeline: Pipeline, captured: Captured, examples: Sequence[Any]) -> Callable[[], None]:
@@ -74,8 +76,8 @@ def step_of(pipeline: Pipeline, captured: Captured, examples: Sequence[Any]) -> 
     graphs, mutated = captured.graphs, captured.calling.mutated
     forward, backward = (pipeline.variants(graphs[x]).first() for x in ("forward", "backward"))
     inputs: list[Any] = [x.detach() if torch.is_tensor(x) else likely(x) for x in examples]
-    first_saved = graphs["forward"].module.graph.output_node().meta[FIRST_SAVED]
-    results = graphs["forward"].module.graph.output_node().args[0]
+    output = graphs["forward"].module.graph.output_node()
+    results, first_saved = output.args[0], output.meta[FIRST_SAVED]
     tangents = [
         torch.ones([*map(likely, x.shape)], dtype=x.dtype, device=x.device)
         for x in graphs["backward"].examples[len(results) - first_saved :]

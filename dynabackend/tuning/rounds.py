@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import logging
 import time
@@ -45,11 +46,11 @@ def compile_tuned(pipeline: Pipeline, graph: AtenGraph, request: Request) -> Com
     """Plan a graph with the routes and calls of `request.tuned`. Kernels keep their defaults."""
     tuned, names = request.tuned or Tuned(), [*places_in(graph)]
     routes = {f"route.{x.name}": x.meta[ROUTE] for x in graph.module.graph.nodes if ROUTE in x.meta}
-    if routes := routes | {f"route.{names[place]}": route for place, route in tuned.routes}:
+    if routes := routes | {f"route.{names[place]}": route for place, route in tuned.routes.items()}:
         pipeline = replace(pipeline, policy=Supplied(routes))
     with compile_lock:
         done = pipeline.compile_module(graph, request, {names[n]: _REASON for n in tuned.calls})
-    for size in tuned.excesses:  # larger sizes get a variant, and trials, of their own
+    for size in sorted(tuned.excesses, key=str):  # larger sizes get a variant of their own
         done.plan.graph.env.at_most(size, pipeline.options.memory_budget, True)
     return done
 
@@ -57,7 +58,7 @@ def compile_tuned(pipeline: Pipeline, graph: AtenGraph, request: Request) -> Com
 def with_configs(done: Compilation, tuned: Tuned) -> Compilation:
     """Return a compilation in which each launch has the kernel of its config."""
     kernels, targets, launches = dict(done.kernels), dict(done.targets), done.plan.launches
-    for position, config, sizes in tuned.configs:
+    for position, (config, sizes) in tuned.configs.items():
         launch = launches[position]
         targets[launch] = targets[launch].with_config(config, sizes)
         kernels[launch] = targets[launch].compile(launch)
@@ -93,9 +94,8 @@ class Round:
         self._budget = pipeline.options.memory_budget
         self._rivals = Rivals(done.plan, graph.role != "inference", self._budget)
         self._places = places_in(graph)
-        self._routes, self._calls = dict(tuned.routes), set(tuned.calls)
-        self._excesses = set(tuned.excesses)
-        self._configs: dict[Launch, tuple[dict[str, str], tuple[int, ...]]] = {}
+        self.next_plan = copy.deepcopy(tuned)  # it gains the routes and calls that win
+        self.configs: dict[int, Any] = {}  # as `Tuned` has them
         self._kept: list[CompiledKernel] = []  # so that none is built twice
         self._variables: dict[str, Any] = {}
         self._deadline = 0.0
@@ -105,16 +105,6 @@ class Round:
         self._deadline = deadline or time.monotonic() + _MOST_SECONDS
         self._variables = {x.name: at.read(args) for x, at in self.done.inputs.sources.items()}
         return self._program(args)
-
-    @property
-    def next_plan(self) -> Tuned:
-        routes, calls = sorted(self._routes.items()), sorted(self._calls)
-        return Tuned(tuple(routes), tuple(calls), tuple(sorted(self._excesses, key=str)))
-
-    @property
-    def configs(self) -> tuple[Any, ...]:
-        launches = enumerate(self.done.plan.launches)
-        return tuple((n, *self._configs[x]) for n, x in launches if x in self._configs)
 
     def _instrumented(self) -> Compilation:
         plan, kernels = self.done.plan, dict(self.done.kernels)
@@ -133,7 +123,7 @@ class Round:
             node, others = decision.subject, decision.rejected
             own = [x for x in (Choice.GEMM, Choice.FUSE) if isinstance(others.get(x), float)]
             if isinstance(node, Node) and own and decision.choice is Choice.LIBRARY:
-                is_settled = self._places[node.name] in self._routes
+                is_settled = self._places[node.name] in self.next_plan.routes
                 if not (is_settled or self._rivals.is_pinned(node)):
                     calls[node] = replace(node, op=functools.partial(self._call, node, own[0]))
         steps = [calls.get(step, step) for step in plan.steps]
@@ -173,13 +163,14 @@ class Round:
         written = [tensors[launch.tensors.index(x)] for x in launch.written[:1]]
         if trial := self._hold(launch.ops, written, facts, hold):
             if trial.config:
-                self._configs[launch] = trial.config, tuple(sizes)
+                self.configs[self.done.plan.launches.index(launch)] = trial.config, tuple(sizes)
                 kernel = target.with_config(trial.config, sizes).compile(launch)
                 self._kept.append(kernel)
             if trial.winner == LIBRARY and isinstance(rival, Rival):
-                self._routes |= {self._places[x]: str(Choice.LIBRARY) for x in rival.products}
-                self._calls.update(self._places[x] for x in rival.others if x in self._places)
-                self._excesses.add(rival.excess)
+                plan, places = self.next_plan, self._places
+                plan.routes.update({places[x]: str(Choice.LIBRARY) for x in rival.products})
+                plan.calls.update(places[x] for x in rival.others if x in places)
+                plan.excesses.add(rival.excess)
         return kernel.run(tensors, sizes, scalars)
 
     def _call(self, node: Node, route: Choice, /, *args: Any, **kwargs: Any) -> Any:
@@ -192,7 +183,7 @@ class Round:
             hold = functools.partial(self._try_own_kernel, alone, route, clock)
             trial = self._hold([node.op_name], alone.examples, facts, hold)
             if trial and trial.winner == OWN_KERNEL:
-                self._routes[self._places[node.name]] = str(route)
+                self.next_plan.routes[self._places[node.name]] = str(route)
         return result
 
     def _try_own_kernel(
@@ -209,7 +200,7 @@ class Round:
             return Work(OWN_KERNEL, lambda: program([*inputs]))
 
         with trial.trying(OWN_KERNEL):
-            tuned = Tuned(routes=((len(inputs), str(route)),))
+            tuned = Tuned(routes={len(inputs): str(route)})
             done = compile_tuned(pipeline, alone, Request(tuned=tuned))
             if done.plan.graph.calls:
                 raise Rejected("planning has no kernel for it")

@@ -88,8 +88,7 @@ class TuningPipeline(Pipeline):
         untouched = replace(done, kernels=dict(done.kernels))  # an observer may change `done`
         executable = super().finish(done, graph, request)
         is_general = request.is_general or not request.pins_sizes  # no call stands for its sizes
-        is_wanted = self.options.autotune and not self.options.verify and request.tuned is None
-        if not (executable and is_wanted) or is_general:
+        if not executable or is_general or self.options.verify or request.tuned:
             return executable
         results = leaves([node.result for node in untouched.plan.graph.calls])
         devices = {x.device for x in (*untouched.plan.launches, *results) if hasattr(x, "device")}
@@ -125,7 +124,6 @@ class _Tuner:
         self._default, self._executable = default, executable
         self._trials = Trials(pipeline.software)
         self._tuned, self._done = Tuned(), default
-        self._round: Round | None = None
         self._rounds_left = _MOST_ROUNDS
         self._seconds = 0.0
 
@@ -152,14 +150,14 @@ class _Tuner:
     def _tune(self, args: list[Any]) -> Any:
         """Hold rounds. Return the call's result, or `REFUSED` if the call is still to be made."""
         start, is_repeatable = time.perf_counter(), _is_repeatable(self._default.plan)
-        if (result := self._current_round().run([*args] if is_repeatable else args)) is REFUSED:
+        if (result := self._round.run([*args] if is_repeatable else args)) is REFUSED:
             return REFUSED
         try:
             is_last = self._advance()
             if is_repeatable:  # the remaining rounds need not wait for further calls
                 result = REFUSED
                 while not is_last:
-                    self._current_round().run([*args])
+                    self._round.run([*args])
                     is_last = self._advance()
                 self._confirm(args)
         except Exception:
@@ -171,20 +169,19 @@ class _Tuner:
         self._publish(is_last)
         return result
 
-    def _current_round(self) -> Round:
-        if self._round is None:
-            self._round = Round(self._pipeline, self._graph, self._done, self._tuned, self._trials)
-        return self._round
+    @functools.cached_property
+    def _round(self) -> Round:
+        return Round(self._pipeline, self._graph, self._done, self._tuned, self._trials)
 
     def _advance(self) -> bool:
         """Take up what the round has found, and return whether it was the last."""
-        ended, self._round = self._current_round(), None
+        ended = vars(self).pop("_round")
         self._rounds_left -= 1
         if self._rounds_left > 0 and (tuned := ended.next_plan) != self._tuned:
             self._done = compile_tuned(self._pipeline, self._graph, self._request(tuned))
             self._tuned = tuned
             return False
-        self._tuned = self._tuned._replace(configs=ended.configs)
+        self._tuned = replace(self._tuned, configs=ended.configs)
         self._done = with_configs(self._done, self._tuned)
         return True
 
@@ -211,7 +208,7 @@ class _Tuner:
         if trial.winner == DEFAULT:
             self._tuned, self._done = Tuned(), self._default
         if loops:
-            tuned = self._tuned._replace(calls=(*self._tuned.calls, *sorted(loops)), configs=())
+            tuned = replace(self._tuned, calls=self._tuned.calls | loops, configs={})
             done = compile_tuned(self._pipeline, self._graph, self._request(tuned))
             if wins(trial, self._clock, work(trial.winner, self._done), work(LOOP, done)):
                 trial.winner, self._tuned, self._done = LOOP, tuned, done

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from dynabackend.autodiff.joint import is_size
 from dynabackend.capture.nodes import value_of
 from dynabackend.capture.repeats.calls import Calls, is_element, may_train, shares_memory, type_of
-from dynabackend.capture.repeats.samples import Mismatch, Sample, is_size, trace_samples
+from dynabackend.capture.repeats.samples import Mismatch, Sample, trace_samples
 from dynabackend.graph.traced import empty_at
 from dynabackend.importing.signature import expression
 from dynabackend.torch_api import repeats

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
-from torch import fx
+from torch import fx, is_tensor
 
-from dynabackend.autodiff.joint import has_effect
+from dynabackend.autodiff.joint import has_effect, is_size
 from dynabackend.capture.nodes import tensors_of, value_of
 from dynabackend.capture.repeats.calls import Call, type_of
 from dynabackend.graph.graph import leaves
@@ -51,7 +51,7 @@ def trace_samples(calls: Mapping[fx.Node, Call]) -> dict[Hashable, Sample]:
     outputs = iter(zip(leaves(traced.graph.output_node().args), metadata.output_info, strict=True))
     samples = []
     for (node, call), own in zip(chosen, places, strict=True):
-        results = [next(outputs) if _is_tensor(x) else None for x in leaves(value_of(node))]
+        results = [next(outputs) if is_tensor(x) else None for x in leaves(value_of(node))]
         is_view = any(x and x[1].output_type is not OutputType.non_alias for x in results)
         samples.append(Sample([inputs[n] for n in own], [x and x[0] for x in results], is_view))
         if call.consumes:
@@ -67,14 +67,6 @@ def trace_samples(calls: Mapping[fx.Node, Call]) -> dict[Hashable, Sample]:
         for (node, call), own, sample in zip(chosen, places, samples, strict=True)
         if not any(metadata.input_info[n].mutates_data for n in own) and _stands_for(sample, node)
     }
-
-
-def is_size(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.SymInt)
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor)
 
 
 def _sample_graph(
@@ -104,7 +96,7 @@ def _sample_graph(
         copy = graph.create_node(node.op, node.target, *args)
         copy.meta["custom"] = {_TAG: number}
         value = value_of(node)
-        picked = [] if _is_tensor(value) else [n for n, x in enumerate(value) if _is_tensor(x)]
+        picked = [] if is_tensor(value) else [n for n, x in enumerate(value) if is_tensor(x)]
         results += [graph.call_function(operator.getitem, (copy, n)) for n in picked] or [copy]
     graph.output(tuple(results))
     return fx.GraphModule(torch.nn.Module(), graph), examples, places

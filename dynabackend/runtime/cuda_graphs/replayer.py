@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from dynabackend.errors import FallbackWarning
+from dynabackend.importing.signature import is_plain
 from dynabackend.planning.capturing import Capture
 from dynabackend.runtime.cuda_graphs.pool import Pool, current_pool, lock
 from dynabackend.runtime.cuda_graphs.results import Results
 from dynabackend.runtime.draws import keep, tape, with_tape
 from dynabackend.runtime.executable import Run
-from dynabackend.targets.memory import PLAIN_TYPES
 from dynabackend.torch_api.core import saved_tensor_hooks
 from dynabackend.torch_api.cuda import library_settings
 from dynabackend.torch_api.cuda_graphs import CaptureFailed
@@ -147,7 +147,7 @@ class Replayer:
         key: list[Any] = [pool, torch.is_inference_mode_enabled(), *library_settings()]
         if not self._capture.has_fixed_layouts:
             for x in (args[n] for n in self._tensors):
-                if x.is_neg() or x.is_conj() or not _has_memory(x):
+                if not is_plain(x) or (x.numel() and not x.data_ptr()):
                     return None
                 key += [x.shape, x.stride(), x.dtype, x.device]
         key += [repr(args[n]) for n in self._numbers]  # as 0.0 == -0.0
@@ -165,8 +165,3 @@ class Replayer:
         forget = lambda _: kinds.pop(key, None)
         kind.watchers = [weakref.ref(args[n], forget) for n in self._capture.frozen]
         return kind
-
-
-def _has_memory(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
-    return is_plain and (tensor.data_ptr() != 0 or tensor.numel() == 0)
