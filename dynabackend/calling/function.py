@@ -47,7 +47,7 @@ def complete(
     unused = Unused(function, joint)
     is_watched = unused.count > 0
     backward_for = lambda change: variants(ForTangents(graph, change)).first(is_lazy=True)
-    direct = direct_backward(function, backward_for if adapts else None)
+    direct = direct_backward(function, backward_for if adapts else None, joint.forward_bytes)
 
     @functools.cache
     def program_for(absent: int) -> Run | None:

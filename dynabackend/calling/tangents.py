@@ -39,10 +39,11 @@ _TAKES_ANY_STRIDES = re.compile(
 
 
 def direct_backward(
-    function: Any, backward_in: Callable[[tuple[Layout, ...]], Run] | None
+    function: Any, backward_in: Callable[[tuple[Layout, ...]], Run] | None, forward_bytes: int
 ) -> Callable[[Any, list[Any]], Gradients | None]:
     """Return a backward pass without AOTAutograd's wrappers. It gives None if they have work."""
     tests = wrappers.tangent_tests(function)
+    is_heavy = forward_bytes >= _FEWEST_ELEMENTS * 64
     programs: dict[tuple[Layout, ...], Run] = {}
 
     def variant(tangents: list[Any]) -> Run | None:
@@ -52,6 +53,8 @@ def direct_backward(
         layouts = tuple(map(odd.get, tests))
         if layouts not in programs and len(programs) < _MOST_VARIANTS:
             is_large = sum(tangents[n].numel() for n in odd) >= _FEWEST_ELEMENTS
+            # The order of a small tangent's dims passes on to the large gradients made from it.
+            is_large |= is_heavy and all(all(tangents[n].stride()) for n in odd)
             if is_large and current_stance() == "default":
                 programs[layouts] = backward_in(layouts)
         return programs.get(layouts)
