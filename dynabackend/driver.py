@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
+from dynabackend.calling.bypass import bypassing
 from dynabackend.calling.eager import run_eagerly
 from dynabackend.calling.wrapping import Captured, wrapped
 from dynabackend.options import Options
@@ -47,19 +48,25 @@ class Driver(ABC):
         self, module: fx.GraphModule, examples: Sequence[Any], eager: fx.GraphModule | None = None
     ) -> Callable[..., Any]:
         """Compile a graph for real tensors. `eager` stands in for it where it must run as it is."""
-        captured = self.trace(module, examples)
+        return self._compiled(self.trace(module, examples), eager or module, examples)
+
+    def _compiled(self, captured: Captured, module: fx.GraphModule, examples: Sequence[Any]) -> Any:
         runs = {
             role: self.variants(graph).first(is_lazy=role == "backward" and not self.observer)
             for role, graph in captured.graphs.items()
         }
-        return wrapped(captured, runs, lambda: eager or module, examples, self, adapts=True)
+        return wrapped(captured, runs, lambda: module, examples, self, adapts=True)
 
     def compile_captured(self, module: fx.GraphModule, examples: Sequence[Any]) -> Any:
         """Return the function that replaces Dynamo's graph, and takes any call that it would."""
         guard_dual_level()
         if core.dual_level() >= 0:  # kernels would drop the tangents of forward mode
             return functools.partial(run_eagerly, module)
-        function = self.compile(module, examples)
+        captured, options = self.trace(module, examples), self.options
+        function = self._compiled(captured, module, examples)
+        is_watched = self.observer or options.verify or options.autotune or options.dry_run
+        if captured.bypass is not None and not (is_watched or has_trial_run()):
+            function = bypassing(module, captured.bypass, function)
         has_inputs = any(isinstance(example, torch.Tensor) for example in examples)
         # Dynamo guards on the types of inputs, and AOTAutograd itself answers DDP's trial run.
         if (has_inputs and not any(map(core.is_fake, examples))) or has_trial_run():

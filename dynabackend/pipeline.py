@@ -13,11 +13,13 @@ import torch
 from torch import fx
 
 from dynabackend.autodiff.partition import partition
+from dynabackend.calling.bypass import ONLY_CALLS, limits_of_bypass
 from dynabackend.calling.wrapping import Captured
 from dynabackend.capture.tracing import trace
 from dynabackend.driver import Driver
 from dynabackend.errors import CompileError
 from dynabackend.graph.graph import Graph, tensors_in
+from dynabackend.graph.values import Stored
 from dynabackend.graph.verify import verify
 from dynabackend.importing.importer import LoweringFailed, import_graph
 from dynabackend.importing.signature import Inputs, Signature
@@ -82,10 +84,21 @@ class Pipeline(Driver):
 
     @with_stack_room
     def trace(self, module: fx.GraphModule, examples: Sequence[Any]) -> Captured:
-        return trace(module, examples, self.partition, self.options.freeze)
+        captured = trace(module, examples, self.partition, self.options.freeze)
+        traced = [graph.module for graph in captured.graphs.values()]
+        return replace(captured, bypass=limits_of_bypass(module, examples, traced))
 
     def partition(self, joint: fx.GraphModule, result_count: int) -> Any:
-        return partition(joint, result_count, self._analyse_joint)
+        kinds: set[type] = set()
+
+        def analysed(module: fx.GraphModule) -> tuple[Graph, Analysis, Context]:
+            found = self._analyse_joint(module)
+            kinds.update(map(type, found[1].tensors))
+            return found
+
+        halves = partition(joint, result_count, analysed)
+        halves[0].graph.output_node().meta[ONLY_CALLS] = kinds <= {Stored}
+        return halves
 
     def _analyse_joint(self, module: fx.GraphModule) -> tuple[Graph, Analysis, Context]:
         """Plan a joint graph as far as the partitioner needs: routes, and what is pairwise."""

@@ -43,6 +43,7 @@ class Captured:
     calling: Calling | None  # there is none if the inputs are not a flat list
     wrappers: Any  # AOTAutograd's, pickled, or the error that kept them from it
     wrap: Callable[[Mapping[str, Run]], Any] | None = None  # it applies those of a fresh trace
+    bypass: dict[int, int] | None = None  # the sizes near which it has no kernel, if any
 
 
 def wrapped(
