@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from dynabackend_codegen.cost.work import Estimator, operation_cost
 from dynabackend_codegen.cpu.host import Host
-from dynabackend_codegen.ir.dtypes import I64
 from dynabackend_codegen.ir.expr import Apply, Expr, Load, Reduce, loops_of
 from dynabackend_codegen.ir.index import Var
 from dynabackend_codegen.ir.sizes import is_static, normal
@@ -78,6 +77,7 @@ class _Step:
     reductions: list[Reduce]
     operations: list[Expr]  # the reductions included
     inputs: list[Expr]  # loaded from a buffer or from a thread's own array
+    copies: dict[Expr, int]  # of each of those, before any tiling
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,9 @@ class Tiler:
         own = {*operations}
         operands = dict.fromkeys(x for node in operations for x in node.operands)
         varying = (node for node in operands if not node.free.isdisjoint(reduction.over))
-        return _Step(siblings, operations, [node for node in varying if node not in own])
+        inputs = [node for node in varying if node not in own]
+        counts = {x: copies(self.unrolled, loops_of(x)) for x in (*operations, *inputs)}
+        return _Step(siblings, operations, inputs, counts)
 
     def _tile_step(self, step: _Step, fixed: dict[Var, int]) -> Tiling:
         main, inputs = step.reductions[0], step.inputs
@@ -156,16 +158,16 @@ class Tiler:
         return Tiling(min(tilings, key=lambda tiles: self._time(step, tiles, lane)), reusing)
 
     def _time(self, step: _Step, tiles: dict[Var, int], lane: Var | None) -> float:
-        def count(node: Expr) -> int:
-            tiled = math.prod(n for var, n in tiles.items() if var in node.free)
-            return tiled * copies(self.unrolled, loops_of(node))
-
+        counts = dict(step.copies)
+        for var, size in tiles.items():
+            counts |= {node: n * size for node, n in counts.items() if var in node.free}
+        count = counts.__getitem__
         main = step.reductions[0]
         arithmetic = sum(operation_cost(node) * count(node) for node in step.operations)
         if has_long_code(main) and count(main) > 2:
             return math.inf
         intermediate = len(step.operations) - len(step.reductions)
-        registers = sum(count(n) * _state_registers(n) for n in step.reductions)
+        registers = sum(count(n) * self._state_registers(n) for n in step.reductions)
         registers += min(map(count, step.inputs), default=0) + 1
         registers += not lane and any(isinstance(x, Apply) for x in step.inputs)  # to convert in
         registers += min(count(main), intermediate) * 2 + 3 * bool(intermediate)
@@ -199,6 +201,13 @@ class Tiler:
         streams &= not self.lanes.isdisjoint(step.reductions[0].over)
         return _PANEL_LOAD_COST if self.streams_panels or streams else _VECTOR_LOAD_COST
 
+    def _state_registers(self, node: Reduce) -> int:
+        """Siblings share a running maximum. Beside float32, 64-bit lanes take two registers."""
+        if node.shares_state:  # such a state is seldom in registers
+            return 0
+        state = node.initial[1:] if node.reducer.rescaled_by else node.initial
+        return sum(math.ceil(self.width * x.dtype.bits / self.host.vector_bits) for x in state)
+
     def _looped(self, node: Expr) -> frozenset[Var]:
         return loops_of(node).difference(self.unrolled)
 
@@ -210,11 +219,3 @@ class Tiler:
 def _own_nodes(reduction: Reduce, others: Collection[Reduce]) -> list[Expr]:
     """What its loops compute, without the reductions that are nested in them."""
     return postorder([reduction], lambda node: node is not reduction and node in others)
-
-
-def _state_registers(node: Reduce) -> int:
-    """Siblings share a running maximum, and a vector of positions takes two registers."""
-    if node.shares_state:  # such a state is seldom in registers
-        return 0
-    state = node.initial[1:] if node.reducer.rescaled_by else node.initial
-    return sum(2 if len(state) > 1 and value.dtype is I64 else 1 for value in state)
