@@ -14,7 +14,7 @@ from dynabackend.graph.values import Assembled, Computed, Read, Tensor
 from dynabackend.ops.registry import LIBRARY_OPS
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.dtypes import DType
-from dynabackend_codegen.ir.expr import TRUE, Apply, Check, Const, Expr, Reduce, position
+from dynabackend_codegen.ir.expr import TRUE, Apply, Check, Const, Expr, Reduce, looped, position
 from dynabackend_codegen.ir.index import Index, Indirect, Var, flatten, in_order, undividing
 from dynabackend_codegen.ir.kernel import StoreMode
 from dynabackend_codegen.ir.sizes import Size, product
@@ -140,8 +140,12 @@ def gathered_weights(tensor: Computed, gathered: Container[Tensor]) -> Gathered 
     if total.reducer is reducers.SUM and (terms := inliner.products(total.args[0], total.dtype, 0)):
         factors = () if terms[0].over else terms[0].args
     for row, weight in (factors, factors[::-1]) if factors else ():
+        row = inliner.all(row, is_copy)
+        is_divided = any(index.quotients() for x in postorder([row]) for index in x.indices)
+        if row.free.issuperset(looped(tensor.over)) and not is_divided:
+            continue  # no element of it serves several results, so the weight need not be expanded
         weight = inliner.all(weight, lambda x: x in gathered or is_copy(x))
-        whole = Reduce(reducers.DOT, total.over, (inliner.all(row, is_copy), weight), False)
+        whole = Reduce(reducers.DOT, total.over, (row, weight), False)
         at, (whole,) = _undivided([var.index for var in tensor.over], [whole])
         row, weight = whole.args
         picks = [atom for atom in picks_in(weight) if not atom.free.isdisjoint(row.free)]
