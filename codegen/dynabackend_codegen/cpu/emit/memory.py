@@ -251,7 +251,11 @@ class Memory:
     ) -> Value:
         buffer, index = in_elements(buffer, index)
         parts = self._axes.parts(index, point, first_lane)
-        return self._pointers.locate(self._buffers[buffer], memory_dtype(buffer.dtype), parts)
+        base, dtype = self._buffers[buffer], memory_dtype(buffer.dtype)
+        if index.quotients() and parts[2:]:
+            # Each copy then finds its row by division. Kept whole, that takes it just one register.
+            base, parts = self._pointers.locate(base, dtype, [*parts[:-2], integer(0)]), parts[-2:]
+        return self._pointers.locate(base, dtype, parts)
 
     def _window(
         self, buffer: Buffer, index: Index, point: Point, lane: Var
