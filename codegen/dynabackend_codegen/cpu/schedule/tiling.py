@@ -21,6 +21,7 @@ _SCALAR_LOAD_COST = 0.25
 _ROW_LOAD_COST = 0.4  # each row of a matrix is a stream of its own
 _VECTOR_LOAD_COST = 0.5
 _TRANSPOSED_ROWS, _RAGGED_TRANSPOSE_COST = 8, 1.1
+_RAGGED_WINDOW_COST = 1.25  # the many rows of such a tile also spill, as taps share their pixels
 _PANEL_LOAD_COST = 0.8
 _UNCACHED_PANEL_COST = 1.2
 _MOST_WORK_IN_A_STEP = 160
@@ -184,7 +185,10 @@ class Tiler:
             time *= 1 if panel <= self.host.l2_bytes * 0.6 else _UNCACHED_PANEL_COST
         is_ragged = lane and count(main) != _TRANSPOSED_ROWS * tiles.get(lane, 1)
         if is_ragged and self.transposes_results:
-            time *= _RAGGED_TRANSPOSE_COST
+            if len(main.over) <= 1 + self.converts_rows:
+                time *= _RAGGED_TRANSPOSE_COST
+            elif self.width > _TRANSPOSED_ROWS:  # narrower vectors leave no room for such a tile
+                time *= _RAGGED_WINDOW_COST
         # With few tiles in all, some thread is left waiting for the last one.
         shares = math.prod(self._steps(var, tiles.get(var, 1)) for var in self.parallel)
         return time * (1 + 1 / shares)
