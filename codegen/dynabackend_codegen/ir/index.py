@@ -85,9 +85,6 @@ class Quotient(metaclass=Interned):
         count = exact_quotient(normal(high + 1), self.divisor)
         return 0, high if count is None else normal(count - 1)
 
-    def __repr__(self) -> str:
-        return f"(({self.dividend}) // {_factor(self.divisor)})"
-
 
 class Indirect(metaclass=Interned):
     """An int64 value used as an index. It lies in `range(limit)` wherever it is not masked off."""
@@ -102,9 +99,6 @@ class Indirect(metaclass=Interned):
 
     def bounds(self) -> Bounds:
         return 0, normal(self.limit - 1)
-
-    def __repr__(self) -> str:
-        return repr(self.value)
 
 
 Atom: TypeAlias = Var | Quotient | Indirect

@@ -69,9 +69,8 @@ class Accumulator:
         self.instructions = tools.instructions
         self.op = tools.instructions.one
         self.has_fma = tools.host.has_fma
-        self.initial = tuple(
-            constant(x.value, x.dtype, lanes) for x in node.initial if isinstance(x, Const)
-        )
+        known = (x for x in node.initial if isinstance(x, Const))
+        self.initial = tuple(constant(x.value, x.dtype, lanes) for x in known)
         self.neutral = self.initial[0]
 
     def start(self) -> State:

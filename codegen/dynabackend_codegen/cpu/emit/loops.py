@@ -139,21 +139,22 @@ class Emitter:
 
     def _stretches(self, loop: Loop, start: Value, stop: Value) -> list[_Stretch]:
         """Return the whole iterations of a loop, and then its tail."""
-        math, step, left = self.integers, loop.step, loop.leftover
-        if loop.rounds > 1:
-            return self._in_rounds(loop, start, stop)
+        math, step = self.integers, loop.advance
+        left = replace(loop, copies=loop.copies * loop.rounds).leftover
+        whole = _Stretch(start, stop, loop.copies, is_whole=True, rounds=loop.rounds)
         if step == 1 or left == 0:
-            return [_Stretch(start, stop, loop.copies, is_whole=True)]
-        if loop.tail is not Tail.PEELED:
+            return [whole]
+        if loop.tail is not Tail.PEELED and loop.rounds == 1:
             steps_back = loop.tail is Tail.OVERLAPPED
             return [_Stretch(start, stop, loop.copies, is_whole=steps_back, steps_back=steps_back)]
+        stop = math.maximum(stop, start) if loop.var.limit else stop  # a limit may be negative
         count = math.divide(math.sub(stop, start), integer(step))
         middle = math.add(start, math.mul(count, integer(step)))
-        if loop.lanes == 1 and left:
+        if loop.lanes == 1 == loop.rounds and left:
             rest = _Stretch(middle, stop, left, is_whole=True)
         else:
             rest = _Stretch(middle, stop, 1, is_whole=(left or 1) % loop.lanes == 0)
-        both = _Stretch(start, middle, loop.copies, is_whole=True), rest
+        both = replace(whole, stop=middle), rest
         return [x for x in both if x.start.known is None or x.start.known != x.stop.known]
 
     def _end_round(self, loop: Loop) -> None:
@@ -164,15 +165,6 @@ class Emitter:
                 if total.dtype and total.dtype.bits * total.lanes == host.vector_bits:
                     total.set(self.builder.pinned(total.get(), "v" if host.is_x86 else "w"))
         self.builder.forget_loads()
-
-    def _in_rounds(self, loop: Loop, start: Value, stop: Value) -> list[_Stretch]:
-        math, rounds = self.integers, loop.rounds
-        if replace(loop, copies=rounds).leftover == 0:
-            return [_Stretch(start, stop, 1, is_whole=True, rounds=rounds)]
-        count = math.divide(math.maximum(math.sub(stop, start), integer(0)), integer(rounds))
-        middle = math.add(start, math.mul(count, integer(rounds)))
-        whole = _Stretch(start, middle, 1, is_whole=True, rounds=rounds)
-        return [whole, _Stretch(middle, stop, 1, is_whole=True)]
 
     @contextmanager
     def _rolled(self, lane: Var | None) -> Iterator[None]:
@@ -321,20 +313,17 @@ class Emitter:
     def _stream(self, task: Task) -> None:
         node, arrays = task.subject, self.arrays[task]
         assert isinstance(node, Reduce)
-        if not node.reducer.prim:
-            by_table = TableAccumulator(node, 1, self.tools)
-            for point in self.axes.points(node.free):
-                state = tuple(array.read(point, self.builder.depth) for array in arrays)
-                state = by_table.update(state, self.values.terms(node, point))
-                for array, value in zip(arrays, state, strict=True):
-                    array.write(point, value)
-            return
-        (array,) = arrays
-        accumulator = Accumulator(node, 1, self.tools)
+        accumulator = (Accumulator if node.reducer.prim else TableAccumulator)(node, 1, self.tools)
         for point in self.axes.points(node.free):
-            total = accumulator.total(self.values.terms(node, point))
-            addition = self._converted(total, array.dtype)
-            array.write(point, accumulator.combine(array.read(point, self.builder.depth), addition))
+            terms = self.values.terms(node, point)
+            state = tuple(array.read(point, self.builder.depth) for array in arrays)
+            if node.reducer.prim:  # its array may be wider than its terms
+                addition = self._converted(accumulator.total(terms), arrays[0].dtype)
+                state = accumulator.merge(state, (addition,))
+            else:
+                state = accumulator.update(state, terms)
+            for array, value in zip(arrays, state, strict=True):
+                array.write(point, value)
 
     def _store(self, store: Store) -> None:
         memory, value = self.values.memory, functools.partial(self.values.at, store.value)

@@ -177,16 +177,7 @@ class Values:
 
 
 def _short_index(node: Expr) -> Index | None:
-    """Return a position, or a sum or difference of two, as an index if it fits in int32."""
-    match node:
-        case Position(index):
-            pass
-        case Apply(prims.ADD, (Position(a), Position(b))):
-            index = a + b
-        case Apply(prims.SUB, (Position(a), Position(b))):
-            index = a - b
-        case _:
-            return None
-    bounds = index.bounds()
-    fits = bounds is not None and all(is_static(end) and abs(end) <= I32.highest for end in bounds)
-    return index if fits and not index.values else None
+    """Return the index of a position that fits in int32."""
+    if not isinstance(node, Position) or node.index.values or not (bounds := node.index.bounds()):
+        return None
+    return node.index if all(is_static(end) and abs(end) <= I32.highest for end in bounds) else None
