@@ -4,25 +4,22 @@ import functools
 import gc
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar, cast
 
 import torch
 
 from dynabackend.runtime.collector import paused_collection
+from dynabackend.targets.stack import with_stack_room as with_stack_room
 from dynabackend.torch_api.core import without_dispatch_modes
 from dynabackend.torch_api.dynamo import import_backend_wrapper
 from dynabackend.torch_api.ops import compile_lock
 from dynabackend_codegen.locks import undoing, undone_in_children
 
 _ENOUGH_FOR_THREADS = 1 << 17
-_ROOM_IN_WORDS = 1 << 16
 _MANY_OBJECTS = 50_000
 _FROZEN_BY_PYTHON = 2_000  # at most; more were frozen by the program, and must stay so
 _SWITCH_SECONDS = 5e-5
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @contextmanager
@@ -39,21 +36,6 @@ def compiling() -> Iterator[None]:
             torch.set_flush_denormal(False)  # for this thread alone
             stack.callback(torch.set_flush_denormal, True)
         yield
-
-
-def with_stack_room(function: Function) -> Function:
-    """Give a function and all that it calls one block of memory for their frames.
-
-    CPython keeps frames in blocks of 16 KiB, and maps and unmaps one whenever a call crosses the
-    end of the last. A hot loop that happens to lie there runs several times slower. A frame that
-    is just too large for one size of block gets one twice as large, with the rest free.
-    """
-
-    def roomy(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    roomy.__code__ = roomy.__code__.replace(co_stacksize=_ROOM_IN_WORDS)
-    return cast(Function, functools.wraps(function)(roomy))
 
 
 def import_ahead() -> None:

@@ -10,7 +10,7 @@ import torch
 
 from dynabackend.errors import CompileError
 from dynabackend.planning.plan import Launch
-from dynabackend.runtime.compiling import with_stack_room
+from dynabackend.targets.stack import with_stack_room
 from dynabackend.targets.surveys import save_timings
 from dynabackend.targets.target import CompiledKernel, Target
 
