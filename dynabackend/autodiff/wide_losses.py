@@ -72,7 +72,7 @@ def _seeds(joint: Joint, matrices: set[fx.Node], sinks: set[fx.Node]) -> list[fx
     After a step such as `loss.exp()`, or one that adds tangents, that is the loss's own gradient.
     """
     behind, found = ancestors(sinks), list[fx.Node]()
-    for node in (x for x in (*joint.tangents, *joint.backward) if x in behind):
+    for node in (x for x in (*joint.tangents, *joint.backward) if x in behind and x not in sinks):
         if [x.ndim for x in tensors_of(node)] == [0]:
             sources = ancestors([node])
             is_mixed = len(sources.intersection(joint.tangents)) > 1 or sources & matrices

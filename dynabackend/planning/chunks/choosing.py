@@ -23,7 +23,7 @@ from dynabackend_codegen.ir.sizes import exact_quotient
 _ROWS, _ROWS_ON_MATRIX_UNITS, _FEWEST_ROWS = 512, 4096, 128
 _CACHES_IN_A_CHUNK = 8  # a chunk of short rows grows to this size, to be worth its launches
 _WIDEST_FUSED = 256  # beyond this, matrix units compute a fused factor again for each block
-_LAUNCHES = 6  # for each chunk
+_LAUNCHES = 4  # for each chunk
 
 
 @dataclass(frozen=True)

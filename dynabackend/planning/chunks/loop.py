@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
@@ -14,15 +14,8 @@ import torch
 
 from dynabackend.graph.graph import Graph, Mutation, Node, Route, tensors_in
 from dynabackend.graph.values import Assembled, Computed, Read, Stored, Tensor, View
-from dynabackend.ops.build import (
-    converted,
-    define,
-    indices_of,
-    variables,
-    whole_write,
-    widen,
-    with_strides,
-)
+from dynabackend.ops import build
+from dynabackend.ops.build import define, indices_of, variables, widen
 from dynabackend.ops.products.contractions import plus_scaled
 from dynabackend.ops.registry import aten
 from dynabackend.planning.chunks.choosing import Chunks
@@ -78,18 +71,18 @@ class _Unsuited(Exception):
 
 def build_loop(graph: Graph, tensors: Sequence[Tensor], chunks: Chunks) -> bool:
     """Make a loop's call the origin of all that it computes, and return whether it could be."""
+    rows = chunks.rows
+    for tensor in rows.matrices if rows.is_repeated else ():
+        tensor.origin.replicated |= tensor.origin.op in PRODUCTS
     try:
         builder = _Builder(chunks)
         serials = _serials(graph, tensors, chunks, builder.outputs)
     except _Unsuited:
         return False
-    loop, rows = builder.loop, chunks.rows
-    call = replace(rows.factor.origin, op=loop, route=Route.LOOP, kwargs={}, replicated=False)
-    call.args, call.result, call.binds = tuple(rows.operands), builder.outputs, []
+    call = replace(rows.factor.origin, op=builder.loop, route=Route.LOOP, replicated=False)
+    call.args, call.kwargs, call.result, call.binds = (*rows.operands,), {}, builder.outputs, []
     for item, serial in serials.items():
         (item or call).serial = serial  # type: ignore[assignment]
-    for tensor in rows.matrices if rows.is_repeated else ():
-        tensor.origin.replicated |= tensor.origin.op in PRODUCTS
     for tensor, value in builder.finished.items():
         tensor.define(Rewriter(replaced={tensor.reductions[0]: value}).expr(tensor.body))
     for output in builder.outputs:
@@ -145,13 +138,10 @@ class _Builder:
         # A product that several passes read is stored, lest each of them compute it.
         small = (x for x in ancestors(rows.factors, rows.members) if x not in rows.matrices)
         self._has_passes = any(isinstance(x, Computed) and has_long_reduction(x) for x in small)
-        if not (rows.is_repeated or any(x.origin.replicated for x in rows.matrices)):
+        if not any(x.origin.replicated for x in rows.matrices):
             self._has_passes |= any(x.estimated_numel == 1 for x in rows.totals)
         for tensor in sorted([*rows.members, *rows.totals], key=lambda each: each.serial):
-            if tensor in rows.totals:
-                self._add_total(tensor)
-            else:
-                self._add_member(tensor)
+            (self._add_total if tensor in rows.totals else self._add_member)(tensor)
         for tensor in rows.results:
             self._add_result(tensor)
 
@@ -165,15 +155,11 @@ class _Builder:
         loop, scale = self.loop, self._rows.scale(extents)
         units = product(extents) if scale == 1 else loop.units
         if units not in self._counts:
-            count = Max(Min(units - loop.start, loop.step), 0)
-            if (
-                is_static(units)
-                and (units % loop.step == 0 or loop.trips == 1)
-                and (units == loop.units or loop.trips == 1)
-            ):
-                self._counts[units] = min(units, loop.step)
-            else:
-                self._counts[units] = self._symbol(count, min(self._env.estimate(units), loop.step))
+            count: Size = min(self._env.estimate(units), loop.step)
+            is_even = is_static(units) and units == loop.units and not units % loop.step
+            if not (is_even or (is_static(units) and loop.trips == 1)):
+                count = self._symbol(Max(Min(units - loop.start, loop.step), 0), count)
+            self._counts[units] = count
         return normal(loop.start * scale), normal(self._counts[units] * scale)
 
     def _type(self, tensor: Tensor, dims: Dims) -> TensorType:
@@ -202,15 +188,14 @@ class _Builder:
             row = flatten([at[dim] for dim in dims], extents) - self._cut(extents)[0]
             at = [row if dim == dims[0] else x for dim, x in enumerate(at) if dim not in dims[1:]]
         elif is_counting(source):
-            return where(
-                node.mask, Rewriter(dict(zip(source.over, at, strict=True))).expr(source.body), 0
-            )
+            placed = Rewriter(dict(zip(source.over, at, strict=True)))
+            return where(node.mask, placed.expr(source.body), 0)
         elif source not in self._copies:
             if source not in self._rows.operands:  # a product's formula may leave an operand out
                 raise _Unsuited
             self._copies[source] = self._window(source)
         copy = self._copies[source]
-        is_picked = dims and picks and source in self._rows.matrices
+        is_picked = dims and picks and source in self._rows.matrices and copy.ndim > 1
         return _picked(copy, at, node.mask, dims[0]) if is_picked else copy.at(at, node.mask)
 
     def _window(self, outer: Tensor) -> Stored:
@@ -244,11 +229,7 @@ class _Builder:
         """Give the new tensors behind `made` an origin like that of `original`."""
         origin = original.origin
         if origin not in self._nodes:
-            is_replicated = origin.replicated or (
-                self._rows.is_repeated and origin.op in PRODUCTS and original in self._rows.matrices
-            )
-            part = _Part(origin.op_name)
-            node = replace(origin, op=part, args=(), kwargs={}, result=[], replicated=is_replicated)
+            node = replace(origin, op=_Part(origin.op_name), args=(), kwargs={}, result=[])
             self._nodes[origin], node.serial = node, made.serial - Fraction(1, 2)
             self._body.nodes.append(node)
         made.origin = self._nodes[origin]
@@ -289,7 +270,7 @@ class _Builder:
         sources = {x.tensor for each in rows.totals if each.estimated_numel > 1 for x in each.reads}
         if sources & rows.matrices - {*rows.factors}:
             # Sums of columns come after the rows' passes, and before a kernel that only writes.
-            stored = Assembled(self._env, kind, [whole_write(kind, self._env, at)])
+            stored = Assembled(self._env, kind, [build.whole_write(kind, self._env, at)])
         self._adopt(tensor, stored)
         over = variables(copy.shape)
         self._copies[tensor] = self._view(_reshaped(stored, copy.shape, indices_of(over)), over)
@@ -299,7 +280,7 @@ class _Builder:
     def _add_result(self, tensor: Computed) -> None:
         copy = self._copies[tensor]
         if copy.origin.op not in PRODUCTS:  # others may read it, in its own layout
-            self._adopt(tensor, copy := with_strides(copy, copy.strides))
+            self._adopt(tensor, copy := build.with_strides(copy, copy.strides))
         over = variables(copy.shape)
         view = self._view(tensor.at(self._whole(tensor, self._rows.members[tensor], over)), over)
         self._body.outputs.append(copy)
@@ -308,12 +289,14 @@ class _Builder:
 
     def _add_total(self, tensor: Computed) -> None:
         (total,), rows, origin = tensor.reductions, self._rows.totals[tensor], tensor.origin
-        extents = [var.extent for var in rows]
-        within = tuple(var for var in total.over if var not in rows)
+        extents, others = [var.extent for var in rows], [x for x in total.over if x not in rows]
+
+        def reduced(at: Sequence[Index], over: Sequence[Var] = others) -> Reduce:
+            terms = map(Rewriter(dict(zip(rows, at, strict=True))).expr, total.args)
+            return Reduce(total.reducer, tuple(x for x in over if x.extent != 1), (*terms,), False)
+
         if self._has_passes and not total.free:  # the kernel for the rows leaves a part for each
-            part = define(
-                self._env, tensor.device, extents, lambda at: _over(total, rows, at, within)
-            )
+            part = define(self._env, tensor.device, extents, reduced)
             part.origin, part.serial = origin, tensor.serial
             self._rows.members[part] = tuple(range(len(rows)))
             self._add_member(part)
@@ -322,56 +305,40 @@ class _Builder:
             self.finished[tensor] = Reduce(merger, tuple(rows), (parts,), False)
             return
         start, count = self._cut(extents)
-        row = Var(count)
-        over = (row if var is rows[0] else var for var in total.over if var not in rows[1:])
-        body = _over(total, rows, unflatten(row.index + start, extents), over)
-        kind = replace(tensor.type, dtype=TORCH_DTYPES[total.dtype])
-        part = Computed(self._env, kind, tensor.over, Rewriter(after=self._inward).expr(body))
-        self._adopt(tensor, part)
-        node, result, adding = (
-            part.origin,
-            origin.result,
-            product_of(tensor) and _ADDING.get(origin.op),
+        row, kind = Var(count), replace(tensor.type, dtype=TORCH_DTYPES[total.dtype])
+        over = [row if var is rows[0] else var for var in total.over if var not in rows[1:]]
+        body = Rewriter(after=self._inward).expr(
+            reduced(unflatten(row.index + start, extents), over)
         )
+        part = Computed(self._env, kind, tensor.over, body)
+        self._adopt(tensor, part)
+        node, result, adding = part.origin, origin.result, None
         output = tensor if tensor.body is total else Stored(self._env, kind)
-        if adding:
+        if origin.op in _ADDING and product_of(tensor):
             factors = self._operand(origin.args[0], -1), self._operand(origin.args[1], -2)
-            is_brain = result.dtype is torch.bfloat16  # in float16, a part might overflow alone
-            few = is_brain and self._env.at_most(self.loop.units, _MOST_ROUNDINGS * self.loop.step)
-            if result is tensor or few:
-                output = result
-            elif adding is aten.addmm.default and kind.device.type != "cpu":
+            may_round = result.dtype is torch.bfloat16  # in float16, a part might overflow alone
+            most = _MOST_ROUNDINGS * self.loop.step
+            if result is tensor or (may_round and self._env.at_most(self.loop.units, most)):
+                output, adding = result, _ADDING[origin.op]
+            elif origin.op is aten.mm.default and kind.device.type != "cpu":
                 adding, factors = aten.addmm.dtype, (*factors, kind.dtype)
-            else:
-                adding = None
-                if is_brain:
-                    part = converted(part, result.dtype)
-                    node.op, node.args, node.result, part.origin = origin.op, factors, part, node
+            elif may_round:
+                part = build.converted(part, result.dtype)
+                node.op, node.args, node.result, part.origin = origin.op, factors, part, node
             del self._nodes[origin]
-        old = self._window(output)
-
-        def combined(at: list[Index]) -> Expr:
-            value = widen(part.at(at))
-            both = apply(combiner(total.reducer), old.at(at), value)
-            return where(position(self._is_later).ne(0), both, value)
-
+        old, later = self._window(output), position(self._is_later).ne(0)
         if adding:
             new = plus_scaled(old, part, beta=self._is_later)
             node.op, node.args, node.kwargs = adding, (old, *factors), {"beta": self._is_later}
             node.result, new.origin = new, node
         else:
-            new = define(self._env, kind.device, kind.shape, combined, kind.strides)
-            self._adopt(tensor, new)
+            prim = combiner(total.reducer)
+            merged = lambda a, b: where(later, apply(prim, a, widen(b)), widen(b))
+            self._adopt(tensor, new := build.elementwise(merged, old, part, strides=kind.strides))
         if isinstance(output, Stored):
             self.finished[tensor] = output.at(indices_of(tensor.over))
         self.outputs.append(output)
         self._body.mutations.append(Mutation(old, new))
-
-
-def _over(total: Reduce, rows: list[Var], at: Sequence[Index], over: Iterable[Var]) -> Reduce:
-    """Return a part of a total: its terms with `at` for the `rows`, reduced `over` others."""
-    terms = map(Rewriter(dict(zip(rows, at, strict=True))).expr, total.args)
-    return Reduce(total.reducer, tuple(x for x in over if x.extent != 1), tuple(terms), False)
 
 
 def _reshaped(x: Tensor, shape: Sequence[Size], at: list[Index]) -> Expr:
