@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import itertools
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -11,22 +11,12 @@ import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from dynabackend.graph.graph import leaves, may_alias
-from dynabackend.graph.traced import ancestors, tensors_of
+from dynabackend.graph.graph import leaves, reachable
+from dynabackend.graph.traced import ancestors, is_view, tensors_of
 from dynabackend.ops.registry import aten
 from dynabackend.torch_api.aot import InputMutationAOTOutput, is_primal, is_tangent, must_recompute
 from dynabackend.torch_api.ops import HigherOrderOperator, is_mutating
 from dynabackend.torch_api.symbols import hint_of
-
-
-def is_view(node: fx.Node) -> bool:
-    if node.target is operator.getitem:
-        return is_view(node.all_input_nodes[0])
-    return (
-        hasattr(node.target, "overloadpacket")
-        and node.target is not aten.copy_.default
-        and may_alias(node.target)
-    )
 
 
 def with_bases(nodes: Iterable[Any]) -> set[fx.Node]:
@@ -64,13 +54,9 @@ class Joint:
         outputs = list(leaves(self.output.args))
         self.results = outputs[:forward_output_count]
         self.gradients = outputs[forward_output_count:]
-        self._after_tangents = set(self.tangents)
-        for node in self.nodes:
-            if not self._after_tangents.isdisjoint(node.all_input_nodes):
-                self._after_tangents.add(node)
-        self.forward = ancestors(
-            [*self.results, *self.primals, *filter(self._is_forward, self.nodes)]
-        )
+        self._after_tangents = set(reachable(self.tangents, lambda node: node.users))
+        tagged = filter(self._is_forward, self.nodes)
+        self.forward = ancestors([*self.results, *self.primals, *tagged])
         # A size that only the backward pass asks for must not keep its tensor alive.
         for node in filter(is_size, self.nodes):
             if self.forward.issuperset(node.all_input_nodes):
@@ -103,10 +89,8 @@ class Joint:
     @cached_property
     def saved_by_eager(self) -> set[fx.Node]:
         """Return the values that eager autograd would save, which callers must leave unchanged."""
-        checkpointed = filter(must_recompute, self.forward)
-        return with_bases(
-            [*self.needed, *(each for node in checkpointed for each in node.all_input_nodes)]
-        )
+        checkpointed = (node.all_input_nodes for node in self.forward if must_recompute(node))
+        return with_bases(itertools.chain(self.needed, *checkpointed))
 
     @cached_property
     def exposed(self) -> set[fx.Node]:

@@ -34,12 +34,11 @@ def sizes_of(node: fx.Node, like: fx.Node) -> list[Any]:
 
 def with_channels_last(node: fx.Node) -> fx.Node:
     """Return a copy of an image to save in its place. Planning makes the copies free."""
-    graph, users = node.graph, list(node.users)
-    with graph.inserting_before(node.next):
-        saved = call_like(graph, node, aten.clone.default, node, memory_format=torch.channels_last)
-        back = call_like(
-            graph, node, aten.clone.default, saved, memory_format=torch.contiguous_format
-        )
+    clone = functools.partial(call_like, node.graph, node, aten.clone.default)
+    users = list(node.users)
+    with node.graph.inserting_before(node.next):
+        saved = clone(node, memory_format=torch.channels_last)
+        back = clone(saved, memory_format=torch.contiguous_format)
     for user in users:
         user.replace_input_with(node, back)
     return saved
@@ -72,8 +71,7 @@ def expose_row_statistics(joint: Joint, facts: Facts) -> bool:
 
 
 def _spell_out_softmax(node: fx.Node) -> None:
-    def call(op: Any, *args: Any) -> fx.Node:
-        return call_like(node.graph, node, op, *args)
+    call = functools.partial(call_like, node.graph, node)
 
     x, dim, _ = node.args
     dtype, convert = node.meta["val"].dtype, torch.ops.prims.convert_element_type.default
@@ -139,9 +137,7 @@ def expose_normalisation(graph: fx.Graph) -> None:
         for part in parts.values():
             node.append(part)
         with graph.inserting_before(max(parts.values()).next):
-
-            def call(op: Any, *args: Any) -> fx.Node:
-                return call_like(graph, parts[0], op, *args)
+            call = functools.partial(call_like, graph, parts[0])
 
             def by_channel(vector: fx.Node) -> fx.Node:
                 for dim in range(1, operands[0].ndim - 1):

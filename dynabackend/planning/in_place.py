@@ -6,8 +6,6 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from fractions import Fraction
 
 from dynabackend.graph.graph import Graph, Node, Route, may_alias, tensors_in
 from dynabackend.graph.values import Assembled, Stored, Tensor
@@ -34,15 +32,6 @@ def can_fail(call: Node) -> bool:
     return call.route is Route.FALLBACK or call.op is aten._assert_scalar.default
 
 
-@dataclass(frozen=True)
-class Destinations:
-    memory: dict[Tensor, Tensor]  # where each patch and each new value of an input is stored
-    # The inputs whose old values are still needed to repeat the call, once they are written.
-    irreversible: set[Tensor]
-    copied: set[Tensor]  # the inputs that a failed call restores from a copy
-    times: dict[Tensor, int | Fraction]  # for each input, the serial of its last update
-
-
 def find_destinations(
     graph: Graph, layout: Layout, context: Context, spare: Sequence[Tensor] = ()
 ) -> Destinations:
@@ -51,39 +40,38 @@ def find_destinations(
     With `graph.checks_all`, no input is written before a step that can fail, unless the call can
     still be repeated. Each of the `spare` temporaries may overwrite another that it is made from.
     """
-    finder = _Finder(graph, layout, context)
+    found = Destinations(graph, layout, context)
     final = {mutation.value for mutation in graph.mutations}
-    for tensor in sorted(finder.writers, key=lambda tensor: tensor.serial):
+    for tensor in sorted(found.writers, key=lambda tensor: tensor.serial):
         # `verify` may go back to any earlier value.
         if isinstance(tensor, Assembled) and tensor.update and not context.options.verify:
             under = tensor.update.under
-            if under not in final and under in finder.writers[tensor][0].loads:
-                finder.try_overwriting(under, tensor)
+            if under not in final and under in found.writers[tensor][0].loads:
+                found.try_overwriting(under, tensor)
     for old, new in itertools.combinations(spare, 2):
-        is_read = any(old in region.loads for region in finder.writers.get(new, ()))
-        if is_read and old.type == new.type and new not in finder.destinations:
-            finder.try_overwriting(old, new, is_spare=True)
+        is_read = any(old in region.loads for region in found.writers.get(new, ()))
+        if is_read and old.type == new.type and new not in found.memory:
+            found.try_overwriting(old, new, is_spare=True)
     for mutation in graph.mutations:
-        if mutation.value not in finder.destinations and mutation.value not in finder.tenant:
-            finder.try_overwriting(
-                finder.tenant.get(mutation.target, mutation.target), mutation.value
-            )
-    return Destinations(
-        finder.destinations, finder.irreversible - finder.copied, finder.copied, finder.times
-    )
+        if mutation.value not in found.memory and mutation.value not in found.tenant:
+            old = found.tenant.get(mutation.target, mutation.target)
+            found.try_overwriting(old, mutation.value)
+    found.irreversible -= found.copied
+    return found
 
 
-class _Finder:
+class Destinations:
     def __init__(self, graph: Graph, layout: Layout, context: Context) -> None:
         self.context = context
         self.always_waits = graph.checks_all
+        # Where each patch and each new value of an input is stored.
+        self.memory: dict[Tensor, Tensor] = {}
+        # The inputs whose old values are still needed to repeat the call, once they are written.
         self.irreversible: set[Tensor] = set()
-        self.copied: set[Tensor] = set()
-        updates = (node for node in graph.nodes if node.op is aten.copy_.default)
-        self.times = {
-            node.args[0]: node.args[1].serial for node in updates if tensors_in(node.args[1])
-        }
-        self.destinations: dict[Tensor, Tensor] = {}
+        self.copied: set[Tensor] = set()  # the inputs that a failed call restores from a copy
+        updates = (node.args for node in graph.nodes if node.op is aten.copy_.default)
+        # For each input, the serial of its last update.
+        self.times = {old: new.serial for old, new, *_ in updates if tensors_in(new)}
         self.tenant: dict[Tensor, Tensor] = {}  # the latest value in each destination
         self.returned = graph.returned
         self.final = {mutation.value: mutation.target for mutation in graph.mutations}
@@ -109,11 +97,10 @@ class _Finder:
 
     def try_overwriting(self, old: Tensor, new: Tensor, is_spare: bool = False) -> None:
         """Store `new` in the memory of `old`, if all that reads `old` can come first."""
-        destination = self.destinations.get(old, old)
+        destination = self.memory.get(old, old)
         first, *later = self.writers[new]
-        if self.tenant.get(destination, destination) is not old or not self._may_reuse(
-            old, destination, new
-        ):
+        is_tenant = self.tenant.get(destination, destination) is old
+        if not (is_tenant and self._may_reuse(old, destination, new)):
             return
         loops = set(first.live(first.stores[new].over))
         others = [place for place in self.readers[old] if place is not first.place]
@@ -146,7 +133,7 @@ class _Finder:
             and self.updated_loops.get(first, loops) == loops
             and not any(map(first.place.may_reach, others))
         ):
-            self.destinations[new], self.tenant[destination] = destination, new
+            self.memory[new], self.tenant[destination] = destination, new
             self.updated_loops[first] = loops
             if is_copied:
                 self.copied.add(destination)
@@ -162,13 +149,8 @@ class _Finder:
             is_ours = not isinstance(old, Stored) or (old.origin and not may_alias(old.origin.op))
             is_free = is_ours and not (old in self.returned or old.is_frozen or new in self.final)
         is_exposed = new in self.calls or new in self.returned
-        return (
-            is_free
-            and (new.strides == destination.strides or not is_exposed)
-            and not any(
-                may_alias(node.op) for node in (*self.calls.get(old, ()), *self.calls.get(new, ()))
-            )
-        )
+        is_viewed = any(may_alias(node.op) for x in (old, new) for node in self.calls.get(x, ()))
+        return is_free and (new.strides == destination.strides or not is_exposed) and not is_viewed
 
 
 def _reads_only_what_it_writes(region: Region, old: Tensor, new: Tensor) -> bool:
