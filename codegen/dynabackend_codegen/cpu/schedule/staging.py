@@ -203,6 +203,8 @@ class Stager:
                 span = sizes.points([outer_axis, *columns]) * node.dtype.itemsize
                 is_tall = span > self._host.l2_bytes // 2
                 is_tall &= sizes.extent(outer_axis) > 2 * _FEWEST_TASKS
+                # A top-k changes often in the first terms of each part, so columns make the tasks.
+                is_tall &= not (is_wide and main.reducer.may_change)
                 if columns and is_tall and (is_wide or sizes.points(batch) < _FEWEST_TASKS):
                     return batch, outer_axis
         is_long = sizes.extent(outer_axis) >= _FEWEST_TASKS or not is_static(outer_axis.extent)
