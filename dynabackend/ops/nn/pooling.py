@@ -97,9 +97,11 @@ def _windows_around(axes: Sequence[Axis], at: Sequence[Index]) -> list[Reach]:
     return [axis.windows_around(member) for axis, member in zip(axes, at[-2:], strict=True)]
 
 
-def _passes(axes: Sequence[Axis]) -> list[Sequence[Axis]]:
+def _passes(axes: Sequence[Axis], splits_small: bool = False) -> list[Sequence[Axis]]:
     (down, across), reaches = axes, _members(axes, [as_index(0)] * 2)
-    if windows.is_unrolled(reaches) or any(reach.count == 1 for reach in reaches):
+    if (windows.is_unrolled(reaches) and not splits_small) or any(
+        reach.count == 1 for reach in reaches
+    ):
         return [axes]
     unchanged = lambda size: Sliding(size, size, 1, 1)
     return [(down, unchanged(across.size)), (unchanged(down.windows), across)]
@@ -235,7 +237,11 @@ def _spread(grad: Tensor, x: Tensor, axes: Sequence[Axis], override: Size | None
         return define(x.env, x.device, shape, total, image_strides(x, shape))
 
     shares: Tensor = elementwise(lambda g, n: widen(g) / n, grad, _divisors(x, axes, override))
-    return converted(reduce(spread, reversed(_passes(axes)), shares), x.dtype)
+    # A row that is no whole number of strides gathers, so it had best have a pass of its own.
+    row = axes[1]
+    step = row.stride if isinstance(row, Sliding) and row.kernel > row.stride else 1
+    passes = _passes(axes, splits_small=exact_quotient(row.size, step) is None)
+    return converted(reduce(spread, reversed(passes), shares), x.dtype)
 
 
 lowers(aten.avg_pool2d)(lambda x, *window: _averaged(x, *_averaging(x, *window)))
