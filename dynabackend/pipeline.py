@@ -34,7 +34,6 @@ from dynabackend.planning.in_place import find_destinations
 from dynabackend.planning.plan import Launch, Plan, make_plan
 from dynabackend.runtime.aten_graph import CHECKED_ROLES, AtenGraph, TracedGraph
 from dynabackend.runtime.bodies import compile_bodies
-from dynabackend.runtime.compiling import with_stack_room
 from dynabackend.runtime.executable import Executable, Request, Run
 from dynabackend.runtime.fallback import warn_of_aten
 from dynabackend.runtime.frozen import with_frozen_values
@@ -44,6 +43,7 @@ from dynabackend.runtime.verify import Verifier
 from dynabackend.shapes.env import SizeEnv
 from dynabackend.targets.building import compile_kernels
 from dynabackend.targets.selection import targets_for
+from dynabackend.targets.stack import with_stack_room
 from dynabackend.targets.target import CompiledKernel, Target, Targets
 from dynabackend.torch_api.cuda import allows_tf32
 from dynabackend_codegen.choices import Policy, by_cost
