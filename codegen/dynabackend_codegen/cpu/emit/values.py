@@ -16,7 +16,7 @@ from dynabackend_codegen.cpu.emit.sorting import Routines
 from dynabackend_codegen.cpu.schedule.stage import SKIPPED_TOO_MUCH
 from dynabackend_codegen.cpu.schedule.summation import Summation
 from dynabackend_codegen.ir import prims
-from dynabackend_codegen.ir.dtypes import I32, I64
+from dynabackend_codegen.ir.dtypes import BOOL, I32, I64
 from dynabackend_codegen.ir.expr import (
     TRUE,
     Apply,
@@ -32,7 +32,7 @@ from dynabackend_codegen.ir.expr import (
     Reduce,
 )
 from dynabackend_codegen.ir.index import Index, Var
-from dynabackend_codegen.ir.sizes import is_static
+from dynabackend_codegen.ir.sizes import is_nonnegative, is_static
 from dynabackend_codegen.ir.traversal import postorder
 from dynabackend_codegen.passes.signs import is_never_positive
 
@@ -121,6 +121,9 @@ class Values:
             if index is not None and node.dtype.is_float:
                 rows = [[self.axes.short_index(index, point)] for point in points]
                 return tools.instructions.apply(prims.CAST, node.dtype, rows)
+            if ends := _range_test(node):  # a negative value is large as an unsigned one
+                pairs = ([self.at(end, point) for end in ends] for point in points)
+                return [tools.builder.compare("icmp ult", *pair) for pair in pairs]
             rows = [[self.at(arg, point) for arg in node.args] for point in points]
             is_decay = node.prim is prims.EXP and is_never_positive(node.args[0])
             prim = EXP_OF_NONPOSITIVE if is_decay else node.prim
@@ -128,11 +131,13 @@ class Values:
         if isinstance(node, Reduce):
             accumulator = accumulator_for(node, 1, Summation(), tools)
             return [accumulator.unrolled(self.terms(node, point)) for point in points]
+        failed = constant(False, BOOL)
         for point in points:
-            failed = tools.instructions.one(prims.NOT, self.at(node.ok, point))
-            failed = self.axes.both(failed, self.axes.validity(node.free, point)) or failed
-            with tools.builder.when(tools.builder.any_lane(failed), rarely=True):
-                self.status.report(node.fault)
+            own = tools.instructions.one(prims.NOT, self.at(node.ok, point))
+            own = self.axes.both(own, self.axes.validity(node.free, point)) or own
+            failed = tools.builder.binary("or", failed, own)
+        with tools.builder.when(tools.builder.any_lane(failed), rarely=True):
+            self.status.report(node.fault)
         return [self.at(node.value, point) for point in points]
 
     def _call(self, node: Call) -> Value:
@@ -174,6 +179,17 @@ class Values:
                     self.define(node, {**point, var: copy}, vector)
                 return vectors[point[var]]
         raise AssertionError(f"{type(node).__name__} is used outside the loops that compute it")
+
+
+def _range_test(node: Apply) -> tuple[Expr, Expr] | None:
+    """Return the value and the size in `0 <= value < size`, if the node is such a test."""
+    match node:
+        case Apply(prims.AND, (Apply(prims.LE, (Const("0"), x)), Apply(prims.LT, (same, size)))):
+            is_size = isinstance(size, Const) and size.value >= 0
+            if isinstance(size, Position) and not size.index.terms:
+                is_size = is_nonnegative(size.index.offset)
+            return (x, size) if x is same and x.dtype is I64 and is_size else None
+    return None
 
 
 def _short_index(node: Expr) -> Index | None:
