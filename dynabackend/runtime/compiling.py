@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from dynabackend.runtime.collector import paused_collection
-from dynabackend.targets.stack import with_stack_room as with_stack_room
 from dynabackend.torch_api.core import without_dispatch_modes
 from dynabackend.torch_api.dynamo import import_backend_wrapper
 from dynabackend.torch_api.ops import compile_lock
