@@ -24,7 +24,7 @@ def access_cost(index: Index, lane: Var | None) -> float:
         return 1
     if is_near(stride):
         return 2 * abs(stride)
-    along = None if stride is None else contiguous_variable(index)
+    along = None if stride is None else adjacent_variable(index)
     is_short = along and is_static(along.extent) and along.extent < FEWEST_TRANSPOSED
     return TRANSPOSE_COST if along and not is_short else GATHER_COST
 
@@ -40,3 +40,8 @@ def store_cost(store: Store, lane: Var | None) -> float:
 
 def contiguous_variable(index: Index) -> Var | None:
     return next((v for v, _ in index.terms if isinstance(v, Var) and index.stride(v) == 1), None)
+
+
+def adjacent_variable(index: Index) -> Var | None:
+    """Return the variable whose steps are adjacent in memory, whether they rise or fall."""
+    return contiguous_variable(index) or contiguous_variable(index * -1)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dynabackend_codegen.cost.access import TRANSPOSE_COST, access_cost, contiguous_variable
+from dynabackend_codegen.cost.access import TRANSPOSE_COST, access_cost, adjacent_variable
 from dynabackend_codegen.cost.work import operation_cost
 from dynabackend_codegen.cpu.schedule.mapping import LoopMapping, lane_of
 from dynabackend_codegen.cpu.schedule.setting import Setting
@@ -397,7 +397,7 @@ class _TreeBuilder:
         indices = [node.index for node in task.nodes if isinstance(node, Load)]
         indices += [task.subject.index] if isinstance(task.subject, Store) else []
         return task.loops[-1] is var and any(
-            contiguous_variable(index) is var and access_cost(index, lane) > 1 for index in indices
+            adjacent_variable(index) is var and access_cost(index, lane) > 1 for index in indices
         )
 
     def _copies(self, var: Var, tasks: list[Task], path: tuple[Loop, ...], name: str) -> int:

@@ -12,6 +12,7 @@ from dynabackend_codegen.cost.access import (
     GATHER_COST,
     TRANSPOSE_COST,
     access_cost,
+    adjacent_variable,
     contiguous_variable,
     is_near,
     store_cost,
@@ -335,7 +336,7 @@ class _Mapper:
         accesses = [(node.index, node.free) for node in self.nest.loads]
         accesses += [(store.index, frozenset(store.over)) for store in self.nest.stores]
         for index, loops in accesses:
-            var = contiguous_variable(index)
+            var = adjacent_variable(index)
             is_across = access_cost(index, lane_of(loops, lanes)) == TRANSPOSE_COST
             is_major = loops >= {each for each in self.domains[0] if not _is_short(each)}
             if var and var not in (*unrolled, *self.stepwise) and is_across and is_major:
