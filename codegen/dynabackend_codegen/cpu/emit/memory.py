@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from dynabackend_codegen.cost.access import FEWEST_TRANSPOSED, contiguous_variable, is_near
+from dynabackend_codegen.cost.access import (
+    FEWEST_TRANSPOSED,
+    adjacent_variable,
+    contiguous_variable,
+    is_near,
+)
 from dynabackend_codegen.cpu.emit.accumulators import Tools
 from dynabackend_codegen.cpu.emit.axes import Axes, Point, integer
 from dynabackend_codegen.cpu.emit.builder import Builder, Value, constant, llvm_type, mangled
@@ -279,10 +284,13 @@ class Memory:
 
     def transposable(self, index: Index) -> Var | None:
         """Find an unrolled variable that is contiguous in memory while the lanes are strided."""
-        lane, var = self._axes.lane(index.free), contiguous_variable(index)
+        lane, var = self._axes.lane(index.free), adjacent_variable(index)
         if lane is None or var is None or var is lane or index.stride(lane) is None:
             return None
-        fits = FEWEST_TRANSPOSED <= self._axes.open[var].copies <= self._axes.open[lane].lanes
+        axis = self._axes.open[var]
+        fits = FEWEST_TRANSPOSED <= axis.copies <= self._axes.open[lane].lanes
+        # A falling run starts at its last copy, so it must fill its block.
+        fits &= index.stride(var) == 1 or (axis.stop is None and axis.copies.bit_count() == 1)
         return var if fits and not is_near(index.stride(lane)) else None
 
     def load_transposed(
@@ -297,6 +305,7 @@ class Memory:
         wanted: Sequence[Value | None] = [columns] * len(pointers)
         if masks:
             words = [builder.splat(builder.convert("sext", m, I32), len(pointers)) for m in masks]
+            words = words[:: index.stride(var)]
             words += [constant(0, I32, len(pointers))] * (side - len(masks))
             wanted = [builder.compare("icmp slt", x, constant(0, I32)) for x in self._rows(words)]
         read = self._pointers.read
@@ -304,7 +313,7 @@ class Memory:
         while len(rows) > side:  # each vector takes rows `side` apart, side by side
             pairs = [(rows[n], rows[n + side]) for n in range(len(rows)) if not n & side]
             rows = [builder.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
-        vectors = self._transpose(rows)[: self._axes.open[var].copies]
+        vectors = self._transpose(rows)[: self._axes.open[var].copies][:: index.stride(var)]
         decode = self._instructions.from_memory
         return [decode(vector._replace(dtype=stored), buffer.dtype) for vector in vectors]
 
@@ -312,7 +321,9 @@ class Memory:
         axes, builder = self._axes, self._builder
         pointers, side, columns = self._block(store.buffer, store.index, point, var)
         last = axes.open[var].copies - 1
-        values = (value({**point, var: min(n, last)}) for n in range(side))
+        values = (
+            value({**point, var: min(n, last)}) for n in range(side)[:: store.index.stride(var)]
+        )
         raws = [*map(self._instructions.to_memory, values)]
         rows = self._rows([builder.splat(raw, len(pointers)) for raw in raws])
         valid = axes.validity(set(store.over) - {var}, point)
@@ -335,8 +346,9 @@ class Memory:
         assert lane is not None
         lanes, copies = axes.open[lane].lanes, axes.open[var].copies
         side = 1 << (copies - 1).bit_length()
+        first = 0 if index.stride(var) == 1 else copies - 1
         buffer, index = in_elements(buffer, index)
-        corner = self._address(buffer, index, {**point, var: 0, lane: 0})
+        corner = self._address(buffer, index, {**point, var: first, lane: 0})
         count, stride = axes.remaining(lane), math.size(index.stride(lane))
         pointers, stored = [], memory_dtype(buffer.dtype)
         for step in range(point.get(lane, 0) * lanes, (point.get(lane, 0) + 1) * lanes):
