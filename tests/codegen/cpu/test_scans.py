@@ -42,3 +42,14 @@ def test_a_total_never_falls_and_a_zero_never_changes_it():
     x[:, 0], x[:, 1] = 1, 2.0**-24
     steps = check(lambda x: x.cumsum(1), x)(x).diff(dim=1)
     assert (steps >= 0).all() and not steps[x[:, 1:] == 0].any()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_flipped_rows_are_transposed_into_the_lanes(dynamic):
+    def fn(x, y):
+        padded = torch.nn.functional.pad(x.flip(1), (3, 2))
+        return x.flip(1).cumsum(1), padded.cumsum(1), y.flip(1).T.contiguous()
+
+    x, y = torch.randint(-9, 9, (37, 70)).double(), torch.randn(35, 45).bfloat16()
+    check(fn, x, y, dynamic=dynamic, exact=True)
+    assert 37 in lanes_of(lambda x: x.flip(1).cumsum(1), x)
