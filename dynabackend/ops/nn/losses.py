@@ -21,7 +21,7 @@ from dynabackend.ops.operands import (
 )
 from dynabackend.ops.promotion import Kind, require, result_dtype, result_strides, same_dtype
 from dynabackend.ops.reduction.reductions import average
-from dynabackend.ops.registry import aten, lowers
+from dynabackend.ops.registry import TRACING_KERNELS, aten, keep_whole, lowers
 from dynabackend.shapes.layout import contiguous_strides
 from dynabackend.shapes.types import Shape
 from dynabackend_codegen.ir import prims, reducers
@@ -269,3 +269,10 @@ def binary_cross_entropy_with_logits(
 
     operands = _binary_operands(x, target, weight, pos_weight)
     return _loss(formula, operands, mode, result_strides([target, 1]))
+
+
+# Traced, this takes every pair of classes. ATen's kernel pairs only a sample's few labels.
+keep_whole(aten.multilabel_margin_loss_forward)
+TRACING_KERNELS[aten.multilabel_margin_loss_backward.default, "Meta"] = lambda _, x, *rest: (
+    x.new_empty(x.shape)
+)

@@ -73,3 +73,9 @@ def test_binary_cross_entropy_at_the_ends_of_its_range():
     assert_like_eager(aten.binary_cross_entropy.default, p + 0.5, target)
     logits = torch.tensor([-200.0, -200.0, 200.0, 200.0])
     assert_like_eager(aten.binary_cross_entropy_with_logits.default, logits, target, None, None, 0)
+
+
+def test_a_multilabel_margin_is_left_to_aten_which_pairs_only_the_labels():
+    labels = torch.randint(50, (6, 50)).where(torch.arange(50) < 3, -1)
+    fn = lambda x: F.multilabel_margin_loss(x.tanh(), labels)
+    check(fn, torch.randn(6, 50, requires_grad=True), fallbacks=2, dynamic=True)
