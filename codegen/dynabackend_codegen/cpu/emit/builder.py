@@ -75,6 +75,8 @@ class Module:
     declarations: dict[str, str] = field(default_factory=dict)
     functions: list[str] = field(default_factory=list)
     branching_accesses: int = 0  # vector loads and stores for which LLVM branches on each lane
+    # LLVM's analysis of outer counters takes long, and pays only around very short loops.
+    hides_counters: bool = False
 
     def __str__(self) -> str:
         return "\n".join([*self.functions, *self.declarations.values(), ""])
@@ -314,8 +316,8 @@ class Builder:
         self._scopes.append(body)
         yield Value(f"%{label}", I64, 1, self.depth)
         self._scopes.pop()
-        # LLVM's analysis of nested counters takes long and gains nothing, so a freeze hides them.
-        counter = f"%{label}.at" if body.has_loops else f"%{label}"
+        is_hidden = body.has_loops and self.module.hides_counters
+        counter = f"%{label}.at" if is_hidden else f"%{label}"
         guard = [
             f"%{label}.runs = icmp slt {start}, {stop.ref}",
             f"br i1 %{label}.runs, label %{label}.body, label %{label}.done",
@@ -325,7 +327,7 @@ class Builder:
             f"{label}.body:",
             f"{counter} = phi i64 [{start.ref}, %{outer.label}], [%{label}.next, %{body.label}]",
             *(self._phi(name, variable, body) for variable, name in carried.items()),
-            *[f"%{label} = freeze i64 {counter}"] * body.has_loops,
+            *[f"%{label} = freeze i64 {counter}"] * is_hidden,
             *body.lines,
             f"%{label}.next = add nsw i64 %{label}, {step}",
             f"%{label}.again = icmp slt i64 %{label}.next, {stop.ref}",

@@ -61,7 +61,7 @@ class _KernelEmitter:
         self.schedule = schedule
         self.host = host
         self.threaded = threaded
-        self.module = Module()
+        self.module = Module(hides_counters=not schedule.sweep)
         sweep = schedule.sweep
         self.axes = sweep.axes if sweep else ()
         loops = dict.fromkeys(loop for stage in schedule.stages for loop in stage.loops)
