@@ -1,4 +1,7 @@
 import itertools
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import sympy
 from hypothesis import given, settings
@@ -48,3 +51,16 @@ def test_conditions_fold_where_the_bounds_decide_them():
     assert less(i, n) is TRUE
     assert less(i + n, n) is FALSE
     assert less(i, n - 1) not in (TRUE, FALSE)
+
+
+def test_threads_that_make_and_drop_equal_nodes_get_one_object():
+    var, usual = Var(9), sys.getswitchinterval()
+    agrees = lambda _: all((var.index + n % 3) is (var.index + n % 3) for n in range(2000))
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert all(pool.map(agrees, range(4)))
+    finally:
+        sys.setswitchinterval(usual)
+    dropped = weakref.ref(var.index + 1)
+    assert dropped() is None

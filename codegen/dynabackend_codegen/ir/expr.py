@@ -42,7 +42,8 @@ class Expr(metaclass=Interned):
             free = part.free if free <= part.free else free | part.free
         for index in indices:
             operands += index.values
-        self.operands, self.free = operands, free
+        self.operands: tuple[Expr, ...] = operands
+        self.free: frozenset[Var] = free
 
     def rebuild(self, new: Rewriter) -> Expr:
         return self
