@@ -13,7 +13,7 @@ from dynabackend.graph.values import Tensor
 from dynabackend.ops.build import converted, elementwise, reduction, scalar, zeros
 from dynabackend.ops.movement import views
 from dynabackend.ops.movement.scatters import Updates, updated
-from dynabackend.ops.operands import guarded, require_shape
+from dynabackend.ops.operands import require_shape
 from dynabackend.ops.promotion import Kind, Number, require
 from dynabackend.ops.reduction.reductions import amax, amin
 from dynabackend.ops.registry import Context, aten, lowers
@@ -49,10 +49,11 @@ def _counted(operands: list[Tensor], bins: Size, dtype: DType, vote: Vote) -> Te
         place[dim] += part * length
         exists = less(place[dim], shape[dim])
         chosen, weight = vote(*(operand.at(place, exists) for operand in operands))
-        index, is_bin = guarded(chosen, bins)
-        return [part, index], where(exists & is_bin, weight, 0)
+        spare = scalar(bins, I64)
+        chosen = where(chosen < 0, spare, apply(prims.MIN, chosen, spare))
+        return [part, chosen.as_index(bins + 1)], where(exists, weight, 0)
 
-    # With a spare bin no row is empty, so it can be proved that the parts write apart.
+    # With the spare bin no row is empty, so it can be proved that the parts write apart.
     votes = Updates([parts, *views.replaced(shape, dim, length)], update)
     counts = updated(zeros(x, [parts, bins + 1], dtype), votes, StoreMode.ADD)
     return reduction(reducers.SUM, [0], views.narrow(counts, 1, 0, bins))
