@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from dynabackend.graph.values import Stored, Tensor
+from dynabackend.graph.values import Assembled, Stored, Tensor
 from dynabackend.ops.movement.joining import are_byte_blocks
 from dynabackend.ops.registry import ATEN_WORK, aten, enters
 from dynabackend_codegen.ir.sizes import Size, is_static
@@ -179,7 +179,7 @@ def _narrow_copy(result: Tensor, runs: float) -> float | None:
 
 @_prices(aten.cat.default)
 def _cat(result: Tensor, pieces: Sequence[Tensor], dim: int = 0) -> float | None:
-    if are_byte_blocks(pieces, dim):
+    if isinstance(result, Assembled) or are_byte_blocks(pieces, dim):  # they need no masks
         return None
     row = result.env.estimate(result.shape[dim] * result.strides[dim])
     return _narrow_copy(result, len(pieces) * result.estimated_numel / row)

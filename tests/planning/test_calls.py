@@ -49,7 +49,7 @@ def channels_last(*shape):
 ALONE = {
     "cat": (lambda x: torch.cat([x, x], -1), lambda: torch.randn(8, 640, 90).bfloat16()),
     "constant_pad_nd": (lambda x: F.pad(x, (1, 1)), lambda: torch.randn(8, 64, 900).bfloat16()),
-    "reflection_pad2d": (lambda x: F.pad(x, [2] * 4, "reflect"), lambda: torch.randn(64, 60, 60)),
+    "reflection_pad2d": (lambda x: F.pad(x, [2] * 4, "reflect"), lambda: torch.randn(256, 60, 60)),
     "native_group_norm": (lambda x: F.group_norm(x, 4), lambda: channels_last(2, 32, 40, 40)),
     "scatter_add": (lambda x: x.scatter_add(1, x.cummax(1)[1], x), lambda: torch.randn(200, 300)),
     "logcumsumexp": (lambda x: x.logcumsumexp(0), lambda: torch.randn(20_000)),

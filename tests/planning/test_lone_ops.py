@@ -37,6 +37,7 @@ def test_a_concatenation_of_formulas_or_short_runs_stays_one_formula():
         ("replicate", (1, 9, 2, 3), torch.float64, True),
         ("replicate", (1, 0, 2, 2, 1, 1), torch.float32, False),
         ("replicate", (-3, 2, 4, -6), torch.float32, False),
+        ("reflect", (6, 5, 1, 1), torch.float32, True),
         ("reflect", (4, -2, -1, 3), torch.float32, True),
     ],
 )

@@ -29,7 +29,7 @@ from dynabackend.shapes.layout import contiguous_strides, format_strides, wrap_d
 from dynabackend.shapes.types import Shape
 from dynabackend_codegen.ir import prims, reducers
 from dynabackend_codegen.ir.expr import TRUE, Expr, apply, less, position, where
-from dynabackend_codegen.ir.index import Index
+from dynabackend_codegen.ir.index import Index, as_index
 from dynabackend_codegen.ir.sizes import Size, normal
 
 Margins = list[tuple[Size, Size]]
@@ -76,6 +76,11 @@ def _bordered(reflects: bool, rank: int, x: Tensor, pad: Sequence[Size]) -> tupl
     return margins, shape
 
 
+def _is_narrow(margin: tuple[Size, Size]) -> bool:
+    """Selecting among so few elements of a row costs less than a reversed load with a mask."""
+    return all(type(n) is int and n <= 4 for n in margin)
+
+
 def _border_strides(x: Tensor, shape: Shape) -> Shape:
     return image_strides(x, shape) if x.device.type == "cpu" else contiguous_strides(shape)
 
@@ -97,8 +102,15 @@ def border_pad(reflects: bool, rank: int, x: Tensor, pad: Sequence[Size]) -> Ten
         # Three runs of adjacent elements are read far quicker than one gather.
         place, last = at[-1] - margins[-1][0], x.shape[-1] - 1
         is_early, is_late = less(place, 0), less(last, place)
-        early = x.at([*outer, place * -1], is_early) if reflects else x.at([*outer, 0])
-        late = x.at([*outer, 2 * last - place], is_late) if reflects else x.at([*outer, last])
+        early, late = x.at([*outer, 0]), x.at([*outer, last])
+        if reflects and _is_narrow(margins[-1]):
+            for n in range(1, margins[-1][0] + 1):
+                early = where(less(-n, place), early, x.at([*outer, n]))
+            for n in range(1, margins[-1][1] + 1):
+                late = where(less(place, last + n), late, x.at([*outer, last - n]))
+        elif reflects:
+            early = x.at([*outer, place * -1], is_early)
+            late = x.at([*outer, 2 * last - place], is_late)
         middle = x.at([*outer, place], between(place, 0, last + 1))
         return where(is_early, early, where(is_late, late, middle))
 
@@ -112,13 +124,15 @@ def border_pad_backward(
     require_shape(grad, shape)
     for dim in reversed(range(x.ndim - rank, x.ndim)):
         if margins[dim] != (0, 0):
-            grad = _folded(reflects, grad, dim, margins[dim][0], x)
+            grad = _folded(reflects, grad, dim, margins[dim], x)
     return elementwise(lambda v: v.to(x.element), grad, strides=_border_strides(x, x.shape))
 
 
-def _folded(reflects: bool, grad: Tensor, dim: int, before: Size, x: Tensor) -> Tensor:
+def _folded(reflects: bool, grad: Tensor, dim: int, margin: tuple[Size, Size], x: Tensor) -> Tensor:
     """Add the two borders along `dim` to the elements of `x` that they were copied from."""
     env, last, shape = x.env, x.shape[dim] - 1, views.replaced(grad.shape, dim, x.shape[dim])
+
+    before, after = margin
 
     def border(start: Size, end: Size) -> Tensor:
         part = views.slice_(grad, dim, env.maximum(start, 0), env.maximum(end, 0))
@@ -132,6 +146,11 @@ def _folded(reflects: bool, grad: Tensor, dim: int, before: Size, x: Tensor) -> 
             return where(counts, widen(grad.at(views.replaced(at, dim, place + before), counts)), 0)
 
         i = at[dim]
+        if reflects and x.strides[dim] == 1 and _is_narrow(margin):
+            pairs = [(n, -n) for n in range(1, before + 1)]
+            pairs += [(last - n, last + n) for n in range(1, after + 1)]
+            mirrored = (where(between(i, n, n + 1), term(as_index(m)), 0) for n, m in pairs)
+            return sum(mirrored, term(i))
         if reflects:
             return term(i) + term(i * -1, less(0, i)) + term(2 * last - i, less(i, last))
         early, late = (broadcast_at(each, at) for each in sums)

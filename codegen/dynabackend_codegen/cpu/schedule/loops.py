@@ -396,7 +396,7 @@ class _TreeBuilder:
         lane = lane_of(task.loops, self.mapping.lanes)
         indices = [node.index for node in task.nodes if isinstance(node, Load)]
         indices += [task.subject.index] if isinstance(task.subject, Store) else []
-        return task.loops[-1] is var and any(
+        return task.loops[-1] is var is not lane and any(
             adjacent_variable(index) is var and access_cost(index, lane) > 1 for index in indices
         )
 
