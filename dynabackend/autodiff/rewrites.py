@@ -57,13 +57,16 @@ def expose_row_statistics(joint: Joint, facts: Facts) -> bool:
         if machine.matrix_units and node.target is aten._log_softmax.default:
             return True
         behind = ancestors([x], lambda n: facts.forms[n] in (Form.VIEW, Form.ELEMENTWISE))
-        return any(facts.forms[each] is Form.PRODUCT for each in behind)
+        is_narrower = lambda each: (
+            estimated_bytes(each) * 2 == estimated_bytes(node)
+        )  # in half floats
+        return any(facts.forms[each] is Form.PRODUCT or is_narrower(each) for each in behind)
 
     found = [
         node
         for node in joint.nodes
         if node in joint.forward and node.target in ops
-        if not node.args[2] and (node in facts.pairwise or spares_a_large_matrix(node))
+        if node in facts.pairwise or spares_a_large_matrix(node)
     ]
     for node in found:
         _spell_out_softmax(node)
@@ -76,7 +79,7 @@ def _spell_out_softmax(node: fx.Node) -> None:
     x, dim, _ = node.args
     dtype, convert = node.meta["val"].dtype, torch.ops.prims.convert_element_type.default
     with node.graph.inserting_before(node):
-        if dtype.itemsize < 4:  # it rounds only its result
+        if node.all_input_nodes[0].meta["val"].itemsize < 4:  # it rounds only its result
             x = call(convert, x, torch.float32)
         shifted = call(aten.sub.Tensor, x, call(aten.amax.default, x, [dim], True))
         powers = call(aten.exp.default, shifted)

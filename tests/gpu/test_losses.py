@@ -73,3 +73,16 @@ def test_cublas_adds_up_a_float16_gradient_in_float32():
     _, backward = plans_of(vocabulary, torch.float16)
     names = [step.op_name for step in backward.plan.runs if step not in backward.kernels]
     assert "aten.addmm.dtype_out" in names and launches_for_a_chunk(backward) == 3
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: -(x.float().softmax(-1) * x.float().log_softmax(-1)).sum(-1),
+        lambda x: torch.ops.aten._log_softmax(x, -1, True)[:, 0],  # as under autocast
+    ],
+)
+def test_a_softmax_of_half_floats_saves_no_float32_matrix(fn):
+    build = lambda _: (fn, (torch.empty(3001, CLASSES, dtype=torch.float16, requires_grad=True),))
+    plans = resources.plans_of(GpuWorkload("", "", build, trains=True), ["cuda:90"])["cuda:90"]
+    assert resources.largest_bytes(plans) == 3001 * CLASSES * 2
