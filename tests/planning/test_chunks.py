@@ -13,7 +13,7 @@ from dynabackend.planning.chunks import choosing
 from dynabackend.planning.decision import Choice
 from dynabackend.planning.plan import Bracket, Launch
 from dynabackend_codegen.ir.expr import Reduce
-from tests.planning.plans import largest_temporary
+from tests.planning.plans import largest_temporary, temporaries
 from tests.support import assert_same, check, compare, compile_strict, prefer
 
 BATCH, LENGTH, WIDTH, CLASSES = 3, 50, 12, 203
@@ -151,6 +151,8 @@ def test_one_pass_runs_in_chunks_and_stores_no_matrix(loss, role, count, route, 
     assert loops(compiled) == [role]
     assert products(compiled.compilations[role == "backward" :]) == count
     assert largest_temporary(compiled) <= LENGTH * CLASSES
+    chunks = [x for x in temporaries(compiled) if x.estimated_numel >= 32 * BATCH * LENGTH]
+    assert len(chunks) == 1 + (loss in (mirrored, smoothed_with_z_loss))  # a CPU stores the tanh
 
 
 def test_gradients_that_were_formed_early_take_any_tangent():

@@ -188,8 +188,7 @@ class _Builder:
             row = flatten([at[dim] for dim in dims], extents) - self._cut(extents)[0]
             at = [row if dim == dims[0] else x for dim, x in enumerate(at) if dim not in dims[1:]]
         elif is_counting(source):
-            placed = Rewriter(dict(zip(source.over, at, strict=True)))
-            return where(node.mask, placed.expr(source.body), 0)
+            return where(node.mask, _formula(source, at), 0)
         elif source not in self._copies:
             if source not in self._rows.operands:  # a product's formula may leave an operand out
                 raise _Unsuited
@@ -262,10 +261,10 @@ class _Builder:
             node.op, node.kwargs, node.result = origin.op, origin.kwargs, copy
             node.args = tuple(self._operand(*each) for each in cuts)
 
-    def _add_factor(self, tensor: Computed, copy: Tensor, like: Tensor) -> None:
+    def _add_factor(self, tensor: Computed, copy: Computed, like: Tensor) -> None:
         """Store a factor in the layout of a product, so that it can take that one's memory."""
         rows, kind = self._rows, replace(like.type, dtype=copy.dtype)
-        at = functools.partial(_reshaped, copy, kind.shape)
+        at = lambda indices: _formula(copy, _reshaped(indices, kind.shape, copy.shape))
         stored: Tensor = define(self._env, kind.device, kind.shape, at, kind.strides)
         sources = {x.tensor for each in rows.totals if each.estimated_numel > 1 for x in each.reads}
         if sources & rows.matrices - {*rows.factors}:
@@ -273,7 +272,8 @@ class _Builder:
             stored = Assembled(self._env, kind, [build.whole_write(kind, self._env, at)])
         self._adopt(tensor, stored)
         over = variables(copy.shape)
-        self._copies[tensor] = self._view(_reshaped(stored, copy.shape, indices_of(over)), over)
+        element = stored.at(_reshaped(indices_of(over), copy.shape, kind.shape))
+        self._copies[tensor], self.loop.copies[tensor] = self._view(element, over), stored
         self.loop.matrices.append(stored)
         self.loop.stored.append(stored)
 
@@ -341,8 +341,12 @@ class _Builder:
         self._body.mutations.append(Mutation(old, new))
 
 
-def _reshaped(x: Tensor, shape: Sequence[Size], at: list[Index]) -> Expr:
-    return x.at(at if shape == x.shape else unflatten(flatten(at, shape), x.shape))
+def _formula(x: Computed, at: Sequence[Index]) -> Expr:
+    return Rewriter(dict(zip(x.over, at, strict=True))).expr(x.body)
+
+
+def _reshaped(at: list[Index], old: Sequence[Size], new: Sequence[Size]) -> Sequence[Index]:
+    return at if old == new else unflatten(flatten(at, old), new)
 
 
 def _picked(matrix: Tensor, at: list[Index], mask: Expr, rows: int) -> Expr:
