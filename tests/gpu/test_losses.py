@@ -79,7 +79,7 @@ def test_cublas_adds_up_a_float16_gradient_in_float32():
     "fn",
     [
         lambda x: -(x.float().softmax(-1) * x.float().log_softmax(-1)).sum(-1),
-        lambda x: torch.ops.aten._log_softmax(x, -1, True)[:, 0],  # as under autocast
+        lambda x: torch.ops.aten._log_softmax(x, -1, True)[:, 0].sum(),  # as under autocast
     ],
 )
 def test_a_softmax_of_half_floats_saves_no_float32_matrix(fn):

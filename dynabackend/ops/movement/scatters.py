@@ -150,7 +150,8 @@ def scatter(x: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None 
 
 def _after_one(x: Tensor, updates: Updates, only: Any, adds: bool, at: list[Index]) -> Expr:
     """Return an element that `only` one update can reach. Fusion need not store such a formula."""
-    (place, new), old, is_chosen = updates.each(only(at)), x.at(at), TRUE
+    (place, new), old = updates.each(only(at)), x.at(at)
+    is_chosen: Expr = TRUE
     for written, own in zip(place, at, strict=True):
         is_chosen &= TRUE if written is own else position(written).eq(position(own))
     return where(is_chosen, _added(old, new) if adds else new, old)

@@ -296,13 +296,13 @@ class _Builder:
             return Reduce(total.reducer, tuple(x for x in over if x.extent != 1), (*terms,), False)
 
         if self._has_passes and not total.free:  # the kernel for the rows leaves a part for each
-            part = define(self._env, tensor.device, extents, reduced)
-            part.origin, part.serial = origin, tensor.serial
-            self._rows.members[part] = tuple(range(len(rows)))
-            self._add_member(part)
-            self._add_result(part)
-            merger, parts = total.reducer.merged_by or total.reducer, part.at(indices_of(rows))
-            self.finished[tensor] = Reduce(merger, tuple(rows), (parts,), False)
+            parts = define(self._env, tensor.device, extents, reduced)
+            parts.origin, parts.serial = origin, tensor.serial
+            self._rows.members[parts] = tuple(range(len(rows)))
+            self._add_member(parts)
+            self._add_result(parts)
+            merger = total.reducer.merged_by or total.reducer
+            self.finished[tensor] = Reduce(merger, (*rows,), (parts.at(indices_of(rows)),), False)
             return
         start, count = self._cut(extents)
         row, kind = Var(count), replace(tensor.type, dtype=TORCH_DTYPES[total.dtype])
@@ -310,12 +310,12 @@ class _Builder:
         body = Rewriter(after=self._inward).expr(
             reduced(unflatten(row.index + start, extents), over)
         )
-        part = Computed(self._env, kind, tensor.over, body)
+        part: Tensor = Computed(self._env, kind, tensor.over, body)
         self._adopt(tensor, part)
         node, result, adding = part.origin, origin.result, None
         output = tensor if tensor.body is total else Stored(self._env, kind)
         if origin.op in _ADDING and product_of(tensor):
-            factors = self._operand(origin.args[0], -1), self._operand(origin.args[1], -2)
+            factors: Any = self._operand(origin.args[0], -1), self._operand(origin.args[1], -2)
             may_round = result.dtype is torch.bfloat16  # in float16, a part might overflow alone
             most = _MOST_ROUNDINGS * self.loop.step
             if result is tensor or (may_round and self._env.at_most(self.loop.units, most)):
