@@ -15,7 +15,9 @@ from dynabackend.planning.fusion.planner import Layout
 from dynabackend.planning.fusion.region import Region
 from dynabackend.planning.ordering import ScheduleNode
 from dynabackend.torch_api.ops import OperatorBase
+from dynabackend_codegen.ir.expr import Arranged
 from dynabackend_codegen.ir.index import Index, Var
+from dynabackend_codegen.ir.traversal import postorder
 
 _CHEAP_COPY_BYTES = 64 << 10
 _NEVER_RAISE = (operator.add, operator.sub, operator.mul, operator.neg, operator.getitem)
@@ -158,4 +160,8 @@ def _reads_only_what_it_writes(region: Region, old: Tensor, new: Tensor) -> bool
         return [index.substitute(region.renames) for index in at]
 
     written = [final(write.at) for tensor, write in region.writes() if tensor is new]
-    return all(final(read.at) in written for read in region.loads.get(old, ()))
+    if not all(final(read.at) in written for read in region.loads.get(old, ())):
+        return False
+    # A sort may become a network, which reads its whole row for each element that it writes.
+    nodes = postorder(region.definitions.values()) if old in region.loads else ()
+    return not any(isinstance(node, Arranged) for node in nodes)

@@ -92,3 +92,18 @@ def test_one_plan_serves_other_sizes():
         x = awkward(*shape)
         assert torch.equal(compiled(x)[1], x.sort(stable=True)[1])
     assert not compiled.fallbacks
+
+
+def sort_columns(x):
+    x.copy_(x.sort(0).values)
+
+
+def center_columns(x):
+    x.sub_(x.median(0, keepdim=True).values)
+
+
+@pytest.mark.parametrize("update", [sort_columns, center_columns])
+def test_no_kernel_overwrites_the_rows_that_it_sorts(update):
+    """Only some schedules would load a row again after a store, so values alone prove little."""
+    launches = check(update, randn(3, 70), exact=True).launches
+    assert not any(nest.updated_in_place for launch in launches for nest in launch.kernel.nests)
