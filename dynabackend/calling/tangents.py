@@ -33,7 +33,8 @@ _FEWEST_ELEMENTS = 1 << 14  # the copy of a smaller tangent costs too little to 
 _MOST_VARIANTS = 4
 # Eager's gradients hand any strides to these ops, and to those that torch tags as pointwise.
 _TAKES_ANY_STRIDES = re.compile(
-    r"aten\.(_to_copy|zeros_like|masked_fill|flip|rot90|permute|t|transpose|(un)?squeeze|slice|select"
+    r"aten\.(_to_copy|zeros_like|masked_fill|flip|rot90|permute|t|transpose|(un)?squeeze"
+    r"|cat|(slice|select|diagonal)(_scatter)?"
     r"|\w*(elu|hard|sigmoid|mish|softplus|_pool|_pad|upsample_)\w*_backward)\."
 )
 
