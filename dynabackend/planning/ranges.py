@@ -17,7 +17,7 @@ _REACH = 3
 _STEPS = (4, 7, 8, 16, 24, 32)
 # and up to this length it may shrink by only a third, which leaves some of its tiles empty.
 _FEW_TILES = 128
-_FLOORS = _STEPS[1:]  # lanes or tiles change past these, so it may not shrink to them either
+_FLOORS = (7, 8, 12, 16, 24, 32)  # lanes or tiles change past these, so it may not shrink to them
 # No plan is much quicker than another over a part of the work that is this many times smaller.
 _MINOR = 4
 _POINTS_OF_A_CALL = 1 << 16  # a loop this long takes about as long as a call that does nothing

@@ -74,7 +74,7 @@ def test_a_length_that_grows_by_ones_stays_within_the_limit_on_variants():
         if not any(least <= n <= most for least, most in reaches):
             reaches.append(reach_of(n))
     assert len(reaches) <= variants.PINNING_VARIANTS
-    for first, later in [(5, 8), (8, 5), (9, 8), (33, 32)]:  # only one fills its vectors or tiles
+    for first, later in [(5, 8), (8, 5), (9, 8), (16, 10), (33, 32)]:  # their tiles differ
         assert not reach_of(first)[0] <= later <= reach_of(first)[1]
 
 
