@@ -147,6 +147,8 @@ def race(variant: Variant, rounds: int = ROUNDS) -> Result | None:
                 return None
         eager = stepper(fn, tensors)
         expected = tree_map_only(Tensor, Tensor.detach, eager())
+        if variant.direction == "backward" and not expected[0]:  # no result has a gradient
+            return None
     except (RuntimeError, IndexError, TypeError):
         return None
 
@@ -161,7 +163,8 @@ def race(variant: Variant, rounds: int = ROUNDS) -> Result | None:
         fullgraph=True,
     )
     ours = stepper(compiled, tensors)
-    floor = stepper(torch.compile(fn, backend=_unchanged, dynamic=is_dynamic), tensors)
+    alone = torch.compile(fn, backend=_unchanged, dynamic=is_dynamic, fullgraph=True)
+    floor = stepper(alone, tensors)
     try:
         exact = lambda: stepper(fn, [*map(_in_float64, tensors)])()
         check(ours(), expected, exact, dtype, has_values="empty" not in variant.case)
@@ -171,9 +174,12 @@ def race(variant: Variant, rounds: int = ROUNDS) -> Result | None:
         except Exception:  # Dynamo cannot trace it for any backend
             return None
         return Result(variant, failure=describe(failure))
-    result = Result(
-        variant, *median_seconds([eager, ours], rounds, TURN_SECONDS), route=_route(compilations)
-    )
+    if "kernels" not in (
+        route := _route(compilations)
+    ):  # an observer keeps it from running eagerly
+        ours = stepper(torch.compile(fn, backend=backend, dynamic=is_dynamic), tensors)
+        ours()
+    result = Result(variant, *median_seconds([eager, ours], rounds, TURN_SECONDS), route=route)
     if result.is_loss:  # a few calls are easily disturbed
         floor()
         result.eager, result.ours, result.dynamo = median_seconds(
