@@ -41,9 +41,9 @@ class Loops:
     divisions: int  # those that check their operands' range
 
     @staticmethod
-    def of(binary: Binary, step: int, has_edge: bool) -> "Loops":
+    def of(binary: Binary, step: int, has_edge: bool, most: int | None = None) -> "Loops":
         loops = sass.loops_of(binary)
-        loops = loops[len(loops) // 2 :] if has_edge else loops
+        loops = loops[len(loops) // 2 * has_edge :][:most]
         counts = (sum(sass.count(x, opcode) for x in loops) for opcode in ("SHFL", "FCHK"))
         return Loops([loop.total() * binary.threads / step for loop in loops], *counts)
 
@@ -95,9 +95,13 @@ class Launch:
         # A short axis beside a single loop is outside it, as the totals of a scan's chunks are.
         is_pair = any({*longest} <= loops_of(node) for node in stage.nest.reductions)
         step = math.prod(stage.mappings[var].block for var in longest[not is_pair :] or longest)
-        loops = Loops.of(self.binary, step, stage.interior is not None)
-        is_nested = len(stage.loops(stage.mappings)) > 1 or stage.time  # steps then differ in size
-        return replace(loops, instructions=[]) if is_nested else loops
+        # The assembler writes out the one masked block of a row that is stored.
+        stored = {var for store in stage.nest.stores for var in store.over}
+        has_edge = stage.interior is not None and stage.interior.var not in stored
+        has_outer = len(stage.loops(axes)) > 1 and not self.products  # which loops over no pairs
+        loops = Loops.of(self.binary, step, has_edge, 1 if has_outer else None)
+        is_nested = len(set(stage.loops(stage.mappings)) - (stored - {*axes})) > 1
+        return replace(loops, instructions=[]) if is_nested else loops  # steps differ in size
 
 
 def _symbols(size: object) -> set:

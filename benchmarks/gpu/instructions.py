@@ -14,7 +14,8 @@ from benchmarks.gpu.resources import largest_bytes
 from benchmarks.harness.output import ABSENT, command_line, progress, publish, table
 from benchmarks.programs.registry import chosen
 
-_MOST_KERNELS = 4  # the loops of a whole model would say nothing
+# Of the other programs, no one loop says much.
+_LOOPED = {name for each in REQUIREMENTS if each.names is not PROGRAMS for name in each.names}
 
 
 def _instructions(kernels: Iterable[Loops]) -> str:
@@ -23,7 +24,7 @@ def _instructions(kernels: Iterable[Loops]) -> str:
 
 
 def _cells(counts: Counts) -> dict[str, str]:
-    loops = [x.loops for x in counts.busiest] if len(counts.busiest) <= _MOST_KERNELS else []
+    loops = [x.loops for x in counts.busiest] if counts.workload.name in _LOOPED else []
     products = (str(x.products) for x in counts.busiest if x.products and loops)
     cells = {
         "workload": counts.workload.name,

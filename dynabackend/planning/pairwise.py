@@ -33,6 +33,7 @@ class Pairwise:
         self._sources: dict[Tensor, _Sources] = {}
         self._found: set[Tensor] = set()
         self.reductions: set[Tensor] = set()  # those that reduce a pairwise value
+        self.scores: set[Tensor] = set()  # products that stream well, however little they grow
         self.masked: set[Tensor] = set()  # those that follow from a fill under a pairwise mask
 
     def __contains__(self, tensor: object) -> bool:
@@ -43,7 +44,8 @@ class Pairwise:
         bound = {var for reduction in tensor.reductions for var in reduction.over}
         if bound and _outgrows(sources, [*tensor.over, *bound]):
             self.reductions.add(tensor)
-        slacks = (normal(2 * size - tensor.type.numel) for size in sources.sizes)
+        slack = 1 if tensor in self.scores else 2
+        slacks = (normal(slack * size - tensor.type.numel) for size in sources.sizes)
         if tensor.reductions and any(map(env.proves_nonnegative, slacks)):
             return  # it has shrunk back to the size of a source, and counts as one
         self._sources[tensor] = sources

@@ -245,6 +245,17 @@ def losses_over_rows_and_columns_store_no_logits(device, **options):
 
 
 @program
+def a_few_rows_meet_a_half_weight_on_tensor_cores(device, **options):
+    def fn(x, w):
+        return (F.rms_norm(x, (270,)) @ w.T).float().softmax(-1)
+
+    x, w = (randn(n, 270, device=device).bfloat16() / 4 for n in (5, 300))
+    compiled = compile_strict(fn, **options)
+    agrees(compiled, fn, x, w)
+    assert any(map(products, stages(compiled)))
+
+
+@program
 def recomputed_elements_have_the_bits_of_their_tiles(device, **options):
     def fn(x, y, target):
         scores = x @ y.T

@@ -46,7 +46,7 @@ def count_programs(
 
 def required(body: Nest, tiling: Tiling, mappings: dict[Var, LoopMapping]) -> list[Expr]:
     """Find the values that a stage with these blocks cannot compute."""
-    return _outermost(body, lambda node: _cannot_stay(node, tiling, mappings))
+    return outermost(body, lambda node: _cannot_stay(node, tiling, mappings))
 
 
 def _cannot_stay(node: Expr, tiling: Tiling, mappings: dict[Var, LoopMapping]) -> bool:
@@ -60,7 +60,7 @@ def _cannot_stay(node: Expr, tiling: Tiling, mappings: dict[Var, LoopMapping]) -
     )
 
 
-def _outermost(body: Nest, is_wanted: Callable[[Expr], bool]) -> list[Expr]:
+def outermost(body: Nest, is_wanted: Callable[[Expr], bool]) -> list[Expr]:
     found: list[Expr] = []
 
     def stops(node: Expr) -> bool:
@@ -101,7 +101,7 @@ class Hoister:
             is_costly = self._sizes.work(postorder([node])) * repeats > limit
             return repeats > 0 and choices.flag(f"hoist.{names[node]}", is_costly)
 
-        early = _outermost(body, lambda x: _cannot_stay(x, tiling, mappings) or is_repeated(x))
+        early = outermost(body, lambda x: _cannot_stay(x, tiling, mappings) or is_repeated(x))
         return (
             early
             or self._checks(body, tiling)
@@ -115,7 +115,7 @@ class Hoister:
         is_per_row = lambda x: (
             not any(sides <= loops_of(y) for y in postorder([x]) for sides in pairs)
         )
-        return _outermost(body, lambda x: isinstance(x, Check) and is_per_row(x)) if pairs else []
+        return outermost(body, lambda x: isinstance(x, Check) and is_per_row(x)) if pairs else []
 
     def _summed_results(self, body: Nest, tiling: Tiling, choices: Choices) -> list[Expr]:
         """Find the terms of a sum of products over pairs, as of the heads that share keys.

@@ -62,14 +62,16 @@ class MatrixTiles:
         self.uses_tensor_cores, self.is_crowded = bool(fast), False
         self._is_all_fast = len(fast) == len(products)
         self._is_chained = any(spread_side(*each) for each in products.items())
-        # The tiles of pairs that a factor loads, such as a mask. They are pipelined too.
-        spread = ((x[0], {x[1], p.terms}) for n, p in products.items() if (x := spread_side(n, p)))
-        self._biases = {
-            node
-            for factor, pair in spread
-            for node in postorder([factor])
-            if isinstance(node, Load) and node.free >= pair
-        }
+        # The tiles of pairs that a factor loads, such as a mask. They are pipelined too. A value
+        # for each column weighs on registers as much, if its last block needs a mask.
+        terms, self._biases = {product.terms for product in products.values()}, set[Load]()
+        for node, product in products.items():
+            factor, own, _ = spread_side(node, product) or (None, None, None)
+            is_ragged = product.terms.extent % _TENSOR_CORE_SHAPES[0].columns != 0
+            for x in postorder([factor] if factor is not None else []):
+                is_ragged_row = is_ragged and x.free & terms == {product.terms}
+                if isinstance(x, Load) and ({own, product.terms} <= x.free or is_ragged_row):
+                    self._biases.add(x)
         first = {n: min(p.sides, key=order.index) for n, p in products.items() if p.sides}
         self._rows = set(first.values())
         axes = (var for product in products.values() for var in (*product.sides, product.terms))
@@ -172,7 +174,9 @@ class MatrixTiles:
         registers = _REGISTERS if self._is_all_fast else _REGISTERS_WITHOUT_TENSOR_CORES
         if self._reads_shared_factors:
             registers = _REGISTERS_BESIDE_SHARED_FACTORS
-            other_tiles -= any(node.reducer.rescaled_by for node in self._products)  # in place
+            # A softmax, or a sum beside a chain of products, works on their tile in place.
+            is_online = any(node.reducer.rescaled_by for node in self._products)
+            other_tiles = max(other_tiles - (is_online or self._is_chained), 0)
         elif self._is_chained:
             other_tiles = max(other_tiles, 1)
         elements += other_tiles * shape.rows * shape.columns

@@ -75,12 +75,10 @@ def product_axes(node: Expr, sizes: SizeClass, untiled: Collection[Var] = ()) ->
     row, column = longest(left - right), longest(right - left)
     if row and column and terms in left & right:
         shortest, middle, most = sorted(map(sizes.ceiling, (row, column, terms)))
-        # A few rows are padded where they meet many short vectors, which tensor cores stream.
-        is_padded = (
-            1 < shortest < sizes.ceiling(terms)
-            and SMALLEST_DOT_BLOCK <= middle <= WIDEST_HELD < most
-            and factors(node)[1].dtype.is_half
-        )
+        # A few rows are padded, since tensor cores keep up with memory where other units do not.
+        is_padded = 1 + (middle > WIDEST_HELD) < shortest < sizes.ceiling(terms)
+        is_padded &= middle >= SMALLEST_DOT_BLOCK and most > WIDEST_HELD
+        is_padded &= factors(node)[1].dtype.is_half
         if shortest > SMALLEST_DOT_BLOCK // 2 or is_padded or node.fixed_order:
             return Product(row, column, terms)
     return Product(longest(node.free), None, terms) if node.fixed_order else None

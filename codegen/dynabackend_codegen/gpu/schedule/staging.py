@@ -30,9 +30,9 @@ from dynabackend_codegen.gpu.schedule.grid import (
     rebind_crossing,
 )
 from dynabackend_codegen.gpu.schedule.hazards import may_load_after_store
-from dynabackend_codegen.gpu.schedule.hoisting import Hoister, required, work_of
+from dynabackend_codegen.gpu.schedule.hoisting import Hoister, outermost, required, work_of
 from dynabackend_codegen.gpu.schedule.joining import join
-from dynabackend_codegen.gpu.schedule.products import spread_side
+from dynabackend_codegen.gpu.schedule.products import product_axes, spread_side
 from dynabackend_codegen.gpu.schedule.recurrences import plan_recurrence
 from dynabackend_codegen.gpu.schedule.skipping import (
     before_last_block,
@@ -173,8 +173,21 @@ class _Planner:
         mappings = tiling.mappings(self._sizes, grid, {})
         if early := required(body, tiling, mappings):
             return self._plan_first(early, whole)
-        stages = self._with_skipping(tiling.stage(own, mappings), choices)
-        return stages + self._plan(Nest(tuple(later), nest.parallel))
+        rest = self._handing_on(own, Nest(tuple(later), nest.parallel))
+        return self._with_skipping(tiling.stage(own, mappings), choices) + self._plan(rest)
+
+    def _handing_on(self, stores: list[Store], rest: Nest) -> Nest:
+        """Add to `stores` the sums that `rest` needs too, since its tiles might give other bits."""
+        computed, spans = set(nodes_of(stores)), [set(store.over) for store in stores]
+
+        def is_shared(node: Expr) -> bool:
+            is_sum = isinstance(node, Reduce) and node.reducer.rounds and node.dtype.is_float
+            is_small = any(node.free <= span for span in spans)
+            return is_sum and node in computed and is_small and not product_axes(node, self._sizes)
+
+        added, loads = self.scratch.hoist(outermost(rest, is_shared), rest.variables)
+        stores += added
+        return rest.rewritten(Rewriter(replaced=loads)) if added else rest
 
     def _scan_in_chunks(self, nest: Nest, choices: Choices) -> list[Stage] | None:
         """Divide a long scan among programs, if its rows alone would leave processors idle."""
@@ -274,8 +287,8 @@ class _Planner:
 
         stores, finished = save_partials(self.scratch, nodes, [*parts.values()], [*mappings])
         rest = Nest(tuple(later), parallel).rewritten(Rewriter(replaced=finished))
-        stages = self._with_skipping(tiling.stage([*own, *stores], mappings), choices)
-        return stages + self._plan(rest)
+        rest = self._handing_on(stores := [*own, *stores], rest)
+        return self._with_skipping(tiling.stage(stores, mappings), choices) + self._plan(rest)
 
     def _split_long_reductions(
         self,
@@ -305,13 +318,13 @@ class _Planner:
         return self._plan_partials(nodes, [], list(whole.stores), grid, split, whole.parallel)
 
     def _plan_first(
-        self, nodes: Sequence[Expr], nest: Nest, outermost: Collection[Var] = ()
+        self, nodes: Sequence[Expr], nest: Nest, outer: Collection[Var] = ()
     ) -> list[Stage]:
         """Plan stages that store `nodes` in scratch, then `nest` with loads in their place."""
-        order = sorted(nest.variables, key=lambda var: var not in outermost)
+        order = sorted(nest.variables, key=lambda var: var not in outer)
         stores, loads = self.scratch.hoist(nodes, order)
-        first = self._plan(Nest(tuple(stores), nest.parallel))
-        return first + self._plan(nest.rewritten(Rewriter(replaced=loads)))
+        rest = self._handing_on(stores, nest.rewritten(Rewriter(replaced=loads)))
+        return self._plan(Nest(tuple(stores), nest.parallel)) + self._plan(rest)
 
 
 def _nest_of(stores: Iterable[Store]) -> Nest:

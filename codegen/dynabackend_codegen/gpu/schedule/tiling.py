@@ -353,6 +353,11 @@ class _Tiler:
         if self._spread(spreadable, 1 if self._streams else 8):
             for var in inner:
                 self._grow(var, limit, limit)
+        stored = {var for store in self._nest.stores for var in store.over}
+        for var in stored.intersection(self._lanes[:1], *(x.over for x in self._reductions)):
+            if self._reductions and var in inner and self._tiles(var) > 8:
+                # Few rows are then in flight, so the second pass finds each in the cache.
+                self._grow(var, 4 * limit, 4 * limit)
         if self._programs() < 4 * self._gpu.arch.processors and self._streams:
             for var in fill:  # few programs need more loads in flight each
                 if self._tiles(var) > 8 and (var in self._lanes or var in self._inner):
