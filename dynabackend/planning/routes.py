@@ -51,6 +51,9 @@ class Router:
             found = Contraction.of(tensor)
             if found and tensor.origin.op in LIBRARY_OPS and 0 not in found.sizes:
                 self.contractions.setdefault(tensor.origin, []).append(found)
+                is_batched = found.sizes[0] != 1 and found.operands[0].dtype.is_half
+                if is_batched and self._context.machine(tensor.device).matrix_units:
+                    self._pairwise.scores.add(tensor)
 
     def route(self, node: Node, is_rewritten: bool) -> Decision:
         """Decide the route of a node. All tensors before it must be known to `pairwise`."""
@@ -84,6 +87,8 @@ class Router:
         """
         own = [each for each in self.contractions.get(tensor.origin, ()) if each.tensor is tensor]
         if not own or any(read.tensor in self._pairwise for read in own[0].operands):
+            return False
+        if tensor in self._pairwise.scores:
             return False
         width = min(own[0].sizes[1::2], key=self._context.env.estimate)
         if not (is_static(width) and width <= _WIDEST_LAYER):
