@@ -147,7 +147,7 @@ _pairs("wide_soft_minima", lambda d, _: (-d / 0.05).logsumexp(1), 10_001, 10_003
 _pairs("few_neighbours", lambda d, _: d.topk(8, largest=False), 100, 200_003, 3)
 _pairs("chamfer", lambda d, _: d.amin(1).mean() + d.amin(0).mean(), 10_001, 20_003, 3)
 
-_embeddings = lambda: [half(10_000, 768, grad=True) for _ in "xy"]
+_embeddings = lambda: [half(12_001, 768, grad=True) for _ in "xy"]
 _add("sigmoid_loss_step", "other_losses", _sigmoid_loss, _embeddings, trains=True)
 _logits = lambda: (half(2000, 50_257, grad=True), randint(9, (2000,)))
 _add("smoothed_cross_entropy_step", "other_rows", _smoothed, _logits, trains=True)

@@ -79,7 +79,7 @@ def missed(name, reads_code):
 @pytest.mark.parametrize(
     "name",
     [
-        *("head_40", "additive_mask", "einsum", "cross", "documents", "decode_grouped"),
+        *("head_40", "additive_mask", "einsum", "cross_77_keys", "documents", "decode_grouped"),
         *("softmax_scan", "product_softmax", "smoothed_cross_entropy_step", "three_scans"),
     ],
 )
