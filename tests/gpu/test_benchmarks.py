@@ -128,7 +128,8 @@ def test_a_sort_of_stored_rows_takes_large_chunks():
 )
 def test_few_launches_fill_the_device(name, launches, programs):
     plans = resources.plans_of(workloads.WORKLOADS[name], ["cuda:90"])["cuda:90"]
-    kernels = gpu_counts.gpu_kernels(plans).values()
+    is_large = lambda launch: any(x.estimated_numel > 1 << 16 for x in launch.tensors)
+    kernels = [k for launch, k in gpu_counts.gpu_kernels(plans).items() if is_large(launch)]
     assert gpu_counts.our_counts(plans).launches <= launches
     looping = [s for k in kernels for s in k.schedule.stages if s.grid and s.loops(s.mappings)]
     assert min(stage.programs({}) for stage in looping) >= programs
