@@ -118,6 +118,18 @@ def attention_takes_one_pass_and_skips_masked_blocks(device, **options):
 
 
 @program
+def a_dynamic_length_may_leave_no_masked_block(device, **options):
+    fn = lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v
+    args = heads(device, 256, dtype=torch.bfloat16)
+    for each in args:
+        torch._dynamo.mark_dynamic(each, 1)
+    compiled = compile_strict(fn, memory_budget=0, **options, dynamic=None)
+    compiled(*args)
+    agrees(compiled, fn, *args)
+    assert any(stage.interior and products(stage) for stage in stages(compiled))
+
+
+@program
 def attention_gradients_recompute_tiles(device, **options):
     compiled = streamed(
         causal_attention, *heads(device, 150, trains=True), matrix=150**2, **options

@@ -173,13 +173,14 @@ class Writer:
         elif self.is_wide:
             end = call("tl.cast", end, "tl.int64")
         end = infix(end, "-", gap[1]) if gap else end
-        is_plain = not (limits or gap or var.limit) and mapping.block > 1
-        if is_plain and mapping.part is not None and self.stage.pipelining:
-            # Triton 3.6 serialises the products of a loop that may take no step.
-            if not is_static(var.extent):  # then a part may have only masked terms
-                end = self.assign(
-                    f"{var.name}_end", call("tl.maximum", end, infix(first, "+", Value("1")))
-                )
+        # Triton 3.6 serialises the products of a loop that may take no step. Where blocks are
+        # masked, a further step is harmless: it has terms that were skipped, or none at all.
+        is_ragged = not is_static(var.extent) or var.extent % mapping.block
+        takes_step = is_ragged if gap else mapping.part is not None and not limits
+        if takes_step and self.stage.pipelining and mapping.block > 1 and not var.limit:
+            if gap or not is_static(var.extent):
+                least = infix(first, "+", Value("1"))
+                end = self.assign(f"{var.name}_end", call("tl.maximum", end, least))
             self.line(f"tl.assume({infix(first, '<', end)})")
         with ExitStack() as loops:
             if mapping.by_lanes and mapping.part is None:
