@@ -20,8 +20,10 @@ from dynabackend.ops.registry import Form, aten
 
 _CONVERT = torch.ops.prims.convert_element_type.default
 _CASTS = (aten._to_copy.default, _CONVERT)
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
-_RESHAPES += (aten.unsqueeze.default, aten.squeeze.dim, aten.permute.default)
+_RESHAPES = (
+    *(aten.view.default, aten._unsafe_view.default, aten.expand.default),
+    *(aten.unsqueeze.default, aten.squeeze.dim, aten.permute.default),
+)
 _FILLS = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 _COPIES = (aten.detach.default, aten.alias.default, aten.clone.default)
 # In float32 the two sums would not cancel as exactly as eager's, in a row with one winner.
