@@ -68,9 +68,7 @@ def cdist(x1: Tensor, x2: Tensor, p: Any, compute_mode: int | None) -> Tensor:
 @lowers(aten._euclidean_dist)
 def euclidean_distances(x1: Tensor, x2: Tensor) -> Tensor:
     differences = _differences(x1, x2)
-    # The expansion of half floats, in float32, cancels only digits that they never had.
-    most = MOST_SUBTRACTED_FEATURES // (4 if x1.element.is_half else 1)
-    if x1.env.estimate(x1.shape[-1]) <= most:
+    if x1.env.estimate(x1.shape[-1]) <= MOST_SUBTRACTED_FEATURES:
         return converted(p_norm(differences, 2, [differences.ndim - 1]), x1.dtype)
     x1, x2 = (views.expand(x, [*differences.shape[:-3], *x.shape[-2:]]) for x in (x1, x2))
     products = product(x1, views.transpose(x2, -1, -2))
