@@ -116,7 +116,8 @@ def plan_on(machine, program, args):
 
 
 def test_keys_cover_the_survey(monkeypatch):
-    key = lambda: keys.code_key([torch.device("cpu")], Options())
+    graph = SimpleNamespace(reader=SimpleNamespace(devices=[torch.device("cpu")]))
+    key = lambda: keys.code_key(graph, Options())
     before, real = key(), surveys.survey_of_cpu(native_host())
     monkeypatch.setattr(cpu, "survey_of_cpu", lambda _: replace(real, is_tuned=not real.is_tuned))
     assert key() != before
