@@ -57,10 +57,8 @@ def expose_row_statistics(joint: Joint, facts: Facts) -> bool:
         if machine.matrix_units and node.target is aten._log_softmax.default:
             return True
         behind = ancestors([x], lambda n: facts.forms[n] in (Form.VIEW, Form.ELEMENTWISE))
-        is_narrower = lambda each: (
-            estimated_bytes(each) * 2 == estimated_bytes(node)
-        )  # in half floats
-        return any(facts.forms[each] is Form.PRODUCT or is_narrower(each) for each in behind)
+        is_in_halves = lambda each: estimated_bytes(each) * 2 == estimated_bytes(node)
+        return any(facts.forms[each] is Form.PRODUCT or is_in_halves(each) for each in behind)
 
     found = [
         node

@@ -54,7 +54,7 @@ def prepare_wide_losses(joint: Joint, facts: Facts) -> bool:
         room = room if machine and machine.matrix_units else min(room, facts.memory_budget)
         fits = sum(map(estimated_bytes, sinks)) < room
         (early if fits else late).update(matrices)
-        results.update(sinks * fits)
+        results.update(sinks if fits else ())
     seeds = _seeds(joint, early, results) if not any(map(must_recompute, early)) else ()
     if not any(_form_early(joint, early, results, seed) for seed in seeds):
         late |= early

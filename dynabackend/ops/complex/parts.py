@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from dynabackend.graph.traced import likely  # noqa: F401
 from dynabackend.ops.registry import aten, enters
 from dynabackend.shapes.types import KERNEL_DTYPES
 

@@ -145,7 +145,9 @@ class _Mapper:
 
     def _without_short_rows(self, parallel: list[Var]) -> list[Var]:
         """Finding a thread's share of a short loop takes longer than running it."""
-        for _ in range(2 * (not self.reductions and len(parallel) == len(self.nest.variables))):
+        if self.reductions or len(parallel) != len(self.nest.variables):
+            return parallel
+        for _ in range(2):
             rows, points = parallel[:-1], self.sizes.points
             if points(rows) >= self.machine.ample_tasks and points(parallel[-1:]) <= _SHORT_ROW:
                 parallel = rows
